@@ -1,0 +1,52 @@
+"""Takes values out of a parsed row, or says exactly what is wrong with it."""
+
+from typing import Any
+
+from tokenmill.corpora.errors import BadRow
+
+_MISSING = object()
+_JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+
+
+def lookup(data: Any, key: str, default: Any = None) -> Any:
+    """The value of `key`, in which dots may lead into nested objects."""
+    if not isinstance(data, dict):
+        raise BadRow("wrong_type", f"it is {describe(data)}, where an object with {key!r} was expected.")
+    if key in data:
+        return data[key]
+    for step in key.split("."):
+        if not (isinstance(data, dict) and step in data):
+            return default
+        data = data[step]
+    return data
+
+
+def required(data: Any, key: str, cure: str = "Check --corpus.") -> Any:
+    value = lookup(data, key, _MISSING)
+    if value is _MISSING:
+        keys = ", ".join(map(repr, list(data)[:30])) or "none"
+        raise BadRow("missing_key", f"it has no {key!r}. Its keys are: {keys}. {cure}")
+    return value
+
+
+def as_text(value: Any, key: str) -> str:
+    """Null counts as empty."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    raise BadRow("wrong_type", f"its {key!r} is {describe(value)}, not a string.")
+
+
+def optional_text(data: Any, key: str) -> str:
+    return as_text(lookup(data, key), key)
+
+
+def required_text(data: Any, key: str) -> str:
+    return as_text(required(data, key), key)
+
+
+def describe(value: Any) -> str:
+    if type(value) in (int, float):
+        return "a number"
+    return _JSON_TYPES.get(type(value), f"of type {type(value).__name__}")

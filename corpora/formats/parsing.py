@@ -1,0 +1,56 @@
+"""Turns an unparsed row into what `process_line` gets. This runs in the workers."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from jiter import from_json
+
+from tokenmill.corpora.errors import BadRow
+from tokenmill.corpora.formats.pieces import Syntax
+
+BLANK: Any = object()  # a blank line is not a row
+
+
+def parse_text(line: bytes) -> Any:
+    try:
+        text = line.decode().removesuffix("\n")
+    except UnicodeDecodeError as error:
+        problem = f"its byte {error.start + 1}, 0x{line[error.start]:02x}, is not UTF-8. Convert the file to UTF-8."
+        raise BadRow("invalid_utf8", problem) from None
+    return text if text and not text.isspace() else BLANK
+
+
+def parse_json(line: bytes) -> Any:
+    try:
+        return from_json(line, cache_mode="keys")
+    except ValueError as error:
+        problem = str(error).replace("line 1 column", "column")
+    text = parse_text(line)
+    if text is BLANK:
+        return BLANK
+    if text.startswith("\ufeff"):  # as `cat` leaves one between files
+        return parse_json(text.lstrip("\ufeff").encode())
+    if "recursion limit" in problem:
+        raise BadRow("too_deep", "it is nested more than 200 levels deep.")
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        raise BadRow("invalid_json", f"{problem}. Mend it, or check --corpus if the file is not JSON.") from None
+    if "hex escape" in problem:
+        raise BadRow("lone_surrogate", f"it has half of a surrogate pair, which is not text: {problem}.")
+    raise BadRow("invalid_json", f"{problem}.")
+
+
+PARSERS: dict[Syntax, Callable[[Any], Any]] = {
+    Syntax.JSON: parse_json,
+    Syntax.TEXT: parse_text,
+    Syntax.PARSED: lambda row: row,
+}
+
+
+def row_as_text(row: Any) -> str:
+    """A row as a user would recognize it, whatever state it is in."""
+    if isinstance(row, bytes):
+        return row.rstrip(b"\n").decode(errors="backslashreplace")
+    return row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=repr)

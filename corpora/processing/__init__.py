@@ -1,0 +1,1 @@
+"""Runs a reader on the pipeline: rows in, filtered and counted samples out."""

@@ -1,0 +1,92 @@
+"""A reader as work for the pipeline."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tokenmill.corpora.formats.parsing import BLANK, PARSERS
+from tokenmill.corpora.formats.pieces import Piece
+from tokenmill.corpora.processing.collector import Collector, reject_of
+from tokenmill.corpora.processing.encoding import Encoding
+from tokenmill.corpora.processing.filters import Filters
+from tokenmill.corpora.reader import DataReader
+from tokenmill.corpora.registry import corpus_name
+from tokenmill.workers.results import Result
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.errors import printable
+
+UNEXPLAINED = "no_samples"  # the reason of a row that gave nothing and did not call `drop`
+
+
+class ReaderJob:
+    """`process` runs in the workers, and `finish` on each of its results in the consumer."""
+
+    def __init__(self, reader: DataReader, paths: Sequence[str], dtype: np.dtype[Any]) -> None:
+        reader._check_ready()
+        self.reader = reader
+        self.paths = paths
+        self._tokenizer = reader.tokenizer
+        if reader.parse_special_tokens and isinstance(reader.tokenizer, Tokenizer):
+            self._tokenizer = reader.tokenizer.variant(parse_special_tokens=True, reference_only=False)
+        self._encoding = Encoding(dtype)
+        self._filters = Filters(reader)
+
+    def setup(self) -> None:
+        self.reader.setup()
+
+    def describe(self, batch: list[Piece]) -> str:
+        others = f" and {len(batch) - 1} more pieces" if len(batch) > 1 else ""
+        return f"{printable(self.paths[batch[0].file])}, piece {batch[0].number + 1}{others}"
+
+    def process(self, batch: list[Piece]) -> Any:
+        collector = self._collector()
+        for piece in batch:
+            self._seed(piece)
+            if not self._process_piece(piece, collector):
+                break
+        return collector.result()
+
+    def finish(self, outcome: Any) -> Result:
+        assert isinstance(outcome, Result)
+        return outcome
+
+    def close(self) -> None:
+        """Runs in the consumer after the last result."""
+
+    def _process_piece(self, piece: Piece, collector: Collector) -> bool:
+        """Returns whether to go on: a bad row ends the run."""
+        reader, tokenizer, tokenize, parse = self.reader, self._tokenizer, self.reader.tokenize, PARSERS[piece.syntax]
+        to_sample = self._encoding.masked_sample if reader._writes_masks else self._encoding.prompt_sample
+        collector.begin(piece.file, piece.input_bytes)
+        number = blank_lines = 0
+        for number, line in enumerate(piece.rows(), 1):
+            try:
+                row = parse(line)
+                if row is BLANK:
+                    blank_lines += 1
+                    continue
+                reader._last_drop = None
+                firsts, seconds, source = reader._split(reader.process_line(row, tokenizer, tokenize))
+                if seconds:
+                    collector.keep(number, list(map(to_sample, firsts, seconds)), source)
+                else:
+                    reason, named_source = reader._last_drop or (UNEXPLAINED, None)
+                    collector.drop(str(reason), named_source or source)
+            except Exception as error:
+                collector.reject(reject_of(number, line, error))
+                collector.end(number, blank_lines)
+                return False
+        collector.end(number, blank_lines)
+        return True
+
+    def _collector(self) -> Collector:
+        return Collector(self._encoding, self._filters, self._tokenizer, corpus_name(type(self.reader)))
+
+    def _seed(self, piece: Piece) -> None:
+        """Make a reader's own draws the same whichever worker gets the piece."""
+        seed = xxh3_64_intdigest(b"%d %d %d" % (self.reader.options.seed, piece.file, piece.number))
+        random.seed(seed)
+        np.random.seed([seed >> 32, seed & 0xFFFFFFFF])

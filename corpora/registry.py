@@ -1,0 +1,86 @@
+"""Finds a reader class by name, in a file or in a module."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from tokenmill.corpora.key_reader import KeyReader
+from tokenmill.corpora.named import chinese, documents, web
+from tokenmill.corpora.reader import DataReader
+from tokenmill.workers.processes.messages import users_traceback
+from tokenmill.writers.errors import TokenmillError, UsageError
+
+NAMED_CORPORA: dict[str, type[DataReader]] = {
+    "text": documents.Text,
+    "wikipedia": documents.wikipedia,
+    "wikipedia-key": KeyReader,
+    "stories": documents.Stories,
+    "test": documents.TestDataset,
+    "wikibook": documents.BertData,
+    "bert-base": documents.BertBaseData,
+    "bert-large": documents.BertLargeData,
+    "openwebtext": web.OpenWebText,
+    "cc-news": web.CCNews,
+    "pile": web.Pile,
+    "zhihu": chinese.zhihu,
+    "zhidao": chinese.zhidao,
+    "baike": chinese.baike,
+    "wudao": chinese.WuDaoCorpus,
+}
+
+
+def corpus_name(reader_class: type[DataReader]) -> str:
+    """The name of a corpus, which is also the source of its rows that name none."""
+    return next((name for name, known in NAMED_CORPORA.items() if known is reader_class), reader_class.__name__)
+
+
+def find_corpus(corpus: str | type[DataReader]) -> type[DataReader]:
+    """`corpus` is a reader class, a built-in name, `FILE.py:Class` or `module:Class`."""
+    found: object = corpus
+    if isinstance(corpus, str):
+        if corpus in NAMED_CORPORA:
+            return NAMED_CORPORA[corpus]
+        place, _, name = corpus.rpartition(":")
+        if not place:
+            names = ", ".join(NAMED_CORPORA)
+            raise UsageError(f"There is no corpus {corpus!r}. Give FILE.py:Class, module:Class or one of: {names}.")
+        module = _import(place)
+        if not hasattr(module, name):
+            own = [
+                key for key, value in vars(module).items() if _is_reader(value) and value.__module__ == module.__name__
+            ]
+            raise UsageError(f"{place} has no {name!r}. Its readers are: {', '.join(own) or 'none'}.")
+        found = getattr(module, name)
+    if not _is_reader(found):
+        raise UsageError(f"{corpus!r} is not a subclass of tokenmill.corpora.DataReader.")
+    return found  # type: ignore[return-value]
+
+
+def _is_reader(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, DataReader)
+
+
+def _import(place: str) -> ModuleType:
+    is_file = place.endswith(".py")
+    if is_file and not os.path.isfile(place):
+        raise UsageError(f"{place} does not exist. Check the path given to --corpus.")
+    # Last on the path, so that a reader can import its neighbours but none of them hides a library.
+    sys.path.append(os.path.abspath(os.path.dirname(place) if is_file else ""))
+    try:
+        return _run_file(Path(place)) if is_file else importlib.import_module(place)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
+            raise UsageError(f"There is no module {place!r}. For a file, write FILE.py:Class.") from None
+        raise TokenmillError(f"Importing {place} failed:\n{users_traceback(error)}") from None
+
+
+def _run_file(path: Path) -> ModuleType:
+    # Under a name of its own, since the file may well be called json.py. Pickle looks classes up by that name.
+    spec = importlib.util.spec_from_file_location(f"_reader_{path.stem.replace('.', '_')}", path.absolute())
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,77 @@
+"""Builds Pile-shaped corpora of real text from Debian's documentation packages. It installs none of them.
+
+mixed.jsonl   documents of a few KB: mostly English, some German, French and Chinese
+short.jsonl   the same text cut into paragraphs, where the cost of a row shows
+big.jsonl     mixed.jsonl eight times over, reshuffled; the repeats flatter any tokenizer with a cache
+"""
+
+import gzip
+import json
+import random
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+DOCUMENT_CHARS = 4000
+BIG_COPIES = 8
+
+# Package, files in it, and a source. The names are the Pile's, so that its rules fire; they describe nothing.
+PACKAGES = [
+    ("dict-gcide", "usr/share/dictd/*.dict.dz", "Pile-CC"),
+    ("dict-wn", "usr/share/dictd/*.dict.dz", "OpenWebText2"),
+    ("dict-foldoc", "usr/share/dictd/*.dict.dz", "Wikipedia (en)"),
+    ("linux-doc-6.1", "usr/share/doc/*/html/_sources/**/*.txt", "Books3"),
+    ("python3.11-doc", "usr/share/doc/*/html/_sources/**/*.txt", "ArXiv"),
+    ("perl-doc", "usr/share/perl/*/pod/*.pod", "Github"),
+    ("manpages-de", "usr/share/man/de/*/*.gz", "Pile-CC"),
+    ("manpages-fr", "usr/share/man/fr/*/*.gz", "EuroParl"),
+    ("manpages-zh", "usr/share/man/zh_CN/*/*.gz", "Pile-CC"),
+    ("fortunes-zh", "usr/share/games/fortunes/chinese", "Pile-CC"),
+]
+
+
+def make_corpora(folder: Path) -> None:
+    if (folder / "big.jsonl").exists():
+        return
+    print(f"Building the corpora in {folder} ...", flush=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [(text, source) for package, pattern, source in PACKAGES for text in package_documents(package, pattern)]
+    paragraphs = [(paragraph, source) for text, source in rows for paragraph in text.split("\n\n") if paragraph.strip()]
+    write(folder / "mixed.jsonl", rows)
+    write(folder / "short.jsonl", paragraphs)
+    write(folder / "big.jsonl", rows, BIG_COPIES)
+
+
+def package_documents(package: str, pattern: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as work:
+        if subprocess.run(["apt-get", "download", "-qq", package], cwd=work, capture_output=True).returncode:
+            raise SystemExit(f"Cannot download {package}. The corpora need Debian 12, after `apt-get update`.")
+        subprocess.run(["dpkg", "-x", next(Path(work).glob("*.deb")), work], check=True)
+        for path in sorted(Path(work).glob(pattern)):
+            if path.is_file() and not path.is_symlink():
+                data = gzip.decompress(path.read_bytes()) if path.suffix in (".gz", ".dz") else path.read_bytes()
+                yield from filter(str.strip, documents(data.decode(errors="ignore")))
+
+
+def documents(text: str) -> Iterator[str]:
+    """Cut at the first paragraph break after every DOCUMENT_CHARS characters."""
+    start = 0
+    while start < len(text):
+        paragraph_break = text.find("\n\n", start + DOCUMENT_CHARS, start + 8 * DOCUMENT_CHARS)
+        end = paragraph_break + 2 if paragraph_break > 0 else start + DOCUMENT_CHARS
+        yield text[start:end]
+        start = end
+
+
+def write(path: Path, rows: list[tuple[str, str]], copies: int = 1) -> None:
+    lines = [
+        json.dumps({"text": text, "meta": {"pile_set_name": source}}, ensure_ascii=False) + "\n"
+        for text, source in rows
+    ]
+    partial = path.with_suffix(".partial")
+    with partial.open("w", encoding="utf-8") as file:
+        for copy in range(copies):
+            random.Random(copy).shuffle(lines)
+            file.writelines(lines)
+    partial.replace(path)

@@ -1,0 +1,32 @@
+"""Runs one peer on the benchmark's job, with every core: peers.py PEER INPUT.jsonl TOKENIZER.json OUT_DIR"""
+
+import sys
+from pathlib import Path
+
+
+def datatrove(source: Path, tokenizer: Path, out: Path) -> None:
+    """What people use today. It gives a file to one task, and the tokenizer's threads then fill the cores."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    read = JsonlReader(str(source.parent), glob_pattern=source.name, recursive=False)
+    write = DocumentTokenizer(str(out), tokenizer_name_or_path=str(tokenizer), eos_token=None, shuffle_documents=False)
+    LocalPipelineExecutor([read, write], tasks=1, logging_dir=str(out / "logs"), skip_completed=False).run()
+
+
+def gigatoken(source: Path, tokenizer: Path, out: Path) -> None:
+    """The bare engine: the whole file in memory, no corpus's rules, no accounting and no fsync."""
+    import awkward
+    import gigatoken
+
+    ids = gigatoken.Tokenizer(str(tokenizer)).encode_files(gigatoken.JsonlFileSource([str(source)], field="text"))
+    awkward.to_numpy(awkward.flatten(ids)).tofile(out / "text")
+    awkward.to_numpy(awkward.num(ids)).tofile(out / "lengths")
+
+
+if __name__ == "__main__":
+    peer, *paths = sys.argv[1:]
+    source, tokenizer, out = (Path(path).absolute() for path in paths)
+    out.mkdir(parents=True)
+    {"datatrove": datatrove, "gigatoken": gigatoken}[peer](source, tokenizer, out)

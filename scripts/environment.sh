@@ -1,0 +1,18 @@
+# Sourced by the other scripts. Set PYTHON to choose the interpreter of a new environment.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# use_environment NAME PIP_ARGUMENT...: activates $root/NAME, installing into it when the requirements have changed.
+use_environment() {
+    local environment=$root/$1
+    shift
+    local wanted
+    wanted=$(cat "$root/setup.cfg" "$root/setup.py" - <<<"$root $*" | cksum)
+    if [ "$(cat "$environment/installed" 2>/dev/null)" != "$wanted" ]; then
+        echo "Installing into $environment ..." >&2
+        [ -x "$environment/bin/pip" ] || "${PYTHON:-python3}" -m venv "$environment"
+        "$environment/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+        echo "$wanted" >"$environment/installed"
+    fi
+    export PATH=$environment/bin:$PATH
+}

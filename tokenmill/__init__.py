@@ -1,0 +1,27 @@
+"""Turn raw corpora into token files for training language models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenmill.api import build, load, stream
+    from tokenmill.workers import load_tokenizer
+    from tokenmill.writers.errors import TokenmillError
+
+__version__ = "0.1.0"
+__all__ = ["TokenmillError", "build", "load", "load_tokenizer", "stream"]
+
+_HOMES = {"TokenmillError": "tokenmill.writers.errors", "load_tokenizer": "tokenmill.workers"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `tokenmill --help` loads nothing heavy."""
+    if name in ("corpora", "workers", "writers"):
+        return importlib.import_module(f"tokenmill.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module(_HOMES.get(name, "tokenmill.api")), name)
+    raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

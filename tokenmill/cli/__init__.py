@@ -1,0 +1,48 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import os
+import signal
+from typing import Any
+
+import click
+
+import tokenmill
+from tokenmill.cli.build import build
+from tokenmill.cli.inspect import corpora, stats
+
+
+class _Group(click.Group):
+    """Turns failures into a message and an exit status: 1 for a failed run, 2 for wrong usage."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            raise click.ClickException("Interrupted.") from None
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise click.ClickException(
+                f"{error.filename}: {error.strerror}." if error.filename else str(error)
+            ) from None
+        except Exception as error:
+            if not isinstance(error, tokenmill.TokenmillError):
+                raise
+            raise (click.UsageError if isinstance(error, ValueError) else click.ClickException)(str(error)) from None
+
+
+@click.group(cls=_Group, commands=[build, corpora, stats], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(tokenmill.__version__, prog_name="tokenmill")
+def cli() -> None:
+    """Turn raw corpora into token files for training language models.
+
+    \b
+    Example:
+      tokenmill build data/ -o data.lazy -t gpt2
+    """
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or importing NumPy starts a thread on every core
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    cli(prog_name="tokenmill")

@@ -1,0 +1,63 @@
+"""`tokenmill build`."""
+
+from typing import Any
+
+import click
+
+import tokenmill
+
+
+def _parse_rates(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
+    rates = {}
+    for value in values:
+        source, _, rate = value.rpartition("=")
+        if not source:
+            raise click.BadParameter(f"{value!r} is not of the form SOURCE=RATE, as in ArXiv=0.5.")
+        rates[source] = click.FLOAT(rate, parameter, context)
+    return rates
+
+
+@click.command()
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
+@click.option("-o", "--output", required=True, metavar="STORE", help="The folder to write, by habit NAME.lazy.")
+@click.option("-t", "--tokenizer", metavar="NAME", help="A Hub name, a folder, a tokenizer.json or a .model file.")
+@click.option("--corpus", metavar="NAME", help="A built-in name, FILE.py:Class or module:Class.  [default: text]")
+@click.option("--files-from", metavar="LIST", help="Read more inputs from this file, one a line.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out matching files and folders. Repeatable.")
+@click.option("--text-key", metavar="a.b", help="Where the text corpus finds a row's text.  [default: text]")
+@click.option("--source-key", metavar="a.b", help="Where the text corpus finds a row's source.")
+@click.option(
+    "--sample",
+    multiple=True,
+    metavar="SOURCE=RATE",
+    callback=_parse_rates,
+    help="Keep this share of a source, in place of the corpus's own rate. Repeatable.",
+)
+@click.option("--min-tokens", type=click.IntRange(min=0), metavar="N", help="Drop shorter samples.")
+@click.option("--seed", type=int, metavar="N", help="Seeds down-sampling and a reader's own draws.  [default: 0]")
+@click.option("--lang", metavar="LABEL", help="Keep only this language, such as en. Needs --lang-model.")
+@click.option("--lang-model", metavar="PATH", help="A fastText model such as lid.176.bin, or hf://OWNER/REPO/FILE.")
+@click.option("--dtype", type=click.Choice(["int32", "uint16"]), help="GLM reads only int32.  [default: int32]")
+@click.option("--no-tokenize", is_flag=True, help="Store the text itself.")
+@click.option(
+    "--special-tokens",
+    type=click.Choice(["text", "parse"]),
+    help="Whether <|endoftext|> in a document stays text or becomes its id.  [default: text]",
+)
+@click.option("--engine", type=click.Choice(["auto", "reference"]), help="reference turns the fast engine off.")
+@click.option("--workers", type=click.IntRange(min=1), metavar="N", help="[default: as cores and memory allow]")
+@click.option("--overwrite", is_flag=True, help="Replace the store that is at STORE.")
+@click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
+def build(inputs: tuple[str, ...], no_tokenize: bool, **flags: Any) -> None:
+    """Tokenize a corpus into a store.
+
+    An INPUT is a file, a folder, a glob, or - for stdin. With none, the corpus's own PATH is read.
+
+    \b
+    Examples:
+      tokenmill build data/ -o data.lazy -t gpt2
+      tokenmill build 'pile/*.zst' -o pile.lazy -t gpt2 --corpus pile
+      tokenmill build recipes.jsonl -o recipes.lazy -t gpt2 --corpus my.py:Recipes
+    """
+    given = {name: value for name, value in flags.items() if value is not None and value != {}}
+    tokenmill.build(inputs, tokenize=not no_tokenize, **given)

@@ -1,0 +1,75 @@
+"""A forked process that dies with its parent and keeps to one core."""
+
+import fcntl
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import multiprocess
+
+FORK = multiprocess.get_context("fork")
+
+_ONE_THREAD = {
+    "TOKENIZERS_PARALLELISM": "false",
+    **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON", "NUMEXPR")},
+}
+_PARENTS_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
+
+class Child:
+    """Runs `main(outbox)` until it is killed, so any end of `inbox`, the pipe's other side, is a death.
+
+    The pipe is the child's own: with a shared one, a child killed in mid-message would leave its reader waiting.
+    """
+
+    def __init__(self, role: str, main: Callable[[Connection], None]) -> None:
+        self.role = role
+        self.inbox, outbox = FORK.Pipe(duplex=False)
+        self.process = FORK.Process(target=_run, args=(main, outbox), name=f"tokenmill {role}", daemon=True)
+        # Held back until the child has dropped the parent's handlers.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
+        try:
+            self.process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            outbox.close()
+
+    def cause_of_death(self) -> str:
+        self.process.join(timeout=2)
+        code = self.process.exitcode
+        who = f"The {self.role} (pid {self.process.pid})"
+        if code is None or code >= 0:
+            return f"{who} exited with status {code}"
+        names = {member.value: member.name for member in signal.Signals}
+        return f"{who} was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def _run(main: Callable[[Connection], None], outbox: Connection) -> None:
+    _die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PARENTS_SIGNALS)
+    os.environ.update(_ONE_THREAD)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # or it waits for ever on a pool whose threads stayed in the parent
+    gc.freeze()  # collecting inherited objects would copy every page that they lie on
+    main(outbox)
+    while True:
+        signal.pause()
+
+
+def _die_with_parent() -> None:
+    """Have the kernel send SIGIO, which is fatal, when the pipe that the parent holds open closes.
+
+    This works while a child is stuck in native code. And unlike PR_SET_PDEATHSIG, it does not fire when only
+    the thread that forked has ended.
+    """
+    parent = multiprocess.parent_process()
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    if os.getppid() != parent.pid:
+        os._exit(1)

@@ -1,0 +1,50 @@
+"""What the processes tell each other. A batch or a result travels as a `Parcel`."""
+
+import pickle
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from tokenmill.writers.errors import TokenmillError
+
+
+class Started(NamedTuple):
+    """A worker has taken up the batch that `label` describes."""
+
+    label: str
+
+
+class End(NamedTuple):
+    """The input has no batch `number`, nor any after it."""
+
+    number: int
+
+
+class Failure(NamedTuple):
+    """Stands in for the result of batch `number`, so that the same input always fails in the same place."""
+
+    number: int
+    error: TokenmillError
+
+    @classmethod
+    def of(cls, number: int, error: Exception, activity: str) -> "Failure":
+        if not isinstance(error, TokenmillError):
+            error = TokenmillError(f"{activity} failed:\n{users_traceback(error)}")
+        return cls(number, error)
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from the first frame that is not ours. If all are, the fault is ours and all are shown."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("tokenmill."):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
+
+
+# A connection's own `send` goes through dill, whose pickler is written in Python.
+def send(connection: Connection, message: Any) -> None:
+    connection.send_bytes(pickle.dumps(message, protocol=5))
+
+
+def receive(connection: Connection) -> Any:
+    return pickle.loads(connection.recv_bytes())

@@ -1,0 +1,40 @@
+"""How many workers this process may sensibly start."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+# Measured with GPT-2: a worker with its engine's caches full and its two slots, and all that is shared.
+WORKER_BYTES = 200 << 20
+SHARED_BYTES = 300 << 20
+
+
+def default_worker_count(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
+    """The usable cores, or fewer where a container or a Slurm job limits CPU time or memory."""
+    cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for group in _cgroups(membership, root):
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if quota:
+            cores = min(cores, quota[0] / quota[1])
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            memory_bytes = min([memory_bytes, *_numbers(group / name)])
+    return max(1, min(math.ceil(cores), (memory_bytes - SHARED_BYTES) // WORKER_BYTES))
+
+
+def _cgroups(membership: Path, root: Path) -> Iterator[Path]:
+    """This process's groups, of version 1 or 2, and their ancestors: Slurm sets its limits on the job's."""
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        yield from (root / controllers / level for level in [group, *group.parents])
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The numbers in these files, or none if one is missing or says "unlimited" (`max` or -1)."""
+    try:
+        words = [word for file in files for word in file.read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []

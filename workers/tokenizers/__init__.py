@@ -1,0 +1,1 @@
+"""Text to ids: the reference tokenizers, the fast engine, and the guard between them."""

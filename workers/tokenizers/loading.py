@@ -1,0 +1,71 @@
+"""Turns what a user names into a tokenizer."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.errors import TokenmillError, UsageError
+
+EngineName = Literal["auto", "reference"]
+SpecialTokens = Literal["text", "parse"]
+
+
+def load_tokenizer(
+    name: str | os.PathLike[str], *, engine: EngineName = "auto", special_tokens: SpecialTokens = "text"
+) -> Tokenizer:
+    """Load a tokenizer from a Hub name, a model folder, a `tokenizer.json` or a SentencePiece model.
+
+    A special token's string in a text stays text, unless `special_tokens` is "parse".
+    `engine="reference"` turns the fast engine off.
+    """
+    _check_choices(engine, special_tokens)
+    name = os.fspath(name)
+    if os.path.isfile(name):
+        reference, roles = _load_file(Path(name))
+    elif not os.path.isdir(name) and (name.startswith((".", "/")) or name.endswith((".json", ".model"))):
+        raise TokenmillError(f"The tokenizer {name} does not exist. Check the path given to -t.")
+    else:
+        from tokenmill.workers.tokenizers.pretrained import load_pretrained
+
+        reference, roles = load_pretrained(name)
+    return Tokenizer(name, reference, roles, fast=engine == "auto", parse_special_tokens=special_tokens == "parse")
+
+
+def as_tokenizer(tokenizer: Any, engine: EngineName, special_tokens: SpecialTokens) -> Any:
+    """Load a name, apply the settings to one of ours, and leave any other object with `EncodeAsIds` as it is."""
+    _check_choices(engine, special_tokens)
+    if isinstance(tokenizer, str | os.PathLike):
+        return load_tokenizer(tokenizer, engine=engine, special_tokens=special_tokens)
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer.variant(parse_special_tokens=special_tokens == "parse", reference_only=engine == "reference")
+    if not hasattr(tokenizer, "EncodeAsIds"):
+        raise UsageError(
+            f"A {type(tokenizer).__name__} has no EncodeAsIds. Give the tokenizer's name or path instead; "
+            "`save_pretrained` makes a folder of a transformers tokenizer."
+        )
+    return tokenizer
+
+
+def _check_choices(engine: str, special_tokens: str) -> None:
+    if engine not in ("auto", "reference"):
+        raise UsageError(f"engine is 'auto' or 'reference', not {engine!r}.")
+    if special_tokens not in ("text", "parse"):
+        raise UsageError(f"special_tokens is 'text' or 'parse', not {special_tokens!r}.")
+
+
+def _load_file(path: Path) -> tuple[Reference, dict[str, str]]:
+    contents = path.read_bytes()
+    try:
+        if contents.lstrip().startswith(b"{"):
+            from tokenizers import Tokenizer as Backend
+
+            return TokenizersReference(serialize(Backend.from_buffer(contents))), {}
+        reference = SentencePieceReference(contents)
+        return reference, reference.roles
+    except Exception as error:  # `tokenizers` raises the base class
+        raise TokenmillError(
+            f"{path} is neither a tokenizer.json nor a SentencePiece model: {error}\n"
+            "If it is one of a model's several files, give -t their folder."
+        ) from None

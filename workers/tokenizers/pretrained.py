@@ -1,0 +1,96 @@
+"""Resolves a Hub name or a model folder through `AutoTokenizer`, once: importing transformers takes seconds."""
+
+import json
+import os
+import tempfile
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+from xxhash import xxh3_128
+
+from tokenmill.workers.tokenizers.probes import first_disagreement, probe_texts
+from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
+from tokenmill.writers.errors import TokenmillError
+
+_CACHE_VERSION = 1
+_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
+# Anything larger in a model's folder is weights.
+_MAX_TOKENIZER_FILE_BYTES = 64 << 20
+
+
+def load_pretrained(name: str) -> tuple[Reference, dict[str, str]]:
+    """The reference for `name`, and the strings of its special tokens by role."""
+    if entry := _cache_entry(name):
+        with suppress(OSError, ValueError):
+            cached = json.loads(entry.read_bytes())
+            return TokenizersReference(cached["definition"]), cached["roles"]
+
+    live = _auto_tokenizer(name)
+    roles = {role: str(token) for role in _ROLES if (token := live.special_tokens_map.get(f"{role}_token"))}
+    reference = TransformersReference(live)
+    if not live.is_fast:
+        return reference, roles
+    saved = TokenizersReference(serialize(live.backend_tokenizer))
+    # Added tokens are compared as parsed only: as text, a Unigram model differs on purpose.
+    if (
+        first_disagreement(saved, reference, probe_texts([]), modes=[False]) is not None
+        or first_disagreement(saved, reference, probe_texts(saved.added_tokens), modes=[True]) is not None
+    ):
+        reference.files = saved.files
+        return reference, roles
+    if entry := _cache_entry(name):  # the download may have added files
+        _write_entry(entry, {"definition": saved.definition, "roles": roles})
+    return saved, roles
+
+
+def _auto_tokenizer(name: str) -> Any:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found" is no news here
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # it raises a dozen types
+        reason = str(error).strip().partition("\n")[0]
+        raise TokenmillError(
+            f"Cannot load the tokenizer {name!r}: {reason}\n"
+            "Give -t a Hub name, a model folder, a tokenizer.json or a SentencePiece .model."
+        ) from None
+    # Given only a config.json, transformers makes a tokenizer that knows nothing but its special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise TokenmillError(f"{name} holds no vocabulary. Give -t a model that has its tokenizer's files.")
+    return tokenizer
+
+
+def _cache_entry(name: str) -> Path | None:
+    """Where the result is kept, going by the model's files on this machine and the libraries' versions."""
+    folder = Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
+    if folder is None:
+        return None
+    key = xxh3_128(repr([_CACHE_VERSION, version("transformers"), version("tokenizers")]).encode())
+    for file in sorted(folder.iterdir()):
+        if file.is_file() and file.stat().st_size <= _MAX_TOKENIZER_FILE_BYTES:
+            key.update(os.fsencode(file.name) + xxh3_128(file.read_bytes()).digest())
+    cache = Path(os.environ.get("TOKENMILL_CACHE") or user_cache_path("tokenmill"))
+    return cache / "tokenizers" / f"{key.hexdigest()}.json"
+
+
+def _downloaded_snapshot(name: str) -> Path | None:
+    """Follows the documented layout of the Hub's cache: its own look-up takes 0.3 s to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    with suppress(OSError):
+        return (repository / "snapshots" / (repository / "refs" / "main").read_text().strip()).resolve(strict=True)
+    return None
+
+
+def _write_entry(entry: Path, contents: dict[str, Any]) -> None:
+    with suppress(OSError):  # a read-only home costs only time
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        # Under a name of its own first, since many tasks of a cluster job get here at once.
+        with tempfile.NamedTemporaryFile("w", dir=entry.parent, delete=False) as file:
+            json.dump(contents, file)
+        os.replace(file.name, entry)

@@ -1,0 +1,176 @@
+"""The reference tokenizers, which define the right ids, behind one interface."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+from xxhash import xxh3_128_hexdigest
+
+
+class Engine(Protocol):
+    name: str
+
+    def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
+        """The ids with nothing added at either end, as a list or as the bytes of an int32 array."""
+
+
+class Reference(Engine, Protocol):
+    vocab_size: int
+    special_tokens: dict[str, int]
+    files: dict[str, bytes]
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all that decides the ids, and of no library's version."""
+
+    def encode(self, text: str, parse_special: bool) -> list[int]: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+    def id_to_token(self, token_id: int) -> str: ...
+    def token_to_id(self, token: str) -> int | None: ...
+
+
+def serialize(backend: Any) -> str:
+    """The definition of a `tokenizers.Tokenizer`, less the settings that would cut, pad or randomize a document."""
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return str(backend.to_str())
+
+
+class TokenizersReference:
+    """The `tokenizers` library, from a definition that `serialize` gave."""
+
+    name = "tokenizers"
+
+    def __init__(self, definition: str) -> None:
+        from tokenizers import Tokenizer, models
+
+        self.definition = definition
+        self.files = {"tokenizer.json": definition.encode()}
+        self._backend = Tokenizer.from_str(definition)
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens = [token.content for token in added.values()]
+        self.special_tokens = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.vocab_size: int = max(self._backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        if isinstance(self._backend.model, models.Unigram):
+            self._backend.model = models.Unigram(*self._unigram_arguments())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TokenizersReference, (self.definition,)
+
+    def _unigram_arguments(self) -> tuple[list[tuple[str, float]], int | None, bool]:
+        """Mend two faults of a Unigram model that was loaded from JSON.
+
+        The library's parser gets the last bit of some scores wrong, which breaks ties in runs such as `-------`
+        the other way. And special tokens are pieces like any other, so `</s>` would become its id even as text.
+        """
+        model = json.loads(self.definition)["model"]
+        pieces = [("" if piece in self.special_tokens else piece, score) for piece, score in model["vocab"]]
+        return pieces, model["unk_id"], model["byte_fallback"]
+
+    @property
+    def is_byte_level_bpe(self) -> bool:
+        return type(self._backend.model).__name__ == "BPE" and "ByteLevel" in repr(self._backend.pre_tokenizer)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        definition = json.loads(self.definition)
+        # Releases add options that default to off, and offsets do not touch ids.
+        steps = [_without_defaults(definition[step]) for step in ("normalizer", "pre_tokenizer", "model")]
+        added = [[token[key] for key in ("id", "content", "special")] for token in definition["added_tokens"]]
+        return xxh3_128_hexdigest(json.dumps([steps, added], sort_keys=True).encode())
+
+    def encode(self, text: str, parse_special: bool) -> list[int]:
+        self._backend.encode_special_tokens = not parse_special
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def id_to_token(self, token_id: int) -> str:
+        return str(self._backend.id_to_token(token_id))
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+
+def _without_defaults(step: dict[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (step or {}).items() if value and key != "trim_offsets"}
+
+
+class TransformersReference:
+    """A live `AutoTokenizer`, for those that are written in Python or do more than their backend does."""
+
+    name = "transformers"
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary: dict[str, int] = tokenizer.get_vocab()
+        self.vocab_size = max(self._vocabulary.values()) + 1
+        self.special_tokens = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
+        self.files: dict[str, bytes] = {}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        identity = [type(self._tokenizer).__name__, self._vocabulary]
+        return xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
+
+    def encode(self, text: str, parse_special: bool) -> list[int]:
+        encoding = self._tokenizer(
+            text, add_special_tokens=False, split_special_tokens=not parse_special, verbose=False
+        )
+        return list(encoding["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids))
+
+    def id_to_token(self, token_id: int) -> str:
+        return str(self._tokenizer.convert_ids_to_tokens(token_id))
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._vocabulary.get(token)
+
+
+class SentencePieceReference:
+    name = "sentencepiece"
+
+    def __init__(self, model: bytes) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self._processor = processor = SentencePieceProcessor()
+        processor.LoadFromSerializedProto(model)
+        self.files = {"tokenizer.model": model}
+        self.fingerprint = xxh3_128_hexdigest(model)
+        self.vocab_size: int = processor.vocab_size()
+        special_ids = [i for i in range(self.vocab_size) if processor.is_control(i) or processor.is_unknown(i)]
+        self.special_tokens = {self.id_to_token(token_id): token_id for token_id in special_ids}
+        self._special_pattern = pattern_of(self.special_tokens)
+        role_ids = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id()}
+        role_ids["pad"] = processor.pad_id()
+        self.roles = {role: self.id_to_token(token_id) for role, token_id in role_ids.items() if token_id >= 0}
+
+    def encode(self, text: str, parse_special: bool) -> list[int]:
+        if not parse_special:
+            return self._processor.encode(text)
+        ids: list[int] = []
+        for position, part in enumerate(self._special_pattern.split(text)):
+            ids += [self.special_tokens[part]] if position % 2 else self._processor.encode(part)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._processor.decode(ids))
+
+    def id_to_token(self, token_id: int) -> str:
+        return str(self._processor.id_to_piece(token_id))
+
+    def token_to_id(self, token: str) -> int | None:
+        token_id: int = self._processor.piece_to_id(token)
+        return token_id if self.id_to_token(token_id) == token else None
+
+
+def pattern_of(tokens: dict[str, int]) -> re.Pattern[str]:
+    """Matches, and captures, the longest of the tokens."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")

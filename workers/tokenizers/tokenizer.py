@@ -1,0 +1,111 @@
+"""The tokenizer that readers see: GLM's protocol over whichever engine is fastest and exact."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from tokenmill.workers.tokenizers.commands import CommandToken, command_tokens
+from tokenmill.workers.tokenizers.guard import EngineChoice, choose_engine
+from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.workers.tokenizers.references import Reference, pattern_of
+
+
+@dataclass
+class Tokenization:
+    tokenization: list[int]
+    text: str
+
+    def __len__(self) -> int:
+        return len(self.tokenization)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.tokenization)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.tokenization[index]
+
+
+class Tokenizer:
+    """Made by `load_tokenizer`. `roles` maps names such as `eos` to the tokenizer's own strings for them."""
+
+    def __init__(
+        self, name: str, reference: Reference, roles: dict[str, str], fast: bool, parse_special_tokens: bool
+    ) -> None:
+        self.name = name
+        self.reference = reference
+        self.roles = roles
+        self.parse_special_tokens = parse_special_tokens
+        self.num_tokens = reference.vocab_size
+        self.engine, self.why_not_fast = choose_engine(reference) if fast else EngineChoice(reference, "as asked")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fast = self.why_not_fast is None
+        return Tokenizer, (self.name, self.reference, self.roles, fast, self.parse_special_tokens)
+
+    def __copy__(self) -> "Tokenizer":
+        twin = object.__new__(Tokenizer)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer {self.name}: {self.num_tokens:,} tokens, on {self.engine.name}>"
+
+    def __len__(self) -> int:
+        return self.num_tokens
+
+    def encode(self, text: str, parse_special_tokens: bool = False) -> TokenIds:
+        """The ids of `text`, with nothing added at either end."""
+        ids = TokenIds("i", self.engine.encode(text, parse_special_tokens or self.parse_special_tokens))
+        ids.text = text
+        return ids
+
+    def EncodeAsIds(self, text: str, process_fn: Callable[[str], str] | None = None) -> Tokenization:
+        text = text if process_fn is None else process_fn(text)
+        return Tokenization(self.encode(text).tolist(), text)
+
+    __call__ = EncodeAsIds
+
+    def DecodeIds(self, ids: Iterable[int]) -> str:
+        return "".join(
+            self.reference.decode(list(run)) if in_vocabulary else "".join(map(self.IdToToken, run))
+            for in_vocabulary, run in groupby(map(int, ids), key=lambda token_id: token_id < self.num_tokens)
+        )
+
+    def IdToToken(self, Id: int) -> str:
+        if 0 <= Id < self.num_tokens:
+            return self.reference.id_to_token(int(Id))
+        return {command.Id: command.token for command in self._commands.values()}[Id]
+
+    def get_command(self, name: str) -> CommandToken:
+        return self._commands[name]
+
+    def variant(self, *, parse_special_tokens: bool, reference_only: bool) -> "Tokenizer":
+        """A twin with either setting switched on, which shares the loaded engines."""
+        twin = copy.copy(self)
+        twin.parse_special_tokens |= parse_special_tokens
+        if reference_only:
+            twin.engine, twin.why_not_fast = self.reference, "as asked"
+        return twin
+
+    def count_special_strings(self, texts: list[str]) -> int:
+        suspects: Iterable[str] = texts
+        # Looking for one character is ten times faster than the pattern, and most texts have no `<`.
+        if len(self._special_openers) == 1:
+            (opener,) = self._special_openers
+            suspects = [text for text in texts if opener in text]
+        return sum(map(len, map(self._special_pattern.findall, suspects)))
+
+    @cached_property
+    def _special_pattern(self) -> Any:
+        return pattern_of(self.reference.special_tokens)
+
+    @cached_property
+    def _special_openers(self) -> set[str]:
+        return {token[0] for token in self.reference.special_tokens}
+
+    @cached_property
+    def _commands(self) -> dict[str, CommandToken]:
+        return command_tokens(self.reference, self.roles)

@@ -1,0 +1,1 @@
+"""GLM's classes and helpers for lazy stores, with their original signatures."""

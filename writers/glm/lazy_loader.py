@@ -1,0 +1,82 @@
+"""Reads one field of a store."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tokenmill.writers.errors import TokenmillError
+from tokenmill.writers.field import UTF8, Differences, Field, checked_index
+from tokenmill.writers.glm.paths import StrPath, get_lazy_path
+from tokenmill.writers.length_pickle import length_pickle_path
+from tokenmill.writers.manifest import has_manifest, is_unfinished
+
+
+class LazyLoader:
+    """The items of the field `data_type`: strings, or with `is_array` arrays, each passed through `map_fn`.
+
+    The file is always mapped, unless `load_memory` reads it in. `half_load` keeps the first two thirds.
+    """
+
+    is_lazy = True
+
+    def __init__(
+        self,
+        path: StrPath,
+        data_type: str = "data",
+        mem_map: bool = False,
+        map_fn: Callable[[Any], Any] | None = None,
+        is_array: bool = False,
+        array_data_type: DTypeLike = np.int32,
+        load_memory: bool = False,
+        half_load: bool = False,
+    ) -> None:
+        folder = Path(get_lazy_path(path))
+        if not (folder / data_type).is_file():
+            raise FileNotFoundError(f"{folder} has no field {data_type!r}. Check the path and data_type.")
+        if is_unfinished(folder) or not (length_pickle_path(folder / data_type).exists() or has_manifest(folder)):
+            raise TokenmillError(f"{folder / data_type} is not finished: it is being written, or its writer failed.")
+        self.mem_map = mem_map
+        self.map_fn = self.process_fn = map_fn
+        self.is_array = is_array
+        self.array_data_type = array_data_type
+        self.load_memory = load_memory
+        self._tokenizer: Any = None
+        self._field = Field(folder / data_type, array_data_type if is_array else UTF8)
+        self._count = 2 * len(self._field) // 3 if half_load else len(self._field)
+        if load_memory:
+            self._field.data = self._field.data[: self._field.offsets[self._count]].copy()
+
+    @property
+    def lens(self) -> Differences:
+        offsets = self._field.offsets[: self._count + 1]
+        return Differences(offsets[1:], offsets[:-1])
+
+    @property
+    def ends(self) -> Differences:
+        return Differences(self._field.offsets[1 : self._count + 1])
+
+    def SetTokenizer(self, tokenizer: Any) -> None:
+        """Have items come back as `tokenizer(item, process_fn=map_fn)`. `None` undoes it."""
+        self._tokenizer = tokenizer
+
+    def GetTokenizer(self) -> Any:
+        return self._tokenizer
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[position] for position in range(self._count)[index]]
+        item: Any = self._field[checked_index(index, self._count)]
+        writable_and_strict = self.mem_map or self.load_memory
+        if not self.is_array:
+            item = item.tobytes().decode("utf-8", "strict" if writable_and_strict else "ignore")
+        elif writable_and_strict:
+            item = item.copy()
+        if self._tokenizer is not None:
+            return self._tokenizer(item, process_fn=self.map_fn)
+        return item if self.map_fn is None else self.map_fn(item)

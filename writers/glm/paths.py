@@ -1,0 +1,22 @@
+"""GLM's rule for where a store lives: the path with its last extension replaced."""
+
+import os
+
+StrPath = str | os.PathLike[str]
+
+
+def get_lazy_path(path: StrPath) -> str:
+    return os.path.splitext(path)[0] + ".lazy"
+
+
+def exists_lazy(path: StrPath, data_type: str = "data") -> bool:
+    field = os.path.join(get_lazy_path(path), data_type)
+    return os.path.exists(field) and os.path.exists(field + ".len.pkl")
+
+
+def get_scatter_path(path: StrPath, scatter_rank: int) -> str:
+    return os.path.join(os.path.splitext(path)[0] + ".scatter", str(scatter_rank))
+
+
+def exists_scatter(path: StrPath, scatter_num: int = 64, data_type: str = "data") -> bool:
+    return all(exists_lazy(get_scatter_path(path, rank), data_type) for rank in range(scatter_num))
