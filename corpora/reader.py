@@ -14,6 +14,7 @@ from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError
 
+_LISTS = (tuple, list)
 _PLAIN_PUNCTUATION = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 
 
@@ -158,9 +159,9 @@ class PromptReader(DataReader):
         writers["text"].write(text)
 
     def _split(self, result: Any) -> tuple[Any, Any, str | None]:
-        if isinstance(result, tuple | list) and 2 <= len(result) <= 3:
+        if isinstance(result, _LISTS) and 2 <= len(result) <= 3:
             prompts, texts = result[0], result[1]
-            if isinstance(prompts, list | tuple) and isinstance(texts, list | tuple):
+            if isinstance(prompts, _LISTS) and isinstance(texts, _LISTS):
                 if len(prompts) == len(texts):
                     return prompts, texts, result[2] if len(result) == 3 else None
                 raise BadRow(

@@ -22,6 +22,15 @@ class Column(NamedTuple):
     data: NDArray[Any]
     lengths: NDArray[np.int64]
 
+    @classmethod
+    def of(cls, items: Sequence[Any], dtype: DTypeLike) -> "Column":
+        """`items` are buffers of `dtype`."""
+        return cls(np.frombuffer(b"".join(items), dtype), lengths_of(items))
+
+
+def lengths_of(items: Sequence[Any]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
 
 def offsets_path(field_path: Path) -> Path:
     return field_path.with_name(field_path.name + ".offsets")

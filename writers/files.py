@@ -3,6 +3,7 @@
 import mmap
 import os
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +13,7 @@ from isal.isal_zlib import crc32
 from numpy.typing import DTypeLike, NDArray
 
 PARTIAL_SUFFIX = ".partial"
+_BACKGROUND_SYNC_BYTES = 4 << 20
 
 
 class GrowingFile:
@@ -21,6 +23,9 @@ class GrowingFile:
         self.path = path
         self.size = 0
         self.crc32 = 0
+        self._background = ThreadPoolExecutor(max_workers=1)
+        self._syncing: Future[None] | None = None
+        self._synced_bytes = 0
         # A fresh inode: truncating the old one would crash whoever still has it mapped.
         path.unlink(missing_ok=True)
         self._file = path.open("wb")
@@ -29,12 +34,22 @@ class GrowingFile:
         buffer = data if isinstance(data, bytes) else data.data
         self.size += self._file.write(buffer)
         self.crc32 = crc32(buffer, self.crc32)
+        if self.size - self._synced_bytes >= _BACKGROUND_SYNC_BYTES and (not self._syncing or self._syncing.done()):
+            # Left to the end, waiting for the disk was a seventh of a run.
+            self._await_background_sync()
+            self._syncing, self._synced_bytes = self._background.submit(os.fsync, self._file.fileno()), self.size
 
     def sync(self) -> None:
         self._file.flush()
+        self._await_background_sync()
         os.fsync(self._file.fileno())
 
+    def _await_background_sync(self) -> None:
+        if self._syncing:
+            self._syncing.result()  # the kernel reports a failed write to one caller only
+
     def close(self) -> None:
+        self._background.shutdown()
         self._file.close()
 
 

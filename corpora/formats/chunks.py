@@ -13,7 +13,7 @@ from backports import zstd
 from isal import igzip, isal_zlib
 
 CHUNK_BYTES = 1 << 18
-READ_ERRORS: tuple[type[Exception], ...] = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
+READ_ERRORS: tuple[Any, ...] = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 Chunks = Iterator[bytes]
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from tokenmill.corpora.document_reader import DocumentReader, Selection
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.fields import describe, lookup, optional_text, required_text
-from tokenmill.corpora.named.documents import DocumentReader
 from tokenmill.corpora.reader import PromptReader
 
 
@@ -71,9 +71,8 @@ class baike(DocumentReader):
 
     reserve_punct = True
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
-        text = "".join(optional_text(data, key) for key in ("title", "abstract", "content"))
-        return self._document(text, tokenizer, tokenize) if text else self.drop("empty")
+    def _select(self, data: Any) -> Selection:
+        return self._if_longer("".join(optional_text(data, key) for key in ("title", "abstract", "content")), 0)
 
 
 class WuDaoCorpus(DocumentReader):
@@ -83,9 +82,6 @@ class WuDaoCorpus(DocumentReader):
     split_row = False
     reserve_punct = True
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def _select(self, data: Any) -> Selection:
         title = optional_text(data, "title")
-        text = (title.strip() + " " if title else "") + optional_text(data, "content")
-        if len(text) <= 100:
-            return self.drop("too_short" if text else "empty")
-        return self._document(text, tokenizer, tokenize)
+        return self._if_longer((title.strip() + " " if title else "") + optional_text(data, "content"), 100)

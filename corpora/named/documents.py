@@ -2,17 +2,11 @@
 
 from typing import Any
 
+from tokenmill.corpora.document_reader import DocumentReader, Dropped, Selection
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.fields import as_text, describe, lookup, optional_text, required, required_text
 from tokenmill.corpora.reader import PromptReader
 from tokenmill.corpora.sampling import is_drawn
-
-
-class DocumentReader(PromptReader):
-    """A corpus in which a row gives at most one sample, with no prompt."""
-
-    def _document(self, text: str, tokenizer: Any, tokenize: bool) -> tuple[list[Any], list[Any]]:
-        return [self.process_sample("", tokenizer, tokenize)], [self.process_sample(text, tokenizer, tokenize)]
 
 
 class Text(DocumentReader):
@@ -21,19 +15,22 @@ class Text(DocumentReader):
     reserve_punct = True
     _reads_keys = True
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def _select(self, data: Any) -> Selection:
+        if isinstance(data, str):
+            return (data, None) if data else Dropped("empty")
         options = self.options
-        text, source = data, None
-        if not isinstance(data, str):
-            key = options.text_key or "text"
+        key = options.text_key or "text"
+        if type(data) is not dict or type(text := data.get(key)) is not str:  # the usual row needs neither call
             text = as_text(required(data, key, "Name the text's key with --text-key."), key)
-            source = _source(data, options.source_key) if options.source_key else None
+        if not options.source_key:
+            return (text, None) if text else Dropped("empty")
+        source = _source(data, options.source_key)
         if not text:
-            return self.drop("empty", source)
+            return Dropped("empty", source)
         # The pipeline would drop it too, but only after the work of tokenizing.
-        if source and source in options.sample and not is_drawn(text.encode(), options.sample[source], options.seed):
-            return self.drop("downsampled", source)
-        return *self._document(text, tokenizer, tokenize), source
+        if source in options.sample and not is_drawn(text.encode(), options.sample[source], options.seed):
+            return Dropped("downsampled", source)
+        return text, source
 
 
 def _source(data: Any, key: str) -> str:
@@ -46,19 +43,16 @@ def _source(data: Any, key: str) -> str:
 class wikipedia(DocumentReader):
     """`text`, even if empty."""
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def _select(self, data: Any) -> Selection:
         text = required(data, "text")
-        if text is None:
-            return self.drop("empty")
-        return self._document(as_text(text, "text"), tokenizer, tokenize)
+        return Dropped("empty") if text is None else (as_text(text, "text"), None)
 
 
 class Stories(DocumentReader):
     """`text`, if present and not empty."""
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
-        text = optional_text(data, "text")
-        return self._document(text, tokenizer, tokenize) if text else self.drop("empty")
+    def _select(self, data: Any) -> Selection:
+        return self._if_longer(optional_text(data, "text"), 0)
 
 
 class TestDataset(PromptReader):
@@ -78,10 +72,10 @@ class BertData(DocumentReader):
 
     is_json = False
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def _select(self, data: Any) -> Selection:
         if not isinstance(data, str):
             raise BadRow("wrong_type", f"it is {describe(data)}, and this corpus reads plain text. Check --corpus.")
-        return self._document(data, tokenizer, tokenize) if data else self.drop("empty")
+        return self._if_longer(data, 0)
 
 
 class BertBaseData(BertData):

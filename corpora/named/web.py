@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from tokenmill.corpora.document_reader import DocumentReader, Dropped, Selection
 from tokenmill.corpora.fields import optional_text, required_text
 from tokenmill.corpora.language import check_language, is_language, load_language_model
-from tokenmill.corpora.named.documents import DocumentReader
 from tokenmill.corpora.sampling import is_drawn
 
 
@@ -19,13 +19,11 @@ class OpenWebText(DocumentReader):
         if self.options.lang_model:
             self.model = load_language_model(self.options.lang_model)
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def _select(self, data: Any) -> Selection:
         text = required_text(data, "text")
-        if len(text) <= 100:
-            return self.drop("too_short" if text else "empty")
-        if not is_language(self.model, text, self.options.lang or "en"):
-            return self.drop("language")
-        return self._document(text, tokenizer, tokenize)
+        if len(text) > 100 and not is_language(self.model, text, self.options.lang or "en"):
+            return Dropped("language")
+        return self._if_longer(text, 100)
 
     def _check_ready(self) -> None:
         # Not in `__init__`, because a subclass written for GLM sets its own model after calling that.
@@ -36,13 +34,10 @@ class OpenWebText(DocumentReader):
 class CCNews(DocumentReader):
     """`title`, `description` and `maintext`, if over 100 characters together."""
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def _select(self, data: Any) -> Selection:
         title, description, body = (optional_text(data, key) for key in ("title", "description", "maintext"))
         headings = [title] if body.startswith(description) else [title, description]
-        text = "".join(heading.strip() + " " for heading in headings if heading) + body
-        if len(text) <= 100:
-            return self.drop("too_short" if text else "empty")
-        return self._document(text, tokenizer, tokenize)
+        return self._if_longer("".join(heading.strip() + " " for heading in headings if heading) + body, 100)
 
 
 class Pile(DocumentReader):
@@ -59,18 +54,18 @@ class Pile(DocumentReader):
     ]
     downsample_sources = {"PubMed Central": 0.3, "ArXiv": 0.3, "FreeLaw": 0.3}
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def _select(self, data: Any) -> Selection:
         source, text = optional_text(data, "meta.pile_set_name"), optional_text(data, "text")
         if not source:
-            return self.drop("no_source")
+            return Dropped("no_source")
         if not text:
-            return self.drop("empty", source)
+            return Dropped("empty", source)
         if source in self.filtered_sources and source not in self.options.sample:
-            return self.drop("filtered_source", source)
+            return Dropped("filtered_source", source)
         rate = self.options.sample.get(source, self.downsample_sources.get(source, 1))
         if rate < 1 and not is_drawn(text.encode(), rate, self.options.seed):
-            return self.drop("downsampled", source)
-        return *self._document(text, tokenizer, tokenize), source
+            return Dropped("downsampled", source)
+        return text, source
 
     def drop(self, reason: str, source: str | None = None) -> Any:
         """Three values, which a subclass written for GLM unpacks."""

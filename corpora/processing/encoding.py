@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from tokenmill.corpora.errors import BadRow
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.field import UTF8, Column
+from tokenmill.writers.field import UTF8, Column, lengths_of
 
 _NO_IDS = TokenIds.of(())
 
@@ -22,6 +23,18 @@ class Sample(NamedTuple):
     mask: TokenIds | None
     source_text: str | None
     content: bytes
+
+
+class Encoded(NamedTuple):
+    """A batch's columns, and for each sample what the statistics need. `texts` are those that are known."""
+
+    fields: dict[str, Column]
+    lengths: NDArray[np.int32]
+    trained: NDArray[np.int64]
+    text_bytes: NDArray[np.int64]
+    hashes: NDArray[np.uint64]
+    texts: list[str]
+    largest_id: int
 
 
 class Encoding:
@@ -52,24 +65,42 @@ class Encoding:
             raise BadRow("invalid_result", problem)
         return _sample(_NO_IDS, text, runs)
 
-    def column(self, items: Sequence[Any]) -> Column:
-        return Column(np.frombuffer(b"".join(items), UTF8 if self.is_text else np.int32), lengths_of(items))
+    def of_samples(self, samples: list[Sample]) -> Encoded:
+        prompts, texts, masks, source_texts, contents = zip(*samples, strict=True)
+        item_type = UTF8 if self.is_text else np.int32
+        prompt, text = Column.of(prompts, item_type), Column.of(texts, item_type)
+        if masks[0] is None:
+            return self._encoded({"prompt": prompt, "text": text}, text.lengths, source_texts, contents)
+        trained = np.array([sum(runs[1::2]) for runs in masks])
+        return self._encoded({"text": text, "mask": Column.of(masks, np.int32)}, trained, source_texts, contents)
 
-    def narrowed(self, column: Column) -> tuple[Column, int]:
-        """The column in the store's type, and its largest id."""
-        if self.is_text or not len(column.data):
-            return Column(column.data.astype(self.dtype, copy=False), column.lengths), -1
-        largest = int(column.data.max())
-        if self.dtype != np.int32:
-            limits = np.iinfo(self.dtype)
-            for extreme in (largest, int(column.data.min())):
-                if not limits.min <= extreme <= limits.max:
-                    raise TokenmillError(f"The id {extreme:,} does not fit in {self.dtype}. Use --dtype int32.")
-        return Column(column.data.astype(self.dtype, copy=False), column.lengths), largest
+    def of_documents(self, ids: Column, texts: Sequence[str]) -> Encoded:
+        no_prompts = Column(ids.data[:0], np.zeros_like(ids.lengths))
+        return self._encoded({"prompt": no_prompts, "text": ids}, ids.lengths, texts, list(map(str.encode, texts)))
 
+    def _encoded(
+        self, fields: dict[str, Column], trained: Any, source_texts: Sequence[str | None], contents: Sequence[bytes]
+    ) -> Encoded:
+        tokens = {name: column for name, column in fields.items() if name != "mask"}
+        largest_id = -1 if self.is_text else max(int(column.data.max(initial=-1)) for column in tokens.values())
+        text_bytes = lengths_of(contents)
+        if None in source_texts:
+            text_bytes *= np.array([text is not None for text in source_texts])
+        return Encoded(
+            fields={**fields, **{name: self._narrowed(column) for name, column in tokens.items()}},
+            lengths=np.sum([column.lengths for column in tokens.values()], axis=0, dtype=np.int32),
+            trained=trained,
+            text_bytes=text_bytes,
+            hashes=np.fromiter(map(xxh3_64_intdigest, contents), np.uint64, len(contents)),
+            texts=list(filter(None, source_texts)),
+            largest_id=largest_id,
+        )
 
-def lengths_of(items: Sequence[Any]) -> NDArray[np.int64]:
-    return np.fromiter(map(len, items), np.int64, len(items))
+    def _narrowed(self, column: Column) -> Column:
+        data = column.data.astype(self.dtype, copy=False)
+        if data is not column.data and len(misfits := column.data[data != column.data]):
+            raise TokenmillError(f"The id {misfits[0]:,} does not fit in {self.dtype}. Use --dtype int32.")
+        return Column(data, column.lengths)
 
 
 def _sample(prompt: TokenIds, text: TokenIds, mask: TokenIds | None) -> Sample:

@@ -138,12 +138,12 @@ class HookJob(ReaderJob):
             for count, row in enumerate(piece.rows, 1):
                 if not self._write(row, collector):
                     collector.end(row.number, row.number - count)
-                    return collector.result()
+                    return collector.result(self._encode)
             collector.end(piece.lines, piece.lines - len(piece.rows))
             if type(self.reader).print_info is not DataReader.print_info:
                 for item in piece.info:
                     self._info.put(item)
-        return collector.result()
+        return collector.result(self._encode)
 
     def close(self) -> None:
         self.reader.print_info(self._info)

@@ -8,9 +8,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.corpora.formats.parsing import BLANK, PARSERS
-from tokenmill.corpora.formats.pieces import Piece
+from tokenmill.corpora.formats.pieces import Piece, Syntax
 from tokenmill.corpora.processing.collector import Collector, reject_of
-from tokenmill.corpora.processing.encoding import Encoding
+from tokenmill.corpora.processing.encoding import Encoded, Encoding
 from tokenmill.corpora.processing.filters import Filters
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import corpus_name
@@ -45,9 +45,10 @@ class ReaderJob:
         collector = self._collector()
         for piece in batch:
             self._seed(piece)
-            if not self._process_piece(piece, collector):
+            collector.begin(piece.file, piece.input_bytes)
+            if not self._process_rows(piece.rows(), piece.syntax, collector):
                 break
-        return collector.result()
+        return collector.result(self._encode)
 
     def finish(self, outcome: Any) -> Result:
         assert isinstance(outcome, Result)
@@ -56,25 +57,17 @@ class ReaderJob:
     def close(self) -> None:
         """Runs in the consumer after the last result."""
 
-    def _process_piece(self, piece: Piece, collector: Collector) -> bool:
+    def _process_rows(self, lines: list[Any], syntax: Syntax, collector: Collector) -> bool:
         """Returns whether to go on: a bad row ends the run."""
-        reader, tokenizer, tokenize, parse = self.reader, self._tokenizer, self.reader.tokenize, PARSERS[piece.syntax]
-        to_sample = self._encoding.masked_sample if reader._writes_masks else self._encoding.prompt_sample
-        collector.begin(piece.file, piece.input_bytes)
+        parse, take = PARSERS[syntax], self._take
         number = blank_lines = 0
-        for number, line in enumerate(piece.rows(), 1):
+        for number, line in enumerate(lines, 1):
             try:
                 row = parse(line)
                 if row is BLANK:
                     blank_lines += 1
-                    continue
-                reader._last_drop = None
-                firsts, seconds, source = reader._split(reader.process_line(row, tokenizer, tokenize))
-                if seconds:
-                    collector.keep(number, list(map(to_sample, firsts, seconds)), source)
                 else:
-                    reason, named_source = reader._last_drop or (UNEXPLAINED, None)
-                    collector.drop(str(reason), named_source or source)
+                    take(number, row, collector)
             except Exception as error:
                 collector.reject(reject_of(number, line, error))
                 collector.end(number, blank_lines)
@@ -82,8 +75,22 @@ class ReaderJob:
         collector.end(number, blank_lines)
         return True
 
+    def _take(self, number: int, row: Any, collector: Collector) -> None:
+        reader = self.reader
+        reader._last_drop = None
+        firsts, seconds, source = reader._split(reader.process_line(row, self._tokenizer, reader.tokenize))
+        if seconds:
+            to_sample = self._encoding.masked_sample if reader._writes_masks else self._encoding.prompt_sample
+            collector.keep(number, list(map(to_sample, firsts, seconds)), source)
+        else:
+            reason, named_source = reader._last_drop or (UNEXPLAINED, None)
+            collector.drop(str(reason), named_source or source)
+
+    def _encode(self, samples: list[Any]) -> Encoded:
+        return self._encoding.of_samples(samples)
+
     def _collector(self) -> Collector:
-        return Collector(self._encoding, self._filters, self._tokenizer, corpus_name(type(self.reader)))
+        return Collector(self._filters, self._tokenizer, corpus_name(type(self.reader)))
 
     def _seed(self, piece: Piece) -> None:
         """Make a reader's own draws the same whichever worker gets the piece."""

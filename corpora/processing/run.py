@@ -11,6 +11,7 @@ from tokenmill.corpora.formats.discovery import Inputs
 from tokenmill.corpora.formats.files import Expectation, read_pieces
 from tokenmill.corpora.formats.iterables import batches_of_rows
 from tokenmill.corpora.formats.pieces import Syntax, batched
+from tokenmill.corpora.processing.document_job import DocumentJob, tokenizes_in_batches
 from tokenmill.corpora.processing.glm_hooks import HookJob, uses_hooks
 from tokenmill.corpora.processing.job import ReaderJob
 from tokenmill.corpora.reader import DataReader
@@ -52,7 +53,7 @@ class Run:
         if hook_writers is not None or uses_hooks(reader):
             self._job: ReaderJob = HookJob(reader, paths, dtype, hook_writers)
         else:
-            self._job = ReaderJob(reader, paths, dtype)
+            self._job = (DocumentJob if tokenizes_in_batches(reader) else ReaderJob)(reader, paths, dtype)
 
     def results(self) -> Generator[Result, None, None]:
         """Each batch's result, in input order and not yet booked. Closing the generator ends the processes."""

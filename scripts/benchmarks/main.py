@@ -90,7 +90,8 @@ def main() -> None:
 
     rows = [benchmark.race(race) for race in RACES if arguments.only in f"{race.corpus}/{race.peer}"]
     headers = ["Corpus", "Peer", "Ours, MB/s", "Peer, MB/s", "Ratio (range)", "Target"]
-    print(tabulate(rows, headers, tablefmt="github"), "\nThe tokens are equal in every row.\n", sep="\n")
+    if rows:
+        print(tabulate(rows, headers, tablefmt="github"), "\nThe tokens are equal in every row.\n", sep="\n")
     if arguments.only in "memory":
         mixed, big = (peak_memory_bytes(benchmark.ours(corpus)) / 1e6 for corpus in ("mixed", "big"))
         print(f"Memory (PSS): {mixed:.0f} MB on mixed (target: under 700), {big:.0f} MB on big", end=" ")

@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import atexit
+import gc
 import os
 import signal
 from typing import Any
@@ -45,4 +47,5 @@ def cli() -> None:
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or importing NumPy starts a thread on every core
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    atexit.register(gc.freeze)  # the last collection takes 50 ms and frees nothing that exiting would not
     cli(prog_name="tokenmill")

@@ -56,6 +56,7 @@ def _run(main: Callable[[Connection], None], outbox: Connection) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # or it waits for ever on a pool whose threads stayed in the parent
     gc.freeze()  # collecting inherited objects would copy every page that they lie on
+    gc.set_threshold(100_000)  # a batch holds its samples to the end, so frequent collections find nothing
     main(outbox)
     while True:
         signal.pause()

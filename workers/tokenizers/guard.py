@@ -5,19 +5,29 @@ to the reference. Spot checks stop the run on any other difference.
 """
 
 import os
+import sys
 import unicodedata
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import filterfalse
 from typing import NamedTuple
 
+import numpy as np
+
+from tokenmill.workers.tokenizers.engine import Engine
+from tokenmill.workers.tokenizers.fast import Fastokens
 from tokenmill.workers.tokenizers.probes import first_disagreement, probe_texts
-from tokenmill.workers.tokenizers.references import Engine, Reference, TokenizersReference
+from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
 from tokenmill.writers.errors import TokenmillError
+from tokenmill.writers.field import Column
 
 # The reference is some 70 times slower, so checking one character in 4,000 costs under 2% of the engine's time.
 SPOT_CHECK_CHARS = 1_000
 CHARS_BETWEEN_SPOT_CHECKS = 4_000_000
 # From 64 KB of text the engine may start a thread pool, which would hang the children of a later fork.
 _MAX_CHARS_BEFORE_FORK = 15_000
-_ASCII = bytes(range(128))
+_SEEN_ASSIGNED = np.zeros(sys.maxunicode + 1, bool)
 
 
 class EngineChoice(NamedTuple):
@@ -29,7 +39,10 @@ def choose_engine(reference: Reference) -> EngineChoice:
     if not (isinstance(reference, TokenizersReference) and reference.is_byte_level_bpe):
         return EngineChoice(reference, "the fast engine runs byte-level BPE only")
     try:
-        fast = Fastokens(reference.definition)
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            loading = pool.submit(Fastokens, reference.definition)
+            reference.encode("", False)  # loads the reference meanwhile
+            fast = loading.result()
         differing = first_disagreement(fast, reference, probe_texts(reference.added_tokens), modes=(False, True))
     except ValueError as error:
         return EngineChoice(reference, f"the fast engine cannot run this tokenizer: {error}")
@@ -38,20 +51,7 @@ def choose_engine(reference: Reference) -> EngineChoice:
     return EngineChoice(Guard(fast, reference), None)
 
 
-class Fastokens:
-    name = "fastokens"
-
-    def __init__(self, definition: str) -> None:
-        os.environ["FASTOKENS_BPE_THREADS"] = "1"  # read once, at the first call
-        from fastokens import Tokenizer
-
-        self._encode_flat = Tokenizer.from_json_str(definition).encode_batch_flat
-
-    def encode(self, text: str, parse_special: bool) -> bytes:
-        return self._encode_flat([text], False, not parse_special)[0]
-
-
-class Guard:
+class Guard(Engine):
     def __init__(self, fast: Engine, reference: Engine) -> None:
         self.name = fast.name
         self._fast = fast
@@ -61,28 +61,44 @@ class Guard:
 
     def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
         length = len(text)
-        if (not text.isascii() and _has_unassigned(text)) or (
-            length > _MAX_CHARS_BEFORE_FORK and os.getpid() == self._loading_process
-        ):
-            return self._reference.encode(text, parse_special)
-        self._chars_until_check -= length
-        try:
-            if self._chars_until_check < 0:
-                self._spot_check(text[:SPOT_CHECK_CHARS], parse_special)
-            return self._fast.encode(text, parse_special)
-        except ValueError:  # its regex engine has limits that the reference's has not
-            return self._reference.encode(text, parse_special)
+        if (text.isascii() or _is_assigned(text.encode())) and (length < _MAX_CHARS_BEFORE_FORK or self._is_forked()):
+            self._chars_until_check -= length
+            try:
+                if self._chars_until_check < 0:
+                    self._spot_check(text, parse_special)
+                return self._fast.encode(text, parse_special)
+            except ValueError:  # its regex engine has limits that the reference's has not
+                pass
+        return self._reference.encode(text, parse_special)
+
+    def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
+        if self._is_forked() and _is_assigned(b"".join(map(str.encode, filterfalse(str.isascii, texts)))):
+            self._chars_until_check -= sum(map(len, texts))
+            with suppress(ValueError):
+                if self._chars_until_check < 0:
+                    self._spot_check(texts[len(texts) // 2], parse_special)
+                return self._fast.encode_batch(texts, parse_special)
+        return super().encode_batch(texts, parse_special)
+
+    def _is_forked(self) -> bool:
+        return os.getpid() != self._loading_process
 
     def _spot_check(self, text: str, parse_special: bool) -> None:
         self._chars_until_check = CHARS_BETWEEN_SPOT_CHECKS
-        if first_disagreement(self._fast, self._reference, [text], modes=[parse_special]) is not None:
+        sample = text[:SPOT_CHECK_CHARS]
+        if first_disagreement(self._fast, self._reference, [sample], modes=[parse_special]) is not None:
             raise TokenmillError(
-                f"The fast engine, {self.name}, and the reference tokenizer disagree on {text!r}. "
+                f"The fast engine, {self.name}, and the reference tokenizer disagree on {sample!r}. "
                 "Build again with --engine reference --overwrite, and please report this text."
             )
 
 
-def _has_unassigned(text: str) -> bool:
+def _is_assigned(utf8: bytes) -> bool:
     """Engines learn new characters at different times. What Python's tables know, they all do."""
-    beyond_ascii = text.encode().translate(None, _ASCII).decode()
-    return not beyond_ascii.isprintable() and "Cn" in map(unicodedata.category, set(beyond_ascii))
+    data = np.frombuffer(utf8, np.uint8)
+    code_points = np.frombuffer(data[data >= 0x80].tobytes().decode().encode("utf-32-le"), np.uint32)
+    unseen = code_points[~_SEEN_ASSIGNED.take(code_points)]
+    if any(unicodedata.category(chr(code_point)) == "Cn" for code_point in set(unseen.tolist())):
+        return False
+    _SEEN_ASSIGNED[unseen] = True
+    return True

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.workers.tokenizers.references import Engine
 
 _MAX_ADDED_TOKENS = 64
 

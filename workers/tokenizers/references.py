@@ -8,18 +8,15 @@ from typing import Any, Protocol
 
 from xxhash import xxh3_128_hexdigest
 
-
-class Engine(Protocol):
-    name: str
-
-    def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
-        """The ids with nothing added at either end, as a list or as the bytes of an int32 array."""
+from tokenmill.workers.tokenizers.engine import Engine
 
 
 class Reference(Engine, Protocol):
-    vocab_size: int
     special_tokens: dict[str, int]
     files: dict[str, bytes]
+
+    @property
+    def vocab_size(self) -> int: ...
 
     @property
     def fingerprint(self) -> str:
@@ -40,26 +37,37 @@ def serialize(backend: Any) -> str:
     return str(backend.to_str())
 
 
-class TokenizersReference:
+class TokenizersReference(Engine):
     """The `tokenizers` library, from a definition that `serialize` gave."""
 
     name = "tokenizers"
 
     def __init__(self, definition: str) -> None:
-        from tokenizers import Tokenizer, models
-
         self.definition = definition
         self.files = {"tokenizer.json": definition.encode()}
-        self._backend = Tokenizer.from_str(definition)
-        added = self._backend.get_added_tokens_decoder()
-        self.added_tokens = [token.content for token in added.values()]
-        self.special_tokens = {token.content: token_id for token_id, token in added.items() if token.special}
-        self.vocab_size: int = max(self._backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
-        if isinstance(self._backend.model, models.Unigram):
-            self._backend.model = models.Unigram(*self._unigram_arguments())
+        # The vocabulary and the merges come last, and parsing them here would add 0.2 s to every start.
+        settings, _, self._tables = definition.partition('"vocab":')
+        self._settings = json.loads(settings + '"vocab":null}}')
+        added = self._settings["added_tokens"]
+        self.added_tokens = [token["content"] for token in added]
+        self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenizersReference, (self.definition,)
+
+    @cached_property
+    def _backend(self) -> Any:
+        from tokenizers import Tokenizer, models
+
+        backend = Tokenizer.from_str(self.definition)
+        if self._settings["model"]["type"] == "Unigram":
+            backend.model = models.Unigram(*self._unigram_arguments())
+        return backend
+
+    @cached_property
+    def vocab_size(self) -> int:
+        added_ends = [token["id"] + 1 for token in self._settings["added_tokens"]]
+        return max([self._backend.get_vocab_size(with_added_tokens=False), *added_ends])
 
     def _unigram_arguments(self) -> tuple[list[tuple[str, float]], int | None, bool]:
         """Mend two faults of a Unigram model that was loaded from JSON.
@@ -73,15 +81,14 @@ class TokenizersReference:
 
     @property
     def is_byte_level_bpe(self) -> bool:
-        return type(self._backend.model).__name__ == "BPE" and "ByteLevel" in repr(self._backend.pre_tokenizer)
+        return self._settings["model"]["type"] == "BPE" and "ByteLevel" in str(self._settings["pre_tokenizer"])
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
-        definition = json.loads(self.definition)
         # Releases add options that default to off, and offsets do not touch ids.
-        steps = [_without_defaults(definition[step]) for step in ("normalizer", "pre_tokenizer", "model")]
-        added = [[token[key] for key in ("id", "content", "special")] for token in definition["added_tokens"]]
-        return xxh3_128_hexdigest(json.dumps([steps, added], sort_keys=True).encode())
+        steps = [_without_defaults(self._settings[step]) for step in ("normalizer", "pre_tokenizer", "model")]
+        added = [[token[key] for key in ("id", "content", "special")] for token in self._settings["added_tokens"]]
+        return xxh3_128_hexdigest((json.dumps([steps, added], sort_keys=True) + self._tables).encode())
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
         self._backend.encode_special_tokens = not parse_special
@@ -101,7 +108,7 @@ def _without_defaults(step: dict[str, Any] | None) -> dict[str, Any]:
     return {key: value for key, value in (step or {}).items() if value and key != "trim_offsets"}
 
 
-class TransformersReference:
+class TransformersReference(Engine):
     """A live `AutoTokenizer`, for those that are written in Python or do more than their backend does."""
 
     name = "transformers"
@@ -134,7 +141,7 @@ class TransformersReference:
         return self._vocabulary.get(token)
 
 
-class SentencePieceReference:
+class SentencePieceReference(Engine):
     name = "sentencepiece"
 
     def __init__(self, model: bytes) -> None:

@@ -1,7 +1,7 @@
 """The tokenizer that readers see: GLM's protocol over whichever engine is fastest and exact."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -11,6 +11,7 @@ from tokenmill.workers.tokenizers.commands import CommandToken, command_tokens
 from tokenmill.workers.tokenizers.guard import EngineChoice, choose_engine
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.references import Reference, pattern_of
+from tokenmill.writers.field import Column
 
 
 @dataclass
@@ -38,8 +39,8 @@ class Tokenizer:
         self.reference = reference
         self.roles = roles
         self.parse_special_tokens = parse_special_tokens
-        self.num_tokens = reference.vocab_size
         self.engine, self.why_not_fast = choose_engine(reference) if fast else EngineChoice(reference, "as asked")
+        self.num_tokens = reference.vocab_size
 
     def __reduce__(self) -> tuple[Any, ...]:
         fast = self.why_not_fast is None
@@ -61,6 +62,10 @@ class Tokenizer:
         ids = TokenIds("i", self.engine.encode(text, parse_special_tokens or self.parse_special_tokens))
         ids.text = text
         return ids
+
+    def encode_batch(self, texts: Sequence[str]) -> Column:
+        """The ids of all the texts back to back, and how many each has."""
+        return self.engine.encode_batch(texts, self.parse_special_tokens)
 
     def EncodeAsIds(self, text: str, process_fn: Callable[[str], str] | None = None) -> Tokenization:
         text = text if process_fn is None else process_fn(text)

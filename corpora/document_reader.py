@@ -1,0 +1,32 @@
+"""The base of the built-in corpora in which a row is one text with no prompt."""
+
+from typing import Any, NamedTuple
+
+from tokenmill.corpora.reader import PromptReader
+
+
+class Dropped(NamedTuple):
+    reason: str
+    source: str | None = None
+
+
+Selection = tuple[str, str | None] | Dropped
+
+
+class DocumentReader(PromptReader):
+    """A subclass only picks the text and its source, which leaves the pipeline free to tokenize a batch at once."""
+
+    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+        selection = self._select(data)
+        if isinstance(selection, Dropped):
+            return self.drop(*selection)
+        text, source = selection
+        sample = [self.process_sample("", tokenizer, tokenize)], [self.process_sample(text, tokenizer, tokenize)]
+        return sample if source is None else (*sample, source)
+
+    def _select(self, data: Any) -> Selection:
+        raise NotImplementedError
+
+    @staticmethod
+    def _if_longer(text: str, than_chars: int) -> Selection:
+        return (text, None) if len(text) > than_chars else Dropped("too_short" if text else "empty")

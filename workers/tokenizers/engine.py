@@ -1,0 +1,19 @@
+"""What every way of turning text into ids offers."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from tokenmill.writers.field import Column
+
+
+class Engine(Protocol):
+    name: str
+
+    def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
+        """The ids with nothing added at either end, as a list or as the bytes of an int32 array."""
+
+    def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
+        return Column.of([array("i", self.encode(text, parse_special)) for text in texts], np.int32)
