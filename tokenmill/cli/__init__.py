@@ -47,5 +47,7 @@ def cli() -> None:
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or importing NumPy starts a thread on every core
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    atexit.register(gc.freeze)  # the last collection takes 50 ms and frees nothing that exiting would not
+    # Collections during the imports and at exit take 0.1 s together, and find next to nothing.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     cli(prog_name="tokenmill")

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+from tokenmill.workers.tokenizers.cache import CacheEntry
+from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError, UsageError
@@ -27,8 +29,6 @@ def load_tokenizer(
     elif not os.path.isdir(name) and (name.startswith((".", "/")) or name.endswith((".json", ".model"))):
         raise TokenmillError(f"The tokenizer {name} does not exist. Check the path given to -t.")
     else:
-        from tokenmill.workers.tokenizers.pretrained import load_pretrained
-
         reference, roles = load_pretrained(name)
     return Tokenizer(name, reference, roles, fast=engine == "auto", parse_special_tokens=special_tokens == "parse")
 
@@ -59,9 +59,7 @@ def _load_file(path: Path) -> tuple[Reference, dict[str, str]]:
     contents = path.read_bytes()
     try:
         if contents.lstrip().startswith(b"{"):
-            from tokenizers import Tokenizer as Backend
-
-            return TokenizersReference(serialize(Backend.from_buffer(contents))), {}
+            return _load_json(path)
         reference = SentencePieceReference(contents)
         return reference, reference.roles
     except Exception as error:  # `tokenizers` raises the base class
@@ -69,3 +67,14 @@ def _load_file(path: Path) -> tuple[Reference, dict[str, str]]:
             f"{path} is neither a tokenizer.json nor a SentencePiece model: {error}\n"
             "If it is one of a model's several files, give -t their folder."
         ) from None
+
+
+def _load_json(path: Path) -> tuple[Reference, dict[str, str]]:
+    entry = CacheEntry([path], libraries=["tokenizers"])
+    if cached := entry.read():
+        return cached
+    from tokenizers import Tokenizer as Backend
+
+    reference = TokenizersReference(serialize(Backend.from_file(str(path))))
+    entry.write(reference, {})
+    return reference, {}

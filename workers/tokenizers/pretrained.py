@@ -1,32 +1,24 @@
 """Resolves a Hub name or a model folder through `AutoTokenizer`, once: importing transformers takes seconds."""
 
-import json
 import os
-import tempfile
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-from xxhash import xxh3_128
-
+from tokenmill.workers.tokenizers.cache import CacheEntry
 from tokenmill.workers.tokenizers.probes import first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
 from tokenmill.writers.errors import TokenmillError
 
-_CACHE_VERSION = 1
 _ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 # Anything larger in a model's folder is weights.
-_MAX_TOKENIZER_FILE_BYTES = 64 << 20
+_MAX_FILE_BYTES = 64 << 20
 
 
 def load_pretrained(name: str) -> tuple[Reference, dict[str, str]]:
     """The reference for `name`, and the strings of its special tokens by role."""
-    if entry := _cache_entry(name):
-        with suppress(OSError, ValueError):
-            cached = json.loads(entry.read_bytes())
-            return TokenizersReference(cached["definition"]), cached["roles"]
+    if (entry := _cache_entry(name)) and (cached := entry.read()):
+        return cached
 
     live = _auto_tokenizer(name)
     roles = {role: str(token) for role in _ROLES if (token := live.special_tokens_map.get(f"{role}_token"))}
@@ -42,7 +34,7 @@ def load_pretrained(name: str) -> tuple[Reference, dict[str, str]]:
         reference.files = saved.files
         return reference, roles
     if entry := _cache_entry(name):  # the download may have added files
-        _write_entry(entry, {"definition": saved.definition, "roles": roles})
+        entry.write(saved, roles)
     return saved, roles
 
 
@@ -64,17 +56,13 @@ def _auto_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def _cache_entry(name: str) -> Path | None:
-    """Where the result is kept, going by the model's files on this machine and the libraries' versions."""
+def _cache_entry(name: str) -> CacheEntry | None:
+    """The entry for the model's files as they are on this machine, so that a known name needs no network."""
     folder = Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
     if folder is None:
         return None
-    key = xxh3_128(repr([_CACHE_VERSION, version("transformers"), version("tokenizers")]).encode())
-    for file in sorted(folder.iterdir()):
-        if file.is_file() and file.stat().st_size <= _MAX_TOKENIZER_FILE_BYTES:
-            key.update(os.fsencode(file.name) + xxh3_128(file.read_bytes()).digest())
-    cache = Path(os.environ.get("TOKENMILL_CACHE") or user_cache_path("tokenmill"))
-    return cache / "tokenizers" / f"{key.hexdigest()}.json"
+    files = [file for file in sorted(folder.iterdir()) if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES]
+    return CacheEntry(files, libraries=["transformers", "tokenizers"])
 
 
 def _downloaded_snapshot(name: str) -> Path | None:
@@ -85,12 +73,3 @@ def _downloaded_snapshot(name: str) -> Path | None:
     with suppress(OSError):
         return (repository / "snapshots" / (repository / "refs" / "main").read_text().strip()).resolve(strict=True)
     return None
-
-
-def _write_entry(entry: Path, contents: dict[str, Any]) -> None:
-    with suppress(OSError):  # a read-only home costs only time
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        # Under a name of its own first, since many tasks of a cluster job get here at once.
-        with tempfile.NamedTemporaryFile("w", dir=entry.parent, delete=False) as file:
-            json.dump(contents, file)
-        os.replace(file.name, entry)

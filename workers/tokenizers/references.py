@@ -34,7 +34,11 @@ def serialize(backend: Any) -> str:
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None
-    return str(backend.to_str())
+    definition = json.loads(backend.to_str())
+    merges = definition["model"].get("merges", [])
+    if merges and not any(" " in left + right for left, right in merges):
+        definition["model"]["merges"] = list(map(" ".join, merges))  # the older form, which loads in half the time
+    return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
 
 
 class TokenizersReference(Engine):
