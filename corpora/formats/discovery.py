@@ -58,7 +58,7 @@ def find_inputs(arguments: Iterable[StrPath], exclude: Sequence[str] = ()) -> In
     seen: set[str] = set()
     for argument in arguments:
         for path, name, reason in _expand(os.fspath(argument)):
-            if any(_matches(path, pattern) for pattern in exclude):
+            if any(_matches(path, name, pattern) for pattern in exclude):
                 reason = "excluded"
             elif os.path.abspath(path) in seen:
                 reason = "named twice"
@@ -116,10 +116,12 @@ def _visit(path: str, root: str, ancestors: tuple[str, ...]) -> _Found:
         yield from _walk(path, root, ancestors)
 
 
-def _matches(path: str, pattern: str) -> bool:
-    """Whether the pattern covers any run of whole components: a name, a folder on the way, or the whole path."""
-    pattern = os.path.normpath(pattern).removeprefix("**/").lstrip("/")
-    return fnmatchcase(f"/{os.path.normpath(path)}/", f"*/{pattern}/*")
+def _matches(path: str, name: str, pattern: str) -> bool:
+    """A bare pattern is tried on each part of the relative name, and one with a slash on any stretch of the path."""
+    pattern = os.path.normpath(pattern).removeprefix("**/")
+    if "/" not in pattern:
+        return any(fnmatchcase(part, pattern) for part in name.split("/"))
+    return fnmatchcase(f"/{os.path.normpath(path)}/", f"*/{pattern.lstrip('/')}/*")
 
 
 def _size(path: str) -> int | None:

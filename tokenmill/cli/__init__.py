@@ -21,7 +21,7 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except KeyboardInterrupt:
             raise click.ClickException("Interrupted.") from None
-        except BrokenPipeError:
+        except (BrokenPipeError, click.exceptions.Exit):  # which click answers itself
             raise
         except OSError as error:
             raise click.ClickException(

@@ -39,10 +39,11 @@ def command_tokens(reference: Reference, roles: dict[str, str]) -> dict[str, Com
     commands: dict[str, CommandToken] = {}
     next_id = reference.vocab_size
     for name, command in _COMMANDS.items():
-        spellings = [command.string]
+        spellings = []
         if not is_sentencepiece:  # GLM gives a SentencePiece model new tokens even where it has its own
-            spellings = [*(roles[role] for role in command.roles if role in roles), *spellings]
-            spellings += [token for token in command.other_spellings if token in reference.special_tokens]
+            spellings += [roles[role] for role in command.roles if role in roles]
+            spellings += filter(reference.special_tokens.__contains__, [command.string, *command.other_spellings])
+        spellings.append(command.string)
         own = [(token, token_id) for token in spellings if (token_id := reference.token_to_id(token)) is not None]
         if own:
             commands[name] = CommandToken(name, *own[0])

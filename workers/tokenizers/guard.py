@@ -67,7 +67,7 @@ class Guard(Engine):
                 if self._chars_until_check < 0:
                     self._spot_check(text, parse_special)
                 return self._fast.encode(text, parse_special)
-            except ValueError:  # its regex engine has limits that the reference's has not
+            except ValueError:  # as for a byte that the vocabulary lacks, which the reference passes over
                 pass
         return self._reference.encode(text, parse_special)
 

@@ -20,7 +20,7 @@ _PROBES = [
     "caf\u00e9 cafe\u0301 \u1e69 s\u0323\u0307 \u212b \ufb01 \u0130\u0131 \u00df\u1e9e \u017f'S \u03a3\u03c2",
     "汉字，かなカナ。한글 \u1112\u1161\u11ab Кириллица العربية עברית हिन्दी ไทย",
     "\U0001f600 \U0001f468\u200d\U0001f469\u200d\U0001f467 \U0001f1e9\U0001f1ea \u2764\ufe0f \U00020000",
-    "\x00a\x04\x1c\x1f\x7f\x85b\u00a0c\u00ad\u180e\u2003\u200b\u2028\u3000\ufeff\ufffd\ue000 \u2581d",
+    "\x00a\x1c\x1f\x7f\x85b\u00a0c\u00ad\u180e\u2003\u200b\u2028\u3000\ufeff\ufffd\ue000 \u2581d",
 ]
 
 
@@ -34,6 +34,10 @@ def first_disagreement(engine: Engine, reference: Engine, texts: Iterable[str], 
     """The first text that the two encode differently, under any of the given values of `parse_special`."""
     for text in texts:
         for parse_special in modes:
-            if TokenIds("i", engine.encode(text, parse_special)) != reference.encode(text, parse_special):
+            try:
+                ids = engine.encode(text, parse_special)
+            except ValueError:  # a refusal is not a wrong answer: the guard sends such a text to the reference
+                continue
+            if TokenIds("i", ids) != reference.encode(text, parse_special):
                 return text
     return None

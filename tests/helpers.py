@@ -1,0 +1,91 @@
+import json
+import random
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "tokenmill"]
+WORDS = [*"the mill wheel turns grain into flour Mühle 磨坊 étoile 42 it's — “so” 🙂".split(), "\n"]  # noqa: SIM905
+
+
+def sample_file(name):
+    path = ROOT.parent / "shared" / "samples" / name
+    if not path.exists():
+        pytest.skip("the sample files are not beside this checkout")
+    return path
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(jsonl(rows))
+    return path
+
+
+def random_texts(count, seed=0, max_words=60):
+    generator = random.Random(seed)
+    return [f"{i} " + " ".join(generator.choices(WORDS, k=generator.randint(1, max_words))) for i in range(count)]
+
+
+def documents(texts):
+    return [{"text": text} for text in texts]
+
+
+def tokens(store):
+    return [sample["tokens"] for sample in store]
+
+
+def contents(folder):
+    """Everything in a store that must be repeatable."""
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    manifest = json.loads(files.pop("manifest.json"))
+    del manifest["run"]
+    return files, manifest
+
+
+def assert_looks_unfinished(folder):
+    assert not (folder / "manifest.json").exists()
+    assert not list(folder.glob("*.len.pkl"))
+
+
+def run(*arguments, status=0, stdin=b"", **options):
+    process = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=120, **options)
+    process.stdout, process.stderr = process.stdout.decode(), process.stderr.decode()
+    assert process.returncode == status, process.stderr
+    assert "tokenmill/" not in "".join(line for line in process.stderr.splitlines() if line.startswith("  File"))
+    return process
+
+
+@contextmanager
+def started(*arguments, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                process.kill()
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return value
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

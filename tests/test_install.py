@@ -1,0 +1,59 @@
+"""Installed outside the checkout, the package runs the main job."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import venv
+import zipfile
+
+import pytest
+from helpers import ROOT, tokens
+
+import tokenmill
+
+
+def call(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """The working tree as a repository whose symlinks are plain files, as some file systems have them."""
+    clone = tmp_path / "clone"
+    leave_out = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "*.lazy", "build", "dist")
+    shutil.copytree(ROOT, clone, symlinks=True, ignore=leave_out)
+    for link in [path for path in (clone / "tokenmill").iterdir() if path.is_symlink()]:
+        target = os.readlink(link)
+        link.unlink()
+        link.write_text(target)
+    return clone
+
+
+@pytest.mark.parametrize("with_dependencies", [False, pytest.param(True, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_install(source, with_dependencies, clone, tmp_path, gpt2, encode):
+    if source == "wheel":
+        call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone)  # by way of the sdist
+        (requirement,) = (tmp_path / "dist").glob("*.whl")
+        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(requirement).namelist()} == {"tokenmill"}
+    else:
+        git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
+            call(*git, *arguments)
+        requirement = f"git+{clone.as_uri()}"
+
+    environment = tmp_path / "environment"
+    venv.create(environment)
+    python = environment / "bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
+    call(*pip, *([] if with_dependencies else ["--no-deps"]), requirement)
+    if not with_dependencies:  # borrows them; a folder named in a .pth file does not bring its editable install along
+        (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
+    shutil.rmtree(clone)
+
+    (tmp_path / "rows.jsonl").write_text('{"text": "Hello, mill."}\n')
+    call(environment / "bin/tokenmill", "build", "rows.jsonl", "-o", "out", "-t", "gpt2", cwd=tmp_path)
+    assert tokens(tokenmill.load(tmp_path / "out")) == [encode("Hello, mill.")]
+    assert str(environment) in call(python, "-c", "import tokenmill.corpora as c; print(c.__file__)", cwd=tmp_path)

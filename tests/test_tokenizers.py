@@ -1,0 +1,256 @@
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+
+import pytest
+import sentencepiece
+import tokenizers
+from helpers import documents, random_texts, sample_file, tokens
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tokenmill
+from tokenmill.workers.tokenizers import guard
+from tokenmill.workers.tokenizers.fast import Fastokens
+
+BYTE_LEVEL = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+BERT, T5, ROBERTA = "google-bert/bert-base-uncased", "google-t5/t5-small", "FacebookAI/roberta-base"
+FRAGMENTS = [
+    "'s",
+    "'LL",
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "a",
+    "Z",
+    "1",
+    "2024",
+    "-------",
+    "é",
+    "\u0301",
+    "中",
+    "<",
+    "|>",
+]
+
+
+def unicode_texts(*more_fragments):
+    fragments = st.sampled_from([*FRAGMENTS, *more_fragments])
+    return st.lists(fragments | st.characters(exclude_categories=["Cs"]), max_size=30).map("".join)
+
+
+def reference_ids(reference, texts, parse=False):
+    return reference(texts, add_special_tokens=False, split_special_tokens=not parse).input_ids
+
+
+@pytest.mark.parametrize("name", [*BYTE_LEVEL, BERT, T5])
+def test_ids_equal_the_references_over_all_of_unicode(name, auto_tokenizer):
+    reference = auto_tokenizer(name)
+    tokenmill.load_tokenizer(name, engine="reference")
+    tokenizer = tokenmill.load_tokenizer(name)  # the second time, from the cache
+    assert (tokenizer.engine.name == "fastokens") == (name in BYTE_LEVEL)
+    assert len(tokenizer) == tokenizer.num_tokens == len(reference)
+
+    @settings(max_examples=400)
+    @given(unicode_texts(*list(reference.get_added_vocab())[:30]))
+    def check(text):
+        assert tokenizer.encode(text, parse_special_tokens=True) == reference_ids(reference, text, parse=True)
+        if name != T5 or not any(token in text for token in reference.all_special_tokens):
+            assert tokenizer.EncodeAsIds(text).tokenization == reference_ids(reference, text)
+
+    check()
+
+
+@pytest.mark.parametrize("step", [97, pytest.param(1, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("name", BYTE_LEVEL)
+def test_every_code_point_in_context_through_the_workers(name, step, auto_tokenizer, build):
+    characters = [chr(point) for point in range(0, sys.maxunicode + 1, step) if not 0xD800 <= point <= 0xDFFF]
+    contexts = [f"a{char}'s {char}1{char}  \n{char}\u0301" for char in characters]
+    texts = ["".join(contexts[start : start + 32]) for start in range(0, len(contexts), 32)]
+    assert tokens(build(documents(texts), tokenizer=name)) == reference_ids(auto_tokenizer(name), texts)
+
+
+@pytest.mark.parametrize("source", ["trained", "sample"])
+def test_sentencepiece(source, sentencepiece_model, build):
+    path = sentencepiece_model if source == "trained" else sample_file("tokenizer/tokenizer.model")
+    reference, tokenizer = sentencepiece.SentencePieceProcessor(str(path)), tokenmill.load_tokenizer(path)
+
+    @given(unicode_texts("<s>", "</s>", "<unk>"))
+    def check(text):
+        assert tokenizer.EncodeAsIds(text).tokenization == reference.encode(text)
+
+    check()
+    parsed = build([{"text": "<s>the mill</s>wheel"}], tokenizer=path, special_tokens="parse")
+    assert tokens(parsed) == [[1, *reference.encode("the mill"), 2, *reference.encode("wheel")]]
+    assert tokenizer.get_command("eop").Id == reference.vocab_size() + 7
+
+
+def test_a_byte_that_the_vocabulary_lacks(auto_tokenizer, build):
+    texts, name = ["before", "he\x04llo", "after"], BYTE_LEVEL[2]
+    assert tokens(build(documents(texts), tokenizer=name)) == reference_ids(auto_tokenizer(name), texts)
+
+
+def test_unigram_ties_break_as_in_the_live_tokenizer(auto_tokenizer):
+    texts = [f"a {mark * length} b" for mark in "-.=*_" for length in range(1, 60)]
+    tokenmill.load_tokenizer(T5)
+    cached = tokenmill.load_tokenizer(T5)
+    assert cached.engine.name == "tokenizers"
+    assert [cached.encode(text) for text in texts] == reference_ids(auto_tokenizer(T5), texts)
+
+
+@pytest.mark.parametrize("name", [*BYTE_LEVEL, BERT, T5])
+def test_a_special_string_stays_text_and_is_counted(name, auto_tokenizer, build):
+    reference = auto_tokenizer(name)
+    marker = reference.eos_token or reference.sep_token
+    rows = [{"text": f"one {marker} two{marker}"}, {"text": "three"}]
+    store = build(rows, tokenizer=name)
+    assert reference.convert_tokens_to_ids(marker) not in store[0]["tokens"]
+    assert store.statistics["special_token_strings"] == 2
+    parsed = build(rows, tokenizer=name, special_tokens="parse")
+    assert parsed[0]["tokens"] == reference_ids(reference, rows[0]["text"], parse=True)
+
+
+def test_an_added_token_that_is_not_special_is_always_matched(auto_tokenizer, tmp_path):
+    backend = tokenizers.Tokenizer.from_str(auto_tokenizer("gpt2").backend_tokenizer.to_str())
+    backend.add_tokens(["<think>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert tokenmill.load_tokenizer(tmp_path / "tokenizer.json").encode("a<think>") == [64, 50257]
+
+
+def test_truncation_and_padding_in_the_file_are_off(auto_tokenizer, encode, build, tmp_path):
+    backend = tokenizers.Tokenizer.from_str(auto_tokenizer("gpt2").backend_tokenizer.to_str())
+    backend.enable_truncation(8)
+    backend.enable_padding(length=8)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    texts = ["short", "long " * 50]
+    for engine in ("auto", "reference"):
+        store = build(documents(texts), tokenizer=tmp_path / "tokenizer.json", engine=engine)
+        assert tokens(store) == list(map(encode, texts))
+        assert store.manifest["run"]["engine"] == ("fastokens" if engine == "auto" else "tokenizers")
+    assert store.manifest["tokenizer"]["fingerprint"] == build(documents(texts)).manifest["tokenizer"]["fingerprint"]
+
+
+def test_a_folder_is_resolved_again_when_its_files_change(auto_tokenizer, tmp_path):
+    auto_tokenizer("gpt2").save_pretrained(tmp_path)
+    before = tokenmill.load_tokenizer(tmp_path, engine="reference")
+    changed = type(auto_tokenizer("gpt2")).from_pretrained(tmp_path)
+    changed.add_tokens(["millrace"])
+    changed.save_pretrained(tmp_path)
+    after = tokenmill.load_tokenizer(tmp_path, engine="reference")
+    assert after.encode("millrace") == [50257] != before.encode("millrace")
+    assert after.reference.fingerprint != before.reference.fingerprint
+
+
+def test_a_tokenizer_written_in_python(tmp_path, build):
+    (tmp_path / "byt5").mkdir()
+    (tmp_path / "byt5/tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "ByT5Tokenizer"}))
+    assert tokens(build([{"text": "hé"}], tokenizer=tmp_path / "byt5")) == [[byte + 3 for byte in "hé".encode()]]
+
+
+def test_a_known_tokenizer_loads_without_transformers(gpt2):
+    script = "import sys, tokenmill; tokenmill.load_tokenizer('gpt2'); assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_any_object_with_encode_as_ids(build):
+    class Letters:
+        def EncodeAsIds(self, text):
+            self.tokenization = list(map(ord, text))
+            return self
+
+    store = build([{"text": "abc"}], tokenizer=Letters())
+    assert tokens(store) == [[97, 98, 99]]
+    assert store.manifest["tokenizer"]["vocab_size"] == 100
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gpt2", [50256, 50256, 50261, 50259, 50260, 50262, 50257, 50258, 50263, 50264, 50265]),
+        (ROBERTA, [2, 2, 2, 0, 50264, 3, 50265, 50266, 50267, 50268, 50269]),
+        (BERT, [0, 0, 102, 101, 103, 100, 30522, 30523, 30524, 30525, 30526]),
+    ],
+)
+def test_commands_have_glms_ids(name, expected, auto_tokenizer, tmp_path):
+    names = ["pad", "eos", "sep", "ENC", "MASK", "unk", "sop", "eop", "gMASK", "sMASK", "dBLOCK"]
+    auto_tokenizer(name).backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    for source in (name, tmp_path / "tokenizer.json"):
+        tokenizer = tokenmill.load_tokenizer(source, engine="reference")
+        assert [tokenizer.get_command(command).Id for command in names] == expected
+    with pytest.raises(KeyError):
+        tokenizer.get_command("nothing")
+
+
+def test_the_rest_of_glms_protocol(gpt2):
+    assert gpt2.DecodeIds([15496, 50260, 995, 50258]) == "Hello[MASK] world<|endofpiece|>"
+    assert gpt2.IdToToken(15496) == "Hello"
+    assert gpt2("hello", process_fn=str.title).tokenization == [15496]
+    assert pickle.loads(pickle.dumps(gpt2)).encode("Hello") == [15496]
+
+
+def test_what_is_no_tokenizer_is_refused(tmp_path, auto_tokenizer):
+    (tmp_path / "vocab.json").write_text("{}")
+    (tmp_path / "notes.model").write_text("notes")
+    (tmp_path / "empty.model").touch()
+    for name in ("vocab.json", "notes.model", "empty.model", "missing.json", "."):
+        with pytest.raises(tokenmill.TokenmillError, match="-t"):
+            tokenmill.load_tokenizer(tmp_path / name)
+    shutil.rmtree(tmp_path)
+    tmp_path.mkdir()
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(tokenmill.TokenmillError, match="-t"):
+        tokenmill.load_tokenizer(tmp_path)
+
+
+class TestGuard:
+    @pytest.fixture
+    def break_engine(self, monkeypatch):
+        """Makes the fast engine drop a character."""
+
+        def break_on(character):
+            encode, encode_batch = Fastokens.encode, Fastokens.encode_batch
+            monkeypatch.setattr(
+                Fastokens, "encode", lambda self, text, parse: encode(self, text.replace(character, ""), parse)
+            )
+            monkeypatch.setattr(
+                Fastokens,
+                "encode_batch",
+                lambda self, texts, parse: encode_batch(self, [text.replace(character, "") for text in texts], parse),
+            )
+
+        return break_on
+
+    def test_an_engine_that_fails_the_probe_is_not_used(self, break_engine, encode):
+        break_engine("\u0301")
+        tokenizer = tokenmill.load_tokenizer("gpt2")
+        assert "other ids" in tokenizer.why_not_fast
+        assert tokenizer.encode("e\u0301") == encode("e\u0301")
+
+    def test_an_unassigned_code_point_goes_to_the_reference(self, break_engine, encode, build):
+        break_engine("\u088f")
+        texts = ["plain", "a\u088f's", "café"]
+        assert tokens(build(documents(texts), tokenizer="gpt2")) == list(map(encode, texts))
+        assert encode(texts[1])[-2:] == [6, 82]
+
+    def test_a_spot_check_stops_the_run(self, break_engine, build, monkeypatch, small_pieces):
+        break_engine("磨")
+        monkeypatch.setattr(guard, "CHARS_BETWEEN_SPOT_CHECKS", 5000)
+        with pytest.raises(tokenmill.TokenmillError, match="--engine reference"):
+            build(documents(random_texts(500)), tokenizer="gpt2")
+
+
+def test_a_long_text_encoded_before_the_fork_does_not_hang_the_workers(auto_tokenizer, build, tmp_path):
+    backend = tokenizers.Tokenizer.from_str(auto_tokenizer("gpt2").backend_tokenizer.to_str())
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r" ?[a-z]{1,7}|\s+(?!\S)|."), "isolated")
+    byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, byte_level])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, text = tokenmill.load_tokenizer(tmp_path / "tokenizer.json"), "the millwheel turns " * 10_000
+    assert tokenizer.engine.name == "fastokens"
+    assert (
+        tokenizer.encode(text) == build([{"text": text}], tokenizer=tokenizer)[0]["tokens"] == backend.encode(text).ids
+    )
