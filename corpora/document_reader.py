@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from tokenmill.corpora.reader import PromptReader
+from tokenmill.corpora.sampling import is_drawn
 
 
 class Dropped(NamedTuple):
@@ -26,6 +27,14 @@ class DocumentReader(PromptReader):
 
     def _select(self, data: Any) -> Selection:
         raise NotImplementedError
+
+    def _is_sampled_out(self, text: str, source: str, own_rate: float = 1) -> bool:
+        """The corpus's own draw or, to save the work of tokenizing, the one that `--sample` would make later."""
+        rates = self._options.sample
+        if source in rates and type(self).process_line is not DocumentReader.process_line:
+            return False  # the sample may turn out to be another text, and would then face two draws
+        rate = rates.get(source, own_rate)
+        return rate < 1 and not is_drawn(text.encode(), rate, self._options.seed)
 
     @staticmethod
     def _if_longer(text: str, than_chars: int) -> Selection:

@@ -17,6 +17,7 @@ class KeyReader(DataReader):
     """
 
     _writes_masks = True
+    _keys = ("key", "content")
 
     def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
         keys, contents = _strings(data, "key"), _strings(data, "content")

@@ -1,8 +1,11 @@
 """The settings that decide which samples a corpus gives."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tokenmill.workers.ledger import Tolerance
 from tokenmill.writers.errors import UsageError
 
 
@@ -17,10 +20,35 @@ class Options:
     seed: int = 0
     lang: str | None = None
     lang_model: str | None = None
+    encoding: str | None = None
+    max_row_mb: float = 64
+    max_bad_rows: int | str = 0
+    skip_bad_files: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.sample, Mapping):
+            raise UsageError(f"sample maps sources to rates, as in {{'ArXiv': 0.5}}, and cannot be {self.sample!r}.")
         for source, rate in self.sample.items():
             if not 0 <= rate <= 1:
                 raise UsageError(f"--sample {source}={rate}: a rate is the share of rows to keep, from 0 to 1.")
         if self.min_tokens < 0:
             raise UsageError("--min-tokens cannot be negative.")
+        if not 0 < self.max_row_mb < 2048:
+            raise UsageError("--max-row-mb is over 0 and under 2048.")
+        if not re.fullmatch(r"\d+|\d*\.?\d+%|all", str(self.max_bad_rows)):
+            raise UsageError(f"--max-bad-rows is a number, a share such as 0.1%, or all; not {self.max_bad_rows!r}.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"There is no encoding {self.encoding!r}. Try a name such as utf-16 or gb18030.") from None
+
+    @property
+    def max_row_bytes(self) -> int:
+        return int(self.max_row_mb * 2**20)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        limit = str(self.max_bad_rows)
+        percent = float(limit[:-1]) if limit.endswith("%") else 100
+        rows = int(limit) if limit.isdigit() else math.inf if percent else 0
+        return Tolerance(rows, percent, self.skip_bad_files)

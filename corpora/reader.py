@@ -9,6 +9,7 @@ from typing import Any
 import jiter
 
 from tokenmill.corpora.errors import BadRow
+from tokenmill.corpora.formats.remote import is_url
 from tokenmill.corpora.options import Options
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -42,8 +43,9 @@ class DataReader:
     TASK_QUEUE_LIMIT = 4096
     DONE_QUEUE_LIMIT = 4096
 
-    options = Options()
+    _options = Options()
     _writes_masks = False
+    _keys: tuple[str, ...] = ()  # all that a built-in corpus reads of a row, its text first
     _reads_keys = False  # whether --text-key and --source-key mean anything
     _filters_language = False
     _has_input_from_caller = False
@@ -57,7 +59,7 @@ class DataReader:
         self.tokenize = tokenize
         self._run_settings = {name: kwargs[name] for name in ("workers", "quiet") if name in kwargs}
         if options := {option.name: kwargs[option.name] for option in fields(Options) if option.name in kwargs}:
-            self.options = Options(**{**vars(self.options), **options})
+            self._options = Options(**{**vars(self._options), **options})
         if "path" in kwargs:
             self.PATH = kwargs["path"]
         if not self._has_input_from_caller:
@@ -114,10 +116,15 @@ class DataReader:
             return TokenIds.of(())
         if type(tokenizer) is Tokenizer:
             return tokenizer.encode(text, cls.parse_special_tokens)
-        return TokenIds.of(tokenizer.EncodeAsIds(text).tokenization, text)
+        result = tokenizer.EncodeAsIds(text)  # sentencepiece's own method of that name gives the bare list
+        return TokenIds.of(getattr(result, "tokenization", result), text)
+
+    @property
+    def _field_names(self) -> tuple[str, str]:
+        return ("text", "mask") if self._writes_masks else ("prompt", "text")
 
     def _check_path(self) -> None:
-        if self.PATH is None or not os.path.exists(self.PATH):
+        if self.PATH is None or not (os.path.exists(self.PATH) or is_url(os.fspath(self.PATH))):
             problem = "is not set" if self.PATH is None else f"is {os.fspath(self.PATH)}, which does not exist"
             hint = self.assert_str or "Set it to a file or a folder, or name the input when you run the corpus."
             raise TokenmillError(f"{type(self).__name__}.PATH {problem}. {hint}")

@@ -1,7 +1,9 @@
+import io
 import json
 import random
 import subprocess
 import sys
+import tarfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,6 +52,20 @@ def contents(folder):
     manifest = json.loads(files.pop("manifest.json"))
     del manifest["run"]
     return files, manifest
+
+
+def rejects(store):
+    return [json.loads(line) for line in (store.path / "rejects.jsonl").read_bytes().splitlines()]
+
+
+def tar(members, **options):
+    sink = io.BytesIO()
+    with tarfile.open(fileobj=sink, mode="w", **options) as archive:
+        for name, data in members.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(data)
+            archive.addfile(header, io.BytesIO(data))
+    return sink.getvalue()
 
 
 def assert_looks_unfinished(folder):

@@ -4,7 +4,6 @@ import pty
 import re
 import subprocess
 import sys
-import termios
 from contextlib import suppress
 
 import pytest
@@ -70,7 +69,6 @@ def test_errors(flags, status, message, tmp_path):
 def test_a_terminal_gets_a_bar(tmp_path, gpt2):
     write_jsonl(tmp_path / "rows.jsonl", documents(random_texts(100)))
     master, terminal = pty.openpty()
-    getattr(termios, "tcsetwinsize", lambda *size: None)(terminal, (24, 120))
     command = [*COMMAND, "build", "rows.jsonl", "-o", "out", "-t", "gpt2"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=terminal, env={**os.environ, "TQDM_MININTERVAL": "0"}):
         os.close(terminal)

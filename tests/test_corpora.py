@@ -119,7 +119,8 @@ def test_rules(corpus, build, encode, language_model, tmp_path):
 
     base = NAMED_CORPORA[corpus]
     row_by_row = type(corpus, (base,), {"process_line": lambda self, *row: base.process_line(self, *row)})
-    assert contents(build(path, corpus=row_by_row, **options).path) == contents(store.path)
+    twin = build(path, corpus=row_by_row, **options)
+    assert contents(twin.path)[0] == contents(store.path)[0] and twin.statistics == store.statistics
 
 
 @pytest.mark.parametrize("corpus", ["wikibook", "bert-base", "bert-large"])

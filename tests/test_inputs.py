@@ -77,11 +77,11 @@ def test_a_stream_and_a_plain_file_are_cut_alike(tmp_path, monkeypatch, lines, t
         start += len(line)
 
     chunks = (contents[start : start + chunk_bytes] for start in range(0, len(contents), chunk_bytes))
-    assert {number: piece for number, piece in cut(chunks) if piece} == expected
+    assert {number: piece for number, piece in cut(chunks, 100) if piece} == expected
     (tmp_path / "file").write_bytes(contents)
     starts = range(0, len(contents), piece_bytes)
     ranges = [ByteRange(str(tmp_path / "file"), len(contents), start, start + piece_bytes) for start in starts]
-    assert {number: piece for number, piece in enumerate(map(ByteRange.read, ranges)) if piece} == expected
+    assert {number: piece for number, piece in enumerate(piece.read(100) for piece in ranges) if piece} == expected
 
 
 JSON_VALUES = st.recursive(
@@ -106,6 +106,7 @@ def test_jsonl_of_arrays_is_not_one_array(tmp_path, read):
 
     rows = [["q" * 100_000, "a"], ["b", "c"]]
     assert read(write_jsonl(tmp_path / "pairs.json", rows), corpus=Pairs) == ["q" * 100_000 + "a", "bc"]
+    assert read(write_jsonl(tmp_path / "one.jsonl", [["Why?", "So."]]), corpus=Pairs) == ["Why?So."]
 
 
 @pytest.mark.parametrize(
@@ -133,9 +134,9 @@ def test_damage_is_reported_with_its_place(contents, message, read, tmp_path, sm
 
 
 def test_a_txt_file_is_one_document_a_line_unless_it_holds_json(read, tmp_path):
-    (tmp_path / "a.txt").write_text('[1] A footnote\n\nsecond\n{"text": "third"}\n')
+    (tmp_path / "a.txt").write_text('[1] A footnote\n{"text": "second"}\n\nthird\n')
     write_jsonl(tmp_path / "b.txt", documents(["fourth"]))
-    assert read(tmp_path / "a.txt", tmp_path / "b.txt") == ["[1] A footnote", "second", '{"text": "third"}', "fourth"]
+    assert read(tmp_path / "a.txt", tmp_path / "b.txt") == ["[1] A footnote", '{"text": "second"}', "third", "fourth"]
 
 
 def test_stdin_and_pipes(tmp_path, read):

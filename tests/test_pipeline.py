@@ -178,6 +178,17 @@ class TestStream:
         samples.close()
         assert not psutil.Process().children()
 
+    def test_a_source_may_yield_one_object_again_and_again(self):
+        row = {}
+        rows = (row.update(text=text) or row for text in TEXTS)
+        assert tokens(tokenmill.stream(rows, tokenize=False)) == TEXTS
+
+    def test_an_open_file_is_read_as_its_path_would_be(self, tmp_path):
+        for name, text in {"a.txt": "a\nb", "a.json": '[{"text": "a"}, {"text": "b"}]', "a.csv": "text\na\nb"}.items():
+            (tmp_path / name).write_text(text)
+            with (tmp_path / name).open() as file:
+                assert tokens(tokenmill.stream(file, tokenize=False)) == ["a", "b"]
+
     def test_the_source_is_read_in_the_calling_thread(self, gpt2, encode):
         cursor = sqlite3.connect(":memory:").execute("select 'a' union select 'b'")
         assert tokens(tokenmill.stream(({"text": text} for (text,) in cursor), gpt2)) == [encode("a"), encode("b")]

@@ -306,3 +306,42 @@ def test_a_reader_may_live_anywhere(where, tmp_path):
         )
     store = tokenmill.load(tmp_path / "out")
     assert tokens(store) == ["> A", "> B"] and store.origin(0).source == "loud"
+
+
+def test_a_reader_may_use_its_ids_again(build, encode):
+    class Reusing(PromptReader):
+        def process_line(self, data, tokenizer, tokenize):
+            self.ids = getattr(self, "ids", None) or self.process_sample("a", tokenizer, tokenize)
+            del self.ids[1:]
+            self.ids += self.process_sample(data, tokenizer, tokenize)
+            return [[]], [self.ids]
+
+    assert tokens(build([" b", " c"], corpus=Reusing)) == [encode("a b"), encode("a c")]
+
+
+def test_sample_draws_once_for_a_subclass_that_changes_the_sample(build):
+    class Cutting(Pile):
+        def process_line(self, data, tokenizer, tokenize):
+            prompts, texts, source = super().process_line(data, tokenizer, tokenize)
+            return prompts, [text[:-1] for text in texts], source
+
+    rows = [{"text": text, "meta": {"pile_set_name": "ArXiv"}} for text in random_texts(2000)]
+    assert 910 < len(build(rows, corpus=Cutting, sample={"ArXiv": 0.5}, tokenize=False)) < 1090
+
+
+def test_a_readers_own_names_do_not_collide_with_ours(corpus, build):
+    class Configured(Plain):
+        options = ["a", "b"]
+
+        @staticmethod
+        def write_result(data, writers):
+            for name, item in zip(writers, data, strict=True):
+                writers[name].write(item)
+
+    assert tokens(build(corpus, corpus=Configured, tokenize=False)) == TEXTS
+
+
+def test_ids_are_not_written_to_a_writer_of_text(corpus):
+    writers = {name: LazyWriter(corpus, name) for name in ("prompt", "text")}
+    with pytest.raises(tokenmill.TokenmillError, match="is_array=True"):
+        Plain(writers, "gpt2", True, path=corpus).process()

@@ -89,6 +89,13 @@ def test_sentencepiece(source, sentencepiece_model, build):
     assert tokenizer.get_command("eop").Id == reference.vocab_size() + 7
 
 
+@pytest.mark.parametrize("name", [BYTE_LEVEL[2], T5])
+def test_a_stores_copy_is_the_tokenizer_that_built_it(name, auto_tokenizer, build):
+    copy = tokenmill.load_tokenizer(build([{"text": "a"}], tokenizer=name).tokenizer_path)
+    assert copy.encode("-------") == reference_ids(auto_tokenizer(name), "-------")
+    assert copy.get_command("eos").Id == auto_tokenizer(name).eos_token_id
+
+
 def test_a_byte_that_the_vocabulary_lacks(auto_tokenizer, build):
     texts, name = ["before", "he\x04llo", "after"], BYTE_LEVEL[2]
     assert tokens(build(documents(texts), tokenizer=name)) == reference_ids(auto_tokenizer(name), texts)

@@ -5,13 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokenmill.api import build, load, stream
+    from tokenmill.verification import verify
     from tokenmill.workers import load_tokenizer
     from tokenmill.writers.errors import TokenmillError
 
 __version__ = "0.1.0"
-__all__ = ["TokenmillError", "build", "load", "load_tokenizer", "stream"]
+__all__ = ["TokenmillError", "build", "load", "load_tokenizer", "stream", "verify"]
 
-_HOMES = {"TokenmillError": "tokenmill.writers.errors", "load_tokenizer": "tokenmill.workers"}
+_HOMES = {
+    "TokenmillError": "tokenmill.writers.errors",
+    "load_tokenizer": "tokenmill.workers",
+    "verify": "tokenmill.verification",
+}
 
 
 def __getattr__(name: str) -> Any:

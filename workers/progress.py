@@ -1,7 +1,9 @@
 """Progress on stderr: a bar on a terminal, and a plain line now and then in a log."""
 
+import os
 import sys
 import time
+from typing import Any
 
 from tqdm import tqdm
 
@@ -22,15 +24,27 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # no thread, since the workers are forked while the bar is up
 
 
+def _knows_its_size() -> bool:
+    try:
+        return min(os.get_terminal_size(sys.stderr.fileno())) > 0
+    except OSError:
+        return False
+
+
 class Progress:
-    def __init__(self, total_bytes: int | None, quiet: bool) -> None:
+    def __init__(self, total_bytes: int | None, done_bytes: int, quiet: bool) -> None:
         self._total_bytes = total_bytes
-        self._bytes = self._tokens = 0
+        self._bytes = self._bytes_at_start = done_bytes
+        self._tokens = 0
         self._started = self._logged = time.monotonic()
         self._logging = not quiet and not sys.stderr.isatty()
         self._bar = None
         if not quiet and not self._logging:
-            self._bar = _Bar(total=total_bytes, unit="B", unit_scale=True, miniters=1, leave=False, dynamic_ncols=True)
+            # In a terminal that does not know its size, as under some containers, tqdm would draw nothing.
+            fit: dict[str, Any] = {"dynamic_ncols": True} if _knows_its_size() else {"ncols": 100, "nrows": 24}
+            self._bar = _Bar(
+                total=total_bytes, initial=done_bytes, unit="B", unit_scale=True, miniters=1, leave=False, **fit
+            )
 
     def __enter__(self) -> "Progress":
         return self
@@ -51,7 +65,7 @@ class Progress:
             say(self._log_line(now))
 
     def _log_line(self, now: float) -> str:
-        bytes_per_s = self._bytes / (now - self._started)
+        bytes_per_s = (self._bytes - self._bytes_at_start) / (now - self._started)
         parts = [scaled(self._bytes, "B"), scaled(bytes_per_s, "B/s"), self._token_rate(now)]
         if self._total_bytes and bytes_per_s:
             parts[0] += f" of {scaled(self._total_bytes, 'B')} ({self._bytes / self._total_bytes:.0%})"

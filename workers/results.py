@@ -16,12 +16,31 @@ class Reject(NamedTuple):
     content: str
 
 
+class Position(NamedTuple):
+    """Where reading goes on: at the first piece of this file that has at least this number."""
+
+    file: int = 0
+    piece: int = 0
+
+
+class Place(NamedTuple):
+    """Which piece of which input. A piece without rows may bring news: `damage`, or why a member is `skipped`."""
+
+    file: int
+    number: int
+    input_bytes: int = 0
+    member: str | None = None
+    is_first: bool = False  # of its file or member
+    is_last: bool = False  # of its file
+    damage: str | None = None
+    skipped: str | None = None
+
+
 @dataclass
 class PieceReport:
     """Rows are numbered within the piece: only the consumer knows how many `lines` of its file came before."""
 
-    file: int
-    input_bytes: int
+    place: Place
     lines: int = 0
     samples: int = 0
     rows: RowCounts = field(default_factory=RowCounts)

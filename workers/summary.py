@@ -6,10 +6,11 @@ from typing import Any
 from tokenmill.writers.errors import printable
 
 _MAX_TABLE_SOURCES = 50
+_MAX_LISTED_FILES = 20
 
 
-def summarize(statistics: dict[str, Any]) -> str:
-    """`statistics` is in the form that the manifest holds."""
+def summarize(statistics: dict[str, Any], inputs: list[dict[str, Any]]) -> str:
+    """Both are in the form that the manifest holds."""
     rows = statistics["rows"]
     lines = [
         _table(statistics) + "\n" if statistics["sources"] else f"Rows dropped: {reasons(rows['dropped']) or 'none'}",
@@ -20,7 +21,40 @@ def summarize(statistics: dict[str, Any]) -> str:
         lines.append(f"Samples dropped from kept rows: {reasons(dropped)}")
     if count := statistics["special_token_strings"]:
         lines.append(f"Special tokens' strings that stayed text: {count:,} (see --special-tokens)")
+    lines += listed(
+        [f"Skipped in {file['path']}: {name}" for file in inputs for name in file.get("skipped_members", ())]
+    )
     return "\n".join(lines)
+
+
+def describe_losses(statistics: dict[str, Any], inputs: list[dict[str, Any]], rejects_path: str | None) -> str:
+    """Bad rows and damaged files, set off so that they cannot be overlooked. Empty if there are none."""
+    lines = []
+    if count := sum(statistics["rows"]["bad"].values()):
+        share = f"{100 * count / statistics['rows']['read']:.3g}%"
+        lines.append(f"WARNING: {counted(count, 'bad row')} left out ({share}): {reasons(statistics['rows']['bad'])}")
+        lines += [f"  Each is in {printable(rejects_path)}"] if rejects_path else []
+    if damaged := [file for file in inputs if file.get("damage")]:
+        lines.append(f"WARNING: {counted(len(damaged), 'damaged file')}, read only in part:")
+        lines += listed(
+            [
+                f"  {file['path']}: {counted(file['rows']['read'], 'row')} read; {'; '.join(file['damage'])}"
+                for file in damaged
+            ]
+        )
+    return "\n".join(["", "!" * 79, *lines, "!" * 79]) if lines else ""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(lines: list[str]) -> list[str]:
+    rest = len(lines) - _MAX_LISTED_FILES
+    return [
+        *map(printable, lines[:_MAX_LISTED_FILES]),
+        *([f"... and {rest:,} more in the manifest."] if rest > 0 else []),
+    ]
 
 
 def reasons(counts: dict[str, int]) -> str:

@@ -1,7 +1,7 @@
 """A field: items of varying length back to back in one file, and their offsets in another."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex, overload
 
@@ -32,17 +32,21 @@ def lengths_of(items: Sequence[Any]) -> NDArray[np.int64]:
     return np.fromiter(map(len, items), np.int64, len(items))
 
 
+def type_name(dtype: np.dtype[Any]) -> str:
+    return "utf-8" if dtype == UTF8 else dtype.name
+
+
 def offsets_path(field_path: Path) -> Path:
     return field_path.with_name(field_path.name + ".offsets")
 
 
 class FieldWriter:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, open_file: Callable[[Path], GrowingFile] = GrowingFile) -> None:
         self.path = path
-        length_pickle_path(path).unlink(missing_ok=True)
-        self._data, self._offsets = self.files = GrowingFile(path), GrowingFile(offsets_path(path))
-        self._end = 0
-        self._offsets.append(np.zeros(1, np.int64))
+        self._data, self._offsets = self.files = open_file(path), open_file(offsets_path(path))
+        self._end = int(map_array(self._offsets.path, np.int64)[-1]) if self._offsets.size else 0
+        if not self._offsets.size:
+            self._offsets.append(np.zeros(1, np.int64))
 
     def extend(self, column: Column) -> None:
         self._data.append(column.data)
@@ -57,13 +61,14 @@ class FieldWriter:
 class Field:
     """Random access to a finished field. It has no file position or lock, so any process may share it."""
 
-    def __init__(self, path: Path, dtype: DTypeLike) -> None:
+    def __init__(self, path: Path, dtype: DTypeLike, count: int | None = None) -> None:
+        """With a `count`, whatever an unfinished append has put after that many items is ignored."""
         self.path = path.absolute()
-        self.offsets = _open_offsets(path)
+        self.offsets = _open_offsets(path)[: None if count is None else count + 1]
         self.data = map_array(path, dtype)
         expected_bytes, found_bytes = int(self.offsets[-1]) * self.data.itemsize, path.stat().st_size
-        if expected_bytes != found_bytes:
-            kind = "text" if self.data.dtype == UTF8 else self.data.dtype.name
+        if found_bytes < expected_bytes or (found_bytes > expected_bytes and count is None):
+            kind = type_name(self.data.dtype)
             raise TokenmillError(
                 f"{path} has {found_bytes:,} bytes, but as {kind} its lengths add up to {expected_bytes:,}. "
                 "Either it holds another type (see is_array and array_data_type), or it is damaged."
@@ -77,7 +82,7 @@ class Field:
         return self.data[self.offsets[position] : self.offsets[position + 1]]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Field, (self.path, self.data.dtype)
+        return Field, (self.path, self.data.dtype, len(self))
 
 
 def _open_offsets(field_path: Path) -> NDArray[np.int64]:

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,16 +19,23 @@ _BACKGROUND_SYNC_BYTES = 4 << 20
 class GrowingFile:
     """A file that is only ever appended to, and that knows its size and checksum."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, checksum: Mapping[str, Any] | None = None) -> None:
+        """Start the file anew or, given a `checksum` that it once had, cut it back to that point."""
         self.path = path
-        self.size = 0
-        self.crc32 = 0
+        self.size: int = checksum["bytes"] if checksum else 0
+        self.crc32 = int(checksum["crc32"], 16) if checksum else 0
+        if checksum:
+            os.truncate(path, self.size)
+        else:
+            path.unlink(missing_ok=True)  # a fresh inode: emptying the old one would crash whoever has it mapped
+        self._file = path.open("ab")
         self._background = ThreadPoolExecutor(max_workers=1)
         self._syncing: Future[None] | None = None
-        self._synced_bytes = 0
-        # A fresh inode: truncating the old one would crash whoever still has it mapped.
-        path.unlink(missing_ok=True)
-        self._file = path.open("wb")
+        self._synced_bytes = self.size
+
+    @property
+    def checksum(self) -> dict[str, Any]:
+        return {"bytes": self.size, "crc32": f"{self.crc32:08x}"}
 
     def append(self, data: bytes | NDArray[Any]) -> None:
         buffer = data if isinstance(data, bytes) else data.data

@@ -1,6 +1,7 @@
 """GLM's `.len.pkl`: a pickled list with the length of each item of a field."""
 
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,19 @@ def length_pickle_path(field_path: Path) -> Path:
 
 
 def write_length_pickle(path: Path, offsets: NDArray[np.int64]) -> None:
-    """Emit the opcodes directly: `pickle.dump` would need a billion lengths as one list in memory."""
     with replacing(path) as file:
-        file.write(_HEADER)
-        for start in range(0, len(offsets) - 1, _ITEMS_PER_APPEND):
-            lengths = np.diff(offsets[start : start + _ITEMS_PER_APPEND + 1])
-            items = np.empty(len(lengths), _PICKLED_INT)
-            items["opcode"], items["value"] = pickle.BININT, lengths
-            file.write(pickle.MARK + items.tobytes() + pickle.APPENDS)
-        file.write(pickle.STOP)
+        file.writelines(length_pickle_chunks(offsets))
+
+
+def length_pickle_chunks(offsets: NDArray[np.int64]) -> Iterator[bytes]:
+    """Emit the opcodes directly: `pickle.dump` would need a billion lengths as one list in memory."""
+    yield _HEADER
+    for start in range(0, len(offsets) - 1, _ITEMS_PER_APPEND):
+        lengths = np.diff(offsets[start : start + _ITEMS_PER_APPEND + 1])
+        items = np.empty(len(lengths), _PICKLED_INT)
+        items["opcode"], items["value"] = pickle.BININT, lengths
+        yield pickle.MARK + items.tobytes() + pickle.APPENDS
+    yield pickle.STOP
 
 
 def is_foreign(path: Path) -> bool:

@@ -1,22 +1,37 @@
 """`manifest.json`, whose presence alone says that a store is finished."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
+
+from isal.isal_zlib import crc32
 
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.files import replacing
 
 MANIFEST = "manifest.json"
-# Written before anything else and removed after the manifest, so that a folder is known to be ours throughout.
-UNFINISHED_MARK = "UNFINISHED"
+# A folder for the checkpoints. It is made first and removed last, so that a store is known to be ours throughout.
+UNFINISHED = "UNFINISHED"
 FORMAT_VERSION = 1
+
+_SEAL = re.compile(rb'(\n  "manifest_crc32": ")[0-9a-f]{8}')
 
 
 def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
     manifest = {"format": "tokenmill", "format_version": FORMAT_VERSION, **contents}
+    manifest["run"] = {**manifest["run"], "manifest_crc32": "00000000"}
+    # One input a line: as easy to read, and many times faster to write for a million of them.
+    inputs = ",\n  ".join(map(json.dumps, manifest.pop("inputs")))
+    text = f'{json.dumps(manifest, indent=1)[:-2]},\n "inputs": [\n  {inputs}\n ]\n}}\n'
     with replacing(folder / MANIFEST) as file:
-        file.write(json.dumps(manifest, indent=1).encode() + b"\n")
+        file.write(sealed(text.encode()))
+
+
+def sealed(manifest: bytes) -> bytes:
+    """The manifest with its own checksum filled in, which is taken while that checksum's digits are zeros."""
+    blank = _SEAL.sub(rb"\g<1>00000000", manifest, count=1)
+    return _SEAL.sub(rb"\g<1>%08x" % crc32(blank), blank, count=1)
 
 
 def has_manifest(folder: Path) -> bool:
@@ -28,7 +43,11 @@ def has_manifest(folder: Path) -> bool:
 
 
 def is_unfinished(folder: Path) -> bool:
-    return (folder / UNFINISHED_MARK).exists() and not has_manifest(folder)
+    return (folder / UNFINISHED).exists() and not has_manifest(folder)
+
+
+def is_being_appended_to(folder: Path) -> bool:
+    return (folder / UNFINISHED).exists() and has_manifest(folder)
 
 
 def is_store(folder: Path) -> bool:
@@ -38,7 +57,9 @@ def is_store(folder: Path) -> bool:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     if is_unfinished(folder):
-        raise TokenmillError(f"{folder} is not finished: its build is still running, or it stopped. Run it again.")
+        raise TokenmillError(
+            f"{folder} is not finished: its build is still running, or it stopped. Run it again to resume."
+        )
     if not has_manifest(folder):
         problem = f"has no {MANIFEST} from tokenmill" if folder.exists() else "does not exist"
         raise TokenmillError(f"{folder} {problem}. Name the folder that `tokenmill build -o` wrote.")
@@ -46,6 +67,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
     except ValueError as error:
         raise TokenmillError(f"{folder / MANIFEST} is damaged: {error}. Copy or build the store again.") from None
+    if not isinstance(manifest.get("format_version"), int):
+        raise TokenmillError(
+            f"{folder / MANIFEST} is damaged: it has no format version. Copy or build the store again."
+        )
     if manifest["format_version"] > FORMAT_VERSION:
         raise TokenmillError(
             f"{folder} has format version {manifest['format_version']}, and this tokenmill reads up to "

@@ -20,6 +20,10 @@ class RowCounts:
         self.dropped.update(other.dropped)
         self.bad.update(other.bad)
 
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "RowCounts":
+        return cls(saved["kept"], Counter(saved["dropped"]), Counter(saved["bad"]))
+
     def to_json(self) -> dict[str, Any]:
         return {"read": self.read, "kept": self.kept, "dropped": _sorted(self.dropped), "bad": _sorted(self.bad)}
 
@@ -61,6 +65,15 @@ class Statistics:
             self.sources[name].add(samples)
         self.samples_dropped_from_kept_rows.update(other.samples_dropped_from_kept_rows)
         self.special_token_strings += other.special_token_strings
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Statistics":
+        return cls(
+            defaultdict(RowCounts, {name: RowCounts.from_json(rows) for name, rows in saved["rows_by_source"].items()}),
+            defaultdict(SampleCounts, {name: SampleCounts(**counts) for name, counts in saved["sources"].items()}),
+            Counter(saved["samples_dropped_from_kept_rows"]),
+            saved["special_token_strings"],
+        )
 
     def to_json(self) -> dict[str, Any]:
         total = SampleCounts()

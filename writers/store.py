@@ -11,9 +11,9 @@ from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.field import UTF8, Field, checked_index
 from tokenmill.writers.files import map_array
 from tokenmill.writers.length_pickle import length_pickle_path
-from tokenmill.writers.manifest import has_manifest, is_store, is_unfinished, read_manifest
+from tokenmill.writers.manifest import has_manifest, is_being_appended_to, is_store, is_unfinished, read_manifest
 from tokenmill.writers.samples import FIELD_NAMES, ORIGIN, sample_from_fields
-from tokenmill.writers.store_writer import TOKENIZER_FOLDER
+from tokenmill.writers.store_folder import TOKENIZER_FOLDER
 
 
 class Origin(NamedTuple):
@@ -72,7 +72,7 @@ class Store:
     def lengths(self) -> NDArray[np.int32]:
         """The length of every sample, prompt included: in tokens, or in bytes for a store of text."""
         if self._built:
-            return map_array(self.path / "lengths", np.int32)
+            return map_array(self.path / "lengths", np.int32)[: len(self)]
         lengths = [np.diff(field.offsets) for name, field in self._fields.items() if name != "mask"]
         return np.asarray(sum(lengths), np.int32)
 
@@ -96,15 +96,19 @@ class Store:
         return map_array(self.path / "origins", ORIGIN)
 
     def _open_fields(self) -> dict[str, Field]:
+        may_be_longer = is_being_appended_to(self.path)
         for name, checksum in self.manifest["checksums"].items():
             file = self.path / name
-            if not file.exists() or file.stat().st_size != checksum["bytes"]:
+            excess = (file.stat().st_size if file.exists() else -1) - checksum["bytes"]
+            if excess < 0 or (excess and not may_be_longer):
                 raise TokenmillError(
                     f"{file} is missing, or does not have the {checksum['bytes']:,} bytes that were written. "
                     "Copy or build the store again."
                 )
-        dtypes = self.manifest["fields"]
-        return {name: Field(self.path / name, UTF8 if dtype == "utf-8" else dtype) for name, dtype in dtypes.items()}
+        return {
+            name: Field(self.path / name, UTF8 if dtype == "utf-8" else dtype, self.statistics["samples"])
+            for name, dtype in self.manifest["fields"].items()
+        }
 
 
 def _open_glm_fields(folder: Path) -> dict[str, Field]:

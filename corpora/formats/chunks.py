@@ -1,9 +1,11 @@
-"""A stream of bytes as an iterator of chunks, decompressed if its first bytes say so."""
+"""A stream of bytes as an iterator of chunks, and its decompression and transcoding."""
 
 import bz2
+import codecs
 import io
 import lzma
 import re
+import tarfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -12,8 +14,18 @@ from typing import Any
 from backports import zstd
 from isal import igzip, isal_zlib
 
+from tokenmill.corpora.errors import Malformed
+
 CHUNK_BYTES = 1 << 18
-READ_ERRORS: tuple[Any, ...] = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
+READ_ERRORS: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    tarfile.TarError,
+    Malformed,
+)
 
 Chunks = Iterator[bytes]
 
@@ -28,12 +40,11 @@ _DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Any], Any]] = {
 
 
 class ChunkReader(io.RawIOBase):
-    """A file object over chunks, for the libraries that want one. `position` counts the bytes handed out."""
+    """A file object over chunks, for the libraries that want one."""
 
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
         self._rest = memoryview(b"")
-        self.position = 0
 
     def readable(self) -> bool:
         return True
@@ -42,13 +53,32 @@ class ChunkReader(io.RawIOBase):
         self._rest = self._rest or memoryview(next(filter(None, self._chunks), b""))
         count = min(len(buffer), len(self._rest))
         buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        self.position += count
         return count
 
 
-def chunks_of(file: Any) -> Chunks:
-    """`read1` hands over what it has, so that all before a damaged spot is read."""
-    return iter(partial(file.read1, CHUNK_BYTES), b"")
+class Tally(Iterator[bytes]):
+    """Counts the bytes that pass, for the progress bar."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._bytes = 0
+
+    def __next__(self) -> bytes:
+        chunk = next(self._chunks)
+        self._bytes += len(chunk)
+        return chunk
+
+    def take(self) -> int:
+        count, self._bytes = self._bytes, 0
+        return count
+
+
+def chunks_of(file: Any, first_bytes: int = CHUNK_BYTES) -> Chunks:
+    """A read that runs into damage gives nothing, so a small `first_bytes`, from which reads grow, saves more."""
+    done = 0
+    while chunk := file.read1(min(max(done // 8, first_bytes), CHUNK_BYTES)):
+        done += len(chunk)
+        yield chunk
 
 
 def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
@@ -72,5 +102,17 @@ def decompressed(chunks: Chunks) -> tuple[Chunks, bool]:
     head, chunks = peek(chunks, 10)
     for magic, decompressor in _DECOMPRESSORS.items():
         if magic.match(head):
-            return chunks_of(decompressor(io.BufferedReader(ChunkReader(chunks)))), True
+            return chunks_of(decompressor(io.BufferedReader(ChunkReader(chunks))), first_bytes=512), True
     return chunks, False
+
+
+codecs.register_error("tokenmill.mark", lambda error: ("\udcff", error.end))
+
+
+def transcoded(chunks: Chunks, encoding: str) -> Chunks:
+    """The stream as UTF-8. What cannot be decoded becomes a byte that is not UTF-8, which fails that row alone."""
+    try:
+        for text in codecs.iterdecode(chunks, encoding, errors="tokenmill.mark"):
+            yield text.encode(errors="surrogateescape")
+    except UnicodeError as error:
+        raise Malformed(f"it is not {encoding}: {error}. Check --encoding") from None

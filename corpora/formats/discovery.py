@@ -1,6 +1,7 @@
-"""Expands files, folders and globs into the ordered list of inputs."""
+"""Expands files, folders, globs and URLs into the ordered list of inputs."""
 
 import glob
+import io
 import os
 import re
 import stat
@@ -10,8 +11,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from xxhash import xxh3_64
+
+from tokenmill.corpora.formats.remote import RemoteFile, base_name, is_http, is_url, list_remote
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.manifest import is_store
 
@@ -19,6 +23,8 @@ STDIN = "-"
 StrPath = str | os.PathLike[str]
 
 _GLOB_SYNTAX = re.compile(r"[*?[]")
+_END_BYTES = 1 << 16
+_SAVED_BY_DATASETS = re.compile(r"state\.json|cache-\w+\.arrow")
 _NOT_DATA = {
     "hidden": re.compile(r"\..*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"),
     "documentation": re.compile(r"(README|LICEN[SC]E|COPYING|NOTICE|CHANGELOG|CITATION)(\.(md|txt|rst|cff))?", re.I),
@@ -33,6 +39,33 @@ class InputFile(NamedTuple):
     path: str
     name: str
     size: int | None
+
+    @property
+    def is_local(self) -> bool:
+        return not is_url(self.path)
+
+    @property
+    def is_pipe(self) -> bool:
+        return self.is_local and self.size is None
+
+    def open(self, block_bytes: int = 8 << 20) -> BinaryIO:
+        if self.is_local:
+            return open(0 if self.path == STDIN else self.path, "rb", closefd=self.path != STDIN)
+        return io.BufferedReader(RemoteFile(self.path, self.size, block_bytes if self.size else 0))
+
+    def hash_of_ends(self) -> str | None:
+        """With its name and size, this tells a file from another at the cost of two reads. A pipe has none."""
+        if self.is_pipe:
+            return None
+        try:
+            with self.open(block_bytes=_END_BYTES) as file:
+                ends = xxh3_64(file.read(_END_BYTES))
+                if self.size and not is_http(self.path):  # a web server may have no way to its end but through
+                    file.seek(max(self.size - _END_BYTES, file.tell()))
+                    ends.update(file.read(_END_BYTES))
+                return ends.hexdigest()
+        except OSError:
+            return "unreadable"  # which reading it will report
 
 
 @dataclass
@@ -57,63 +90,83 @@ def find_inputs(arguments: Iterable[StrPath], exclude: Sequence[str] = ()) -> In
     inputs = Inputs()
     seen: set[str] = set()
     for argument in arguments:
-        for path, name, reason in _expand(os.fspath(argument)):
-            if any(_matches(path, name, pattern) for pattern in exclude):
+        for file, reason in _expand(os.fspath(argument).removeprefix("file://")):
+            if any(_matches(file.path, file.name, pattern) for pattern in exclude):
                 reason = "excluded"
-            elif os.path.abspath(path) in seen:
+            elif os.path.abspath(file.path) in seen:
                 reason = "named twice"
             if reason:
-                inputs.skipped[path] = reason
+                inputs.skipped[file.path] = reason
             else:
-                seen.add(os.path.abspath(path))
-                inputs.files.append(InputFile(path, name, _size(path)))
+                seen.add(os.path.abspath(file.path))
+                inputs.files.append(file)
     if not inputs.files:
         skipped = "".join(f"\n  skipped {path} ({reason})" for path, reason in list(inputs.skipped.items())[:10])
         raise TokenmillError(f"There is no input file to read. Check the inputs and --exclude.{skipped}")
     return inputs
 
 
-_Found = Iterator[tuple[str, str, str | None]]
+def why_not_data(basename: str) -> str | None:
+    return next((reason for reason, pattern in _NOT_DATA.items() if pattern.fullmatch(basename)), None)
+
+
+_Found = Iterator[tuple[InputFile, str | None]]
 
 
 def _expand(argument: str) -> _Found:
-    """Each path with its relative name and, if it is plainly not data, why."""
-    if os.path.isdir(argument):
+    """Each file and, if it is plainly not data, why."""
+    if is_url(argument):
+        yield from _expand_url(argument)
+    elif os.path.isdir(argument):
         if is_store(Path(argument)):
             raise TokenmillError(f"{argument} is a store, not a corpus. Name the files that it was built from.")
-        yield from _walk(argument, argument, ancestors=())
+        yield from _walk(argument, "", ancestors=())
     elif argument == STDIN or os.path.exists(argument):
-        yield argument, os.path.basename(argument), None
+        yield InputFile(argument, os.path.basename(argument), _size(argument)), None
     elif matches := sorted(glob.glob(os.path.expanduser(argument), recursive=True), key=lambda path: path.split("/")):
         root = os.path.join("", *takewhile(lambda part: not _GLOB_SYNTAX.search(part), Path(argument).parts))
         covered: tuple[str, ...] = ()
         for match in matches:
             if not match.startswith(covered):  # `**` matches both a folder and what it holds
-                yield from _visit(match, os.path.expanduser(root or "."), ancestors=())
+                name = os.path.relpath(match, os.path.expanduser(root or "."))
+                yield from _visit(match, "" if name == "." else name, ancestors=())
                 covered = (os.path.join(match, ""),)
     else:
         problem = "matches no file" if _GLOB_SYNTAX.search(argument) else "does not exist"
         raise TokenmillError(f"The input {argument} {problem}. Name a file, a folder, a glob, or - for stdin.")
 
 
-def _walk(folder: str, root: str, ancestors: tuple[str, ...]) -> _Found:
+def _expand_url(argument: str) -> _Found:
+    if not (listing := list_remote(argument)):
+        raise TokenmillError(f"The input {argument} matches no file.")
+    for url, name, size in listing:
+        if name is None:
+            yield InputFile(url, base_name(url), size), None
+        else:
+            reason = next(filter(None, map(why_not_data, name.split("/"))), "empty" if size == 0 else None)
+            yield InputFile(url, name, size), reason
+
+
+def _walk(folder: str, name: str, ancestors: tuple[str, ...]) -> _Found:
     ancestors += (os.path.realpath(folder),)
     for entry in sorted(os.listdir(folder)):
-        yield from _visit(os.path.join(folder, entry), root, ancestors)
+        yield from _visit(os.path.join(folder, entry), os.path.join(name, entry), ancestors)
 
 
-def _visit(path: str, root: str, ancestors: tuple[str, ...]) -> _Found:
-    basename, name = os.path.basename(path), os.path.relpath(path, root)
-    if reason := next((reason for reason, pattern in _NOT_DATA.items() if pattern.fullmatch(basename)), None):
-        yield path, name, reason
-    elif not os.path.isdir(path):
-        yield path, name, "empty" if os.path.isfile(path) and not os.path.getsize(path) else None
-    elif is_store(Path(path)):
-        yield path, name, "a store"
+def _visit(path: str, name: str, ancestors: tuple[str, ...]) -> _Found:
+    folder, basename = os.path.split(path)
+    reason = why_not_data(basename)
+    if _SAVED_BY_DATASETS.fullmatch(basename) and os.path.exists(os.path.join(folder, "dataset_info.json")):
+        reason = "metadata"
+    if not (reason or os.path.isdir(path)):
+        size = _size(path)
+        yield InputFile(path, name, size), "empty" if size == 0 else None
+    elif reason or is_store(Path(path)):
+        yield InputFile(path, name, None), reason or "a store"
     elif os.path.realpath(path) in ancestors:
-        yield path, name, "a link to a folder above it"
+        yield InputFile(path, name, None), "a link to a folder above it"
     else:
-        yield from _walk(path, root, ancestors)
+        yield from _walk(path, name, ancestors)
 
 
 def _matches(path: str, name: str, pattern: str) -> bool:
@@ -127,5 +180,8 @@ def _matches(path: str, name: str, pattern: str) -> bool:
 def _size(path: str) -> int | None:
     if path == STDIN:
         return None
-    status = os.stat(path)
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.lstat(path).st_size  # a broken link, which reading it will report
     return status.st_size if stat.S_ISREG(status.st_mode) else None

@@ -1,76 +1,166 @@
-"""Reads an input file as pieces. This runs in the producer, which touches no single row."""
+"""Reads input files as pieces, choosing each one's format. This runs in the producer."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pickle import PickleBuffer
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from tokenmill.corpora.errors import Malformed
 from tokenmill.corpora.formats import pieces
-from tokenmill.corpora.formats.chunks import READ_ERRORS, Chunks, chunks_of, decompressed, peek
-from tokenmill.corpora.formats.discovery import STDIN, InputFile
-from tokenmill.corpora.formats.json_layouts import HEAD_BYTES, Malformed, as_json_lines
+from tokenmill.corpora.formats.archives import is_tar, tar_members
+from tokenmill.corpora.formats.chunks import READ_ERRORS, Chunks, Tally, chunks_of, decompressed, peek, transcoded
+from tokenmill.corpora.formats.delimited import delimited_rows
+from tokenmill.corpora.formats.discovery import InputFile
+from tokenmill.corpora.formats.iterables import OpenFile
+from tokenmill.corpora.formats.json_layouts import HEAD_BYTES, as_json_lines
 from tokenmill.corpora.formats.pieces import ByteRange, Piece, Syntax, cut
-from tokenmill.writers.errors import TokenmillError
+from tokenmill.workers.results import Place, Position
 
-_FILE_ERRORS: tuple[type[Exception], ...] = (*READ_ERRORS, Malformed)
-_TEXT_FILE_NAME = re.compile(r".*\.te?xt(\.(gz|zstd?|bz2|xz))?", re.I)
-# On the first line or the second, in case the first is a broken row.
-_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*\n\s*)?(\[\s*)?\{\s*"')
+_SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz))?$")
+# An object or an array of objects or strings, perhaps after the tail of a broken row.
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?(\[\s*)?[{\[]\s*"')
+_TABLE_MAGIC = (b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff")
+_NOT_TEXT = {
+    re.compile(rb"version https://git-lfs"): "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
+    re.compile(rb"PK\x03\x04"): "it is a zip archive. Unpack it first",
+    re.compile(rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.", re.S): "it is not UTF-8. If it is UTF-16, add --encoding utf-16",
+}
 
 
-class Expectation(NamedTuple):
-    """What a reader can take: JSON, lines of plain text, or either."""
+class Reading(NamedTuple):
+    """What a reader can take as a row: JSON, a line of plain text, a JSON array; and which columns of a table."""
 
     json: bool
     text: bool
+    arrays: bool
+    columns: Sequence[str]
+    encoding: str | None
+    max_row_bytes: int
 
 
-def read_pieces(files: Sequence[InputFile], expected: Expectation) -> Iterator[Piece]:
-    for index, file in enumerate(files):
+Chooser = Callable[[int, Iterator[Piece]], Iterator[Piece]]
+
+
+def read_pieces(
+    files: Sequence[InputFile | OpenFile], reading: Reading, start: Position, choose: Chooser | None = None
+) -> Iterator[Piece]:
+    """The pieces from `start` on. `choose` gets each file's index and pieces, and may take only some of them."""
+    for index in range(start.file, len(files)):
+        in_file = _FileReader(index, files[index], reading, start.piece if index == start.file else 0).pieces()
+        yield from choose(index, in_file) if choose else in_file
+
+
+class _FileReader:
+    """Pieces before `first_number` are passed over unread where the format allows."""
+
+    def __init__(self, index: int, file: InputFile | OpenFile, reading: Reading, first_number: int) -> None:
+        self._index = index
+        self._file = file
+        self._reading = reading
+        self._first_number = first_number
+        self._tally = Tally(iter(()))
+        self._member: str | None = None
+        self._member_base = self._next_number = 0
+
+    def pieces(self) -> Iterator[Piece]:
+        """There is at least one, and the last says that it is, so that a resume need not open the file again."""
+        wanted = (piece for piece in self._read_file() if piece.place.number >= self._first_number)
+        held = next(wanted, Piece(Place(self._index, self._first_number)))
+        for piece in wanted:
+            yield held
+            held = piece
+        yield replace(held, place=held.place._replace(is_last=True))
+
+    def _read_file(self) -> Iterator[Piece]:
         try:
-            with open(0 if file.path == STDIN else file.path, "rb", closefd=file.path != STDIN) as stream:
-                yield from _pieces(index, file, _Tally(chunks_of(stream)), expected)
-        except _FILE_ERRORS as error:
-            problem = getattr(error, "strerror", None) or error
-            raise TokenmillError(f"Cannot read {file.path}: {problem}. Fetch it again, or --exclude it.") from None
+            with self._file.open() as stream:
+                self._tally = Tally(chunks_of(stream))
+                yield from self._read(self._file.name, self._tally, stream if self._file.size else None)
+        except READ_ERRORS as error:
+            yield self._damage(error)
+
+    def _read(self, name: str, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
+        """`seekable` is the file itself, for as long as `chunks` are its bytes unchanged."""
+        chunks, was_compressed = decompressed(chunks)
+        head, chunks = peek(chunks, HEAD_BYTES)
+        seekable = None if was_compressed else seekable
+        if is_tar(head):
+            yield from self._read_tar(chunks)
+        elif head.startswith(_TABLE_MAGIC) and b"\0" in head:
+            yield from self._read_table(head, chunks, seekable)
+        elif self._reading.encoding:
+            yield from self._read_text(name, transcoded(chunks, self._reading.encoding), in_place=False)
+        else:
+            yield from self._read_text(name, chunks, in_place=seekable is not None and self._file.is_local)
+
+    def _read_tar(self, chunks: Chunks) -> Iterator[Piece]:
+        for name, contents in tar_members(chunks):
+            self._member, self._member_base = name, self._next_number
+            if isinstance(contents, str):
+                yield Piece(self._place(0)._replace(skipped=contents))
+            else:
+                try:
+                    yield from self._read(name, contents, None)
+                except READ_ERRORS as error:
+                    yield self._damage(error)
+            self._member = None
+
+    def _read_table(self, head: bytes, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
+        from tokenmill.corpora.formats.tables import table_slices
+
+        first_row = self._first_number if self._member is None else 0
+        for row, share, data in table_slices(head, chunks, seekable, self._reading.columns, first_row):
+            place = self._place(row)
+            if seekable and self._file.size:
+                place = place._replace(input_bytes=round(share * self._file.size))
+            yield Piece(place, Syntax.ARROW, PickleBuffer(data), len(data))
+
+    def _read_text(self, name: str, chunks: Chunks, in_place: bool) -> Iterator[Piece]:
+        head, chunks = peek(chunks, HEAD_BYTES)
+        for pattern, problem in _NOT_TEXT.items():
+            if pattern.match(head):
+                raise Malformed(problem)
+        reading = self._reading
+        suffix = _suffix(name, is_pipe=self._file.is_pipe and not self._member)
+        looks_like_json = _JSON_START.match(head)
+        if reading.json and not looks_like_json and suffix in (".csv", ".tsv"):
+            for number, (rows, size) in enumerate(delimited_rows(chunks, suffix, reading.max_row_bytes)):
+                yield Piece(self._place(number), Syntax.PARSED, rows, size)
+            return
+        # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.
+        is_text = reading.text and not looks_like_json and suffix in (".txt", ".text")
+        syntax = Syntax.TEXT if is_text or not reading.json else Syntax.JSON
+        # A file of one line that is an array may be one row or many, and only its name can tell.
+        is_one_row_a_line = syntax is Syntax.TEXT or (reading.arrays and suffix in (".jsonl", ".ndjson"))
+        chunks, was_rewritten = (chunks, False) if is_one_row_a_line else as_json_lines(chunks)
+        if in_place and not was_rewritten and (self._file.size or 0) > HEAD_BYTES:
+            yield from self._byte_ranges(syntax, self._file.size or 0)
+        else:
+            for number, data in cut(chunks, reading.max_row_bytes):
+                yield Piece(self._place(number), syntax, PickleBuffer(data), len(data))
+
+    def _byte_ranges(self, syntax: Syntax, file_bytes: int) -> Iterator[Piece]:
+        path, step = os.path.abspath(self._file.path), pieces.PIECE_BYTES
+        for start in range(self._first_number * step, file_bytes, step):
+            size = min(step, file_bytes - start)
+            place = self._place(start // step)._replace(input_bytes=size)
+            yield Piece(place, syntax, ByteRange(path, file_bytes, start, start + size), size)
+
+    def _damage(self, error: Exception) -> Piece:
+        problem = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
+        # What was passed over unread has not advanced the count, and the news must not be passed over with it.
+        number = self._next_number if self._member else max(self._next_number, self._first_number)
+        return Piece(self._place(number - self._member_base)._replace(damage=problem))
+
+    def _place(self, number_in_member: int) -> Place:
+        number = self._member_base + number_in_member
+        self._next_number = number + 1
+        return Place(self._index, number, self._tally.take(), self._member, is_first=number_in_member == 0)
 
 
-class _Tally(Iterator[bytes]):
-    """Counts the bytes taken from the file itself, before decompression."""
-
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks = chunks
-        self._bytes = 0
-
-    def __next__(self) -> bytes:
-        chunk = next(self._chunks)
-        self._bytes += len(chunk)
-        return chunk
-
-    def take(self) -> int:
-        count, self._bytes = self._bytes, 0
-        return count
-
-
-def _pieces(index: int, file: InputFile, raw: _Tally, expected: Expectation) -> Iterator[Piece]:
-    chunks, was_compressed = decompressed(raw)
-    head, chunks = peek(chunks, HEAD_BYTES)
-    syntax = _syntax(file, head, expected)
-    chunks, was_rewritten = as_json_lines(chunks) if syntax is Syntax.JSON else (chunks, False)
-    if file.size is None or file.size <= HEAD_BYTES or was_compressed or was_rewritten:
-        for number, data in cut(chunks):
-            yield Piece(index, number, raw.take(), syntax, PickleBuffer(data))
-        return
-    path = os.path.abspath(file.path)
-    for number, start in enumerate(range(0, file.size, pieces.PIECE_BYTES)):
-        stop = min(start + pieces.PIECE_BYTES, file.size)
-        yield Piece(index, number, stop - start, syntax, ByteRange(path, file.size, start, stop))
-
-
-def _syntax(file: InputFile, head: bytes, expected: Expectation) -> Syntax:
-    """Text needs a name that says so, or none. Else a file in some unknown format would be tokenized as it is."""
-    if not expected.json:
-        return Syntax.TEXT
-    may_be_text = expected.text and (file.size is None or _TEXT_FILE_NAME.fullmatch(file.name))
-    return Syntax.TEXT if may_be_text and not _JSON_OBJECT.match(head) else Syntax.JSON
+def _suffix(name: str, is_pipe: bool) -> str | None:
+    """The name's extension under that of any compression. A pipe with none may hold text."""
+    match = _SUFFIX.search(name.lower())
+    return (match and match[1]) or (".txt" if is_pipe else None)

@@ -13,6 +13,7 @@ import jiter
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.corpora.errors import Malformed
 from tokenmill.corpora.formats.chunks import Chunks, peek
 
 HEAD_BYTES = 1 << 16
@@ -20,10 +21,6 @@ _LONG_HEAD_BYTES = 4 << 20
 _RECORDS = re.compile(rb'"RECORDS"\s*:\s*\[')
 _IS_MARK = bytes(byte in b'"[]{},\n\r' for byte in range(256))
 _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
-
-
-class Malformed(ValueError):
-    """The file is not the JSON that its beginning promised."""
 
 
 class _Marks(NamedTuple):
@@ -74,7 +71,8 @@ def as_json_lines(chunks: Chunks) -> tuple[Chunks, bool]:
         if _depth_after(head[: match.start()]) == 1 and not _first_value(head[: match.start()]):
             return _array_lines(head[: match.end()], chunks), True
     # Otherwise it is JSONL, perhaps with a broken first row.
-    if rest.strip() and (first_line.strip() == b"{" or _is_json(_first_value(head))):
+    is_indented = first_line.strip() == b"{" and rest.lstrip().startswith(b'"')
+    if is_indented or (rest.strip() and _is_json(_first_value(head))):
         return _object_lines(chunks), True
     return chunks, False
 

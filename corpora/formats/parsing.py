@@ -2,28 +2,48 @@
 
 import json
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 from jiter import from_json
 
-from tokenmill.corpora.errors import BadRow
+from tokenmill.corpora.errors import BadRow, Unreadable
 from tokenmill.corpora.formats.pieces import Syntax
 
-BLANK: Any = object()  # a blank line is not a row
+
+class _Marker(Enum):
+    BLANK = "a blank line, which is not a row"
 
 
-def parse_text(line: bytes) -> Any:
+BLANK: Any = _Marker.BLANK
+
+
+def undecodable(content: bytes) -> Unreadable:
+    problem = "it has a byte that is not text. If the file is not UTF-8, name its encoding with --encoding."
+    return Unreadable("invalid_utf8", problem, content)
+
+
+def parsed(row: Any) -> Any:
+    if isinstance(row, Unreadable):
+        raise BadRow(row.reason, row.problem)
+    return row
+
+
+def parse_text(line: Any) -> Any:
+    if not isinstance(line, bytes):
+        return parsed(line)
     try:
         text = line.decode().removesuffix("\n")
-    except UnicodeDecodeError as error:
-        problem = f"its byte {error.start + 1}, 0x{line[error.start]:02x}, is not UTF-8. Convert the file to UTF-8."
-        raise BadRow("invalid_utf8", problem) from None
+    except UnicodeDecodeError:
+        return parsed(undecodable(line))
     return text if text and not text.isspace() else BLANK
 
 
-def parse_json(line: bytes) -> Any:
+def parse_json(line: Any) -> Any:
     try:
         return from_json(line, cache_mode="keys")
+    except TypeError:
+        return parsed(line)
     except ValueError as error:
         problem = str(error).replace("line 1 column", "column")
     text = parse_text(line)
@@ -45,12 +65,15 @@ def parse_json(line: bytes) -> Any:
 PARSERS: dict[Syntax, Callable[[Any], Any]] = {
     Syntax.JSON: parse_json,
     Syntax.TEXT: parse_text,
-    Syntax.PARSED: lambda row: row,
+    Syntax.ARROW: parsed,
+    Syntax.PARSED: parsed,
 }
 
 
 def row_as_text(row: Any) -> str:
     """A row as a user would recognize it, whatever state it is in."""
+    if isinstance(row, Unreadable):
+        row = row.content
     if isinstance(row, bytes):
-        return row.rstrip(b"\n").decode(errors="backslashreplace")
-    return row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=repr)
+        return row.rstrip(b"\r\n").decode(errors="backslashreplace")
+    return row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=str)

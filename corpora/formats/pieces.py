@@ -1,27 +1,33 @@
 """A piece: the rows of a file that start between two fixed offsets of its decompressed bytes.
 
-The cuts depend on nothing else, so neither workers nor compression can change what a piece holds.
+The cuts depend on nothing else, so neither workers, compression nor a resume can change what a piece holds.
 """
 
 import io
 import os
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
+from tokenmill.corpora.errors import Unreadable
 from tokenmill.corpora.formats.chunks import Chunks
+from tokenmill.workers.results import Place
 from tokenmill.writers.errors import TokenmillError
 
 PIECE_BYTES = 1 << 20
 # Tiny files share a batch, but not so many that a small input leaves workers idle.
 _MAX_PIECES_PER_BATCH = 256
+# A row is cut off this far past the limit, so that it is still over without its BOM and line end.
+_OVER_BYTES = 8
 
 
 class Syntax(Enum):
     JSON = auto()
     TEXT = auto()
+    ARROW = auto()
     PARSED = auto()
 
 
@@ -33,7 +39,7 @@ class ByteRange(NamedTuple):
     start: int
     stop: int
 
-    def read(self) -> bytes:
+    def read(self, max_row_bytes: int) -> bytes:
         try:
             with open(self.path, "rb") as file:
                 if os.fstat(file.fileno()).st_size != self.file_bytes:
@@ -42,45 +48,60 @@ class ByteRange(NamedTuple):
                     file.seek(self.start - 1)
                     file.readline(self.stop - self.start + 1)  # the end of a row that an earlier piece has
                 data = file.read(self.stop - file.tell())
-                return data + file.readline() if data and not data.endswith(b"\n") else data
+                return data + file.readline(max_row_bytes + _OVER_BYTES) if data and data[-1:] != b"\n" else data
         except OSError as error:
             raise TokenmillError(f"Cannot read {self.path}: {error.strerror}.") from None
 
 
-class Piece(NamedTuple):
-    """`input_bytes` is its share of the file on disk, for the progress bar."""
+@dataclass
+class Piece:
+    """`size` is roughly how many bytes its rows have."""
 
-    file: int
-    number: int
-    input_bytes: int
-    syntax: Syntax
-    content: ByteRange | PickleBuffer | list[Any]
+    place: Place
+    syntax: Syntax = Syntax.PARSED
+    content: ByteRange | PickleBuffer | list[Any] = field(default_factory=list)
+    size: int = 0
 
-    @property
-    def size(self) -> int:
-        return memoryview(self.content).nbytes if isinstance(self.content, PickleBuffer) else self.input_bytes
-
-    def rows(self) -> list[Any]:
-        """The unparsed rows, blank lines included. As in Python's text mode, a lone CR ends a line too."""
+    def rows(self, max_row_bytes: int) -> list[Any]:
+        """The unparsed rows, blank lines included."""
         if isinstance(self.content, list):
             return self.content
-        data = self.content.read() if isinstance(self.content, ByteRange) else bytes(self.content)
-        if self.number == 0:
-            data = data.removeprefix(BOM_UTF8)
-        return data.splitlines() if b"\r" in data else io.BytesIO(data).readlines()  # the second is 5 times faster
+        data = self.content.read(max_row_bytes) if isinstance(self.content, ByteRange) else bytes(self.content)
+        if self.syntax is Syntax.ARROW:
+            from tokenmill.corpora.formats.tables import table_rows
+
+            return table_rows(data, max_row_bytes)
+        return split_lines(data.removeprefix(BOM_UTF8) if self.place.is_first else data, max_row_bytes)
 
 
-def cut(chunks: Chunks) -> Iterator[tuple[int, bytes]]:
-    """The number and the bytes of each piece of a stream."""
-    start = held_bytes = 0
+def split_lines(data: bytes, max_row_bytes: int, keep_ends: bool = False) -> list[Any]:
+    """As in Python's text mode, a lone CR ends a line too. A line may keep its LF even without `keep_ends`."""
+    if len(data) <= max_row_bytes:
+        return data.splitlines(keep_ends) if b"\r" in data else io.BytesIO(data).readlines()  # 5 times faster
+    lines: list[Any] = []
+    for line in io.BytesIO(data):
+        too_large = len(line) - line[-2:].count(b"\r") - line.endswith(b"\n") > max_row_bytes
+        lines += [Unreadable.too_large(line, max_row_bytes)] if too_large else line.splitlines(keep_ends)
+    return lines
+
+
+def cut(chunks: Chunks, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:
+    """The number and the bytes of each piece of a stream. If the stream breaks, its whole rows come first."""
+    start = length = 0
     held: list[bytes] = []
-    for chunk in chunks:
-        while end := chunk.find(b"\n", max(PIECE_BYTES - start % PIECE_BYTES - held_bytes - 1, 0)) + 1:
-            yield start // PIECE_BYTES, b"".join([*held, chunk[:end]])
-            start += held_bytes + end
-            held, held_bytes, chunk = [], 0, chunk[end:]
-        held.append(chunk)
-        held_bytes += len(chunk)
+    try:
+        for chunk in chunks:
+            while end := chunk.find(b"\n", max(PIECE_BYTES - start % PIECE_BYTES - length - 1, 0)) + 1:
+                yield start // PIECE_BYTES, b"".join([*held, chunk[:end]])
+                start += length + end
+                held, length, chunk = [], 0, chunk[end:]
+            if length <= PIECE_BYTES + max_row_bytes + _OVER_BYTES:
+                held.append(chunk)
+            length += len(chunk)
+    except Exception:
+        rows, line_end, _ = b"".join(held).rpartition(b"\n")
+        yield start // PIECE_BYTES, rows + line_end
+        raise
     yield start // PIECE_BYTES, b"".join(held)
 
 

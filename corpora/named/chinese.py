@@ -11,6 +11,7 @@ from tokenmill.corpora.reader import PromptReader
 class zhihu(PromptReader):
     """An answer over 100 characters or with over 1,000 votes, prompted by its question."""
 
+    _keys = ("ans-content", "ans-up-num", "q_title", "q-content", "user-signature")
     reserve_punct = True
     qtitle_prefix = "问题："
     qcontent_prefix = "问题描述："
@@ -42,6 +43,7 @@ def _votes(data: Any) -> int:
 class zhidao(PromptReader):
     """The best answer if over 10 characters and each other over 100, prompted by their question."""
 
+    _keys = ("title", "content", "best_answer.content", "other_answers")
     reserve_punct = True
     qtitle_prefix = "问题："
     qcontent_prefix = "问题描述："
@@ -69,6 +71,7 @@ class zhidao(PromptReader):
 class baike(DocumentReader):
     """`title`, `abstract` and `content`, if not all empty."""
 
+    _keys = ("content", "title", "abstract")
     reserve_punct = True
 
     def _select(self, data: Any) -> Selection:
@@ -78,6 +81,7 @@ class baike(DocumentReader):
 class WuDaoCorpus(DocumentReader):
     """`title` and `content` of each of a file's `RECORDS`, if over 100 characters together."""
 
+    _keys = ("content", "title")
     is_json = False
     split_row = False
     reserve_punct = True

@@ -6,7 +6,6 @@ from tokenmill.corpora.document_reader import DocumentReader, Dropped, Selection
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.fields import as_text, describe, lookup, optional_text, required, required_text
 from tokenmill.corpora.reader import PromptReader
-from tokenmill.corpora.sampling import is_drawn
 
 
 class Text(DocumentReader):
@@ -15,10 +14,14 @@ class Text(DocumentReader):
     reserve_punct = True
     _reads_keys = True
 
+    @property
+    def _keys(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self._options.text_key or "text", *filter(None, [self._options.source_key])
+
     def _select(self, data: Any) -> Selection:
         if isinstance(data, str):
             return (data, None) if data else Dropped("empty")
-        options = self.options
+        options = self._options
         key = options.text_key or "text"
         if type(data) is not dict or type(text := data.get(key)) is not str:  # the usual row needs neither call
             text = as_text(required(data, key, "Name the text's key with --text-key."), key)
@@ -27,10 +30,7 @@ class Text(DocumentReader):
         source = _source(data, options.source_key)
         if not text:
             return Dropped("empty", source)
-        # The pipeline would drop it too, but only after the work of tokenizing.
-        if source in options.sample and not is_drawn(text.encode(), options.sample[source], options.seed):
-            return Dropped("downsampled", source)
-        return text, source
+        return Dropped("downsampled", source) if self._is_sampled_out(text, source) else (text, source)
 
 
 def _source(data: Any, key: str) -> str:
@@ -43,6 +43,8 @@ def _source(data: Any, key: str) -> str:
 class wikipedia(DocumentReader):
     """`text`, even if empty."""
 
+    _keys = ("text",)
+
     def _select(self, data: Any) -> Selection:
         text = required(data, "text")
         return Dropped("empty") if text is None else (as_text(text, "text"), None)
@@ -51,6 +53,8 @@ class wikipedia(DocumentReader):
 class Stories(DocumentReader):
     """`text`, if present and not empty."""
 
+    _keys = ("text",)
+
     def _select(self, data: Any) -> Selection:
         return self._if_longer(optional_text(data, "text"), 0)
 
@@ -58,6 +62,7 @@ class Stories(DocumentReader):
 class TestDataset(PromptReader):
     """`prompt`, untrained, and `text`."""
 
+    _keys = ("text", "prompt")
     __test__ = False  # or pytest collects it from any test module that imports it
 
     def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
@@ -70,12 +75,11 @@ class TestDataset(PromptReader):
 class BertData(DocumentReader):
     """Each line of plain text."""
 
+    _keys = ("text",)
     is_json = False
 
     def _select(self, data: Any) -> Selection:
-        if not isinstance(data, str):
-            raise BadRow("wrong_type", f"it is {describe(data)}, and this corpus reads plain text. Check --corpus.")
-        return self._if_longer(data, 0)
+        return self._if_longer(data if isinstance(data, str) else required_text(data, "text"), 0)  # a table's row
 
 
 class BertBaseData(BertData):

@@ -5,34 +5,36 @@ from typing import Any
 from tokenmill.corpora.document_reader import DocumentReader, Dropped, Selection
 from tokenmill.corpora.fields import optional_text, required_text
 from tokenmill.corpora.language import check_language, is_language, load_language_model
-from tokenmill.corpora.sampling import is_drawn
 
 
 class OpenWebText(DocumentReader):
     """`text`, if over 100 characters and English. Needs --lang-model."""
 
+    _keys = ("text",)
     model: Any = None
     _filters_language = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.options.lang_model:
-            self.model = load_language_model(self.options.lang_model)
+        if self._options.lang_model:
+            self.model = load_language_model(self._options.lang_model)
 
     def _select(self, data: Any) -> Selection:
         text = required_text(data, "text")
-        if len(text) > 100 and not is_language(self.model, text, self.options.lang or "en"):
+        if len(text) > 100 and not is_language(self.model, text, self._options.lang or "en"):
             return Dropped("language")
         return self._if_longer(text, 100)
 
     def _check_ready(self) -> None:
         # Not in `__init__`, because a subclass written for GLM sets its own model after calling that.
         if self.model is not None or type(self).process_line is OpenWebText.process_line:
-            check_language(self.model, self.options.lang or "en")
+            check_language(self.model, self._options.lang or "en")
 
 
 class CCNews(DocumentReader):
     """`title`, `description` and `maintext`, if over 100 characters together."""
+
+    _keys = ("maintext", "title", "description")
 
     def _select(self, data: Any) -> Selection:
         title, description, body = (optional_text(data, key) for key in ("title", "description", "maintext"))
@@ -43,6 +45,7 @@ class CCNews(DocumentReader):
 class Pile(DocumentReader):
     """`text` by `meta.pile_set_name`, with seven sources left out and three down-sampled."""
 
+    _keys = ("text", "meta.pile_set_name")
     filtered_sources = [
         "Github",
         "StackExchange",
@@ -60,10 +63,9 @@ class Pile(DocumentReader):
             return Dropped("no_source")
         if not text:
             return Dropped("empty", source)
-        if source in self.filtered_sources and source not in self.options.sample:
+        if source in self.filtered_sources and source not in self._options.sample:
             return Dropped("filtered_source", source)
-        rate = self.options.sample.get(source, self.downsample_sources.get(source, 1))
-        if rate < 1 and not is_drawn(text.encode(), rate, self.options.seed):
+        if self._is_sampled_out(text, source, self.downsample_sources.get(source, 1)):
             return Dropped("downsampled", source)
         return text, source
 

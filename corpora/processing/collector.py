@@ -11,7 +11,7 @@ from tokenmill.corpora.formats.parsing import row_as_text
 from tokenmill.corpora.processing.encoding import Encoded
 from tokenmill.corpora.processing.filters import Filters
 from tokenmill.workers.processes.messages import users_traceback
-from tokenmill.workers.results import PieceReport, Reject, Result
+from tokenmill.workers.results import PieceReport, Place, Reject, Result
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.field import UTF8
@@ -45,8 +45,8 @@ class Collector:
         self._rows: list[int] = []
         self._sources: list[str] = []
 
-    def begin(self, file: int, input_bytes: int) -> None:
-        self._pieces.append(PieceReport(file, input_bytes))
+    def begin(self, place: Place) -> None:
+        self._pieces.append(PieceReport(place))
 
     def keep(self, row: int, samples: list[Any], source: Any) -> None:
         source = str(source) if source else self._default_source
@@ -98,7 +98,8 @@ class Collector:
         origins["hash"] = encoded.hashes
         origins["row"] = np.fromiter(self._rows, np.uint64, len(origins))
         origins["source"] = np.fromiter(map(numbers.__getitem__, self._sources), np.uint32, len(origins))
-        origins["file"] = np.repeat([piece.file for piece in self._pieces], [piece.samples for piece in self._pieces])
+        files, counts = zip(*((piece.place.file, piece.samples) for piece in self._pieces), strict=True)
+        origins["file"] = np.repeat(files, counts)
         samples = Samples(encoded.fields, encoded.lengths, origins, list(numbers), encoded.largest_id)
         self._count(samples, encoded)
         return Result(samples, self._statistics, self._pieces)

@@ -22,7 +22,7 @@ def tokenizes_in_batches(reader: DataReader) -> bool:
     """Not if a user has overridden a method that this job passes by, or if a filter needs each sample's ids."""
     if not (isinstance(reader, DocumentReader) and reader.tokenize and type(reader.tokenizer) is Tokenizer):
         return False
-    options = reader.options
+    options = reader._options
     if options.sample or options.min_tokens or (options.lang and not reader._filters_language):
         return False
     return all(getattr(reader, name).__module__.startswith("tokenmill.") for name in _BYPASSED)
@@ -60,5 +60,5 @@ class DocumentJob(ReaderJob):
             collector.keep(number, [text], source)
 
     def _encode(self, samples: list[str]) -> Encoded:
-        mapped = samples if self.reader.reserve_punct else list(map(punctuation_standardization, samples))
+        mapped = samples if type(self.reader).reserve_punct else list(map(punctuation_standardization, samples))
         return self._encoding.of_documents(self._tokenizer.encode_batch(mapped), samples)

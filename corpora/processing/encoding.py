@@ -1,5 +1,6 @@
 """Checks what a reader returned, and turns it into columns."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,11 +17,14 @@ _NO_IDS = TokenIds.of(())
 
 
 class Sample(NamedTuple):
-    """`prompt` and `text` are ids or UTF-8. `content` is what is hashed: `source_text` if known, else the ids."""
+    """`prompt` and `text` are UTF-8, or copies of ids, since a reader may use its own again for the next row.
+
+    `content` is what is hashed: `source_text` if that is known, and otherwise the ids.
+    """
 
     prompt: Any
     text: Any
-    mask: TokenIds | None
+    mask: Any
     source_text: str | None
     content: bytes
 
@@ -53,7 +57,7 @@ class Encoding:
         if type(text) is not TokenIds:
             text = _ids(text)
         if text.text and not prompt:  # most samples, so it is worth the short cut
-            return Sample(prompt, text, None, text.text, text.text.encode())
+            return Sample(_NO_IDS, array("i", text), None, text.text, text.text.encode())
         return _sample(prompt, text, None)
 
     def masked_sample(self, text: Any, mask: Any) -> Sample:
@@ -105,9 +109,10 @@ class Encoding:
 
 def _sample(prompt: TokenIds, text: TokenIds, mask: TokenIds | None) -> Sample:
     source_text = prompt.text + text.text
+    ids = array("i", prompt), array("i", text), None if mask is None else array("i", mask)
     if prompt.knows_its_text and text.knows_its_text and (source_text or not (prompt or text)):
-        return Sample(prompt, text, mask, source_text, source_text.encode())
-    return Sample(prompt, text, mask, None, prompt.tobytes() + text.tobytes())
+        return Sample(*ids, source_text, source_text.encode())
+    return Sample(*ids, None, prompt.tobytes() + text.tobytes())
 
 
 def _ids(value: Any) -> TokenIds:

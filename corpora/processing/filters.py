@@ -13,7 +13,7 @@ class Filters:
     """Made before the fork, so that the workers share one language model."""
 
     def __init__(self, reader: DataReader) -> None:
-        self._options = options = reader.options
+        self._options = options = reader._options
         self._tokenizer = reader.tokenizer
         self._language = None if reader._filters_language else options.lang
         self._model: Any = None

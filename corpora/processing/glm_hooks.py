@@ -5,14 +5,14 @@ input order, because in GLM it may keep state. That costs the consumer work for 
 """
 
 import queue
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenmill.corpora.errors import BadRow
-from tokenmill.corpora.formats.parsing import BLANK, parse_json, parse_text, row_as_text
+from tokenmill.corpora.formats.parsing import BLANK, PARSERS, parse_text, row_as_text
 from tokenmill.corpora.formats.pieces import Piece, Syntax
 from tokenmill.corpora.key_reader import KeyReader
 from tokenmill.corpora.processing.collector import Collector, reject_of
@@ -20,7 +20,7 @@ from tokenmill.corpora.processing.encoding import Sample
 from tokenmill.corpora.processing.job import UNEXPLAINED, ReaderJob
 from tokenmill.corpora.processing.stand_ins import InputQueue, OutputQueue, Recorder, pickle_result
 from tokenmill.corpora.reader import DataReader, PromptReader
-from tokenmill.workers.results import Reject, Result
+from tokenmill.workers.results import Place, Reject, Result
 from tokenmill.writers.errors import TokenmillError, UsageError
 
 _HOOKS = ("tokenize_worker", "write_result", "print_info")
@@ -42,8 +42,7 @@ class _Row:
 
 
 class _Outcome(NamedTuple):
-    file: int
-    input_bytes: int
+    place: Place
     lines: int
     rows: list[_Row]
     info: list[Any]
@@ -52,10 +51,8 @@ class _Outcome(NamedTuple):
 class HookJob(ReaderJob):
     """With `writers`, results go straight to them. Without, they become samples like any other reader's."""
 
-    def __init__(
-        self, reader: DataReader, paths: Sequence[str], dtype: np.dtype[Any], writers: Mapping[str, Any] | None = None
-    ) -> None:
-        super().__init__(reader, paths, dtype)
+    def __init__(self, reader: DataReader, dtype: np.dtype[Any], writers: Mapping[str, Any] | None = None) -> None:
+        super().__init__(reader, dtype)
         if any(getattr(type(reader), hook) is getattr(DataReader, hook) for hook in _HOOKS[:2]):
             name = type(reader).__name__
             raise UsageError(f"{name} must subclass PromptReader, or define both tokenize_worker and write_result.")
@@ -68,26 +65,28 @@ class HookJob(ReaderJob):
 
     def setup(self) -> None:
         super().setup()
-        process_line = self.reader.process_line
+        process_line, drop = self.reader.process_line, self.reader.drop
 
         def noting_the_source(*args: Any, **kwargs: Any) -> Any:
-            self.reader._last_drop = None
             result = process_line(*args, **kwargs)
-            if self._row is not None:
-                self._row.reason, self._row.source = self.reader._last_drop or (UNEXPLAINED, None)
-                if isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], str):
-                    self._row.source = result[2]
+            if self._row and isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], str):
+                self._row.source = result[2]
             return result
 
-        self.reader.process_line = noting_the_source  # type: ignore[method-assign]
+        def noting_the_reason(reason: str, source: str | None = None) -> Any:
+            if self._row:
+                self._row.reason, self._row.source = str(reason), source
+            return drop(reason, source)
+
+        vars(self.reader).update(process_line=noting_the_source, drop=noting_the_reason)
 
     def process(self, batch: list[Piece]) -> list[_Outcome]:
         return [self._run_worker(piece) for piece in batch]
 
     def _run_worker(self, piece: Piece) -> _Outcome:
         self._seed(piece)
-        lines = piece.rows()
-        outcome = _Outcome(piece.file, piece.input_bytes, len(lines), [], [])
+        lines = piece.rows(self.reader._options.max_row_bytes)
+        outcome = _Outcome(piece.place, len(lines), [], [])
         rows = self._feed(lines, piece.syntax, outcome.rows)
         self._row = None
         input, output, info = InputQueue(rows), OutputQueue(self._take_result), OutputQueue(outcome.info.append)
@@ -120,9 +119,10 @@ class HookJob(ReaderJob):
 
     def _as_in_glm(self, line: Any, syntax: Syntax) -> Any:
         """An unparsed line, or a parsed record where `split_row` is off."""
-        if not self.reader.split_row:
-            return line if syntax is Syntax.PARSED else parse_json(line)
-        return row_as_text(line) if syntax is Syntax.PARSED else parse_text(line)
+        if self.reader.split_row and syntax in (Syntax.JSON, Syntax.TEXT):
+            return parse_text(line)
+        row = PARSERS[syntax](line)
+        return row_as_text(row) if self.reader.split_row and row is not BLANK else row
 
     def _take_result(self, result: Any) -> None:
         if isinstance(result, str) and result == "COMPLETE":
@@ -134,9 +134,9 @@ class HookJob(ReaderJob):
     def finish(self, outcome: list[_Outcome]) -> Result:
         collector = self._collector()
         for piece in outcome:
-            collector.begin(piece.file, piece.input_bytes)
+            collector.begin(piece.place)
             for count, row in enumerate(piece.rows, 1):
-                if not self._write(row, collector):
+                if not self._write(row, collector) and self._stops_at_bad_row:
                     collector.end(row.number, row.number - count)
                     return collector.result(self._encode)
             collector.end(piece.lines, piece.lines - len(piece.rows))
@@ -151,7 +151,7 @@ class HookJob(ReaderJob):
     def _write(self, row: _Row, collector: Collector) -> bool:
         try:
             if row.reject is None:
-                recorder = Recorder()
+                recorder = Recorder(self.reader._field_names)
                 writers = recorder if self._writers is None else self._writers
                 for result in row.results:
                     self.reader.write_result(recorder.unpickle(result), writers)

@@ -1,5 +1,6 @@
 """`DataReader.process()`: a run whose sink is the caller's own writers."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,33 +8,31 @@ import numpy as np
 
 from tokenmill.corpora.formats.discovery import find_inputs
 from tokenmill.corpora.processing.glm_hooks import uses_hooks
-from tokenmill.corpora.processing.run import Run
+from tokenmill.corpora.processing.run import Run, make_job
 from tokenmill.corpora.reader import DataReader
+from tokenmill.workers import load_tokenizer
+from tokenmill.workers.results import Result
 from tokenmill.writers.errors import UsageError
 from tokenmill.writers.field import UTF8
 from tokenmill.writers.glm.lazy_writer import LazyWriter
-from tokenmill.writers.samples import Samples
 
 
 def process_into_writers(reader: DataReader, workers: int | None = None, quiet: bool = False) -> None:
     writers = reader.writers
 
-    def write(samples: Samples) -> None:
-        for name, column in samples.fields.items():
+    def write(result: Result) -> None:
+        run.book_and_warn(result)
+        for name, column in result.samples.fields.items():
             writers[name]._extend(column)
 
     try:
         if reader.tokenize and reader.tokenizer is None:
             raise UsageError("tokenize=True needs a tokenizer: pass tokenizer=tokenmill.load_tokenizer(name).")
+        if isinstance(reader.tokenizer, str | os.PathLike):
+            reader.tokenizer = load_tokenizer(reader.tokenizer)
         dtype = None if uses_hooks(reader) else _column_type(reader, writers)
-        run = Run(
-            reader,
-            find_inputs([reader.PATH]),
-            UTF8 if dtype is None else dtype,
-            workers=workers,
-            quiet=quiet,
-            hook_writers=writers if dtype is None else None,
-        )
+        job = make_job(reader, UTF8, hook_writers=writers) if dtype is None else make_job(reader, dtype)
+        run = Run(job, find_inputs([reader.PATH]), workers=workers, quiet=quiet)
         run.into(write)
     except BaseException:
         for writer in writers.values():
@@ -45,13 +44,15 @@ def process_into_writers(reader: DataReader, workers: int | None = None, quiet: 
 
 def _column_type(reader: DataReader, writers: Mapping[str, Any]) -> np.dtype[Any] | None:
     """The type in which the writers take whole columns, or None if they must get each item through `write`."""
-    names = ("text", "mask") if reader._writes_masks else ("prompt", "text")
+    names = reader._field_names
     if missing := [name for name in names if name not in writers]:
         raise UsageError(f"{type(reader).__name__} writes {' and '.join(names)}, but has no writer for {missing[0]}.")
     if any(type(writers[name]) is not LazyWriter for name in names):
         return None
     first, second = (np.dtype(writers[name].array_data_type) if writers[name].is_array else None for name in names)
     if first is None and second is None:
+        if reader.tokenize:
+            raise UsageError("tokenize=True gives ids, so make each LazyWriter with is_array=True.")
         return UTF8
     if first is None or second is None or first not in (np.int32, np.int64, np.uint16):
         return None

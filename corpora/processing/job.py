@@ -24,29 +24,30 @@ UNEXPLAINED = "no_samples"  # the reason of a row that gave nothing and did not 
 class ReaderJob:
     """`process` runs in the workers, and `finish` on each of its results in the consumer."""
 
-    def __init__(self, reader: DataReader, paths: Sequence[str], dtype: np.dtype[Any]) -> None:
+    def __init__(self, reader: DataReader, dtype: np.dtype[Any]) -> None:
         reader._check_ready()
         self.reader = reader
-        self.paths = paths
+        self.paths: Sequence[str] = ()  # of the inputs, once a run has them
         self._tokenizer = reader.tokenizer
-        if reader.parse_special_tokens and isinstance(reader.tokenizer, Tokenizer):
+        if type(reader).parse_special_tokens and isinstance(reader.tokenizer, Tokenizer):
             self._tokenizer = reader.tokenizer.variant(parse_special_tokens=True, reference_only=False)
         self._encoding = Encoding(dtype)
         self._filters = Filters(reader)
+        self._stops_at_bad_row = not reader._options.tolerance.bad_rows
 
     def setup(self) -> None:
         self.reader.setup()
 
     def describe(self, batch: list[Piece]) -> str:
         others = f" and {len(batch) - 1} more pieces" if len(batch) > 1 else ""
-        return f"{printable(self.paths[batch[0].file])}, piece {batch[0].number + 1}{others}"
+        return f"{printable(self.paths[batch[0].place.file])}, piece {batch[0].place.number + 1}{others}"
 
     def process(self, batch: list[Piece]) -> Any:
         collector = self._collector()
         for piece in batch:
             self._seed(piece)
-            collector.begin(piece.file, piece.input_bytes)
-            if not self._process_rows(piece.rows(), piece.syntax, collector):
+            collector.begin(piece.place)
+            if not self._process_rows(piece.rows(self.reader._options.max_row_bytes), piece.syntax, collector):
                 break
         return collector.result(self._encode)
 
@@ -58,7 +59,7 @@ class ReaderJob:
         """Runs in the consumer after the last result."""
 
     def _process_rows(self, lines: list[Any], syntax: Syntax, collector: Collector) -> bool:
-        """Returns whether to go on: a bad row ends the run."""
+        """Returns whether to go on: a bad row ends the run, unless some are allowed."""
         parse, take = PARSERS[syntax], self._take
         number = blank_lines = 0
         for number, line in enumerate(lines, 1):
@@ -70,8 +71,9 @@ class ReaderJob:
                     take(number, row, collector)
             except Exception as error:
                 collector.reject(reject_of(number, line, error))
-                collector.end(number, blank_lines)
-                return False
+                if self._stops_at_bad_row:
+                    collector.end(number, blank_lines)
+                    return False
         collector.end(number, blank_lines)
         return True
 
@@ -94,6 +96,6 @@ class ReaderJob:
 
     def _seed(self, piece: Piece) -> None:
         """Make a reader's own draws the same whichever worker gets the piece."""
-        seed = xxh3_64_intdigest(b"%d %d %d" % (self.reader.options.seed, piece.file, piece.number))
+        seed = xxh3_64_intdigest(b"%d %d %d" % (self.reader._options.seed, piece.place.file, piece.place.number))
         random.seed(seed)
         np.random.seed([seed >> 32, seed & 0xFFFFFFFF])

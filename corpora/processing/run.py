@@ -1,119 +1,117 @@
 """One run of a reader over its input. Every job goes through here, and differs only in what it does with results."""
 
-import io
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from tokenmill.corpora.formats.discovery import Inputs
-from tokenmill.corpora.formats.files import Expectation, read_pieces
-from tokenmill.corpora.formats.iterables import batches_of_rows
-from tokenmill.corpora.formats.pieces import Syntax, batched
+from tokenmill.corpora.formats.files import Chooser, Reading, read_pieces
+from tokenmill.corpora.formats.iterables import OpenFile, batches_of_rows
+from tokenmill.corpora.formats.pieces import batched
+from tokenmill.corpora.processing.announcement import opening_lines
 from tokenmill.corpora.processing.document_job import DocumentJob, tokenizes_in_batches
 from tokenmill.corpora.processing.glm_hooks import HookJob, uses_hooks
 from tokenmill.corpora.processing.job import ReaderJob
 from tokenmill.corpora.reader import DataReader
-from tokenmill.corpora.registry import corpus_name
 from tokenmill.workers.ledger import Ledger
 from tokenmill.workers.processes.pipeline import Pipeline
 from tokenmill.workers.processes.resources import default_worker_count
-from tokenmill.workers.progress import Progress, say, scaled
+from tokenmill.workers.progress import Progress, say
 from tokenmill.workers.results import Result
-from tokenmill.workers.summary import summarize
-from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.workers.summary import describe_losses, summarize
 from tokenmill.writers.errors import UsageError, printable
-from tokenmill.writers.samples import Samples
 
-_MAX_LISTED_FILES = 10
+
+def make_job(reader: DataReader, dtype: np.dtype[Any], hook_writers: Mapping[str, Any] | None = None) -> ReaderJob:
+    """With `hook_writers`, the reader's `write_result` writes to them."""
+    if hook_writers is not None or uses_hooks(reader):
+        return HookJob(reader, dtype, hook_writers)
+    return (DocumentJob if tokenizes_in_batches(reader) else ReaderJob)(reader, dtype)
 
 
 class Run:
-    """`source` is files, or a caller's own rows. With `hook_writers`, the reader's `write_result` writes to them."""
+    """`source` is files, or a caller's own rows."""
 
     def __init__(
-        self,
-        reader: DataReader,
-        source: Inputs | Iterable[Any],
-        dtype: np.dtype[Any],
-        *,
-        workers: int | None = None,
-        quiet: bool = False,
-        hook_writers: Mapping[str, Any] | None = None,
+        self, job: ReaderJob, source: Inputs | Iterable[Any], *, workers: int | None = None, quiet: bool = False
     ) -> None:
         if workers is not None and workers < 1:
             raise UsageError("--workers must be at least 1.")
         self.workers = workers or default_worker_count()
-        self._reader = reader
+        self._job = job
+        self._reader = job.reader
         self._source = source
         self._quiet = quiet
-        paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
-        self.ledger = Ledger(paths)
-        if hook_writers is not None or uses_hooks(reader):
-            self._job: ReaderJob = HookJob(reader, paths, dtype, hook_writers)
-        else:
-            self._job = (DocumentJob if tokenizes_in_batches(reader) else ReaderJob)(reader, paths, dtype)
+        job.paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
+        self.ledger = Ledger(job.paths, job.reader._options.tolerance)
 
-    def results(self) -> Generator[Result, None, None]:
+    def results(self, choose: Chooser | None = None) -> Generator[Result, None, None]:
         """Each batch's result, in input order and not yet booked. Closing the generator ends the processes."""
-        reader, source = self._reader, self._source
+        reader, source, reading = self._reader, self._source, _reading(self._reader)
         # Two batches a worker keep it busy while the consumer writes. GLM's limits can only lower that.
         limits = [limit for limit in (reader.TASK_QUEUE_LIMIT, reader.DONE_QUEUE_LIMIT) if limit and limit > 0]
-        takes_json = reader.is_json or not reader.split_row
         with Pipeline(self._job, self.workers, window=min([2 * self.workers + 2, *limits])) as pipeline:
             if isinstance(source, Inputs):
-                takes_text = reader._reads_keys and not (reader.options.text_key or reader.options.source_key)
-                outcomes = pipeline.map(batched(read_pieces(source.files, Expectation(takes_json, takes_text))))
-            elif isinstance(source, io.IOBase):
-                lines = (line.encode() if isinstance(line, str) else line for line in source)
-                outcomes = pipeline.map_local(batches_of_rows(lines, Syntax.JSON if takes_json else Syntax.TEXT))
+                outcomes = pipeline.map(batched(read_pieces(source.files, reading, self.ledger.position, choose)))
+            elif hasattr(source, "read"):
+                outcomes = pipeline.map_local(batched(read_pieces([OpenFile(source)], reading, self.ledger.position)))
             else:
-                outcomes = pipeline.map_local(batches_of_rows(source, Syntax.PARSED))
+                outcomes = pipeline.map_local(batches_of_rows(source))
             yield from map(self._job.finish, outcomes)
         self._job.close()
 
-    def into(self, sink: Callable[[Samples], None]) -> None:
-        """Run over files to the end, showing progress."""
+    def into(self, sink: Callable[[Result], None]) -> None:
+        """Run over files to the end, showing progress. The sink books each result in the ledger."""
         assert isinstance(self._source, Inputs)
-        self._announce(self._source)
-        with Progress(self._source.total_bytes, self._quiet) as progress, closing(self.results()) as results:
-            for result in results:
-                self.ledger.enter(result)
-                sink(result.samples)
-                tokens = sum(counts.tokens for counts in result.statistics.sources.values())
-                progress.advance(sum(piece.input_bytes for piece in result.pieces), tokens)
-
-    def report(self, closing_lines: Sequence[str] = ()) -> None:
-        statistics = self.ledger.statistics
         if not self._quiet:
-            say("\n".join(["", summarize(statistics.to_json()), *closing_lines]))
-        for source in self._reader.options.sample.keys() - statistics.rows_by_source.keys():
+            say(opening_lines(self._reader, self._source, self.workers))
+        progress = Progress(self._source.total_bytes, self.ledger.input_bytes, self._quiet)
+        with progress, closing(self.results()) as results:
+            for result in results:
+                sink(result)
+                tokens = sum(counts.tokens for counts in result.statistics.sources.values())
+                progress.advance(sum(piece.place.input_bytes for piece in result.pieces), tokens)
+        self.ledger.check_totals()
+
+    def book_and_warn(self, result: Result) -> None:
+        """Book a result where there is no store to hold its bad rows, so that they are at least seen."""
+        self.ledger.check(result)
+        self.ledger.enter(result)
+        for piece in result.pieces:
+            path = printable(self.ledger.paths[piece.place.file])
+            for reject in piece.rejects:
+                say(f"Warning: {path}, row {reject.row} is bad ({reject.reason}): {printable(reject.content, 80)}")
+            if piece.place.damage:
+                say(f"Warning: {path} is damaged: {printable(piece.place.damage)}.")
+
+    def report(self, closing_line: str = "", rejects_path: str | None = None) -> None:
+        """The summary. What went wrong comes last, and is said even by a quiet run."""
+        statistics = self.ledger.statistics.to_json()
+        files = [
+            {"path": path, **account.to_json()}
+            for path, account in zip(self.ledger.paths, self.ledger.files, strict=True)
+            if account.damage or account.skipped_members
+        ]
+        if not self._quiet:
+            say(f"\n{summarize(statistics, files)}\n{closing_line}".rstrip())
+        for source in self._reader._options.sample.keys() - statistics["rows_by_source"].keys():
             say(f"Warning: --sample names the source {source!r}, which no row has.")
-
-    def _announce(self, inputs: Inputs) -> None:
-        if self._quiet:
-            return
-        size = "" if inputs.total_bytes is None else f" ({scaled(inputs.total_bytes, 'B')})"
-        say(
-            f"Reading {_count(len(inputs.files), 'file')}{size} as {corpus_name(type(self._reader))} "
-            f"with {_count(self.workers, 'worker')}; {self._describe_engine()}."
-        )
-        for path, reason in list(inputs.skipped.items())[:_MAX_LISTED_FILES]:
-            say(f"Skipping {printable(path)} ({reason}).")
-        if len(inputs.skipped) > _MAX_LISTED_FILES:
-            say(f"Skipping {len(inputs.skipped) - _MAX_LISTED_FILES:,} more, which a store's manifest lists.")
-
-    def _describe_engine(self) -> str:
-        tokenizer = self._reader.tokenizer
-        if not self._reader.tokenize:
-            return "not tokenizing"
-        if not isinstance(tokenizer, Tokenizer):
-            return f"tokenizing with a {type(tokenizer).__name__}"
-        if tokenizer.why_not_fast is None:
-            return f"{tokenizer.name} runs on the fast engine, {tokenizer.engine.name}"
-        return f"{tokenizer.name} runs on the reference, {tokenizer.engine.name} ({tokenizer.why_not_fast})"
+        if (key := self._reader._options.source_key) and statistics["sources"].keys() == {"unknown"}:
+            say(f"Warning: no row has the --source-key {key!r}.")
+        if losses := describe_losses(statistics, files, rejects_path):
+            say(losses)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def _reading(reader: DataReader) -> Reading:
+    options = reader._options
+    is_built_in = type(reader).__module__.startswith("tokenmill.")
+    return Reading(
+        json=reader.is_json or not reader.split_row,
+        text=reader._reads_keys and not (options.text_key or options.source_key),
+        arrays=reader.split_row and not is_built_in,
+        columns=reader._keys if is_built_in else (),  # a subclass may read more
+        encoding=options.encoding,
+        max_row_bytes=options.max_row_bytes,
+    )

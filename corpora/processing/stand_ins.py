@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from functools import partial
 from types import SimpleNamespace
@@ -69,7 +69,8 @@ class _ResultUnpickler(pickle.Unpickler):
 class Recorder(dict[str, Any]):
     """Stands in for the dict of writers, and keeps what one row's results write to each."""
 
-    def __init__(self) -> None:
+    def __init__(self, fields: Iterable[str]) -> None:
+        super().__init__({field: self.__missing__(field) for field in fields})
         self.items_by_field: dict[str, list[Any]] = {}
         self._ids_behind: dict[int, TokenIds] = {}
 

@@ -10,7 +10,7 @@ import click
 
 import tokenmill
 from tokenmill.cli.build import build
-from tokenmill.cli.inspect import corpora, stats
+from tokenmill.cli.inspect import corpora, stats, verify
 
 
 class _Group(click.Group):
@@ -20,7 +20,7 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            raise click.ClickException("Interrupted.") from None
+            raise click.ClickException("Interrupted. A build resumes when it is run again.") from None
         except (BrokenPipeError, click.exceptions.Exit):  # which click answers itself
             raise
         except OSError as error:
@@ -33,7 +33,9 @@ class _Group(click.Group):
             raise (click.UsageError if isinstance(error, ValueError) else click.ClickException)(str(error)) from None
 
 
-@click.group(cls=_Group, commands=[build, corpora, stats], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Group, commands=[build, corpora, stats, verify], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(tokenmill.__version__, prog_name="tokenmill")
 def cli() -> None:
     """Turn raw corpora into token files for training language models.

@@ -24,6 +24,7 @@ def _parse_rates(context: click.Context, parameter: click.Parameter, values: tup
 @click.option("--corpus", metavar="NAME", help="A built-in name, FILE.py:Class or module:Class.  [default: text]")
 @click.option("--files-from", metavar="LIST", help="Read more inputs from this file, one a line.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out matching files and folders. Repeatable.")
+@click.option("--encoding", metavar="NAME", help="Of text files, such as gb18030 or utf-16.  [default: utf-8]")
 @click.option("--text-key", metavar="a.b", help="Where the text corpus finds a row's text.  [default: text]")
 @click.option("--source-key", metavar="a.b", help="Where the text corpus finds a row's source.")
 @click.option(
@@ -45,13 +46,19 @@ def _parse_rates(context: click.Context, parameter: click.Parameter, values: tup
     help="Whether <|endoftext|> in a document stays text or becomes its id.  [default: text]",
 )
 @click.option("--engine", type=click.Choice(["auto", "reference"]), help="reference turns the fast engine off.")
+@click.option("--max-bad-rows", metavar="N|P%|all", help="Set this many aside in rejects.jsonl.  [default: 0]")
+@click.option("--max-row-mb", type=float, metavar="N", help="A larger row is bad.  [default: 64]")
+@click.option("--skip-bad-files", is_flag=True, help="Keep what can be read of a damaged file, and go on.")
+@click.option("--force-resume", is_flag=True, help="Resume although the reader's code has changed.")
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="[default: as cores and memory allow]")
+@click.option("--append", is_flag=True, help="Add to a finished store the files that it does not hold yet.")
 @click.option("--overwrite", is_flag=True, help="Replace the store that is at STORE.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 def build(inputs: tuple[str, ...], no_tokenize: bool, **flags: Any) -> None:
     """Tokenize a corpus into a store.
 
-    An INPUT is a file, a folder, a glob, or - for stdin. With none, the corpus's own PATH is read.
+    An INPUT is a file, a folder, a glob, a URL, or - for stdin. With none, the corpus's own PATH is read.
+    After any failure or kill, the same command resumes.
 
     \b
     Examples:

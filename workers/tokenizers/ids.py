@@ -65,7 +65,15 @@ class TokenIds(_Array):
         return item if isinstance(item, int) else TokenIds.of(item, self.text if len(item) == len(self) else "")
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        length = len(self)
         super().__setitem__(index, array("i", value) if isinstance(index, slice) else value)
+        if abs(len(self) - length) > _MAX_MARKER_IDS:
+            self.text = ""
+
+    def __delitem__(self, index: Any) -> None:
+        if isinstance(index, slice) and range(len(self))[index]:
+            self.text = ""
+        super().__delitem__(index)
 
     def extend(self, ids: Iterable[int], /) -> None:
         other = ids if isinstance(ids, TokenIds) else TokenIds.of(iter(ids))
@@ -79,7 +87,6 @@ class TokenIds(_Array):
 
     def clear(self) -> None:
         del self[:]
-        self.text = ""
 
     def sort(self, **order: Any) -> None:
         self[:] = sorted(self, **order)

@@ -1,5 +1,6 @@
 """Turns what a user names into a tokenizer."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.writers.store_folder import ROLES_FILE
 
 EngineName = Literal["auto", "reference"]
 SpecialTokens = Literal["text", "parse"]
@@ -48,6 +50,12 @@ def as_tokenizer(tokenizer: Any, engine: EngineName, special_tokens: SpecialToke
     return tokenizer
 
 
+def vocabulary_size(tokenizer: Any) -> int:
+    """0 for an object that does not say."""
+    size = getattr(tokenizer, "num_tokens", 0)
+    return size if isinstance(size, int) else 0
+
+
 def _check_choices(engine: str, special_tokens: str) -> None:
     if engine not in ("auto", "reference"):
         raise UsageError(f"engine is 'auto' or 'reference', not {engine!r}.")
@@ -59,6 +67,8 @@ def _load_file(path: Path) -> tuple[Reference, dict[str, str]]:
     contents = path.read_bytes()
     try:
         if contents.lstrip().startswith(b"{"):
+            if (roles := path.with_name(ROLES_FILE)).exists():  # a store's copy: saving it again would alter it
+                return TokenizersReference(contents.decode()), json.loads(roles.read_bytes())
             return _load_json(path)
         reference = SentencePieceReference(contents)
         return reference, reference.roles

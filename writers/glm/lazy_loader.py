@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.field import UTF8, Differences, Field, checked_index
+from tokenmill.writers.field import UTF8, Differences, Field, checked_index, type_name
 from tokenmill.writers.glm.paths import StrPath, get_lazy_path
 from tokenmill.writers.length_pickle import length_pickle_path
-from tokenmill.writers.manifest import has_manifest, is_unfinished
+from tokenmill.writers.manifest import has_manifest, is_being_appended_to, is_unfinished, read_manifest
 
 
 class LazyLoader:
@@ -44,7 +44,12 @@ class LazyLoader:
         self.array_data_type = array_data_type
         self.load_memory = load_memory
         self._tokenizer: Any = None
-        self._field = Field(folder / data_type, array_data_type if is_array else UTF8)
+        dtype = np.dtype(array_data_type if is_array else UTF8)
+        count = None
+        if is_being_appended_to(folder):  # the file's size then tells neither its type nor where it ends
+            manifest = read_manifest(folder)
+            count = manifest["statistics"]["samples"] if manifest["fields"][data_type] == type_name(dtype) else None
+        self._field = Field(folder / data_type, dtype, count)
         self._count = 2 * len(self._field) // 3 if half_load else len(self._field)
         if load_memory:
             self._field.data = self._field.data[: self._field.offsets[self._count]].copy()

@@ -9,7 +9,9 @@ from numpy.typing import DTypeLike
 from tokenmill.writers.field import UTF8, Column, FieldWriter
 from tokenmill.writers.glm.paths import StrPath, get_lazy_path
 from tokenmill.writers.length_pickle import length_pickle_path
-from tokenmill.writers.manifest import MANIFEST, UNFINISHED_MARK, has_manifest
+from tokenmill.writers.manifest import MANIFEST, has_manifest
+from tokenmill.writers.samples import FIELD_NAMES
+from tokenmill.writers.store_folder import unmark
 
 
 class LazyWriter:
@@ -20,10 +22,11 @@ class LazyWriter:
     ) -> None:
         folder = Path(get_lazy_path(path))
         folder.mkdir(parents=True, exist_ok=True)
-        # What an earlier build said of this folder stops being true here.
-        if has_manifest(folder):
-            (folder / MANIFEST).unlink()
-        (folder / UNFINISHED_MARK).unlink(missing_ok=True)
+        if data_type in (*FIELD_NAMES, "lengths", "origins"):  # what a build said of this folder stops being true
+            if has_manifest(folder):
+                (folder / MANIFEST).unlink()
+            unmark(folder)
+        length_pickle_path(folder / data_type).unlink(missing_ok=True)
         self.datapath = str(folder / data_type)
         self.lenpath = self.get_len_path(path, data_type)
         self.is_array = is_array

@@ -1,0 +1,126 @@
+"""CSV and TSV. Only a parser can tell where a record ends, so here alone the producer works row by row."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.corpora.errors import Malformed, Unreadable
+from tokenmill.corpora.formats import pieces
+from tokenmill.corpora.formats.chunks import Chunks
+from tokenmill.corpora.formats.parsing import BLANK, undecodable
+
+_EXCEL_HINT = re.compile(r"sep=(.)\r?\n")
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+
+
+def delimited_rows(chunks: Chunks, suffix: str, max_row_bytes: int) -> Iterator[tuple[list[Any], int]]:
+    """Lists of rows with their sizes. A record stands at its first line, and `BLANK` at each of its others."""
+    csv.field_size_limit(max_row_bytes)
+    rows: list[Any] = []
+    size = 0
+    try:
+        for row, lines in _Records(chunks, suffix, max_row_bytes):
+            rows += [row, *[BLANK] * (len(lines) - 1)]
+            size += sum(map(len, lines))
+            if size >= pieces.PIECE_BYTES:
+                yield rows, size
+                rows, size = [], 0
+    except Exception:
+        yield rows, size
+        raise
+    yield rows, size
+
+
+class _TooLarge(Exception):
+    """Carries an `Unreadable` line through the csv module."""
+
+
+class _Records:
+    def __init__(self, chunks: Chunks, suffix: str, max_row_bytes: int) -> None:
+        self._pieces = pieces.cut(chunks, max_row_bytes)
+        self._max_row_bytes = max_row_bytes
+        self._delimiter = "\t" if suffix == ".tsv" else ","
+        self._waiting: deque[Any] = deque()
+        self._taken: list[str] = []
+
+    def __iter__(self) -> Iterator[tuple[Any, list[str]]]:
+        """Each record with the lines that it took."""
+        header = self._read_header()
+        yield from [(BLANK, self._taken)] if self._taken else []
+        while header:
+            self._taken = []
+            try:
+                for cells in csv.reader(self._lines(), delimiter=self._delimiter, strict=True):
+                    yield self._row(header, cells), self._taken
+                    self._taken = []
+                return
+            except _TooLarge as signal:
+                yield signal.args[0], [*self._taken, ""]
+            except csv.Error as error:
+                yield self._after_error(header, error), self._taken
+
+    def _lines(self) -> Iterator[str]:
+        while True:
+            while not self._waiting:
+                if (piece := next(self._pieces, None)) is None:
+                    return
+                self._waiting += pieces.split_lines(piece[1], self._max_row_bytes, keep_ends=True)
+            line = self._waiting.popleft()
+            if isinstance(line, Unreadable):
+                raise _TooLarge(line)
+            self._taken.append(line.decode(errors="surrogateescape"))
+            yield self._taken[-1]
+
+    def _read_header(self) -> list[str]:
+        try:
+            lines = (line.removeprefix("\ufeff") for line in self._lines())
+            first = next(filter(str.strip, lines), "")
+            if hint := _EXCEL_HINT.fullmatch(first):
+                self._delimiter, first = hint[1], next(lines, "")
+            elif self._delimiter not in first:  # as spreadsheets write CSV where the comma is a decimal mark
+                self._delimiter = next((mark for mark in "\t;,|" if mark in first), self._delimiter)
+            header = [name.strip() for name in next(csv.reader([first], delimiter=self._delimiter), [])]
+        except (_TooLarge, csv.Error):
+            raise Malformed("its first line is not a header of column names") from None
+        if _ESCAPED_BYTE.search(first):
+            raise Malformed("its header is not UTF-8. Name its encoding with --encoding")
+        if repeated := [name for position, name in enumerate(header) if name and name in header[:position]]:
+            raise Malformed(f"its header has the column {repeated[0]!r} twice")
+        return header
+
+    def _row(self, header: list[str], cells: list[str]) -> Any:
+        if len(self._taken) == 1 and self._taken[0].isspace():
+            return BLANK
+        try:
+            size = len("".join(self._taken).encode())
+        except UnicodeEncodeError:
+            return undecodable(self._raw())
+        if size > self._max_row_bytes:
+            return Unreadable.too_large(self._raw(), self._max_row_bytes)
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            problem = f"it has {len(cells)} cells, and the header {len(header)}. Check its quotes and separators."
+            return Unreadable("invalid_csv", problem, self._raw())
+        return dict(zip(header, cells, strict=False))
+
+    def _after_error(self, header: list[str], error: csv.Error) -> Any:
+        """Blame the first line alone and read the others again: a stray quote must not swallow good rows."""
+        if "field limit" in str(error):
+            row = Unreadable.too_large(self._raw(), self._max_row_bytes)
+            # The rest of the cell would pass for rows. It ends on the first line that balances the quotes.
+            quotes, lines = sum(line.count('"') for line in self._taken), self._lines()
+            while quotes % 2:
+                if (line := next(lines, None)) is None:
+                    raise Malformed("it has a quote that is never closed")
+                quotes += line.count('"')
+                self._taken[-1] = ""
+            return row
+        self._waiting.extendleft(line.encode(errors="surrogateescape") for line in reversed(self._taken[1:]))
+        del self._taken[1:]
+        if self._delimiter == "\t":  # much TSV is written with no quoting at all
+            return self._row(header, self._taken[0].rstrip("\r\n").split("\t"))
+        return Unreadable("invalid_csv", f"a quote in it is out of place or never closed ({error}).", self._raw())
+
+    def _raw(self) -> bytes:
+        return "".join(self._taken).encode(errors="surrogateescape")

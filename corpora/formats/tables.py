@@ -1,0 +1,113 @@
+"""Parquet and Arrow. The producer decodes slices of rows, and the workers make Python objects of them."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.corpora.errors import Malformed, Unreadable
+from tokenmill.corpora.formats import pieces
+from tokenmill.corpora.formats.chunks import Chunks
+
+# A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
+_MAX_ROWS_PER_DECODE = 1024
+
+_Batches = Iterator[tuple[int, float, pa.RecordBatch]]
+
+
+def table_slices(
+    head: bytes, chunks: Chunks, seekable: BinaryIO | None, columns: Sequence[str], first_row: int
+) -> Iterator[tuple[int, float, pa.Buffer]]:
+    """Slices of about a piece each: the index of its first row, its share of the file, and its serialized rows."""
+    with ExitStack() as stack:
+        if seekable is None:  # Parquet has its index at the end
+            seekable = stack.enter_context(tempfile.TemporaryFile())
+            seekable.writelines(chunks)
+        seekable.seek(0)
+        try:
+            batches = _parquet(seekable, columns, first_row) if head[:4] == b"PAR1" else _arrow(seekable, head, columns)
+            for row, share, batch in batches:
+                step = max(1, len(batch) // max(1, round(batch.nbytes / pieces.PIECE_BYTES)))
+                for start in range(0, len(batch), step):
+                    part = batch.slice(start, step)
+                    yield row + start, share * len(part) / len(batch), _serialize(part)
+        except pa.ArrowException as error:
+            if isinstance(error, MemoryError):
+                raise
+            raise Malformed(str(error)) from None
+
+
+def _parquet(file: BinaryIO, columns: Sequence[str], first_row: int) -> _Batches:
+    # Buffered, or one huge row group would be read whole.
+    parquet = pq.ParquetFile(file, buffer_size=pieces.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True)
+    wanted = _wanted(parquet.schema_arrow, columns)
+    row = 0
+    for index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        if row + group.num_rows <= first_row:
+            row += group.num_rows
+            continue
+        step = min(group.num_rows * pieces.PIECE_BYTES // max(group.total_byte_size, 1) + 1, _MAX_ROWS_PER_DECODE)
+        for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
+            yield row, len(batch) / parquet.metadata.num_rows, batch
+            row += len(batch)
+
+
+def _arrow(file: BinaryIO, head: bytes, columns: Sequence[str]) -> _Batches:
+    file_bytes = file.seek(0, 2)
+    file.seek(0)
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if head.startswith(b"ARROW1"):
+        reader = pa.ipc.open_file(file, options=options)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = reader = pa.ipc.open_stream(file, options=options)
+    wanted = _wanted(reader.schema, columns)
+    row = position = 0
+    for batch in batches:
+        batch.validate()
+        share, position = max(file.tell() - position, 0) / file_bytes, file.tell()
+        yield row, share, batch.select(wanted)
+        row += len(batch)
+
+
+def _wanted(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
+    """The columns that hold these keys. All, if the first is missing, so that the error can list what there is."""
+
+    def holders(key: str) -> list[str]:
+        return [name for name in schema.names if name in (key, key.partition(".")[0])]
+
+    if not (keys and holders(keys[0])):
+        return schema.names
+    return list(dict.fromkeys(name for key in keys for name in holders(key)))
+
+
+def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def table_rows(data: bytes, max_row_bytes: int) -> list[Any]:
+    batch = pa.ipc.open_stream(data).read_next_batch()
+    if len(data) <= max_row_bytes:
+        try:
+            return batch.to_pylist(maps_as_pydicts="lossy")
+        except (ValueError, OverflowError):
+            pass  # one row's fault, which must not cost the others
+    return [_table_row(batch.slice(index, 1), max_row_bytes) for index in range(len(batch))]
+
+
+def _table_row(row: pa.RecordBatch, max_row_bytes: int) -> Any:
+    if row.nbytes > max_row_bytes:
+        return Unreadable.too_large(row.to_string().encode(errors="replace"), max_row_bytes)
+    try:
+        return row.to_pylist(maps_as_pydicts="lossy")[0]
+    except UnicodeDecodeError as error:
+        return Unreadable("invalid_utf8", "one of its strings is not UTF-8.", error.object)
+    except (ValueError, OverflowError) as error:
+        return Unreadable("wrong_type", f"it has a value that Python cannot hold: {error}", row.to_string().encode())

@@ -1,0 +1,322 @@
+"""Resuming and appending, after failures and after kills."""
+
+import gzip
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from helpers import (
+    contents,
+    documents,
+    is_gone,
+    jsonl,
+    random_texts,
+    run,
+    started,
+    tar,
+    tokens,
+    wait_until,
+    write_jsonl,
+)
+from test_formats import FORMATS
+
+import tokenmill
+from tokenmill.building import store_sink
+from tokenmill.building.reader_code import hash_reader_code
+from tokenmill.corpora import PromptReader
+from tokenmill.writers import LazyLoader
+
+TEXTS = random_texts(600)
+
+
+class Fragile(PromptReader):
+    """Dies at the row that the environment names, and logs the rows that it sees."""
+
+    def process_line(self, data, tokenizer, tokenize):
+        number = data["text"].split()[0]
+        if number == os.environ.get("DIE_AT"):
+            time.sleep(0.2)  # for the batches ahead of this one to arrive
+            os._exit(1)
+        with open(os.environ["SEEN"], "a") as log:
+            print(number, file=log)
+        text = self.process_sample(f"{data['text']} {random.random()}", tokenizer, tokenize)
+        return [text[:0]], [text], f"s{int(number) % 3}"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def interrupt(build, out, monkeypatch, tmp_path, small_pieces):
+    """Builds into `out` up to a row."""
+    monkeypatch.setenv("SEEN", str(tmp_path / "seen"))
+
+    def interrupt(source, row, **settings):
+        with monkeypatch.context() as patch, pytest.raises(tokenmill.TokenmillError, match="worker"):
+            patch.setenv("DIE_AT", str(row))
+            build(source, **{"corpus": Fragile, "output": out, **settings})
+        (tmp_path / "seen").write_text("")
+
+    return interrupt
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("name", FORMATS)
+def test_it_goes_on_in_the_middle_of_any_file(name, compress, interrupt, build, out, tmp_path):
+    write_jsonl(tmp_path / "in/0.jsonl", documents(TEXTS[:50]))
+    (tmp_path / "in" / name).write_bytes(compress(FORMATS[name](documents(TEXTS[50:]))))
+    for row in (200, 500):
+        interrupt(tmp_path / "in", row)
+    resumed = build(tmp_path / "in", corpus=Fragile, output=out, workers=3)
+    assert 400 < min(map(int, (tmp_path / "seen").read_text().split())) <= 500
+    assert contents(resumed.path) == contents(build(tmp_path / "in", corpus=Fragile).path)
+
+
+def test_what_is_done_is_not_read_again(interrupt, build, out, tmp_path):
+    texts = random_texts(6000)
+    finished = tmp_path / "a.gz"
+    finished.write_bytes(gzip.compress(jsonl(documents(texts[:2000])), compresslevel=0))
+    plain = write_jsonl(tmp_path / "b.jsonl", documents(texts[2000:]))
+    interrupt([finished, plain], 5000)
+    for path in (finished, plain):
+        with path.open("r+b") as file:
+            file.seek(100_000)
+            file.write(b"\xff" * 100)
+    assert len(build([finished, plain], corpus=Fragile, output=out)) == len(texts)
+
+
+def test_a_copy_elsewhere_resumes(interrupt, build, out, tmp_path):
+    write_jsonl(tmp_path / "in/a.jsonl", documents(TEXTS))
+    interrupt(tmp_path / "in", 300)
+    shutil.move(tmp_path / "in", tmp_path / "mounted")
+    resumed = build(tmp_path / "mounted", corpus=Fragile, output=out)
+    assert contents(resumed.path) == contents(build(tmp_path / "mounted", corpus=Fragile).path)
+
+
+class TestRefusals:
+    @pytest.fixture(params=["unfinished", "finished"])
+    def folder(self, request, interrupt, build, out, tmp_path):
+        write_jsonl(tmp_path / "in/a.jsonl", documents(TEXTS))
+        interrupt(tmp_path / "in", 300)
+        if request.param == "finished":
+            build(tmp_path / "in", corpus=Fragile, output=out)
+        before = snapshot(out)
+        yield tmp_path / "in"
+        assert snapshot(out) == before
+
+    def test_changed_settings(self, folder, build, out, sentencepiece_model):
+        changes = {"seed": 1, "min_tokens": 2, "dtype": "uint16", "special_tokens": "parse", "encoding": "latin-1"}
+        for name, value in {**changes, "tokenizer": sentencepiece_model, "sample": {"s0": 0.5}}.items():
+            with pytest.raises(tokenmill.TokenmillError, match=f"{name.replace('_', '-')} was"):
+                build(folder, corpus=Fragile, output=out, force_resume=True, **{name: value})
+
+    def test_changed_inputs(self, folder, build, out):
+        (folder / "a.jsonl").write_bytes((folder / "a.jsonl").read_bytes().replace(b"599 ", b"999 "))
+        write_jsonl(folder / "b.jsonl", documents(["new"]))
+        with pytest.raises(tokenmill.TokenmillError, match=r"(?s)a\.jsonl has changed.*b\.jsonl is new"):
+            build(folder, corpus=Fragile, output=out)
+
+    def test_changed_code(self, folder, build, out):
+        with pytest.raises(tokenmill.TokenmillError, match=r"code has changed.*--force-resume"):
+            build(folder, corpus=type("Fragile", (Fragile,), {"reserve_punct": True}), output=out)
+
+
+def test_force_resume_records_where_the_code_changed(interrupt, build, out):
+    class Mended(PromptReader):
+        def process_line(self, data, tokenizer, tokenize):
+            return [""], ["mended"]
+
+    Mended.__name__ = "Fragile"
+    interrupt(documents(TEXTS), 300, tokenize=False)
+    store = build(documents(TEXTS), corpus=Mended, output=out, tokenize=False, force_resume=True)
+    (forced,) = store.manifest["forced_resumes"]
+    assert forced["sample"] == forced["row"] - 1 == tokens(store).index("mended") > 0
+
+
+def test_the_codes_hash_follows_helpers_but_not_comments_or_paths():
+    def hash_of(limit=5, path="a", comment=""):
+        namespace = {"__name__": __name__, "PromptReader": PromptReader}
+        source = f"""
+STOP_WORDS, LIMIT = {{"a", "b"}}, {limit}
+def helper(text): return [word for word in text.split() if word not in STOP_WORDS][:LIMIT]
+{comment}
+class Mine(PromptReader):
+    PATH = {path!r}
+    def process_line(self, data, tokenizer, tokenize): return super().process_line(helper(data))
+"""
+        exec(source, namespace)
+        return hash_reader_code(namespace["Mine"])
+
+    assert hash_of() == hash_of(path="b", comment="# a note\n") != hash_of(limit=6)
+
+
+def test_a_finished_store_is_left_alone(build, out, capsys):
+    build(documents(TEXTS), output=out)
+    before = snapshot(out)
+    assert len(build(documents(TEXTS), output=out, quiet=False, workers=1)) == len(TEXTS)
+    assert "Nothing to do" in capsys.readouterr().err and snapshot(out) == before
+
+
+def test_a_run_that_found_no_sample_may_be_corrected(build, out):
+    with pytest.raises(tokenmill.TokenmillError, match="--text-key"):
+        build([{"body": "a"}], output=out)
+    assert len(build([{"body": "a"}], output=out, text_key="body")) == 1
+
+
+def test_stdin_cannot_resume(out):
+    arguments, rows = ["build", "-", "-o", out, "--no-tokenize"], jsonl(documents(TEXTS))
+    assert "cannot resume" in run(*arguments, stdin=rows + b"{", status=1).stderr
+    assert "Cannot resume" in run(*arguments, stdin=rows, status=1).stderr
+    run(*arguments, "--overwrite", stdin=rows)
+
+
+class TestAppend:
+    @pytest.fixture
+    def folder(self, tmp_path, build, out, interrupt):
+        write_jsonl(tmp_path / "in/a.jsonl", documents(TEXTS[:200]))
+        build(tmp_path / "in", corpus=Fragile, output=out)
+        write_jsonl(tmp_path / "in/b.jsonl", documents(TEXTS[200:]))
+        return tmp_path / "in"
+
+    def test_it_equals_one_build_and_skips_what_it_holds(self, folder, build, out):
+        with pytest.raises(tokenmill.TokenmillError, match="--append"):
+            build(folder, corpus=Fragile, output=out)
+        for source in (folder, folder / "b.jsonl"):
+            build(source, corpus=Fragile, output=out, append=True)
+            assert contents(out) == contents(build(folder, corpus=Fragile).path)
+
+    def test_the_old_samples_outlive_its_death(self, folder, interrupt, build, out):
+        before = list(tokenmill.load(out))
+        shutil.move(out, out := out.with_suffix(".lazy"))
+        interrupt(folder, 500, append=True, output=out)
+        assert list(tokenmill.load(out)) == before and len(tokenmill.load(out).lengths) == 200
+        assert len(LazyLoader(out, "text", is_array=True)) == 200
+        tokenmill.verify(out)
+        build(folder, corpus=Fragile, output=out, append=True)
+        assert min(map(int, (folder.parent / "seen").read_text().split())) > 400
+        assert contents(out) == contents(build(folder, corpus=Fragile).path)
+
+    def test_another_append_takes_the_place_of_an_interrupted_one(self, folder, interrupt, build, out):
+        interrupt(folder, 500, append=True)
+        write_jsonl(folder / "b.jsonl", documents(TEXTS[550:]))
+        build(folder, corpus=Fragile, output=out, append=True)
+        assert contents(out) == contents(build(folder, corpus=Fragile).path)
+
+    def test_a_namesake_in_another_folder_is_new(self, folder, build, out, tmp_path):
+        other = write_jsonl(tmp_path / "other/a.jsonl", documents(TEXTS[200:210]))
+        assert len(build(other.parent, corpus=Fragile, output=out, append=True)) == 210
+
+    def test_a_grown_file_and_other_settings_are_refused(self, folder, build, out):
+        with pytest.raises(tokenmill.TokenmillError, match="--seed was 0"):
+            build(folder, corpus=Fragile, output=out, append=True, seed=1)
+        write_jsonl(folder / "a.jsonl", documents(TEXTS[:201]))
+        with pytest.raises(tokenmill.TokenmillError, match=r"a\.jsonl has changed"):
+            build(folder, corpus=Fragile, output=out, append=True)
+
+
+def test_a_second_build_is_refused(out, tmp_path):
+    with started("build", "-", "-o", out, "--no-tokenize", stdin=subprocess.PIPE) as first:
+        wait_until(first.children)
+        rows = write_jsonl(tmp_path / "rows.jsonl", documents(["second"]))
+        assert "Another build" in run("build", rows, "-o", out, "--no-tokenize", "--overwrite", status=1).stderr
+        first.communicate('{"text": "first"}', timeout=60)
+    assert tokens(tokenmill.load(out)) == ["first"]
+
+
+@pytest.mark.parametrize("free_kb", [40, 200, 330])
+def test_a_full_disk(free_kb, build, tmp_path, monkeypatch, small_pieces):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={free_kb}k", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small file system needs root")
+    monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", 0)
+    rows = documents(random_texts(1200))
+    try:
+        with pytest.raises(tokenmill.TokenmillError, match="is full"):
+            build(rows, output=disk / "out")
+        assert not (disk / "out/manifest.json").exists()
+        subprocess.run(["mount", "-o", "remount,size=20m", disk], check=True)
+        assert contents(build(rows, output=disk / "out").path) == contents(build(rows).path)
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+KILLABLE_READER = """
+import random, time
+from tokenmill.building import store_sink
+from tokenmill.corpora import PromptReader
+from tokenmill.corpora.formats import pieces
+
+store_sink.CHECKPOINT_INTERVAL_S = 0.005
+pieces.PIECE_BYTES = 3000
+
+class Slow(PromptReader):
+    def process_line(self, data, tokenizer, tokenize):
+        time.sleep(0.0002)
+        if random.random() < 0.1:
+            return self.drop("unlucky")
+        return [[]], [self.process_sample(data["text"], tokenizer, tokenize)], f"s{len(data['text']) % 5}"
+"""
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(1, 10))])
+def test_kills_at_random_moments(seed, tmp_path, sentencepiece_model):
+    """Twelve kills a seed, of each kind of process in turn. Odd seeds kill appends too."""
+    rows = documents(random_texts(2000))
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.jsonl").write_bytes(jsonl(rows[:500]).replace(b'"77 ', b'77"') + b"\xff\n")
+    (tmp_path / "in/b.gz").write_bytes(gzip.compress(jsonl(rows[500:1000]) + b"{\n"))
+    (tmp_path / "in/c.parquet").write_bytes(FORMATS["a.parquet"](rows[1000:1400]))
+    (tmp_path / "in/d.tar").write_bytes(tar({str(i): jsonl(rows[i : i + 20]) for i in range(1400, 2000, 20)}))
+    (tmp_path / "slow.py").write_text(KILLABLE_READER)
+    flags = ["-t", sentencepiece_model, "--corpus", "slow.py:Slow", "--max-bad-rows", "all"]
+    run("build", "in", "-o", "clean", *flags, cwd=tmp_path)
+
+    generator, out = random.Random(seed), tmp_path / "out"
+    victims = [(None, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGKILL), (None, signal.SIGINT)] * 2
+    victims += [(None, signal.SIGKILL), (None, signal.SIGTERM), (0, signal.SIGSEGV), (1, signal.SIGTERM)]
+    arguments = ["build", "in", "-o", "out", *flags, *(["--append"] if seed % 2 else [])]
+    while victims:
+        if seed % 2 and not out.exists():
+            run("build", "in/a.jsonl", "-o", "out", *flags, cwd=tmp_path)
+        with started(*arguments, "--workers", generator.randint(1, 3), cwd=tmp_path) as parent:
+            children = kill(parent, *victims[-1], after_s=generator.uniform(0, 0.2))
+            if parent.wait(timeout=20) != 0:
+                victims.pop()
+            assert "Traceback" not in parent.stderr.read()
+        wait_until(lambda children=children: all(map(is_gone, children)), timeout_s=10)
+        if (out / "manifest.json").exists():
+            tokenmill.verify(out)
+            if len(json.loads((out / "manifest.json").read_bytes())["inputs"]) == 4:
+                run(*arguments, cwd=tmp_path)
+                assert contents(out) == contents(tmp_path / "clean")
+                shutil.rmtree(out)
+    run(*arguments, cwd=tmp_path)
+    assert contents(out) == contents(tmp_path / "clean")
+
+
+def kill(parent, child_position, number, after_s):
+    """Signal the parent, or its child in order of birth, a while after the children have started."""
+    children = []
+    try:
+        wait_until(lambda: len(parent.children()) > 1 or parent.poll() is not None)
+        time.sleep(after_s)
+        children = sorted(parent.children(), key=lambda child: (child.create_time(), child.pid))
+        (parent if child_position is None else children[child_position]).send_signal(number)
+    except (psutil.NoSuchProcess, IndexError):
+        pass  # it finished first
+    return children

@@ -1,0 +1,66 @@
+"""The steps of a build, from a reader and its inputs to a finished store."""
+
+import errno
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenmill.building.planning import plan_build
+from tokenmill.building.recipe import make_recipe
+from tokenmill.building.store_sink import StoreSink
+from tokenmill.corpora.formats.discovery import InputFile, Inputs
+from tokenmill.corpora.processing.run import Run, make_job
+from tokenmill.corpora.reader import DataReader
+from tokenmill.workers.progress import say, scaled
+from tokenmill.workers.summary import describe_losses
+from tokenmill.writers.errors import TokenmillError
+from tokenmill.writers.manifest import read_manifest
+from tokenmill.writers.store_folder import REJECTS, claimed, unmark_if_idle
+
+
+def build_store(
+    folder: Path,
+    reader: DataReader,
+    inputs: Inputs,
+    dtype: np.dtype[Any],
+    *,
+    workers: int | None,
+    quiet: bool,
+    **on_existing: bool,
+) -> None:
+    """`on_existing` are the flags of `plan_build`."""
+    started = time.monotonic()
+    job = make_job(reader, dtype)  # which checks the options before the folder is touched
+    wanted = make_recipe(reader, inputs, dtype)
+    try:
+        with claimed(folder):
+            recipe, start, message = plan_build(folder, wanted, **on_existing)
+            if recipe is None:
+                manifest = read_manifest(folder)
+                unmark_if_idle(folder, manifest)
+                losses = describe_losses(manifest["statistics"], manifest["inputs"], str(folder / REJECTS))
+                if losses or not quiet:
+                    say(message + losses)
+                return
+            if message and not quiet:
+                say(message)
+            if any(file.is_pipe for file in inputs.files) and not quiet:
+                say("Note: stdin and pipes cannot resume. If this run stops, it must start again.")
+            files = [InputFile(file["path"], file["name"], file["size"]) for file in recipe["inputs"]]
+            run = Run(job, replace(inputs, files=files), workers=workers, quiet=quiet)
+            sink = StoreSink(folder, run, recipe, start)
+            bytes_before = run.ledger.input_bytes
+            sink.fill(reader.tokenizer if reader.tokenize else None)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise TokenmillError(
+                f"The disk of {folder} is full. Make room, and run the same command to resume."
+            ) from None
+        raise TokenmillError(f"Cannot write {folder}: {error.strerror or error}.") from None
+
+    elapsed_s = time.monotonic() - started
+    rate = scaled((run.ledger.input_bytes - bytes_before) / elapsed_s, "B/s")
+    run.report(f"Wrote {folder} in {elapsed_s:.1f} s ({rate}).", str(folder / REJECTS))

@@ -1,0 +1,62 @@
+"""Makes the reader for a job from the arguments of a public function."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from tokenmill.corpora.options import Options
+from tokenmill.corpora.reader import DataReader
+from tokenmill.corpora.registry import corpus_name
+from tokenmill.workers.processes.messages import users_traceback
+from tokenmill.workers.tokenizers.loading import EngineName, SpecialTokens, as_tokenizer, vocabulary_size
+from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.writers.field import UTF8
+
+
+def make_reader(
+    reader_class: type[DataReader],
+    has_input: bool,
+    tokenizer: Any,
+    tokenize: bool,
+    engine: EngineName,
+    special_tokens: SpecialTokens,
+    options: dict[str, Any],
+) -> DataReader:
+    name = corpus_name(reader_class)
+    if unknown := options.keys() - {option.name for option in fields(Options)}:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if (options.get("text_key") or options.get("source_key")) and not reader_class._reads_keys:
+        raise UsageError(f"--text-key and --source-key belong to --corpus text; {name} has keys of its own.")
+    if not tokenize and reader_class._writes_masks:
+        raise UsageError(f"{name} writes loss masks, which count tokens, so it cannot go with --no-tokenize.")
+    if tokenize and tokenizer is None:
+        raise UsageError("Name a tokenizer with -t, or store the text itself with --no-tokenize.")
+    if reader_class.parse_special_tokens:
+        special_tokens = "parse"
+    tokenizer = None if tokenizer is None else as_tokenizer(tokenizer, engine, special_tokens)
+
+    # Set before `__init__`, because a subclass's own may not pass keywords on.
+    reader = reader_class.__new__(reader_class)
+    reader._options = Options(**{**vars(reader_class._options), **options})
+    reader._has_input_from_caller = has_input
+    try:
+        reader_class.__init__(reader, writers={}, tokenizer=tokenizer, tokenize=tokenize)
+    except TokenmillError:
+        raise
+    except Exception as error:
+        raise TokenmillError(f"{name}.__init__ failed:\n{users_traceback(error)}") from None
+    return reader
+
+
+def stored_type(reader: DataReader, dtype: str) -> np.dtype[Any]:
+    if dtype not in ("int32", "uint16", np.int32, np.uint16):
+        raise UsageError(f"dtype is 'int32' or 'uint16', not {dtype!r}.")
+    if not reader.tokenize:
+        return UTF8
+    largest_id = vocabulary_size(reader.tokenizer) - 1
+    if reader._writes_masks and hasattr(reader.tokenizer, "get_command"):
+        largest_id = max(largest_id, reader.tokenizer.get_command("eop").Id)
+    if largest_id > np.iinfo(dtype).max:
+        raise UsageError(f"This tokenizer has ids up to {largest_id:,}, and uint16 ends at 65,535. Use --dtype int32.")
+    return np.dtype(dtype)

@@ -1,0 +1,136 @@
+"""`verify`: is a store what was written, and is that what the reference tokenizer gives?"""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenmill.building.recipe import changed_settings, make_recipe
+from tokenmill.corpora.formats.discovery import InputFile, Inputs, StrPath
+from tokenmill.corpora.formats.pieces import Piece
+from tokenmill.corpora.options import Options
+from tokenmill.corpora.processing.run import Run, make_job
+from tokenmill.corpora.reader import DataReader
+from tokenmill.corpora.registry import NAMED_CORPORA, find_corpus
+from tokenmill.readers import make_reader, stored_type
+from tokenmill.writers.errors import TokenmillError, UsageError, printable
+from tokenmill.writers.files import map_array
+from tokenmill.writers.integrity import find_damage
+from tokenmill.writers.samples import ORIGIN
+from tokenmill.writers.store import Store
+
+DEEP_PIECES = 16
+_ORIGINS_PER_STEP = 1 << 22
+
+
+def verify(
+    path: StrPath, *, deep: bool = False, corpus: str | type[DataReader] | None = None, tokenizer: Any = None
+) -> int:
+    """Check a store's checksums, lengths, masks and ids, and raise `TokenmillError` naming what is wrong.
+
+    `deep` also runs some pieces of the input again on the reference tokenizer, and compares. A `corpus` or a
+    `tokenizer` of your own must then be given again. Returns the number of samples compared.
+    """
+    if problems := list(find_damage(Path(path))):
+        raise TokenmillError(f"{path} is damaged:" + "".join(f"\n  - {problem}" for problem in problems))
+    return _compare_with_input(Store(Path(path)), corpus, tokenizer) if deep else 0
+
+
+def _compare_with_input(store: Store, corpus: str | type[DataReader] | None, tokenizer: Any) -> int:
+    reader = _reader_of(store, corpus, tokenizer)
+    chosen = _choose_pieces(store.manifest["inputs"])
+    for index in chosen:
+        _require_unchanged(store.manifest["inputs"][index])
+
+    def choose(file: int, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        wanted = chosen.get(file, [-1])
+        return (piece for position, piece in zip(range(max(wanted) + 1), pieces, strict=False) if position in wanted)
+
+    # Every input keeps its position, which seeds a reader's own draws.
+    inputs = [InputFile(file["path"], file["name"], file["size"]) for file in store.manifest["inputs"]]
+    run = Run(make_job(reader, stored_type(reader, "int32")), Inputs(inputs), quiet=True)
+    expected: dict[tuple[int, int], int] = {}
+    with closing(run.results(choose)) as results:
+        for result in results:
+            keys = result.samples.origins[["file", "hash"]].tolist()
+            expected.update(zip(keys, map(_digest, result.samples), strict=True))
+
+    stored = _stored_positions(store, expected)
+    for (file, text_hash), digest in expected.items():
+        positions = stored[file, text_hash]
+        if not positions:
+            raise TokenmillError(f"{store.path} lacks a sample that {printable(inputs[file].path)} gives now.")
+        if all(_digest(store[position]) != digest for position in positions):
+            origin = store.origin(positions[0])
+            raise TokenmillError(
+                f"Sample {positions[0]:,} of {store.path} is not what the reference tokenizer gives for "
+                f"{printable(origin.file)}, row {origin.row}. Build again with --engine reference --overwrite."
+            )
+    return len(expected)
+
+
+def _digest(sample: dict[str, Any]) -> int:
+    return hash((tuple(sample["tokens"]), tuple(sample["loss_masks"])))
+
+
+def _reader_of(store: Store, corpus: str | type[DataReader] | None, tokenizer: Any) -> DataReader:
+    settings, described = store.manifest["settings"], store.manifest["tokenizer"]
+    if corpus is None and (store.manifest["reader_code"] or settings["corpus"] not in NAMED_CORPORA):
+        # Never imported on a manifest's word: checking a store from elsewhere must not run its maker's code.
+        raise UsageError(f"{printable(settings['corpus'])} built this store. Name that reader with --corpus.")
+    if tokenizer is None and described:
+        if store.tokenizer_path is None:
+            raise UsageError(
+                f"The store has no copy of its tokenizer, {printable(described['name'])}. Name it with -t."
+            )
+        tokenizer = store.tokenizer_path
+    options = {option.name: settings[option.name] for option in fields(Options) if option.name in settings}
+    options["max_bad_rows"] = "all"
+    reader_class = find_corpus(corpus or settings["corpus"])
+    reader = make_reader(
+        reader_class, True, tokenizer, bool(described), "reference", settings["special_tokens"], options
+    )
+    recipe = make_recipe(reader, Inputs(), np.dtype(np.int32))
+    recipe["settings"] = {}
+    if changes := list(changed_settings(store.manifest, recipe, store.statistics)):
+        raise TokenmillError(f"Cannot repeat the build: {'; '.join(changes)}.")
+    return reader
+
+
+def _choose_pieces(inputs: list[dict[str, Any]]) -> dict[int, list[int]]:
+    """For some inputs, which of their pieces to run: a seeded draw over all the pieces that gave samples."""
+    counts = np.array([file["pieces"] if file["samples"] and file["hash"] else 0 for file in inputs])
+    if not counts.any():
+        raise TokenmillError("This store was read from stdin or a pipe, so there is no input to compare it with.")
+    ends = counts.cumsum()
+    chosen = defaultdict(list)
+    for draw in sorted(random.Random(0).sample(range(ends[-1]), min(DEEP_PIECES, int(ends[-1])))):
+        index = int(ends.searchsorted(draw, side="right"))
+        chosen[index].append(int(draw - ends[index] + counts[index]))
+    return dict(chosen)
+
+
+def _require_unchanged(recorded: dict[str, Any]) -> None:
+    file = InputFile(recorded["path"], recorded["name"], recorded["size"])
+    if file.hash_of_ends() != recorded["hash"] or (file.is_local and Path(file.path).stat().st_size != file.size):
+        raise TokenmillError(
+            f"The input {printable(file.path)} is missing or has changed. "
+            "--deep needs the inputs as they were, and the working folder of the build."
+        )
+
+
+def _stored_positions(store: Store, keys: dict[tuple[int, int], int]) -> dict[tuple[int, int], list[int]]:
+    origins = map_array(store.path / "origins", ORIGIN)[: len(store)]
+    hashes = np.array([text_hash for _, text_hash in keys], np.uint64)
+    positions = defaultdict(list)
+    for start in range(0, len(origins), _ORIGINS_PER_STEP):
+        step = origins[start : start + _ORIGINS_PER_STEP]
+        hits = np.flatnonzero(np.isin(step["hash"], hashes))
+        for position, key in zip((hits + start).tolist(), step[["file", "hash"]][hits].tolist(), strict=True):
+            positions[key].append(position)
+    return positions
