@@ -174,6 +174,10 @@ class TestCsv:
         texts = ['"Hello," she said', '"Unbalanced', "plain", 'and "so" on']
         assert tokens(read("a.tsv", "".join(f"{cell}\t1\n" for cell in ["text", *texts]).encode())) == texts
 
+    def test_as_people_type_it(self, read):
+        assert tokens(read("a.csv", b'Id, Text\n1, one\n2, "two, too"\n')) == ["one", "two, too"]
+        assert tokens(read("b.csv", b"sep=|\r\nid|text\r\n1| one\r\n")) == [" one"]
+
     def test_a_repeated_column_is_refused(self, read):
         with pytest.raises(tokenmill.TokenmillError, match="'text' twice"):
             read("a.csv", b"text,text\na,b\n")

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tokenmill.corpora.errors import Malformed, Unreadable
@@ -15,13 +15,15 @@ _EXCEL_HINT = re.compile(r"sep=(.)\r?\n")
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def delimited_rows(chunks: Chunks, suffix: str, max_row_bytes: int) -> Iterator[tuple[list[Any], int]]:
+def delimited_rows(
+    chunks: Chunks, suffix: str, keys: Sequence[str], max_row_bytes: int
+) -> Iterator[tuple[list[Any], int]]:
     """Lists of rows with their sizes. A record stands at its first line, and `BLANK` at each of its others."""
     csv.field_size_limit(max_row_bytes)
     rows: list[Any] = []
     size = 0
     try:
-        for row, lines in _Records(chunks, suffix, max_row_bytes):
+        for row, lines in _Records(chunks, suffix, keys, max_row_bytes):
             rows += [row, *[BLANK] * (len(lines) - 1)]
             size += sum(map(len, lines))
             if size >= pieces.PIECE_BYTES:
@@ -38,10 +40,12 @@ class _TooLarge(Exception):
 
 
 class _Records:
-    def __init__(self, chunks: Chunks, suffix: str, max_row_bytes: int) -> None:
+    def __init__(self, chunks: Chunks, suffix: str, keys: Sequence[str], max_row_bytes: int) -> None:
         self._pieces = pieces.cut(chunks, max_row_bytes)
         self._max_row_bytes = max_row_bytes
         self._delimiter = "\t" if suffix == ".tsv" else ","
+        self._keys = keys
+        self._is_spaced = False
         self._waiting: deque[Any] = deque()
         self._taken: list[str] = []
 
@@ -52,7 +56,7 @@ class _Records:
         while header:
             self._taken = []
             try:
-                for cells in csv.reader(self._lines(), delimiter=self._delimiter, strict=True):
+                for cells in self._parse(self._lines()):
                     yield self._row(header, cells), self._taken
                     self._taken = []
                 return
@@ -60,6 +64,9 @@ class _Records:
                 yield signal.args[0], [*self._taken, ""]
             except csv.Error as error:
                 yield self._after_error(header, error), self._taken
+
+    def _parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True)
 
     def _lines(self) -> Iterator[str]:
         while True:
@@ -81,11 +88,15 @@ class _Records:
                 self._delimiter, first = hint[1], next(lines, "")
             elif self._delimiter not in first:  # as spreadsheets write CSV where the comma is a decimal mark
                 self._delimiter = next((mark for mark in "\t;,|" if mark in first), self._delimiter)
-            header = [name.strip() for name in next(csv.reader([first], delimiter=self._delimiter), [])]
+            # Only if the header is typed so: otherwise a leading space is part of the text.
+            self._is_spaced = 0 < first.count(self._delimiter) == first.count(self._delimiter + " ")
+            header = [name.strip() for name in next(self._parse([first]), [])]
         except (_TooLarge, csv.Error):
             raise Malformed("its first line is not a header of column names") from None
         if _ESCAPED_BYTE.search(first):
             raise Malformed("its header is not UTF-8. Name its encoding with --encoding")
+        absent = {key.lower(): key for key in self._keys if key not in header}
+        header = [absent.get(name.lower(), name) for name in header]  # a spreadsheet's `Text` serves for `text`
         if repeated := [name for position, name in enumerate(header) if name and name in header[:position]]:
             raise Malformed(f"its header has the column {repeated[0]!r} twice")
         return header

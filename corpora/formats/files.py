@@ -126,7 +126,9 @@ class _FileReader:
         suffix = _suffix(name, is_pipe=self._file.is_pipe and not self._member)
         looks_like_json = _JSON_START.match(head)
         if reading.json and not looks_like_json and suffix in (".csv", ".tsv"):
-            for number, (rows, size) in enumerate(delimited_rows(chunks, suffix, reading.max_row_bytes)):
+            for number, (rows, size) in enumerate(
+                delimited_rows(chunks, suffix, reading.columns, reading.max_row_bytes)
+            ):
                 yield Piece(self._place(number), Syntax.PARSED, rows, size)
             return
         # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.

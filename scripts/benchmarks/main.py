@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from limits import measure_limits
 from make_corpora import make_corpora
 from measure import Command, peak_memory_bytes, seconds
 from tabulate import tabulate
@@ -62,6 +63,13 @@ class Benchmark:
         verdict = f"{race.target}×, {'met' if ratio >= race.target else 'MISSED'}"
         return [race.corpus, race.peer, *rates, f"{ratio:.2f}× ({min(ratios):.2f} to {max(ratios):.2f})", verdict]
 
+    def cost_of_safety(self) -> str:
+        """The time of `big` against the same with no checkpoint, checksum or fsync."""
+        bare = [sys.executable, Path(__file__).with_name("without_safety.py")]
+        ratios = [seconds(self.ours("big")) / seconds([*bare, *self.ours("big")[1:]]) for _ in range(self.rounds)]
+        low, middle, high = (pick(ratios) - 1 for pick in (min, statistics.median, max))
+        return f"Checkpoints and checksums: {middle:+.1%} on big ({low:+.1%} to {high:+.1%}; target: at most 5%)."
+
     def check_tokens(self, peer: str) -> None:
         if peer == "datatrove":
             (data,) = self.peer_output.glob("*.ds")
@@ -77,9 +85,9 @@ class Benchmark:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(".benchmark"), help="for corpora and output, 6 GB")
+    parser.add_argument("--folder", type=Path, default=Path(".benchmark"), help="for corpora and output, 12 GB")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="run the rows whose CORPUS/PEER has this in it, or `memory`")
+    parser.add_argument("--only", default="", help="a part of CORPUS/PEER, or one of: memory, safety, limits")
     parser.add_argument("--peers-python", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
@@ -96,6 +104,10 @@ def main() -> None:
         mixed, big = (peak_memory_bytes(benchmark.ours(corpus)) / 1e6 for corpus in ("mixed", "big"))
         print(f"Memory (PSS): {mixed:.0f} MB on mixed (target: under 700), {big:.0f} MB on big", end=" ")
         print(f"({big / mixed - 1:+.0%}; target: within 25%).")
+    if arguments.only in "safety":
+        print(benchmark.cost_of_safety())
+    if arguments.only in "limits":
+        print(measure_limits(arguments.folder))
 
 
 if __name__ == "__main__":

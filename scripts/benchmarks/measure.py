@@ -20,7 +20,7 @@ def seconds(command: Command) -> float:
     return time.perf_counter() - started
 
 
-def peak_memory_bytes(command: Command) -> int:
+def peak_memory_bytes(command: Command, interval_s: float = 0.05) -> int:
     """The peak of the summed PSS of a process and its children. Sampling slows them, so this run is not timed."""
     samples = [0]
 
@@ -29,7 +29,7 @@ def peak_memory_bytes(command: Command) -> int:
         while process.poll() is None:
             with suppress(psutil.Error):
                 samples.append(sum(member.memory_full_info().pss for member in [root, *root.children(recursive=True)]))
-            time.sleep(0.05)
+            time.sleep(interval_s)
 
     _run(command, sample)
     return max(samples)
