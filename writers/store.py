@@ -82,7 +82,7 @@ class Store:
 
     @property
     def statistics(self) -> dict[str, Any]:
-        """What `tokenmill stats --json` prints."""
+        """The counts that `tokenmill stats --json` prints. Those of each file are in the manifest's `inputs`."""
         return dict(self.manifest["statistics"])
 
     @property
