@@ -114,11 +114,12 @@ def test_output_paths_are_literal_and_guarded(build, tmp_path):
     build([{"key": ["a"], "content": ["b"]}], corpus="wikipedia-key", output=tmp_path / "v1.6", overwrite=True)
     assert (tmp_path / "v1.6/notes").exists() and not list((tmp_path / "v1.6").glob("prompt*"))
 
-    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/UNFINISHED").mkdir(parents=True)
+    (tmp_path / "theirs/UNFINISHED/draft").touch()
     (tmp_path / "theirs/manifest.json").write_text("{}")
     with pytest.raises(tokenmill.TokenmillError, match="other things"):
         build(ROWS, output=tmp_path / "theirs", overwrite=True)
-    assert os.listdir(tmp_path / "theirs") == ["manifest.json"]
+    assert sorted(path.name for path in (tmp_path / "theirs").rglob("*")) == ["UNFINISHED", "draft", "manifest.json"]
 
 
 def test_a_damaged_or_newer_store_is_refused(build):

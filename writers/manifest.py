@@ -1,6 +1,7 @@
 """`manifest.json`, whose presence alone says that a store is finished."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tokenmill.writers.files import replacing
 MANIFEST = "manifest.json"
 # A folder for the checkpoints. It is made first and removed last, so that a store is known to be ours throughout.
 UNFINISHED = "UNFINISHED"
+CHECKPOINT_FILES = ("checkpoint.json", "recipe.json", "files.jsonl")
 FORMAT_VERSION = 1
 
 _SEAL = re.compile(rb'(\n  "manifest_crc32": ")[0-9a-f]{8}')
@@ -43,7 +45,10 @@ def has_manifest(folder: Path) -> bool:
 
 
 def is_unfinished(folder: Path) -> bool:
-    return (folder / UNFINISHED).exists() and not has_manifest(folder)
+    """A user's own folder of that name must not be taken for ours, and cleared."""
+    if not (folder / UNFINISHED).is_dir() or has_manifest(folder):
+        return False
+    return all(name.startswith((*CHECKPOINT_FILES, ".nfs")) for name in os.listdir(folder / UNFINISHED))
 
 
 def is_being_appended_to(folder: Path) -> bool:

@@ -3,15 +3,14 @@
 import errno
 import fcntl
 import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.files import PARTIAL_SUFFIX
-from tokenmill.writers.manifest import MANIFEST, UNFINISHED, is_store
+from tokenmill.writers.manifest import CHECKPOINT_FILES, MANIFEST, UNFINISHED, is_store
 from tokenmill.writers.samples import FIELD_NAMES
 
 TOKENIZER_FOLDER = "tokenizer"
@@ -54,21 +53,25 @@ def claimed(folder: Path) -> Iterator[None]:
 def clear(folder: Path) -> None:
     """Remove the store's own files and nothing else. At no moment does a part of it look finished or resumable."""
     (folder / UNFINISHED).mkdir(exist_ok=True)
-    for leftover in (folder / UNFINISHED).iterdir():
-        leftover.unlink()
-    for name in _OWN_FILES:
-        (folder / name).unlink(missing_ok=True)
-        (folder / (name + PARTIAL_SUFFIX)).unlink(missing_ok=True)
+    _remove(folder / UNFINISHED, CHECKPOINT_FILES)
+    _remove(folder, _OWN_FILES)
     with suppress(OSError):
         (folder / TOKENIZER_FOLDER).rmdir()
 
 
 def unmark(folder: Path) -> None:
-    if (folder / UNFINISHED).exists():
-        shutil.rmtree(folder / UNFINISHED)
+    _remove(folder / UNFINISHED, CHECKPOINT_FILES)
+    with suppress(FileNotFoundError):
+        (folder / UNFINISHED).rmdir()
 
 
 def unmark_if_idle(folder: Path, manifest: dict[str, Any]) -> None:
     """Tidy up after a build that was killed between its manifest and its end. An append under way is left."""
     if all((folder / name).stat().st_size == checksum["bytes"] for name, checksum in manifest["checksums"].items()):
         unmark(folder)
+
+
+def _remove(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        (folder / (name + PARTIAL_SUFFIX)).unlink(missing_ok=True)

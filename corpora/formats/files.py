@@ -141,7 +141,8 @@ class _FileReader:
             yield from self._byte_ranges(syntax, self._file.size or 0)
         else:
             for number, data in cut(chunks, reading.max_row_bytes):
-                yield Piece(self._place(number), syntax, PickleBuffer(data), len(data))
+                content = PickleBuffer(data) if len(data) > HEAD_BYTES else data  # only a large one is worth a slot
+                yield Piece(self._place(number), syntax, content, len(data))
 
     def _byte_ranges(self, syntax: Syntax, file_bytes: int) -> Iterator[Piece]:
         path, step = os.path.abspath(self._file.path), pieces.PIECE_BYTES

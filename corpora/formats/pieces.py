@@ -59,7 +59,7 @@ class Piece:
 
     place: Place
     syntax: Syntax = Syntax.PARSED
-    content: ByteRange | PickleBuffer | list[Any] = field(default_factory=list)
+    content: ByteRange | PickleBuffer | bytes | list[Any] = field(default_factory=list)
     size: int = 0
 
     def rows(self, max_row_bytes: int) -> list[Any]:

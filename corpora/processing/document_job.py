@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.corpora.document_reader import DocumentReader, Dropped
 from tokenmill.corpora.formats.parsing import BLANK, PARSERS
-from tokenmill.corpora.formats.pieces import Syntax
+from tokenmill.corpora.formats.pieces import Piece, Syntax
 from tokenmill.corpora.processing.collector import Collector
 from tokenmill.corpora.processing.encoding import Encoded
 from tokenmill.corpora.processing.job import ReaderJob
@@ -58,6 +58,9 @@ class DocumentJob(ReaderJob):
             text, source = selection
             text.encode()  # a caller's own row may hold a lone surrogate, which must fail here and not in the batch
             collector.keep(number, [text], source)
+
+    def _seed(self, piece: Piece) -> None:
+        """No code here draws, and seeding is a fifth of the work on a file of one row."""
 
     def _encode(self, samples: list[str]) -> Encoded:
         mapped = samples if type(self.reader).reserve_punct else list(map(punctuation_standardization, samples))

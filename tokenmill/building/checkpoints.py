@@ -8,10 +8,10 @@ from tokenmill.building.recipe import Recipe
 from tokenmill.workers.ledger import Ledger
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.files import GrowingFile, replacing
-from tokenmill.writers.manifest import UNFINISHED
+from tokenmill.writers.manifest import CHECKPOINT_FILES, UNFINISHED
 
 # What grows with the number of inputs is written once, so that a checkpoint costs the same for a million files.
-_RECIPE, _FINISHED_FILES, _CHECKPOINT = "recipe.json", "files.jsonl", "checkpoint.json"
+_CHECKPOINT, _RECIPE, _FINISHED_FILES = CHECKPOINT_FILES
 
 
 class Checkpoint(NamedTuple):

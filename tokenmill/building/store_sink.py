@@ -48,6 +48,7 @@ class StoreSink:
             if isinstance(tokenizer, Tokenizer):
                 self._writer.add_tokenizer(tokenizer.reference.files, tokenizer.roles)
             self._checkpoint()  # or a resume could cut the data back behind the length files that come next
+            self._checkpoints.close()  # NFS cannot remove a folder that has an open file
             self._writer.finish(self._description(tokenizer))
 
     def _take(self, result: Result) -> None:
