@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from helpers import assert_looks_unfinished, contents, documents, jsonl, random_texts, rejects, run, tokens
+from helpers import assert_looks_unfinished, contents, documents, jsonl, random_texts, rejects, run, tokens, write_jsonl
 
 import tokenmill
 from tokenmill.corpora import PromptReader
@@ -119,6 +119,13 @@ class TestDamagedFiles:
     def test_they_fail_the_run_whatever_rows_are_allowed(self, folder, name, message, build):
         with pytest.raises(tokenmill.TokenmillError, match=f"(?s){name}.*{message}.*--skip-bad-files"):
             build(folder / name, max_bad_rows="all")
+
+    def test_the_file_may_be_replaced(self, folder, build, tmp_path):
+        inputs = [write_jsonl(folder / "0.jsonl", documents(TEXTS)), folder / "b.parquet"]
+        with pytest.raises(tokenmill.TokenmillError, match="Replace the file"):
+            build(inputs, output=tmp_path / "out")
+        write_jsonl(inputs[1], documents(["fetched"]))
+        assert contents(build(inputs, output=tmp_path / "out").path) == contents(build(inputs).path)
 
     def test_skipping_them_keeps_what_can_be_read_and_says_so(self, folder, build, capsys, tmp_path):
         store = build(folder, skip_bad_files=True, tokenize=False)

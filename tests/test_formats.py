@@ -140,6 +140,11 @@ class TestTables:
             (4, "too_large"),
         ]
 
+    def test_arrow_streams_that_are_joined_or_cut(self, read):
+        assert tokens(read("joined", arrow(ROWS[:9]) + arrow(ROWS[9:]))) == TEXTS
+        with pytest.raises(tokenmill.TokenmillError, match="cut short"):
+            read("cut", arrow(ROWS[:150])[:-8])
+
     def test_a_folder_saved_by_datasets(self, build, tmp_path):
         (tmp_path / "saved").mkdir()
         for name in ("data-00000-of-00001.arrow", "cache-1f2e.arrow"):
@@ -166,17 +171,24 @@ class TestCsv:
         assert tokens(store) == ["a", "b", '5" disk']
         assert [reject["row"] for reject in rejects(store)] == [2, 4, 5, 7, 9]
 
-    def test_a_cell_over_the_limit_is_one_bad_row(self, read):
-        store = read("a.csv", delimited(documents(["a", "line\n" * 1000, "b"])), max_row_mb=0.001, max_bad_rows=1)
+    @pytest.mark.parametrize("cell", ["line\n" * 1000, "x" * 5000, "x" * 5000 + "\nmore\nend"], ids=range(3))
+    def test_a_cell_over_the_limit_is_one_bad_row(self, cell, read):
+        store = read("a.csv", delimited(documents(["a", cell, "b"])), max_row_mb=0.001, max_bad_rows=1)
+        assert store.origin(1).row == 4 + cell.count("\n")
         assert tokens(store) == ["a", "b"] and store.statistics["rows"]["bad"] == {"too_large": 1}
 
     def test_tsv_without_quoting(self, read):
         texts = ['"Hello," she said', '"Unbalanced', "plain", 'and "so" on']
         assert tokens(read("a.tsv", "".join(f"{cell}\t1\n" for cell in ["text", *texts]).encode())) == texts
 
+    def test_tsv_that_reads_both_ways_is_not_guessed(self, read):
+        with pytest.raises(tokenmill.TokenmillError, match=r"row 2 is bad.*stray quotes"):
+            read("a.tsv", b'id\ttext\n1\t"It was late\n2\tplain\n3\tended."\n')
+
     def test_as_people_type_it(self, read):
         assert tokens(read("a.csv", b'Id, Text\n1, one\n2, "two, too"\n')) == ["one", "two, too"]
         assert tokens(read("b.csv", b"sep=|\r\nid|text\r\n1| one\r\n")) == [" one"]
+        assert tokens(read("c.csv", b'text,"two\nlines"\none,1\n')) == ["one"]
 
     def test_a_repeated_column_is_refused(self, read):
         with pytest.raises(tokenmill.TokenmillError, match="'text' twice"):

@@ -21,6 +21,7 @@ from tokenmill.corpora.formats.pieces import ByteRange, cut
 
 TEXTS = random_texts(600)
 CLEAN = jsonl(documents(TEXTS))
+COMPRESSORS = [gzip.compress, zstd.compress, bz2.compress, lzma.compress]
 
 
 def in_two(compress):
@@ -42,6 +43,8 @@ FORMS = {
     "xz": lzma.compress,
     "cat gzip": in_two(gzip.compress),
     "cat zstd": in_two(zstd.compress),
+    "cat bz2": in_two(bz2.compress),
+    "padded xz": in_two(lambda data: lzma.compress(data) + bytes(4)),
     "array": lambda data: json.dumps(documents(TEXTS)).encode(),
     "pretty array": lambda data: (
         b"\xef\xbb\xbf" + json.dumps(documents(TEXTS), indent=1).replace("\n", "\r\n").encode()
@@ -115,6 +118,9 @@ def test_jsonl_of_arrays_is_not_one_array(tmp_path, read):
         (gzip.compress(CLEAN)[:-20], "Cannot read"),
         (zstd.compress(CLEAN)[:-20], "Cannot read"),
         (gzip.compress(CLEAN)[:50] + b"\xff" * 500, "Cannot read"),
+        *[(compress(CLEAN) + b"?" + compress(CLEAN)[1:], "Cannot read") for compress in COMPRESSORS],
+        *[(compress(CLEAN)[:-3], "Cannot read") for compress in COMPRESSORS],
+        (b'[broken\n{"text": "a"}\n{"text": "b"}\n', "row 1 is bad"),
         (json.dumps(documents(TEXTS)).encode()[:-1], "never ends"),
         (b'[{"text": "a"}][{"text": "b"}]', "followed by"),
         (b'[{"text": "a\nb"}]', "row 1 is bad .invalid_json"),
@@ -134,9 +140,14 @@ def test_damage_is_reported_with_its_place(contents, message, read, tmp_path, sm
 
 
 def test_a_txt_file_is_one_document_a_line_unless_it_holds_json(read, tmp_path):
-    (tmp_path / "a.txt").write_text('[1] A footnote\n{"text": "second"}\n\nthird\n')
+    (tmp_path / "a.txt").write_text('["Hello" she said]\n{"text": "second"}\n\nthird\n')
     write_jsonl(tmp_path / "b.txt", documents(["fourth"]))
-    assert read(tmp_path / "a.txt", tmp_path / "b.txt") == ["[1] A footnote", '{"text": "second"}', "third", "fourth"]
+    assert read(tmp_path / "a.txt", tmp_path / "b.txt") == [
+        '["Hello" she said]',
+        '{"text": "second"}',
+        "third",
+        "fourth",
+    ]
 
 
 def test_stdin_and_pipes(tmp_path, read):
@@ -158,7 +169,7 @@ class TestDiscovery:
 
     def test_a_folder_is_read_in_sorted_order_and_what_is_not_data_is_listed(self, folder, build):
         build(folder / "b.jsonl", output=folder / "earlier")
-        junk = ["README.md", "_SUCCESS", ".hidden", "b.jsonl.sha256", "SHA256SUMS", "LICENSE"]
+        junk = ["README.md", "README_zh.md", "_SUCCESS", ".hidden", "b.jsonl.sha256", "SHA256SUMS", "LICENSE"]
         for name in junk:
             (folder / name).write_text("junk")
         (folder / "empty.jsonl").touch()
@@ -180,6 +191,12 @@ class TestDiscovery:
         assert read(folder / "*.jsonl") == ["b.jsonl", "c [1].jsonl"]
         assert read(folder / "**/?.jsonl") == ["a/val/y.jsonl", "a/z.jsonl", "b.jsonl"]
         assert read(folder / "**") == read(folder)
+
+    def test_a_glob_does_not_reach_into_a_store(self, folder, read, build):
+        build([{"text": "a"}, 7], output=folder / "store", max_bad_rows=1)
+        assert read(folder / "*/*") == ["a/val/y.jsonl", "a/z.jsonl"]
+        with pytest.raises(tokenmill.TokenmillError, match="another -o"):
+            build(folder / "store/rejects.jsonl", output=folder / "store", overwrite=True)
 
     def test_arguments_keep_their_order_and_a_file_is_read_once(self, folder, read):
         assert read(folder / "b.jsonl", folder) == ["b.jsonl", "a/val/y.jsonl", "a/z.jsonl", "c [1].jsonl"]

@@ -7,7 +7,9 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import time
+import types
 
 import psutil
 import pytest
@@ -145,21 +147,43 @@ def test_force_resume_records_where_the_code_changed(interrupt, build, out):
     assert forced["sample"] == forced["row"] - 1 == tokens(store).index("mended") > 0
 
 
-def test_the_codes_hash_follows_helpers_but_not_comments_or_paths():
-    def hash_of(limit=5, path="a", comment=""):
-        namespace = {"__name__": __name__, "PromptReader": PromptReader}
-        source = f"""
-STOP_WORDS, LIMIT = {{"a", "b"}}, {limit}
-def helper(text): return [word for word in text.split() if word not in STOP_WORDS][:LIMIT]
-{comment}
-class Mine(PromptReader):
-    PATH = {path!r}
-    def process_line(self, data, tokenizer, tokenize): return super().process_line(helper(data))
-"""
-        exec(source, namespace)
-        return hash_reader_code(namespace["Mine"])
+READER_SOURCE = """
+import functools, re, time, types
+from tokenmill.corpora import PromptReader
+import words
 
-    assert hash_of() == hash_of(path="b", comment="# a note\n") != hash_of(limit=6)
+STOP_WORDS, SETTINGS, clean = {"a", "b"}, types.SimpleNamespace(limit=5), re.compile("x").sub
+
+def helper(text, *, step=2):
+    return [clean("", word) for word in words.split(text) if word not in STOP_WORDS][: SETTINGS.limit : step]
+
+class Mine(PromptReader):
+    PATH = "here"
+    shorten = functools.partial(helper)  # a note
+
+    def process_line(self, data, tokenizer, tokenize):
+        return super().process_line(self.shorten(data))
+"""
+
+
+@pytest.mark.parametrize("module_name", ["mine", "__main__"])
+def test_the_codes_hash_follows_helpers_but_not_comments_or_paths(module_name, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def hash_of(old="", new=""):
+        files = {"mine": READER_SOURCE, "words": "from deeper import split  # note", "deeper": "split = str.split"}
+        for name, source in files.items():
+            (tmp_path / f"{name}.py").write_text(source.replace(old, new))
+        module = types.ModuleType(module_name)
+        module.__file__ = str(tmp_path / "mine.py")
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, module_name, module)
+            exec(READER_SOURCE.replace(old, new), vars(module))
+            return hash_reader_code(module.Mine)
+
+    assert hash_of() == hash_of("note", "remark") == hash_of('"here"', '"there"')
+    for edit in [('"b"', '"c"'), ("=5", "=6"), ("=2", "=3"), ('"x"', '"x", re.I'), ("str.split", "str.rsplit")]:
+        assert hash_of(*edit) != hash_of(), edit
 
 
 def test_a_finished_store_is_left_alone(build, out, capsys):
@@ -224,6 +248,8 @@ class TestAppend:
         write_jsonl(folder / "a.jsonl", documents(TEXTS[:201]))
         with pytest.raises(tokenmill.TokenmillError, match=r"a\.jsonl has changed"):
             build(folder, corpus=Fragile, output=out, append=True)
+        with pytest.raises(tokenmill.TokenmillError, match=r"a\.jsonl has changed"):
+            build(folder.rename(folder.with_name("moved")), corpus=Fragile, output=out, append=True)
 
 
 def test_a_second_build_is_refused(out, tmp_path):

@@ -106,7 +106,7 @@ def _choose_pieces(inputs: list[dict[str, Any]]) -> dict[int, list[int]]:
     """For some inputs, which of their pieces to run: a seeded draw over all the pieces that gave samples."""
     counts = np.array([file["pieces"] if file["samples"] and file["hash"] else 0 for file in inputs])
     if not counts.any():
-        raise TokenmillError("This store was read from stdin or a pipe, so there is no input to compare it with.")
+        raise TokenmillError("This store was read from a stream, so there is no input to compare it with.")
     ends = counts.cumsum()
     chosen = defaultdict(list)
     for draw in sorted(random.Random(0).sample(range(ends[-1]), min(DEEP_PIECES, int(ends[-1])))):

@@ -56,6 +56,7 @@ class Ledger:
         self.input_bytes = 0
         self._lines_of_member = 0
         self._bad_rows = 0
+        self._stopped_by_file: int | None = None
 
     def save(self) -> dict[str, Any]:
         """All but the accounts of finished files, which never change and may be a million."""
@@ -63,6 +64,7 @@ class Ledger:
             "statistics": self.statistics.to_json(),
             "position": self.position,
             "input_bytes": self.input_bytes,
+            "stopped_by_file": self._stopped_by_file,
             "lines_of_member": self._lines_of_member,
             "unfinished_files": [
                 account.to_json() for account in self.files[self.position.file : self.position.file + 1]
@@ -79,13 +81,16 @@ class Ledger:
         self._bad_rows = self.statistics.rows.bad.total()
 
     def check(self, result: Result) -> None:
-        """Raise at the first thing in the next result that the run does not tolerate. This changes nothing."""
+        """Raise at the first thing in the next result that the run does not tolerate. This books nothing."""
         bad_rows = self._bad_rows
         for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
             if piece.place.damage and not self.tolerance.bad_files:
+                self._stopped_by_file = piece.place.file
+                is_untouched = self.position <= Position(piece.place.file)
+                cure = "Replace the file and run again, or add" if is_untouched else "Add"
                 raise TokenmillError(
                     f"Cannot read {self._name(piece.place)}: {printable(piece.place.damage)}.\n"
-                    "Replace the file, or add --skip-bad-files to keep what can be read of it and go on."
+                    f"{cure} --skip-bad-files to keep what can be read of it and go on."
                 )
             for reject in piece.rejects:
                 bad_rows += 1

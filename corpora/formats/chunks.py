@@ -29,15 +29,6 @@ READ_ERRORS: tuple[Any, ...] = (
 
 Chunks = Iterator[bytes]
 
-_LONGEST_ZSTD_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
-_DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Any], Any]] = {
-    re.compile(rb"\x1f\x8b"): igzip.open,
-    # The second form is a skippable frame, which pzstd starts with.
-    re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"): partial(zstd.open, options=_LONGEST_ZSTD_WINDOW),
-    re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"): bz2.open,
-    re.compile(rb"\xfd7zXZ\x00"): lzma.open,
-}
-
 
 class ChunkReader(io.RawIOBase):
     """A file object over chunks, for the libraries that want one."""
@@ -97,12 +88,40 @@ def _raising(error: Exception) -> Chunks:
     raise error
 
 
+def _through(open_file: Callable[[Any], Any], chunks: Chunks) -> Chunks:
+    return chunks_of(open_file(io.BufferedReader(ChunkReader(chunks))), first_bytes=512)
+
+
+def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
+    """`bz2.open` and `lzma.open` take a damaged or padded later member for the end, and say nothing."""
+    member = None
+    for data in chunks:
+        while data := data if member else data.lstrip(b"\0"):
+            member = member or new_decompressor()
+            yield member.decompress(data, CHUNK_BYTES)
+            while not (member.eof or member.needs_input):
+                yield member.decompress(b"", CHUNK_BYTES)
+            data, member = (member.unused_data, None) if member.eof else (b"", member)
+    if member:
+        raise EOFError("the compressed data is cut short")
+
+
+_open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
+_DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Chunks], Chunks]] = {
+    re.compile(rb"\x1f\x8b"): partial(_through, igzip.open),
+    # The second form is a skippable frame, which pzstd starts with.
+    re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"): partial(_through, _open_zstd),
+    re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"): partial(_members, bz2.BZ2Decompressor),
+    re.compile(rb"\xfd7zXZ\x00"): partial(_members, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)),
+}
+
+
 def decompressed(chunks: Chunks) -> tuple[Chunks, bool]:
     """The stream's contents, and whether they were compressed. A file's name is too often wrong to go by."""
     head, chunks = peek(chunks, 10)
-    for magic, decompressor in _DECOMPRESSORS.items():
+    for magic, decompress in _DECOMPRESSORS.items():
         if magic.match(head):
-            return chunks_of(decompressor(io.BufferedReader(ChunkReader(chunks))), first_bytes=512), True
+            return decompress(chunks), True
     return chunks, False
 
 

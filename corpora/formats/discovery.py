@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -27,7 +28,9 @@ _END_BYTES = 1 << 16
 _SAVED_BY_DATASETS = re.compile(r"state\.json|cache-\w+\.arrow")
 _NOT_DATA = {
     "hidden": re.compile(r"\..*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"),
-    "documentation": re.compile(r"(README|LICEN[SC]E|COPYING|NOTICE|CHANGELOG|CITATION)(\.(md|txt|rst|cff))?", re.I),
+    "documentation": re.compile(
+        r"(README|LICEN[SC]E|COPYING|NOTICE|CHANGELOG|CITATION)(([._-][\w-]{2,7})?\.(md|txt|rst|cff))?", re.I
+    ),
     "checksum": re.compile(r".*\.(md5|sha\d+|crc)(sum)?(\.txt)?|((md5|sha\d+)(sums?)?|checksums?)(\.txt)?", re.I),
     "metadata": re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|dataset_(infos?|dict)\.json"),
 }
@@ -54,15 +57,15 @@ class InputFile(NamedTuple):
         return io.BufferedReader(RemoteFile(self.path, self.size, block_bytes if self.size else 0))
 
     def hash_of_ends(self) -> str | None:
-        """With its name and size, this tells a file from another at the cost of two reads. A pipe has none."""
-        if self.is_pipe:
+        """With its name and size, this tells a file from another at the cost of two reads. A stream has none."""
+        if self.size is None:
             return None
         try:
             with self.open(block_bytes=_END_BYTES) as file:
-                ends = xxh3_64(file.read(_END_BYTES))
-                if self.size and not is_http(self.path):  # a web server may have no way to its end but through
+                ends = xxh3_64(file.read(min(_END_BYTES, self.size)))
+                if not is_http(self.path):  # a web server may have no way to its end but through
                     file.seek(max(self.size - _END_BYTES, file.tell()))
-                    ends.update(file.read(_END_BYTES))
+                    ends.update(file.read(self.size - file.tell()))
                 return ends.hexdigest()
         except OSError:
             return "unreadable"  # which reading it will report
@@ -126,9 +129,12 @@ def _expand(argument: str) -> _Found:
     elif matches := sorted(glob.glob(os.path.expanduser(argument), recursive=True), key=lambda path: path.split("/")):
         root = os.path.join("", *takewhile(lambda part: not _GLOB_SYNTAX.search(part), Path(argument).parts))
         covered: tuple[str, ...] = ()
+        in_store = cache(is_store)
         for match in matches:
             if not match.startswith(covered):  # `**` matches both a folder and what it holds
                 name = os.path.relpath(match, os.path.expanduser(root or "."))
+                # A glob reaches into a store without a visit to its folder.
+                match = next((str(above) for above in Path(match).parents[: name.count("/")] if in_store(above)), match)
                 yield from _visit(match, "" if name == "." else name, ancestors=())
                 covered = (os.path.join(match, ""),)
     else:

@@ -19,8 +19,8 @@ from tokenmill.corpora.formats.pieces import ByteRange, Piece, Syntax, cut
 from tokenmill.workers.results import Place, Position
 
 _SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz))?$")
-# An object or an array of objects or strings, perhaps after the tail of a broken row.
-_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?(\[\s*)?[{\[]\s*"')
+# An object, or an array of objects or strings, perhaps after the tail of a broken row.
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?((\[\s*)?{\s*"|\[\s*"([^"\\]|\\.)*"\s*[,\]])')
 _TABLE_MAGIC = (b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff")
 _NOT_TEXT = {
     re.compile(rb"version https://git-lfs"): "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",

@@ -19,6 +19,7 @@ from tokenmill.corpora.formats.chunks import Chunks, peek
 HEAD_BYTES = 1 << 16
 _LONG_HEAD_BYTES = 4 << 20
 _RECORDS = re.compile(rb'"RECORDS"\s*:\s*\[')
+_TWO_ROWS = re.compile(rb"\s*[{\[].*[}\]]\s*\n\s*[{\[]")  # with no comma between
 _IS_MARK = bytes(byte in b'"[]{},\n\r' for byte in range(256))
 _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
 
@@ -65,6 +66,8 @@ def as_json_lines(chunks: Chunks) -> tuple[Chunks, bool]:
     first_line, rest = [*re.split(rb"[\r\n]", head[start:], maxsplit=1), b""][:2]
     if rest.strip() and _depth_after(first_line) == 0:
         return chunks, False
+    if opener == b"[" and first_line.strip() != b"[" and _TWO_ROWS.match(rest):
+        return chunks, False  # JSONL with a broken first row
     if opener == b"[":
         return _array_lines(head[: start + 1], chunks), True
     for match in _RECORDS.finditer(head):

@@ -71,17 +71,17 @@ class Piece:
             from tokenmill.corpora.formats.tables import table_rows
 
             return table_rows(data, max_row_bytes)
-        return split_lines(data.removeprefix(BOM_UTF8) if self.place.is_first else data, max_row_bytes)
+        return _split_lines(data.removeprefix(BOM_UTF8) if self.place.is_first else data, max_row_bytes)
 
 
-def split_lines(data: bytes, max_row_bytes: int, keep_ends: bool = False) -> list[Any]:
-    """As in Python's text mode, a lone CR ends a line too. A line may keep its LF even without `keep_ends`."""
+def _split_lines(data: bytes, max_row_bytes: int) -> list[Any]:
+    """As in Python's text mode, a lone CR ends a line too. A line may keep its LF."""
     if len(data) <= max_row_bytes:
-        return data.splitlines(keep_ends) if b"\r" in data else io.BytesIO(data).readlines()  # 5 times faster
+        return data.splitlines() if b"\r" in data else io.BytesIO(data).readlines()  # 5 times faster
     lines: list[Any] = []
     for line in io.BytesIO(data):
         too_large = len(line) - line[-2:].count(b"\r") - line.endswith(b"\n") > max_row_bytes
-        lines += [Unreadable.too_large(line, max_row_bytes)] if too_large else line.splitlines(keep_ends)
+        lines += [Unreadable.too_large(line, max_row_bytes)] if too_large else line.splitlines()
     return lines
 
 

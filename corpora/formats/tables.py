@@ -1,5 +1,6 @@
 """Parquet and Arrow. The producer decodes slices of rows, and the workers make Python objects of them."""
 
+import io
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -14,6 +15,9 @@ from tokenmill.corpora.formats.chunks import Chunks
 
 # A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
 _MAX_ROWS_PER_DECODE = 1024
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 _Batches = Iterator[tuple[int, float, pa.RecordBatch]]
 
@@ -57,21 +61,28 @@ def _parquet(file: BinaryIO, columns: Sequence[str], first_row: int) -> _Batches
 
 
 def _arrow(file: BinaryIO, head: bytes, columns: Sequence[str]) -> _Batches:
-    file_bytes = file.seek(0, 2)
+    file_bytes = file.seek(0, io.SEEK_END)
     file.seek(0)
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    if head.startswith(b"ARROW1"):
-        reader = pa.ipc.open_file(file, options=options)
-        batches = map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        batches = reader = pa.ipc.open_stream(file, options=options)
-    wanted = _wanted(reader.schema, columns)
     row = position = 0
-    for batch in batches:
+    for batch in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file, file_bytes):
         batch.validate()
         share, position = max(file.tell() - position, 0) / file_bytes, file.tell()
-        yield row, share, batch.select(wanted)
+        yield row, share, batch.select(_wanted(batch.schema, columns))
         row += len(batch)
+
+
+def _arrow_file(file: BinaryIO) -> Iterator[pa.RecordBatch]:
+    reader = pa.ipc.open_file(file, options=_ONE_THREAD)
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _arrow_streams(file: BinaryIO, file_bytes: int) -> Iterator[pa.RecordBatch]:
+    """The library stops quietly at the end of the first stream, and wherever one is cut between batches."""
+    while file.tell() < file_bytes:
+        yield from pa.ipc.open_stream(file, options=_ONE_THREAD)
+        file.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
+        if file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+            raise Malformed("its Arrow stream has no end mark, so it is cut short")
 
 
 def _wanted(schema: pa.Schema, keys: Sequence[str]) -> list[str]:

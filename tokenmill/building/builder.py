@@ -1,6 +1,7 @@
 """The steps of a build, from a reader and its inputs to a finished store."""
 
 import errno
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from tokenmill.corpora.processing.run import Run, make_job
 from tokenmill.corpora.reader import DataReader
 from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.summary import describe_losses
-from tokenmill.writers.errors import TokenmillError
+from tokenmill.writers.errors import TokenmillError, UsageError
 from tokenmill.writers.manifest import read_manifest
 from tokenmill.writers.store_folder import REJECTS, claimed, unmark_if_idle
 
@@ -33,6 +34,9 @@ def build_store(
 ) -> None:
     """`on_existing` are the flags of `plan_build`."""
     started = time.monotonic()
+    inside = os.path.join(os.path.abspath(folder), "")
+    if own := next((file.path for file in inputs.files if os.path.abspath(file.path).startswith(inside)), None):
+        raise UsageError(f"The input {own} lies in {folder}, which is to be written. Choose another -o.")
     job = make_job(reader, dtype)  # which checks the options before the folder is touched
     wanted = make_recipe(reader, inputs, dtype)
     try:

@@ -51,10 +51,21 @@ def plan_build(folder: Path, recipe: Recipe, *, overwrite: bool, append: bool, f
 
 
 def _resume(folder: Path, recipe: Recipe, start: Checkpoint, accept_code: bool, compare_inputs: bool = True) -> Plan:
-    changes = [*_changes(start, recipe, accept_code), *(changed_inputs(start.recipe, recipe) if compare_inputs else ())]
+    changes = [
+        *_changes(start, recipe, accept_code),
+        *(changed_inputs(_with_replacement(start, recipe), recipe) if compare_inputs else ()),
+    ]
     _refuse(f"Cannot resume {folder}", changes, "Undo that, or start again")
     rows = counted(start.ledger["statistics"]["rows"]["read"], "row")
     return Plan(_carried_over(start, recipe), start, f"Resuming {folder} after {rows}.")
+
+
+def _with_replacement(start: Checkpoint, recipe: Recipe) -> Recipe:
+    """The damaged file that stopped the run may have been fetched again, if nothing of it is in the store."""
+    index, inputs = start.ledger["stopped_by_file"], list(start.recipe["inputs"])
+    if index is not None and start.ledger["position"] <= [index, 0] and len(inputs) == len(recipe["inputs"]):
+        inputs[index] = {**recipe["inputs"][index], "name": inputs[index]["name"]}
+    return {"inputs": inputs}
 
 
 def _continues(interrupted: Checkpoint, recipe: Recipe, manifest: Recipe) -> bool:
@@ -67,7 +78,7 @@ def _continues(interrupted: Checkpoint, recipe: Recipe, manifest: Recipe) -> boo
 def _changes(start: Checkpoint, recipe: Recipe, accept_code: bool) -> list[str]:
     changes = list(changed_settings(start.recipe, recipe, start.ledger["statistics"]))
     if start.recipe["reader_code"] != recipe["reader_code"] and not accept_code:
-        changes.append("the reader's code has changed, or Python's version (--force-resume accepts that)")
+        changes.append("the reader's code has changed (--force-resume accepts that)")
     return changes
 
 

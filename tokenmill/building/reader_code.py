@@ -1,75 +1,125 @@
 """A hash of a user's reader, by which a resume knows that its code has changed.
 
-It follows the class to the helpers and constants that it names. Hashing its file would not do: a notebook has
-none, and a script's also holds the flags that one edits in order to resume.
+A reader in a file of its own is known by that file and the user's modules that it imports. That would not do
+for a notebook, which has no file, or for a script, which also holds the flags that one edits in order to resume.
+There the class is followed to the functions and values that it names.
 """
 
+import ast
+import dataclasses
 import inspect
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from importlib.machinery import PathFinder
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 _NO_BEARING_ON_OUTPUT = re.compile(r"PATH|assert_str|(TASK|DONE)_QUEUE_LIMIT|__(?!init__|call__)\w+__")
-_PLAIN = (str, bytes, int, float, type(None), PurePath, re.Pattern)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_PLAIN = (str, bytes, int, float, type(None), PurePath)
+_LIBRARY_FILE = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}/|.*/(site|dist)-packages/")
 
 
 def hash_reader_code(reader_class: type) -> str | None:
     """None for a built-in corpus."""
-    classes = [base for base in reader_class.__mro__[:-1] if not base.__module__.startswith("tokenmill.")]
-    seen: set[int] = set()
-    parts = [part for base in classes for part in _members(base, seen)]
+    classes = [base for base in reader_class.__mro__[:-1] if not _is_ours(base.__module__)]
+    seen: set[Any] = set()
+    parts = [part for base in classes for part in _class(base, seen)]
     return xxh3_64_hexdigest("\0".join(parts).encode(errors="replace")) if classes else None
 
 
-def _members(owner: type, seen: set[int]) -> Iterator[str]:
+def _class(owner: type, seen: set[Any]) -> Iterator[str]:
     seen.add(id(owner))
+    module = sys.modules.get(owner.__module__)
+    file = getattr(module, "__file__", None) or ""
+    if owner.__module__ != "__main__" and file.endswith(".py") and getattr(module, owner.__name__, None) is owner:
+        yield from _source(Path(file), seen)
+        return
     for name, value in sorted(vars(owner).items()):
         if not _NO_BEARING_ON_OUTPUT.fullmatch(name):
             yield name
-            value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
-            yield from _function(value, seen) if isinstance(value, FunctionType) else _parts(value, seen)
+            yield from _function(value, seen) if isinstance(value, FunctionType) else _value(value, seen)
 
 
-def _parts(value: Any, seen: set[int]) -> Iterator[str]:
+def _source(file: Path, seen: set[Any]) -> Iterator[str]:
+    """The file without its comments and layout, and likewise those of the user's that it imports."""
+    if file in seen:
+        return
+    seen.add(file)
+    tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign) and _NO_BEARING_ON_OUTPUT.fullmatch(ast.unparse(node.targets[0])):
+            node.value = ast.Constant(None)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            prefix, level = (f"{node.module or ''}.", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
+            for alias in node.names:
+                yield from _imported(prefix + alias.name, [str(file.parents[level - 1])] if level else None, seen)
+    yield ast.unparse(tree)
+
+
+def _imported(name: str, folders: list[str] | None, seen: set[Any]) -> Iterator[str]:
+    """The source of each of the user's modules along a dotted name, found without importing it."""
+    for part in filter(None, name.split(".")):
+        spec = None if folders is None and _is_ours(part) else PathFinder.find_spec(part, folders)
+        if spec is None or _LIBRARY_FILE.match(spec.origin or ""):
+            return
+        if spec.origin and spec.origin.endswith(".py"):
+            yield from _source(Path(spec.origin), seen)
+        folders = list(spec.submodule_search_locations or ())
+
+
+def _value(value: Any, seen: set[Any]) -> Iterator[str]:
     if isinstance(value, _PLAIN):
-        yield value.pattern if isinstance(value, re.Pattern) and isinstance(value.pattern, str) else repr(value)
+        yield repr(value)
     elif isinstance(value, set | frozenset):
-        yield from sorted("".join(_parts(item, seen)) for item in value)
-    elif isinstance(value, CodeType):
-        yield from [value.co_code.hex(), *value.co_names, *_parts(value.co_consts, seen)]
+        yield from sorted("".join(_value(item, seen)) for item in value)
     elif isinstance(value, tuple):
-        yield from (part for item in value for part in _parts(item, seen))
+        yield from ["(", *(part for item in value for part in _value(item, seen)), ")"]
+    elif isinstance(value, CodeType):  # bytecode has no comments, but differs between versions of Python
+        yield from [value.co_code.hex(), *value.co_names, *_value(value.co_consts, seen)]
     elif id(value) not in seen:
         seen.add(id(value))
-        if isinstance(value, list | dict):
-            yield from _parts(tuple(value.items() if isinstance(value, dict) else value), seen)
-        elif not _is_users(value):
-            return
-        elif isinstance(value, ModuleType):
-            yield Path(str(value.__file__)).read_text(errors="replace")
+        if isinstance(value, ModuleType):
+            yield from _imported(value.__name__, None, seen)
         elif isinstance(value, type):
-            yield from _members(value, seen)
-        elif isinstance(function := inspect.unwrap(value), FunctionType):
-            yield from _function(function, seen)
+            yield from _class(value, seen) if _is_users(value) else ()
+        elif isinstance(value, FunctionType) and _is_users(value):
+            yield from _function(value, seen)
         else:
-            yield from _parts(type(value), seen)
+            yield from _value(_ingredients(value), seen)
 
 
-def _function(function: FunctionType, seen: set[int]) -> Iterator[str]:
-    """Bytecode ignores comments and layout, but differs between versions of Python."""
-    yield from _parts((function.__code__, function.__defaults__), seen)
+def _ingredients(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, list | dict):
+        return tuple(value.items() if isinstance(value, dict) else value)
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, BuiltinMethodType) or inspect.ismethod(value):
+        return value.__name__, value.__self__
+    if isinstance(value, property | cached_property):
+        return (value.fget if isinstance(value, property) else value.func,)
+    if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
+        return type(value), *getattr(value, "__dict__", {}).items()
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
+    return type(value), getattr(value, "__dict__", {}).get("__wrapped__")
+
+
+def _function(function: FunctionType, seen: set[Any]) -> Iterator[str]:
+    yield from _value((function.__code__, function.__defaults__, function.__kwdefaults__), seen)
     for name in _names(function.__code__):
-        yield from _parts(function.__globals__.get(name), seen)
+        yield from _value(function.__globals__[name], seen) if name in function.__globals__ else ()
     for cell in function.__closure__ or ():
-        if cell != type(cell)():  # not empty
-            yield from _parts(cell.cell_contents, seen)
+        with suppress(ValueError):  # an empty cell
+            yield from _value(cell.cell_contents, seen)
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -78,9 +128,10 @@ def _names(code: CodeType) -> Iterator[str]:
         yield from _names(constant) if isinstance(constant, CodeType) else ()
 
 
-def _is_users(value: Any) -> bool:
-    module = value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", None) or "")
-    if module is None or module.__name__.partition(".")[0] == "tokenmill":
-        return False
-    file = getattr(module, "__file__", None)
-    return not file.startswith(_LIBRARIES) if file else module.__name__ == "__main__" and module is not value
+def _is_users(value: type | FunctionType) -> bool:
+    file = getattr(sys.modules.get(value.__module__), "__file__", None)
+    return not (_is_ours(value.__module__) or _LIBRARY_FILE.match(file)) if file else value.__module__ == "__main__"
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "tokenmill"

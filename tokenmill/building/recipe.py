@@ -1,7 +1,7 @@
 """All that decides a store's bytes, and how two such recipes differ."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -77,7 +77,7 @@ def changed_settings(old: Recipe, new: Recipe, statistics: dict[str, Any]) -> It
 
 def changed_inputs(old: Recipe, new: Recipe) -> Iterator[str]:
     if any(file["hash"] is None for file in [*old["inputs"], *new["inputs"]]):
-        yield "stdin or a pipe is among the inputs, and cannot resume: there is no telling what it held"
+        yield "stdin, a pipe or a URL of unknown size cannot resume: there is no telling what it held"
         return
     before, now = ([(file["name"], file["size"], file["hash"]) for file in recipe["inputs"]] for recipe in (old, new))
     gone, come = ({name for name, *_ in Counter(one) - Counter(other)} for one, other in [(before, now), (now, before)])
@@ -96,13 +96,19 @@ def with_new_inputs(manifest: Recipe, recipe: Recipe) -> Recipe:
         return os.path.basename(file["name"]), file["size"], file["hash"]  # a folder's file may now be named alone
 
     held = Counter(identity(file) for file in manifest["inputs"] if file["hash"])
-    held_paths = {os.path.abspath(file["path"]) for file in manifest["inputs"] if file["hash"]}
+    held_paths = {os.path.abspath(file["path"]) for file in manifest["inputs"] if file["hash"] and file["rows"]["read"]}
+    namesakes = defaultdict(list)
+    for file in manifest["inputs"]:
+        namesakes[os.path.basename(file["name"])].append(file)
     fresh = []
     # Those at a known path claim their match first, or a twin elsewhere would take it.
     for file in sorted(recipe["inputs"], key=lambda file: os.path.abspath(file["path"]) not in held_paths):
         if held[identity(file)]:
             held[identity(file)] -= 1
-        elif file["hash"] and os.path.abspath(file["path"]) in held_paths:
+        elif file["hash"] and (
+            os.path.abspath(file["path"]) in held_paths
+            or any(_has_grown(old, file) for old in namesakes[os.path.basename(file["name"])] if held[identity(old)])
+        ):
             raise TokenmillError(
                 f"{printable(file['path'])} has changed since the store took it in, and appending it would repeat "
                 "rows. Put new rows in a new file and --exclude this one, or build again with --overwrite."
@@ -111,3 +117,10 @@ def with_new_inputs(manifest: Recipe, recipe: Recipe) -> Recipe:
             fresh.append(file)
     inputs = [{key: file[key] for key in (*InputFile._fields, "hash")} for file in manifest["inputs"]] + fresh
     return {**recipe, "inputs": inputs, "skipped": {**manifest["skipped"], **recipe["skipped"]}}
+
+
+def _has_grown(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether `new` begins with all of `old`, wherever it lies now."""
+    if not (old["rows"]["read"] and old["size"] < new["size"]):
+        return False
+    return InputFile(new["path"], new["name"], old["size"]).hash_of_ends() == old["hash"]
