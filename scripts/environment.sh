@@ -14,5 +14,6 @@ use_environment() {
         "$environment/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
         echo "$wanted" >"$environment/installed"
     fi
+    unset PYTHONDONTWRITEBYTECODE  # or every process would compile the checkout again
     export PATH=$environment/bin:$PATH
 }

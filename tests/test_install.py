@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import site
 import subprocess
 import sys
 import venv
@@ -31,9 +30,9 @@ def clone(tmp_path):
     return clone
 
 
-@pytest.mark.parametrize("with_dependencies", [False, pytest.param(True, marks=pytest.mark.heavy)])
+@pytest.mark.heavy
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_install(source, with_dependencies, clone, tmp_path, gpt2, encode):
+def test_install(source, clone, tmp_path, gpt2, encode):
     if source == "wheel":
         call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone)  # by way of the sdist
         (requirement,) = (tmp_path / "dist").glob("*.whl")
@@ -47,10 +46,7 @@ def test_install(source, with_dependencies, clone, tmp_path, gpt2, encode):
     environment = tmp_path / "environment"
     venv.create(environment)
     python = environment / "bin/python"
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
-    call(*pip, *([] if with_dependencies else ["--no-deps"]), requirement)
-    if not with_dependencies:  # borrows them; a folder named in a .pth file does not bring its editable install along
-        (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
+    call(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", requirement)
     shutil.rmtree(clone)
 
     (tmp_path / "rows.jsonl").write_text('{"text": "Hello, mill."}\n')

@@ -74,7 +74,7 @@ def snapshot(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("compress", [bytes, pytest.param(gzip.compress, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_it_goes_on_in_the_middle_of_any_file(name, compress, interrupt, build, out, tmp_path):
     write_jsonl(tmp_path / "in/0.jsonl", documents(TEXTS[:50]))
