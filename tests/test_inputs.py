@@ -120,6 +120,7 @@ def test_jsonl_of_arrays_is_not_one_array(tmp_path, read):
         (gzip.compress(CLEAN)[:50] + b"\xff" * 500, "Cannot read"),
         *[(compress(CLEAN) + b"?" + compress(CLEAN)[1:], "Cannot read") for compress in COMPRESSORS],
         *[(compress(CLEAN)[:-3], "Cannot read") for compress in COMPRESSORS],
+        (lzma.compress(b'[{"text": "a"}]')[:-3], "Cannot read"),
         (b'[broken\n{"text": "a"}\n{"text": "b"}\n', "row 1 is bad"),
         (json.dumps(documents(TEXTS)).encode()[:-1], "never ends"),
         (b'[{"text": "a"}][{"text": "b"}]', "followed by"),

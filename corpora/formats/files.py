@@ -126,17 +126,16 @@ class _FileReader:
         suffix = _suffix(name, is_pipe=self._file.is_pipe and not self._member)
         looks_like_json = _JSON_START.match(head)
         if reading.json and not looks_like_json and suffix in (".csv", ".tsv"):
-            for number, (rows, size) in enumerate(
-                delimited_rows(chunks, suffix, reading.columns, reading.max_row_bytes)
-            ):
+            records = delimited_rows(chunks, suffix, reading.columns, reading.max_row_bytes)
+            for number, (rows, size) in enumerate(records):
                 yield Piece(self._place(number), Syntax.PARSED, rows, size)
             return
         # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.
         is_text = reading.text and not looks_like_json and suffix in (".txt", ".text")
         syntax = Syntax.TEXT if is_text or not reading.json else Syntax.JSON
         # A file of one line that is an array may be one row or many, and only its name can tell.
-        is_one_row_a_line = syntax is Syntax.TEXT or (reading.arrays and suffix in (".jsonl", ".ndjson"))
-        chunks, was_rewritten = (chunks, False) if is_one_row_a_line else as_json_lines(chunks)
+        is_one_row = reading.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip()
+        chunks, was_rewritten = (chunks, False) if is_one_row or syntax is Syntax.TEXT else as_json_lines(chunks)
         if in_place and not was_rewritten and (self._file.size or 0) > HEAD_BYTES:
             yield from self._byte_ranges(syntax, self._file.size or 0)
         else:

@@ -93,8 +93,9 @@ def _array_lines(opening: bytes, chunks: Chunks) -> Chunks:
         lines[marks.positions[(marks.symbols == ord(",")) & ~marks.in_string & (marks.depth == 0)]] = ord("\n")
         if len(closers := marks.positions[marks.depth < 0]):
             yield lines[: closers[0]].tobytes() + b"\n"
-            closing, _ = peek(chain([chunk[closers[0] :]], chunks), _LONG_HEAD_BYTES)
-            if len(closing) == _LONG_HEAD_BYTES or not _is_json(opening + closing) or next(chunks, None):
+            closing, rest = peek(chain([chunk[closers[0] :]], chunks), _LONG_HEAD_BYTES)
+            # Reading on to the end is what checks a compressed file's checksum.
+            if len(closing) == _LONG_HEAD_BYTES or not _is_json(opening + b"".join(rest)):
                 raise Malformed(f"its JSON array is followed by {closing[1:].strip()[:40]!r}")
             return
         yield lines.tobytes()
