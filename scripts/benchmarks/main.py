@@ -64,11 +64,15 @@ class Benchmark:
         return [race.corpus, race.peer, *rates, f"{ratio:.2f}× ({min(ratios):.2f} to {max(ratios):.2f})", verdict]
 
     def cost_of_safety(self) -> str:
-        """The time of `big` against the same with no checkpoint, checksum or fsync."""
+        """The time of `big` against the same with no checkpoints or checksums, and then with no fsync either."""
         bare = [sys.executable, Path(__file__).with_name("without_safety.py")]
-        ratios = [seconds(self.ours("big")) / seconds([*bare, *self.ours("big")[1:]]) for _ in range(self.rounds)]
-        low, middle, high = (pick(ratios) - 1 for pick in (min, statistics.median, max))
-        return f"Checkpoints and checksums: {middle:+.1%} on big ({low:+.1%} to {high:+.1%}; target: at most 5%)."
+        costs: dict[str, list[float]] = {"sync": [], "no-sync": []}
+        for _ in range(self.rounds):
+            whole = seconds(self.ours("big"))
+            for mode, found in costs.items():
+                found.append(whole / seconds([*bare, mode, *self.ours("big")[1:]]) - 1)
+        alone, with_fsync = (f"{statistics.median(c):+.1%} ({min(c):+.1%} to {max(c):+.1%})" for c in costs.values())
+        return f"Checkpoints and checksums: {alone}; target: at most 5%. Together with fsync: {with_fsync}."
 
     def check_tokens(self, peer: str) -> None:
         if peer == "datatrove":

@@ -1,6 +1,7 @@
-"""tokenmill with its checkpoints, checksums and fsync taken out, to show what they cost."""
+"""tokenmill without checkpoints and checksums, to show what they cost: without_safety.py sync|no-sync ARGUMENT..."""
 
 import os
+import sys
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -10,5 +11,6 @@ from tokenmill.writers import files
 
 StoreSink._checkpoint = lambda sink: None
 files.crc32 = lambda data, value: 0
-os.fsync = lambda descriptor: None
+if sys.argv.pop(1) == "no-sync":
+    os.fsync = lambda descriptor: None
 main()
