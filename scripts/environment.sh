@@ -11,7 +11,8 @@ use_environment() {
     if [ "$(cat "$environment/installed" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing into $environment ..." >&2
         [ -x "$environment/bin/pip" ] || "${PYTHON:-python3}" -m venv "$environment"
-        "$environment/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+        # Most modules are never imported, and Python compiles the others when they are.
+        "$environment/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@" >&2
         echo "$wanted" >"$environment/installed"
     fi
     unset PYTHONDONTWRITEBYTECODE  # or every process would compile the checkout again

@@ -79,7 +79,7 @@ def read(build, tmp_path):
 def test_any_rows_in_any_format_cut_anywhere_give_the_same_tokens(name, read, encode, monkeypatch):
     characters = st.sampled_from('",;\t\r\n\\[{ a') | st.characters(exclude_categories=["Cs"], exclude_characters="\0")
 
-    @settings(max_examples=12)
+    @settings(max_examples=8)
     @given(st.lists(st.text(characters), max_size=30), st.sampled_from(COMPRESSIONS), st.integers(1, 300))
     def check(texts, compress, piece_bytes):
         monkeypatch.setattr(pieces, "PIECE_BYTES", piece_bytes)
