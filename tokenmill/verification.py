@@ -52,7 +52,7 @@ def _compare_with_input(store: Store, corpus: str | type[DataReader] | None, tok
         return (piece for position, piece in zip(range(max(wanted) + 1), pieces, strict=False) if position in wanted)
 
     # Every input keeps its position, which seeds a reader's own draws.
-    inputs = [InputFile(file["path"], file["name"], file["size"]) for file in store.manifest["inputs"]]
+    inputs = [InputFile.from_json(file) for file in store.manifest["inputs"]]
     run = Run(make_job(reader, stored_type(reader, "int32")), Inputs(inputs), quiet=True)
     expected: dict[tuple[int, int], int] = {}
     with closing(run.results(choose)) as results:
@@ -116,7 +116,7 @@ def _choose_pieces(inputs: list[dict[str, Any]]) -> dict[int, list[int]]:
 
 
 def _require_unchanged(recorded: dict[str, Any]) -> None:
-    file = InputFile(recorded["path"], recorded["name"], recorded["size"])
+    file = InputFile.from_json(recorded)
     if file.hash_of_ends() != recorded["hash"] or (file.is_local and Path(file.path).stat().st_size != file.size):
         raise TokenmillError(
             f"The input {printable(file.path)} is missing or has changed. "

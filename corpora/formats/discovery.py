@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from xxhash import xxh3_64
 
@@ -42,6 +42,10 @@ class InputFile(NamedTuple):
     path: str
     name: str
     size: int | None
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "InputFile":
+        return cls(saved["path"], saved["name"], saved["size"])
 
     @property
     def is_local(self) -> bool:

@@ -1,6 +1,6 @@
 """The job for a built-in corpus of plain documents: one call to the engine a batch, not one a row.
 
-It gives the same bytes as `process_line` would, at three times the speed on short rows.
+It gives the same bytes as `process_line` would, at about twice the speed on short rows.
 """
 
 from itertools import compress, count

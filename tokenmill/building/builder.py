@@ -53,7 +53,7 @@ def build_store(
                 say(message)
             if any(file.is_pipe for file in inputs.files) and not quiet:
                 say("Note: stdin and pipes cannot resume. If this run stops, it must start again.")
-            files = [InputFile(file["path"], file["name"], file["size"]) for file in recipe["inputs"]]
+            files = [InputFile.from_json(file) for file in recipe["inputs"]]
             run = Run(job, replace(inputs, files=files), workers=workers, quiet=quiet)
             sink = StoreSink(folder, run, recipe, start)
             bytes_before = run.ledger.input_bytes
