@@ -27,6 +27,10 @@ class Column(NamedTuple):
         """`items` are buffers of `dtype`."""
         return cls(np.frombuffer(b"".join(items), dtype), lengths_of(items))
 
+    @classmethod
+    def joined(cls, columns: Sequence["Column"]) -> "Column":
+        return cls(*map(np.concatenate, zip(*columns, strict=True)))
+
 
 def lengths_of(items: Sequence[Any]) -> NDArray[np.int64]:
     return np.fromiter(map(len, items), np.int64, len(items))

@@ -67,4 +67,8 @@ def build(inputs: tuple[str, ...], no_tokenize: bool, **flags: Any) -> None:
       tokenmill build recipes.jsonl -o recipes.lazy -t gpt2 --corpus my.py:Recipes
     """
     given = {name: value for name, value in flags.items() if value is not None and value != {}}
+    if "tokenizer" in given and given.get("engine") != "reference":
+        from tokenmill.workers.tokenizers import head_start
+
+        head_start.begin_for(given["tokenizer"])
     tokenmill.build(inputs, tokenize=not no_tokenize, **given)

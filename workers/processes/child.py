@@ -1,5 +1,6 @@
 """A forked process that dies with its parent and keeps to one core."""
 
+import ctypes
 import fcntl
 import gc
 import os
@@ -16,6 +17,7 @@ _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
     **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON", "NUMEXPR")},
 }
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _PARENTS_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
@@ -57,9 +59,17 @@ def _run(main: Callable[[Connection], None], outbox: Connection) -> None:
         torch.set_num_threads(1)  # or it waits for ever on a pool whose threads stayed in the parent
     gc.freeze()  # collecting inherited objects would copy every page that they lie on
     gc.set_threshold(100_000)  # a batch holds its samples to the end, so frequent collections find nothing
+    _keep_freed_memory()
     main(outbox)
     while True:
         signal.pause()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each batch's buffers back to the kernel, which then clears the same pages for the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _die_with_parent() -> None:

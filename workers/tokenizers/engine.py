@@ -10,6 +10,8 @@ from tokenmill.writers.field import Column
 
 
 class Engine(Protocol):
+    """A fast engine raises ValueError for text that it cannot vouch for, and the guard gives that to the reference."""
+
     name: str
 
     def encode(self, text: str, parse_special: bool) -> bytes | list[int]:

@@ -1,25 +1,56 @@
-"""The fast engine for byte-level BPE. It is only ever run behind the guard."""
+"""The fast engine for byte-level BPE."""
 
 import os
+import sys
+import unicodedata
 from collections.abc import Sequence
+from itertools import filterfalse
+from typing import Any
 
 import numpy as np
-from fastokens import Tokenizer
 
 from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.writers.field import Column
 
+# From 64 KB of text the engine may start a thread pool, which would hang the children of a later fork.
+_MAX_CHARS_BEFORE_FORK = 15_000
+_SEEN_ASSIGNED = np.zeros(sys.maxunicode + 1, bool)
+
 
 class Fastokens(Engine):
+    """`loaded` is from `head_start.loading`. With no Unicode classes in its pattern, it `knows_all_characters`."""
+
     name = "fastokens"
 
-    def __init__(self, definition: str) -> None:
-        os.environ["FASTOKENS_BPE_THREADS"] = "1"  # read once, at the first call
-        self._encode_flat = Tokenizer.from_json_str(definition).encode_batch_flat
+    def __init__(self, loaded: Any, knows_all_characters: bool = False) -> None:
+        self._encode_flat = loaded.encode_batch_flat
+        self._knows_all_characters = knows_all_characters
+        self._loading_process = os.getpid()
 
     def encode(self, text: str, parse_special: bool) -> bytes:
+        if not (text.isascii() or self._knows_all_characters):
+            _check_assigned([text])
+        if len(text) > _MAX_CHARS_BEFORE_FORK:
+            self._check_forked()
         return self._encode_flat([text], False, not parse_special)[0]
 
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
+        self._check_forked()
+        if not self._knows_all_characters:
+            _check_assigned(texts)
         ids, offsets = self._encode_flat(texts, False, not parse_special)
-        return Column(np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.uint64)).astype(np.int64))
+        return Column(np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64)))
+
+    def _check_forked(self) -> None:
+        if os.getpid() == self._loading_process:
+            raise ValueError("threads must not start before the fork")
+
+
+def _check_assigned(texts: Sequence[str]) -> None:
+    """Engines learn new characters at different times. What Python's tables know, they all do."""
+    data = np.frombuffer(b"".join(map(str.encode, filterfalse(str.isascii, texts))), np.uint8)
+    code_points = np.frombuffer(data[data >= 0x80].tobytes().decode().encode("utf-32-le"), np.uint32)
+    unseen = code_points[~_SEEN_ASSIGNED.take(code_points)]
+    if any(unicodedata.category(chr(code_point)) == "Cn" for code_point in set(unseen.tolist())):
+        raise ValueError("an unassigned code point")
+    _SEEN_ASSIGNED[unseen] = True

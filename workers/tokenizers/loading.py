@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenmill.workers.tokenizers.cache import CacheEntry
+from tokenmill.workers.tokenizers.cache import json_entry
 from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -69,7 +69,7 @@ def _load_file(path: Path) -> tuple[Reference, dict[str, str]]:
         if contents.lstrip().startswith(b"{"):
             if (roles := path.with_name(ROLES_FILE)).exists():  # a store's copy: saving it again would alter it
                 return TokenizersReference(contents.decode()), json.loads(roles.read_bytes())
-            return _load_json(path)
+            return _load_json(contents)
         reference = SentencePieceReference(contents)
         return reference, reference.roles
     except Exception as error:  # `tokenizers` raises the base class
@@ -79,12 +79,12 @@ def _load_file(path: Path) -> tuple[Reference, dict[str, str]]:
         ) from None
 
 
-def _load_json(path: Path) -> tuple[Reference, dict[str, str]]:
-    entry = CacheEntry([path], libraries=["tokenizers"])
+def _load_json(contents: bytes) -> tuple[Reference, dict[str, str]]:
+    entry = json_entry(contents)
     if cached := entry.read():
-        return cached
+        return TokenizersReference(cached["definition"]), {}
     from tokenizers import Tokenizer as Backend
 
-    reference = TokenizersReference(serialize(Backend.from_file(str(path))))
-    entry.write(reference, {})
+    reference = TokenizersReference(serialize(Backend.from_buffer(contents)))
+    entry.write(definition=reference.definition)
     return reference, {}

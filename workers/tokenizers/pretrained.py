@@ -1,24 +1,20 @@
 """Resolves a Hub name or a model folder through `AutoTokenizer`, once: importing transformers takes seconds."""
 
 import os
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from tokenmill.workers.tokenizers.cache import CacheEntry
+from tokenmill.workers.tokenizers.cache import model_entry
 from tokenmill.workers.tokenizers.probes import first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
 from tokenmill.writers.errors import TokenmillError
 
 _ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
-# Anything larger in a model's folder is weights.
-_MAX_FILE_BYTES = 64 << 20
 
 
 def load_pretrained(name: str) -> tuple[Reference, dict[str, str]]:
     """The reference for `name`, and the strings of its special tokens by role."""
-    if (entry := _cache_entry(name)) and (cached := entry.read()):
-        return cached
+    if (entry := model_entry(name)) and (cached := entry.read()):
+        return TokenizersReference(cached["definition"]), dict(cached["roles"])
 
     live = _auto_tokenizer(name)
     roles = {role: str(token) for role in _ROLES if (token := live.special_tokens_map.get(f"{role}_token"))}
@@ -33,8 +29,8 @@ def load_pretrained(name: str) -> tuple[Reference, dict[str, str]]:
     ):
         reference.files = saved.files
         return reference, roles
-    if entry := _cache_entry(name):  # the download may have added files
-        entry.write(saved, roles)
+    if entry := model_entry(name):  # the download may have added files
+        entry.write(definition=saved.definition, roles=roles)
     return saved, roles
 
 
@@ -54,22 +50,3 @@ def _auto_tokenizer(name: str) -> Any:
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise TokenmillError(f"{name} holds no vocabulary. Give -t a model that has its tokenizer's files.")
     return tokenizer
-
-
-def _cache_entry(name: str) -> CacheEntry | None:
-    """The entry for the model's files as they are on this machine, so that a known name needs no network."""
-    folder = Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
-    if folder is None:
-        return None
-    files = [file for file in sorted(folder.iterdir()) if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES]
-    return CacheEntry(files, libraries=["transformers", "tokenizers"])
-
-
-def _downloaded_snapshot(name: str) -> Path | None:
-    """Follows the documented layout of the Hub's cache: its own look-up takes 0.3 s to import."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repository = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-    with suppress(OSError):
-        return (repository / "snapshots" / (repository / "refs" / "main").read_text().strip()).resolve(strict=True)
-    return None

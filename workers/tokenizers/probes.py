@@ -16,6 +16,7 @@ _PROBES = [
     "def f(x):\n        return x_1**2 / snake_case.CamelCase['k']  # https://a.b/c?d=e&f\n",
     "1 12 123 1234 12345678901234567890 3.14 \u0663\u0664\u0665 \u00b2\u00bd \u2167",
     " ".join(mark * length for mark in "-=._*" for length in (3, 7, 11, 33)),
+    "1".join(" " * length for length in range(70)),
     "a" * 300 + " " * 70 + "\n" * 40,
     "caf\u00e9 cafe\u0301 \u1e69 s\u0323\u0307 \u212b \ufb01 \u0130\u0131 \u00df\u1e9e \u017f'S \u03a3\u03c2",
     "汉字，かなカナ。한글 \u1112\u1161\u11ab Кириллица العربية עברית हिन्दी ไทย",

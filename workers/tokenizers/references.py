@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ from tokenmill.workers.tokenizers.engine import Engine
 
 
 class Reference(Engine, Protocol):
+    added_tokens: list[str]
     special_tokens: dict[str, int]
     files: dict[str, bytes]
 
@@ -52,6 +53,7 @@ class TokenizersReference(Engine):
         # The vocabulary and the merges come last, and parsing them here would add 0.2 s to every start.
         settings, _, self._tables = definition.partition('"vocab":')
         self._settings = json.loads(settings + '"vocab":null}}')
+        self.model_settings: dict[str, Any] = self._settings["model"]
         added = self._settings["added_tokens"]
         self.added_tokens = [token["content"] for token in added]
         self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
@@ -64,7 +66,7 @@ class TokenizersReference(Engine):
         from tokenizers import Tokenizer, models
 
         backend = Tokenizer.from_str(self.definition)
-        if self._settings["model"]["type"] == "Unigram":
+        if self.model_settings["type"] == "Unigram":
             backend.model = models.Unigram(*self._unigram_arguments())
         return backend
 
@@ -84,8 +86,23 @@ class TokenizersReference(Engine):
         return pieces, model["unk_id"], model["byte_fallback"]
 
     @property
-    def is_byte_level_bpe(self) -> bool:
-        return self._settings["model"]["type"] == "BPE" and "ByteLevel" in str(self._settings["pre_tokenizer"])
+    def is_split_bpe(self) -> bool:
+        """Whether it is BPE over the matches of a pattern, as every byte-level tokenizer is."""
+        kinds = {step["type"] for step in self.steps("pre_tokenizer")}
+        return self.model_settings["type"] == "BPE" and bool(kinds & {"ByteLevel", "Split"})
+
+    def steps(self, stage: str) -> list[dict[str, Any]]:
+        """The steps of the `normalizer` or the `pre_tokenizer`."""
+        return _flattened(self._settings[stage])
+
+    def matched_tokens(self, parse_special: bool) -> list[str]:
+        """The added tokens that are looked for in a text."""
+        return [token for token in self.added_tokens if parse_special or token not in self.special_tokens]
+
+    def merge_tables(self) -> tuple[dict[str, int], list[tuple[str, str]]]:
+        """The vocabulary and the merges of a BPE model."""
+        model = json.loads(self.definition)["model"]
+        return model["vocab"], [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
 
     @property
     def fingerprint(self) -> str:
@@ -98,6 +115,15 @@ class TokenizersReference(Engine):
         self._backend.encode_special_tokens = not parse_special
         return self._backend.encode(text, add_special_tokens=False).ids
 
+    def pre_tokenize(self, text: str) -> list[str]:
+        """The parts of the text as the model gets them."""
+        normalizer, pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        text = normalizer.normalize_str(text) if normalizer else text
+        return [part for part, _ in pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizer else [text]
+
+    def run_model(self, pre_tokenized: str) -> list[int]:
+        return [token.id for token in self._backend.model.tokenize(pre_tokenized)]
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
@@ -106,6 +132,12 @@ class TokenizersReference(Engine):
 
     def token_to_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
+
+
+def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if step and step["type"] == "Sequence":
+        return [inner for part in step.get("normalizers", step.get("pretokenizers")) for inner in _flattened(part)]
+    return [step] if step else []
 
 
 def _without_defaults(step: dict[str, Any] | None) -> dict[str, Any]:
@@ -122,6 +154,7 @@ class TransformersReference(Engine):
         self._vocabulary: dict[str, int] = tokenizer.get_vocab()
         self.vocab_size = max(self._vocabulary.values()) + 1
         self.special_tokens = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
+        self.added_tokens = list(tokenizer.get_added_vocab())
         self.files: dict[str, bytes] = {}
 
     @cached_property
@@ -153,11 +186,14 @@ class SentencePieceReference(Engine):
 
         self._processor = processor = SentencePieceProcessor()
         processor.LoadFromSerializedProto(model)
+        self.model = model
+        self.normalize: Callable[[str], str] = processor.normalize
         self.files = {"tokenizer.model": model}
         self.fingerprint = xxh3_128_hexdigest(model)
         self.vocab_size: int = processor.vocab_size()
         special_ids = [i for i in range(self.vocab_size) if processor.is_control(i) or processor.is_unknown(i)]
         self.special_tokens = {self.id_to_token(token_id): token_id for token_id in special_ids}
+        self.added_tokens = list(self.special_tokens)
         self._special_pattern = pattern_of(self.special_tokens)
         role_ids = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id()}
         role_ids["pad"] = processor.pad_id()
@@ -182,6 +218,6 @@ class SentencePieceReference(Engine):
         return token_id if self.id_to_token(token_id) == token else None
 
 
-def pattern_of(tokens: dict[str, int]) -> re.Pattern[str]:
+def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Matches, and captures, the longest of the tokens."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
