@@ -25,6 +25,11 @@ class DocumentReader(PromptReader):
         sample = [self.process_sample("", tokenizer, tokenize)], [self.process_sample(text, tokenizer, tokenize)]
         return sample if source is None else (*sample, source)
 
+    @property
+    def _plain_key(self) -> str | None:
+        """The key whose value, if it is a string and not empty, `_select` gives unchanged and with no source."""
+        return None
+
     def _select(self, data: Any) -> Selection:
         raise NotImplementedError
 

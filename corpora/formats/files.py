@@ -16,6 +16,7 @@ from tokenmill.corpora.formats.discovery import InputFile
 from tokenmill.corpora.formats.iterables import OpenFile
 from tokenmill.corpora.formats.json_layouts import HEAD_BYTES, as_json_lines
 from tokenmill.corpora.formats.pieces import ByteRange, Piece, Syntax, cut
+from tokenmill.corpora.formats.read_ahead import ReadAhead
 from tokenmill.workers.results import Place, Position
 
 _SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz))?$")
@@ -44,18 +45,35 @@ Chooser = Callable[[int, Iterator[Piece]], Iterator[Piece]]
 
 
 def read_pieces(
-    files: Sequence[InputFile | OpenFile], reading: Reading, start: Position, choose: Chooser | None = None
+    files: Sequence[InputFile | OpenFile],
+    reading: Reading,
+    start: Position,
+    workers: int = 1,
+    choose: Chooser | None = None,
 ) -> Iterator[Piece]:
     """The pieces from `start` on. `choose` gets each file's index and pieces, and may take only some of them."""
-    for index in range(start.file, len(files)):
-        in_file = _FileReader(index, files[index], reading, start.piece if index == start.file else 0).pieces()
-        yield from choose(index, in_file) if choose else in_file
+    ahead = ReadAhead(1 if choose else workers)
+
+    def source(index: int) -> tuple[Iterator[Piece], int]:
+        file, first_number = files[index], start.piece if index == start.file else 0
+        in_file = _FileReader(index, file, reading, first_number, ahead).pieces()
+        return choose(index, in_file) if choose else in_file, 0 if _is_plain(file) else file.size or 0
+
+    return ahead.chain(map(source, range(start.file, len(files))))
+
+
+def _is_plain(file: InputFile | OpenFile) -> bool:
+    """Whether the workers will probably read it for themselves. A wrong guess costs only time."""
+    return file.is_local and file.name.endswith((".jsonl", ".ndjson", ".txt"))
 
 
 class _FileReader:
     """Pieces before `first_number` are passed over unread where the format allows."""
 
-    def __init__(self, index: int, file: InputFile | OpenFile, reading: Reading, first_number: int) -> None:
+    def __init__(
+        self, index: int, file: InputFile | OpenFile, reading: Reading, first_number: int, ahead: ReadAhead
+    ) -> None:
+        self._ahead = ahead if file.is_local else ReadAhead(1)  # threads would fight over a remote file's buffer
         self._index = index
         self._file = file
         self._reading = reading
@@ -111,7 +129,7 @@ class _FileReader:
         from tokenmill.corpora.formats.tables import table_slices
 
         first_row = self._first_number if self._member is None else 0
-        for row, share, data in table_slices(head, chunks, seekable, self._reading.columns, first_row):
+        for row, share, data in table_slices(head, chunks, seekable, self._reading.columns, first_row, self._ahead):
             place = self._place(row)
             if seekable and self._file.size:
                 place = place._replace(input_bytes=round(share * self._file.size))

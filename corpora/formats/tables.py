@@ -4,7 +4,7 @@ import io
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from tokenmill.corpora.errors import Malformed, Unreadable
 from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.chunks import Chunks
+from tokenmill.corpora.formats.read_ahead import ReadAhead
 
 # A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
 _MAX_ROWS_PER_DECODE = 1024
@@ -19,56 +20,77 @@ _MAX_ROWS_PER_DECODE = 1024
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
-_Batches = Iterator[tuple[int, float, pa.RecordBatch]]
+
+class Slice(NamedTuple):
+    """About a piece of a table: the index of its first row, its share of the file, and its serialized rows."""
+
+    row: int
+    share: float
+    data: pa.Buffer
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
 
 
 def table_slices(
-    head: bytes, chunks: Chunks, seekable: BinaryIO | None, columns: Sequence[str], first_row: int
-) -> Iterator[tuple[int, float, pa.Buffer]]:
-    """Slices of about a piece each: the index of its first row, its share of the file, and its serialized rows."""
+    head: bytes, chunks: Chunks, seekable: BinaryIO | None, columns: Sequence[str], first_row: int, ahead: ReadAhead
+) -> Iterator[Slice]:
     with ExitStack() as stack:
         if seekable is None:  # Parquet has its index at the end
             seekable = stack.enter_context(tempfile.TemporaryFile())
             seekable.writelines(chunks)
         seekable.seek(0)
         try:
-            batches = _parquet(seekable, columns, first_row) if head[:4] == b"PAR1" else _arrow(seekable, head, columns)
-            for row, share, batch in batches:
-                step = max(1, len(batch) // max(1, round(batch.nbytes / pieces.PIECE_BYTES)))
-                for start in range(0, len(batch), step):
-                    part = batch.slice(start, step)
-                    yield row + start, share * len(part) / len(batch), _serialize(part)
+            if head[:4] == b"PAR1":
+                yield from ahead.chain(_row_groups(seekable, columns, first_row))
+            else:
+                yield from _arrow(seekable, head, columns)
         except pa.ArrowException as error:
             if isinstance(error, MemoryError):
                 raise
             raise Malformed(str(error)) from None
 
 
-def _parquet(file: BinaryIO, columns: Sequence[str], first_row: int) -> _Batches:
-    # Buffered, or one huge row group would be read whole.
-    parquet = pq.ParquetFile(file, buffer_size=pieces.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True)
-    wanted = _wanted(parquet.schema_arrow, columns)
-    row = 0
-    for index in range(parquet.num_row_groups):
-        group = parquet.metadata.row_group(index)
-        if row + group.num_rows <= first_row:
-            row += group.num_rows
-            continue
+def _row_groups(file: BinaryIO, columns: Sequence[str], first_row: int) -> Iterator[tuple[Iterator[Slice], int]]:
+    shared = pa.PythonFile(file, mode="r")  # whose lock keeps a seek and its read together
+    whole = pq.ParquetFile(shared)
+    metadata, wanted = whole.metadata, _wanted(whole.schema_arrow, columns)
+
+    def slices(index: int, row: int) -> Iterator[Slice]:
+        # Buffered, or one huge row group would be read whole.
+        parquet = pq.ParquetFile(
+            shared, metadata=metadata, buffer_size=pieces.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        group = metadata.row_group(index)
         step = min(group.num_rows * pieces.PIECE_BYTES // max(group.total_byte_size, 1) + 1, _MAX_ROWS_PER_DECODE)
         for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
-            yield row, len(batch) / parquet.metadata.num_rows, batch
+            yield from _slices_of(batch, row, len(batch) / metadata.num_rows)
             row += len(batch)
 
+    row = 0
+    for index, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
+        if row + group.num_rows > first_row:
+            yield slices(index, row), group.total_byte_size
+        row += group.num_rows
 
-def _arrow(file: BinaryIO, head: bytes, columns: Sequence[str]) -> _Batches:
+
+def _arrow(file: BinaryIO, head: bytes, columns: Sequence[str]) -> Iterator[Slice]:
     file_bytes = file.seek(0, io.SEEK_END)
     file.seek(0)
     row = position = 0
     for batch in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file, file_bytes):
         batch.validate()
         share, position = max(file.tell() - position, 0) / file_bytes, file.tell()
-        yield row, share, batch.select(_wanted(batch.schema, columns))
+        yield from _slices_of(batch.select(_wanted(batch.schema, columns)), row, share)
         row += len(batch)
+
+
+def _slices_of(batch: pa.RecordBatch, row: int, share: float) -> Iterator[Slice]:
+    step = max(1, len(batch) // max(1, round(batch.nbytes / pieces.PIECE_BYTES)))
+    for start in range(0, len(batch), step):
+        part = batch.slice(start, step)
+        yield Slice(row + start, share * len(part) / len(batch), _serialize(part))
 
 
 def _arrow_file(file: BinaryIO) -> Iterator[pa.RecordBatch]:

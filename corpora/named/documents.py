@@ -18,6 +18,10 @@ class Text(DocumentReader):
     def _keys(self) -> tuple[str, ...]:  # type: ignore[override]
         return self._options.text_key or "text", *filter(None, [self._options.source_key])
 
+    @property
+    def _plain_key(self) -> str | None:
+        return None if self._options.source_key else self._keys[0]
+
     def _select(self, data: Any) -> Selection:
         if isinstance(data, str):
             return (data, None) if data else Dropped("empty")
@@ -44,6 +48,7 @@ class wikipedia(DocumentReader):
     """`text`, even if empty."""
 
     _keys = ("text",)
+    _plain_key = "text"
 
     def _select(self, data: Any) -> Selection:
         text = required(data, "text")
@@ -54,6 +59,7 @@ class Stories(DocumentReader):
     """`text`, if present and not empty."""
 
     _keys = ("text",)
+    _plain_key = "text"
 
     def _select(self, data: Any) -> Selection:
         return self._if_longer(optional_text(data, "text"), 0)

@@ -1,10 +1,13 @@
 """Gathers a batch's samples and counts its rows, so that the consumer need do neither."""
 
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.formats.parsing import row_as_text
@@ -42,8 +45,9 @@ class Collector:
         self._statistics = Statistics()
         self._pieces: list[PieceReport] = []
         self._samples: list[Any] = []
-        self._rows: list[int] = []
-        self._sources: list[str] = []
+        self._rows = array("Q")
+        self._sources = array("I")
+        self._source_numbers: defaultdict[str, int] = defaultdict(count().__next__)
 
     def begin(self, place: Place) -> None:
         self._pieces.append(PieceReport(place))
@@ -57,22 +61,26 @@ class Collector:
             self._statistics.samples_dropped_from_kept_rows.update(filter(None, reasons))
             samples = [sample for sample, reason in zip(samples, reasons, strict=True) if reason is None]
         self._samples += samples
-        self._rows += [row] * len(samples)
-        self._sources += [source] * len(samples)
+        for _ in samples:
+            self._rows.append(row)
+            self._sources.append(self._source_numbers[source])
         self._pieces[-1].samples += len(samples)
         self._pieces[-1].rows.kept += 1
         self._statistics.rows_by_source[source].kept += 1
 
-    def keep_each(self, rows: Sequence[int], samples: Sequence[Any], sources: Sequence[str | None]) -> None:
-        """`keep` for many rows of one sample each, where there are no filters."""
+    def keep_each(self, rows: NDArray[np.intp], samples: Sequence[Any], sources: Sequence[str | None] = ()) -> None:
+        """`keep` for many rows of one sample each, where there are no filters. `sources` may be left out."""
         names = [source or self._default_source for source in sources]
         self._samples += samples
-        self._rows += rows
-        self._sources += names
+        self._rows.frombytes(rows.astype(np.uint64).tobytes())
+        if names:
+            self._sources.extend(map(self._source_numbers.__getitem__, names))
+        else:
+            self._sources += array("I", [self._source_numbers[self._default_source]]) * len(rows)
         self._pieces[-1].samples += len(rows)
         self._pieces[-1].rows.kept += len(rows)
-        for name, count in Counter(names).items():
-            self._statistics.rows_by_source[name].kept += count
+        for name, kept in (Counter(names) or {self._default_source: len(rows)}).items():
+            self._statistics.rows_by_source[name].kept += kept
 
     def drop(self, reason: str, source: Any) -> None:
         self._pieces[-1].rows.dropped[reason] += 1
@@ -94,13 +102,12 @@ class Collector:
             return Result(Samples({}, np.empty(0, np.int32), origins, [], -1), self._statistics, self._pieces)
 
         encoded = encode(self._samples)
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(self._sources))}
         origins["hash"] = encoded.hashes
-        origins["row"] = np.fromiter(self._rows, np.uint64, len(origins))
-        origins["source"] = np.fromiter(map(numbers.__getitem__, self._sources), np.uint32, len(origins))
+        origins["row"] = np.frombuffer(self._rows, np.uint64)
+        origins["source"] = np.frombuffer(self._sources, np.uint32)
         files, counts = zip(*((piece.place.file, piece.samples) for piece in self._pieces), strict=True)
         origins["file"] = np.repeat(files, counts)
-        samples = Samples(encoded.fields, encoded.lengths, origins, list(numbers), encoded.largest_id)
+        samples = Samples(encoded.fields, encoded.lengths, origins, list(self._source_numbers), encoded.largest_id)
         self._count(samples, encoded)
         return Result(samples, self._statistics, self._pieces)
 
@@ -108,7 +115,7 @@ class Collector:
         has_ids = encoded.fields["text"].data.dtype != UTF8
         amounts = [None, encoded.lengths * has_ids, encoded.trained * has_ids, encoded.text_bytes]
         sums = np.array([np.bincount(samples.origins["source"], amount) for amount in amounts], np.int64)
-        for name, (count, tokens, trained, text_bytes) in zip(samples.source_names, sums.T.tolist(), strict=True):
-            self._statistics.sources[name] = SampleCounts(count, tokens, trained, text_bytes)
+        for name, totals in zip(samples.source_names, sums.T.tolist(), strict=True):
+            self._statistics.sources[name] = SampleCounts(*totals)
         if has_ids and isinstance(self._tokenizer, Tokenizer) and not self._tokenizer.parse_special_tokens:
             self._statistics.special_token_strings = self._tokenizer.count_special_strings(encoded.texts)

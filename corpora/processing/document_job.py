@@ -3,8 +3,13 @@
 It gives the same bytes as `process_line` would, at about twice the speed on short rows.
 """
 
-from itertools import compress, count
+from contextlib import suppress
+from itertools import compress
+from operator import itemgetter
 from typing import Any
+
+import numpy as np
+from jiter import from_json
 
 from tokenmill.corpora.document_reader import DocumentReader, Dropped
 from tokenmill.corpora.formats.parsing import BLANK, PARSERS
@@ -32,6 +37,10 @@ class DocumentJob(ReaderJob):
     reader: DocumentReader
 
     def _process_rows(self, lines: list[Any], syntax: Syntax, collector: Collector) -> bool:
+        if texts := self._plain_texts(lines, syntax):
+            collector.keep_each(np.arange(1, len(texts) + 1), texts)
+            collector.end(len(texts), 0)
+            return True
         if syntax is Syntax.PARSED:
             return super()._process_rows(lines, syntax, collector)
         select = self.reader._select
@@ -43,12 +52,20 @@ class DocumentJob(ReaderJob):
         others = [] if all(kept) else [selection for selection in selections if type(selection) is not tuple]
         if len(others) < len(lines):
             texts, sources = zip(*compress(selections, kept), strict=True)
-            collector.keep_each(list(compress(count(1), kept)), texts, sources)
+            collector.keep_each(np.flatnonzero(kept) + 1, texts, sources)
         drops = [other for other in others if other is not BLANK]
         for dropped in drops:
             collector.drop(*dropped)
         collector.end(len(lines), len(others) - len(drops))
         return True
+
+    def _plain_texts(self, lines: list[Any], syntax: Syntax) -> list[str] | None:
+        """The usual piece, in which every row is kept as it is, needs no Python code for any of them."""
+        if (key := self.reader._plain_key) and syntax in (Syntax.JSON, Syntax.ARROW):
+            with suppress(ValueError, TypeError, KeyError):
+                texts = list(map(itemgetter(key), map(from_json, lines) if syntax is Syntax.JSON else lines))
+                return texts if all(map(str.__len__, texts)) else None
+        return None
 
     def _take(self, number: int, row: Any, collector: Collector) -> None:
         selection = self.reader._select(row)

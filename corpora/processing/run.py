@@ -16,6 +16,7 @@ from tokenmill.corpora.processing.glm_hooks import HookJob, uses_hooks
 from tokenmill.corpora.processing.job import ReaderJob
 from tokenmill.corpora.reader import DataReader
 from tokenmill.workers.ledger import Ledger
+from tokenmill.workers.processes.load import Load
 from tokenmill.workers.processes.pipeline import Pipeline
 from tokenmill.workers.processes.resources import default_worker_count
 from tokenmill.workers.progress import Progress, say
@@ -46,6 +47,7 @@ class Run:
         self._quiet = quiet
         job.paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
         self.ledger = Ledger(job.paths, job.reader._options.tolerance)
+        self.load: Load | None = None  # known once files have been read to the end
 
     def results(self, choose: Chooser | None = None) -> Generator[Result, None, None]:
         """Each batch's result, in input order and not yet booked. Closing the generator ends the processes."""
@@ -54,12 +56,14 @@ class Run:
         limits = [limit for limit in (reader.TASK_QUEUE_LIMIT, reader.DONE_QUEUE_LIMIT) if limit and limit > 0]
         with Pipeline(self._job, self.workers, window=min([2 * self.workers + 2, *limits])) as pipeline:
             if isinstance(source, Inputs):
-                outcomes = pipeline.map(batched(read_pieces(source.files, reading, self.ledger.position, choose)))
+                pieces = read_pieces(source.files, reading, self.ledger.position, self.workers, choose)
+                outcomes = pipeline.map(batched(pieces))
             elif hasattr(source, "read"):
                 outcomes = pipeline.map_local(batched(read_pieces([OpenFile(source)], reading, self.ledger.position)))
             else:
                 outcomes = pipeline.map_local(batches_of_rows(source))
             yield from map(self._job.finish, outcomes)
+            self.load = pipeline.load
         self._job.close()
 
     def into(self, sink: Callable[[Result], None]) -> None:
@@ -95,7 +99,8 @@ class Run:
             if account.damage or account.skipped_members
         ]
         if not self._quiet:
-            say(f"\n{summarize(statistics, files)}\n{closing_line}".rstrip())
+            lines = [summarize(statistics, files), self.load.describe() if self.load else "", closing_line]
+            say("\n".join(["", *filter(None, lines)]))
         for source in self._reader._options.sample.keys() - statistics["rows_by_source"].keys():
             say(f"Warning: --sample names the source {source!r}, which no row has.")
         if (key := self._reader._options.source_key) and statistics["sources"].keys() == {"unknown"}:

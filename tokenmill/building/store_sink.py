@@ -107,6 +107,7 @@ class StoreSink:
                 "engine": tokenizer.engine.name if isinstance(tokenizer, Tokenizer) else None,
                 "workers": self._run.workers,
                 "seconds": round(time.monotonic() - self._started, 2),
+                "busy": self._run.load and self._run.load._asdict(),
             },
             "inputs": [{**file, **account.to_json()} for file, account in files],
         }

@@ -15,9 +15,10 @@ class Started(NamedTuple):
 
 
 class End(NamedTuple):
-    """The input has no batch `number`, nor any after it."""
+    """The input has no batch `number`, nor any after it. Reading it took `busy_s`."""
 
     number: int
+    busy_s: float
 
 
 class Failure(NamedTuple):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 from threadpoolctl import threadpool_limits
 
 from tokenmill.workers.processes.child import FORK, Child
+from tokenmill.workers.processes.load import Load, Stopwatch
 from tokenmill.workers.processes.messages import End, Failure, Started, receive, send
 from tokenmill.workers.processes.slots import Parcel, Slots
 from tokenmill.workers.processes.supervisor import Supervisor
@@ -46,6 +48,7 @@ class Pipeline:
         # A batch that outgrew its slot can fill the pipe, and the consumer must never wait on that.
         self._sender = ThreadPoolExecutor(max_workers=1)
         self._owner = os.getpid()
+        self.load: Load | None = None  # known at the end of `map`
 
     def __enter__(self) -> "Pipeline":
         return self
@@ -61,11 +64,15 @@ class Pipeline:
         """Iterate `batches` in a producer process."""
         self._supervisor.watch(Child("producer", lambda outbox: self._produce(batches, outbox)))
         self._start_workers()
-        number = 0
+        number, started, working_s = 0, time.monotonic(), 0.0
         while isinstance(message := self._supervisor.wait_for(number), Parcel):
             yield self._slots.unpack(message)
             self._credits.release()
             number += 1
+            working_s += message.busy_s
+        elapsed_s = time.monotonic() - started
+        busy_s = message.busy_s, working_s / self._workers, elapsed_s - self._supervisor.idle.seconds
+        self.load = Load(*(round(min(seconds / elapsed_s, 1), 3) for seconds in busy_s))
 
     def map_local(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Iterate `batches` in this process and thread, as a caller's generator or cursor needs."""
@@ -88,13 +95,17 @@ class Pipeline:
         self._tasks_in.close()
 
     def _produce(self, batches: Iterable[Any], outbox: Connection) -> None:
-        number = 0
+        number, whole, idle = 0, Stopwatch(), Stopwatch()
         try:
-            for batch in batches:
-                self._credits.acquire()
-                send(self._tasks_out, self._slots.pack(number, batch))
-                number += 1
-            send(outbox, End(number))
+            with whole:
+                for batch in batches:
+                    with idle:
+                        self._credits.acquire()
+                    parcel = self._slots.pack(number, batch)
+                    with idle:
+                        send(self._tasks_out, parcel)
+                    number += 1
+            send(outbox, End(number, whole.seconds - idle.seconds))
         except Exception as error:
             send(outbox, Failure.of(number, error, "Reading the input"))
 
@@ -110,9 +121,11 @@ class Pipeline:
 
     def _process(self, parcel: Parcel, outbox: Connection) -> Parcel | Failure:
         try:
-            batch = self._slots.unpack(parcel)
-            send(outbox, Started(self._work.describe(batch)))
-            return self._slots.pack(parcel.number, self._work.process(batch))
+            with Stopwatch() as busy:
+                batch = self._slots.unpack(parcel)
+                send(outbox, Started(self._work.describe(batch)))
+                result = self._slots.pack(parcel.number, self._work.process(batch))
+            return result._replace(busy_s=busy.seconds)
         except Exception as error:
             return Failure.of(parcel.number, error, "A worker")
         finally:

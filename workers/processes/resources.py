@@ -5,8 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-# Measured with GPT-2: a worker with its engine's caches full and its two slots, and all that is shared.
-WORKER_BYTES = 200 << 20
+# For each worker, the producer may hold this much of the files that come next.
+READ_AHEAD_BYTES = 64 << 20
+# Measured: a worker with its engine's caches full and its two slots, and all that is shared.
+WORKER_BYTES = (140 << 20) + READ_AHEAD_BYTES
 SHARED_BYTES = 300 << 20
 
 

@@ -10,11 +10,12 @@ _ALIGNMENT = 64
 
 
 class Parcel(NamedTuple):
-    """A pickled value whose large buffers lie, at `spans`, in the slot of batch `number`."""
+    """A pickled value whose large buffers lie, at `spans`, in the slot of batch `number`. It took `busy_s` to make."""
 
     number: int
     pickled: bytes
     spans: list[slice]
+    busy_s: float = 0
 
 
 class Slots:

@@ -6,6 +6,7 @@ import time
 from typing import NoReturn
 
 from tokenmill.workers.processes.child import Child
+from tokenmill.workers.processes.load import Stopwatch
 from tokenmill.workers.processes.messages import End, Failure, Started, receive
 from tokenmill.workers.processes.slots import Parcel
 from tokenmill.workers.progress import say
@@ -23,6 +24,7 @@ class Supervisor:
         self._selector = selectors.DefaultSelector()
         self._arrived: dict[int, Parcel | End | Failure] = {}
         self._working_on: dict[Child, tuple[str, float]] = {}
+        self.idle = Stopwatch()
 
     def watch(self, child: Child) -> None:
         self._children.append(child)
@@ -59,7 +61,8 @@ class Supervisor:
         self._selector.close()
 
     def _receive(self, timeout_s: float) -> None:
-        ready = self._selector.select(timeout_s)
+        with self.idle:
+            ready = self._selector.select(timeout_s)
         for key, _ in ready:
             self._receive_from(key.data)
         if not ready and timeout_s:

@@ -28,17 +28,18 @@ class Fastokens(Engine):
         self._loading_process = os.getpid()
 
     def encode(self, text: str, parse_special: bool) -> bytes:
-        if not (text.isascii() or self._knows_all_characters):
-            _check_assigned([text])
         if len(text) > _MAX_CHARS_BEFORE_FORK:
             self._check_forked()
-        return self._encode_flat([text], False, not parse_special)[0]
+        ids = self._encode_flat([text], False, not parse_special)[0]
+        if not (text.isascii() or self._knows_all_characters):
+            _check_assigned([text])
+        return ids
 
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
         self._check_forked()
-        if not self._knows_all_characters:
-            _check_assigned(texts)
         ids, offsets = self._encode_flat(texts, False, not parse_special)
+        if not self._knows_all_characters:
+            _check_assigned(texts)  # second, since the engine leaves each text's UTF-8 with it
         return Column(np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64)))
 
     def _check_forked(self) -> None:

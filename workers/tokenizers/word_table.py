@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 KEY_BYTES = 16
-SLOT_BITS = 21
+MAX_SLOT_BITS = 21
+_STEP_BITS = 3
 
 _PAD = b"\xff"  # a byte that no text has
 _PADDINGS = np.frombuffer(b"".join(bytes(n).ljust(KEY_BYTES, _PAD) for n in range(KEY_BYTES + 1)), "<u8").reshape(-1, 2)
@@ -25,7 +26,9 @@ class WordTable:
     """Maps a key to a number other than 0. A key has one slot, and takes it from whichever was there."""
 
     def __init__(self) -> None:
-        self._slots = np.zeros((1 << SLOT_BITS, 3), np.uint64)
+        # Small at first: a table that is made after the fork gets huge pages, and a look-up is twice as fast.
+        self._bits, self._puts = MAX_SLOT_BITS - 2 * _STEP_BITS, 0
+        self._slots = np.zeros((1 << self._bits, 3), np.uint64)
 
     def get(self, keys: Keys) -> NDArray[np.uint64]:
         """0 for a key that is not here."""
@@ -33,6 +36,12 @@ class WordTable:
         return found[:, 2] * ((found[:, 0] == keys[:, 0]) & (found[:, 1] == keys[:, 1]))
 
     def put(self, keys: Keys, values: NDArray[np.uint64]) -> None:
+        self._puts += len(keys)
+        if self._puts > len(self._slots) // 8 and self._bits < MAX_SLOT_BITS:
+            old = self._slots[self._slots[:, 2] != 0]
+            keys, values = np.concatenate([keys, old[:, :2]]), np.concatenate([values, old[:, 2]])
+            self._bits += _STEP_BITS
+            self._slots = np.zeros((1 << self._bits, 3), np.uint64)
         slots, first = np.unique(self._slots_of(keys), return_index=True)
         self._slots[slots] = np.column_stack([keys[first], values[first]])
 
@@ -41,5 +50,5 @@ class WordTable:
         mixed ^= keys[:, 1]
         mixed ^= mixed >> np.uint64(32)
         mixed *= _MIXERS[1]
-        mixed >>= np.uint64(64 - SLOT_BITS)
+        mixed >>= np.uint64(64 - self._bits)
         return mixed.view(np.intp)
