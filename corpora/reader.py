@@ -87,7 +87,10 @@ class DataReader:
         """The ids of `text` if `tokenize` is set and it is a string, and otherwise `text` itself."""
         if not (tokenize and isinstance(text, str)):
             return text
-        ids = cls._encode(text if cls.reserve_punct else punctuation_standardization(text), tokenizer)
+        if not text:  # most prompts
+            ids = TokenIds("i")
+        else:
+            ids = cls._encode(text if cls.reserve_punct else punctuation_standardization(text), tokenizer)
         ids.text = text
         return ids
 

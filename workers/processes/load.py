@@ -1,8 +1,13 @@
 """How busy each stage of a run was, and so which one held it back."""
 
+import operator
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
+_SCHEDULER_TIMES = Path("/proc/thread-self/schedstat")
 _VERDICTS = {
     "reading": "Reading held the run back: more cores would not help, but more files or a faster source might.",
     "workers": "The workers held the run back: more cores would help.",
@@ -10,17 +15,29 @@ _VERDICTS = {
 }
 
 
-class Stopwatch:
-    """Adds up the time spent in its `with` blocks."""
+class Activity:
+    """How long this thread has had work since this was made. It marks each wait for another stage with `idle`."""
 
-    seconds = 0.0
+    def __init__(self) -> None:
+        self._began = _clocks()
+        self._idle_s = 0.0
 
-    def __enter__(self) -> "Stopwatch":
-        self._started = time.monotonic()
-        return self
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._idle_s += time.monotonic() - started
 
-    def __exit__(self, *exception: object) -> None:
-        self.seconds += time.monotonic() - self._started
+    @property
+    def busy_s(self) -> float:
+        """Time spent waiting for a core is left out: it would make a stage look slow that only more cores can help."""
+        elapsed_s, running_s, queued_s = map(operator.sub, _clocks(), self._began)
+        return max(running_s, elapsed_s - self._idle_s - queued_s)
+
+
+def _clocks() -> tuple[float, float, float]:
+    queued_ns = int(_SCHEDULER_TIMES.read_bytes().split()[1]) if _SCHEDULER_TIMES.exists() else 0
+    return time.monotonic(), time.thread_time(), queued_ns / 1e9
 
 
 class Load(NamedTuple):

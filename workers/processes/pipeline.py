@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from threadpoolctl import threadpool_limits
 
 from tokenmill.workers.processes.child import FORK, Child
-from tokenmill.workers.processes.load import Load, Stopwatch
+from tokenmill.workers.processes.load import Activity, Load
 from tokenmill.workers.processes.messages import End, Failure, Started, receive, send
 from tokenmill.workers.processes.slots import Parcel, Slots
 from tokenmill.workers.processes.supervisor import Supervisor
@@ -62,16 +62,18 @@ class Pipeline:
 
     def map(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Iterate `batches` in a producer process."""
+        started = time.monotonic()
         self._supervisor.watch(Child("producer", lambda outbox: self._produce(batches, outbox)))
         self._start_workers()
-        number, started, working_s = 0, time.monotonic(), 0.0
+        number, working_s = 0, 0.0
+        self._supervisor.activity = Activity()  # forking is not writing
         while isinstance(message := self._supervisor.wait_for(number), Parcel):
             yield self._slots.unpack(message)
             self._credits.release()
             number += 1
             working_s += message.busy_s
         elapsed_s = time.monotonic() - started
-        busy_s = message.busy_s, working_s / self._workers, elapsed_s - self._supervisor.idle.seconds
+        busy_s = message.busy_s, working_s / self._workers, self._supervisor.activity.busy_s
         self.load = Load(*(round(min(seconds / elapsed_s, 1), 3) for seconds in busy_s))
 
     def map_local(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -95,17 +97,16 @@ class Pipeline:
         self._tasks_in.close()
 
     def _produce(self, batches: Iterable[Any], outbox: Connection) -> None:
-        number, whole, idle = 0, Stopwatch(), Stopwatch()
+        number, activity = 0, Activity()
         try:
-            with whole:
-                for batch in batches:
-                    with idle:
-                        self._credits.acquire()
-                    parcel = self._slots.pack(number, batch)
-                    with idle:
-                        send(self._tasks_out, parcel)
-                    number += 1
-            send(outbox, End(number, whole.seconds - idle.seconds))
+            for batch in batches:
+                with activity.idle():
+                    self._credits.acquire()
+                parcel = self._slots.pack(number, batch)
+                with activity.idle():
+                    send(self._tasks_out, parcel)
+                number += 1
+            send(outbox, End(number, activity.busy_s))
         except Exception as error:
             send(outbox, Failure.of(number, error, "Reading the input"))
 
@@ -121,11 +122,10 @@ class Pipeline:
 
     def _process(self, parcel: Parcel, outbox: Connection) -> Parcel | Failure:
         try:
-            with Stopwatch() as busy:
-                batch = self._slots.unpack(parcel)
-                send(outbox, Started(self._work.describe(batch)))
-                result = self._slots.pack(parcel.number, self._work.process(batch))
-            return result._replace(busy_s=busy.seconds)
+            batch, started = self._slots.unpack(parcel), time.monotonic()
+            send(outbox, Started(self._work.describe(batch)))
+            result = self._slots.pack(parcel.number, self._work.process(batch))
+            return result._replace(busy_s=time.monotonic() - started)
         except Exception as error:
             return Failure.of(parcel.number, error, "A worker")
         finally:

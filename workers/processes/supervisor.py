@@ -6,7 +6,7 @@ import time
 from typing import NoReturn
 
 from tokenmill.workers.processes.child import Child
-from tokenmill.workers.processes.load import Stopwatch
+from tokenmill.workers.processes.load import Activity
 from tokenmill.workers.processes.messages import End, Failure, Started, receive
 from tokenmill.workers.processes.slots import Parcel
 from tokenmill.workers.progress import say
@@ -24,7 +24,7 @@ class Supervisor:
         self._selector = selectors.DefaultSelector()
         self._arrived: dict[int, Parcel | End | Failure] = {}
         self._working_on: dict[Child, tuple[str, float]] = {}
-        self.idle = Stopwatch()
+        self.activity = Activity()
 
     def watch(self, child: Child) -> None:
         self._children.append(child)
@@ -61,7 +61,7 @@ class Supervisor:
         self._selector.close()
 
     def _receive(self, timeout_s: float) -> None:
-        with self.idle:
+        with self.activity.idle():
             ready = self._selector.select(timeout_s)
         for key, _ in ready:
             self._receive_from(key.data)

@@ -2,46 +2,36 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache, lru_cache
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jiter
-from platformdirs import user_cache_path
-from xxhash import xxh3_128
+
+from tokenmill.workers.tokenizers.cache_files import cache_path, write_cache_file
 
 _LAYOUT_VERSION = 2
 # Anything larger in a model's folder is weights.
 _MAX_FILE_BYTES = 64 << 20
-_version = cache(version)
 
 
 class CacheEntry:
     """Holds a `definition`, which is the text of a `tokenizer.json`, and whatever else goes with it."""
 
     def __init__(self, contents: Iterable[bytes], libraries: Iterable[str]) -> None:
-        key = xxh3_128(repr([_LAYOUT_VERSION, *map(_version, libraries)]).encode())
-        for content in contents:
-            key.update(xxh3_128(content).digest())
-        folder = Path(os.environ.get("TOKENMILL_CACHE") or user_cache_path("tokenmill"))
-        self._path = folder / "tokenizers" / f"{key.hexdigest()}.json"
+        versions = repr([_LAYOUT_VERSION, *map(version, libraries)]).encode()
+        self._path = cache_path("tokenizers", chain([versions], contents))
 
     def read(self) -> dict[str, Any] | None:
         with suppress(OSError, ValueError):
-            return _read(self._path)
+            return jiter.from_json(self._path.read_bytes())
         return None
 
     def write(self, **values: Any) -> None:
-        with suppress(OSError):  # a read-only home costs only time
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            # Under a name of its own first, since many tasks of a cluster job get here at once.
-            with tempfile.NamedTemporaryFile(dir=self._path.parent, delete=False) as file:
-                file.write(json.dumps(values, ensure_ascii=False).encode())
-            os.replace(file.name, self._path)
+        write_cache_file(self._path, json.dumps(values, ensure_ascii=False).encode())
 
 
 def json_entry(contents: bytes) -> CacheEntry:
@@ -61,11 +51,6 @@ def model_entry(name: str) -> CacheEntry | None:
     files = [file for file in sorted(folder.iterdir()) if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES]
     contents = (os.fsencode(file.name) + file.read_bytes() for file in files)
     return CacheEntry(contents, libraries=["transformers", "tokenizers"])
-
-
-@lru_cache(maxsize=1)  # the head start has read it a moment before
-def _read(path: Path) -> dict[str, Any]:
-    return jiter.from_json(path.read_bytes())
 
 
 def _downloaded_snapshot(name: str) -> Path | None:

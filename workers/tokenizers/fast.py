@@ -1,11 +1,10 @@
 """The fast engine for byte-level BPE."""
 
 import os
-import sys
-import unicodedata
 from collections.abc import Sequence
 from itertools import filterfalse
 from typing import Any
+from unicodedata import category
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from tokenmill.writers.field import Column
 
 # From 64 KB of text the engine may start a thread pool, which would hang the children of a later fork.
 _MAX_CHARS_BEFORE_FORK = 15_000
-_SEEN_ASSIGNED = np.zeros(sys.maxunicode + 1, bool)
+_ASCII = bytes(range(128))
 
 
 class Fastokens(Engine):
@@ -32,14 +31,15 @@ class Fastokens(Engine):
             self._check_forked()
         ids = self._encode_flat([text], False, not parse_special)[0]
         if not (text.isascii() or self._knows_all_characters):
-            _check_assigned([text])
+            _check_assigned(text)
         return ids
 
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
         self._check_forked()
         ids, offsets = self._encode_flat(texts, False, not parse_special)
         if not self._knows_all_characters:
-            _check_assigned(texts)  # second, since the engine leaves each text's UTF-8 with it
+            for text in filterfalse(str.isascii, texts):
+                _check_assigned(text)  # second, since the engine leaves each text's UTF-8 with it
         return Column(np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64)))
 
     def _check_forked(self) -> None:
@@ -47,11 +47,8 @@ class Fastokens(Engine):
             raise ValueError("threads must not start before the fork")
 
 
-def _check_assigned(texts: Sequence[str]) -> None:
+def _check_assigned(text: str) -> None:
     """Engines learn new characters at different times. What Python's tables know, they all do."""
-    data = np.frombuffer(b"".join(map(str.encode, filterfalse(str.isascii, texts))), np.uint8)
-    code_points = np.frombuffer(data[data >= 0x80].tobytes().decode().encode("utf-32-le"), np.uint32)
-    unseen = code_points[~_SEEN_ASSIGNED.take(code_points)]
-    if any(unicodedata.category(chr(code_point)) == "Cn" for code_point in set(unseen.tolist())):
+    rest = text.encode().translate(None, _ASCII).decode()
+    if not (rest.isprintable() or "".join(rest.split()).isprintable()) and "Cn" in map(category, set(rest)):
         raise ValueError("an unassigned code point")
-    _SEEN_ASSIGNED[unseen] = True

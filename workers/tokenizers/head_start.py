@@ -1,33 +1,46 @@
-"""Loads fastokens on a thread. That is half of a start, and it can run beside the imports if this needs no NumPy."""
+"""Loads fastokens on a thread. That takes as long as all the imports, so the command line begins it before them.
+
+It cannot yet know the definition, and guesses the one that the same `-t` led to last time.
+"""
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastokens import Tokenizer
 
-from tokenmill.workers.tokenizers.cache import byte_level_entry, json_entry, model_entry
+from tokenmill.workers.tokenizers.cache_files import cache_path, write_cache_file
 
-_begun: dict[str, Future[Any]] = {}
+
+class _Guess(NamedTuple):
+    path: Path
+    definition: str | None = None
+    engine: Future[Any] | None = None
+
+
+_guesses: list[_Guess] = []
 
 
 def begin_for(name: str) -> None:
-    """Begin with a tokenizer that has been seen before. Whatever is wrong with `name` is reported later."""
+    guess = _Guess(cache_path("last-used", [os.fsencode(os.path.abspath(name) if os.path.exists(name) else name)]))
     with suppress(OSError, ValueError):
-        if os.path.isfile(name):
-            contents = Path(name).read_bytes()
-            cached = json_entry(contents).read() or byte_level_entry(contents).read()
-        else:
-            cached = entry.read() if (entry := model_entry(name)) else None
-        if cached and '"ByteLevel"' in (definition := cached["definition"]).partition('"vocab":')[0]:
-            _begun[definition] = loading(definition)
+        definition = guess.path.read_bytes().decode()
+        guess = _Guess(guess.path, definition, _start(definition))
+    _guesses.append(guess)
 
 
 def loading(definition: str) -> Future[Any]:
-    if definition in _begun:
-        return _begun.pop(definition)
+    if _guesses:
+        guess = _guesses.pop()
+        if guess.engine and guess.definition == definition:
+            return guess.engine
+        write_cache_file(guess.path, definition.encode())
+    return _start(definition)
+
+
+def _start(definition: str) -> Future[Any]:
     os.environ["FASTOKENS_BPE_THREADS"] = "1"  # read once, at the first call
     pool = ThreadPoolExecutor(max_workers=1)
     future = pool.submit(Tokenizer.from_json_str, definition)

@@ -1,0 +1,24 @@
+"""The folder of files that only save time, each named by a hash of what it was made from."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+from xxhash import xxh3_128
+
+
+def cache_path(kind: str, made_from: Iterable[bytes]) -> Path:
+    key = xxh3_128(b"".join(xxh3_128(contents).digest() for contents in made_from)).hexdigest()
+    return Path(os.environ.get("TOKENMILL_CACHE") or user_cache_path("tokenmill"), kind, f"{key}.json")
+
+
+def write_cache_file(path: Path, contents: bytes) -> None:
+    with suppress(OSError):  # a read-only home costs only time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Under a name of its own first, since many tasks of a cluster job get here at once.
+        own = path.with_name(uuid.uuid4().hex)
+        own.write_bytes(contents)
+        own.replace(path)
