@@ -39,6 +39,6 @@ def check_language(model: Any, language: str) -> None:
         raise UsageError(f"The language model has no label {language!r}. It has: {' '.join(known)}.\n{_WHERE_TO_GET}")
 
 
-def is_language(model: Any, text: str, language: str) -> bool:
-    labels = model.predict(text.replace("\n", ""))[0]
+def is_language(model: Any, text: str, language: str, max_chars: int | None) -> bool:
+    labels = model.predict(text[:max_chars].replace("\n", ""))[0]
     return bool(labels) and labels[0] == _LABEL_PREFIX + language

@@ -20,6 +20,7 @@ class Options:
     seed: int = 0
     lang: str | None = None
     lang_model: str | None = None
+    lang_chars: int | None = None
     encoding: str | None = None
     max_row_mb: float = 64
     max_bad_rows: int | str = 0
@@ -33,6 +34,8 @@ class Options:
                 raise UsageError(f"--sample {source}={rate}: a rate is the share of rows to keep, from 0 to 1.")
         if self.min_tokens < 0:
             raise UsageError("--min-tokens cannot be negative.")
+        if self.lang_chars is not None and self.lang_chars < 1:
+            raise UsageError("--lang-chars must be at least 1.")
         if not 0 < self.max_row_mb < 2048:
             raise UsageError("--max-row-mb is over 0 and under 2048.")
         if not re.fullmatch(r"\d+|\d*\.?\d+%|all", str(self.max_bad_rows)):

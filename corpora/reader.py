@@ -126,6 +126,11 @@ class DataReader:
     def _field_names(self) -> tuple[str, str]:
         return ("text", "mask") if self._writes_masks else ("prompt", "text")
 
+    @property
+    def _deferred_language_model(self) -> Any:
+        """The model of a corpus that filters by language, if it leaves that until after the cheaper filters."""
+        return None
+
     def _check_path(self) -> None:
         if self.PATH is None or not (os.path.exists(self.PATH) or is_url(os.fspath(self.PATH))):
             problem = "is not set" if self.PATH is None else f"is {os.fspath(self.PATH)}, which does not exist"

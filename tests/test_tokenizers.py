@@ -3,6 +3,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
@@ -52,7 +53,7 @@ def test_ids_equal_the_references_over_all_of_unicode(name, auto_tokenizer):
     reference = auto_tokenizer(name)
     tokenmill.load_tokenizer(name, engine="reference")
     tokenizer = tokenmill.load_tokenizer(name)  # the second time, from the cache
-    assert (tokenizer.engine.name == "fastokens") == (name in BYTE_LEVEL)
+    assert tokenizer.engine.name == ("fastokens" if name in BYTE_LEVEL else "word cache")
     assert len(tokenizer) == tokenizer.num_tokens == len(reference)
 
     @settings(max_examples=400)
@@ -105,7 +106,7 @@ def test_unigram_ties_break_as_in_the_live_tokenizer(auto_tokenizer):
     texts = [f"a {mark * length} b" for mark in "-.=*_" for length in range(1, 60)]
     tokenmill.load_tokenizer(T5)
     cached = tokenmill.load_tokenizer(T5)
-    assert cached.engine.name == "tokenizers"
+    assert cached.reference.name == "tokenizers"
     assert [cached.encode(text) for text in texts] == reference_ids(auto_tokenizer(T5), texts)
 
 
@@ -219,15 +220,14 @@ class TestGuard:
         """Makes the fast engine drop a character."""
 
         def break_on(character):
-            encode, encode_batch = Fastokens.encode, Fastokens.encode_batch
-            monkeypatch.setattr(
-                Fastokens, "encode", lambda self, text, parse: encode(self, text.replace(character, ""), parse)
-            )
-            monkeypatch.setattr(
-                Fastokens,
-                "encode_batch",
-                lambda self, texts, parse: encode_batch(self, [text.replace(character, "") for text in texts], parse),
-            )
+            def init(self, loaded, **settings):
+                def encode_batch_flat(texts, *modes):
+                    return loaded.encode_batch_flat([text.replace(character, "") for text in texts], *modes)
+
+                real_init(self, SimpleNamespace(encode_batch_flat=encode_batch_flat), **settings)
+
+            real_init = Fastokens.__init__
+            monkeypatch.setattr(Fastokens, "__init__", init)
 
         return break_on
 

@@ -4,16 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokenmill.api import build, load, stream
+    from tokenmill.api import build, stream
     from tokenmill.verification import verify
     from tokenmill.workers import load_tokenizer
     from tokenmill.writers.errors import TokenmillError
+    from tokenmill.writers.store import load
 
 __version__ = "0.1.0"
 __all__ = ["TokenmillError", "build", "load", "load_tokenizer", "stream", "verify"]
 
 _HOMES = {
     "TokenmillError": "tokenmill.writers.errors",
+    "load": "tokenmill.writers.store",
     "load_tokenizer": "tokenmill.workers",
     "verify": "tokenmill.verification",
 }

@@ -1,4 +1,4 @@
-"""`build`, `load` and `stream`."""
+"""`build` and `stream`."""
 
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -40,8 +40,8 @@ def build(
 
     `inputs` are files, folders, globs, URLs or "-" for stdin. With none, the corpus's `PATH` is read.
     `tokenizer` is anything that `load_tokenizer` takes, or an object with `EncodeAsIds`.
-    `options` are text_key, source_key, sample, min_tokens, seed, lang, lang_model, encoding, max_row_mb,
-    max_bad_rows and skip_bad_files.
+    `options` are text_key, source_key, sample, min_tokens, seed, lang, lang_model, lang_chars, encoding,
+    max_row_mb, max_bad_rows and skip_bad_files.
     Every keyword means what the flag of its name does in `tokenmill build --help`.
     """
     if append and overwrite:
@@ -66,12 +66,7 @@ def build(
         append=append,
         force_resume=force_resume,
     )
-    return load(output)
-
-
-def load(path: StrPath) -> Store:
-    """Open a finished store as a dataset. The path is taken literally."""
-    return Store(Path(path))
+    return Store(output)
 
 
 def stream(

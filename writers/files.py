@@ -13,7 +13,7 @@ from isal.isal_zlib import crc32
 from numpy.typing import DTypeLike, NDArray
 
 PARTIAL_SUFFIX = ".partial"
-_BACKGROUND_SYNC_BYTES = 4 << 20
+_BACKGROUND_SYNC_BYTES = 8 << 20
 
 
 class GrowingFile:
@@ -44,12 +44,17 @@ class GrowingFile:
         if self.size - self._synced_bytes >= _BACKGROUND_SYNC_BYTES and (not self._syncing or self._syncing.done()):
             # Left to the end, waiting for the disk was a seventh of a run.
             self._await_background_sync()
-            self._syncing, self._synced_bytes = self._background.submit(os.fsync, self._file.fileno()), self.size
+            self._syncing, self._synced_bytes = self._background.submit(self._write_out), self.size
 
     def sync(self) -> None:
         self._file.flush()
         self._await_background_sync()
         os.fsync(self._file.fileno())
+
+    def _write_out(self) -> None:
+        os.fsync(self._file.fileno())
+        if hasattr(os, "posix_fadvise"):  # the same few pages then serve the whole run, and the input stays cached
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _await_background_sync(self) -> None:
         if self._syncing:

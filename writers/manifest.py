@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,8 @@ def is_store(folder: Path) -> bool:
     return has_manifest(folder) or is_unfinished(folder) or (folder / "text.len.pkl").exists()
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path, with_inputs: bool = True) -> dict[str, Any]:
+    """The inputs, which come last and may be a million, can be left unread."""
     if is_unfinished(folder):
         raise TokenmillError(
             f"{folder} is not finished: its build is still running, or it stopped. Run it again to resume."
@@ -69,7 +71,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         problem = f"has no {MANIFEST} from tokenmill" if folder.exists() else "does not exist"
         raise TokenmillError(f"{folder} {problem}. Name the folder that `tokenmill build -o` wrote.")
     try:
-        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        manifest: dict[str, Any] = json.loads(_read(folder / MANIFEST, with_inputs))
     except ValueError as error:
         raise TokenmillError(f"{folder / MANIFEST} is damaged: {error}. Copy or build the store again.") from None
     if not isinstance(manifest.get("format_version"), int):
@@ -82,3 +84,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade tokenmill."
         )
     return manifest
+
+
+def _read(path: Path, with_inputs: bool) -> bytes:
+    if with_inputs:
+        return path.read_bytes()
+    with path.open("rb") as file:
+        head = b"".join(takewhile(b' "inputs": [\n'.__ne__, file))
+    return head.removesuffix(b",\n") + b"}" if head.endswith(b",\n") else head

@@ -1,5 +1,6 @@
 """Reads a finished store."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex
@@ -32,7 +33,7 @@ class Store:
     but has no manifest, statistics or origins.
     """
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self._built = has_manifest(self.path) or is_unfinished(self.path) or not is_store(self.path)
         self._fields = self._open_fields() if self._built else _open_glm_fields(self.path)
@@ -83,13 +84,17 @@ class Store:
     @property
     def statistics(self) -> dict[str, Any]:
         """The counts that `tokenmill stats --json` prints. Those of each file are in the manifest's `inputs`."""
-        return dict(self.manifest["statistics"])
+        return dict(self._head["statistics"])
 
     @property
     def tokenizer_path(self) -> Path | None:
         """The store's copy of its tokenizer, for `load_tokenizer`."""
-        name = (self.manifest["tokenizer"] or {}).get("file")
+        name = (self._head["tokenizer"] or {}).get("file")
         return self.path / TOKENIZER_FOLDER / name if name else None
+
+    @cached_property
+    def _head(self) -> dict[str, Any]:
+        return read_manifest(self.path, with_inputs=False)
 
     @cached_property
     def _origins(self) -> NDArray[Any]:
@@ -97,7 +102,7 @@ class Store:
 
     def _open_fields(self) -> dict[str, Field]:
         may_be_longer = is_being_appended_to(self.path)
-        for name, checksum in self.manifest["checksums"].items():
+        for name, checksum in self._head["checksums"].items():
             file = self.path / name
             excess = (file.stat().st_size if file.exists() else -1) - checksum["bytes"]
             if excess < 0 or (excess and not may_be_longer):
@@ -107,8 +112,13 @@ class Store:
                 )
         return {
             name: Field(self.path / name, UTF8 if dtype == "utf-8" else dtype, self.statistics["samples"])
-            for name, dtype in self.manifest["fields"].items()
+            for name, dtype in self._head["fields"].items()
         }
+
+
+def load(path: str | os.PathLike[str]) -> Store:
+    """Open a finished store as a dataset. The path is taken literally."""
+    return Store(path)
 
 
 def _open_glm_fields(folder: Path) -> dict[str, Field]:

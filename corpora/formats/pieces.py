@@ -47,8 +47,12 @@ class ByteRange(NamedTuple):
                 if self.start:
                     file.seek(self.start - 1)
                     file.readline(self.stop - self.start + 1)  # the end of a row that an earlier piece has
-                data = file.read(self.stop - file.tell())
-                return data + file.readline(max_row_bytes + _OVER_BYTES) if data and data[-1:] != b"\n" else data
+                start = file.tell()
+                if start >= self.stop:
+                    return b""
+                file.seek(self.stop - 1)
+                stop = self.stop - 1 + len(file.readline(max_row_bytes + _OVER_BYTES + 1))
+                return os.pread(file.fileno(), stop - start, start)
         except OSError as error:
             raise TokenmillError(f"Cannot read {self.path}: {error.strerror}.") from None
 

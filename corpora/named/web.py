@@ -21,9 +21,16 @@ class OpenWebText(DocumentReader):
 
     def _select(self, data: Any) -> Selection:
         text = required_text(data, "text")
-        if len(text) > 100 and not is_language(self.model, text, self._options.lang or "en"):
-            return Dropped("language")
-        return self._if_longer(text, 100)
+        selection, options = self._if_longer(text, 100), self._options
+        if isinstance(selection, Dropped) or self._deferred_language_model is not None:
+            return selection
+        is_kept = is_language(self.model, text, options.lang or "en", options.lang_chars)
+        return selection if is_kept else Dropped("language")
+
+    @property
+    def _deferred_language_model(self) -> Any:
+        has_cheaper_filters = self._options.sample or self._options.min_tokens
+        return self.model if has_cheaper_filters and type(self).process_line is OpenWebText.process_line else None
 
     def _check_ready(self) -> None:
         # Not in `__init__`, because a subclass written for GLM sets its own model after calling that.

@@ -1,7 +1,5 @@
 """The filters that work with any corpus: `--sample`, `--min-tokens` and `--lang`."""
 
-from typing import Any
-
 from tokenmill.corpora.language import check_language, is_language, load_language_model
 from tokenmill.corpora.processing.encoding import Sample
 from tokenmill.corpora.reader import DataReader
@@ -16,12 +14,16 @@ class Filters:
         self._options = options = reader._options
         self._tokenizer = reader.tokenizer
         self._language = None if reader._filters_language else options.lang
-        self._model: Any = None
+        self._model = reader._deferred_language_model
         if options.min_tokens and not reader.tokenize:
             raise UsageError("--min-tokens counts tokens, so it cannot go with --no-tokenize.")
         if options.lang_model and not (options.lang or reader._filters_language):
             raise UsageError("--lang-model needs --lang, the label of the language to keep, such as en.")
-        if self._language:
+        if options.lang_chars and not (options.lang or reader._filters_language):
+            raise UsageError("--lang-chars needs --lang, the label of the language to keep, such as en.")
+        if self._model is not None:
+            self._language = options.lang or "en"
+        elif self._language:
             self._model = load_language_model(options.lang_model) if options.lang_model else None
             check_language(self._model, self._language)
 
@@ -35,7 +37,7 @@ class Filters:
             return "downsampled"
         if len(sample.prompt) + len(sample.text) < options.min_tokens:
             return "min_tokens"
-        if self._language and not is_language(self._model, self._text_of(sample), self._language):
+        if self._language and not is_language(self._model, self._text_of(sample), self._language, options.lang_chars):
             return "language"
         return None
 

@@ -38,6 +38,7 @@ def _parse_rates(context: click.Context, parameter: click.Parameter, values: tup
 @click.option("--seed", type=int, metavar="N", help="Seeds down-sampling and a reader's own draws.  [default: 0]")
 @click.option("--lang", metavar="LABEL", help="Keep only this language, such as en. Needs --lang-model.")
 @click.option("--lang-model", metavar="PATH", help="A fastText model such as lid.176.bin, or hf://OWNER/REPO/FILE.")
+@click.option("--lang-chars", type=click.IntRange(min=1), metavar="N", help="Judge only the first N characters.")
 @click.option("--dtype", type=click.Choice(["int32", "uint16"]), help="GLM reads only int32.  [default: int32]")
 @click.option("--no-tokenize", is_flag=True, help="Store the text itself.")
 @click.option(

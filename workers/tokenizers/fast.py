@@ -40,7 +40,8 @@ class Fastokens(Engine):
         if not self._knows_all_characters:
             for text in filterfalse(str.isascii, texts):
                 _check_assigned(text)  # second, since the engine leaves each text's UTF-8 with it
-        return Column(np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64)))
+        bounds = np.frombuffer(offsets, np.int64)
+        return Column(np.frombuffer(ids, np.int32), bounds[1:] - bounds[:-1])
 
     def _check_forked(self) -> None:
         if os.getpid() == self._loading_process:

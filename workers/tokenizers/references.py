@@ -102,7 +102,8 @@ class TokenizersReference(Engine):
     def merge_tables(self) -> tuple[dict[str, int], list[tuple[str, str]]]:
         """The vocabulary and the merges of a BPE model."""
         model = json.loads(self.definition)["model"]
-        return model["vocab"], [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        return model["vocab"], [(left, right) for left, right in pairs]
 
     @property
     def fingerprint(self) -> str:
@@ -136,7 +137,7 @@ class TokenizersReference(Engine):
 
 def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     if step and step["type"] == "Sequence":
-        return [inner for part in step.get("normalizers", step.get("pretokenizers")) for inner in _flattened(part)]
+        return [inner for part in step.get("normalizers", step.get("pretokenizers", [])) for inner in _flattened(part)]
     return [step] if step else []
 
 

@@ -96,20 +96,18 @@ class Tokenizer:
         return twin
 
     def count_special_strings(self, texts: list[str]) -> int:
-        suspects: Iterable[str] = texts
-        # Looking for one character is ten times faster than the pattern, and most texts have no `<`.
-        if len(self._special_openers) == 1:
-            (opener,) = self._special_openers
-            suspects = [text for text in texts if opener in text]
-        return sum(map(len, map(self._special_pattern.findall, suspects)))
+        # Looking for one character is ten times faster than the pattern, and few texts have both `<` and `|`.
+        for mark in self._marks_of_special_tokens:
+            texts = [text for text in texts if mark in text]
+        return sum(map(len, map(self._special_pattern.findall, texts)))
 
     @cached_property
     def _special_pattern(self) -> Any:
         return pattern_of(self.reference.special_tokens)
 
     @cached_property
-    def _special_openers(self) -> set[str]:
-        return {token[0] for token in self.reference.special_tokens}
+    def _marks_of_special_tokens(self) -> list[str]:
+        return [mark for mark in "<[|" if all(mark in token for token in self.reference.special_tokens)]
 
     @cached_property
     def _commands(self) -> dict[str, CommandToken]:

@@ -91,8 +91,8 @@ class _Words:
         self._short_words = WordTable()
         self._long_words: dict[bytes, int] = {}
         self._dict_bytes = 0
-        self._ids = np.empty(1, np.int32)
-        self._id_count = 1  # so that no span is 0
+        self._ids: NDArray[np.int32] = np.empty(1, np.int32)
+        self._id_count: int = 1  # so that no span is 0
 
 
 def _bounds(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
