@@ -225,6 +225,32 @@ class TestFilters:
         assert tokens(store) == [encode(GERMAN)]
         assert store.statistics["rows"]["dropped"] == {"language": 1}
 
+    @pytest.mark.parametrize("corpus", ["text", "openwebtext"])
+    def test_lang_chars_judges_the_start(self, corpus, build, encode, language_model):
+        rows, settings = documents([ENGLISH + GERMAN * 9, ENGLISH]), {"corpus": corpus, "lang_model": language_model}
+        assert tokens(build(rows, lang="en", **settings)) == [encode(ENGLISH)]
+        assert len(build(rows, lang="en", lang_chars=len(ENGLISH), **settings)) == 2
+        with pytest.raises(tokenmill.TokenmillError, match="needs --lang"):
+            build(rows, lang_chars=10)
+
+    @pytest.mark.parametrize("corpus", ["text", "openwebtext"])
+    def test_what_a_cheaper_rule_drops_never_reaches_the_language_model(
+        self, corpus, build, encode, language_model, monkeypatch, tmp_path
+    ):
+        import fasttext
+
+        def predict(model, text, real=fasttext.FastText._FastText.predict):
+            with (tmp_path / "judged").open("a") as log:
+                log.write("x")
+            return real(model, text)
+
+        monkeypatch.setattr(fasttext.FastText._FastText, "predict", predict)
+        rows = documents([f"{n} {text}" for n in range(40) for text in (ENGLISH, ENGLISH * 5, GERMAN * 5)])
+        filters = {"min_tokens": 3 * len(encode(ENGLISH)), "sample": {corpus: 0.5}}
+        counts = build(rows, corpus=corpus, lang="en", lang_model=language_model, **filters).statistics["rows"]
+        assert counts["dropped"].keys() == {"downsampled", "min_tokens", "language"}
+        assert len((tmp_path / "judged").read_text()) == counts["kept"] + counts["dropped"]["language"]
+
     def test_the_language_model_is_loaded_once(self, build, language_model, monkeypatch, tmp_path, small_pieces):
         import fasttext
 

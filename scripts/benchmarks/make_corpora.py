@@ -13,6 +13,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+import sentencepiece
+from backports import zstd
+
 DOCUMENT_CHARS = 4000
 BIG_COPIES = 8
 
@@ -41,6 +46,35 @@ def make_corpora(folder: Path) -> None:
     write(folder / "mixed.jsonl", rows)
     write(folder / "short.jsonl", paragraphs)
     write(folder / "big.jsonl", rows, BIG_COPIES)
+
+
+def make_encodings(folder: Path) -> None:
+    """`mixed` compressed and as Parquet, each with its tool's default settings."""
+    if not (folder / "mixed.parquet").exists():
+        data = (folder / "mixed.jsonl").read_bytes()
+        (folder / "mixed.jsonl.gz").write_bytes(gzip.compress(data, compresslevel=6))
+        (folder / "mixed.jsonl.zst").write_bytes(zstd.compress(data))
+        pq.write_table(pa.Table.from_pylist(list(map(json.loads, data.splitlines()))), folder / "mixed.parquet", 1000)
+
+
+def llama_style_model(folder: Path) -> Path:
+    """A SentencePiece model with Llama 2's settings, trained on a tenth of `mixed`."""
+    if not (folder / "llama.model").exists():
+        rows = (folder / "mixed.jsonl").read_bytes().splitlines()[::10]
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(line for row in rows for line in json.loads(row)["text"].split("\n")),
+            model_prefix=folder / "llama",
+            model_type="bpe",
+            vocab_size=32_000,
+            character_coverage=0.99995,
+            byte_fallback=True,
+            split_digits=True,
+            allow_whitespace_only_pieces=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    return folder / "llama.model"
 
 
 def package_documents(package: str, pattern: str) -> Iterator[str]:

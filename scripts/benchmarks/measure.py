@@ -1,7 +1,9 @@
 """Times and weighs whole processes."""
 
 import os
+import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +15,12 @@ import psutil
 Command = Sequence[str | Path]
 
 
+def build(source: Path | str, store: Path, *flags: str | Path) -> Command:
+    """The command for a new store, with GPT-2 unless `flags` name another tokenizer."""
+    shutil.rmtree(store, ignore_errors=True)
+    return [Path(sys.executable).with_name("tokenmill"), "build", source, "-o", store, "-t", "gpt2", *flags]
+
+
 def seconds(command: Command) -> float:
     os.sync()  # or one program would pay for flushing what the last one wrote
     started = time.perf_counter()
@@ -21,8 +29,12 @@ def seconds(command: Command) -> float:
 
 
 def peak_memory_bytes(command: Command, interval_s: float = 0.05) -> int:
-    """The peak of the summed PSS of a process and its children. Sampling slows them, so this run is not timed."""
-    samples = [0]
+    return max(memory_bytes(command, interval_s))
+
+
+def memory_bytes(command: Command, interval_s: float) -> list[int]:
+    """The summed PSS of a process and its children over time. Sampling slows them, so this run is not timed."""
+    samples: list[int] = []
 
     def sample(process: subprocess.Popen[bytes]) -> None:
         root = psutil.Process(process.pid)
@@ -32,7 +44,7 @@ def peak_memory_bytes(command: Command, interval_s: float = 0.05) -> int:
             time.sleep(interval_s)
 
     _run(command, sample)
-    return max(samples)
+    return samples
 
 
 def _run(command: Command, watch: Callable[[subprocess.Popen[bytes]], object]) -> None:

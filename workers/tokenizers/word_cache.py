@@ -34,6 +34,9 @@ class WordCache(Engine):
 class _Words:
     """The ids of known words lie back to back. A word's span of them is one number: `start << 32 | length`."""
 
+    _ids: NDArray[np.int32]
+    _id_count: int
+
     def __init__(self, rule: WordRule) -> None:
         self._rule = rule
         self._cuts_by_pair = rule.cuts.T.ravel()  # two bytes read as a little-endian number
@@ -91,8 +94,8 @@ class _Words:
         self._short_words = WordTable()
         self._long_words: dict[bytes, int] = {}
         self._dict_bytes = 0
-        self._ids: NDArray[np.int32] = np.empty(1, np.int32)
-        self._id_count: int = 1  # so that no span is 0
+        self._ids = np.empty(1, np.int32)
+        self._id_count = 1  # so that no span is 0
 
 
 def _bounds(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -1,0 +1,133 @@
+"""Runs tokenmill and a peer in turns, as whole processes, and checks that their tokens are equal."""
+
+import json
+import shutil
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from make_corpora import llama_style_model
+from measure import Command, build, seconds
+
+import tokenmill
+
+HERE = Path(__file__).parent
+TOKENIZERS = {
+    "GPT-2": "gpt2",
+    "NeoX": "EleutherAI/pythia-70m",
+    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "BERT": "google-bert/bert-base-uncased",
+    "T5": "google-t5/t5-small",
+}
+ITSELF = "tokenmill"  # on plain `mixed`, with the `text` corpus
+
+
+class Race(NamedTuple):
+    name: str
+    peer: str
+    target: float
+    tokenizer: str = "GPT-2"
+    input: str = "mixed.jsonl"
+    flags: tuple[str, ...] = ()
+
+
+RACES = [
+    Race("GPT-2, mixed", "gigatoken", 1.1),
+    Race("GPT-2, big", "gigatoken", 1.1, input="big.jsonl"),
+    Race("GPT-2, short", "gigatoken", 1.0, input="short.jsonl"),
+    Race("GPT-2", "datatrove", 20),
+    *(Race(name, "datatrove", target, name) for name, target in [("NeoX", 15), ("SmolLM2", 8), ("BERT", 8), ("T5", 3)]),
+    Race("Llama-style", "sentencepiece", 6, "Llama-style"),
+    Race("A user's reader", ITSELF, 0.9, flags=("--corpus", f"{HERE / 'own_reader.py'}:Documents")),
+    Race("zstd", ITSELF, 0.8, input="mixed.jsonl.zst"),
+    Race("Parquet", ITSELF, 0.8, input="mixed.parquet"),
+    Race("gzip", ITSELF, 0.7, input="mixed.jsonl.gz"),
+]
+
+
+class Outcome(NamedTuple):
+    """Rates are in MB of plain JSONL a second."""
+
+    race: Race
+    our_rate: float
+    peer_rate: float
+    ratios: list[float]
+
+    def cells(self) -> list[str]:
+        ratio, target = statistics.median(self.ratios), self.race.target
+        return [
+            *(self.race.name, self.race.peer, f"{self.our_rate:.1f}", f"{self.peer_rate:.1f}"),
+            f"{ratio:.2f}× ({min(self.ratios):.2f} to {max(self.ratios):.2f})",
+            f"{target}×, {'met' if ratio >= target else 'MISSED'}",
+        ]
+
+
+class Track:
+    def __init__(self, folder: Path, peers_python: Path, sentencepiece_model: Path | None) -> None:
+        self._folder = folder
+        self._peers_python = peers_python
+        self._sentencepiece_model = sentencepiece_model
+        self._store, self._peer_output = folder / "ours.lazy", folder / "peer"
+
+    def run(self, race: Race, rounds: int) -> Outcome:
+        seconds(self._ours(race))  # downloads and caches the tokenizer, as the peer's is
+        times = [(seconds(self._ours(race)), seconds(self._theirs(race))) for _ in range(rounds)]
+        self._check_tokens(race)
+        megabytes = self._plain_input(race).stat().st_size / 1e6
+        rates = (megabytes / statistics.median(side) for side in zip(*times, strict=True))
+        return Outcome(race, *rates, [theirs / ours for ours, theirs in times])
+
+    def _plain_input(self, race: Race) -> Path:
+        return self._folder / f"{race.input.partition('.')[0]}.jsonl"
+
+    def _tokenizer(self, race: Race) -> str | Path:
+        return TOKENIZERS.get(race.tokenizer) or self._sentencepiece_model or llama_style_model(self._folder)
+
+    def _ours(self, race: Race) -> Command:
+        return build(self._folder / race.input, self._store, "-t", self._tokenizer(race), *race.flags)
+
+    def _theirs(self, race: Race) -> Command:
+        if race.peer == ITSELF:
+            return build(self._plain_input(race), self._peer_output)
+        shutil.rmtree(self._peer_output, ignore_errors=True)
+        name = self._tokenizer(race)
+        file = name if isinstance(name, Path) else hf_hub_download(name, "tokenizer.json")
+        return [self._peers_python, HERE / "peers.py", race.peer, self._plain_input(race), file, self._peer_output]
+
+    def _check_tokens(self, race: Race) -> None:
+        ours = tokenmill.load(self._store)
+        tokens, ends = self._peer_tokens(race.peer)
+        # datatrove adds what the tokenizer's file asks for around a document.
+        before, after = {"BERT": (1, 1), "T5": (0, 1)}.get(race.tokenizer, (0, 0))
+        spans = zip(range(len(ours)), [0, *ends[:-1]], ends, strict=True)
+        others = [
+            i for i, start, end in spans if not np.array_equal(ours.tokens(i), tokens[start + before : end - after])
+        ]
+        if others and race.peer != "datatrove":
+            raise SystemExit(f"Sample {others[0]} of {self._store} differs from {race.peer}'s in {self._peer_output}.")
+        if others:
+            self._check_with_transformers(race, others)
+
+    def _peer_tokens(self, peer: str) -> tuple[np.ndarray, np.ndarray]:
+        folder = self._peer_output
+        if peer == "datatrove":
+            (data,) = folder.glob("*.ds")
+            return np.fromfile(data, np.uint16), np.fromfile(f"{data}.index", np.int64)
+        lengths = np.fromfile(folder / "lengths", np.int32 if peer == ITSELF else np.int64)
+        return np.asarray(np.memmap(folder / "text", np.int32, "r")), lengths.cumsum()
+
+    def _check_with_transformers(self, race: Race, samples: list[int]) -> None:
+        """datatrove parses special tokens' strings, and breaks T5's ties otherwise. The reference decides."""
+        from transformers import AutoTokenizer
+
+        reference, ours = AutoTokenizer.from_pretrained(self._tokenizer(race)), tokenmill.load(self._store)
+        rows = self._plain_input(race).read_bytes().splitlines()
+        for index in samples:
+            text = json.loads(rows[index])["text"]
+            if race.tokenizer == "T5" and any(token in text for token in reference.all_special_tokens):
+                continue  # the one departure; see docs/tokenizers.md
+            expected = reference(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+            if ours.tokens(index).tolist() != expected:
+                raise SystemExit(f"Sample {index} of {self._store} differs from the reference.")
