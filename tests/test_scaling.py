@@ -99,6 +99,13 @@ def test_threads_and_workers_change_no_byte(workers, build, encode, small_pieces
     assert contents(one.path) == contents(many.path)
 
 
+def test_threads_share_one_parquet_file(build, monkeypatch, tmp_path):
+    monkeypatch.setattr(read_ahead, "MIN_BYTES_FOR_A_THREAD", 1)
+    texts = random_texts(6000)
+    pq.write_table(pa.table({"text": texts}), path := tmp_path / "~é.parquet", row_group_size=3)
+    assert [sample["tokens"] for sample in build(path, tokenize=False, workers=16)] == texts
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "verdict"),
     [

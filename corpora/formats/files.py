@@ -73,7 +73,7 @@ class _FileReader:
     def __init__(
         self, index: int, file: InputFile | OpenFile, reading: Reading, first_number: int, ahead: ReadAhead
     ) -> None:
-        self._ahead = ahead if file.is_local else ReadAhead(1)  # threads would fight over a remote file's buffer
+        self._ahead = ahead
         self._index = index
         self._file = file
         self._reading = reading
@@ -129,7 +129,8 @@ class _FileReader:
         from tokenmill.corpora.formats.tables import table_slices
 
         first_row = self._first_number if self._member is None else 0
-        for row, share, data in table_slices(head, chunks, seekable, self._reading.columns, first_row, self._ahead):
+        ahead = self._ahead if seekable and self._file.is_local else None
+        for row, share, data in table_slices(head, chunks, seekable, self._reading.columns, first_row, ahead):
             place = self._place(row)
             if seekable and self._file.size:
                 place = place._replace(input_bytes=round(share * self._file.size))

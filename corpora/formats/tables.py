@@ -1,6 +1,7 @@
 """Parquet and Arrow. The producer decodes slices of rows, and the workers make Python objects of them."""
 
 import io
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -34,8 +35,14 @@ class Slice(NamedTuple):
 
 
 def table_slices(
-    head: bytes, chunks: Chunks, seekable: BinaryIO | None, columns: Sequence[str], first_row: int, ahead: ReadAhead
+    head: bytes,
+    chunks: Chunks,
+    seekable: BinaryIO | None,
+    columns: Sequence[str],
+    first_row: int,
+    ahead: ReadAhead | None,
 ) -> Iterator[Slice]:
+    """With `ahead`, which needs `seekable` to be a local file, Parquet's row groups are decoded on threads."""
     with ExitStack() as stack:
         if seekable is None:  # Parquet has its index at the end
             seekable = stack.enter_context(tempfile.TemporaryFile())
@@ -43,7 +50,9 @@ def table_slices(
         seekable.seek(0)
         try:
             if head[:4] == b"PAR1":
-                yield from ahead.chain(_row_groups(seekable, columns, first_row))
+                # A Python file has one position, and threads would move it under each other.
+                file = pa.OSFile(os.fsencode(seekable.name)) if ahead else pa.PythonFile(seekable, mode="r")
+                yield from (ahead or ReadAhead(1)).chain(_row_groups(file, columns, first_row))
             else:
                 yield from _arrow(seekable, head, columns)
         except pa.ArrowException as error:
@@ -52,15 +61,14 @@ def table_slices(
             raise Malformed(str(error)) from None
 
 
-def _row_groups(file: BinaryIO, columns: Sequence[str], first_row: int) -> Iterator[tuple[Iterator[Slice], int]]:
-    shared = pa.PythonFile(file, mode="r")  # whose lock keeps a seek and its read together
-    whole = pq.ParquetFile(shared)
+def _row_groups(file: pa.NativeFile, columns: Sequence[str], first_row: int) -> Iterator[tuple[Iterator[Slice], int]]:
+    whole = pq.ParquetFile(file)
     metadata, wanted = whole.metadata, _wanted(whole.schema_arrow, columns)
 
     def slices(index: int, row: int) -> Iterator[Slice]:
         # Buffered, or one huge row group would be read whole.
         parquet = pq.ParquetFile(
-            shared, metadata=metadata, buffer_size=pieces.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
+            file, metadata=metadata, buffer_size=pieces.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         group = metadata.row_group(index)
         step = min(group.num_rows * pieces.PIECE_BYTES // max(group.total_byte_size, 1) + 1, _MAX_ROWS_PER_DECODE)

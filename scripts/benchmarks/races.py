@@ -101,10 +101,8 @@ class Track:
         tokens, ends = self._peer_tokens(race.peer)
         # datatrove adds what the tokenizer's file asks for around a document.
         before, after = {"BERT": (1, 1), "T5": (0, 1)}.get(race.tokenizer, (0, 0))
-        spans = zip(range(len(ours)), [0, *ends[:-1]], ends, strict=True)
-        others = [
-            i for i, start, end in spans if not np.array_equal(ours.tokens(i), tokens[start + before : end - after])
-        ]
+        spans = zip(range(len(ours)), np.append(0, ends[:-1]) + before, ends - after, strict=True)
+        others = [i for i, start, end in spans if not np.array_equal(ours.tokens(i), tokens[start:end])]
         if others and race.peer != "datatrove":
             raise SystemExit(f"Sample {others[0]} of {self._store} differs from {race.peer}'s in {self._peer_output}.")
         if others:
