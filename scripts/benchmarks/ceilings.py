@@ -1,10 +1,12 @@
 """How fast the two serial stages could go if the workers cost nothing."""
 
+import json
 import os
 import shutil
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,56 +19,81 @@ from tabulate import tabulate
 
 import tokenmill
 
-PLAIN_BYTES = 3 << 30
-SHARD_BYTES, SHARDS = 32 << 20, 64
+PLAIN_BYTES = 2 << 30
+SHARD_BYTES, SHARDS = 32 << 20, 32
+COMPRESSORS = {"zst": zstd.compress, "gz": igzip.compress}
 RAM_DISK = Path("/dev/shm")
 
 
 def measure_ceilings(folder: Path, rounds: int) -> str:
     with tempfile.TemporaryDirectory(dir=folder) as on_disk, tempfile.TemporaryDirectory(dir=RAM_DISK) as in_memory:
-        rows = list(_rows(folder, Path(on_disk), Path(in_memory), rounds))
-    return tabulate(rows, ["Stage", "Input", "GB/s of JSONL (range)", "The whole run"], tablefmt="github")
+        places = folder, Path(on_disk), Path(in_memory)
+        plain, compressed = list(_plain(*places, rounds)), list(_compressed(*places, rounds))
+    return "\n\n".join(
+        [
+            tabulate(plain, ["Stage", "Rows", "GB/s of input (range)", "Bare writes"], tablefmt="github"),
+            tabulate(compressed, ["Input", "GB/s of JSONL, 1 thread", "2 threads"], tablefmt="github"),
+        ]
+    )
 
 
-def _rows(corpora: Path, disk: Path, memory: Path, rounds: int) -> Iterator[list[str]]:
+def _plain(corpora: Path, disk: Path, memory: Path, rounds: int) -> Iterator[list[str]]:
+    """A stage's rate is over the time in which it was busy."""
+    stages = [
+        ("Producer", "reading", memory),
+        ("Consumer, RAM disk", "writing", memory),
+        ("Consumer, disk", "writing", disk),
+    ]
     for corpus in ("mixed", "short"):
-        # Only the first pieces are read, so the rest can be a hole.
         source = Path(shutil.copy(corpora / f"{corpus}.jsonl", disk))
-        os.truncate(source, PLAIN_BYTES)
-        yield ["Producer", corpus, *_rates("reading", source, PLAIN_BYTES, memory, rounds)]
-        yield ["Consumer, RAM disk", corpus, *_rates("writing", source, PLAIN_BYTES, memory, rounds)]
-        yield ["Consumer, disk", corpus, *_rates("writing", source, PLAIN_BYTES, disk, rounds)]
+        os.truncate(source, PLAIN_BYTES)  # only the first piece is read, so the rest can be a hole
+        for name, stage, output in stages:
+            ours, bare = [], []
+            for _ in range(rounds):
+                run, written = _run("full" if stage == "writing" else "empty", source, output, workers=1)
+                ours.append(PLAIN_BYTES / (run["seconds"] * run["busy"][stage]))
+                bare += [PLAIN_BYTES / _bare_writes_s(output / "bare", written)] if stage == "writing" else []
+            yield [name, corpus, _in_gigabytes(ours), _in_gigabytes(bare) if bare else ""]
 
+
+def _compressed(corpora: Path, disk: Path, memory: Path, rounds: int) -> Iterator[list[str]]:
+    """These rates are the whole run's, in which the producer's threads share two cores with all else."""
     with (corpora / "mixed.jsonl").open("rb") as file:
         shard = b"".join(file.readlines(SHARD_BYTES))
-    for suffix, compress in {"zst": zstd.compress, "gz": igzip.compress}.items():
-        (files := disk / suffix).mkdir()
+    inputs = {f"{SHARDS} .{suffix} files": disk / suffix for suffix in COMPRESSORS}
+    for suffix, compress in COMPRESSORS.items():
+        (disk / suffix).mkdir()
         data = compress(shard)
         for number in range(SHARDS):
-            (files / f"{number}.jsonl.{suffix}").write_bytes(data)
-        for threads in (1, 2):
-            rates = _rates("reading", files, SHARDS * len(shard), memory, rounds, workers=threads)
-            yield [f"Producer, {threads} thread{'s' * (threads > 1)}", f"{SHARDS} .{suffix} files", *rates]
-    _copy_row_groups(corpora / "mixed.parquet", disk / "one.parquet", copies := 8)
-    for threads in (1, 2):
-        size = copies * (corpora / "mixed.jsonl").stat().st_size
-        rates = _rates("reading", disk / "one.parquet", size, memory, rounds, workers=threads)
-        yield [f"Producer, {threads} thread{'s' * (threads > 1)}", "1 Parquet file", *rates]
+            (disk / suffix / f"{number}.jsonl.{suffix}").write_bytes(data)
+    table = pa.Table.from_pylist(list(map(json.loads, shard.splitlines())))
+    inputs["1 Parquet file"] = disk / "one.parquet"
+    pq.write_table(pa.concat_tables([table] * SHARDS), disk / "one.parquet", row_group_size=1000)
+    for name, source in inputs.items():
+        turns = [[_run("empty", source, memory, workers)[0]["seconds"] for workers in (1, 2)] for _ in range(rounds)]
+        yield [name, *(_in_gigabytes([SHARDS * len(shard) / s for s in side]) for side in zip(*turns, strict=True))]
 
 
-def _rates(stage: str, source: Path, size: int, output: Path, rounds: int, workers: int = 1) -> list[str]:
-    """Over the time in which the stage was busy, and over the run's, in which all stages share the two cores."""
-    program = [sys.executable, Path(__file__).with_name("idle_workers.py"), "full" if stage == "writing" else "empty"]
-    alone, whole = [], []
-    for _ in range(rounds):
-        seconds([*program, *build(source, output / "store", "--workers", str(workers))[1:]])
-        run = tokenmill.load(output / "store").manifest["run"]
-        whole.append(size / 1e9 / run["seconds"])
-        alone.append(whole[-1] / run["busy"][stage])
+def _run(results: str, source: Path, output: Path, workers: int) -> tuple[dict, int]:
+    """The manifest's notes on the run, and the bytes that it wrote."""
+    arguments = build(source, output / "store", "--workers", str(workers))[1:]
+    seconds([sys.executable, Path(__file__).with_name("idle_workers.py"), results, *arguments])
+    manifest = tokenmill.load(output / "store").manifest
     shutil.rmtree(output / "store")
-    return [f"{statistics.median(alone):.2f} ({min(alone):.2f} to {max(alone):.2f})", f"{statistics.median(whole):.2f}"]
+    return manifest["run"], sum(checksum["bytes"] for checksum in manifest["checksums"].values())
 
 
-def _copy_row_groups(source: Path, target: Path, copies: int) -> None:
-    table = pq.read_table(source)
-    pq.write_table(pa.concat_tables([table] * copies), target, row_group_size=1000)
+def _bare_writes_s(path: Path, size: int) -> float:
+    """What the machine itself takes to have that many bytes written by one process."""
+    block, started = os.urandom(1 << 20), time.perf_counter()
+    with path.open("wb", buffering=0) as file:
+        for _ in range(size >> 20):
+            file.write(block)
+        os.fsync(file.fileno())
+    elapsed_s = time.perf_counter() - started
+    path.unlink()
+    return elapsed_s
+
+
+def _in_gigabytes(rates: list[float]) -> str:
+    return f"{statistics.median(rates) / 1e9:.2f} ({min(rates) / 1e9:.2f} to {max(rates) / 1e9:.2f})"

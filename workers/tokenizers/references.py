@@ -123,7 +123,11 @@ class TokenizersReference(Engine):
         return [part for part, _ in pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizer else [text]
 
     def run_model(self, pre_tokenized: str) -> list[int]:
-        return [token.id for token in self._backend.model.tokenize(pre_tokenized)]
+        return [token.id for token in self._model.tokenize(pre_tokenized)]
+
+    @cached_property
+    def _model(self) -> Any:
+        return self._backend.model
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))

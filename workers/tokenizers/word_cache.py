@@ -68,7 +68,7 @@ class _Words:
             short = missed[fits[missed]]
             self._short_words.put(keys[short], spans[short])
 
-        counts, firsts = spans.view("<u4").reshape(-1, 2).T.astype(np.int64)
+        firsts, counts = spans.view(np.int64) >> 32, spans.view(np.int64) & 0xFFFFFFFF
         ends = counts.cumsum()
         return Column(self._ids.take(np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1])), counts)
 
