@@ -88,8 +88,8 @@ def _raising(error: Exception) -> Chunks:
     raise error
 
 
-def _through(open_file: Callable[[Any], Any], chunks: Chunks) -> Chunks:
-    return chunks_of(open_file(io.BufferedReader(ChunkReader(chunks))), first_bytes=512)
+def _gunzipped(chunks: Chunks) -> Chunks:
+    return chunks_of(igzip.open(io.BufferedReader(ChunkReader(chunks))), first_bytes=512)
 
 
 def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
@@ -106,11 +106,12 @@ def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
         raise EOFError("the compressed data is cut short")
 
 
-_open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
+# `zstd.open` decodes 8 KB at a time, and threads would spend their time handing each other the GIL.
+_zstd_frame = partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31})
 _DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Chunks], Chunks]] = {
-    re.compile(rb"\x1f\x8b"): partial(_through, igzip.open),
+    re.compile(rb"\x1f\x8b"): _gunzipped,
     # The second form is a skippable frame, which pzstd starts with.
-    re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"): partial(_through, _open_zstd),
+    re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"): partial(_members, _zstd_frame),
     re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"): partial(_members, bz2.BZ2Decompressor),
     re.compile(rb"\xfd7zXZ\x00"): partial(_members, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)),
 }

@@ -4,6 +4,8 @@ import mmap
 import pickle
 from typing import Any, NamedTuple
 
+import numpy as np
+
 # Room for the ids of the largest ordinary batch at one token a byte. Only the pages in use cost memory.
 SLOT_BYTES = 12 << 20
 _ALIGNMENT = 64
@@ -35,7 +37,7 @@ class Slots:
             if start + len(data) > len(slot):
                 return True
             spans.append(slice(start, start + len(data)))
-            slot[spans[-1]] = data
+            np.frombuffer(slot[spans[-1]], np.uint8)[:] = data  # NumPy lets go of the GIL, for the reading threads
             return False
 
         return Parcel(number, pickle.dumps(value, protocol=5, buffer_callback=keep_in_pickle), spans)
