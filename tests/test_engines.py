@@ -4,6 +4,7 @@ import io
 import json
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unicodedata import category
 
 import pytest
@@ -63,8 +64,10 @@ def check(build, small_pieces):
         tokenizer = tokenmill.load_tokenizer(path)
         assert (tokenizer.engine.name, tokenizer.why_not_fast) == (engine, None)
         assert tokens(build(documents(texts), tokenizer=tokenizer)) == [reference(text, False) for text in texts]
+        parsed = build(documents(texts[:500]), tokenizer=tokenizer, special_tokens="parse")
+        assert tokens(parsed) == [reference(text, True) for text in texts[:500]]
         for parse in (False, True):
-            for text in ["", *texts[:200]]:
+            for text in ["", *texts[:100], *texts[-20:]]:
                 assert tokenizer.encode(text, parse) == reference(text, parse), text
 
     return check
@@ -202,6 +205,30 @@ def test_a_word_cache_that_is_always_full(auto_tokenizer, check, monkeypatch, tm
     backend = Tokenizer.from_str(auto_tokenizer("google-bert/bert-base-uncased").backend_tokenizer.to_str())
     backend.add_tokens(["<think>", "l.w"])
     check(saved(backend, tmp_path), "word cache", ids_of(backend))
+
+
+def test_the_word_cache_from_threads(auto_tokenizer):
+    name, texts = "google-bert/bert-base-uncased", [text * 20 for text in TEXTS[:300]]
+    expected = auto_tokenizer(name)(texts, add_special_tokens=False, split_special_tokens=True).input_ids
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(tokenmill.load_tokenizer(name).encode, texts)) == expected
+
+
+def test_an_added_token_that_has_a_space_once_normalized(auto_tokenizer, build, tmp_path):
+    backend = Tokenizer.from_str(auto_tokenizer("google-t5/t5-small").backend_tokenizer.to_str())
+    backend.add_tokens(["\u2581foo", "mill\u2581race"])
+    texts = ["a\nfoo", "a mill race"]
+    assert tokens(build(documents(texts), tokenizer=saved(backend, tmp_path))) == [
+        ids_of(backend)(text, False) for text in texts
+    ]
+
+
+def test_a_damaged_cache_entry_is_made_again(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
+    tokenmill.load_tokenizer(path := train_sentencepiece(tmp_path))
+    (entry,) = (tmp_path / "cache/tokenizers").iterdir()
+    entry.write_bytes(entry.read_bytes().replace(b"fallbacks", b"fallbackr"))
+    check(path, "fastokens", sentencepiece_ids(path), TEXTS[:20])
 
 
 @pytest.mark.parametrize(

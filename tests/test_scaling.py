@@ -126,6 +126,11 @@ def test_the_summary_names_the_slowest_stage(owner, method, verdict, build, smal
     assert (verdict or "The workers held the run back: more cores would help") in capfd.readouterr().err
 
 
+def test_one_batch_gets_no_verdict(build, capfd):
+    build(documents(["a"]), workers=4, quiet=False)
+    assert "No stage held the run back" in capfd.readouterr().err
+
+
 def test_opening_a_store_leaves_its_list_of_inputs_unread(build, encode):
     path = build([{"text": "a mill"}]).path
     head, mark, _ = (path / "manifest.json").read_bytes().partition(b' "inputs": [\n')

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 _SCHEDULER_TIMES = Path("/proc/thread-self/schedstat")
 _VERDICTS = {
-    "reading": "Reading held the run back: more cores would not help, but more files or a faster source might.",
+    "reading": "Reading held the run back: more workers help only if there are more compressed files than workers.",
     "workers": "The workers held the run back: more cores would help.",
     "writing": "Writing held the run back: more cores would not help, but a faster disk or --dtype uint16 might.",
 }
+_NO_VERDICT = "No stage held the run back: there were too few batches to keep them all at work."
+_MIN_SHARE = 0.55
 
 
 class Activity:
@@ -50,4 +52,5 @@ class Load(NamedTuple):
     def describe(self) -> str:
         shares = self._asdict()
         busy = ", ".join(f"{stage} {share:.0%}" for stage, share in shares.items())
-        return f"Busy: {busy}. {_VERDICTS[max(shares, key=shares.__getitem__)]}"
+        verdict = _VERDICTS[max(shares, key=shares.__getitem__)] if max(self) >= _MIN_SHARE else _NO_VERDICT
+        return f"Busy: {busy}. {verdict}"

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import jiter
+from xxhash import xxh3_64_hexdigest
 
 from tokenmill.workers.tokenizers.cache_files import cache_path, write_cache_file
 
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3  # raise it with any change to what an entry holds, or to how that is worked out
 # Anything larger in a model's folder is weights.
 _MAX_FILE_BYTES = 64 << 20
 
@@ -26,12 +27,15 @@ class CacheEntry:
         self._path = cache_path("tokenizers", chain([versions], contents))
 
     def read(self) -> dict[str, Any] | None:
-        with suppress(OSError, ValueError):
-            return jiter.from_json(self._path.read_bytes())
+        with suppress(OSError):
+            checksum, _, contents = self._path.read_bytes().partition(b"\n")
+            if checksum == xxh3_64_hexdigest(contents).encode():
+                return jiter.from_json(contents)
         return None
 
     def write(self, **values: Any) -> None:
-        write_cache_file(self._path, json.dumps(values, ensure_ascii=False).encode())
+        contents = json.dumps(values, ensure_ascii=False).encode()
+        write_cache_file(self._path, xxh3_64_hexdigest(contents).encode() + b"\n" + contents)
 
 
 def json_entry(contents: bytes) -> CacheEntry:

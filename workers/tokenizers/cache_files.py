@@ -12,7 +12,7 @@ from xxhash import xxh3_128
 
 def cache_path(kind: str, made_from: Iterable[bytes]) -> Path:
     key = xxh3_128(b"".join(xxh3_128(contents).digest() for contents in made_from)).hexdigest()
-    return Path(os.environ.get("TOKENMILL_CACHE") or user_cache_path("tokenmill"), kind, f"{key}.json")
+    return Path(os.environ.get("TOKENMILL_CACHE") or user_cache_path("tokenmill"), kind, key)
 
 
 def write_cache_file(path: Path, contents: bytes) -> None:

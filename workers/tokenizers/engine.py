@@ -13,6 +13,7 @@ class Engine(Protocol):
     """A fast engine raises ValueError for text that it cannot vouch for, and the guard gives that to the reference."""
 
     name: str
+    min_chars: int = 0  # a single text with fewer is done sooner by the reference
 
     def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
         """The ids with nothing added at either end, as a list or as the bytes of an int32 array."""

@@ -60,6 +60,8 @@ class Guard(Engine):
         self._chars_until_check = 0
 
     def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
+        if len(text) < self._fast.min_chars:
+            return self._reference.encode(text, parse_special)
         self._chars_until_check -= len(text)
         if self._chars_until_check < 0:
             self._spot_check(text, parse_special)

@@ -116,10 +116,12 @@ class TokenizersReference(Engine):
         self._backend.encode_special_tokens = not parse_special
         return self._backend.encode(text, add_special_tokens=False).ids
 
+    def normalize(self, text: str) -> str:
+        return normalizer.normalize_str(text) if (normalizer := self._backend.normalizer) else text
+
     def pre_tokenize(self, text: str) -> list[str]:
         """The parts of the text as the model gets them."""
-        normalizer, pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
-        text = normalizer.normalize_str(text) if normalizer else text
+        text, pre_tokenizer = self.normalize(text), self._backend.pre_tokenizer
         return [part for part, _ in pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizer else [text]
 
     def run_model(self, pre_tokenized: str) -> list[int]:

@@ -1,5 +1,6 @@
 """The fast engine for tokenizers whose tokens stay within words: the reference encodes each word once."""
 
+import threading
 from collections.abc import Sequence
 from itertools import filterfalse
 
@@ -20,15 +21,22 @@ _WORDS_PER_STEP = 1 << 14  # keeps the arrays in use within the processor's cach
 
 class WordCache(Engine):
     name = "word cache"
+    min_chars = 400
 
     def __init__(self, reference: TokenizersReference) -> None:
         self._modes = [_Words(WordRule(reference, parse_special)) for parse_special in (False, True)]
+        self._in_use = threading.Lock()
 
     def encode(self, text: str, parse_special: bool) -> bytes:
         return self.encode_batch([text], parse_special).data.tobytes()
 
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
-        return self._modes[parse_special].encode(texts)
+        if not self._in_use.acquire(blocking=False):  # to wait could be for ever, in a process forked meanwhile
+            raise ValueError("another thread has the cache")
+        try:
+            return self._modes[parse_special].encode(texts)
+        finally:
+            self._in_use.release()
 
 
 class _Words:

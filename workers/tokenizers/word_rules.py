@@ -33,7 +33,7 @@ class WordRule:
             raise ValueError(f"its {min(others)} normalizer may look across words")
         if any(step["type"] != "Metaspace" or step["prepend_scheme"] == "first" for step in pre_tokenizers[1:]):
             raise ValueError("its pre-tokenizer may look across words")
-        if any(re.search(r"\s", token) for token in matched):
+        if any(re.search(r"\s", token + reference.normalize(token)) for token in matched):
             raise ValueError("one of its added tokens has a space")
 
         self.cuts = cuts = np.zeros((256, 256), bool)
