@@ -89,7 +89,8 @@ def _raising(error: Exception) -> Chunks:
 
 
 def _gunzipped(chunks: Chunks) -> Chunks:
-    return chunks_of(igzip.open(io.BufferedReader(ChunkReader(chunks))), first_bytes=512)
+    file = igzip.open(io.BufferedReader(ChunkReader(chunks)))  # type: ignore[no-untyped-call]
+    return chunks_of(file, first_bytes=512)
 
 
 def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
