@@ -17,7 +17,7 @@ from tokenmill.workers.tokenizers.word_rules import splits_at_whitespace
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.field import Column
 
-# The reference is some 70 times slower, so checking one character in 4,000 costs under 2% of the engine's time.
+# The reference is some 70 times slower, so checking one character in 4,000 costs about 3% of a worker's time.
 SPOT_CHECK_CHARS = 1_000
 CHARS_BETWEEN_SPOT_CHECKS = 4_000_000
 _CHARS_PER_TOKEN = 3  # near enough, and it saves a pass over the texts
