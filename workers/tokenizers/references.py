@@ -87,7 +87,7 @@ class TokenizersReference(Engine):
 
     @property
     def is_split_bpe(self) -> bool:
-        """Whether it is BPE over the matches of a pattern, as every byte-level tokenizer is."""
+        """Whether it is BPE over the matches of a pattern, as every byte-level tokenizer and Gemma's are."""
         kinds = {step["type"] for step in self.steps("pre_tokenizer")}
         return self.model_settings["type"] == "BPE" and bool(kinds & {"ByteLevel", "Split"})
 
@@ -124,11 +124,9 @@ class TokenizersReference(Engine):
         text, pre_tokenizer = self.normalize(text), self._backend.pre_tokenizer
         return [part for part, _ in pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizer else [text]
 
-    def run_model(self, pre_tokenized: str) -> list[int]:
-        return [token.id for token in self._model.tokenize(pre_tokenized)]
-
     @cached_property
-    def _model(self) -> Any:
+    def model(self) -> Any:
+        """Its `tokenize` takes one part that `pre_tokenize` gave."""
         return self._backend.model
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -1,8 +1,8 @@
 """The fast engine for tokenizers whose tokens stay within words: the reference encodes each word once."""
 
 import threading
-from collections.abc import Sequence
-from itertools import filterfalse
+from collections.abc import Iterable, Sequence
+from itertools import filterfalse, repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.references import TokenizersReference
 from tokenmill.workers.tokenizers.word_rules import WordRule
-from tokenmill.workers.tokenizers.word_table import KEY_BYTES, WordTable, keys_of
+from tokenmill.workers.tokenizers.word_table import KEY_BYTES, PADDING, WordTable, keys_of
 from tokenmill.writers.field import Column, lengths_of
 
 MAX_CACHED_IDS = 6 << 20
@@ -47,31 +47,27 @@ class _Words:
 
     def __init__(self, rule: WordRule) -> None:
         self._rule = rule
-        self._cuts_by_pair = rule.cuts.T.ravel()  # two bytes read as a little-endian number
         self._forget()
 
     def encode(self, texts: Sequence[str]) -> Column:
         utf8 = list(map(str.encode, texts))
-        data, text_bounds = b"".join(utf8), _bounds(lengths_of(utf8))
-        if not data:
+        data, text_bounds = self._rule.fold(b"".join(utf8)), _bounds(lengths_of(utf8))
+        starts, stops = self._rule.find_words(data, text_bounds)
+        if not len(starts):
             return Column(np.empty(0, np.int32), np.zeros(len(texts), np.int64))
-        is_bound = np.empty(len(data) + 1, bool)
-        is_bound[1:-1] = self._cuts_by_pair.take(np.ndarray(len(data) - 1, "<u2", data, strides=(1,)))
-        is_bound[text_bounds] = True
-        word_bounds = np.flatnonzero(is_bound)
+        padded = data + PADDING
+        steps = (slice(at, at + _WORDS_PER_STEP) for at in range(0, len(starts), _WORDS_PER_STEP))
+        ids = Column.joined([self._encode_words(padded, starts[step], stops[step]) for step in steps])
+        return Column(ids.data, np.diff(_bounds(ids.lengths)[starts.searchsorted(text_bounds)]))
 
-        steps = [word_bounds[at : at + _WORDS_PER_STEP + 1] for at in range(0, len(word_bounds) - 1, _WORDS_PER_STEP)]
-        ids = Column.joined([self._encode_words(data[step[0] : step[-1]], step - step[0]) for step in steps])
-        return Column(ids.data, np.diff(_bounds(ids.lengths)[word_bounds.searchsorted(text_bounds)]))
-
-    def _encode_words(self, data: bytes, bounds: NDArray[np.intp]) -> Column:
+    def _encode_words(self, data: bytes, starts: NDArray[np.intp], stops: NDArray[np.intp]) -> Column:
         if self._id_count > MAX_CACHED_IDS or self._dict_bytes > MAX_DICT_BYTES:
             self._forget()  # the common words are back within a few batches
-        starts, lengths = bounds[:-1], np.diff(bounds)
+        lengths = stops - starts
         keys, fits = keys_of(data, starts, lengths), lengths <= KEY_BYTES
         spans = self._short_words.get(keys) * fits
         if len(missed := np.flatnonzero(spans == 0)):
-            slices = map(slice, starts[missed].tolist(), bounds[missed + 1].tolist())
+            slices = map(slice, starts[missed].tolist(), stops[missed].tolist())
             spans[missed] = self._spans_of(list(map(data.__getitem__, slices)))
             short = missed[fits[missed]]
             self._short_words.put(keys[short], spans[short])
@@ -81,22 +77,22 @@ class _Words:
         return Column(self._ids.take(np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1])), counts)
 
     def _spans_of(self, words: list[bytes]) -> list[int]:
-        spans = {word: self._long_words.get(word, 0) if len(word) > KEY_BYTES else 0 for word in words}
+        spans = dict(zip(words, map(self._long_words.get, words, repeat(0)), strict=True))
         if new := list(filterfalse(spans.__getitem__, spans)):
-            spans.update(zip(new, self._learn(new), strict=True))
+            spans.update(self._learn(new))
         long = {word: spans[word] for word in new if len(word) > KEY_BYTES}
         self._long_words.update(long)
         self._dict_bytes += len(long) * _DICT_ENTRY_BYTES + sum(map(len, long))
         return list(map(spans.__getitem__, words))
 
-    def _learn(self, words: list[bytes]) -> list[int]:
-        ids, counts = self._rule.encode(list(map(bytes.decode, words)))
+    def _learn(self, words: list[bytes]) -> Iterable[tuple[bytes, int]]:
+        words, (ids, counts) = self._rule.encode(words)
         bounds = _bounds(counts) + self._id_count
         if bounds[-1] > len(self._ids):
             self._ids = np.resize(self._ids, bounds[-1] * 3 // 2)
         self._ids[self._id_count : bounds[-1]] = ids
         self._id_count = int(bounds[-1])
-        return (bounds[:-1] << 32 | counts).tolist()
+        return zip(words, (bounds[:-1] << 32 | counts).tolist(), strict=True)
 
     def _forget(self) -> None:
         self._short_words = WordTable()

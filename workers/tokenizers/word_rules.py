@@ -2,13 +2,17 @@
 
 import re
 import string
-from itertools import chain
+from collections.abc import Callable
+from itertools import chain, compress
+from operator import attrgetter, itemgetter, not_
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.workers.tokenizers.references import TokenizersReference
 from tokenmill.writers.field import Column, lengths_of
 
+_BLANKS = b" \t\n"
 _DROPS_WHITESPACE = ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")
 # These look no further than a character and its combining marks.
 _LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Precompiled", "StripAccents"}
@@ -19,10 +23,7 @@ def splits_at_whitespace(reference: TokenizersReference) -> bool:
 
 
 class WordRule:
-    """A word ends between two bytes where `cuts[first, second]` is set, and a text's ids are those of its words.
-
-    A word keeps the space before it, with which a combining mark would make a grapheme.
-    """
+    """A text's ids are those of its words. Words are made short and alike, so that they repeat often."""
 
     def __init__(self, reference: TokenizersReference, parse_special: bool) -> None:
         self._reference = reference
@@ -36,31 +37,46 @@ class WordRule:
         if any(re.search(r"\s", token + reference.normalize(token)) for token in matched):
             raise ValueError("one of its added tokens has a space")
 
-        self.cuts = cuts = np.zeros((256, 256), bool)
-        cuts[:, list(b" \t\n")] = cuts[list(b"\t\n"), :] = True
+        # Whether a word ends between two bytes. It keeps the space before it, which a combining mark would join.
+        cuts = np.zeros((256, 256), bool)
+        cuts[:, list(_BLANKS)] = cuts[list(b"\t\n"), :] = True
         cuts[ord("\r"), ord("\n")] = False
+        self.fold: Callable[[bytes], bytes] = bytes
         is_bert = [step["type"] for step in normalizers + pre_tokenizers] == ["BertNormalizer", "BertPreTokenizer"]
-        if is_bert and not matched:  # shorter words repeat more often
-            punctuation = list(string.punctuation.encode())
-            cuts[:, punctuation] = cuts[punctuation, :] = True
-            cuts[ord(" "), punctuation] = False
+        if is_bert and not matched:
+            alone = list(string.punctuation.encode() + b" ")
+            cuts[:, alone] = cuts[alone, :] = True
             cuts[:, 0xE5:0xEA] |= normalizers[0]["handle_chinese_chars"]  # how U+5000 to U+9FFF begin
+            self.fold = bytes.lower if normalizers[0]["lowercase"] else bytes
+        self._cuts_by_pair = cuts.T.ravel()  # two bytes read as a little-endian number
+        self._is_idle = bytes(byte in _BLANKS and not reference.encode(chr(byte), parse_special) for byte in range(256))
 
         # Most words have only characters that pass the first steps unchanged, and these take two thirds of the time.
         self._prefix = "".join(reference.pre_tokenize("a")).removesuffix("a")
-        self._fold = str.lower if reference.pre_tokenize("A") == [self._prefix + "a"] else str
+        self._case = str.lower if reference.pre_tokenize("A") == [self._prefix + "a"] else str
         plain = "".join(char for char in map(chr, range(33, 127)) if not matched and self._passes(f"a{char}a"))
         self._match_plain = re.compile(f" ?([{re.escape(plain)}]+)" if plain else "(?!)").fullmatch
 
-    def encode(self, words: list[str]) -> Column:
-        run_model, prefix, fold = self._reference.run_model, self._prefix, self._fold
-        ids = [
-            run_model(prefix + fold(plain[1]))
-            if (plain := self._match_plain(word))
-            else self._reference.encode(word, self._parse_special)
-            for word in words
-        ]
-        return Column(np.fromiter(chain.from_iterable(ids), np.int32), lengths_of(ids))
+    def find_words(self, data: bytes, text_bounds: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Where each word starts and stops. A blank on its own has no ids, and is left out."""
+        is_bound = np.empty(len(data) + 1, bool)
+        is_bound[1:-1] = self._cuts_by_pair.take(np.ndarray(max(len(data) - 1, 0), "<u2", data, strides=(1,)))
+        is_bound[text_bounds] = True
+        is_first, is_last = is_bound[:-1], is_bound[1:]
+        counts = ~(np.frombuffer(data.translate(self._is_idle), bool) & is_first & is_last)
+        return np.flatnonzero(is_first & counts), np.flatnonzero(is_last & counts) + 1
+
+    def encode(self, words: list[bytes]) -> tuple[list[bytes], Column]:
+        """The words in another order, and their ids."""
+        texts = list(map(bytes.decode, words))
+        plain = list(map(self._match_plain, texts))
+        is_other = list(map(not_, plain))
+        parts = map(self._prefix.__add__, map(self._case, map(itemgetter(1), filter(None, plain))))
+        tokens = list(map(self._reference.model.tokenize, parts))
+        others = [self._reference.encode(text, self._parse_special) for text in compress(texts, is_other)]
+        ids = chain(map(attrgetter("id"), chain.from_iterable(tokens)), chain.from_iterable(others))
+        reordered = [*compress(words, plain), *compress(words, is_other)]
+        return reordered, Column(np.fromiter(ids, np.int32), lengths_of(tokens + others))
 
     def _passes(self, word: str) -> bool:
-        return self._reference.pre_tokenize(word) == [self._prefix + self._fold(word)]
+        return self._reference.pre_tokenize(word) == [self._prefix + self._case(word)]

@@ -8,6 +8,7 @@ MAX_SLOT_BITS = 21
 _STEP_BITS = 3
 
 _PAD = b"\xff"  # a byte that no text has
+PADDING = _PAD * KEY_BYTES
 _PADDINGS = np.frombuffer(b"".join(bytes(n).ljust(KEY_BYTES, _PAD) for n in range(KEY_BYTES + 1)), "<u8").reshape(-1, 2)
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
 
@@ -15,8 +16,8 @@ Keys = NDArray[np.uint64]
 
 
 def keys_of(data: bytes, starts: NDArray[np.intp], lengths: NDArray[np.intp]) -> Keys:
-    """Each word's first KEY_BYTES, padded, as a row of two numbers."""
-    windows = np.ndarray(len(data), f"V{KEY_BYTES}", data + _PAD * KEY_BYTES, strides=(1,))
+    """Each word's first KEY_BYTES, padded, as a row of two numbers. `data` ends in PADDING."""
+    windows = np.ndarray(len(data) - KEY_BYTES, f"V{KEY_BYTES}", data, strides=(1,))
     keys = windows[starts].view("<u8").reshape(-1, 2)
     keys |= _PADDINGS.take(lengths, axis=0, mode="clip")
     return keys
