@@ -5,6 +5,7 @@ import json
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pydoc_data.topics import topics
 from unicodedata import category
 
 import pytest
@@ -51,7 +52,7 @@ def hard_texts(count, seed):
     return ["".join(part() for _ in range(draw.randint(1, 40))) for _ in range(count)]
 
 
-PROSE = [paragraph for page in sorted(ROOT.glob("docs/*.md")) for paragraph in page.read_text().split("\n\n")]
+PROSE = "".join(topics.values())[:50_000].split("\n\n")  # from Python's own manual
 TRAINING = [*PROSE, *hard_texts(300, seed=1)]
 TEXTS = [*hard_texts(1500, seed=2), *filter(None, PROSE), " ".join(PROSE)]
 
@@ -167,7 +168,7 @@ def test_mistrals_own_model(check):
     check(path, "fastokens", sentencepiece_ids(path), TEXTS + runs)
 
 
-@pytest.mark.parametrize("form", ["first", "always", "legacy"])
+@pytest.mark.parametrize("form", ["first", "always", "legacy", "Gemma"])
 def test_llama_style_as_json(form, check, tmp_path):
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre.Metaspace()
@@ -181,6 +182,9 @@ def test_llama_style_as_json(form, check, tmp_path):
     backend = Tokenizer(models.BPE(learned["vocab"], merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
     if form == "legacy":
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
+    elif form == "Gemma":
+        backend.normalizer = normalizers.Replace(" ", "\u2581")
+        backend.pre_tokenizer = pre.Split(" ", "merged_with_previous")
     else:
         backend.pre_tokenizer = pre.Metaspace(prepend_scheme=form, split=False)
     backend.add_special_tokens(["<s>", "</s>"])

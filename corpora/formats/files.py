@@ -129,8 +129,10 @@ class _FileReader:
         from tokenmill.corpora.formats.tables import table_slices
 
         first_row = self._first_number if self._member is None else 0
-        ahead = self._ahead if seekable and self._file.is_local else None
-        for row, share, data in table_slices(head, chunks, seekable, self._reading.columns, first_row, ahead):
+        path = self._file.path if seekable and self._file.is_local else None
+        for row, share, data in table_slices(
+            head, chunks, seekable, self._reading.columns, first_row, self._ahead, path
+        ):
             place = self._place(row)
             if seekable and self._file.size:
                 place = place._replace(input_bytes=round(share * self._file.size))

@@ -40,21 +40,23 @@ def table_slices(
     seekable: BinaryIO | None,
     columns: Sequence[str],
     first_row: int,
-    ahead: ReadAhead | None,
+    ahead: ReadAhead,
+    local_path: str | None,
 ) -> Iterator[Slice]:
-    """With `ahead`, which needs `seekable` to be a local file, Parquet's row groups are decoded on threads."""
+    """The row groups of a Parquet file that has a `local_path` are decoded `ahead`, on threads."""
     with ExitStack() as stack:
         if seekable is None:  # Parquet has its index at the end
             seekable = stack.enter_context(tempfile.TemporaryFile())
             seekable.writelines(chunks)
         seekable.seek(0)
         try:
-            if head[:4] == b"PAR1":
-                # A Python file has one position, and threads would move it under each other.
-                file = pa.OSFile(os.fsencode(seekable.name)) if ahead else pa.PythonFile(seekable, mode="r")
-                yield from (ahead or ReadAhead(1)).chain(_row_groups(file, columns, first_row))
-            else:
+            if head[:4] != b"PAR1":
                 yield from _arrow(seekable, head, columns)
+            elif local_path:
+                yield from ahead.chain(_row_groups(pa.OSFile(os.fsencode(local_path)), columns, first_row))
+            else:  # a Python file has one position, and threads would move it under each other
+                for slices, _ in _row_groups(pa.PythonFile(seekable, mode="r"), columns, first_row):
+                    yield from slices
         except pa.ArrowException as error:
             if isinstance(error, MemoryError):
                 raise

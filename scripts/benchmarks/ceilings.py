@@ -49,6 +49,8 @@ def _plain(corpora: Path, disk: Path, memory: Path, rounds: int) -> Iterator[lis
         os.truncate(source, PLAIN_BYTES)  # only the first piece is read, so the rest can be a hole
         for name, stage, output in stages:
             ours, bare = [], []
+            if stage == "writing":  # a virtual machine's first use of a page is slow, and would count against one side
+                _bare_writes_s(output / "bare", 2 * PLAIN_BYTES)
             for _ in range(rounds):
                 run, written = _run("full" if stage == "writing" else "empty", source, output, workers=1)
                 ours.append(PLAIN_BYTES / (run["seconds"] * run["busy"][stage]))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _SCHEDULER_TIMES = Path("/proc/thread-self/schedstat")
 _VERDICTS = {
-    "reading": "Reading held the run back: more workers help only if there are more compressed files than workers.",
+    "reading": "Reading held the run back: smaller compressed files, or several builds at once, would help.",
     "workers": "The workers held the run back: more cores would help.",
     "writing": "Writing held the run back: more cores would not help, but a faster disk or --dtype uint16 might.",
 }
@@ -18,9 +18,12 @@ _MIN_SHARE = 0.55
 
 
 class Activity:
-    """How long this thread has had work since this was made. It marks each wait for another stage with `idle`."""
+    """How long this thread has had work since the start. It marks each wait for another stage with `idle`."""
 
     def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
         self._began = _clocks()
         self._idle_s = 0.0
 

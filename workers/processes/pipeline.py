@@ -66,7 +66,7 @@ class Pipeline:
         self._supervisor.watch(Child("producer", lambda outbox: self._produce(batches, outbox)))
         self._start_workers()
         number, working_s = 0, 0.0
-        self._supervisor.activity = Activity()  # forking is not writing
+        self._supervisor.activity.restart()  # forking is not writing
         while isinstance(message := self._supervisor.wait_for(number), Parcel):
             yield self._slots.unpack(message)
             self._credits.release()

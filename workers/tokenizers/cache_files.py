@@ -16,9 +16,12 @@ def cache_path(kind: str, made_from: Iterable[bytes]) -> Path:
 
 
 def write_cache_file(path: Path, contents: bytes) -> None:
-    with suppress(OSError):  # a read-only home costs only time
+    # Under a name of its own first, since many tasks of a cluster job get here at once.
+    own = path.with_name(uuid.uuid4().hex)
+    with suppress(OSError):  # a read-only or full home costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Under a name of its own first, since many tasks of a cluster job get here at once.
-        own = path.with_name(uuid.uuid4().hex)
-        own.write_bytes(contents)
-        own.replace(path)
+        try:
+            own.write_bytes(contents)
+            own.replace(path)
+        finally:
+            own.unlink(missing_ok=True)

@@ -20,7 +20,6 @@ from tokenmill.writers.field import Column
 # The reference is some 70 times slower, so checking one character in 4,000 costs about 3% of a worker's time.
 SPOT_CHECK_CHARS = 1_000
 CHARS_BETWEEN_SPOT_CHECKS = 4_000_000
-_CHARS_PER_TOKEN = 3  # near enough, and it saves a pass over the texts
 
 
 class EngineChoice(NamedTuple):
@@ -78,7 +77,7 @@ class Guard(Engine):
             ids = self._fast.encode_batch(texts, parse_special)
         except ValueError:  # halving finds the few texts at fault
             return Column.joined([self.encode_batch(half, parse_special) for half in (texts[:middle], texts[middle:])])
-        self._chars_until_check -= len(ids.data) * _CHARS_PER_TOKEN
+        self._chars_until_check -= sum(map(len, texts))
         if self._chars_until_check < 0:
             self._spot_check(texts[middle], parse_special)
         return ids
