@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
+EOT = 50256  # GPT-2's end of text
 COMMAND = [sys.executable, "-m", "tokenmill"]
 WORDS = [*"the mill wheel turns grain into flour Mühle 磨坊 étoile 42 it's — “so” 🙂".split(), "\n"]  # noqa: SIM905
 
@@ -105,3 +106,18 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def parquet_rows(path):
+    import pyarrow.parquet as pq
+
+    return pq.read_table(path).to_pylist()
+
+
+def mindrecord_rows(path):
+    from mindspore.mindrecord import FileReader
+
+    reader = FileReader(str(path), num_consumer=1)
+    rows = [{name: array.tolist() for name, array in row.items()} for row in reader.get_next()]
+    reader.close()
+    return rows

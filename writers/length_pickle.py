@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.files import replacing
 
-_HEADER = pickle.PROTO + b"\x02" + pickle.EMPTY_LIST
+LIST_HEADER = pickle.PROTO + b"\x02" + pickle.EMPTY_LIST
 _PICKLED_INT = np.dtype([("opcode", "S1"), ("value", "<i4")])
 _ITEMS_PER_APPEND = 1 << 16
 
@@ -27,19 +27,23 @@ def write_length_pickle(path: Path, offsets: NDArray[np.int64]) -> None:
 
 def length_pickle_chunks(offsets: NDArray[np.int64]) -> Iterator[bytes]:
     """Emit the opcodes directly: `pickle.dump` would need a billion lengths as one list in memory."""
-    yield _HEADER
+    yield LIST_HEADER
     for start in range(0, len(offsets) - 1, _ITEMS_PER_APPEND):
         lengths = np.diff(offsets[start : start + _ITEMS_PER_APPEND + 1])
-        items = np.empty(len(lengths), _PICKLED_INT)
-        items["opcode"], items["value"] = pickle.BININT, lengths
-        yield pickle.MARK + items.tobytes() + pickle.APPENDS
+        yield pickle.MARK + pickled_ints(lengths).tobytes() + pickle.APPENDS
     yield pickle.STOP
+
+
+def pickled_ints(values: NDArray[Any]) -> NDArray[Any]:
+    items = np.empty(len(values), _PICKLED_INT)
+    items["opcode"], items["value"] = pickle.BININT, values
+    return items
 
 
 def is_foreign(path: Path) -> bool:
     """Whether GLM wrote this file. Its pickles use the default protocol, which is never 2 in Python 3."""
     with path.open("rb") as file:
-        return file.read(len(_HEADER)) != _HEADER
+        return file.read(len(LIST_HEADER)) != LIST_HEADER
 
 
 def read_offsets(path: Path) -> NDArray[np.int64]:

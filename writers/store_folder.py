@@ -29,21 +29,28 @@ _OWN_FILES = [
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Hold the folder against other builds. The kernel lets go when the holder dies, so no lock goes stale."""
+    """Hold the folder against other builds."""
     if folder.exists() and not folder.is_dir():
         raise TokenmillError(f"{folder} is a file, and a store is a folder. Choose another -o.")
     folder.mkdir(parents=True, exist_ok=True)
     if set(os.listdir(folder)) - {_LOCK} and not is_store(folder):
         raise TokenmillError(f"{folder} holds other things than a store. Give -o a new or an empty folder.")
+    with locked(folder, f"Another build is writing {folder}. Wait for it, stop it, or choose another -o."):
+        yield
+
+
+@contextmanager
+def locked(folder: Path, refusal: str) -> Iterator[None]:
+    """The kernel lets go when the holder dies, so no lock goes stale."""
     with (folder / _LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A holder that finished just now has unlinked this file, and a third build may have made a new one.
+            # A holder that finished just now has unlinked this file, and a third may have made a new one.
             is_ours = os.path.samestat(os.fstat(lock.fileno()), os.stat(folder / _LOCK))
         except OSError as error:
             is_ours = error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without flock
         if not is_ours:
-            raise TokenmillError(f"Another build is writing {folder}. Wait for it, stop it, or choose another -o.")
+            raise TokenmillError(refusal)
         try:
             yield
         finally:

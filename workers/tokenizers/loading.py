@@ -27,7 +27,7 @@ def load_tokenizer(
     _check_choices(engine, special_tokens)
     name = os.fspath(name)
     if os.path.isfile(name):
-        reference, roles = _load_file(Path(name))
+        reference, roles = load_reference(Path(name))
     elif not os.path.isdir(name) and (name.startswith((".", "/")) or name.endswith((".json", ".model"))):
         raise TokenmillError(f"The tokenizer {name} does not exist. Check the path given to -t.")
     else:
@@ -63,7 +63,7 @@ def _check_choices(engine: str, special_tokens: str) -> None:
         raise UsageError(f"special_tokens is 'text' or 'parse', not {special_tokens!r}.")
 
 
-def _load_file(path: Path) -> tuple[Reference, dict[str, str]]:
+def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:
     contents = path.read_bytes()
     try:
         if contents.lstrip().startswith(b"{"):

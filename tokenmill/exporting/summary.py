@@ -1,0 +1,85 @@
+"""What an export says when it is done."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.exporting.marks import Vocabulary
+from tokenmill.workers.summary import counted
+from tokenmill.writers.errors import printable
+from tokenmill.writers.export.formats.format import Format
+from tokenmill.writers.export.settings import Marks, Settings
+
+_MIX_TOLERANCE = 0.01
+_FATES = {"split": "split", "truncate": "truncated", "drop": "dropped"}
+
+
+def describe_marks(marks: Marks, vocabulary: Vocabulary, report: dict[str, Any]) -> Iterator[str]:
+    def named(token: int) -> str:
+        return f"{printable(vocabulary.spelled[token])} (id {token})" if token in vocabulary.spelled else f"id {token}"
+
+    if marks.bos is not None:
+        yield f"{'End' if marks.eos_leads else 'Start'} token, before each sample: {named(marks.bos)}"
+    if marks.eos is not None:
+        yield f"End token, after each sample: {named(marks.eos)}"
+    elif not marks.eos_leads:
+        yield "No end token was added (see --eos)."
+    if any(account["tokens"]["padded"] for account in report["splits"]):
+        yield f"Padding: {named(marks.pad)}"
+
+
+def summarize(report: dict[str, Any], settings: Settings, started: float) -> Iterator[str]:
+    for account in report["splits"]:
+        line = f"{counted(account['samples'], 'sample')} in {counted(account['rows'], 'row')}"
+        tokens = account["tokens"]
+        if settings.pack == "best-fit" and settings.seq_len:
+            line += f", {(tokens['out'] - tokens['padded']) / (account['rows'] * settings.seq_len):.2%} full"
+        if count := account["overlong_samples"]:
+            line += f"; {count:,} over {settings.seq_len:,} tokens, and {_FATES[settings.overflow]}"
+        yield "\n" + (f"{account['split']}: {line}" if account["split"] else line)
+        yield (
+            "Tokens: {in:,} in + {added:,} added + {padded:,} padded - {cut:,} cut - {left_over:,} left over"
+            " = {out:,} out".format_map(tokens)
+        )
+        if len(account["mix"]) > 1 or settings.tokens or settings.source:
+            yield _mix_table(account["mix"])
+    paths = report["paths"]
+    written = ", ".join(paths) if len(paths) <= 4 else f"{paths[0]} and {len(paths) - 1:,} more"
+    yield f"\nWrote {printable(written)} in {time.monotonic() - started:.1f} s."
+
+
+def warnings(report: dict[str, Any], format: Format, settings: Settings, has_masks: bool) -> Iterator[str]:
+    if has_masks and not format.keeps_masks:
+        yield (
+            f"the {format.name} format cannot hold loss masks, so prompts and other untrained tokens will be trained "
+            "on. parquet, mindrecord and scatter keep them."
+        )
+    elif has_masks and format.note_on_masks:
+        yield f"the stores have loss masks. {format.note_on_masks}"
+    for account in report["splits"]:
+        where = f" in {account['split']}" if account["split"] else ""
+        if account["shards"] < (settings.shards or 1):
+            yield f"there are rows for only {counted(account['shards'], 'shard')}{where}."
+        for each in account["mix"]:
+            if abs(each["taken"] - each["wanted"]) > _MIX_TOLERANCE * each["wanted"]:
+                yield (
+                    f"{printable(each['name'])} gives {each['taken']:,} of {each['wanted']:,} tokens{where}: "
+                    "its samples are too long to come closer."
+                )
+
+
+def _mix_table(mix: list[dict[str, Any]]) -> str:
+    from tabulate import tabulate
+
+    total = sum(each["taken"] for each in mix)
+    body = [
+        [
+            printable(each["name"], 40),
+            *(f"{each[key]:,}" for key in ("available", "taken")),
+            f"{each['taken'] / total:.1%}",
+            f"{each['repeats']:.2f}×",
+        ]
+        for each in mix
+    ]
+    headers = ["from", "tokens", "taken", "share", "repeated"]
+    return tabulate(body, headers, disable_numparse=True, colalign=["left", *["right"] * 4])

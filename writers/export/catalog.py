@@ -1,0 +1,157 @@
+"""The samples of an export's stores, numbered through, each as BOS, prompt, text and EOS.
+
+Tokens travel as int32 in which an untrained id is inverted (`~id`), so that a mask goes wherever its token does.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.writers.export.ragged import bounds_of, gathered, places_within, prefixed, repeated, suffixed
+from tokenmill.writers.export.settings import Marks
+from tokenmill.writers.field import Column, Field
+from tokenmill.writers.manifest import read_manifest
+from tokenmill.writers.samples import ORIGIN
+from tokenmill.writers.store import Store
+
+_SAMPLES_PER_STEP = 1 << 12
+_ORIGINS_PER_STEP = 1 << 18
+
+
+def common_tokenizer(stores: Sequence[Store]) -> dict[str, Any]:
+    """The manifests' description of the one tokenizer that all the stores have."""
+    for store in stores:
+        if not store._head["tokenizer"]:
+            raise UsageError(f"{store.path} holds text, not tokens. Build it again with -t, without --no-tokenize.")
+    first, *others = (store._head["tokenizer"] for store in stores)
+    for store, other in zip(stores[1:], others, strict=True):
+        if other["fingerprint"] != first["fingerprint"]:
+            raise TokenmillError(
+                f"The stores have different tokenizers: {first['name']} in {stores[0].path}, and {other['name']} in "
+                f"{store.path}. Their ids mean different things, so build one of them again with the other's."
+            )
+    return {**first, "vocab_size": max(each["vocab_size"] for each in [first, *others])}
+
+
+class Catalog:
+    """`lengths` include the marks, and `added` counts those. Without `with_masks`, no id is inverted."""
+
+    def __init__(self, stores: Sequence[Store], marks: Marks, with_masks: bool) -> None:
+        self.stores = stores
+        self.bounds = bounds_of(np.array(list(map(len, stores))))
+        self._marked = [_MarkedStore(store, marks, with_masks) for store in stores]
+        self.added = np.concatenate([store.added for store in self._marked])
+        self.lengths = np.concatenate(list(map(_lengths, stores)))
+        self.lengths += self.added
+
+    def classify(self, label: Callable[[Store, NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
+        """What `label` says of each sample, given its store and a stretch of origins."""
+        return np.concatenate([label(store, origins) for store in self.stores for origins in _origins(store)])
+
+    def check_unchanged(self) -> None:
+        for store in self.stores:
+            if read_manifest(store.path, with_inputs=False)["checksums"] != store._head["checksums"]:
+                raise TokenmillError(f"{store.path} changed during the export. Export it again when it is at rest.")
+
+    def read(self, samples: NDArray[Any], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
+        """Those pieces of those samples. The reads are long if the samples are in order."""
+        owners = self.bounds.searchsorted(samples, "right") - 1
+        columns = [
+            self._marked[owners[a]].read(samples[a:b] - self.bounds[owners[a]], starts[a:b], lengths[a:b])
+            for a, b in pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(samples)])
+        ]
+        return columns[0] if len(columns) == 1 else Column.joined(columns)
+
+
+class _MarkedStore:
+    """Each read maps the files anew: pages that stay mapped would count as this process's memory."""
+
+    def __init__(self, store: Store, marks: Marks, with_masks: bool) -> None:
+        self._store = store
+        self._marks = marks
+        self._with_masks = with_masks
+        self._gets_bos = self._lacks(marks.bos, at_start=True)
+        self._gets_eos = self._lacks(marks.eos, at_start=False)
+        self.added = self._gets_bos.astype(np.int8) + self._gets_eos
+        if marks.eos_leads:  # one that the sample has at its end moves to the front
+            self.added -= ~self._lacks(marks.bos, at_start=False) & (_lengths(store) + self.added > 1)
+
+    def read(self, samples: NDArray[np.int64], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
+        fields = self._store._open_fields()
+        prompts, texts = fields.get("prompt"), fields["text"]
+        # Each of these has a line for the BOS, the prompt, the text and the EOS, and a column for each piece.
+        sizes = np.array(
+            [self._gets_bos[samples], _sizes(prompts, samples), _sizes(texts, samples), self._gets_eos[samples]]
+        )
+        begins = sizes.cumsum(axis=0) - sizes
+        skipped = (starts - begins).clip(0, sizes)
+        taken = (starts + lengths - begins).clip(0, sizes) - skipped
+
+        ids = _ids(texts, samples, skipped[2], taken[2])
+        eos: Any = np.int32(self._marks.eos or 0)
+        if prompts is not None:
+            prompt = _ids(prompts, samples, skipped[1], taken[1])
+            ids = prefixed(ids, prompt._replace(data=self._untrained(prompt.data)))
+        elif self._with_masks:
+            ids = ids._replace(data=ids.data ^ _mask(fields["mask"], samples, skipped[2], taken[2]))
+            eos = eos ^ _mask_of_last(fields["mask"], samples, sizes[2])
+        ids = prefixed(ids, repeated(self._untrained(np.int32(self._marks.bos or 0)), taken[0]))
+        return suffixed(ids, repeated(eos, taken[3]))
+
+    def _untrained(self, ids: Any) -> Any:
+        return ~ids if self._with_masks else ids
+
+    def _lacks(self, token: int | None, at_start: bool) -> NDArray[np.bool_]:
+        """Which samples do not begin, or end, with the token."""
+        lacks = np.full(len(self._store), token is not None)
+        if token is None or token > self._store._head["largest_id"]:  # which saves a pass over the store
+            return lacks
+        names = ("text", "prompt") if at_start else ("prompt", "text")  # the second decides, unless it is empty
+        for first in range(0, len(lacks), _SAMPLES_PER_STEP):
+            fields = self._store._open_fields()
+            for field in (fields[name] for name in names if name in fields):
+                offsets = field.offsets[first : first + _SAMPLES_PER_STEP + 1]
+                filled = np.flatnonzero(np.diff(offsets))
+                lacks[first + filled] = field.data[offsets[filled] if at_start else offsets[filled + 1] - 1] != token
+        return lacks
+
+
+def _lengths(store: Store) -> NDArray[np.int32]:
+    return np.fromfile(store.path / "lengths", np.int32, len(store))
+
+
+def _origins(store: Store) -> Iterator[NDArray[Any]]:
+    with (store.path / "origins").open("rb") as file:
+        for left in range(len(store), 0, -_ORIGINS_PER_STEP):
+            yield np.fromfile(file, ORIGIN, min(left, _ORIGINS_PER_STEP))
+
+
+def _sizes(field: Field | None, samples: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.zeros_like(samples) if field is None else field.offsets[samples + 1] - field.offsets[samples]
+
+
+def _ids(field: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any]) -> Column:
+    ids = gathered(field.data, field.offsets[samples] + skipped, taken).data.astype(np.int32, copy=False)
+    if ids.min(initial=0) < 0:
+        raise TokenmillError(f"{field.path} has the id {ids.min()}, which no tokenizer gives. Mend its reader.")
+    return Column(ids, taken)
+
+
+def _mask(masks: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any]) -> NDArray[np.int8]:
+    """For each token of these stretches of the texts, 0 if it is trained and otherwise all ones."""
+    runs, counts = gathered(masks.data, masks.offsets[samples], _sizes(masks, samples))
+    bounds = bounds_of(runs)
+    first = np.repeat(bounds[bounds_of(counts)[:-1]] + skipped, counts)
+    last = first + np.repeat(taken, counts)
+    overlaps = bounds[1:].clip(first, last) - bounds[:-1].clip(first, last)
+    return np.repeat((places_within(counts) % 2 - 1).astype(np.int8), overlaps)
+
+
+def _mask_of_last(masks: Field, samples: NDArray[np.int64], sizes: NDArray[Any]) -> NDArray[np.int8]:
+    mask = np.full(len(samples), -1, np.int8)
+    mask[sizes > 0] = _mask(masks, samples, sizes - 1, sizes.clip(max=1))
+    return mask

@@ -1,0 +1,109 @@
+"""Takes stores through the three steps, and accounts for their tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenmill.writers.errors import TokenmillError
+from tokenmill.writers.export.catalog import Catalog, common_tokenizer
+from tokenmill.writers.export.choosing import Choice, choose
+from tokenmill.writers.export.formats.format import Format, Target
+from tokenmill.writers.export.packing import Plan, kept_lengths, pack
+from tokenmill.writers.export.rows import Filling, shards_of
+from tokenmill.writers.export.settings import Marks, Settings
+from tokenmill.writers.export.staging import check_replaceable, staged
+from tokenmill.writers.store import Store
+
+
+@dataclass
+class Account:
+    """Of one split. Its `tokens` balance: `in + added + padded - cut - left_over = out`."""
+
+    split: str | None
+    samples: int
+    overlong_samples: int
+    rows: int
+    shards: int
+    tokens: dict[str, int]
+    mix: list[dict[str, Any]]
+
+
+class Export:
+    """Making one plans it, and finds whatever is wrong with it, before `write` touches the disk."""
+
+    def __init__(
+        self, stores: Sequence[Store], weights: Sequence[float] | None, format: Format, settings: Settings, marks: Marks
+    ) -> None:
+        self._format = format
+        self._settings = settings
+        self._tokenizer = common_tokenizer(stores)
+        self.has_masks = any(store.statistics["trained_tokens"] < store.statistics["tokens"] for store in stores)
+        self._catalog = Catalog(stores, marks, format.keeps_masks)
+        self._filling = Filling(
+            is_sequential=not settings.shuffle and settings.pack != "best-fit",
+            is_stream=settings.pack == "concat",
+            with_masks=format.keeps_masks,
+            pad_to=settings.seq_len if settings.pack == "best-fit" and format.pads else None,
+            pad=marks.pad,
+        )
+        self._splits = list(map(self._plan, choose(self._catalog, weights, settings)))
+
+    @property
+    def tokens_to_move(self) -> int:
+        passes = 1 if self._filling.is_sequential else 2
+        return passes * sum(account.tokens["out"] - account.tokens["padded"] for _, account in self._splits)
+
+    def write(self, output: Path, advance: Callable[[int], None]) -> dict[str, Any]:
+        """Returns the accounts, and the paths that were written."""
+        format, is_sharded = self._format, self._settings.shards is not None
+        places = [format.place(output, account.split, is_sharded) for _, account in self._splits]
+        if format.is_folder(is_sharded):
+            for name in {place.parts[0] for place in places}:
+                check_replaceable(output.with_name(name), format.own_files)
+        has_mask_field = any("mask" in store._fields for store in self._catalog.stores)
+        with staged(output) as stage:
+            for place, (plan, account) in zip(places, self._splits, strict=True):
+                (stage / place if format.is_folder(is_sharded) else stage).mkdir(parents=True, exist_ok=True)
+                count, by_rows = account.shards, format.shards_by_rows
+                shards = shards_of(self._catalog, plan, self._filling, count, by_rows, stage, advance)
+                name, vocab_size = self._tokenizer["name"], self._tokenizer["vocab_size"]
+                format.write(
+                    Target(stage / place, is_sharded, name, vocab_size, self.has_masks, has_mask_field), shards
+                )
+            self._catalog.check_unchanged()
+            paths = [str(output.with_name(entry.name)) for entry in sorted(stage.iterdir())]
+        return {"paths": paths, "splits": [asdict(account) for _, account in self._splits]}
+
+    def _plan(self, choice: Choice) -> tuple[Plan, Account]:
+        settings = self._settings
+        lengths = self._catalog.lengths[choice.samples]
+        kept = kept_lengths(lengths, settings)
+        plan = pack(choice.samples, kept, settings)
+        added, marked, uncut, packed = (
+            int(part.sum(dtype=np.int64)) for part in (self._catalog.added[choice.samples], lengths, kept, plan.lengths)
+        )
+        if not packed:
+            raise TokenmillError(_why_empty(choice, uncut, marked))
+        out = plan.row_count * self._filling.pad_to if self._filling.pad_to else packed
+        tokens = {"in": marked - added, "added": added, "padded": out - packed, "cut": marked - uncut}
+        return plan, Account(
+            split=choice.split,
+            samples=len(choice.samples),
+            overlong_samples=int(np.count_nonzero(lengths > settings.seq_len)) if settings.seq_len else 0,
+            rows=plan.row_count,
+            shards=min(settings.shards or 1, plan.row_count),
+            tokens={**tokens, "left_over": uncut - packed, "out": out},
+            mix=[{**each._asdict(), "repeats": each.taken / (each.available or 1)} for each in choice.ingredients],
+        )
+
+
+def _why_empty(choice: Choice, uncut: int, marked: int) -> str:
+    what = f"The split {choice.split}" if choice.split else "The export"
+    if uncut:
+        return f"{what} has {uncut:,} tokens, which do not fill one row. Lower --seq-len, or use --pack best-fit."
+    if marked:
+        return f"{what} would be empty: every sample is longer than --seq-len. Raise it, or change --overflow."
+    return f"{what} would be empty: no tokens fall to it. Raise {'its share or ' if choice.split else ''}--tokens."

@@ -1,0 +1,14 @@
+"""The third step: one module a format, each with a `FORMAT`. It is imported only when it is used."""
+
+from importlib import import_module
+
+from tokenmill.writers.errors import UsageError
+from tokenmill.writers.export.formats.format import Format
+
+NAMES = ("megatron", "nanotron", "flat", "llmc", "parquet", "mindrecord", "pickle", "scatter")
+
+
+def find_format(name: str) -> Format:
+    if name not in NAMES:
+        raise UsageError(f"There is no format {name!r}. Choose one of: {', '.join(NAMES)}.")
+    return import_module(f"{__name__}.{name}").FORMAT

@@ -1,0 +1,20 @@
+"""Bare tokens with no header, as nanoGPT and OLMo map them."""
+
+from collections.abc import Callable, Sequence
+
+from tokenmill.writers.export.formats.format import Format, Target, appending
+from tokenmill.writers.export.rows import Shard
+
+SUFFIXES = (".bin", ".npy")
+
+
+def write(target: Target, shards: Sequence[Shard], header: Callable[[Shard], bytes] = lambda _: b"") -> None:
+    suffix = target.path.suffix if target.path.suffix in SUFFIXES else ".bin"
+    for number, shard in enumerate(shards):
+        with appending(target.numbered(number, suffix) if target.is_sharded else target.path) as file:
+            file.append(header(shard))
+            for rows in shard.batches:
+                file.append(rows.ids.data.astype(target.unsigned_type))
+
+
+FORMAT = Format("flat", write, marks_off="nothing", suffixes=SUFFIXES)

@@ -1,0 +1,53 @@
+"""datatrove's token files, which nanotron reads: `.ds`, with the ends of documents in `.ds.index`."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.writers.export.formats.format import Format, Target, appending
+from tokenmill.writers.export.ragged import bounds_of
+from tokenmill.writers.export.rows import Rows, Shard
+
+
+def write(target: Target, shards: Sequence[Shard]) -> None:
+    dtype = target.unsigned_type
+    for number, shard in enumerate(shards):
+        path = target.path / f"{number:05}_tokens.ds"
+        losses = appending(Path(f"{path}.loss")) if target.have_masks else nullcontext()
+        with appending(path) as data, appending(Path(f"{path}.index")) as index, losses as loss:
+            for batch, rows in enumerate(shard.batches):
+                # A document ends where the next begins, so a row's padding counts to its last.
+                begins = _starts_of_pieces(rows) + data.size // dtype.itemsize
+                index.append(begins[~rows.continued & (np.arange(len(begins)) + batch > 0)])
+                data.append(rows.ids.data.astype(dtype))
+                if loss and rows.trained is not None:
+                    loss.append(rows.trained)
+            index.append(np.array([shard.token_count], "<u8"))
+        metadata = f"{target.tokenizer_name}|{dtype.itemsize}\n{shard.token_count}\n{_metric(shard.token_count)}T"
+        Path(f"{path}.metadata").write_text(metadata, encoding="utf-8")
+
+
+def _starts_of_pieces(rows: Rows) -> NDArray[np.int64]:
+    unpadded = bounds_of(rows.pieces.data)
+    padding_before = bounds_of(rows.ids.lengths) - unpadded[bounds_of(rows.pieces.lengths)]
+    return unpadded[:-1] + np.repeat(padding_before[:-1], rows.pieces.lengths)
+
+
+def _metric(count: int) -> str:
+    """Three digits and an SI prefix, as in `12.3 M`."""
+    thousands, digits = divmod(len(str(count)) - 1, 3)
+    return f"{count / 1000**thousands:.{2 - digits}f} {['', *'kMGTPE'][thousands]}"
+
+
+FORMAT = Format(
+    "nanotron",
+    write,
+    marks_off="documents",
+    keeps_masks=True,
+    folder="always",
+    own_files=r"\d+_tokens\.ds(\.(index|loss|metadata))?",
+    note_on_masks="They are in the .ds.loss files, but datatrove's and nanotron's readers do not open those.",
+)

@@ -1,0 +1,38 @@
+"""Parquet for `datasets` and transformers: `input_ids`, `labels` and `seq_lengths`, with no padding."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.writers.export.formats.format import Format, Target
+from tokenmill.writers.export.ragged import bounds_of
+from tokenmill.writers.export.rows import Shard
+from tokenmill.writers.field import Column
+
+_SCHEMA = pa.schema([(name, pa.list_(pa.int32())) for name in ("input_ids", "labels", "seq_lengths")])
+
+
+def write(target: Target, shards: Sequence[Shard]) -> None:
+    for number, shard in enumerate(shards):
+        path = target.path / f"part-{number:05}-of-{len(shards):05}.parquet" if target.is_sharded else target.path
+        with path.open("wb") as file, pq.ParquetWriter(file, _SCHEMA, write_statistics=False) as writer:
+            for rows in shard.batches:
+                writer.write_table(pa.table(list(map(_lists, [rows.ids, rows.labels, rows.pieces])), schema=_SCHEMA))
+
+
+def _lists(column: Column) -> pa.ListArray:
+    return pa.ListArray.from_arrays(bounds_of(column.lengths).astype(np.int32), column.data)
+
+
+FORMAT = Format(
+    "parquet",
+    write,
+    marks_off="documents",
+    keeps_masks=True,
+    pads=False,
+    suffixes=(".parquet",),
+    folder="if sharded",
+    own_files=r"part-\d+-of-\d+\.parquet",
+)

@@ -1,0 +1,32 @@
+"""A pickled list of lists of ids. The opcodes are written directly, or the whole list would have to be in memory."""
+
+import pickle
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenmill.writers.export.formats.format import Format, Target, appending
+from tokenmill.writers.export.ragged import prefixed, suffixed
+from tokenmill.writers.export.rows import Shard
+from tokenmill.writers.field import Column
+from tokenmill.writers.length_pickle import LIST_HEADER, pickled_ints
+
+
+def write(target: Target, shards: Sequence[Shard]) -> None:
+    with appending(target.path) as file:
+        file.append(LIST_HEADER)
+        for rows in shards[0].batches:
+            ints, count = pickled_ints(rows.ids.data), len(rows.ids.lengths)
+            lists = Column(ints.view(np.uint8), rows.ids.lengths * ints.itemsize)
+            lists = suffixed(
+                prefixed(lists, _each(pickle.EMPTY_LIST + pickle.MARK, count)), _each(pickle.APPENDS, count)
+            )
+            file.append(pickle.MARK + lists.data.tobytes() + pickle.APPENDS)
+        file.append(pickle.STOP)
+
+
+def _each(opcodes: bytes, count: int) -> Column:
+    return Column(np.frombuffer(opcodes * count, np.uint8), np.full(count, len(opcodes)))
+
+
+FORMAT = Format("pickle", write, marks_off="rows", pads=False, max_shards=1, suffixes=(".pkl", ".pickle"))

@@ -1,0 +1,54 @@
+"""GLM's `.scatter` folder: a lazy store for each data-parallel rank."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenmill.writers.export.formats.format import Format, Target
+from tokenmill.writers.export.ragged import bounds_of
+from tokenmill.writers.export.rows import Rows, Shard
+from tokenmill.writers.field import Column
+from tokenmill.writers.glm.lazy_writer import LazyWriter
+
+
+def write(target: Target, shards: Sequence[Shard]) -> None:
+    names, fields_of = (
+        (("text", "mask"), _text_and_mask) if target.have_runs else (("prompt", "text"), _prompt_and_text)
+    )
+    for rank, shard in enumerate(shards):
+        first, second = (LazyWriter(target.path / f"{rank}.lazy", name, is_array=True) for name in names)
+        with first, second:
+            for rows in shard.batches:
+                for writer, column in zip((first, second), fields_of(rows), strict=True):
+                    writer._extend(column)
+
+
+def _prompt_and_text(rows: Rows) -> tuple[Column, Column]:
+    assert rows.trained is not None
+    ids, lengths = rows.ids
+    text_lengths = np.diff(bounds_of(rows.trained)[bounds_of(lengths)])
+    return Column(ids[~rows.trained], lengths - text_lengths), Column(ids[rows.trained], text_lengths)
+
+
+def _text_and_mask(rows: Rows) -> tuple[Column, Column]:
+    """A run ends wherever the mask changes and at the end of a row. A row begins as if after an untrained token."""
+    assert rows.trained is not None
+    bounds, before = bounds_of(rows.ids.lengths), np.append(False, rows.trained)
+    before[bounds] = False
+    changes = np.flatnonzero(before[:-1] != rows.trained)
+    changes_before = changes.searchsorted(bounds)
+    run_ends = np.insert(changes, changes_before[1:], bounds[1:])
+    return rows.ids, Column(np.diff(run_ends, prepend=0).astype(np.int32), np.diff(changes_before) + 1)
+
+
+FORMAT = Format(
+    "scatter",
+    write,
+    marks_off="rows",
+    keeps_masks=True,
+    packs=False,
+    shards_by_rows=True,
+    suffixes=(".scatter",),
+    folder="for each split",
+    own_files=r"(prompt|text|mask)(\.offsets|\.len\.pkl)?",
+)
