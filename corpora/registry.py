@@ -29,6 +29,8 @@ NAMED_CORPORA: dict[str, type[DataReader]] = {
     "zhidao": chinese.zhidao,
     "baike": chinese.baike,
     "wudao": chinese.WuDaoCorpus,
+    "advertisegen": chinese.AdvertiseGen,
+    "wikiextractor": documents.WikiExtractor,
 }
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenmill.building.builder import build_store
-from tokenmill.corpora.formats.discovery import StrPath, find_inputs, read_file_list
+from tokenmill.corpora.formats.discovery import StrPath, find_inputs
 from tokenmill.corpora.processing.run import Run, make_job
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import find_corpus
-from tokenmill.readers import make_reader, stored_type
+from tokenmill.readers import make_reader, reader_and_inputs, stored_type
 from tokenmill.workers.tokenizers.loading import EngineName, SpecialTokens
 from tokenmill.writers.errors import TokenmillError, UsageError
 from tokenmill.writers.store import Store
@@ -46,15 +46,9 @@ def build(
     """
     if append and overwrite:
         raise UsageError("Choose one of --append and --overwrite.")
-    arguments = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs or ())
-    arguments += read_file_list(files_from) if files_from else []
-    exclude = [exclude] if isinstance(exclude, str) else exclude
-    reader_class = find_corpus(corpus)
-    if not (arguments or files_from or reader_class.PATH or reader_class.__init__ is not DataReader.__init__):
-        raise UsageError("Name the input: a file, a folder, a glob, or - for stdin.")
-    found = find_inputs(arguments, exclude) if arguments or files_from else None
-    reader = make_reader(reader_class, found is not None, tokenizer, tokenize, engine, special_tokens, options)
-    found = found or find_inputs([reader.PATH], exclude)
+    reader, found = reader_and_inputs(
+        find_corpus(corpus), inputs, files_from, exclude, tokenizer, tokenize, engine, special_tokens, options
+    )
     build_store(
         Path(output),
         reader,

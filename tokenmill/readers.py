@@ -1,10 +1,13 @@
 """Makes the reader for a job from the arguments of a public function."""
 
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
+from tokenmill.corpora.formats.discovery import Inputs, StrPath, find_inputs, read_file_list
 from tokenmill.corpora.options import Options
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import corpus_name
@@ -12,6 +15,24 @@ from tokenmill.workers.processes.messages import users_traceback
 from tokenmill.workers.tokenizers.loading import EngineName, SpecialTokens, as_tokenizer, vocabulary_size
 from tokenmill.writers.errors import TokenmillError, UsageError
 from tokenmill.writers.field import UTF8
+
+
+def reader_and_inputs(
+    reader_class: type[DataReader],
+    inputs: StrPath | Iterable[StrPath] | None,
+    files_from: StrPath | None,
+    exclude: Sequence[str],
+    *reader_arguments: Any,
+) -> tuple[DataReader, Inputs]:
+    """The inputs are the reader's `PATH` if none is named. `reader_arguments` are the last five of `make_reader`."""
+    arguments = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs or ())
+    arguments += read_file_list(files_from) if files_from else []
+    exclude = [exclude] if isinstance(exclude, str) else exclude
+    if not (arguments or files_from or reader_class.PATH or reader_class.__init__ is not DataReader.__init__):
+        raise UsageError("Name the input: a file, a folder, a glob, or - for stdin.")
+    found = find_inputs(arguments, exclude) if arguments or files_from else None
+    reader = make_reader(reader_class, found is not None, *reader_arguments)
+    return reader, found or find_inputs([reader.PATH], exclude)
 
 
 def make_reader(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pickle import PickleBuffer
@@ -10,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 from tokenmill.corpora.errors import Malformed
 from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.archives import is_tar, tar_members
+from tokenmill.corpora.formats.articles import ARTICLE_START, article_lines
 from tokenmill.corpora.formats.chunks import READ_ERRORS, Chunks, Tally, chunks_of, decompressed, peek, transcoded
 from tokenmill.corpora.formats.delimited import delimited_rows
 from tokenmill.corpora.formats.discovery import InputFile
@@ -156,7 +158,11 @@ class _FileReader:
         syntax = Syntax.TEXT if is_text or not reading.json else Syntax.JSON
         # A file of one line that is an array may be one row or many, and only its name can tell.
         is_one_row = reading.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip()
-        chunks, was_rewritten = (chunks, False) if is_one_row or syntax is Syntax.TEXT else as_json_lines(chunks)
+        was_rewritten = False
+        if reading.json and head.removeprefix(BOM_UTF8).lstrip().startswith(ARTICLE_START):
+            syntax, chunks, was_rewritten = Syntax.ARTICLE, article_lines(chunks), True
+        elif syntax is Syntax.JSON and not is_one_row:
+            chunks, was_rewritten = as_json_lines(chunks)
         if in_place and not was_rewritten and (self._file.size or 0) > HEAD_BYTES:
             yield from self._byte_ranges(syntax, self._file.size or 0)
         else:

@@ -8,6 +8,7 @@ from typing import Any
 from jiter import from_json
 
 from tokenmill.corpora.errors import BadRow, Unreadable
+from tokenmill.corpora.formats.articles import ARTICLE_START, article_fields, restored
 from tokenmill.corpora.formats.pieces import Syntax
 
 
@@ -62,9 +63,15 @@ def parse_json(line: Any) -> Any:
     raise BadRow("invalid_json", f"{problem}.")
 
 
+def parse_article(line: Any) -> Any:
+    text = parse_text(restored(line) if isinstance(line, bytes) else line)
+    return BLANK if text is BLANK else article_fields(text)
+
+
 PARSERS: dict[Syntax, Callable[[Any], Any]] = {
     Syntax.JSON: parse_json,
     Syntax.TEXT: parse_text,
+    Syntax.ARTICLE: parse_article,
     Syntax.ARROW: parsed,
     Syntax.PARSED: parsed,
 }
@@ -75,5 +82,7 @@ def row_as_text(row: Any) -> str:
     if isinstance(row, Unreadable):
         row = row.content
     if isinstance(row, bytes):
-        return row.rstrip(b"\r\n").decode(errors="backslashreplace")
+        return (
+            (restored(row) if row.startswith(ARTICLE_START) else row).rstrip(b"\r\n").decode(errors="backslashreplace")
+        )
     return row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=str)

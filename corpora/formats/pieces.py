@@ -27,6 +27,7 @@ _OVER_BYTES = 8
 class Syntax(Enum):
     JSON = auto()
     TEXT = auto()
+    ARTICLE = auto()
     ARROW = auto()
     PARSED = auto()
 

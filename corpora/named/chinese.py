@@ -89,3 +89,13 @@ class WuDaoCorpus(DocumentReader):
     def _select(self, data: Any) -> Selection:
         title = optional_text(data, "title")
         return self._if_longer((title.strip() + " " if title else "") + optional_text(data, "content"), 100)
+
+
+class AdvertiseGen(DocumentReader):
+    """`content` and `summary`, with nothing between."""
+
+    reserve_punct = True
+    _keys = ("content", "summary")
+
+    def _select(self, data: Any) -> Selection:
+        return self._if_longer(required_text(data, "content") + required_text(data, "summary"), 0)

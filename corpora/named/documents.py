@@ -1,5 +1,6 @@
 """Corpora that take a row's text much as it is."""
 
+import re
 from typing import Any
 
 from tokenmill.corpora.document_reader import DocumentReader, Dropped, Selection
@@ -53,6 +54,19 @@ class wikipedia(DocumentReader):
     def _select(self, data: Any) -> Selection:
         text = required(data, "text")
         return Dropped("empty") if text is None else (as_text(text, "text"), None)
+
+
+class WikiExtractor(DocumentReader):
+    """An article of either WikiExtractor mode on one line, without its title."""
+
+    reserve_punct = True
+    _keys = ("text", "title")
+
+    def _select(self, data: Any) -> Selection:
+        lines = re.split(r"\r\n?|\n", required_text(data, "text"))
+        if lines[0] == optional_text(data, "title"):
+            del lines[0]
+        return self._if_longer(" ".join(filter(None, map(str.rstrip, lines))), 0)
 
 
 class Stories(DocumentReader):

@@ -10,7 +10,9 @@ import click
 
 import tokenmill
 from tokenmill.cli.build import build
+from tokenmill.cli.export import export
 from tokenmill.cli.inspect import corpora, stats, verify
+from tokenmill.cli.jobs import text_to_mindrecord, train_tokenizer, wiki_to_pickle
 
 
 class _Group(click.Group):
@@ -34,7 +36,9 @@ class _Group(click.Group):
 
 
 @click.group(
-    cls=_Group, commands=[build, corpora, stats, verify], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Group,
+    commands=[build, corpora, export, stats, text_to_mindrecord, train_tokenizer, verify, wiki_to_pickle],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(tokenmill.__version__, prog_name="tokenmill")
 def cli() -> None:

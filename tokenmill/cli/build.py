@@ -5,16 +5,7 @@ from typing import Any
 import click
 
 import tokenmill
-
-
-def _parse_rates(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
-    rates = {}
-    for value in values:
-        source, _, rate = value.rpartition("=")
-        if not source:
-            raise click.BadParameter(f"{value!r} is not of the form SOURCE=RATE, as in ArXiv=0.5.")
-        rates[source] = click.FLOAT(rate, parameter, context)
-    return rates
+from tokenmill.cli.flags import given, parse_pairs
 
 
 @click.command()
@@ -31,7 +22,7 @@ def _parse_rates(context: click.Context, parameter: click.Parameter, values: tup
     "--sample",
     multiple=True,
     metavar="SOURCE=RATE",
-    callback=_parse_rates,
+    callback=parse_pairs,
     help="Keep this share of a source, in place of the corpus's own rate. Repeatable.",
 )
 @click.option("--min-tokens", type=click.IntRange(min=0), metavar="N", help="Drop shorter samples.")
@@ -67,9 +58,8 @@ def build(inputs: tuple[str, ...], no_tokenize: bool, **flags: Any) -> None:
       tokenmill build 'pile/*.zst' -o pile.lazy -t gpt2 --corpus pile
       tokenmill build recipes.jsonl -o recipes.lazy -t gpt2 --corpus my.py:Recipes
     """
-    given = {name: value for name, value in flags.items() if value is not None and value != {}}
-    if "tokenizer" in given and given.get("engine") != "reference":
+    if flags["tokenizer"] and flags["engine"] != "reference":
         from tokenmill.workers.tokenizers import head_start
 
-        head_start.begin_for(given["tokenizer"])
-    tokenmill.build(inputs, tokenize=not no_tokenize, **given)
+        head_start.begin_for(flags["tokenizer"])
+    tokenmill.build(inputs, tokenize=not no_tokenize, **given(flags))

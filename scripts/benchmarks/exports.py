@@ -1,0 +1,73 @@
+"""How fast an export is beside `cp`, how full best-fit gets, and what a sample costs in time and memory."""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from measure import Command, build, peak_memory_bytes, seconds
+from tabulate import tabulate
+
+import tokenmill
+from tokenmill.writers.export.packing import pack
+from tokenmill.writers.export.settings import Settings
+
+SAMPLES = 10_000_000
+SEQ_LEN = 4096
+BEST_FIT = ("--seq-len", str(SEQ_LEN), "--pack", "best-fit")
+
+
+def measure_exports(folder: Path, rounds: int) -> str:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        store, output = Path(scratch, "store"), Path(scratch, "out")
+        copies = [_beside_cp(folder / f"{name}.jsonl", store, output, rounds) for name in ("big", "short", "mixed")]
+        report = subprocess.run(_export(store, output, *BEST_FIT, "--json", "-q"), check=True, capture_output=True)
+        tokens = json.loads(report.stdout)["splits"][0]["tokens"]
+        lines = [
+            tabulate(copies, ["Corpus", "cp, s", "Megatron, times as long; target: 3", "Shuffled"], tablefmt="github"),
+            f"\nBest-fit fills {1 - tokens['padded'] / tokens['out']:.3%} of mixed's rows; target: 99%.",
+            _planning(tokenmill.load(store).lengths),
+            _memory(store, output),
+        ]
+    return "\n".join(lines)
+
+
+def _export(store: Path, output: Path, *flags: str) -> Command:
+    shutil.rmtree(output, ignore_errors=True)
+    command = Path(sys.executable).with_name("tokenmill")
+    return [command, "export", store, "-o", output / "data", "--format", "megatron", "--eos", *flags]
+
+
+def _beside_cp(source: Path, store: Path, output: Path, rounds: int) -> list[str]:
+    seconds(build(source, store))
+    times = []
+    for _ in range(rounds + 1):  # the first brings the store into the page cache
+        shutil.rmtree(output, ignore_errors=True)
+        copy_s = seconds(["cp", "-r", "--reflink=never", store, output])
+        times.append([copy_s, *(seconds(_export(store, output, *flags)) / copy_s for flags in ([], ["--shuffle"]))])
+    columns = zip(*times[1:], strict=True)
+    return [source.stem, *(f"{statistics.median(c):.2f} ({min(c):.2f} to {max(c):.2f})" for c in columns)]
+
+
+def _planning(lengths: np.ndarray) -> str:
+    drawn, started = np.random.default_rng(0).choice(lengths, SAMPLES), time.perf_counter()
+    pack(np.arange(SAMPLES, dtype=np.int32), drawn, Settings(SEQ_LEN, "best-fit"))
+    return f"It plans {SAMPLES:,} samples of those lengths in {time.perf_counter() - started:.1f} s; target: 60."
+
+
+def _memory(store: Path, output: Path) -> str:
+    """All that a large export takes over one of a single sample."""
+    source, peaks = store.with_name("rows.txt"), []
+    for count in (1, SAMPLES):
+        with source.open("w") as file:
+            file.writelines(f"{n}{' mill' * (n % 23)}\n" for n in range(count))
+        seconds(build(source, store))
+        variants = [(), ("--shuffle",), ("--shuffle", *BEST_FIT)]
+        peaks.append([peak_memory_bytes(_export(store, output, *flags), interval_s=0.01) for flags in variants])
+    plain, shuffled, packed = (np.subtract(peaks[1], peaks[0]) / SAMPLES).round()
+    return f"Bytes of memory a sample: {plain:.0f}, or {shuffled:.0f} shuffled, or {packed:.0f} also with best-fit."

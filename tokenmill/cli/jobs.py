@@ -1,0 +1,89 @@
+"""The ready-made jobs. One that replaces a script takes that script's flags, as the script spells them."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tokenmill.cli.flags import given
+
+_PATH = click.Path(path_type=Path)
+_COUNT = click.IntRange(min=1)
+_SHOW_DEFAULTS = {"show_default": True}
+_workers = click.option("--workers", type=_COUNT, metavar="N", help="[default: as cores and memory allow]")
+_max_bad_rows = click.option("--max-bad-rows", metavar="N|P%|all", help="Go on past this many.  [default: 0]")
+
+
+@click.command(context_settings=_SHOW_DEFAULTS)
+@click.option("--input_file_path", type=_PATH, default="AdvertiseGenTrain.jsonl", help="Rows of content and summary.")
+@click.option("--output_file", type=_PATH, default="AdvertiseGenTrain_text.mindrecord")
+@click.option("--model_file", type=_PATH, default="./tokenizer.model", help="A SentencePiece model.")
+@click.option("--tokenizer", type=click.Choice(["llama"], case_sensitive=False), default="llama", expose_value=False)
+@click.option("--dataset_type", default="text", help="The schema's description.")
+@click.option("--file_partition", type=click.IntRange(1, 1000), default=1, help="How many files to write.")
+@click.option("--seq_length", type=_COUNT, default=4096, help="A record has this many tokens, and one of padding.")
+@click.option("--batch_size", type=int, help="Accepted, and changes nothing.")
+@click.option("--repeat", type=int, help="Accepted, and changes nothing.")
+@_max_bad_rows
+@_workers
+def text_to_mindrecord(batch_size: int | None, repeat: int | None, **flags: Any) -> None:
+    """Turn AdvertiseGen into MindRecord blocks, as MindFormers' Skywork script does.
+
+    \b
+    Example:
+      tokenmill text-to-mindrecord --input_file_path train.json \\
+          --model_file tokenizer.model --output_file out/train.mindrecord
+    """
+    from tokenmill.jobs.text_to_mindrecord import text_to_mindrecord
+
+    if batch_size is not None or repeat is not None:
+        click.echo("Note: --batch_size and --repeat change nothing.", err=True)
+    text_to_mindrecord(**given(flags))
+
+
+@click.command(context_settings=_SHOW_DEFAULTS)
+@click.option("--input-file-path", type=_PATH, help="A WikiExtractor folder, or text with one article a line.")
+@click.option("--output-file-path", type=_PATH, required=True, help="The folder to write in.")
+@click.option("--use-bpe", is_flag=True, help="Train a tokenizer on the articles, in place of GPT-2's.")
+@click.option("--min-length", type=click.IntRange(min=0), default=10, help="In tokens, with the end token.")
+@click.option("--seed", type=int, default=0, help="Seeds the shuffle.")
+@_max_bad_rows
+@_workers
+def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
+    """Turn Wikipedia into a pickle of shuffled articles, as Graphcore's GPT-2 script does.
+
+    \b
+    Example:
+      tokenmill wiki-to-pickle --input-file-path extracted/ --output-file-path out/
+    """
+    from tokenmill.jobs.wiki_to_pickle import wiki_to_pickle
+
+    wiki_to_pickle(input_file_path, **given(flags))
+
+
+@click.command(context_settings=_SHOW_DEFAULTS)
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
+@click.option("-o", "--output", type=_PATH, required=True, help="NAME.json, or NAME.model for SentencePiece.")
+@click.option("--type", "kind", type=click.Choice(["bpe", "sentencepiece"]), help="[default: by the name of -o]")
+@click.option("--vocab-size", type=click.IntRange(min=300), default=32_000, help="With the special tokens.")
+@click.option("--sample-mb", type=click.FloatRange(0, min_open=True), default=100, help="How much text to train on.")
+@click.option("--special-token", "special_tokens", multiple=True, metavar="TEXT", help="Add one. Repeatable.")
+@click.option("--seed", type=int, default=0, help="Seeds the choice of the text.")
+@click.option("--corpus", metavar="NAME", default="text", help="A built-in name, FILE.py:Class or module:Class.")
+@click.option("--text-key", metavar="a.b", help="Where the text corpus finds a row's text.  [default: text]")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out matching files and folders. Repeatable.")
+@click.option("--encoding", metavar="NAME", help="Of text files, such as gb18030 or utf-16.  [default: utf-8]")
+@click.option("--lang-model", metavar="PATH", help="For a corpus that filters by language.")
+@_max_bad_rows
+@_workers
+def train_tokenizer(**flags: Any) -> None:
+    """Train a byte-level BPE or a SentencePiece model on a sample of a corpus.
+
+    \b
+    Example:
+      tokenmill train-tokenizer data/ -o tokenizer.json --vocab-size 50000
+      tokenmill build data/ -o data.lazy -t tokenizer.json
+    """
+    from tokenmill.jobs.train_tokenizer import train_tokenizer
+
+    train_tokenizer(**given(flags))

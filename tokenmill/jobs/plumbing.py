@@ -1,0 +1,67 @@
+"""What the jobs share: a corpus as texts, and a store that lasts only until it has been exported."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from tokenmill.api import build
+from tokenmill.corpora.formats.discovery import StrPath
+from tokenmill.corpora.processing.run import Run, make_job
+from tokenmill.corpora.reader import DataReader
+from tokenmill.corpora.registry import find_corpus
+from tokenmill.readers import reader_and_inputs, stored_type
+from tokenmill.workers.results import Result
+from tokenmill.workers.tokenizers.commands import CommandToken
+from tokenmill.writers.export.ragged import prefixed
+from tokenmill.writers.field import Column
+from tokenmill.writers.samples import Samples
+from tokenmill.writers.store import Store
+
+
+class _Bytes:
+    """Stands in for the tokenizer that a corpus with masks needs, and gives its text back."""
+
+    def EncodeAsIds(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def get_command(self, name: str) -> CommandToken:
+        return CommandToken(name, "\n", ord("\n"))
+
+
+def read_texts(
+    inputs: Iterable[StrPath],
+    corpus: str | type[DataReader],
+    take: Callable[[Column, Samples], None],
+    *,
+    exclude: Sequence[str] = (),
+    workers: int | None = None,
+    **options: Any,
+) -> Run:
+    """Give `take` each batch's texts as UTF-8, prompts included, and its samples."""
+    reader_class = find_corpus(corpus)
+    tokenizer = _Bytes() if reader_class._writes_masks else None
+    reader, found = reader_and_inputs(
+        reader_class, inputs, None, exclude, tokenizer, bool(tokenizer), "auto", "text", options
+    )
+    run = Run(make_job(reader, stored_type(reader, "int32")), found, workers=workers)
+
+    def sink(result: Result) -> None:
+        run.book_and_warn(result)
+        if fields := result.samples.fields:
+            texts = prefixed(fields["text"], fields["prompt"]) if "prompt" in fields else fields["text"]
+            take(texts._replace(data=texts.data.astype(np.uint8, copy=False)), result.samples)
+
+    run.into(sink)
+    return run
+
+
+@contextmanager
+def temporary_store(folder: Path, source: Path, tokenizer: Any, corpus: Any, **settings: Any) -> Iterator[Store]:
+    """It lies in the output's folder, where there is room."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".tokenmill-", dir=folder, ignore_cleanup_errors=True) as scratch:
+        yield build(source, Path(scratch, "tokens.lazy"), tokenizer, corpus, **settings)

@@ -1,0 +1,54 @@
+"""AdvertiseGen as MindRecord blocks, in place of MindFormers' Skywork script."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenmill.exporting.api import run_export
+from tokenmill.exporting.marks import Vocabulary, choose_marks
+from tokenmill.jobs.plumbing import temporary_store
+from tokenmill.workers.progress import say
+from tokenmill.writers.errors import UsageError
+from tokenmill.writers.export.formats.format import Target
+from tokenmill.writers.export.ragged import repeated, suffixed
+from tokenmill.writers.export.rows import Rows, Shard
+from tokenmill.writers.export.settings import Settings
+
+
+def text_to_mindrecord(
+    input_file_path: Path,
+    output_file: Path,
+    model_file: Path,
+    dataset_type: str,
+    file_partition: int,
+    seq_length: int,
+    **settings: Any,
+) -> None:
+    if not model_file.is_file():
+        raise UsageError(f"There is no file {model_file}. Give --model_file a SentencePiece model.")
+    from tokenmill.writers.export.formats import mindrecord  # before the work, since the extra may be missing
+
+    with temporary_store(output_file.parent, input_file_path, model_file, "advertisegen", **settings) as store:
+        vocabulary = Vocabulary(store._head["tokenizer"], store.tokenizer_path)
+        pad = vocabulary.id_of_role("pad", "unk") or 0
+
+        def padded(rows: Rows) -> Rows:
+            return rows._replace(ids=suffixed(rows.ids, repeated(pad, np.ones_like(rows.ids.lengths))))
+
+        def write(target: Target, shards: Sequence[Shard]) -> None:
+            blocks = [shard._replace(batches=map(padded, shard.batches)) for shard in shards]
+            mindrecord.write(target, blocks, description=dataset_type)
+
+        run_export(
+            [store],
+            None,
+            output_file,
+            replace(mindrecord.FORMAT, write=write, keeps_masks=False),
+            Settings(seq_length, "concat", shards=file_partition),
+            choose_marks(vocabulary, bos=True, eos=False, pads=False, eos_leads=False),
+            vocabulary,
+        )
+    say(f"Each record also ends in the pad id {pad}, and so has {seq_length + 1:,} tokens.")

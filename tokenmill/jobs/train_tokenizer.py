@@ -1,0 +1,92 @@
+"""Trains a tokenizer on a sample that is drawn from the whole of a corpus."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tokenmill.jobs.plumbing import read_texts
+from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level, train_sentencepiece
+from tokenmill.workers.progress import say, scaled
+from tokenmill.workers.summary import counted
+from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.writers.export.ragged import bounds_of, reordered
+from tokenmill.writers.field import UTF8, Column
+from tokenmill.writers.files import replacing
+from tokenmill.writers.samples import Samples
+
+
+def train_tokenizer(
+    inputs: Sequence[str],
+    output: Path,
+    corpus: str,
+    vocab_size: int,
+    sample_mb: float,
+    special_tokens: Sequence[str],
+    seed: int,
+    kind: str | None = None,
+    **settings: Any,
+) -> None:
+    if output.is_dir():
+        raise UsageError(f"{output} is a folder. Give -o a file, such as {output / 'tokenizer.json'}.")
+    if "" in special_tokens or len(set(special_tokens)) + 260 > vocab_size:
+        raise UsageError("A --special-token cannot be empty, and --vocab-size must hold them and all 256 bytes.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    sample = TextSample(max(int(sample_mb * 1e6), 1), seed)
+    read_texts(inputs, corpus, sample.offer, seed=seed, **settings).report()
+    texts = sample.texts()
+    if not len(texts.data):
+        raise TokenmillError("There is no text to train on. Check the input and --corpus.")
+    say(f"Training on {scaled(len(texts.data), 'B')} of {counted(len(texts.lengths), 'document')} ...")
+    if kind == "sentencepiece" or (kind is None and output.suffix == ".model"):
+        trained = train_sentencepiece(_decoded(texts), vocab_size, list(dict.fromkeys(special_tokens)))
+    else:
+        trained = train_byte_level(_decoded(texts), vocab_size, list(dict.fromkeys([END_OF_TEXT, *special_tokens])))
+    with replacing(output) as file:
+        file.write(trained.contents)
+    say(f"Wrote {output}, with {trained.vocab_size:,} tokens. Give it to -t.")
+    if trained.vocab_size < vocab_size:
+        say(f"Warning: that is fewer than {vocab_size:,}, because the text is too short to give more.")
+
+
+class TextSample:
+    """The texts whose scrambled hashes are lowest, up to `size` bytes. Their order and their copies play no part."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size = size
+        self._scrambler = np.uint64(xxh3_64_intdigest(b"tokenizer %d" % seed) | 1)
+        self._limit = np.uint64(2**64 - 1)
+        self._ranks = [np.empty(0, np.uint64)]
+        self._texts = [Column(np.empty(0, UTF8), np.empty(0, np.int64))]
+        self._held_bytes = 0
+
+    def offer(self, texts: Column, samples: Samples) -> None:
+        ranks = samples.origins["hash"] * self._scrambler
+        if len(wanted := np.flatnonzero(ranks <= self._limit)):
+            self._ranks.append(ranks[wanted])
+            self._texts.append(Column(*map(np.copy, reordered(texts, wanted))))  # a batch's arrays do not last
+            self._held_bytes += len(self._texts[-1].data)
+        if self._held_bytes > 2 * self._size:
+            self.texts()
+
+    def texts(self) -> Column:
+        """The last is cut off at the size."""
+        held = Column.joined(self._texts)
+        self._texts.clear()
+        ranks, order = np.unique(np.concatenate(self._ranks), return_index=True)
+        bounds = bounds_of(held.lengths[order])
+        count = min(int(bounds.searchsorted(self._size)), len(order))
+        if bounds[-1] >= self._size:
+            self._limit = ranks[count - 1]
+        kept = Column(
+            reordered(held, order[:count]).data[: self._size], np.diff(bounds[: count + 1].clip(max=self._size))
+        )
+        self._ranks, self._texts, self._held_bytes = [ranks[:count]], [kept], len(kept.data)
+        return kept
+
+
+def _decoded(texts: Column) -> Iterator[str]:
+    for start, length in zip(bounds_of(texts.lengths), texts.lengths, strict=False):
+        yield texts.data[start : start + length].tobytes().decode(errors="ignore")  # the last may end in mid-character

@@ -1,0 +1,74 @@
+"""Wikipedia as a pickled list of shuffled articles, in place of Graphcore's GPT-2 script."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenmill.corpora.formats.articles import ARTICLE_START
+from tokenmill.corpora.formats.chunks import chunks_of, decompressed, peek
+from tokenmill.corpora.named.documents import BertData
+from tokenmill.exporting.api import export
+from tokenmill.jobs.plumbing import read_texts, temporary_store
+from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level
+from tokenmill.workers.progress import say
+from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.writers.export.ragged import repeated, suffixed
+from tokenmill.writers.field import Column
+from tokenmill.writers.files import replacing
+from tokenmill.writers.samples import Samples
+
+_ARTICLES = "wikicorpus_en_one_article_per_line.txt"
+_TOKENIZER = "gpt2-bpe-tokenizer.json"
+_TRAINED_TOKENS = 30_522
+
+
+class articles(BertData):
+    """Each line of plain text, unchanged."""
+
+    reserve_punct = True
+
+
+def wiki_to_pickle(
+    source: Path | None, output_file_path: Path, use_bpe: bool, min_length: int, seed: int, **settings: Any
+) -> None:
+    folder, lines = output_file_path, output_file_path / _ARTICLES
+    if lines.exists():
+        say(f"{lines} exists, and is read in place of --input-file-path. Remove it to extract the articles again.")
+    elif source is None:
+        raise UsageError("Name the articles with --input-file-path.")
+    else:
+        _write_articles(source, lines, settings)
+    tokenizer = _train(lines, folder / _TOKENIZER) if use_bpe else "gpt2"
+    with temporary_store(folder, lines, tokenizer, articles, min_tokens=max(min_length - 1, 0), **settings) as store:
+        export(store, lines.with_suffix(".pkl"), "pickle", eos_token=END_OF_TEXT, shuffle=True, seed=seed)
+        lengths = store.lengths + 1
+    print(f"Length in tokens: mean {lengths.mean():.1f}, median {np.median(lengths):.1f}, longest {lengths.max()}")
+
+
+def _write_articles(source: Path, lines: Path, settings: dict[str, Any]) -> None:
+    corpus: Any = articles if source.is_file() and not _is_extracted(source) else "wikiextractor"
+    lines.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(lines) as file:
+
+        def write(texts: Column, _: Samples) -> None:
+            file.write(suffixed(texts, repeated(ord("\n"), np.full_like(texts.lengths, 2))).data.data)
+
+        own_files = [f"{lines.stem}.*", _TOKENIZER]  # the output may lie in the input
+        read_texts([source], corpus, write, exclude=own_files, **settings).report()
+        if not file.tell():
+            raise TokenmillError(f"{source} has no article with any text. Check --input-file-path.")
+
+
+def _is_extracted(path: Path) -> bool:
+    with path.open("rb") as file:
+        head, _ = peek(decompressed(chunks_of(file))[0], 100)
+    return head.lstrip().startswith((ARTICLE_START, b'{"'))
+
+
+def _train(lines: Path, path: Path) -> Path:
+    say(f"Training {path} ...")
+    with lines.open(encoding="utf-8", errors="replace") as file, replacing(path) as saved:
+        texts = (line.removesuffix("\n") for line in file if not line.isspace())
+        saved.write(train_byte_level(texts, _TRAINED_TOKENS + 1, [END_OF_TEXT], add_prefix_space=True).contents)
+    return path
