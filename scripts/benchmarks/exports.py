@@ -1,12 +1,14 @@
 """How fast an export is beside `cp`, how full best-fit gets, and what a sample costs in time and memory."""
 
 import json
+import os
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from tokenmill.writers.export.settings import Settings
 
 SAMPLES = 10_000_000
 SEQ_LEN = 4096
+HEADERS = ["Corpus", "cp, s", "Megatron / cp; target: 3", "Megatron / (cp and sync)", "Shuffled / cp"]
 BEST_FIT = ("--seq-len", str(SEQ_LEN), "--pack", "best-fit")
 
 
@@ -29,7 +32,7 @@ def measure_exports(folder: Path, rounds: int) -> str:
         report = subprocess.run(_export(store, output, *BEST_FIT, "--json", "-q"), check=True, capture_output=True)
         tokens = json.loads(report.stdout)["splits"][0]["tokens"]
         lines = [
-            tabulate(copies, ["Corpus", "cp, s", "Megatron, times as long; target: 3", "Shuffled"], tablefmt="github"),
+            tabulate(copies, HEADERS, tablefmt="github"),
             f"\nBest-fit fills {1 - tokens['padded'] / tokens['out']:.3%} of mixed's rows; target: 99%.",
             _planning(tokenmill.load(store).lengths),
             _memory(store, output),
@@ -49,15 +52,23 @@ def _beside_cp(source: Path, store: Path, output: Path, rounds: int) -> list[str
     for _ in range(rounds + 1):  # the first brings the store into the page cache
         shutil.rmtree(output, ignore_errors=True)
         copy_s = seconds(["cp", "-r", "--reflink=never", store, output])
-        times.append([copy_s, *(seconds(_export(store, output, *flags)) / copy_s for flags in ([], ["--shuffle"]))])
+        synced_s = copy_s + _seconds_of(os.sync)
+        plain_s, shuffled_s = (seconds(_export(store, output, *flags)) for flags in ([], ["--shuffle"]))
+        times.append([copy_s, plain_s / copy_s, plain_s / synced_s, shuffled_s / copy_s])
     columns = zip(*times[1:], strict=True)
     return [source.stem, *(f"{statistics.median(c):.2f} ({min(c):.2f} to {max(c):.2f})" for c in columns)]
 
 
 def _planning(lengths: np.ndarray) -> str:
-    drawn, started = np.random.default_rng(0).choice(lengths, SAMPLES), time.perf_counter()
-    pack(np.arange(SAMPLES, dtype=np.int32), drawn, Settings(SEQ_LEN, "best-fit"))
-    return f"It plans {SAMPLES:,} samples of those lengths in {time.perf_counter() - started:.1f} s; target: 60."
+    samples, drawn = np.arange(SAMPLES, dtype=np.int32), np.random.default_rng(0).choice(lengths, SAMPLES)
+    elapsed_s = _seconds_of(lambda: pack(samples, drawn, Settings(SEQ_LEN, "best-fit")))
+    return f"It plans {SAMPLES:,} samples of those lengths in {elapsed_s:.1f} s; target: 60."
+
+
+def _seconds_of(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
 
 
 def _memory(store: Path, output: Path) -> str:

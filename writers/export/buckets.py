@@ -16,13 +16,12 @@ from numpy.typing import NDArray
 
 from tokenmill.writers.export.catalog import Catalog
 from tokenmill.writers.export.packing import Plan
-from tokenmill.writers.export.ragged import bounds_of, gathered, reordered, steps
+from tokenmill.writers.export.ragged import bounds_of, gathered, index_type, reordered, steps
 from tokenmill.writers.field import Column
 
 MIN_BUCKET_TOKENS = 1 << 22
 # The first pass holds a bucket's worth, and writes a part of it to every bucket. Buckets grow to keep those long.
 MIN_WRITE_TOKENS = 1 << 16
-_TOKEN_BYTES = 4
 
 
 def read_through_buckets(
@@ -36,7 +35,9 @@ def read_through_buckets(
         _deal(catalog, plan, cuts[edges], token_cuts[edges], bucket_tokens, scratch, advance)
         scratch.seek(0)
         for first, last in pairwise(edges):
-            bucket = np.frombuffer(scratch.read((token_cuts[last] - token_cuts[first]) * _TOKEN_BYTES), np.int32)
+            bucket = np.frombuffer(
+                scratch.read((token_cuts[last] - token_cuts[first]) * catalog.dtype.itemsize), catalog.dtype
+            )
             samples, _, lengths = plan.pieces(slice(cuts[first], cuts[last]))
             as_dealt = samples.argsort(kind="stable")
             starts = np.empty(len(samples), np.int64)
@@ -54,7 +55,7 @@ def _deal(
     scratch: BinaryIO,
     advance: Callable[[int], None],
 ) -> None:
-    in_store_order = plan.samples.argsort(kind="stable")
+    in_store_order = plan.samples.argsort(kind="stable").astype(index_type(len(plan.samples)))
     filled_to = token_edges.tolist()
     for a, b in pairwise(steps(bounds_of(plan.lengths[in_store_order]), step_tokens)):
         pieces = in_store_order[a:b]
@@ -62,7 +63,7 @@ def _deal(
         tokens = reordered(catalog.read(*plan.pieces(pieces)), buckets.argsort(kind="stable")).data
         sizes = np.bincount(buckets, plan.lengths[pieces]).astype(np.int64)
         for bucket, part in enumerate(np.split(tokens, sizes.cumsum()[:-1])):
-            scratch.seek(filled_to[bucket] * _TOKEN_BYTES)
+            scratch.seek(filled_to[bucket] * tokens.itemsize)
             scratch.write(part.data)
             filled_to[bucket] += len(part)
         advance(len(tokens))

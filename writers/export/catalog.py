@@ -1,6 +1,6 @@
 """The samples of an export's stores, numbered through, each as BOS, prompt, text and EOS.
 
-Tokens travel as int32 in which an untrained id is inverted (`~id`), so that a mask goes wherever its token does.
+Where masks are kept, an untrained id travels inverted (`~id`), so that a mask goes wherever its token does.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -38,12 +38,14 @@ def common_tokenizer(stores: Sequence[Store]) -> dict[str, Any]:
 
 
 class Catalog:
-    """`lengths` include the marks, and `added` counts those. Without `with_masks`, no id is inverted."""
+    """`lengths` include the marks, and `added` counts those. Ids are read as `dtype`."""
 
     def __init__(self, stores: Sequence[Store], marks: Marks, with_masks: bool) -> None:
         self.stores = stores
+        self.tokenizer = common_tokenizer(stores)
+        self.dtype = np.dtype(np.int32 if with_masks or self.tokenizer["vocab_size"] > 1 << 16 else np.uint16)
         self.bounds = bounds_of(np.array(list(map(len, stores))))
-        self._marked = [_MarkedStore(store, marks, with_masks) for store in stores]
+        self._marked = [_MarkedStore(store, marks, with_masks, self.dtype) for store in stores]
         self.added = np.concatenate([store.added for store in self._marked])
         self.lengths = np.concatenate(list(map(_lengths, stores)))
         self.lengths += self.added
@@ -70,8 +72,9 @@ class Catalog:
 class _MarkedStore:
     """Each read maps the files anew: pages that stay mapped would count as this process's memory."""
 
-    def __init__(self, store: Store, marks: Marks, with_masks: bool) -> None:
+    def __init__(self, store: Store, marks: Marks, with_masks: bool, dtype: np.dtype[Any]) -> None:
         self._store = store
+        self._dtype = dtype
         self._marks = marks
         self._with_masks = with_masks
         self._gets_bos = self._lacks(marks.bos, at_start=True)
@@ -91,10 +94,10 @@ class _MarkedStore:
         skipped = (starts - begins).clip(0, sizes)
         taken = (starts + lengths - begins).clip(0, sizes) - skipped
 
-        ids = _ids(texts, samples, skipped[2], taken[2])
+        ids = _ids(texts, samples, skipped[2], taken[2], self._dtype)
         eos: Any = np.int32(self._marks.eos or 0)
         if prompts is not None:
-            prompt = _ids(prompts, samples, skipped[1], taken[1])
+            prompt = _ids(prompts, samples, skipped[1], taken[1], self._dtype)
             ids = prefixed(ids, prompt._replace(data=self._untrained(prompt.data)))
         elif self._with_masks:
             ids = ids._replace(data=ids.data ^ _mask(fields["mask"], samples, skipped[2], taken[2]))
@@ -134,11 +137,13 @@ def _sizes(field: Field | None, samples: NDArray[np.int64]) -> NDArray[np.int64]
     return np.zeros_like(samples) if field is None else field.offsets[samples + 1] - field.offsets[samples]
 
 
-def _ids(field: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any]) -> Column:
-    ids = gathered(field.data, field.offsets[samples] + skipped, taken).data.astype(np.int32, copy=False)
+def _ids(
+    field: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any], dtype: np.dtype[Any]
+) -> Column:
+    ids = gathered(field.data, field.offsets[samples] + skipped, taken).data
     if ids.min(initial=0) < 0:
         raise TokenmillError(f"{field.path} has the id {ids.min()}, which no tokenizer gives. Mend its reader.")
-    return Column(ids, taken)
+    return Column(ids.astype(dtype, copy=False), taken)
 
 
 def _mask(masks: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any]) -> NDArray[np.int8]:

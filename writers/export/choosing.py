@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenmill.writers.errors import TokenmillError, UsageError, printable
 from tokenmill.writers.export.catalog import Catalog
 from tokenmill.writers.export.packing import check_size, kept_lengths
+from tokenmill.writers.export.ragged import index_type
 from tokenmill.writers.export.settings import Settings
 from tokenmill.writers.store import Store
 
@@ -87,7 +88,7 @@ def _splits(catalog: Catalog, shares: Mapping[Any, Fraction]) -> NDArray[np.uint
 
 
 def _members(is_member: NDArray[np.bool_]) -> NDArray[Any]:
-    return np.flatnonzero(is_member).astype(np.int32 if len(is_member) < 2**31 else np.int64)
+    return np.flatnonzero(is_member).astype(index_type(len(is_member)))
 
 
 def _shares(weights: Mapping[Any, float]) -> dict[Any, Fraction]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.export.catalog import Catalog, common_tokenizer
+from tokenmill.writers.export.catalog import Catalog
 from tokenmill.writers.export.choosing import Choice, choose
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.packing import Plan, kept_lengths, pack
@@ -39,7 +39,6 @@ class Export:
     ) -> None:
         self._format = format
         self._settings = settings
-        self._tokenizer = common_tokenizer(stores)
         self.has_masks = any(store.statistics["trained_tokens"] < store.statistics["tokens"] for store in stores)
         self._catalog = Catalog(stores, marks, format.keeps_masks)
         self._filling = Filling(
@@ -69,7 +68,7 @@ class Export:
                 (stage / place if format.is_folder(is_sharded) else stage).mkdir(parents=True, exist_ok=True)
                 count, by_rows = account.shards, format.shards_by_rows
                 shards = shards_of(self._catalog, plan, self._filling, count, by_rows, stage, advance)
-                name, vocab_size = self._tokenizer["name"], self._tokenizer["vocab_size"]
+                name, vocab_size = self._catalog.tokenizer["name"], self._catalog.tokenizer["vocab_size"]
                 format.write(
                     Target(stage / place, is_sharded, name, vocab_size, self.has_masks, has_mask_field), shards
                 )

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.writers.errors import UsageError
-from tokenmill.writers.export.ragged import bounds_of, places_within
+from tokenmill.writers.export.ragged import bounds_of, index_type, places_within
 from tokenmill.writers.export.settings import Settings
 
-PEAK_BYTES_PER_PIECE = 48
+PEAK_BYTES_PER_PIECE = 50
 
 
 class Plan(NamedTuple):
@@ -66,11 +66,7 @@ def pack(samples: NDArray[Any], lengths: NDArray[np.int32], settings: Settings) 
 
 
 def _one_a_row(pieces: int) -> NDArray[Any]:
-    return np.arange(pieces + 1, dtype=_index_type(pieces))
-
-
-def _index_type(count: int) -> type[np.signedinteger[Any]]:
-    return np.int32 if count < 2**31 - 1 else np.int64
+    return np.arange(pieces + 1, dtype=index_type(pieces))
 
 
 def _cut(
@@ -90,7 +86,7 @@ def best_fit(lengths: NDArray[np.int32], seq_len: int) -> NDArray[Any]:
     Pieces of one length are placed together, so the steps are far fewer than the pieces. Rows are numbered in the
     order of the pieces that opened them, which keeps a shuffle shuffled.
     """
-    longest_first = (-lengths).argsort(kind="stable").astype(_index_type(len(lengths)))
+    longest_first = (-lengths).argsort(kind="stable").astype(index_type(len(lengths)))
     rows = np.empty_like(longest_first)  # each named by the piece that opened it
     open_rows = _OpenRows()
     sizes, counts = np.unique(lengths, return_counts=True)

@@ -15,6 +15,10 @@ def bounds_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
     return bounds.cumsum(out=bounds)
 
 
+def index_type(count: int) -> type[np.signedinteger[Any]]:
+    return np.int32 if count < 2**31 - 1 else np.int64
+
+
 def places_within(counts: NDArray[Any]) -> NDArray[np.int64]:
     """0, 1, 2 ... for the elements of each item."""
     places = np.repeat(-bounds_of(counts)[:-1], counts)

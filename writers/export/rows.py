@@ -1,6 +1,8 @@
 """Fills a plan with its tokens, and hands them to a format as shards of rows."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from tokenmill.writers.field import Column
 
 TOKENS_PER_STEP = 1 << 20
 UNTRAINED_LABEL = -100
+_READING_THREADS = 2
 
 
 class Rows(NamedTuple):
@@ -69,7 +72,7 @@ def shards_of(
     cuts = np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges)
     piece_cuts = plan.row_bounds[cuts].astype(np.intp)
     if filling.is_sequential:
-        pieces: Iterator[Column] = (catalog.read(*plan.pieces(slice(*step))) for step in pairwise(piece_cuts))
+        pieces = _read_ahead(catalog, plan, piece_cuts)
     else:
         pieces = read_through_buckets(catalog, plan, piece_cuts, scratch, advance)
 
@@ -83,6 +86,15 @@ def shards_of(
     shared = batches()
     own_batches = (islice(shared, length) for length in np.diff(cuts.searchsorted(edges)).tolist())
     return list(map(Shard, rows.tolist(), tokens.tolist(), own_batches))
+
+
+def _read_ahead(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp]) -> Iterator[Column]:
+    with ThreadPoolExecutor(_READING_THREADS) as pool:
+        reads = (pool.submit(catalog.read, *plan.pieces(slice(*step))) for step in pairwise(cuts))
+        under_way = deque(islice(reads, _READING_THREADS))
+        while under_way:
+            under_way.extend(islice(reads, 1))
+            yield under_way.popleft().result()
 
 
 def _shard_edges(row_tokens: NDArray[np.int64], count: int, by_rows: bool) -> NDArray[np.intp]:

@@ -14,7 +14,7 @@ def write(target: Target, shards: Sequence[Shard], header: Callable[[Shard], byt
         with appending(target.numbered(number, suffix) if target.is_sharded else target.path) as file:
             file.append(header(shard))
             for rows in shard.batches:
-                file.append(rows.ids.data.astype(target.unsigned_type))
+                file.append(rows.ids.data.astype(target.unsigned_type, copy=False))
 
 
 FORMAT = Format("flat", write, marks_off="nothing", suffixes=SUFFIXES)

@@ -22,7 +22,7 @@ def write(target: Target, shards: Sequence[Shard]) -> None:
                 # A document ends where the next begins, so a row's padding counts to its last.
                 begins = _starts_of_pieces(rows) + data.size // dtype.itemsize
                 index.append(begins[~rows.continued & (np.arange(len(begins)) + batch > 0)])
-                data.append(rows.ids.data.astype(dtype))
+                data.append(rows.ids.data.astype(dtype, copy=False))
                 if loss and rows.trained is not None:
                     loss.append(rows.trained)
             index.append(np.array([shard.token_count], "<u8"))

@@ -17,7 +17,10 @@ _SCHEMA = pa.schema([(name, pa.list_(pa.int32())) for name in ("input_ids", "lab
 def write(target: Target, shards: Sequence[Shard]) -> None:
     for number, shard in enumerate(shards):
         path = target.path / f"part-{number:05}-of-{len(shards):05}.parquet" if target.is_sharded else target.path
-        with path.open("wb") as file, pq.ParquetWriter(file, _SCHEMA, write_statistics=False) as writer:
+        with (
+            path.open("wb") as file,
+            pq.ParquetWriter(file, _SCHEMA, write_statistics=False, use_dictionary=False, compression="zstd") as writer,
+        ):
             for rows in shard.batches:
                 writer.write_table(pa.table(list(map(_lists, [rows.ids, rows.labels, rows.pieces])), schema=_SCHEMA))
 
