@@ -21,7 +21,7 @@ def lookup(data: Any, key: str, default: Any = None) -> Any:
     return data
 
 
-def required(data: Any, key: str, cure: str = "Check --corpus.") -> Any:
+def required(data: Any, key: str, cure: str = "Check that the file is of this corpus.") -> Any:
     value = lookup(data, key, _MISSING)
     if value is _MISSING:
         keys = ", ".join(map(repr, list(data)[:30])) or "none"

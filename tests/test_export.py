@@ -266,6 +266,7 @@ def test_whose_marks(build, export, auto_tokenizer, name, flags, ends):
         ({"source": {"a": float("nan")}}, "A weight is a number"),
         ({"split": {"../up": 1}}, "they name files"),
         ({"split": {"train": 1e9, "val": 1}}, "The split val would be empty"),
+        ({"eos": "\n"}, "use bos_token or eos_token"),
         ({"tokens": "lots"}, "such as 500000"),
         ({"tokens": "900T"}, "its plan needs"),
         ({"seq_len": 10**8, "pack": "concat", "eos": True}, "do not fill one row"),
@@ -305,6 +306,19 @@ def test_only_an_earlier_export_is_replaced(two_sources, tmp_path):
             tokenmill.export(store, output, name)
     assert len(os.listdir(tmp_path)) == 3
     tokenmill.verify(store.path)
+
+
+def test_neighbouring_exports_are_left_alone(two_sources, tmp_path):
+    for name in ("web_000002.bin", "web_000001.bin", "web_000001.bin"):
+        tokenmill.export(two_sources["b"], tmp_path / name, "flat", eos=True)
+    (tmp_path / "link").symlink_to(tmp_path / "sets/web")
+    tokenmill.export(two_sources["b"], tmp_path / "link", "nanotron")
+    with pytest.raises(tokenmill.TokenmillError, match="holds more than this export"):
+        tokenmill.export(two_sources["b"], tmp_path / "sets", "nanotron")
+    with pytest.raises(tokenmill.TokenmillError, match="writes files"):
+        tokenmill.export(two_sources["b"], f"{tmp_path}/sets/", "megatron")
+    assert sorted(os.listdir(tmp_path)) == ["link", "sets", "web_000001.bin", "web_000002.bin"]
+    assert list(tmp_path.glob("sets/web/*.ds"))
 
 
 def test_an_export_that_fails_or_is_killed_leaves_the_last_one(two_sources, tmp_path):

@@ -122,6 +122,7 @@ def test_a_trained_tokenizer_is_repeatable_and_works(build, tmp_path, name):
     for workers in (1, 2):
         flags = ["--vocab-size", 340, "--special-token", "<|tool|>", "--workers", workers]
         run("train-tokenizer", source, "-o", tmp_path / str(workers) / name, *flags)
+    assert "would be overwritten" in run("train-tokenizer", source, "-o", source, status=2).stderr
     assert (tmp_path / "1" / name).read_bytes() == (tmp_path / "2" / name).read_bytes()
     tokenizer = tokenmill.load_tokenizer(tmp_path / "1" / name)
     assert (len(tokenizer), tokenizer.why_not_fast) == (340, None) and "<|tool|>" in tokenizer.reference.special_tokens

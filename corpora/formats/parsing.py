@@ -57,7 +57,7 @@ def parse_json(line: Any) -> Any:
     try:
         json.loads(text)
     except (ValueError, RecursionError):
-        raise BadRow("invalid_json", f"{problem}. Mend it, or check --corpus if the file is not JSON.") from None
+        raise BadRow("invalid_json", f"{problem}. Mend it, or check that the file is of this corpus.") from None
     if "hex escape" in problem:
         raise BadRow("lone_surrogate", f"it has half of a surrogate pair, which is not text: {problem}.")
     raise BadRow("invalid_json", f"{problem}.")

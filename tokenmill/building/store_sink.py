@@ -88,7 +88,7 @@ class StoreSink:
             fates = {"dropped": rows.dropped, "bad": rows.bad}
             counts = "".join(f"; {fate}: {reasons(why)}" for fate, why in fates.items() if why)
             raise TokenmillError(
-                f"No sample was kept. Rows read: {rows.read:,}{counts}. Check --corpus and the filters."
+                f"No sample was kept. Rows read: {rows.read:,}{counts}. Check the corpus and the filters."
             )
 
     def _description(self, tokenizer: Any) -> dict[str, Any]:

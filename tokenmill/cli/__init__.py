@@ -22,7 +22,8 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            raise click.ClickException("Interrupted. A build resumes when it is run again.") from None
+            hint = " A build resumes when it is run again." if ctx.invoked_subcommand == "build" else ""
+            raise click.ClickException(f"Interrupted.{hint}") from None
         except (BrokenPipeError, click.exceptions.Exit):  # which click answers itself
             raise
         except OSError as error:

@@ -63,10 +63,10 @@ def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
 
 @click.command(context_settings=_SHOW_DEFAULTS)
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
-@click.option("-o", "--output", type=_PATH, required=True, help="NAME.json, or NAME.model for SentencePiece.")
+@click.option("-o", "--output", required=True, metavar="FILE", help="NAME.json, or NAME.model for SentencePiece.")
 @click.option("--type", "kind", type=click.Choice(["bpe", "sentencepiece"]), help="[default: by the name of -o]")
-@click.option("--vocab-size", type=click.IntRange(min=300), default=32_000, help="With the special tokens.")
-@click.option("--sample-mb", type=click.FloatRange(0, min_open=True), default=100, help="How much text to train on.")
+@click.option("--vocab-size", type=click.IntRange(300, 10**7), default=32_000, help="With the special tokens.")
+@click.option("--sample-mb", type=float, default=100, help="How much text to train on.")
 @click.option("--special-token", "special_tokens", multiple=True, metavar="TEXT", help="Add one. Repeatable.")
 @click.option("--seed", type=int, default=0, help="Seeds the choice of the text.")
 @click.option("--corpus", metavar="NAME", default="text", help="A built-in name, FILE.py:Class or module:Class.")

@@ -1,6 +1,7 @@
 """`export`."""
 
 import errno
+import operator
 import os
 import re
 import time
@@ -51,7 +52,12 @@ def export(
     `stores` is one, a list, or a mapping from each to its weight. `bos_token` and `eos_token` may be ids.
     Every keyword means what the flag of its name does in `tokenmill export --help`.
     """
-    settings = Settings(seq_len, pack, overflow, shuffle, seed, split or {}, source or {}, _count(tokens), shards)
+    if bos not in (None, False, True) or eos not in (None, False, True):
+        raise UsageError("bos and eos are True or False. To name a token, use bos_token or eos_token.")
+    seq_len, shards = (None if count is None else operator.index(count) for count in (seq_len, shards))
+    settings = Settings(
+        seq_len, pack, overflow, shuffle, operator.index(seed), split or {}, source or {}, _count(tokens), shards
+    )
     weights = None
     if isinstance(stores, Mapping):
         if source:
@@ -63,6 +69,8 @@ def export(
     eos = eos_token is not None or eos
     layout = find_format(format)
     layout.check(settings, eos)
+    if os.fspath(output).endswith("/") and not layout.is_folder(shards is not None):
+        raise UsageError(f"-o {output} is a folder, and {format} writes files. Name them, as in {output}train.")
 
     named = [stores] if isinstance(stores, str | os.PathLike | Store) else list(stores)
     if not named:
@@ -71,7 +79,7 @@ def export(
     vocabulary = Vocabulary(common_tokenizer(opened), opened[0].tokenizer_path)
     marks = choose_marks(
         vocabulary,
-        bos=bos_token if bos_token is not None else bos,
+        bos=bos_token if bos_token is not None else bool(bos),
         eos=eos_token if eos_token is not None else bool(eos),
         pads=layout.pads and pack == "best-fit",
         eos_leads=layout.eos_leads,
@@ -90,6 +98,7 @@ def run_export(
     quiet: bool = False,
 ) -> dict[str, Any]:
     started = time.monotonic()
+    output = output.resolve() if output.is_symlink() else output
     if output.name in ("", ".."):
         raise UsageError(f"-o {output} has no name for the export. Give one, as in {output / 'train'}.")
     for store in stores:

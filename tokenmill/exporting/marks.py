@@ -1,5 +1,6 @@
 """Finds the ids of the start, end and padding tokens in a store's copy of its tokenizer."""
 
+import operator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -75,7 +76,7 @@ def _mark(vocabulary: Vocabulary, role: str, wanted: bool | int | str) -> int | 
         if (found := vocabulary.id_of_role(role)) is None:
             raise UsageError(f"The tokenizer {vocabulary.name} names no {role.upper()}. Give one with --{role}-token.")
         return found
-    found = vocabulary.id_of(wanted) if isinstance(wanted, str) else wanted
+    found = vocabulary.id_of(wanted) if isinstance(wanted, str) else operator.index(wanted)
     if found is None or not 0 <= found < vocabulary.size:
-        raise UsageError(f"--{role}-token {wanted!r} is not one token of {vocabulary.name}. Check its spelling.")
+        raise UsageError(f"--{role}-token {wanted!r} is not one token of {vocabulary.name}. Give the token's text.")
     return found

@@ -1,5 +1,6 @@
 """What the jobs share: a corpus as texts, and a store that lasts only until it has been exported."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,17 +37,21 @@ def read_texts(
     inputs: Iterable[StrPath],
     corpus: str | type[DataReader],
     take: Callable[[Column, Samples], None],
+    outputs: Sequence[Path] = (),
     *,
     exclude: Sequence[str] = (),
     workers: int | None = None,
     **options: Any,
 ) -> Run:
-    """Give `take` each batch's texts as UTF-8, prompts included, and its samples."""
+    """Give `take` each batch's texts as UTF-8, prompts included, and its samples. No input may be in `outputs`."""
     reader_class = find_corpus(corpus)
     tokenizer = _Bytes() if reader_class._writes_masks else None
     reader, found = reader_and_inputs(
         reader_class, inputs, None, exclude, tokenizer, bool(tokenizer), "auto", "text", options
     )
+    written = set(map(os.path.realpath, outputs))
+    if own := next((file.path for file in found.files if os.path.realpath(file.path) in written), None):
+        raise UsageError(f"The input {own} would be overwritten. Choose another output.")
     run = Run(make_job(reader, stored_type(reader, "int32")), found, workers=workers)
 
     def sink(result: Result) -> None:
@@ -64,4 +69,4 @@ def temporary_store(folder: Path, source: Path, tokenizer: Any, corpus: Any, **s
     """It lies in the output's folder, where there is room."""
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".tokenmill-", dir=folder, ignore_cleanup_errors=True) as scratch:
-        yield build(source, Path(scratch, "tokens.lazy"), tokenizer, corpus, **settings)
+        yield build(source, Path(scratch, "temporary.lazy"), tokenizer, corpus, **settings)

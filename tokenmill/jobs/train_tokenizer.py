@@ -1,5 +1,6 @@
 """Trains a tokenizer on a sample that is drawn from the whole of a corpus."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from tokenmill.writers.samples import Samples
 
 def train_tokenizer(
     inputs: Sequence[str],
-    output: Path,
+    output: str,
     corpus: str,
     vocab_size: int,
     sample_mb: float,
@@ -29,26 +30,29 @@ def train_tokenizer(
     kind: str | None = None,
     **settings: Any,
 ) -> None:
-    if output.is_dir():
-        raise UsageError(f"{output} is a folder. Give -o a file, such as {output / 'tokenizer.json'}.")
+    path = Path(output)
+    if path.is_dir() or output.endswith("/"):
+        raise UsageError(f"{output} is a folder. Give -o a file, such as {path / 'tokenizer.json'}.")
+    if not sample_mb > 0:
+        raise UsageError("--sample-mb must be over 0.")
     if "" in special_tokens or len(set(special_tokens)) + 260 > vocab_size:
         raise UsageError("A --special-token cannot be empty, and --vocab-size must hold them and all 256 bytes.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    sample = TextSample(max(int(sample_mb * 1e6), 1), seed)
-    read_texts(inputs, corpus, sample.offer, seed=seed, **settings).report()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sample = TextSample(math.ceil(min(sample_mb * 1e6, 2**62)), seed)
+    read_texts(inputs, corpus, sample.offer, [path], seed=seed, **settings).report()
     texts = sample.texts()
     if not len(texts.data):
         raise TokenmillError("There is no text to train on. Check the input and --corpus.")
     say(f"Training on {scaled(len(texts.data), 'B')} of {counted(len(texts.lengths), 'document')} ...")
-    if kind == "sentencepiece" or (kind is None and output.suffix == ".model"):
+    if kind == "sentencepiece" or (kind is None and path.suffix == ".model"):
         trained = train_sentencepiece(_decoded(texts), vocab_size, list(dict.fromkeys(special_tokens)))
     else:
         trained = train_byte_level(_decoded(texts), vocab_size, list(dict.fromkeys([END_OF_TEXT, *special_tokens])))
-    with replacing(output) as file:
+    with replacing(path) as file:
         file.write(trained.contents)
     say(f"Wrote {output}, with {trained.vocab_size:,} tokens. Give it to -t.")
     if trained.vocab_size < vocab_size:
-        say(f"Warning: that is fewer than {vocab_size:,}, because the text is too short to give more.")
+        say(f"Warning: that is fewer than {vocab_size:,}: the text gives no more, or a special token was learned too.")
 
 
 class TextSample:

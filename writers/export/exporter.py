@@ -61,9 +61,9 @@ class Export:
         places = [format.place(output, account.split, is_sharded) for _, account in self._splits]
         if format.is_folder(is_sharded):
             for name in {place.parts[0] for place in places}:
-                check_replaceable(output.with_name(name), format.own_files)
+                check_replaceable(output.with_name(name), [output.parent / place for place in places], format.own_files)
         has_mask_field = any("mask" in store._fields for store in self._catalog.stores)
-        with staged(output) as stage:
+        with staged(output, is_sharded) as stage:
             for place, (plan, account) in zip(places, self._splits, strict=True):
                 (stage / place if format.is_folder(is_sharded) else stage).mkdir(parents=True, exist_ok=True)
                 count, by_rows = account.shards, format.shards_by_rows
@@ -102,7 +102,7 @@ class Export:
 def _why_empty(choice: Choice, uncut: int, marked: int) -> str:
     what = f"The split {choice.split}" if choice.split else "The export"
     if uncut:
-        return f"{what} has {uncut:,} tokens, which do not fill one row. Lower --seq-len, or use --pack best-fit."
+        return f"{what} has {uncut:,} tokens, which do not fill one row. Ask for shorter rows."
     if marked:
         return f"{what} would be empty: every sample is longer than --seq-len. Raise it, or change --overflow."
     return f"{what} would be empty: no tokens fall to it. Raise {'its share or ' if choice.split else ''}--tokens."

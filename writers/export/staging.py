@@ -1,23 +1,23 @@
 """Makes an export appear whole or not at all: it is written in a hidden folder beside its place, and then moved."""
 
-import glob
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count, takewhile
 from pathlib import Path
 
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.files import PARTIAL_SUFFIX
 from tokenmill.writers.store_folder import locked
 
-_NUMBERED = re.compile(r"(.*_)\d{6}(\.\w+)")
+_NUMBERED = re.compile(r"(.*?)(\d+)(|\.[a-z]+)")
 _INDEX_SUFFIXES = (".idx", ".db")  # a reader needs these, so they go first and come last
 
 
 @contextmanager
-def staged(output: Path) -> Iterator[Path]:
+def staged(output: Path, is_sharded: bool) -> Iterator[Path]:
     """A folder to write in. If all goes well, what it then holds replaces its namesakes beside `output`."""
     work = output.with_name(f".{output.name}{PARTIAL_SUFFIX}")
     new, old = work / "new", work / "old"
@@ -29,7 +29,7 @@ def staged(output: Path) -> Iterator[Path]:
                     shutil.rmtree(folder, ignore_errors=True)  # what a killed export left
                     folder.mkdir()
                 yield new
-                _publish(new, output.parent, old)
+                _publish(new, output.parent, old, is_sharded)
             finally:
                 for folder in (new, old):
                     shutil.rmtree(folder, ignore_errors=True)
@@ -38,32 +38,38 @@ def staged(output: Path) -> Iterator[Path]:
             work.rmdir()
 
 
-def check_replaceable(path: Path, own_files: str | None) -> None:
-    """A file replaces a file. A folder replaces one in which every file's name matches `own_files`."""
-    if own_files is None:
-        if path.is_dir():
-            raise TokenmillError(f"{path} is a folder, and this export writes a file there. Choose another -o.")
-    elif path.is_file():
-        raise TokenmillError(f"{path} is a file, and this export writes a folder there. Choose another -o.")
-    elif other := next((f for f in path.rglob("*") if not (f.is_dir() or re.fullmatch(own_files, f.name))), None):
-        raise TokenmillError(f"{path} holds more than an export, such as {other}. Give -o a new or an empty folder.")
+def check_replaceable(folder: Path, places: Sequence[Path], own_files: str) -> None:
+    """A folder is replaced only if all that it holds are `own_files` in the `places` that are about to be written."""
+    if folder.is_file():
+        raise TokenmillError(f"{folder} is a file, and this export writes a folder there. Choose another -o.")
+    is_own = re.compile(f"({'|'.join(re.escape(str(place)) for place in places)})/({own_files})").fullmatch
+    for file in folder.rglob("*"):
+        if not (file.is_dir() or is_own(str(file))):
+            raise TokenmillError(
+                f"{folder} holds more than this export, such as {file}. Give -o a new or an empty folder."
+            )
 
 
-def _publish(new: Path, home: Path, old: Path) -> None:
+def _publish(new: Path, home: Path, old: Path, is_sharded: bool) -> None:
     for file in filter(Path.is_file, new.rglob("*")):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
     names = sorted(os.listdir(new), key=lambda name: name.endswith(_INDEX_SUFFIXES))
     for name in names:
-        if (new / name).is_file():
-            check_replaceable(home / name, None)
-    # An earlier export may have had more shards, and a trainer's glob would find those too.
-    series = {match.groups() for match in map(_NUMBERED.fullmatch, names) if match}
-    stale = [
-        name for stem, end in series for name in glob.glob(f"{glob.escape(stem)}{'[0-9]' * 6}{end}", root_dir=home)
-    ]
+        if (new / name).is_file() and (home / name).is_dir():
+            raise TokenmillError(f"{home / name} is a folder, and this export writes a file there. Choose another -o.")
+    stale = list(_further_shards(home, set(names))) if is_sharded else []
     for name in [*reversed(names), *stale]:
         with suppress(FileNotFoundError):
             (home / name).rename(old / name)
     for name in names:
         (new / name).rename(home / name)
+
+
+def _further_shards(home: Path, names: set[str]) -> Iterator[str]:
+    """The export that is replaced may have had more shards, and a trainer's glob would find those too."""
+    for name in names:
+        if (home / name).is_file() and (match := _NUMBERED.fullmatch(name)):
+            stem, number, end = match.groups()
+            following = (f"{stem}{later:0{len(number)}}{end}" for later in count(int(number) + 1))
+            yield from takewhile(lambda later: later not in names and (home / later).is_file(), following)

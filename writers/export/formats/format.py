@@ -37,7 +37,7 @@ class Target(NamedTuple):
 class Format:
     """`marks_off` is what a reader can tell apart with no end token: nothing, rows, or also the documents in a row.
 
-    A format that writes a folder, always or with `--shards`, knows an earlier one of its own by `own_files`.
+    A format that writes a folder, always or with `--shards`, knows an earlier one of its own by the pattern `own_files`.
     """
 
     name: str
@@ -51,7 +51,7 @@ class Format:
     shards_by_rows: bool = False
     suffixes: tuple[str, ...] = ()
     folder: Literal["never", "if sharded", "always", "for each split"] = "never"
-    own_files: str | None = None
+    own_files: str = ""
     note_on_masks: str | None = None
 
     def check(self, settings: Settings, eos: bool | None) -> None:

@@ -24,7 +24,8 @@ def write(target: Target, shards: Sequence[Shard], description: str = "tokenmill
     for rows in chain.from_iterable(shard.batches for shard in shards):
         if (longest := rows.ids.lengths.max()) > MAX_ROW_TOKENS:
             raise TokenmillError(f"A row has {longest:,} tokens, and a record holds {MAX_ROW_TOKENS:,}. Add --seq-len.")
-        ids, labels = (np.split(column.data, column.lengths.cumsum()[:-1]) for column in (rows.ids, rows.labels))
+        ends = rows.ids.lengths.cumsum()[:-1]
+        ids, labels = (np.split(column.data.astype(np.int32), ends) for column in (rows.ids, rows.labels))
         records = [{"input_ids": each, "labels": own} for each, own in zip(ids, labels, strict=True)]
         writer.write_raw_data(records)
         if len(records) != len(ids):  # it takes those that it dislikes out of our list

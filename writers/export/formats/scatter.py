@@ -50,5 +50,5 @@ FORMAT = Format(
     shards_by_rows=True,
     suffixes=(".scatter",),
     folder="for each split",
-    own_files=r"(prompt|text|mask)(\.offsets|\.len\.pkl)?",
+    own_files=r"\d+\.lazy/(prompt|text|mask)(\.offsets|\.len\.pkl)?",
 )
