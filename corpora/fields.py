@@ -46,6 +46,13 @@ def required_text(data: Any, key: str) -> str:
     return as_text(required(data, key), key)
 
 
+def source_of(data: Any, key: str) -> str:
+    source = lookup(data, key)
+    if isinstance(source, dict | list):
+        raise BadRow("wrong_type", f"its {key!r} is {describe(source)}. Point --source-key at a name, as in a.b.")
+    return "unknown" if source is None or source == "" else str(source)
+
+
 def describe(value: Any) -> str:
     if type(value) in (int, float):
         return "a number"

@@ -1,22 +1,20 @@
 """The reader for documents made of headings and their sections, which writes loss masks."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.fields import required
-from tokenmill.corpora.reader import DataReader
+from tokenmill.corpora.mask_reader import MaskReader
 from tokenmill.workers.tokenizers.ids import TokenIds
 
 
-class KeyReader(DataReader):
+class KeyReader(MaskReader):
     """Parallel `key` and `content` lists: a summary of the keys, and each key followed by its trained content.
 
     `process_line` returns `(summary, summary_mask), (text, text_mask)`. A mask is a list of run lengths, which
     alternate untrained and trained.
     """
 
-    _writes_masks = True
     _keys = ("key", "content")
 
     def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
@@ -35,27 +33,6 @@ class KeyReader(DataReader):
             text += key_ids + content_ids
             text_mask += [len(key_ids), len(content_ids)]
         return (summary, [prefix_length, len(summary) - prefix_length]), (text, text_mask)
-
-    def tokenize_worker(self, input: Any, output: Any, info: Any, tokenizer: Any, tokenize: bool) -> None:
-        for row in self._parsed_rows(input):
-            result = self.process_line(row, tokenizer, tokenize)
-            if any(result):
-                output.put(result)
-        output.put("COMPLETE")
-
-    @staticmethod
-    def write_result(data: Any, writers: Mapping[str, Any]) -> None:
-        for text, mask in data:
-            writers["text"].write(text)
-            writers["mask"].write(mask)
-
-    def _split(self, result: Any) -> tuple[Any, Any, str | None]:
-        try:
-            samples = [(text, mask) for text, mask in filter(None, result)]
-        except (TypeError, ValueError):
-            problem = f"{type(self).__name__}.process_line returned {result!r:.80}, not pairs of ids and a mask."
-            raise BadRow("invalid_result", problem) from None
-        return [text for text, _ in samples], [mask for _, mask in samples], None
 
 
 def _strings(data: Any, key: str) -> list[str]:

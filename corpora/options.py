@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import date
+from typing import Any
 
 from tokenmill.workers.ledger import Tolerance
 from tokenmill.writers.errors import UsageError
@@ -17,10 +19,14 @@ class Options:
     source_key: str | None = None
     sample: Mapping[str, float] = field(default_factory=dict)
     min_tokens: int = 0
+    max_tokens: int | None = None
     seed: int = 0
     lang: str | None = None
     lang_model: str | None = None
     lang_chars: int | None = None
+    chat_template: Any = None
+    chat_date: str | None = None
+    train_on: str | None = None
     encoding: str | None = None
     max_row_mb: float = 64
     max_bad_rows: int | str = 0
@@ -34,6 +40,14 @@ class Options:
                 raise UsageError(f"--sample {source}={rate}: a rate is the share of rows to keep, from 0 to 1.")
         if self.min_tokens < 0:
             raise UsageError("--min-tokens cannot be negative.")
+        if self.max_tokens is not None and self.max_tokens < max(self.min_tokens, 1):
+            raise UsageError("--max-tokens must be at least 1, and at least --min-tokens.")
+        if self.train_on not in (None, "assistant", "last"):
+            raise UsageError(f"train_on is 'assistant' or 'last', not {self.train_on!r}.")
+        try:
+            date.fromisoformat(self.chat_date or "2000-01-01")
+        except (TypeError, ValueError):
+            raise UsageError(f"--chat-date is a day such as 2025-07-26, not {self.chat_date!r}.") from None
         if self.lang_chars is not None and self.lang_chars < 1:
             raise UsageError("--lang-chars must be at least 1.")
         if not 0 < self.max_row_mb < 2048:

@@ -46,7 +46,10 @@ class DataReader:
     _options = Options()
     _writes_masks = False
     _keys: tuple[str, ...] = ()  # all that a built-in corpus reads of a row, its text first
-    _reads_keys = False  # whether --text-key and --source-key mean anything
+    _reads_text_key = _reads_source_key = _reads_conversations = False  # which flags mean anything
+    _reads_arrays = False  # whether a row of a built-in corpus can be one
+    _resolved_settings: dict[str, Any] = {}  # options whose values the reader has worked out, for the manifest
+    _file_name = ""  # of the row at hand
     _filters_language = False
     _has_input_from_caller = False
     _last_drop: tuple[str, str | None] | None = None

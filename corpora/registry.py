@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from tokenmill.corpora.chat.readers import Alpaca, Chat, NemoChat
 from tokenmill.corpora.key_reader import KeyReader
-from tokenmill.corpora.named import chinese, documents, web
+from tokenmill.corpora.named import chinese, documents, p3, web
 from tokenmill.corpora.reader import DataReader
 from tokenmill.workers.processes.messages import users_traceback
 from tokenmill.writers.errors import TokenmillError, UsageError
@@ -31,6 +32,10 @@ NAMED_CORPORA: dict[str, type[DataReader]] = {
     "wudao": chinese.WuDaoCorpus,
     "advertisegen": chinese.AdvertiseGen,
     "wikiextractor": documents.WikiExtractor,
+    "p3": p3.P3,
+    "chat": Chat,
+    "alpaca": Alpaca,
+    "nemo-chat": NemoChat,
 }
 
 

@@ -1,4 +1,6 @@
+import importlib.util
 import io
+import itertools
 import json
 import random
 import subprocess
@@ -14,6 +16,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 EOT = 50256  # GPT-2's end of text
 COMMAND = [sys.executable, "-m", "tokenmill"]
+PARAMETERS = {"type": "object", "properties": {"grain": {"type": "string", "description": "Any."}}, "required": []}
+TOOLS = [{"type": "function", "function": {"name": "grind", "description": "Grinds.", "parameters": PARAMETERS}}]
 WORDS = [*"the mill wheel turns grain into flour Mühle 磨坊 étoile 42 it's — “so” 🙂".split(), "\n"]  # noqa: SIM905
 
 
@@ -121,3 +125,31 @@ def mindrecord_rows(path):
     rows = [{name: array.tolist() for name, array in row.items()} for row in reader.get_next()]
     reader.close()
     return rows
+
+
+def trained_runs(sample):
+    pairs = zip(sample["tokens"], sample["loss_masks"], strict=True)
+    return [[token for token, _ in run] for trained, run in itertools.groupby(pairs, lambda pair: pair[1]) if trained]
+
+
+def stock_template(name):
+    package = importlib.util.find_spec("trl")
+    assert package, "scripts/test installs trl, for the templates inside it"
+    return Path(package.origin).parent / "chat_templates" / f"{name}.jinja"
+
+
+def question(content):
+    return {"role": "user", "content": content}
+
+
+def answer(content, **rest):
+    return {"role": "assistant", "content": content, **rest}
+
+
+def call(arguments=None):
+    function = {"name": "grind", "arguments": arguments or {"grain": "rye"}}
+    return answer("", tool_calls=[{"id": "abcdefghi", "type": "function", "function": function}])
+
+
+def result(content="ground"):
+    return {"role": "tool", "content": content, "tool_call_id": "abcdefghi", "name": "grind"}

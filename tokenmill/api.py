@@ -40,8 +40,8 @@ def build(
 
     `inputs` are files, folders, globs, URLs or "-" for stdin. With none, the corpus's `PATH` is read.
     `tokenizer` is anything that `load_tokenizer` takes, or an object with `EncodeAsIds`.
-    `options` are text_key, source_key, sample, min_tokens, seed, lang, lang_model, lang_chars, encoding,
-    max_row_mb, max_bad_rows and skip_bad_files.
+    `options` are text_key, source_key, sample, min_tokens, max_tokens, seed, lang, lang_model, lang_chars,
+    chat_template, chat_date, train_on, encoding, max_row_mb, max_bad_rows and skip_bad_files.
     Every keyword means what the flag of its name does in `tokenmill build --help`.
     """
     if append and overwrite:

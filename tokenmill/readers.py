@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.corpora.chat.readers import Chat
 from tokenmill.corpora.formats.discovery import Inputs, StrPath, find_inputs, read_file_list
+from tokenmill.corpora.key_reader import KeyReader
 from tokenmill.corpora.options import Options
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import corpus_name
@@ -47,8 +49,14 @@ def make_reader(
     name = corpus_name(reader_class)
     if unknown := options.keys() - {option.name for option in fields(Options)}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    if (options.get("text_key") or options.get("source_key")) and not reader_class._reads_keys:
-        raise UsageError(f"--text-key and --source-key belong to --corpus text; {name} has keys of its own.")
+    for option, applies, owners in [
+        ("text_key", reader_class._reads_text_key, "text"),
+        ("source_key", reader_class._reads_source_key, "text and the corpora of conversations"),
+        ("train_on", reader_class._reads_conversations, "chat, alpaca and nemo-chat"),
+        *((option, issubclass(reader_class, Chat), "chat and alpaca") for option in ("chat_template", "chat_date")),
+    ]:
+        if options.get(option) and not applies:
+            raise UsageError(f"--{option.replace('_', '-')} belongs to --corpus {owners}, and not to {name}.")
     if not tokenize and reader_class._writes_masks:
         raise UsageError(f"{name} writes loss masks, which count tokens, so it cannot go with --no-tokenize.")
     if tokenize and tokenizer is None:
@@ -76,7 +84,7 @@ def stored_type(reader: DataReader, dtype: str) -> np.dtype[Any]:
     if not reader.tokenize:
         return UTF8
     largest_id = vocabulary_size(reader.tokenizer) - 1
-    if reader._writes_masks and hasattr(reader.tokenizer, "get_command"):
+    if isinstance(reader, KeyReader) and hasattr(reader.tokenizer, "get_command"):
         largest_id = max(largest_id, reader.tokenizer.get_command("eop").Id)
     if largest_id > np.iinfo(dtype).max:
         raise UsageError(f"This tokenizer has ids up to {largest_id:,}, and uint16 ends at 65,535. Use --dtype int32.")

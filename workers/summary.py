@@ -20,7 +20,11 @@ def summarize(statistics: dict[str, Any], inputs: list[dict[str, Any]]) -> str:
     if dropped := statistics["samples_dropped_from_kept_rows"]:
         lines.append(f"Samples dropped from kept rows: {reasons(dropped)}")
     if count := statistics["special_token_strings"]:
-        lines.append(f"Special tokens' strings that stayed text: {count:,} (see --special-tokens)")
+        samples = statistics.get("samples_with_special_token_strings")
+        where = f", in {counted(samples, 'sample')}" if samples else ""
+        lines.append(f"Special tokens' strings that stayed text: {count:,}{where} (see --special-tokens)")
+    if count := statistics.get("cut_samples"):
+        lines.append(f"Samples cut at --max-tokens: {count:,}")
     lines += listed(
         [f"Skipped in {file['path']}: {name}" for file in inputs for name in file.get("skipped_members", ())]
     )
@@ -65,18 +69,19 @@ def _table(statistics: dict[str, Any]) -> str:
     from tabulate import SEPARATING_LINE, tabulate
 
     size = "text_bytes" if statistics["text_bytes"] and not statistics["tokens"] else "tokens"
-    nothing = {"samples": 0, size: 0}
+    columns = ["samples", size, *(["trained_tokens"] if statistics["trained_tokens"] < statistics["tokens"] else [])]
+    nothing = dict.fromkeys(columns, 0)
 
     def line(name: str, counts: dict[str, int], rows: dict[str, Any]) -> list[str]:
         share = f"{counts[size] / statistics[size]:.1%}" if statistics[size] else ""
-        return [printable(name, 40), f"{counts['samples']:,}", f"{counts[size]:,}", share, reasons(rows["dropped"])]
+        return [printable(name, 40), *(f"{counts[column]:,}" for column in columns), share, reasons(rows["dropped"])]
 
     by_source, sources = statistics["rows_by_source"], statistics["sources"]
     names = sorted(by_source, key=lambda name: -sources.get(name, nothing)[size])
     body: list[Any] = [line(name, sources.get(name, nothing), by_source[name]) for name in names[:_MAX_TABLE_SOURCES]]
     if len(names) > _MAX_TABLE_SOURCES:
-        body.append([f"{len(names) - _MAX_TABLE_SOURCES:,} more in `stats --json`", "", "", "", ""])
+        body.append([f"{len(names) - _MAX_TABLE_SOURCES:,} more in `stats --json`", *[""] * (len(columns) + 2)])
     if len(names) != 1:
         body += [SEPARATING_LINE, line("total", statistics, statistics["rows"])]
-    headers = ["source", "samples", size.replace("_", " "), "share", "rows dropped"]
-    return tabulate(body, headers, disable_numparse=True, colalign=["left", "right", "right", "right", "left"])
+    headers = ["source", *(column.replace("_", " ") for column in columns), "share", "rows dropped"]
+    return tabulate(body, headers, disable_numparse=True, colalign=["left", *["right"] * (len(columns) + 1), "left"])

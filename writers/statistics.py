@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+_PLAIN_COUNTS = ("special_token_strings", "samples_with_special_token_strings", "cut_samples")
+
 
 @dataclass
 class RowCounts:
@@ -50,6 +52,8 @@ class Statistics:
     sources: defaultdict[str, SampleCounts] = field(default_factory=lambda: defaultdict(SampleCounts))
     samples_dropped_from_kept_rows: Counter[str] = field(default_factory=Counter)
     special_token_strings: int = 0
+    samples_with_special_token_strings: int = 0
+    cut_samples: int = 0
 
     @property
     def rows(self) -> RowCounts:
@@ -64,7 +68,8 @@ class Statistics:
         for name, samples in other.sources.items():
             self.sources[name].add(samples)
         self.samples_dropped_from_kept_rows.update(other.samples_dropped_from_kept_rows)
-        self.special_token_strings += other.special_token_strings
+        for name in _PLAIN_COUNTS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Statistics":
@@ -72,7 +77,7 @@ class Statistics:
             defaultdict(RowCounts, {name: RowCounts.from_json(rows) for name, rows in saved["rows_by_source"].items()}),
             defaultdict(SampleCounts, {name: SampleCounts(**counts) for name, counts in saved["sources"].items()}),
             Counter(saved["samples_dropped_from_kept_rows"]),
-            saved["special_token_strings"],
+            *(saved.get(name, 0) for name in _PLAIN_COUNTS),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -85,7 +90,7 @@ class Statistics:
             "sources": {name: asdict(counts) for name, counts in _sorted(self.sources).items()},
             "rows_by_source": {name: rows.to_json() for name, rows in _sorted(self.rows_by_source).items()},
             "samples_dropped_from_kept_rows": _sorted(self.samples_dropped_from_kept_rows),
-            "special_token_strings": self.special_token_strings,
+            **{name: getattr(self, name) for name in _PLAIN_COUNTS},
         }
 
 

@@ -4,8 +4,7 @@ import re
 from typing import Any
 
 from tokenmill.corpora.document_reader import DocumentReader, Dropped, Selection
-from tokenmill.corpora.errors import BadRow
-from tokenmill.corpora.fields import as_text, describe, lookup, optional_text, required, required_text
+from tokenmill.corpora.fields import as_text, optional_text, required, required_text, source_of
 from tokenmill.corpora.reader import PromptReader
 
 
@@ -13,7 +12,7 @@ class Text(DocumentReader):
     """Any text, unchanged: `--text-key` of each row, or each line of a .txt file."""
 
     reserve_punct = True
-    _reads_keys = True
+    _reads_text_key = _reads_source_key = True
 
     @property
     def _keys(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -32,17 +31,10 @@ class Text(DocumentReader):
             text = as_text(required(data, key, "Name the text's key with --text-key."), key)
         if not options.source_key:
             return (text, None) if text else Dropped("empty")
-        source = _source(data, options.source_key)
+        source = source_of(data, options.source_key)
         if not text:
             return Dropped("empty", source)
         return Dropped("downsampled", source) if self._is_sampled_out(text, source) else (text, source)
-
-
-def _source(data: Any, key: str) -> str:
-    source = lookup(data, key)
-    if isinstance(source, dict | list):
-        raise BadRow("wrong_type", f"its {key!r} is {describe(source)}. Point --source-key at a name, as in a.b.")
-    return "unknown" if source is None or source == "" else str(source)
 
 
 class wikipedia(DocumentReader):

@@ -4,6 +4,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import count
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -55,11 +56,13 @@ class Collector:
     def keep(self, row: int, samples: list[Any], source: Any) -> None:
         source = str(source) if source else self._default_source
         if self._filters is not None and samples:
-            reasons = [self._filters.reason_to_drop(sample, source) for sample in samples]
-            if None not in reasons:
-                return self.drop(str(reasons[0]), source)
-            self._statistics.samples_dropped_from_kept_rows.update(filter(None, reasons))
-            samples = [sample for sample, reason in zip(samples, reasons, strict=True) if reason is None]
+            outcomes = [self._filters.apply(sample, source) for sample in samples]
+            reasons = [outcome for outcome in outcomes if isinstance(outcome, str)]
+            if len(reasons) == len(samples):
+                return self.drop(reasons[0], source)
+            self._statistics.samples_dropped_from_kept_rows.update(reasons)
+            self._statistics.cut_samples += sum(map(is_not, outcomes, samples)) - len(reasons)
+            samples = [outcome for outcome in outcomes if not isinstance(outcome, str)]
         self._samples += samples
         for _ in samples:
             self._rows.append(row)
@@ -118,4 +121,6 @@ class Collector:
         for name, totals in zip(samples.source_names, sums.T.tolist(), strict=True):
             self._statistics.sources[name] = SampleCounts(*totals)
         if has_ids and isinstance(self._tokenizer, Tokenizer) and not self._tokenizer.parse_special_tokens:
-            self._statistics.special_token_strings = self._tokenizer.count_special_strings(encoded.texts)
+            counts = self._tokenizer.count_special_strings(encoded.texts)
+            self._statistics.special_token_strings = sum(counts)
+            self._statistics.samples_with_special_token_strings = len(counts)

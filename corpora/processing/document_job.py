@@ -28,7 +28,7 @@ def tokenizes_in_batches(reader: DataReader) -> bool:
     if not (isinstance(reader, DocumentReader) and reader.tokenize and type(reader.tokenizer) is Tokenizer):
         return False
     options = reader._options
-    if options.sample or options.min_tokens or (options.lang and not reader._filters_language):
+    if options.sample or options.min_tokens or options.max_tokens or (options.lang and not reader._filters_language):
         return False
     return all(getattr(reader, name).__module__.startswith("tokenmill.") for name in _BYPASSED)
 

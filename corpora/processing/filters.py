@@ -1,4 +1,7 @@
-"""The filters that work with any corpus: `--sample`, `--min-tokens` and `--lang`."""
+"""The filters that work with any corpus: `--sample`, `--max-tokens`, `--min-tokens` and `--lang`."""
+
+from array import array
+from itertools import accumulate
 
 from tokenmill.corpora.language import check_language, is_language, load_language_model
 from tokenmill.corpora.processing.encoding import Sample
@@ -15,8 +18,8 @@ class Filters:
         self._tokenizer = reader.tokenizer
         self._language = None if reader._filters_language else options.lang
         self._model = reader._deferred_language_model
-        if options.min_tokens and not reader.tokenize:
-            raise UsageError("--min-tokens counts tokens, so it cannot go with --no-tokenize.")
+        if (options.min_tokens or options.max_tokens) and not reader.tokenize:
+            raise UsageError("--min-tokens and --max-tokens count tokens, so they cannot go with --no-tokenize.")
         if options.lang_model and not (options.lang or reader._filters_language):
             raise UsageError("--lang-model needs --lang, the label of the language to keep, such as en.")
         if options.lang_chars and not (options.lang or reader._filters_language):
@@ -28,18 +31,23 @@ class Filters:
             check_language(self._model, self._language)
 
     def __bool__(self) -> bool:
-        return bool(self._options.sample or self._options.min_tokens or self._language)
+        return bool(self._options.sample or self._options.min_tokens or self._options.max_tokens or self._language)
 
-    def reason_to_drop(self, sample: Sample, source: str) -> str | None:
-        """The cheapest rule goes first."""
+    def apply(self, sample: Sample, source: str) -> Sample | str:
+        """The sample, or a new one if it is cut, or why it is dropped. The cheapest rule goes first."""
         options = self._options
         if source in options.sample and not is_drawn(sample.content, options.sample[source], options.seed):
             return "downsampled"
-        if len(sample.prompt) + len(sample.text) < options.min_tokens:
+        length = len(sample.prompt) + len(sample.text)
+        if options.max_tokens and length > options.max_tokens:
+            sample = _cut(sample, options.max_tokens)
+            if not (sample.text if sample.mask is None else any(sample.mask[1::2])):
+                return "max_tokens"
+        if length < options.min_tokens:
             return "min_tokens"
         if self._language and not is_language(self._model, self._text_of(sample), self._language, options.lang_chars):
             return "language"
-        return None
+        return sample
 
     def _text_of(self, sample: Sample) -> str:
         if sample.source_text is not None:
@@ -47,3 +55,14 @@ class Filters:
         if not hasattr(self._tokenizer, "DecodeIds"):
             raise UsageError("--lang needs a sample's text: use process_sample, or a tokenizer that has DecodeIds.")
         return str(self._tokenizer.DecodeIds([*sample.prompt, *sample.text]))
+
+
+def _cut(sample: Sample, length: int) -> Sample:
+    """It keeps its text and so its hash: the split of a sample must not depend on a tokenizer."""
+    mask = sample.mask
+    if mask is not None:
+        starts = accumulate(mask, initial=0)
+        mask = array(
+            "i", [min(run, length - start) for run, start in zip(mask, starts, strict=False) if start < length]
+        )
+    return sample._replace(text=sample.text[: max(length - len(sample.prompt), 0)], mask=mask)

@@ -14,7 +14,7 @@ import numpy as np
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.formats.parsing import BLANK, PARSERS, parse_text, row_as_text
 from tokenmill.corpora.formats.pieces import Piece, Syntax
-from tokenmill.corpora.key_reader import KeyReader
+from tokenmill.corpora.mask_reader import MaskReader
 from tokenmill.corpora.processing.collector import Collector, reject_of
 from tokenmill.corpora.processing.encoding import Sample
 from tokenmill.corpora.processing.job import UNEXPLAINED, ReaderJob
@@ -27,7 +27,7 @@ _HOOKS = ("tokenize_worker", "write_result", "print_info")
 
 
 def uses_hooks(reader: DataReader) -> bool:
-    base = next((base for base in (PromptReader, KeyReader) if isinstance(reader, base)), None)
+    base = next((base for base in (PromptReader, MaskReader) if isinstance(reader, base)), None)
     return base is None or any(getattr(type(reader), hook) is not getattr(base, hook) for hook in _HOOKS)
 
 

@@ -1,5 +1,6 @@
 """A reader as work for the pipeline."""
 
+import os
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -46,6 +47,7 @@ class ReaderJob:
         collector = self._collector()
         for piece in batch:
             self._seed(piece)
+            self.reader._file_name = os.path.basename(piece.place.member or self.paths[piece.place.file])
             collector.begin(piece.place)
             if not self._process_rows(piece.rows(self.reader._options.max_row_bytes), piece.syntax, collector):
                 break

@@ -114,8 +114,8 @@ def _reading(reader: DataReader) -> Reading:
     is_built_in = type(reader).__module__.startswith("tokenmill.")
     return Reading(
         json=reader.is_json or not reader.split_row,
-        text=reader._reads_keys and not (options.text_key or options.source_key),
-        arrays=reader.split_row and not is_built_in,
+        text=reader._reads_text_key and not (options.text_key or options.source_key),
+        arrays=reader.split_row and (reader._reads_arrays or not is_built_in),
         columns=reader._keys if is_built_in else (),  # a subclass may read more
         encoding=options.encoding,
         max_row_bytes=options.max_row_bytes,

@@ -11,13 +11,13 @@ from ceilings import measure_ceilings
 from chart import draw
 from exports import measure_exports
 from limits import measure_limits
-from make_corpora import make_corpora, make_encodings
+from make_corpora import make_conversations, make_corpora, make_encodings
 from measure import build, peak_memory_bytes, seconds
 from races import RACES, Track
 from tabulate import tabulate
 
 CORES = 2
-SLOW_PEERS = ("datatrove", "sentencepiece")
+SLOW_PEERS = ("datasets", "datatrove", "sentencepiece")
 
 
 def races(arguments: argparse.Namespace) -> str:
@@ -78,6 +78,7 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     make_corpora(arguments.folder)
     make_encodings(arguments.folder)
+    make_conversations(arguments.folder)
     for part in ["races"] if arguments.race else arguments.only:
         print(PARTS[part](arguments), end="\n\n", flush=True)
 

@@ -109,3 +109,17 @@ def write(path: Path, rows: list[tuple[str, str]], copies: int = 1) -> None:
             random.Random(copy).shuffle(lines)
             file.writelines(lines)
     partial.replace(path)
+
+
+def make_conversations(folder: Path, count: int = 100_000) -> None:
+    """One to three exchanges each, and now and then a system turn. Every turn is a paragraph of `short`."""
+    if (folder / "chat.jsonl").exists():
+        return
+    draw, lines = random.Random(0), []
+    with (folder / "short.jsonl").open("rb") as file:
+        paragraphs = (json.loads(line)["text"] for line in file)
+        for _ in range(count):
+            roles = ["system"] * (draw.random() < 0.3) + ["user", "assistant"] * draw.randint(1, 3)
+            messages = [{"role": role, "content": next(paragraphs)} for role in roles]
+            lines.append(json.dumps({"messages": messages}, ensure_ascii=False) + "\n")
+    (folder / "chat.jsonl").write_text("".join(lines), encoding="utf-8")

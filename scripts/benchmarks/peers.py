@@ -40,8 +40,26 @@ def sentencepiece(source: Path, tokenizer: Path, out: Path) -> None:
             np.fromiter(map(len, ids), np.int64).tofile(lengths)
 
 
+def datasets(source: Path, tokenizer: Path, out: Path) -> None:
+    """How fine-tuning data is usually prepared. It makes no masks. `tokenizer` is a file in the model's folder."""
+    import numpy as np
+    from datasets import load_dataset
+    from transformers import AutoTokenizer
+
+    live = AutoTokenizer.from_pretrained(tokenizer.parent)
+    rows = load_dataset("json", data_files=str(source), split="train", cache_dir=str(out / "cache"))
+    rows = rows.map(
+        lambda row: {"input_ids": live.apply_chat_template(row["messages"], return_dict=False)},
+        num_proc=2,
+        remove_columns=rows.column_names,
+    )
+    ids = rows.data.column("input_ids").combine_chunks()
+    ids.flatten().to_numpy().astype(np.int32).tofile(out / "text")
+    ids.value_lengths().to_numpy().astype(np.int64).tofile(out / "lengths")
+
+
 if __name__ == "__main__":
     peer, *paths = sys.argv[1:]
     source, tokenizer, out = (Path(path).absolute() for path in paths)
     out.mkdir(parents=True)
-    {"datatrove": datatrove, "gigatoken": gigatoken, "sentencepiece": sentencepiece}[peer](source, tokenizer, out)
+    {run.__name__: run for run in (datasets, datatrove, gigatoken, sentencepiece)}[peer](source, tokenizer, out)

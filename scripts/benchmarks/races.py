@@ -40,6 +40,7 @@ RACES = [
     Race("GPT-2", "datatrove", 20),
     *(Race(name, "datatrove", target, name) for name, target in [("NeoX", 15), ("SmolLM2", 8), ("BERT", 8), ("T5", 3)]),
     Race("Llama-style", "sentencepiece", 6, "Llama-style"),
+    Race("SmolLM2, chat", "datasets", 5, "SmolLM2", "chat.jsonl", ("--corpus", "chat")),
     Race("A user's reader", ITSELF, 0.9, flags=("--corpus", f"{HERE / 'own_reader.py'}:Documents")),
     Race("zstd", ITSELF, 0.8, input="mixed.jsonl.zst"),
     Race("Parquet", ITSELF, 0.8, input="mixed.parquet"),

@@ -32,6 +32,8 @@ def make_recipe(reader: DataReader, inputs: Inputs, dtype: np.dtype[Any]) -> Rec
         **{name: value for name, value in vars(options).items() if name not in ("max_bad_rows", "skip_bad_files")},
         "sample": dict(sorted(options.sample.items())),
         "lang_model": model,
+        "train_on": "last" if options.train_on == "last" else None,
+        **reader._resolved_settings,
         "special_tokens": "parse" if getattr(reader.tokenizer, "parse_special_tokens", False) else "text",
         "dtype": type_name(dtype),
     }
@@ -71,7 +73,9 @@ def changed_settings(old: Recipe, new: Recipe, statistics: dict[str, Any]) -> It
         before = old["settings"].get(name)
         # A limit that no row has met yet can be raised, and that is the cure for the first row to meet it.
         is_harmless = name == "max_row_mb" and value > before and "too_large" not in statistics["rows"]["bad"]
-        if value != before and name != "lang_model" and not is_harmless:
+        if value != before and name == "chat_template":
+            yield "the chat template is another"
+        elif value != before and name != "lang_model" and not is_harmless:
             yield f"--{name.replace('_', '-')} was {before!r}, and is now {value!r}"
 
 

@@ -12,7 +12,7 @@ import tokenmill
 from tokenmill.cli.build import build
 from tokenmill.cli.export import export
 from tokenmill.cli.inspect import corpora, stats, verify
-from tokenmill.cli.jobs import text_to_mindrecord, train_tokenizer, wiki_to_pickle
+from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
 
 
 class _Group(click.Group):
@@ -38,7 +38,18 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[build, corpora, export, stats, text_to_mindrecord, train_tokenizer, verify, wiki_to_pickle],
+    commands=[
+        build,
+        clean_chat,
+        corpora,
+        export,
+        merge_p3,
+        stats,
+        text_to_mindrecord,
+        train_tokenizer,
+        verify,
+        wiki_to_pickle,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(tokenmill.__version__, prog_name="tokenmill")

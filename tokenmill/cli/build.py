@@ -17,7 +17,7 @@ from tokenmill.cli.flags import given, parse_pairs
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out matching files and folders. Repeatable.")
 @click.option("--encoding", metavar="NAME", help="Of text files, such as gb18030 or utf-16.  [default: utf-8]")
 @click.option("--text-key", metavar="a.b", help="Where the text corpus finds a row's text.  [default: text]")
-@click.option("--source-key", metavar="a.b", help="Where the text corpus finds a row's source.")
+@click.option("--source-key", metavar="a.b", help="Where a row of text or chat names its source.")
 @click.option(
     "--sample",
     multiple=True,
@@ -26,10 +26,14 @@ from tokenmill.cli.flags import given, parse_pairs
     help="Keep this share of a source, in place of the corpus's own rate. Repeatable.",
 )
 @click.option("--min-tokens", type=click.IntRange(min=0), metavar="N", help="Drop shorter samples.")
+@click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Cut longer samples.")
 @click.option("--seed", type=int, metavar="N", help="Seeds down-sampling and a reader's own draws.  [default: 0]")
 @click.option("--lang", metavar="LABEL", help="Keep only this language, such as en. Needs --lang-model.")
 @click.option("--lang-model", metavar="PATH", help="A fastText model such as lid.176.bin, or hf://OWNER/REPO/FILE.")
 @click.option("--lang-chars", type=click.IntRange(min=1), metavar="N", help="Judge only the first N characters.")
+@click.option("--chat-template", metavar="FILE", help="A Jinja template in place of the tokenizer's own.")
+@click.option("--chat-date", metavar="YYYY-MM-DD", help="For a template that writes the date.  [default: today]")
+@click.option("--train-on", type=click.Choice(["assistant", "last"]), help="Which answers.  [default: assistant]")
 @click.option("--dtype", type=click.Choice(["int32", "uint16"]), help="GLM reads only int32.  [default: int32]")
 @click.option("--no-tokenize", is_flag=True, help="Store the text itself.")
 @click.option(
@@ -56,6 +60,7 @@ def build(inputs: tuple[str, ...], no_tokenize: bool, **flags: Any) -> None:
     Examples:
       tokenmill build data/ -o data.lazy -t gpt2
       tokenmill build 'pile/*.zst' -o pile.lazy -t gpt2 --corpus pile
+      tokenmill build chats.jsonl -o chats.lazy -t my-model/ --corpus chat
       tokenmill build recipes.jsonl -o recipes.lazy -t gpt2 --corpus my.py:Recipes
     """
     if flags["tokenizer"] and flags["engine"] != "reference":

@@ -87,3 +87,44 @@ def train_tokenizer(**flags: Any) -> None:
     from tokenmill.jobs.train_tokenizer import train_tokenizer
 
     train_tokenizer(**given(flags))
+
+
+@click.command(context_settings=_SHOW_DEFAULTS)
+@click.option("--dataset_file", type=_PATH, required=True, help="NeMo, OpenAI, ShareGPT or Alpaca records.")
+@click.option("--output_file", type=_PATH, required=True, help="The JSONL to write.")
+@click.option("--library", type=click.Choice(["huggingface", "sentencepiece"]), default="huggingface")
+@click.option("--model_name", default="EleutherAI/gpt-neox-20b", help="For huggingface: a Hub name or a folder.")
+@click.option("--model_file", type=_PATH, help="For sentencepiece: the model.")
+@click.option("--seq_len", type=_COUNT, default=4096, help="A record must train on one of its first N + 1 tokens.")
+@click.option("--chat-template", type=_PATH, help="For records that are not NeMo's, in place of the tokenizer's own.")
+@_workers
+def clean_chat(**flags: Any) -> None:
+    """Remove the conversations that would train on nothing, as NeMo's data_clean.py does.
+
+    \b
+    Example:
+      tokenmill clean-chat --dataset_file sft.jsonl --output_file clean.jsonl --seq_len 4096
+    """
+    from tokenmill.jobs.clean_chat import clean_chat
+
+    clean_chat(**given(flags))
+
+
+@click.command()
+@click.option("--p3_processed_train_dataset_path", "source", type=_PATH, required=True, help="A file for each prompt.")
+@click.option(
+    "--p3_processed_merged_train_dataset_path", "output", type=_PATH, required=True, help="The folder to write."
+)
+@_max_bad_rows
+@_workers
+def merge_p3(**flags: Any) -> None:
+    """Gather P3's prompts into a file for each task, as NeMo's merge_train_tasks.py does.
+
+    \b
+    Example:
+      tokenmill merge-p3 --p3_processed_train_dataset_path p3/train \\
+          --p3_processed_merged_train_dataset_path p3/merged
+    """
+    from tokenmill.jobs.merge_p3 import merge_p3
+
+    merge_p3(**given(flags))

@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 
 from tokenmill.api import build
+from tokenmill.corpora.chat.readers import ConversationReader
+from tokenmill.corpora.document_reader import DocumentReader, Selection
 from tokenmill.corpora.formats.discovery import StrPath
 from tokenmill.corpora.processing.run import Run, make_job
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.readers import reader_and_inputs, stored_type
+from tokenmill.workers.ledger import Ledger
 from tokenmill.workers.results import Result
 from tokenmill.workers.tokenizers.commands import CommandToken
+from tokenmill.writers.errors import UsageError
 from tokenmill.writers.export.ragged import prefixed
 from tokenmill.writers.field import Column
 from tokenmill.writers.samples import Samples
@@ -33,18 +37,31 @@ class _Bytes:
         return CommandToken(name, "\n", ord("\n"))
 
 
+def _without_template(corpus: type[ConversationReader]) -> type[DataReader]:
+    class conversations(DocumentReader):
+        PATH = corpus.PATH
+
+        def _select(self, data: Any) -> Selection:
+            return self._if_longer(corpus._parse(data).text, 0)
+
+    return conversations
+
+
 def read_texts(
     inputs: Iterable[StrPath],
     corpus: str | type[DataReader],
-    take: Callable[[Column, Samples], None],
+    take: Callable[[Column, Samples], object],
     outputs: Sequence[Path] = (),
     *,
+    book: Callable[[Ledger, Result], None] | None = None,
     exclude: Sequence[str] = (),
     workers: int | None = None,
     **options: Any,
 ) -> Run:
     """Give `take` each batch's texts as UTF-8, prompts included, and its samples. No input may be in `outputs`."""
     reader_class = find_corpus(corpus)
+    if issubclass(reader_class, ConversationReader):
+        reader_class = _without_template(reader_class)
     tokenizer = _Bytes() if reader_class._writes_masks else None
     reader, found = reader_and_inputs(
         reader_class, inputs, None, exclude, tokenizer, bool(tokenizer), "auto", "text", options
@@ -55,7 +72,10 @@ def read_texts(
     run = Run(make_job(reader, stored_type(reader, "int32")), found, workers=workers)
 
     def sink(result: Result) -> None:
-        run.book_and_warn(result)
+        if book:
+            book(run.ledger, result)
+        else:
+            run.book_and_warn(result)
         if fields := result.samples.fields:
             texts = prefixed(fields["text"], fields["prompt"]) if "prompt" in fields else fields["text"]
             take(texts._replace(data=texts.data.astype(np.uint8, copy=False)), result.samples)

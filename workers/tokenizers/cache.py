@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenmill.workers.tokenizers.cache_files import cache_path, write_cache_file
 
-_LAYOUT_VERSION = 3  # raise it with any change to what an entry holds, or to how that is worked out
+_LAYOUT_VERSION = 4  # raise it with any change to what an entry holds, or to how that is worked out
 # Anything larger in a model's folder is weights.
 _MAX_FILE_BYTES = 64 << 20
 
@@ -52,7 +52,8 @@ def model_entry(name: str) -> CacheEntry | None:
     folder = Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
     if folder is None:
         return None
-    files = [file for file in sorted(folder.iterdir()) if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES]
+    entries = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
+    files = [file for file in entries if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES]
     contents = (os.fsencode(file.name) + file.read_bytes() for file in files)
     return CacheEntry(contents, libraries=["transformers", "tokenizers"])
 

@@ -27,12 +27,12 @@ def load_tokenizer(
     _check_choices(engine, special_tokens)
     name = os.fspath(name)
     if os.path.isfile(name):
-        reference, roles = load_reference(Path(name))
+        (reference, roles), chat_template = load_reference(Path(name)), None
     elif not os.path.isdir(name) and (name.startswith((".", "/")) or name.endswith((".json", ".model"))):
         raise TokenmillError(f"The tokenizer {name} does not exist. Check the path given to -t.")
     else:
-        reference, roles = load_pretrained(name)
-    return Tokenizer(name, reference, roles, fast=engine == "auto", parse_special_tokens=special_tokens == "parse")
+        reference, roles, chat_template = load_pretrained(name)
+    return Tokenizer(name, reference, roles, engine == "auto", special_tokens == "parse", chat_template)
 
 
 def as_tokenizer(tokenizer: Any, engine: EngineName, special_tokens: SpecialTokens) -> Any:

@@ -8,19 +8,21 @@ from tokenmill.workers.tokenizers.probes import first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
 from tokenmill.writers.errors import TokenmillError
 
-_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 
-
-def load_pretrained(name: str) -> tuple[Reference, dict[str, str]]:
-    """The reference for `name`, and the strings of its special tokens by role."""
+def load_pretrained(name: str) -> tuple[Reference, dict[str, str], Any]:
+    """The reference for `name`, the strings of its special tokens by role, and its chat template."""
     if (entry := model_entry(name)) and (cached := entry.read()):
-        return TokenizersReference(cached["definition"]), dict(cached["roles"])
+        return TokenizersReference(cached["definition"]), dict(cached["roles"]), cached["chat_template"]
 
     live = _auto_tokenizer(name)
-    roles = {role: str(token) for role in _ROLES if (token := live.special_tokens_map.get(f"{role}_token"))}
+    roles = {
+        key.removesuffix("_token"): str(token)
+        for key, token in live.special_tokens_map.items()
+        if token and key.endswith("_token")
+    }
     reference = TransformersReference(live)
     if not live.is_fast:
-        return reference, roles
+        return reference, roles, live.chat_template
     saved = TokenizersReference(serialize(live.backend_tokenizer))
     # Added tokens are compared as parsed only: as text, a Unigram model differs on purpose.
     if (
@@ -28,10 +30,10 @@ def load_pretrained(name: str) -> tuple[Reference, dict[str, str]]:
         or first_disagreement(saved, reference, probe_texts(saved.added_tokens), modes=[True]) is not None
     ):
         reference.files = saved.files
-        return reference, roles
+        return reference, roles, live.chat_template
     if entry := model_entry(name):  # the download may have added files
-        entry.write(definition=saved.definition, roles=roles)
-    return saved, roles
+        entry.write(definition=saved.definition, roles=roles, chat_template=live.chat_template)
+    return saved, roles, live.chat_template
 
 
 def _auto_tokenizer(name: str) -> Any:

@@ -63,6 +63,9 @@ class TokenizersReference(Engine):
 
     @cached_property
     def _backend(self) -> Any:
+        return self.new_backend()
+
+    def new_backend(self) -> Any:
         from tokenizers import Tokenizer, models
 
         backend = Tokenizer.from_str(self.definition)
@@ -211,6 +214,11 @@ class SentencePieceReference(Engine):
         for position, part in enumerate(self._special_pattern.split(text)):
             ids += [self.special_tokens[part]] if position % 2 else self._processor.encode(part)
         return ids
+
+    def locate(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of plain text, and the characters that each stands for."""
+        found = self._processor.encode(text, out_type="offset_mapping")
+        return found["ids"], found["offsets"]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._processor.decode(ids))

@@ -33,18 +33,25 @@ class Tokenizer:
     """Made by `load_tokenizer`. `roles` maps names such as `eos` to the tokenizer's own strings for them."""
 
     def __init__(
-        self, name: str, reference: Reference, roles: dict[str, str], fast: bool, parse_special_tokens: bool
+        self,
+        name: str,
+        reference: Reference,
+        roles: dict[str, str],
+        fast: bool,
+        parse_special_tokens: bool,
+        chat_template: str | dict[str, str] | None = None,
     ) -> None:
         self.name = name
         self.reference = reference
         self.roles = roles
+        self.chat_template = chat_template
         self.parse_special_tokens = parse_special_tokens
         self.engine, self.why_not_fast = choose_engine(reference) if fast else EngineChoice(reference, "as asked")
         self.num_tokens = reference.vocab_size
 
     def __reduce__(self) -> tuple[Any, ...]:
         fast = self.why_not_fast is None
-        return Tokenizer, (self.name, self.reference, self.roles, fast, self.parse_special_tokens)
+        return Tokenizer, (self.name, self.reference, self.roles, fast, self.parse_special_tokens, self.chat_template)
 
     def __copy__(self) -> "Tokenizer":
         twin = object.__new__(Tokenizer)
@@ -95,11 +102,12 @@ class Tokenizer:
             twin.engine, twin.why_not_fast = self.reference, "as asked"
         return twin
 
-    def count_special_strings(self, texts: list[str]) -> int:
+    def count_special_strings(self, texts: list[str]) -> list[int]:
+        """How many there are in each text that has any."""
         # Looking for one character is ten times faster than the pattern, and few texts have both `<` and `|`.
         for mark in self._marks_of_special_tokens:
             texts = [text for text in texts if mark in text]
-        return sum(map(len, map(self._special_pattern.findall, texts)))
+        return list(filter(None, map(len, map(self._special_pattern.findall, texts))))
 
     @cached_property
     def _special_pattern(self) -> Any:

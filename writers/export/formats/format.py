@@ -37,7 +37,7 @@ class Target(NamedTuple):
 class Format:
     """`marks_off` is what a reader can tell apart with no end token: nothing, rows, or also the documents in a row.
 
-    A format that writes a folder, always or with `--shards`, knows an earlier one of its own by the pattern `own_files`.
+    A format that writes a folder, always or with `--shards`, knows an earlier one by the pattern `own_files`.
     """
 
     name: str

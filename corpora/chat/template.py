@@ -1,0 +1,172 @@
+"""Renders a chat template as transformers does, and watches which message each stretch of the text is written for.
+
+transformers takes seconds to import, so its few additions to Jinja are made here again, and the tests compare.
+"""
+
+import json
+from collections.abc import Mapping
+from datetime import date
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from tokenmill.corpora.chat.conversation import Message
+from tokenmill.corpora.errors import BadRow
+from tokenmill.writers.errors import UsageError
+
+_TRACE = "<trace>"  # a name that no template can spell
+
+
+class Stretch(NamedTuple):
+    """It is `interrupted` if the template turns to another message before it is done with this one."""
+
+    start: int
+    end: int
+    is_interrupted: bool = False
+
+
+class Rendered(NamedTuple):
+    """`turns` has the stretches of each message that has any, by its position."""
+
+    text: str
+    turns: dict[int, list[Stretch]]
+
+
+class Template:
+    def __init__(self, source: str, variables: Mapping[str, str], today: date) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        environment.filters.update(tojson=_to_json, enter=_Trace.enter, claim=_Trace.claim, leave=_Trace.leave)
+        environment.globals.update(
+            variables, raise_exception=_raise, strftime_now=lambda layout: today.strftime(layout), namespace=_Namespace
+        )
+        environment.globals["dict"] = _Dict()
+        try:
+            self._template = environment.from_string(_Tracing().visit(environment.parse(source)))
+        except jinja2.TemplateSyntaxError as error:
+            raise UsageError(f"Line {error.lineno} of the chat template is not Jinja: {error.message}") from None
+
+    def render(self, messages: list[Message], tools: list[Any] | None, add_generation_prompt: bool = False) -> Rendered:
+        trace = _Trace(messages)
+        variables = {"messages": messages, "tools": tools, "documents": None, _TRACE: trace}
+        try:
+            for chunk in self._template.generate(variables, add_generation_prompt=add_generation_prompt):
+                trace.chunks.append(chunk)
+        except Exception as error:  # a template can raise anything
+            raise BadRow("template_error", f"the chat template fails on it: {error}") from None
+        return Rendered("".join(trace.chunks), trace.turns())
+
+
+class _Trace:
+    """A pass through a loop belongs to the message that it is over, or else to the first that it gives a name."""
+
+    def __init__(self, messages: list[Message]) -> None:
+        self.chunks: list[str] = []
+        self._positions = dict(zip(map(id, messages), range(len(messages)), strict=True))
+        self._owners: list[int | None] = [None]  # of the open loops, from the outermost
+        self._changes: list[tuple[int, int | None, int | None]] = []  # at which chunk, to whom, and within whose turn
+
+    def enter(self, depth: int, item: Any) -> None:
+        owners = self._owners
+        owners[depth:] = [self._positions.get(id(item), owners[depth - 1])]
+        self._changes.append((len(self.chunks), owners[depth], owners[1]))
+
+    def claim(self, depth: int, value: Any) -> None:
+        if self._owners[depth] == self._owners[depth - 1]:
+            self.enter(depth, value)
+
+    def leave(self, depth: int) -> None:
+        self.enter(depth, None)
+
+    def turns(self) -> dict[int, list[Stretch]]:
+        offsets = [0, *accumulate(map(len, self.chunks))]
+        turns: dict[int, list[Stretch]] = {}
+        for (first, owner, outer), (last, _, _) in pairwise(self._changes):
+            start, end = offsets[first], offsets[last]
+            if owner is None or start == end:
+                continue
+            own = turns.setdefault(owner, [])
+            own.append(Stretch(own.pop().start if own and own[-1].end == start else start, end))
+            if outer != owner and outer in turns:
+                turns[outer][-1] = turns[outer][-1]._replace(is_interrupted=True)
+        return turns
+
+
+class _Tracing(NodeTransformer):
+    """Adds the trace's calls, which write nothing. They are filters, since those pass the sandbox ten times faster."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+
+    def visit_For(self, loop: nodes.For) -> list[nodes.Node]:
+        if loop.recursive:
+            return [loop]
+        self._depth += 1
+        loop.body = self.generic_visit(nodes.Scope(loop.body)).body  # type: ignore[attr-defined]
+        loop.body.insert(0, self._call("enter", loop.target))
+        leave = self._call("leave")
+        self._depth -= 1
+        return [loop, leave]
+
+    def visit_Assign(self, assignment: nodes.Assign) -> list[nodes.Node]:
+        return [assignment, self._call("claim", assignment.target)] if self._depth else [assignment]
+
+    def _unchanged(self, node: nodes.Node) -> nodes.Node:
+        """What these write is gathered first, so there is nothing to watch."""
+        return node
+
+    visit_Macro = visit_AssignBlock = visit_CallBlock = visit_FilterBlock = _unchanged
+
+    def _call(self, name: str, *targets: nodes.Node) -> nodes.Node:
+        values = [nodes.Name(each.name, "load") if isinstance(each, nodes.Name) else nodes.Const(0) for each in targets]
+        trace = nodes.Getitem(nodes.ContextReference(), nodes.Const(_TRACE), "load")
+        return nodes.ExprStmt(nodes.Filter(trace, name, [nodes.Const(self._depth), *values], [], None, None), lineno=1)
+
+
+class _Generation(Extension):
+    """`{% generation %}` is accepted, and means nothing here."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Dict:
+    """The class itself would lend a template `dict.update` and the like."""
+
+    __call__: Any = staticmethod(dict)
+    fromkeys = staticmethod(dict.fromkeys)
+
+
+class _Namespace(Namespace):
+    """Python looks some special methods up on the object, so a template must not set any."""
+
+    def __init__(self, /, *arguments: Any, **values: Any) -> None:
+        super().__init__()
+        for name, value in dict(*arguments, **values).items():
+            _Namespace.__setitem__(self, name, value)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.exceptions.SecurityError(f"a namespace cannot hold {name!r}")
+        Namespace.__setitem__(self, name, value)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

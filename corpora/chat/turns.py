@@ -1,0 +1,215 @@
+"""Finds what the assistant says in a rendered conversation.
+
+The trace of the template tells which stretch of the text is which turn's. To learn where a turn's header ends, and
+that nobody else's words are in it, the template first renders a stand-in: the same roles, with numbers for words.
+Nothing is ever searched for by the row's own words, which may well occur in the question too.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import product, takewhile
+from typing import Any, NamedTuple
+
+from tokenmill.corpora.chat.conversation import Conversation, Message, content_of
+from tokenmill.corpora.chat.dialects import DIALECTS, ContentForm, Dialect
+from tokenmill.corpora.chat.stand_ins import WORDS, Shape, Turn, shape_of, stand_in, word
+from tokenmill.corpora.chat.template import Rendered, Stretch, Template
+from tokenmill.corpora.errors import BadRow
+from tokenmill.workers.tokenizers.locating import Span
+from tokenmill.writers.errors import TokenmillError
+
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_ATOMS = re.compile(rf"{_TAG}|\w+|.", re.S)
+_ENDING = re.compile(rf"\s*({_TAG})+")
+_NEXT_TAG = re.compile(r"<[^<>\s]+>")
+_FROM_THOUGHT_ON = re.compile(r"</?think>.*", re.S)
+_LAST_WORD = re.compile(r"[A-Za-z0-9]+(?=[^A-Za-z0-9>]*$)")
+_FORMS: list[ContentForm] = ["text", "parts"]
+_EXCHANGE = (Turn("user"), Turn("assistant"))
+_OTHER_TEMPLATE = "Give --chat-template one that does, or change the row."
+
+
+class Masked(NamedTuple):
+    """A text, and the spans of its characters that are trained on."""
+
+    text: str
+    spans: list[Span]
+
+
+class TurnFinder:
+    _render: Callable[[list[Message], list[Any] | None], Rendered]
+    _form: ContentForm
+
+    def __init__(self, template: Template, roles: dict[str, str]) -> None:
+        self._template = template
+        self._roles = roles
+        self._headers = lru_cache(maxsize=4096)(self._learn_headers)
+        for shape in (_EXCHANGE * 2, _EXCHANGE):  # some templates take only one exchange
+            errors = []
+            for render, form in product([template.render, self._render_turn_by_turn], _FORMS):
+                self._render, self._form = render, form
+                try:
+                    self._learn_frame(shape)
+                    return
+                except BadRow as error:
+                    errors.append(error)
+        raise TokenmillError(
+            f"No mask can be established with this chat template. Given a question and an answer, {errors[0]}"
+        )
+
+    def find(self, conversation: Conversation, trained: Sequence[int]) -> Masked:
+        """`trained` are the positions of some of the assistant's turns."""
+        shape, errors = shape_of(conversation.messages), []
+        has_tools = bool(conversation.tools)
+        for dialect in DIALECTS if has_tools or any(turn.calls for turn in shape) else DIALECTS[:1]:
+            try:
+                messages = dialect.messages(conversation.messages, self._form)
+                rendered = self._render(messages, dialect.tools(conversation.tools))
+                headers = self._headers(shape, has_tools, dialect)
+                spans = [span for at in trained for span in self._spans(rendered, at, headers[at], messages[at])]
+                if len(messages) - 1 in trained:
+                    spans += self._closing_eos(rendered.text, spans[-1][1])
+                return Masked(rendered.text, sorted(spans))
+            except BadRow as error:
+                errors.append(error)
+        raise next((error for error in errors if error.reason != "template_error"), errors[0])
+
+    def _spans(self, rendered: Rendered, at: int, header: str, message: Message) -> list[Span]:
+        text, stretches = rendered.text, rendered.turns.get(at)
+        if not stretches or not text.startswith(header, stretches[0].start):
+            raise _no_mask(f"turn {at + 1} does not begin as the template's answers do")
+        start = stretches[0].start + len(header)
+        if self._prefill and header.endswith(self._header) and text.startswith(self._prefill, start):
+            start += len(self._prefill)
+        spans = [(max(start, stretch.start), self._end(text, stretch)) for stretch in stretches]
+        spans = [(start, end) for start, end in spans if start < end]
+        if not spans:
+            raise _no_mask(f"the template writes nothing for turn {at + 1}")
+        _require_said(message, "".join([text[start:end] for start, end in spans]), at)
+        return spans
+
+    def _end(self, text: str, stretch: Stretch) -> int:
+        """Just after the token that ends the turn. Where a turn has none of its own, that is the tag which follows."""
+        start, end, is_interrupted = stretch
+        if is_interrupted or not self._has_ending:
+            return tag.end() if (tag := _NEXT_TAG.match(text, end)) else end
+        turn = text[start:end]
+        for tail in self._tails:
+            turn = turn.removesuffix(tail)
+        return start + len(turn.rstrip())
+
+    def _closing_eos(self, text: str, end: int) -> list[Span]:
+        """Phi's templates end the last answer twice: as a turn, and as the text."""
+        eos = self._roles.get("eos")
+        return [(start := text.index(eos, end), start + len(eos))] if eos and text[end:].strip() == eos else []
+
+    def _learn_frame(self, shape: Shape) -> None:
+        """What stands around every answer. A generation prompt is the header, and perhaps a prefilled thought."""
+        rendered = self._stand_in(shape, False, DIALECTS[0])
+        frames = [_around(rendered, at) for at in range(1, len(shape), 2)]
+        prompt = self._generation_prompt()
+        self._header = _FROM_THOUGHT_ON.sub("", _shared_start([prompt, *(before for before, _ in frames)]))
+        self._prefill = prompt.removeprefix(self._header)
+        self._has_ending = bool(frames[-1][1].strip() or frames[0][1].strip())
+        self._tails = [tail for _, after in frames if (tail := self._tail(after)).strip()]
+        self._learn_headers(shape, False, DIALECTS[0])
+        with suppress(BadRow):
+            as_parts = self._render(DIALECTS[0].messages(stand_in(shape)[0], "parts"), None)
+            if self._form == "text" and as_parts.text == rendered.text:
+                self._form = "either"
+
+    def _generation_prompt(self) -> str:
+        question = DIALECTS[0].messages(stand_in(_EXCHANGE[:1])[0], self._form)
+        with suppress(BadRow):
+            plain, prompted = (self._template.render(question, None, flag) for flag in (False, True))
+            ends = [stretch.end for stretch in prompted.turns.get(0, [])[-1:]]
+            return prompted.text[min([*ends, len(_shared_start([plain.text, prompted.text]))]) :]
+        return ""
+
+    def _tail(self, after: str) -> str:
+        """Some templates begin the next turn at the end of this one."""
+        ending = match[0] if (match := _ENDING.match(after)) else after
+        eos, bos = self._roles.get("eos"), self._roles.get("bos")
+        if eos and eos in ending:
+            return after.partition(eos)[2]
+        return after[len(ending.partition(bos)[0] if bos else ending) :]
+
+    def _learn_headers(self, shape: Shape, has_tools: bool, dialect: Dialect) -> dict[int, str]:
+        rendered, (messages, _) = self._stand_in(shape, has_tools, dialect), stand_in(shape)
+        headers = {at: self._header_of(rendered, at, shape, dialect) for at, turn in enumerate(shape) if turn.is_answer}
+        spans = [span for at, header in headers.items() for span in self._spans(rendered, at, header, messages[at])]
+        said = set(WORDS.findall(" ".join(rendered.text[start:end] for start, end in spans)))
+        present = set(WORDS.findall(rendered.text))
+        for at, turn in enumerate(shape):
+            if word(at) in said and not turn.is_answer:
+                raise _no_mask(f"the template writes the {turn.role} turn {at + 1} inside one of the assistant's")
+            if word(at) not in present and turn.role in ("user", "tool"):
+                raise BadRow(
+                    "lost_in_template", f"the template does not render its {turn.role} turn. {_OTHER_TEMPLATE}"
+                )
+        return headers
+
+    def _header_of(self, rendered: Rendered, at: int, shape: Shape, dialect: Dialect) -> str:
+        before, _ = _around(rendered, at, shape[at])
+        if self._header and self._header in before:
+            return before[: before.index(self._header) + len(self._header)]
+        # It has no header, or an unusual one, as after a tool's result: that is what would precede plain words.
+        if shape[at].calls:
+            plain = self._stand_in((*shape[:at], Turn("assistant")), False, dialect)
+            before = _shared_start([before, _around(plain, at)[0]])
+        return _FROM_THOUGHT_ON.sub("", before)
+
+    def _stand_in(self, shape: Shape, has_tools: bool, dialect: Dialect) -> Rendered:
+        messages, tools = stand_in(shape)
+        return self._render(dialect.messages(messages, self._form), tools if has_tools else None)
+
+    def _render_turn_by_turn(self, messages: list[Message], tools: list[Any] | None) -> Rendered:
+        """For a template that cannot be traced. An answer is then what it adds to the text of the turns before it."""
+        text, turns = self._template.render(messages, tools).text, {}
+        for at, message in enumerate(messages):
+            if message["role"] == "assistant":
+                before, after = (self._template.render(messages[:count], tools).text for count in (at, at + 1))
+                if not (text.startswith(after) and after.startswith(before)):
+                    raise _no_mask("the template can be neither traced nor rendered turn by turn")
+                turns[at] = [Stretch(len(before), len(after))]
+        return Rendered(text, turns)
+
+
+def _around(rendered: Rendered, at: int, turn: Turn = _EXCHANGE[1]) -> tuple[str, str]:
+    """What a stand-in's turn has before and after its word."""
+    text = "".join(rendered.text[start:end] for start, end, _ in rendered.turns.get(at, ()))
+    before, found, after = text.partition(word(at))
+    if not found and turn.calls:
+        raise _calls_lost()
+    if not found:
+        raise _no_mask(f"the template does not write turn {at + 1} in its place")
+    return before, after
+
+
+def _require_said(message: Message, said: str, at: int) -> None:
+    """A template may trim an answer, escape it or drop its reasoning, but its end and its calls must be there."""
+    if calls := message.get("tool_calls"):
+        if not all(call["function"]["name"] in said for call in calls):
+            raise _calls_lost()
+    elif (content := content_of(message).strip()) not in said:
+        last_word = _LAST_WORD.search(content[-40:])
+        if last_word and last_word[0].lower() not in said.lower():
+            raise BadRow(
+                "lost_in_template", f"the template does not render the end of turn {at + 1}. {_OTHER_TEMPLATE}"
+            )
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    """It ends neither within a tag nor within a word."""
+    columns = zip(*map(_ATOMS.findall, texts), strict=False)
+    return "".join(atoms[0] for atoms in takewhile(lambda atoms: len(set(atoms)) == 1, columns))
+
+
+def _calls_lost() -> BadRow:
+    return BadRow("lost_in_template", f"the template does not render its tool calls. {_OTHER_TEMPLATE}")
+
+
+def _no_mask(why: str) -> BadRow:
+    return BadRow("no_mask", f"{why}, so there is no telling what to train on. Try another --chat-template.")

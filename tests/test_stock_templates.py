@@ -1,0 +1,80 @@
+"""Every stock template in the trl package, against transformers' rendering and its `_training` twin's spans."""
+
+import datetime
+
+import pytest
+from helpers import TOOLS, answer, call, question, result, stock_template
+
+from tokenmill.corpora.chat.conversation import from_chat
+from tokenmill.corpora.chat.template import Template
+from tokenmill.corpora.chat.turns import TurnFinder
+from tokenmill.corpora.errors import BadRow
+
+NAMES = sorted(path.stem for path in stock_template("qwen3").parent.glob("*.jinja") if "_training" not in path.name)
+QUICK = ("gemma4", "glm4moe", "gptoss", "llama3_1", "mistral_large_4", "phi3", "qwen3", "deepseekv3_v2")
+TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+CASES = {
+    "one": [question("Q1 A1"), answer("A1")],
+    "two": [question("Q1"), answer(" A1 "), question("Q2"), answer("A2")],
+    "system": [{"role": "system", "content": "Q0"}, question("Q1"), answer("A1"), question("Q2")],
+    "reasoning": [question("Q1"), answer("A1", reasoning_content="R1"), question("Q2"), answer("A2", thinking="R2")],
+    "inline reasoning": [question("Q1"), answer("<think>\nR1\n</think>\n\nA1")],
+    "tools": [question("Q1"), call(), result("Q2"), call(), result("Q3"), answer("A1")],
+    "tools, unanswered": [question("Q1"), call()],
+}
+# These lists are in docs/chat.md too.
+WITHOUT_TOOLS = """
+    cohere cohere2 gemma gemma3 idefics2 idefics3 lfm2 lfm2_v3 llama3 llama3_1_v2 llava_next mistral mistral_v2
+    mistral_v3 olmo3_think olmo3_think_v2 olmo3_think_v3 phi3 phi3_5 phi4 phi4_mini phi4_mini_reasoning qwen2
+    qwen2_5_vl qwen2_base smollm2 smolvlm smolvlm_v2
+""".split()  # noqa: SIM905
+WITHOUT_SYSTEM = ("gemma", "mistral_v3")
+TWIN_SKIPS_REASONING = ("laguna", "laguna_v2", "qwen3_5_nothink")
+TAKE_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")
+OWN_SPELLING_OF_CALLS = ("deepseekv3", "deepseek_r1")
+
+
+def rendered(path, messages, tools):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source = path.read_text()
+    (text,), spans = render_jinja_template(
+        [messages], tools, chat_template=source, return_assistant_tokens_mask="_training" in path.name, **TOKENS
+    )
+    return text, spans and spans[0]
+
+
+def trained(text, spans):
+    return {at for start, end in spans for at in range(start, min(end, len(text))) if not text[at].isspace()}
+
+
+def as_parts(message):
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.heavy) for n in NAMES])
+def test_a_stock_template(name):
+    path, twin = stock_template(name), stock_template(f"{name}_training")
+    finder = TurnFinder(Template(path.read_text(), TOKENS, datetime.date.today()), {"bos": "<s>", "eos": "</s>"})
+    for case, messages in CASES.items():
+        tools = TOOLS if "tools" in case else None
+        conversation = from_chat({"messages": messages, "tools": tools})
+        if (tools and name in WITHOUT_TOOLS) or (case == "system" and name in WITHOUT_SYSTEM):
+            with pytest.raises(BadRow):
+                finder.find(conversation, list(conversation.answers))
+            continue
+        text, spans = finder.find(conversation, list(conversation.answers))
+        said = "".join(text[start:end] for start, end in spans)
+        assert not any(f"Q{n}" in said for n in range(4)), case
+        assert said.count("grind") >= sum("tool_calls" in message for message in messages), case
+        assert all(message["content"][-2:].strip() in said for message in messages if message["role"] == "assistant"), (
+            case
+        )
+
+        messages = list(map(as_parts, messages)) if name in TAKE_PARTS else messages
+        if not (tools and name.startswith(OWN_SPELLING_OF_CALLS)):
+            assert text == rendered(path, messages, tools)[0], case
+        if twin.exists() and not ("reasoning" in case and name in TWIN_SKIPS_REASONING):
+            twin_text, twin_spans = rendered(twin, messages, tools)
+            if twin_text.startswith(text):  # GLM's twins add a last end token
+                assert trained(text, spans) == trained(text, twin_spans), case

@@ -1,0 +1,103 @@
+"""Removes the conversations that would train on nothing, in place of NeMo's `data_clean.py`."""
+
+import json
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tokenmill.corpora.chat.conversation import ROLES
+from tokenmill.corpora.chat.nemo import MARKERS
+from tokenmill.corpora.chat.readers import Alpaca, Chat, ConversationReader, NemoChat
+from tokenmill.corpora.errors import BadRow
+from tokenmill.corpora.reader import PromptReader
+from tokenmill.jobs.plumbing import read_texts
+from tokenmill.readers import make_reader
+from tokenmill.workers.ledger import Ledger
+from tokenmill.workers.progress import say
+from tokenmill.workers.results import Result
+from tokenmill.workers.summary import counted, reasons
+from tokenmill.workers.tokenizers.loading import load_tokenizer
+from tokenmill.workers.tokenizers.references import TokenizersReference, serialize
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.errors import UsageError, printable
+from tokenmill.writers.files import replacing
+
+
+def clean_chat(
+    dataset_file: Path,
+    output_file: Path,
+    library: str,
+    model_name: str,
+    seq_len: int,
+    model_file: Path | None = None,
+    chat_template: Path | None = None,
+    workers: int | None = None,
+) -> None:
+    if library == "sentencepiece" and model_file is None:
+        raise UsageError("--library sentencepiece needs --model_file.")
+    tokenizer = load_tokenizer(model_file) if library == "sentencepiece" and model_file else _with_markers(model_name)
+
+    @cache
+    def masker(shape: Any) -> ConversationReader:
+        """Made when a row needs it: a file of NeMo's records needs no chat template."""
+        options = {"chat_template": chat_template} if issubclass(shape, Chat) else {}
+        reader = make_reader(shape, True, tokenizer, True, "auto", "parse", options)
+        reader._check_ready()
+        assert isinstance(reader, ConversationReader)
+        return reader
+
+    class conversations(PromptReader):
+        def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+            reader = masker(_shape_of(data))
+            _, masks, _ = reader._split(reader.process_line(data, reader.tokenizer, True))
+            if not masks:
+                raise BadRow("nothing_to_train_on", "none of its turns is trained on.")
+            if (untrained := masks[0][0]) > seq_len:
+                raise BadRow("trained_too_late", f"its first {untrained:,} tokens are all untrained.")
+            return [""], [json.dumps(data, ensure_ascii=False, default=str) + "\n"]
+
+    output_file.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(output_file) as file:
+        run = read_texts(
+            [dataset_file],
+            conversations,
+            lambda lines, _: file.write(lines.data.data),
+            [output_file],
+            book=_book_and_explain,
+            max_bad_rows="all",
+            workers=workers,
+        )
+    rows = run.ledger.statistics.rows
+    removed = f"{rows.bad.total():,} removed" + (f" ({reasons(rows.bad)})" if rows.bad else "")
+    say(f"Wrote {output_file}: {counted(rows.read, 'record')} read = {rows.kept:,} kept + {removed}.")
+
+
+def _with_markers(name: str) -> Tokenizer:
+    tokenizer = load_tokenizer(name, engine="reference")
+    if not isinstance(tokenizer.reference, TokenizersReference):
+        return tokenizer
+    backend = tokenizer.reference.new_backend()
+    backend.add_special_tokens(list(MARKERS))
+    return Tokenizer(
+        name, TokenizersReference(serialize(backend)), tokenizer.roles, True, False, tokenizer.chat_template
+    )
+
+
+def _shape_of(row: Any) -> Any:
+    """ShareGPT has `conversations` too. It has no `mask`, and its speakers are roles, in lower case."""
+    if not isinstance(row, dict) or row.get("messages") is not None:
+        return Chat if isinstance(row, list | dict) else NemoChat
+    with suppress(LookupError, TypeError, AttributeError):
+        if "mask" not in row and all((turn.get("role") or turn["from"]) in ROLES for turn in row["conversations"]):
+            return Chat if row["conversations"] else NemoChat
+    return Alpaca if "instruction" in row and "conversations" not in row else NemoChat
+
+
+def _book_and_explain(ledger: Ledger, result: Result) -> None:
+    ledger.check(result)
+    ledger.enter(result)
+    for piece in result.pieces:
+        path = printable(ledger.paths[piece.place.file])
+        for reject in piece.rejects:
+            say(f"Removed {path}, row {reject.row} ({reject.reason}): {printable(reject.problem, 300)}")

@@ -1,0 +1,136 @@
+"""Tokenizes a text that has markers in it, and finds which tokens some spans of its characters became."""
+
+import json
+import unicodedata
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.errors import TokenmillError
+
+Span = tuple[int, int]
+
+_ALIAS = "\ufdd0"  # Unicode keeps this code point for a program's own use
+
+
+class Locator:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.special_pattern = pattern_of(tokenizer.reference.special_tokens)
+        reference = tokenizer.reference
+        if not isinstance(reference, SentencePieceReference | TokenizersReference):
+            raise TokenmillError(
+                f"transformers runs Python code for {tokenizer.name}, which does not say where a token lies in the "
+                "text, so no mask can be established. Give -t its tokenizer.json or its .model."
+            )
+        self._reference = reference
+        is_fast = tokenizer.why_not_fast is None and isinstance(reference, TokenizersReference)
+        self._token_bytes = _token_bytes(reference) if is_fast else None  # type: ignore[arg-type]
+
+    def locate(
+        self, text: str, spans: Sequence[Span], markers: Sequence[Span] | None = None
+    ) -> tuple[TokenIds, list[Span]]:
+        """The ids, and for each span those that overlap it. Given `markers`, other special strings stay text."""
+        if self._token_bytes is not None and markers is None:
+            ids = self._tokenizer.encode(text, True)
+            if (located := self._by_bytes(text, ids, spans, self._token_bytes)) is not None:
+                return ids, located
+        if isinstance(self._reference, SentencePieceReference):
+            found, offsets = self._with_sentencepiece(self._reference, text, markers)
+        else:
+            found, offsets = self._with_tokenizers(text, markers)
+        starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+        ends = np.maximum(ends, starts + 1)  # the first bytes of a character have no width
+        located = [(int(ends.searchsorted(start, "right")), int(starts.searchsorted(end))) for start, end in spans]
+        return TokenIds.of(found), located
+
+    @staticmethod
+    def _by_bytes(text: str, ids: TokenIds, spans: Sequence[Span], token_bytes: NDArray[np.int64]) -> list[Span] | None:
+        """The fast engine gives no offsets. But where the tokens spell the text, their lengths add up to them."""
+        edges = [*chain.from_iterable(spans), len(text)]
+        if not text.isascii():
+            if not unicodedata.is_normalized("NFC", text):
+                return None
+            edges = list(accumulate(len(text[start:end].encode()) for start, end in pairwise([0, *edges])))
+        ends = token_bytes.take(ids).cumsum()
+        if not ids or ends[-1] != edges.pop():
+            return None
+        edges[1::2] = [end - 1 for end in edges[1::2]]
+        holders = ends.searchsorted(edges, "right").tolist()
+        return [(first, last + 1) for first, last in zip(holders[::2], holders[1::2], strict=True)]
+
+    def _with_tokenizers(self, text: str, markers: Sequence[Span] | None) -> tuple[list[int], list[Span]]:
+        if markers is None:
+            encoding = self._backend.encode(text, add_special_tokens=False)
+            return encoding.ids, encoding.offsets
+        if _ALIAS in text:
+            raise ValueError("it has both a special token's string and the noncharacter U+FDD0")
+        characters = list(text)
+        for start, _ in markers:
+            characters[start] = _ALIAS
+        backend, true_ids = self._backend_with_aliases
+        encoding = backend.encode("".join(characters), add_special_tokens=False)
+        return [true_ids.get(token, token) for token in encoding.ids], encoding.offsets
+
+    def _with_sentencepiece(
+        self, reference: SentencePieceReference, text: str, markers: Sequence[Span] | None
+    ) -> tuple[list[int], list[Span]]:
+        markers = [match.span() for match in self.special_pattern.finditer(text)] if markers is None else markers
+        ids, offsets = [], []
+        for position, (start, end) in enumerate(pairwise([0, *chain.from_iterable(markers), len(text)])):
+            part = text[start:end]
+            own_ids, own = (
+                ([reference.special_tokens[part]], [(0, len(part))]) if position % 2 else reference.locate(part)
+            )
+            ids += own_ids
+            offsets += [(start + first, start + last) for first, last in own]
+        return ids, offsets
+
+    @cached_property
+    def _backend(self) -> Any:
+        assert isinstance(self._reference, TokenizersReference)
+        backend = self._reference.new_backend()
+        backend.post_processor = None  # which would trim the offsets
+        return backend
+
+    @cached_property
+    def _backend_with_aliases(self) -> tuple[Any, dict[int, int]]:
+        """It takes special strings as text, and knows each token by an alias of the same length and behaviour."""
+        from tokenizers import AddedToken
+
+        assert isinstance(self._reference, TokenizersReference)
+        backend = self._reference.new_backend()
+        backend.post_processor, backend.encode_special_tokens = None, True
+        special = {token_id: token for token_id, token in backend.get_added_tokens_decoder().items() if token.special}
+        aliases = {
+            token_id: AddedToken(_ALIAS + token.content[1:], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for token_id, token in special.items()
+        }
+        backend.add_tokens(list(aliases.values()))
+        true_ids = {backend.token_to_id(alias.content): token_id for token_id, alias in aliases.items()}
+        return backend, true_ids
+
+
+def _token_bytes(reference: TokenizersReference) -> NDArray[np.int64] | None:
+    """How many bytes of text each id stands for, if that is fixed."""
+    byte_level = [step for step in reference.steps("pre_tokenizer") if step["type"] == "ByteLevel"]
+    if (
+        not byte_level
+        or byte_level[0]["add_prefix_space"]
+        or any(s["type"] != "NFC" for s in reference.steps("normalizer"))
+    ):
+        return None
+    definition = json.loads(reference.definition)
+    sizes = np.zeros(reference.vocab_size, np.int64)
+    vocabulary = definition["model"]["vocab"]
+    sizes[list(vocabulary.values())] = list(map(len, vocabulary))
+    for token in definition["added_tokens"]:
+        sizes[token["id"]] = len(token["content"].encode())
+    return sizes
