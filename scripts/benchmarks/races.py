@@ -104,6 +104,8 @@ class Track:
         before, after = {"BERT": (1, 1), "T5": (0, 1)}.get(race.tokenizer, (0, 0))
         spans = zip(range(len(ours)), np.append(0, ends[:-1]) + before, ends - after, strict=True)
         others = [i for i, start, end in spans if not np.array_equal(ours.tokens(i), tokens[start:end])]
+        if race.peer == "datasets" and len(others) == ours.statistics["samples_with_special_token_strings"]:
+            return  # a marker typed in a message stays text; see docs/chat.md
         if others and race.peer != "datatrove":
             raise SystemExit(f"Sample {others[0]} of {self._store} differs from {race.peer}'s in {self._peer_output}.")
         if others:
