@@ -1,6 +1,7 @@
 """The language filter: fastText's top label for a text."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from tokenmill.writers.errors import TokenmillError, UsageError
@@ -16,17 +17,20 @@ def load_language_model(name: str | os.PathLike[str]) -> Any:
     """Load a fastText model from a path, or from a Hub file named `hf://OWNER/REPO/FILE`."""
     import fasttext
 
-    path = os.fspath(name)
     try:
-        if path.startswith("hf://"):
-            from huggingface_hub import hf_hub_download
-
-            owner, repository, file = path.removeprefix("hf://").split("/", 2)
-            path = hf_hub_download(f"{owner}/{repository}", file)
-        return fasttext.load_model(path)
+        return fasttext.load_model(str(language_model_file(name)))
     except Exception as error:  # the Hub's client raises many types
         reason = str(error).strip().partition("\n")[0]
         raise TokenmillError(f"Cannot load the language model {name}: {reason}\n{_WHERE_TO_GET}") from None
+
+
+def language_model_file(name: str | os.PathLike[str]) -> Path:
+    if not os.fspath(name).startswith("hf://"):
+        return Path(name)
+    from huggingface_hub import hf_hub_download
+
+    owner, repository, file = os.fspath(name).removeprefix("hf://").split("/", 2)
+    return Path(hf_hub_download(f"{owner}/{repository}", file))
 
 
 def check_language(model: Any, language: str) -> None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import date
 from typing import Any
 
@@ -69,3 +69,6 @@ class Options:
         percent = float(limit[:-1]) if limit.endswith("%") else 100
         rows = int(limit) if limit.isdigit() else math.inf if percent else 0
         return Tolerance(rows, percent, self.skip_bad_files)
+
+
+OPTION_NAMES = frozenset(option.name for option in fields(Options))

@@ -3,14 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sized
-from dataclasses import fields
 from typing import Any
 
 import jiter
 
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.formats.remote import is_url
-from tokenmill.corpora.options import Options
+from tokenmill.corpora.options import OPTION_NAMES, Options
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError
@@ -61,7 +60,7 @@ class DataReader:
         self.tokenizer = tokenizer
         self.tokenize = tokenize
         self._run_settings = {name: kwargs[name] for name in ("workers", "quiet") if name in kwargs}
-        if options := {option.name: kwargs[option.name] for option in fields(Options) if option.name in kwargs}:
+        if options := {name: kwargs[name] for name in OPTION_NAMES & kwargs.keys()}:
             self._options = Options(**{**vars(self._options), **options})
         if "path" in kwargs:
             self.PATH = kwargs["path"]

@@ -153,3 +153,19 @@ def call(arguments=None):
 
 def result(content="ground"):
     return {"role": "tool", "content": content, "tool_call_id": "abcdefghi", "name": "grind"}
+
+
+# While there is a file `hold`, it stops at a row in each half of 7,000, and says in a file's name who it is.
+SLOW_READER = """
+import os, pathlib, time
+from tokenmill.corpora import PromptReader
+
+class Slow(PromptReader):
+    def process_line(self, data, tokenizer, tokenize):
+        if data["text"].split()[0] in ("a", "3000", "6900") and os.path.exists("hold"):
+            task = "_".join(os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK"))
+            pathlib.Path(f"held-{task}-{os.getpid()}").touch()
+            while os.path.exists("hold"):
+                time.sleep(0.05)
+        return [[]], [self.process_sample(data["text"], tokenizer, tokenize)]
+"""

@@ -6,19 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokenmill.api import build, stream
     from tokenmill.exporting.api import export
+    from tokenmill.merging import merge
     from tokenmill.verification import verify
     from tokenmill.workers import load_tokenizer
     from tokenmill.writers.errors import TokenmillError
     from tokenmill.writers.store import load
 
 __version__ = "0.1.0"
-__all__ = ["TokenmillError", "build", "export", "load", "load_tokenizer", "stream", "verify"]
+__all__ = ["TokenmillError", "build", "export", "load", "load_tokenizer", "merge", "stream", "verify"]
 
 _HOMES = {
     "TokenmillError": "tokenmill.writers.errors",
     "export": "tokenmill.exporting.api",
     "load": "tokenmill.writers.store",
     "load_tokenizer": "tokenmill.workers",
+    "merge": "tokenmill.merging",
     "verify": "tokenmill.verification",
 }
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tokenmill.building.builder import build_store
 from tokenmill.corpora.formats.discovery import StrPath, find_inputs
+from tokenmill.corpora.formats.shares import parse_shard
 from tokenmill.corpora.processing.run import Run, make_job
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import find_corpus
@@ -30,6 +31,7 @@ def build(
     special_tokens: SpecialTokens = "text",
     engine: EngineName = "auto",
     workers: int | None = None,
+    shard: str | tuple[int, int] | None = None,
     append: bool = False,
     overwrite: bool = False,
     force_resume: bool = False,
@@ -42,25 +44,30 @@ def build(
     `tokenizer` is anything that `load_tokenizer` takes, or an object with `EncodeAsIds`.
     `options` are text_key, source_key, sample, min_tokens, max_tokens, seed, lang, lang_model, lang_chars,
     chat_template, chat_date, train_on, encoding, max_row_mb, max_bad_rows and skip_bad_files.
+    With `shard`, as "3/8" or (3, 8), the result is that shard's part alone; `load` opens the whole.
     Every keyword means what the flag of its name does in `tokenmill build --help`.
     """
     if append and overwrite:
         raise UsageError("Choose one of --append and --overwrite.")
+    if append and shard:
+        raise UsageError("A shard cannot --append. Build the new files as a store of their own, and merge the two.")
+    index_and_count = None if shard is None else parse_shard(shard)
     reader, found = reader_and_inputs(
         find_corpus(corpus), inputs, files_from, exclude, tokenizer, tokenize, engine, special_tokens, options
     )
-    build_store(
+    written = build_store(
         Path(output),
         reader,
         found,
         stored_type(reader, dtype),
+        shard=index_and_count,
         workers=workers,
         quiet=quiet,
         overwrite=overwrite,
         append=append,
         force_resume=force_resume,
     )
-    return Store(output)
+    return Store(written)
 
 
 def stream(

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from tokenmill.corpora.chat.readers import Chat
 from tokenmill.corpora.formats.discovery import Inputs, StrPath, find_inputs, read_file_list
 from tokenmill.corpora.key_reader import KeyReader
-from tokenmill.corpora.options import Options
+from tokenmill.corpora.options import OPTION_NAMES, Options
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import corpus_name
 from tokenmill.workers.processes.messages import users_traceback
@@ -28,7 +27,12 @@ def reader_and_inputs(
 ) -> tuple[DataReader, Inputs]:
     """The inputs are the reader's `PATH` if none is named. `reader_arguments` are the last five of `make_reader`."""
     arguments = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs or ())
-    arguments += read_file_list(files_from) if files_from else []
+    listed = read_file_list(files_from) if files_from else []
+    if isinstance(listed, Inputs):
+        if arguments or exclude:
+            raise UsageError(f"{files_from} is a submitted build's fixed list. Name no other input, and no --exclude.")
+        return make_reader(reader_class, True, *reader_arguments), listed
+    arguments += listed
     exclude = [exclude] if isinstance(exclude, str) else exclude
     if not (arguments or files_from or reader_class.PATH or reader_class.__init__ is not DataReader.__init__):
         raise UsageError("Name the input: a file, a folder, a glob, or - for stdin.")
@@ -47,7 +51,7 @@ def make_reader(
     options: dict[str, Any],
 ) -> DataReader:
     name = corpus_name(reader_class)
-    if unknown := options.keys() - {option.name for option in fields(Options)}:
+    if unknown := options.keys() - OPTION_NAMES:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     for option, applies, owners in [
         ("text_key", reader_class._reads_text_key, "text"),

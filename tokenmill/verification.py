@@ -4,7 +4,6 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +12,19 @@ import numpy as np
 from tokenmill.building.recipe import changed_settings, make_recipe
 from tokenmill.corpora.formats.discovery import InputFile, Inputs, StrPath
 from tokenmill.corpora.formats.pieces import Piece
-from tokenmill.corpora.options import Options
+from tokenmill.corpora.options import OPTION_NAMES
 from tokenmill.corpora.processing.run import Run, make_job
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import NAMED_CORPORA, find_corpus
 from tokenmill.readers import make_reader, stored_type
 from tokenmill.writers.errors import TokenmillError, UsageError, printable
-from tokenmill.writers.files import map_array
 from tokenmill.writers.integrity import find_damage
-from tokenmill.writers.samples import ORIGIN
-from tokenmill.writers.store import Store
+from tokenmill.writers.joining import joined_manifest
+from tokenmill.writers.manifest import is_sharded
+from tokenmill.writers.shards import open_parts
+from tokenmill.writers.store import Store, load
 
 DEEP_PIECES = 16
-_ORIGINS_PER_STEP = 1 << 22
 
 
 def verify(
@@ -36,9 +35,10 @@ def verify(
     `deep` also runs some pieces of the input again on the reference tokenizer, and compares. A `corpus` or a
     `tokenizer` of your own must then be given again. Returns the number of samples compared.
     """
-    if problems := list(find_damage(Path(path))):
-        raise TokenmillError(f"{path} is damaged:" + "".join(f"\n  - {problem}" for problem in problems))
-    return _compare_with_input(Store(Path(path)), corpus, tokenizer) if deep else 0
+    for folder in [part.path for part in open_parts(Path(path))] if is_sharded(Path(path)) else [Path(path)]:
+        if problems := list(find_damage(folder)):
+            raise TokenmillError(f"{folder} is damaged:" + "".join(f"\n  - {problem}" for problem in problems))
+    return _compare_with_input(load(path), corpus, tokenizer) if deep else 0
 
 
 def _compare_with_input(store: Store, corpus: str | type[DataReader] | None, tokenizer: Any) -> int:
@@ -89,7 +89,7 @@ def _reader_of(store: Store, corpus: str | type[DataReader] | None, tokenizer: A
                 f"The store has no copy of its tokenizer, {printable(described['name'])}. Name it with -t."
             )
         tokenizer = store.tokenizer_path
-    options = {option.name: settings[option.name] for option in fields(Options) if option.name in settings}
+    options = {name: settings[name] for name in OPTION_NAMES & settings.keys()}
     options["max_bad_rows"] = "all"
     reader_class = find_corpus(corpus or settings["corpus"])
     reader = make_reader(
@@ -125,12 +125,14 @@ def _require_unchanged(recorded: dict[str, Any]) -> None:
 
 
 def _stored_positions(store: Store, keys: dict[tuple[int, int], int]) -> dict[tuple[int, int], list[int]]:
-    origins = map_array(store.path / "origins", ORIGIN)[: len(store)]
     hashes = np.array([text_hash for _, text_hash in keys], np.uint64)
-    positions = defaultdict(list)
-    for start in range(0, len(origins), _ORIGINS_PER_STEP):
-        step = origins[start : start + _ORIGINS_PER_STEP]
-        hits = np.flatnonzero(np.isin(step["hash"], hashes))
-        for position, key in zip((hits + start).tolist(), step[["file", "hash"]][hits].tolist(), strict=True):
-            positions[key].append(position)
+    positions, start = defaultdict(list), 0
+    for part, placement in zip(store._parts, joined_manifest(store._parts)[1], strict=True):
+        for origins in part.read_origins() if len(part) else ():
+            hits = np.flatnonzero(np.isin(origins["hash"], hashes))
+            for position, (file, text_hash) in zip(
+                (hits + start).tolist(), origins[["file", "hash"]][hits].tolist(), strict=True
+            ):
+                positions[placement.first_input + file, text_hash].append(position)
+            start += len(origins)
     return positions

@@ -1,6 +1,6 @@
 """The consumer's books: the true number of each row, what became of it, and how far the input is read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,6 +54,7 @@ class Ledger:
         self.files = [FileAccount() for _ in paths]
         self.position = Position()
         self.input_bytes = 0
+        self.name_row_of_first_file: Callable[[int], str] = "row {}".format  # a shard may begin within it
         self._lines_of_member = 0
         self._bad_rows = 0
         self._stopped_by_file: int | None = None
@@ -160,7 +161,8 @@ class Ledger:
         cure = (
             "To set bad rows aside and go on, add" if count == 1 else f"That makes {count:,} bad rows. To go on, raise"
         )
+        row = f"row {reject.row}" if place.file else self.name_row_of_first_file(reject.row)
         return TokenmillError(
-            f"{self._name(place)}, row {reject.row} is bad ({reject.reason}): {problem}\n"
+            f"{self._name(place)}, {row} is bad ({reject.reason}): {problem}\n"
             f"The row: {printable(reject.content, 200)}\n{cure} --max-bad-rows N|P%|all."
         )

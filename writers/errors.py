@@ -1,5 +1,10 @@
 """The errors that every layer raises, and how users' text gets into a message."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class TokenmillError(Exception):
     """A failure whose message says what went wrong, where, and what to do about it."""
@@ -7,6 +12,17 @@ class TokenmillError(Exception):
 
 class UsageError(TokenmillError, ValueError):
     """Arguments that cannot work, whatever the input holds."""
+
+
+@contextmanager
+def writing(path: Path, then: str) -> Iterator[None]:
+    """Explains a failure of the disk. `then` is what to do once there is room."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise TokenmillError(f"The disk of {path} is full. Make room, and {then}.") from None
+        raise TokenmillError(f"Cannot write {path}: {error.strerror or error}.") from None
 
 
 def printable(text: str, max_chars: int | None = None) -> str:

@@ -53,6 +53,8 @@ def _check_samples(folder: Path, manifest: dict[str, Any]) -> Iterator[str]:
         return map_array(folder / name, dtype)[: manifest["checksums"][name]["bytes"] // np.dtype(dtype).itemsize]
 
     count, types = manifest["statistics"]["samples"], manifest["fields"]
+    if not (count or types):  # a shard's empty part
+        return
     data = {name: array(name, UTF8 if kind == "utf-8" else kind) for name, kind in types.items()}
     offsets = {name: array(offsets_path(Path(name)).name, np.int64) for name in types}
     lengths, origins = array("lengths", np.int32), array("origins", ORIGIN)

@@ -15,9 +15,12 @@ from tokenmill.writers.files import replacing
 MANIFEST = "manifest.json"
 # A folder for the checkpoints. It is made first and removed last, so that a store is known to be ours throughout.
 UNFINISHED = "UNFINISHED"
-CHECKPOINT_FILES = ("checkpoint.json", "recipe.json", "files.jsonl")
+HEARTBEAT = "heartbeat.json"
+CHECKPOINT_FILES = ("checkpoint.json", "recipe.json", "files.jsonl", HEARTBEAT)
+PARTS, SLURM = "parts", "slurm"
 FORMAT_VERSION = 1
 
+_PART_NAME = re.compile(r"(\d+)-of-(\d+)")
 _SEAL = re.compile(rb'(\n  "manifest_crc32": ")[0-9a-f]{8}')
 
 
@@ -56,9 +59,26 @@ def is_being_appended_to(folder: Path) -> bool:
     return (folder / UNFINISHED).exists() and has_manifest(folder)
 
 
-def is_store(folder: Path) -> bool:
-    """Whether the folder is a store of any kind: finished or not, ours or GLM's."""
+def part_numbers(folder: Path) -> list[tuple[int, int]]:
+    """I and N of each `parts/I-of-N`."""
+    matches = map(_PART_NAME.fullmatch, os.listdir(folder / PARTS) if (folder / PARTS).is_dir() else [])
+    return [(int(match[1]), int(match[2])) for match in matches if match and (folder / PARTS / match[0]).is_dir()]
+
+
+def is_flat_store(folder: Path) -> bool:
+    """Finished or not, ours or GLM's."""
     return has_manifest(folder) or is_unfinished(folder) or (folder / "text.len.pkl").exists()
+
+
+def is_sharded(folder: Path) -> bool:
+    """A user's own corpus may have such folders too, so one of them must be a store, or else be empty as yet."""
+    parts = (folder / PARTS / f"{index}-of-{count}" for index, count in part_numbers(folder))
+    is_begun = any(is_flat_store(part) or set(os.listdir(part)) <= {".lock"} for part in parts)
+    return not is_flat_store(folder) and (is_begun or (folder / SLURM / "submissions.json").exists())
+
+
+def is_store(folder: Path) -> bool:
+    return is_flat_store(folder) or is_sharded(folder)
 
 
 def read_manifest(folder: Path, with_inputs: bool = True) -> dict[str, Any]:

@@ -4,18 +4,19 @@ import errno
 import fcntl
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.files import PARTIAL_SUFFIX
-from tokenmill.writers.manifest import CHECKPOINT_FILES, MANIFEST, UNFINISHED, is_store
+from tokenmill.writers.manifest import CHECKPOINT_FILES, MANIFEST, PARTS, SLURM, UNFINISHED, is_store, part_numbers
 from tokenmill.writers.samples import FIELD_NAMES
 
 TOKENIZER_FOLDER = "tokenizer"
 ROLES_FILE = "tokenmill_roles.json"
 REJECTS = "rejects.jsonl"
+ROW_IN_SHARD = "row_in_shard"  # a reject's key in place of "row", where its shard began within the file
 
 _LOCK = ".lock"
 # In the order of removal: what makes a store look finished goes first.
@@ -27,14 +28,22 @@ _OWN_FILES = [
 ]
 
 
+def require_own(folder: Path) -> None:
+    """It must be a store, or hold nothing. Another shard may have made an empty folder in it a moment ago."""
+    if folder.exists() and not folder.is_dir():
+        raise TokenmillError(f"{folder} is a file, and a store is a folder. Choose another -o.")
+    entries = [entry for entry in folder.glob("*") if entry.name != _LOCK]
+    if any(entry.name not in (PARTS, SLURM) or set(os.listdir(entry)) - {_LOCK} for entry in entries) and not is_store(
+        folder
+    ):
+        raise TokenmillError(f"{folder} holds other things than a store. Give -o a new or an empty folder.")
+
+
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Hold the folder against other builds."""
-    if folder.exists() and not folder.is_dir():
-        raise TokenmillError(f"{folder} is a file, and a store is a folder. Choose another -o.")
+    require_own(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    if set(os.listdir(folder)) - {_LOCK} and not is_store(folder):
-        raise TokenmillError(f"{folder} holds other things than a store. Give -o a new or an empty folder.")
     with locked(folder, f"Another build is writing {folder}. Wait for it, stop it, or choose another -o."):
         yield
 
@@ -64,6 +73,30 @@ def clear(folder: Path) -> None:
     _remove(folder, _OWN_FILES)
     with suppress(OSError):
         (folder / TOKENIZER_FOLDER).rmdir()
+    clear_parts(folder)
+
+
+def clear_flat(folder: Path) -> None:
+    """Remove a store that is not sharded, and leave any parts. Other shards may be doing the same."""
+    _remove(folder, _OWN_FILES)
+    unmark(folder)
+    with suppress(OSError):
+        (folder / TOKENIZER_FOLDER).rmdir()
+
+
+def clear_parts(folder: Path, but_of: int | None = None) -> None:
+    """Remove the parts, except those of that many shards."""
+    for index, count in part_numbers(folder):
+        if count != but_of:
+            part = folder / PARTS / f"{index}-of-{count}"
+            with suppress(FileNotFoundError), nullcontext() if but_of else locked(part, f"A shard is writing {part}."):
+                clear_flat(part)
+            with suppress(OSError):
+                (part / _LOCK).unlink(missing_ok=True)
+                part.rmdir()
+    if not but_of:
+        with suppress(OSError):
+            (folder / PARTS).rmdir()
 
 
 def unmark(folder: Path) -> None:

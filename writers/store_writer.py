@@ -90,6 +90,11 @@ class StoreWriter:
         write_manifest(self.folder, {**layout, **description})
         unmark(self.folder)
 
+    def file(self, name: str) -> GrowingFile:
+        """For a caller that copies whole files."""
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        return self._file(self.folder / name)
+
     def _file(self, path: Path) -> GrowingFile:
         if path not in self._files:
             self._files[path] = GrowingFile(path)

@@ -2,6 +2,7 @@
 
 import glob
 import io
+import json
 import os
 import re
 import stat
@@ -19,11 +20,13 @@ from xxhash import xxh3_64
 from tokenmill.corpora.formats.remote import RemoteFile, base_name, is_http, is_url, list_remote
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.manifest import is_store
+from tokenmill.writers.shards import Share
 
 STDIN = "-"
 StrPath = str | os.PathLike[str]
 
 _GLOB_SYNTAX = re.compile(r"[*?[]")
+_FIXED_LIST_KEY = "tokenmill_inputs"
 _END_BYTES = 1 << 16
 _SAVED_BY_DATASETS = re.compile(r"state\.json|cache-\w+\.arrow")
 _NOT_DATA = {
@@ -79,16 +82,28 @@ class InputFile(NamedTuple):
 class Inputs:
     files: list[InputFile] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
+    share: Share | None = None  # if these are one shard's files
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Inputs":
+        return cls([InputFile(*file) for file in saved["files"]], saved["skipped"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {_FIXED_LIST_KEY: 1, "files": list(map(list, self.files)), "skipped": self.skipped}
 
     @property
     def total_bytes(self) -> int | None:
+        if self.share:
+            return self.share.input_bytes
         sizes = [file.size for file in self.files if file.size is not None]
         return sum(sizes) if len(sizes) == len(self.files) else None
 
 
-def read_file_list(path: StrPath) -> list[str]:
-    """The inputs that a `--files-from` list names, one a line."""
+def read_file_list(path: StrPath) -> list[str] | Inputs:
+    """The inputs that a `--files-from` list names, one a line. `submit` writes a list that is already expanded."""
     listing = sys.stdin.buffer.read() if path == STDIN else Path(path).read_bytes()
+    if listing.startswith(b'{"%s"' % _FIXED_LIST_KEY.encode()):
+        return Inputs.from_json(json.loads(listing))
     return [line for line in map(os.fsdecode, listing.removeprefix(b"\xef\xbb\xbf").splitlines()) if line.strip()]
 
 

@@ -85,9 +85,10 @@ class _FileReader:
         self._member_base = self._next_number = 0
 
     def pieces(self) -> Iterator[Piece]:
-        """There is at least one, and the last says that it is, so that a resume need not open the file again."""
+        """A file has at least one, and the last says that it is, so that a resume need not open the file again."""
         wanted = (piece for piece in self._read_file() if piece.place.number >= self._first_number)
-        held = next(wanted, Piece(Place(self._index, self._first_number)))
+        if not (held := next(wanted, None if self._first_number else Piece(Place(self._index, 0)))):
+            return
         for piece in wanted:
             yield held
             held = piece

@@ -154,3 +154,15 @@ def _table_row(row: pa.RecordBatch, max_row_bytes: int) -> Any:
         return Unreadable("invalid_utf8", "one of its strings is not UTF-8.", error.object)
     except (ValueError, OverflowError) as error:
         return Unreadable("wrong_type", f"it has a value that Python cannot hold: {error}", row.to_string().encode())
+
+
+def parquet_row_at(file: BinaryIO, fraction: float) -> int:
+    """The row before which about that fraction of the file's bytes lie."""
+    metadata = pq.read_metadata(file)
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    left, row = round(fraction * sum(group.total_byte_size for group in groups)), 0
+    for group in groups:
+        if left < group.total_byte_size:
+            return row + group.num_rows * left // group.total_byte_size
+        left, row = left - group.total_byte_size, row + group.num_rows
+    return row

@@ -29,6 +29,7 @@ class ReaderJob:
         reader._check_ready()
         self.reader = reader
         self.paths: Sequence[str] = ()  # of the inputs, once a run has them
+        self.first_input = 0  # how many inputs earlier shards have before those
         self._tokenizer = reader.tokenizer
         if type(reader).parse_special_tokens and isinstance(reader.tokenizer, Tokenizer):
             self._tokenizer = reader.tokenizer.variant(parse_special_tokens=True, reference_only=False)
@@ -98,6 +99,8 @@ class ReaderJob:
 
     def _seed(self, piece: Piece) -> None:
         """Make a reader's own draws the same whichever worker gets the piece."""
-        seed = xxh3_64_intdigest(b"%d %d %d" % (self.reader._options.seed, piece.place.file, piece.place.number))
+        seed = xxh3_64_intdigest(
+            b"%d %d %d" % (self.reader._options.seed, self.first_input + piece.place.file, piece.place.number)
+        )
         random.seed(seed)
         np.random.seed([seed >> 32, seed & 0xFFFFFFFF])

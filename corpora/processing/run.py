@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from tokenmill.corpora.formats.discovery import Inputs
 from tokenmill.corpora.formats.files import Chooser, Reading, read_pieces
 from tokenmill.corpora.formats.iterables import OpenFile, batches_of_rows
 from tokenmill.corpora.formats.pieces import batched
+from tokenmill.corpora.formats.shares import name_of_row
 from tokenmill.corpora.processing.announcement import opening_lines
 from tokenmill.corpora.processing.document_job import DocumentJob, tokenizes_in_batches
 from tokenmill.corpora.processing.glm_hooks import HookJob, uses_hooks
@@ -20,9 +23,10 @@ from tokenmill.workers.processes.load import Load
 from tokenmill.workers.processes.pipeline import Pipeline
 from tokenmill.workers.processes.resources import default_worker_count
 from tokenmill.workers.progress import Progress, say
-from tokenmill.workers.results import Result
+from tokenmill.workers.results import Position, Result
 from tokenmill.workers.summary import describe_losses, summarize
 from tokenmill.writers.errors import UsageError, printable
+from tokenmill.writers.shards import Cut
 
 
 def make_job(reader: DataReader, dtype: np.dtype[Any], hook_writers: Mapping[str, Any] | None = None) -> ReaderJob:
@@ -47,16 +51,26 @@ class Run:
         self._quiet = quiet
         job.paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
         self.ledger = Ledger(job.paths, job.reader._options.tolerance)
+        if isinstance(source, Inputs) and source.share:
+            self._begin_at(source.share.start)
         self.load: Load | None = None  # known once files have been read to the end
+
+    @property
+    def inputs(self) -> Inputs:
+        assert isinstance(self._source, Inputs)
+        return self._source
 
     def results(self, choose: Chooser | None = None) -> Generator[Result, None, None]:
         """Each batch's result, in input order and not yet booked. Closing the generator ends the processes."""
-        reader, source, reading = self._reader, self._source, _reading(self._reader)
+        reader, source, reading = self._reader, self._source, reading_of(self._reader)
         # Two batches a worker keep it busy while the consumer writes. GLM's limits can only lower that.
         limits = [limit for limit in (reader.TASK_QUEUE_LIMIT, reader.DONE_QUEUE_LIMIT) if limit and limit > 0]
         with Pipeline(self._job, self.workers, window=min([2 * self.workers + 2, *limits])) as pipeline:
             if isinstance(source, Inputs):
                 pieces = read_pieces(source.files, reading, self.ledger.position, self.workers, choose)
+                if share := source.share:
+                    stop = Position(share.stop.file - share.start.file, share.stop.piece)
+                    pieces = takewhile(lambda piece: piece.place[:2] < stop, pieces)
                 outcomes = pipeline.map(batched(pieces))
             elif hasattr(source, "read"):
                 outcomes = pipeline.map_local(batched(read_pieces([OpenFile(source)], reading, self.ledger.position)))
@@ -68,10 +82,9 @@ class Run:
 
     def into(self, sink: Callable[[Result], None]) -> None:
         """Run over files to the end, showing progress. The sink books each result in the ledger."""
-        assert isinstance(self._source, Inputs)
         if not self._quiet:
-            say(opening_lines(self._reader, self._source, self.workers))
-        progress = Progress(self._source.total_bytes, self.ledger.input_bytes, self._quiet)
+            say(opening_lines(self._reader, self.inputs, self.workers))
+        progress = Progress(self.inputs.total_bytes, self.ledger.input_bytes, self._quiet)
         with progress, closing(self.results()) as results:
             for result in results:
                 sink(result)
@@ -101,15 +114,24 @@ class Run:
         if not self._quiet:
             lines = [summarize(statistics, files), self.load.describe() if self.load else "", closing_line]
             say("\n".join(["", *filter(None, lines)]))
-        for source in self._reader._options.sample.keys() - statistics["rows_by_source"].keys():
+        named = set() if self.inputs.share else self._reader._options.sample.keys()  # a shard may well lack a source
+        for source in named - statistics["rows_by_source"].keys():
             say(f"Warning: --sample names the source {source!r}, which no row has.")
         if (key := self._reader._options.source_key) and statistics["sources"].keys() == {"unknown"}:
             say(f"Warning: no row has the --source-key {key!r}.")
         if losses := describe_losses(statistics, files, rejects_path):
             say(losses)
 
+    def _begin_at(self, start: Cut) -> None:
+        self._job.first_input = start.file
+        self.ledger.position = Position(0, start.piece)
+        if start.piece and self.inputs.files:
+            self.ledger.name_row_of_first_file = partial(
+                name_of_row, self.inputs.files[0], reading_of(self._reader), start.piece
+            )
 
-def _reading(reader: DataReader) -> Reading:
+
+def reading_of(reader: DataReader) -> Reading:
     options = reader._options
     is_built_in = type(reader).__module__.startswith("tokenmill.")
     return Reading(

@@ -1,4 +1,4 @@
-"""How fast an export is beside `cp`, how full best-fit gets, and what a sample costs in time and memory."""
+"""How fast an export and a merge are beside `cp`, how full best-fit gets, and what a sample costs."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,25 @@ def measure_exports(folder: Path, rounds: int) -> str:
     return "\n".join(lines)
 
 
+def measure_merge(folder: Path, rounds: int) -> str:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        store, output = Path(scratch, "store"), Path(scratch, "out")
+        command = build(folder / "big.jsonl", store)
+        for shard in range(8):
+            seconds([*command, "--shard", f"{shard}/8"])
+        ratios = []
+        for _ in range(rounds + 1):
+            copy_s = seconds(["cp", "-r", "--reflink=never", store, output]) + _seconds_of(os.sync)
+            shutil.rmtree(output)
+            ratios.append(seconds([command[0], "merge", store, "-o", output]) / copy_s)
+            shutil.rmtree(output)
+    return f"Merging big's 8 parts takes {_spread(ratios[1:])} times as long as cp and sync."
+
+
+def _spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
 def _export(store: Path, output: Path, *flags: str) -> Command:
     shutil.rmtree(output, ignore_errors=True)
     command = Path(sys.executable).with_name("tokenmill")
@@ -55,8 +74,7 @@ def _beside_cp(source: Path, store: Path, output: Path, rounds: int) -> list[str
         synced_s = copy_s + _seconds_of(os.sync)
         plain_s, shuffled_s = (seconds(_export(store, output, *flags)) for flags in ([], ["--shuffle"]))
         times.append([copy_s, plain_s / copy_s, plain_s / synced_s, shuffled_s / copy_s])
-    columns = zip(*times[1:], strict=True)
-    return [source.stem, *(f"{statistics.median(c):.2f} ({min(c):.2f} to {max(c):.2f})" for c in columns)]
+    return [source.stem, *map(_spread, zip(*times[1:], strict=True))]
 
 
 def _planning(lengths: np.ndarray) -> str:

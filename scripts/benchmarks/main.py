@@ -9,7 +9,7 @@ from pathlib import Path
 import scale
 from ceilings import measure_ceilings
 from chart import draw
-from exports import measure_exports
+from exports import measure_exports, measure_merge
 from limits import measure_limits
 from make_corpora import make_conversations, make_corpora, make_encodings
 from measure import build, peak_memory_bytes, seconds
@@ -60,6 +60,7 @@ PARTS = {
     "long": lambda given: scale.long_runs(given.folder),
     "reading": lambda given: scale.reading_back(given.folder),
     "export": lambda given: measure_exports(given.folder, given.rounds),
+    "merge": lambda given: measure_merge(given.folder, given.rounds),
     "limits": lambda given: measure_limits(given.folder),
 }
 

@@ -1,6 +1,5 @@
 """The steps of a build, from a reader and its inputs to a finished store."""
 
-import errno
 import os
 import time
 from dataclasses import replace
@@ -11,14 +10,17 @@ import numpy as np
 
 from tokenmill.building.planning import plan_build
 from tokenmill.building.recipe import make_recipe
+from tokenmill.building.sharding import prepare_for_shards
 from tokenmill.building.store_sink import StoreSink
 from tokenmill.corpora.formats.discovery import InputFile, Inputs
-from tokenmill.corpora.processing.run import Run, make_job
+from tokenmill.corpora.formats.shares import Division
+from tokenmill.corpora.processing.run import Run, make_job, reading_of
 from tokenmill.corpora.reader import DataReader
 from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.summary import describe_losses
-from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.writers.errors import UsageError, writing
 from tokenmill.writers.manifest import read_manifest
+from tokenmill.writers.shards import part_path
 from tokenmill.writers.store_folder import REJECTS, claimed, unmark_if_idle
 
 
@@ -28,18 +30,27 @@ def build_store(
     inputs: Inputs,
     dtype: np.dtype[Any],
     *,
+    shard: tuple[int, int] | None,
     workers: int | None,
     quiet: bool,
     **on_existing: bool,
-) -> None:
-    """`on_existing` are the flags of `plan_build`."""
+) -> Path:
+    """Returns the folder that it wrote. `on_existing` are the flags of `plan_build`."""
     started = time.monotonic()
     inside = os.path.join(os.path.abspath(folder), "")
     if own := next((file.path for file in inputs.files if os.path.abspath(file.path).startswith(inside)), None):
         raise UsageError(f"The input {own} lies in {folder}, which is to be written. Choose another -o.")
     job = make_job(reader, dtype)  # which checks the options before the folder is touched
+    if shard:
+        division = Division(inputs, reading_of(reader), shard[1])
+        inputs = division.inputs_of(shard[0])
+        if why := division.why_idle(shard[0]):
+            say(f"Warning: this shard is idle. {why}")
     wanted = make_recipe(reader, inputs, dtype)
-    try:
+    with writing(folder, "run the same command to resume"):
+        if shard:
+            prepare_for_shards(folder, shard[1], on_existing["overwrite"])
+            folder = part_path(folder, *shard)
         with claimed(folder):
             recipe, start, message = plan_build(folder, wanted, **on_existing)
             if recipe is None:
@@ -48,7 +59,7 @@ def build_store(
                 losses = describe_losses(manifest["statistics"], manifest["inputs"], str(folder / REJECTS))
                 if losses or not quiet:
                     say(message + losses)
-                return
+                return folder
             if message and not quiet:
                 say(message)
             if any(file.is_pipe for file in inputs.files) and not quiet:
@@ -58,13 +69,8 @@ def build_store(
             sink = StoreSink(folder, run, recipe, start)
             bytes_before = run.ledger.input_bytes
             sink.fill(reader.tokenizer if reader.tokenize else None)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise TokenmillError(
-                f"The disk of {folder} is full. Make room, and run the same command to resume."
-            ) from None
-        raise TokenmillError(f"Cannot write {folder}: {error.strerror or error}.") from None
 
     elapsed_s = time.monotonic() - started
     rate = scaled((run.ledger.input_bytes - bytes_before) / elapsed_s, "B/s")
     run.report(f"Wrote {folder} in {elapsed_s:.1f} s ({rate}).", str(folder / REJECTS))
+    return folder

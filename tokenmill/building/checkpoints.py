@@ -11,7 +11,7 @@ from tokenmill.writers.files import GrowingFile, replacing
 from tokenmill.writers.manifest import CHECKPOINT_FILES, UNFINISHED
 
 # What grows with the number of inputs is written once, so that a checkpoint costs the same for a million files.
-_CHECKPOINT, _RECIPE, _FINISHED_FILES = CHECKPOINT_FILES
+_CHECKPOINT, _RECIPE, _FINISHED_FILES, _ = CHECKPOINT_FILES
 
 
 class Checkpoint(NamedTuple):

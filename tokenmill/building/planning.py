@@ -7,7 +7,7 @@ from tokenmill.building.checkpoints import Checkpoint, read_checkpoint
 from tokenmill.building.recipe import Recipe, changed_inputs, changed_settings, with_new_inputs
 from tokenmill.workers.summary import counted
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.manifest import has_manifest, is_store, is_unfinished, read_manifest
+from tokenmill.writers.manifest import has_manifest, is_sharded, is_store, is_unfinished, read_manifest
 
 
 class Plan(NamedTuple):
@@ -21,6 +21,10 @@ class Plan(NamedTuple):
 def plan_build(folder: Path, recipe: Recipe, *, overwrite: bool, append: bool, force_resume: bool) -> Plan:
     if overwrite or not is_store(folder):
         return Plan(recipe)
+    if is_sharded(folder):
+        raise TokenmillError(
+            f"{folder} is built in shards. Give --shard, or replace it with --overwrite. To append, merge it first."
+        )
     if is_unfinished(folder):
         checkpoint = read_checkpoint(folder)
         return _resume(folder, recipe, checkpoint, force_resume) if checkpoint else Plan(recipe)
@@ -77,6 +81,8 @@ def _continues(interrupted: Checkpoint, recipe: Recipe, manifest: Recipe) -> boo
 
 def _changes(start: Checkpoint, recipe: Recipe, accept_code: bool) -> list[str]:
     changes = list(changed_settings(start.recipe, recipe, start.ledger["statistics"]))
+    if start.recipe.get("share") != recipe.get("share"):
+        changes.append("the shard's share is another, since the inputs or their sizes are")
     if start.recipe["reader_code"] != recipe["reader_code"] and not accept_code:
         changes.append("the reader's code has changed (--force-resume accepts that)")
     return changes

@@ -45,6 +45,7 @@ def make_recipe(reader: DataReader, inputs: Inputs, dtype: np.dtype[Any]) -> Rec
         "lang_model_hash": InputFile(model, "", os.path.getsize(model)).hash_of_ends() if model and is_file else model,
         "forced_resumes": [],
         "skipped": inputs.skipped,
+        **({"share": inputs.share.to_json()} if inputs.share else {}),
         "inputs": [{**file._asdict(), "hash": file.hash_of_ends()} for file in inputs.files],
     }
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import tokenmill
 from tokenmill.building.checkpoints import Checkpoint, CheckpointWriter
+from tokenmill.building.heartbeat import beat
 from tokenmill.building.recipe import Recipe
 from tokenmill.corpora.processing.run import Run
 from tokenmill.workers.results import Result
 from tokenmill.workers.summary import reasons
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.store_folder import clear
+from tokenmill.writers.store_folder import ROW_IN_SHARD, clear
 from tokenmill.writers.store_writer import StoreWriter
 
 CHECKPOINT_INTERVAL_S = 5.0
@@ -22,7 +23,9 @@ CHECKPOINT_INTERVAL_S = 5.0
 
 class StoreSink:
     def __init__(self, folder: Path, run: Run, recipe: Recipe, start: Checkpoint | None) -> None:
+        self._folder = folder
         self._run = run
+        self._share = run.inputs.share
         self._recipe = recipe
         if start:
             run.ledger.restore(start.finished_files, start.ledger)
@@ -32,6 +35,7 @@ class StoreSink:
         self._checkpoints = CheckpointWriter(folder, recipe, start)
         self._writer = StoreWriter(folder, start.layout if start else None)
         self._started = self._saved_at = time.monotonic()
+        self._bytes_before = run.ledger.input_bytes
         self._between_results = True
         self._has_samples = bool(run.ledger.statistics.sources)
 
@@ -44,6 +48,7 @@ class StoreSink:
                 self._require_samples()
             except BaseException as error:
                 self._save_what_there_is(error)
+                self._beat(str(error) or "Interrupted.")
                 raise
             if isinstance(tokenizer, Tokenizer):
                 self._writer.add_tokenizer(tokenizer.reference.files, tokenizer.roles)
@@ -61,10 +66,11 @@ class StoreSink:
         for piece in result.pieces:
             place = piece.place
             file = {"file": self._recipe["inputs"][place.file]["name"], "input": place.file}
+            file |= {"member": place.member} if place.member else {}
+            row_key = ROW_IN_SHARD if self._share and self._share.start.piece and not place.file else "row"
             for reject in piece.rejects:
-                self._writer.add_reject(
-                    {**file, **({"member": place.member} if place.member else {}), **reject._asdict()}
-                )
+                details = {key: value for key, value in reject._asdict().items() if key != "row"}
+                self._writer.add_reject({**file, row_key: reject.row, **details})
         self._between_results = True
         if time.monotonic() - self._saved_at >= CHECKPOINT_INTERVAL_S:
             self._checkpoint()
@@ -74,6 +80,14 @@ class StoreSink:
         self._checkpoints.save(self._writer.flush(), self._run.ledger)
         self._between_results = True
         self._saved_at = time.monotonic()
+        self._beat()
+
+    def _beat(self, error: str | None = None) -> None:
+        beat(self._folder, self._run.ledger.input_bytes, self._run.inputs.total_bytes, self._bytes_per_s, error)
+
+    @property
+    def _bytes_per_s(self) -> int:
+        return round((self._run.ledger.input_bytes - self._bytes_before) / (time.monotonic() - self._started))
 
     def _save_what_there_is(self, error: BaseException) -> None:
         with suppress(OSError):
@@ -84,7 +98,7 @@ class StoreSink:
 
     def _require_samples(self) -> None:
         rows = self._run.ledger.statistics.rows
-        if not self._run.ledger.statistics.sources:
+        if not (self._run.ledger.statistics.sources or self._share):
             fates = {"dropped": rows.dropped, "bad": rows.bad}
             counts = "".join(f"; {fate}: {reasons(why)}" for fate, why in fates.items() if why)
             raise TokenmillError(
@@ -107,6 +121,7 @@ class StoreSink:
                 "engine": tokenizer.engine.name if isinstance(tokenizer, Tokenizer) else None,
                 "workers": self._run.workers,
                 "seconds": round(time.monotonic() - self._started, 2),
+                "bytes_per_s": self._bytes_per_s,
                 "busy": self._run.load and self._run.load._asdict(),
             },
             "inputs": [{**file, **account.to_json()} for file, account in files],

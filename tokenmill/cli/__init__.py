@@ -10,9 +10,16 @@ import click
 
 import tokenmill
 from tokenmill.cli.build import build
+from tokenmill.cli.cluster import merge, status, submit
 from tokenmill.cli.export import export
 from tokenmill.cli.inspect import corpora, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
+
+_AFTER_INTERRUPTION = {
+    "build": " A build resumes when it is run again.",
+    "merge": " A merge resumes when it is run again.",
+    "submit": " Tasks that were submitted go on.",
+}
 
 
 class _Group(click.Group):
@@ -22,7 +29,7 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            hint = " A build resumes when it is run again." if ctx.invoked_subcommand == "build" else ""
+            hint = _AFTER_INTERRUPTION.get(str(ctx.invoked_subcommand), "")
             raise click.ClickException(f"Interrupted.{hint}") from None
         except (BrokenPipeError, click.exceptions.Exit):  # which click answers itself
             raise
@@ -43,8 +50,11 @@ class _Group(click.Group):
         clean_chat,
         corpora,
         export,
+        merge,
         merge_p3,
         stats,
+        status,
+        submit,
         text_to_mindrecord,
         train_tokenizer,
         verify,

@@ -47,6 +47,7 @@ from tokenmill.cli.flags import given, parse_pairs
 @click.option("--skip-bad-files", is_flag=True, help="Keep what can be read of a damaged file, and go on.")
 @click.option("--force-resume", is_flag=True, help="Resume although the reader's code has changed.")
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="[default: as cores and memory allow]")
+@click.option("--shard", metavar="I/N", help="Build only this share of the input, with I from 0, as a part of STORE.")
 @click.option("--append", is_flag=True, help="Add to a finished store the files that it does not hold yet.")
 @click.option("--overwrite", is_flag=True, help="Replace the store that is at STORE.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")

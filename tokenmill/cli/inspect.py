@@ -34,16 +34,19 @@ def stats(store: str, as_json: bool) -> None:
       tokenmill stats data.lazy --json
     """
     from tokenmill.workers.summary import describe_losses, summarize
-    from tokenmill.writers.store_folder import REJECTS
 
-    manifest = tokenmill.load(store).manifest
+    opened = tokenmill.load(store)
+    manifest = opened.manifest
     statistics, inputs = manifest["statistics"], manifest["inputs"]
     if as_json:
         keys = ("path", "samples", "rows", "damage")
         files = [{key: file[key] for key in keys if key in file} for file in inputs]
         click.echo(json.dumps({**statistics, "files": files}, indent=2))
     else:
-        click.echo(summarize(statistics, inputs) + describe_losses(statistics, inputs, os.path.join(store, REJECTS)))
+        click.echo(
+            summarize(statistics, inputs)
+            + describe_losses(statistics, inputs, os.path.join(store, opened._rejects_path.relative_to(opened.path)))
+        )
 
 
 @click.command()

@@ -1,6 +1,5 @@
 """`export`."""
 
-import errno
 import operator
 import os
 import re
@@ -13,15 +12,13 @@ from typing import Any
 from tokenmill.exporting.marks import Vocabulary, choose_marks
 from tokenmill.exporting.summary import describe_marks, summarize, warnings
 from tokenmill.workers.progress import Progress, say
-from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.writers.errors import UsageError, writing
 from tokenmill.writers.export.catalog import common_tokenizer
 from tokenmill.writers.export.exporter import Export
 from tokenmill.writers.export.formats import find_format
 from tokenmill.writers.export.formats.format import Format
 from tokenmill.writers.export.settings import Marks, Overflow, Pack, Settings, check_weights
-from tokenmill.writers.store import Store
-
-StoreLike = str | os.PathLike[str] | Store
+from tokenmill.writers.store import Store, StoreLike, load_all
 
 _COUNT = re.compile(r"(\d[\d_]*(?:\.\d+)?(?:e\d\d?)?)([kmbgt]?)", re.I)
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
@@ -72,10 +69,7 @@ def export(
     if os.fspath(output).endswith("/") and not layout.is_folder(shards is not None):
         raise UsageError(f"-o {output} is a folder, and {format} writes files. Name them, as in {output}train.")
 
-    named = [stores] if isinstance(stores, str | os.PathLike | Store) else list(stores)
-    if not named:
-        raise UsageError("Name a store to export.")
-    opened = [Store(each.path if isinstance(each, Store) else each) for each in named]
+    opened = load_all(stores)
     vocabulary = Vocabulary(common_tokenizer(opened), opened[0].tokenizer_path)
     marks = choose_marks(
         vocabulary,
@@ -106,13 +100,8 @@ def run_export(
             raise UsageError(f"{output} lies in the store {store.path}. Choose another -o.")
     planned = Export(stores, weights, format, settings, marks)
     progress = Progress(planned.tokens_to_move * 4, 0, quiet)
-    try:
-        with progress:
-            report = planned.write(output, lambda tokens: progress.advance(tokens * 4, 0))
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise TokenmillError(f"The disk of {output} is full. Make room, and export again.") from None
-        raise TokenmillError(f"Cannot write {output}: {error.strerror or error}.") from None
+    with writing(output, "export again"), progress:
+        report = planned.write(output, lambda tokens: progress.advance(tokens * 4, 0))
     report = {"format": format.name, "bos": marks.bos, "eos": marks.eos, **report}
     if not quiet:
         say("\n".join([*describe_marks(marks, vocabulary, report), *summarize(report, settings, started)]))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 _SCHEDULER_TIMES = Path("/proc/thread-self/schedstat")
 _VERDICTS = {
-    "reading": "Reading held the run back: smaller compressed files, or several builds at once, would help.",
+    "reading": "Reading held the run back: smaller compressed files, or several shards at once, would help.",
     "workers": "The workers held the run back: more cores would help.",
-    "writing": "Writing held the run back: more cores would not help, but a faster disk or --dtype uint16 might.",
+    "writing": "Writing held the run back: more cores would not help, but a faster disk or several shards might.",
 }
 _NO_VERDICT = "No stage held the run back: there were too few batches to keep them all at work."
 _MIN_SHARE = 0.55

@@ -22,7 +22,19 @@ def default_worker_count(membership: Path = Path("/proc/self/cgroup"), root: Pat
             cores = min(cores, quota[0] / quota[1])
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             memory_bytes = min([memory_bytes, *_numbers(group / name)])
+    # Slurm enforces an allocation only where the site has set it up to.
+    cores = min([cores, *_from_environment("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")])
+    megabytes = [
+        *_from_environment("SLURM_MEM_PER_NODE"),
+        *(n * math.ceil(cores) for n in _from_environment("SLURM_MEM_PER_CPU")),
+    ]
+    memory_bytes = min([memory_bytes, *(n << 20 for n in megabytes)])
     return max(1, min(math.ceil(cores), (memory_bytes - SHARED_BYTES) // WORKER_BYTES))
+
+
+def _from_environment(*names: str) -> list[int]:
+    """0 stands for no limit."""
+    return [int(value) for name in names if (value := os.environ.get(name, "")).isdigit() and int(value)]
 
 
 def _cgroups(membership: Path, root: Path) -> Iterator[Path]:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+from tokenmill.workers.tokenizers.bundle import read_origin
 from tokenmill.workers.tokenizers.cache import json_entry
 from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
@@ -32,6 +33,8 @@ def load_tokenizer(
         raise TokenmillError(f"The tokenizer {name} does not exist. Check the path given to -t.")
     else:
         reference, roles, chat_template = load_pretrained(name)
+    origin = read_origin(Path(name))
+    name, chat_template = origin.get("name", name), origin.get("chat_template", chat_template)
     return Tokenizer(name, reference, roles, engine == "auto", special_tokens == "parse", chat_template)
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 from xxhash import xxh3_128_hexdigest
@@ -175,6 +176,9 @@ class TransformersReference(Engine):
             text, add_special_tokens=False, split_special_tokens=not parse_special, verbose=False
         )
         return list(encoding["input_ids"])
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids))

@@ -3,7 +3,7 @@
 Where masks are kept, an untrained id travels inverted (`~id`), so that a mask goes wherever its token does.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,13 +13,11 @@ from numpy.typing import NDArray
 from tokenmill.writers.errors import TokenmillError, UsageError
 from tokenmill.writers.export.ragged import bounds_of, gathered, places_within, prefixed, repeated, suffixed
 from tokenmill.writers.export.settings import Marks
-from tokenmill.writers.field import Column, Field
-from tokenmill.writers.manifest import read_manifest
-from tokenmill.writers.samples import ORIGIN
+from tokenmill.writers.field import Column, Field, lengths_of
+from tokenmill.writers.part import Part
 from tokenmill.writers.store import Store
 
 _SAMPLES_PER_STEP = 1 << 12
-_ORIGINS_PER_STEP = 1 << 18
 
 
 def common_tokenizer(stores: Sequence[Store]) -> dict[str, Any]:
@@ -44,36 +42,36 @@ class Catalog:
         self.stores = stores
         self.tokenizer = common_tokenizer(stores)
         self.dtype = np.dtype(np.int32 if with_masks or self.tokenizer["vocab_size"] > 1 << 16 else np.uint16)
-        self.bounds = bounds_of(np.array(list(map(len, stores))))
-        self._marked = [_MarkedStore(store, marks, with_masks, self.dtype) for store in stores]
-        self.added = np.concatenate([store.added for store in self._marked])
-        self.lengths = np.concatenate(list(map(_lengths, stores)))
+        self._parts = [part for store in stores for part in store._parts if len(part)]
+        self._bounds = bounds_of(lengths_of(self._parts))
+        self._marked = [_MarkedPart(part, marks, with_masks, self.dtype) for part in self._parts]
+        self.added = np.concatenate([part.added for part in self._marked])
+        self.lengths = np.concatenate([part.read_lengths() for part in self._parts])
         self.lengths += self.added
 
-    def classify(self, label: Callable[[Store, NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
-        """What `label` says of each sample, given its store and a stretch of origins."""
-        return np.concatenate([label(store, origins) for store in self.stores for origins in _origins(store)])
+    def classify(self, label: Callable[[Part, NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
+        """What `label` says of each sample, given its part and a stretch of origins."""
+        return np.concatenate([label(part, origins) for part in self._parts for origins in part.read_origins()])
 
     def check_unchanged(self) -> None:
-        for store in self.stores:
-            if read_manifest(store.path, with_inputs=False)["checksums"] != store._head["checksums"]:
-                raise TokenmillError(f"{store.path} changed during the export. Export it again when it is at rest.")
+        for part in self._parts:
+            part.check_unchanged()
 
     def read(self, samples: NDArray[Any], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
         """Those pieces of those samples. The reads are long if the samples are in order."""
-        owners = self.bounds.searchsorted(samples, "right") - 1
+        owners = self._bounds.searchsorted(samples, "right") - 1
         columns = [
-            self._marked[owners[a]].read(samples[a:b] - self.bounds[owners[a]], starts[a:b], lengths[a:b])
+            self._marked[owners[a]].read(samples[a:b] - self._bounds[owners[a]], starts[a:b], lengths[a:b])
             for a, b in pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(samples)])
         ]
         return columns[0] if len(columns) == 1 else Column.joined(columns)
 
 
-class _MarkedStore:
+class _MarkedPart:
     """Each read maps the files anew: pages that stay mapped would count as this process's memory."""
 
-    def __init__(self, store: Store, marks: Marks, with_masks: bool, dtype: np.dtype[Any]) -> None:
-        self._store = store
+    def __init__(self, part: Part, marks: Marks, with_masks: bool, dtype: np.dtype[Any]) -> None:
+        self._part = part
         self._dtype = dtype
         self._marks = marks
         self._with_masks = with_masks
@@ -81,10 +79,10 @@ class _MarkedStore:
         self._gets_eos = self._lacks(marks.eos, at_start=False)
         self.added = self._gets_bos.astype(np.int8) + self._gets_eos
         if marks.eos_leads:  # one that the sample has at its end moves to the front
-            self.added -= ~self._lacks(marks.bos, at_start=False) & (_lengths(store) + self.added > 1)
+            self.added -= ~self._lacks(marks.bos, at_start=False) & (part.read_lengths() + self.added > 1)
 
     def read(self, samples: NDArray[np.int64], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
-        fields = self._store._open_fields()
+        fields = self._part.open_fields()
         prompts, texts = fields.get("prompt"), fields["text"]
         # Each of these has a line for the BOS, the prompt, the text and the EOS, and a column for each piece.
         sizes = np.array(
@@ -110,27 +108,17 @@ class _MarkedStore:
 
     def _lacks(self, token: int | None, at_start: bool) -> NDArray[np.bool_]:
         """Which samples do not begin, or end, with the token."""
-        lacks = np.full(len(self._store), token is not None)
-        if token is None or token > self._store._head["largest_id"]:  # which saves a pass over the store
+        lacks = np.full(len(self._part), token is not None)
+        if token is None or token > self._part.head["largest_id"]:  # which saves a pass over the store
             return lacks
         names = ("text", "prompt") if at_start else ("prompt", "text")  # the second decides, unless it is empty
         for first in range(0, len(lacks), _SAMPLES_PER_STEP):
-            fields = self._store._open_fields()
+            fields = self._part.open_fields()
             for field in (fields[name] for name in names if name in fields):
                 offsets = field.offsets[first : first + _SAMPLES_PER_STEP + 1]
                 filled = np.flatnonzero(np.diff(offsets))
                 lacks[first + filled] = field.data[offsets[filled] if at_start else offsets[filled + 1] - 1] != token
         return lacks
-
-
-def _lengths(store: Store) -> NDArray[np.int32]:
-    return np.fromfile(store.path / "lengths", np.int32, len(store))
-
-
-def _origins(store: Store) -> Iterator[NDArray[Any]]:
-    with (store.path / "origins").open("rb") as file:
-        for left in range(len(store), 0, -_ORIGINS_PER_STEP):
-            yield np.fromfile(file, ORIGIN, min(left, _ORIGINS_PER_STEP))
 
 
 def _sizes(field: Field | None, samples: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -14,7 +14,7 @@ from tokenmill.writers.export.catalog import Catalog
 from tokenmill.writers.export.packing import check_size, kept_lengths
 from tokenmill.writers.export.ragged import index_type
 from tokenmill.writers.export.settings import Settings
-from tokenmill.writers.store import Store
+from tokenmill.writers.part import Part
 
 
 class Ingredient(NamedTuple):
@@ -67,15 +67,15 @@ def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], N
     """The names of what is mixed, and for each sample the number of its own. A source may span several stores."""
     if not sources:
         numbers = np.arange(len(catalog.stores), dtype=np.min_scalar_type(len(catalog.stores)))
-        return [store.path.name for store in catalog.stores], np.repeat(numbers, np.diff(catalog.bounds))
+        return [store.path.name for store in catalog.stores], np.repeat(numbers, list(map(len, catalog.stores)))
     known = {name for store in catalog.stores for name in store._head["source_names"]}
     if unknown := sources.keys() - known:
         listing = printable(", ".join(sorted(known)), 1000)
         raise UsageError(f"--source names {min(unknown)!r}, which no sample has. The sources are: {listing}.")
     number_of = {name: number for number, name in enumerate(sources)}
 
-    def label(store: Store, origins: NDArray[Any]) -> NDArray[Any]:
-        numbers = [number_of.get(name, len(sources)) for name in store._head["source_names"]]
+    def label(part: Part, origins: NDArray[Any]) -> NDArray[Any]:
+        numbers = [number_of.get(name, len(sources)) for name in part.head["source_names"]]
         return np.array(numbers, np.min_scalar_type(len(sources)))[origins["source"]]
 
     return list(sources), catalog.classify(label)

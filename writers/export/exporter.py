@@ -62,7 +62,7 @@ class Export:
         if format.is_folder(is_sharded):
             for name in {place.parts[0] for place in places}:
                 check_replaceable(output.with_name(name), [output.parent / place for place in places], format.own_files)
-        has_mask_field = any("mask" in store._fields for store in self._catalog.stores)
+        has_mask_field = any("mask" in store._head["fields"] for store in self._catalog.stores)
         with staged(output, is_sharded) as stage:
             for place, (plan, account) in zip(places, self._splits, strict=True):
                 (stage / place if format.is_folder(is_sharded) else stage).mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.field import UTF8, Differences, Field, checked_index, type_name
 from tokenmill.writers.glm.paths import StrPath, get_lazy_path
 from tokenmill.writers.length_pickle import length_pickle_path
-from tokenmill.writers.manifest import has_manifest, is_being_appended_to, is_unfinished, read_manifest
+from tokenmill.writers.manifest import has_manifest, is_being_appended_to, is_sharded, is_unfinished, read_manifest
 
 
 class LazyLoader:
@@ -34,6 +34,10 @@ class LazyLoader:
         half_load: bool = False,
     ) -> None:
         folder = Path(get_lazy_path(path))
+        if is_sharded(folder):
+            raise TokenmillError(
+                f"{folder} is in parts. Read it with tokenmill.load, or flatten it with `tokenmill merge`."
+            )
         if not (folder / data_type).is_file():
             raise FileNotFoundError(f"{folder} has no field {data_type!r}. Check the path and data_type.")
         if is_unfinished(folder) or not (length_pickle_path(folder / data_type).exists() or has_manifest(folder)):

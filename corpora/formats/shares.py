@@ -1,0 +1,106 @@
+"""A shard's share of the input. Each works its own out from the files' sizes alone, so that shards need not talk."""
+
+import json
+import re
+from bisect import bisect_right
+from functools import cache
+from itertools import accumulate, takewhile
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from tokenmill.corpora.formats import pieces
+from tokenmill.corpora.formats.discovery import InputFile, Inputs
+from tokenmill.corpora.formats.files import Reading, read_pieces
+from tokenmill.corpora.formats.pieces import ByteRange, Syntax
+from tokenmill.workers.results import Position
+from tokenmill.writers.errors import UsageError, printable
+from tokenmill.writers.shards import MAX_SHARDS, Cut, Share
+
+_MAX_COUNTED_BYTES = 1 << 30
+
+
+def parse_shard(shard: Any) -> tuple[int, int]:
+    text = shard if isinstance(shard, str) else "/".join(map(str, shard))
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
+        raise UsageError(f"--shard is I/N, with I from 0 to N - 1 and N at most {MAX_SHARDS:,}; not {text!r}.")
+    return int(match[1]), int(match[2])
+
+
+class Division:
+    """Cuts the inputs, laid end to end, into `count` runs of about as many bytes."""
+
+    def __init__(self, inputs: Inputs, reading: Reading, count: int) -> None:
+        if stream := next((file for file in inputs.files if file.size is None), None):
+            raise UsageError(f"{printable(stream.path)} has no known size, so shards cannot divide it. Save it first.")
+        self._inputs = inputs
+        self._count = count
+        self._offsets = [0, *accumulate(file.size or 0 for file in inputs.files)]
+        self._syntax = cache(lambda file: _divisible_syntax(file, reading))
+        self.digest = xxh3_64_hexdigest(json.dumps([[file.name, file.size] for file in inputs.files]).encode())
+
+    def inputs_of(self, index: int) -> Inputs:
+        (start, first_byte), (stop, last_byte) = self._cut(index), self._cut(index + 1)
+        files = self._inputs.files[start.file : stop.file + (stop.piece > 0)] if start != stop else []
+        return Inputs(
+            files, self._inputs.skipped, Share(index, self._count, start, stop, last_byte - first_byte, self.digest)
+        )
+
+    def why_idle(self, index: int) -> str | None:
+        """If the shard has nothing to do because of a file that stays whole, which one."""
+        file = self._inputs.files[self._file_at(self._offsets[-1] * index // self._count)]
+        if (
+            self._cut(index)[0] == self._cut(index + 1)[0]
+            and (file.size or 0) > pieces.PIECE_BYTES
+            and not self._syntax(file)
+        ):
+            return (
+                f"{printable(file.path)} is read as a stream, and stays whole. Only plain lines on a disk and Parquet "
+                "can be divided: decompress it, cut it into several files, or use fewer shards."
+            )
+        return None
+
+    def _cut(self, index: int) -> tuple[Cut, int]:
+        """Where that shard begins, and after how many bytes."""
+        offsets, wanted = self._offsets, self._offsets[-1] * index // self._count
+        if index in (0, self._count):
+            return Cut(len(self._inputs.files) if index else 0), wanted
+        number = self._file_at(wanted)
+        file, within = self._inputs.files[number], wanted - offsets[number]
+        syntax = self._syntax(file)
+        if syntax is Syntax.ARROW:
+            from tokenmill.corpora.formats.tables import parquet_row_at
+
+            with file.open() as opened:
+                piece = parquet_row_at(opened, within / (file.size or 1))
+        else:
+            piece = round(within / pieces.PIECE_BYTES)
+            within = piece * pieces.PIECE_BYTES if syntax else within
+        if syntax and piece and within < (file.size or 0):
+            return Cut(number, piece, file.hash_of_ends()), offsets[number] + within
+        number += 2 * within > (file.size or 0) and not (syntax and not piece)
+        return Cut(number), offsets[number]
+
+    def _file_at(self, offset: int) -> int:
+        return min(bisect_right(self._offsets, offset), len(self._inputs.files)) - 1
+
+
+def _divisible_syntax(file: InputFile, reading: Reading) -> Syntax | None:
+    """Its syntax, if reading can begin at any of its pieces."""
+    first = next(read_pieces([file], reading, Position()))
+    if first.syntax is Syntax.ARROW:
+        with file.open() as opened:
+            return first.syntax if opened.read(4) == b"PAR1" else None
+    return first.syntax if isinstance(first.content, ByteRange) else None
+
+
+def name_of_row(file: InputFile, reading: Reading, first_piece: int, row: int) -> str:
+    """A shard that begins within a file counts its rows from there. For a message, it counts the earlier ones too."""
+    counted_bytes = 0
+    earlier = takewhile(lambda piece: piece.place.number < first_piece, read_pieces([file], reading, Position()))
+    true_row = row
+    for piece in earlier:
+        if (counted_bytes := counted_bytes + piece.size) > _MAX_COUNTED_BYTES:
+            return f"row {row} of this shard's share"
+        true_row += len(piece.rows(reading.max_row_bytes))
+    return f"row {true_row}"

@@ -1,0 +1,103 @@
+"""The commands for a build on many machines: `submit`, `status` and `merge`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tokenmill
+from tokenmill.cli.build import build
+from tokenmill.cli.flags import given
+
+# Options of sbatch whose value may well be the word "build".
+_TAKES_A_NAME = re.compile(r"-[pJAqC]|--(partition|job-name|account|qos|constraint|reservation)")
+_SET_BY_US = re.compile(r"--(array|output|error|comment|wrap)(=.*)?|-[aoe].*")
+
+
+@click.command(
+    options_metavar="--tasks N [OPTIONS] [SBATCH OPTIONS]",
+    context_settings={"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": ["--help"]},
+)
+@click.option("--tasks", type=click.IntRange(1, 100_000), required=True, metavar="N", help="How many shards to build.")
+@click.option("--max-running", type=click.IntRange(min=1), metavar="N", help="Run at most this many tasks at once.")
+@click.option("--wait", is_flag=True, help="Wait for the tasks, and exit with 1 if one failed.")
+@click.option("--dry-run", is_flag=True, help="Print the script and the sbatch command, and submit nothing.")
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="build ...")
+def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words: tuple[str, ...]) -> None:
+    """Run a build as a Slurm array, a shard a task.
+
+    Any other option before `build` goes to sbatch. Each task gets as many workers as it has cores. Submitting again
+    runs only the shards that are neither finished nor in the queue.
+
+    \b
+    Example:
+      tokenmill submit --tasks 100 --cpus-per-task 16 --time 2:00:00 \\
+          build pile/ -o pile.lazy -t gpt2 --corpus pile
+    """
+    from tokenmill.cluster.submission import Submission
+
+    starts = [
+        at for at, word in enumerate(words) if word == "build" and not (at and _TAKES_A_NAME.fullmatch(words[at - 1]))
+    ]
+    if not starts:
+        raise click.UsageError(
+            "Put the build after the options, as in: submit --tasks 8 build data/ -o data.lazy -t gpt2"
+        )
+    sbatch_options = words[: starts[0]]
+    if own := next(filter(_SET_BY_US.fullmatch, sbatch_options), None):
+        raise click.UsageError(f"submit sets sbatch's {own} itself. Leave it out; --tasks is the number of shards.")
+    flags = build.make_context("tokenmill submit build", list(words[starts[0] + 1 :])).params
+    submission = Submission(given(flags), _arguments_of_build, tasks, sbatch_options, max_running)
+    if dry_run:
+        return click.echo(submission.show())
+    submission.submit()
+    if wait:
+        submission.wait()
+
+
+def _arguments_of_build(flags: dict[str, Any]) -> list[str]:
+    arguments = []
+    for option in build.params:
+        flag, value = max(option.opts, key=len), flags.get(str(option.name))
+        if isinstance(value, dict):
+            value = tuple(f"{name}={number}" for name, number in value.items())
+        if value is True:
+            arguments.append(flag)
+        elif value is not None and value is not False:
+            arguments += [f"{flag}={each}" for each in (value if isinstance(value, tuple) else [value])]
+    return arguments
+
+
+@click.command()
+@click.argument("store", type=click.Path(path_type=Path))
+@click.option("--json", "as_json", is_flag=True, help="Print a list with an object for each shard.")
+def status(store: Path, as_json: bool) -> None:
+    """Show how far a build is: each shard's state, progress and rate, and why any failed.
+
+    \b
+    Example:
+      tokenmill status pile.lazy
+    """
+    from tokenmill.cluster.status import describe_status, read_status
+
+    statuses = read_status(store)
+    click.echo(json.dumps([each._asdict() for each in statuses], indent=2) if as_json else describe_status(statuses))
+
+
+@click.command()
+@click.argument("stores", nargs=-1, required=True, metavar="STORE...")
+@click.option("-o", "--output", required=True, metavar="STORE", help="The folder to write.")
+@click.option("--overwrite", is_flag=True, help="Replace the store that is there.")
+@click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
+def merge(**flags: Any) -> None:
+    """Copy a sharded store's parts, or several stores, into one folder.
+
+    Only GLM's loader needs that: every command reads the parts as they are. After a kill, the same command resumes.
+
+    \b
+    Example:
+      tokenmill merge pile.lazy -o pile-flat.lazy
+    """
+    tokenmill.merge(**flags)

@@ -1,0 +1,109 @@
+"""How far each shard of a build is, from its files and, if it was submitted, from Slurm's queue."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenmill.building.heartbeat import read_heartbeat
+from tokenmill.workers.progress import say, scaled
+from tokenmill.workers.slurm.submissions import Submissions
+from tokenmill.writers.errors import TokenmillError, printable
+from tokenmill.writers.manifest import has_manifest, is_being_appended_to, is_flat_store, read_manifest
+from tokenmill.writers.shards import part_path, shard_count
+
+_LOG_TAIL_BYTES = 1 << 13
+_MAX_SHOWN_ERRORS = 10
+
+
+class ShardStatus(NamedTuple):
+    """`state` is finished, running, pending, failed, stopped or not started. An unsharded build's `shard` is None."""
+
+    shard: int | None
+    state: str
+    done_bytes: int = 0
+    total_bytes: int | None = None
+    bytes_per_s: float | None = None
+    error: str | None = None
+    log: str | None = None
+
+
+def read_status(store: Path) -> list[ShardStatus]:
+    if is_flat_store(store):
+        return [_status(None, store, None, None)]
+    submissions = Submissions(store)
+    if not (count := shard_count(store) or submissions.shard_count):
+        problem = "is not a store" if store.exists() else "does not exist"
+        raise TokenmillError(f"{store} {problem}. Name the folder that was given to -o.")
+    paths = [part_path(store, shard, count) for shard in range(count)]
+    try:  # first, or a task that ends meanwhile would seem to have failed
+        queue = {} if all(map(has_manifest, paths)) else submissions.in_queue()
+    except TokenmillError as error:
+        say(f"Warning: waiting tasks cannot be seen. {error}")
+        return [_status(shard, path, None, None) for shard, path in enumerate(paths)]
+    return [_status(shard, path, queue.get(shard), submissions.log_of(shard)) for shard, path in enumerate(paths)]
+
+
+def _status(shard: int | None, folder: Path, slurm_state: str | None, log: Path | None) -> ShardStatus:
+    heartbeat, log_name = read_heartbeat(folder), str(log) if log else None
+    if has_manifest(folder) and not (heartbeat and is_being_appended_to(folder)):
+        manifest = read_manifest(folder)
+        size = (
+            manifest["share"]["input_bytes"] if "share" in manifest else sum(f["size"] or 0 for f in manifest["inputs"])
+        )
+        return ShardStatus(shard, "finished", size, size, manifest["run"].get("bytes_per_s"), log=log_name)
+    status = ShardStatus(shard, "stopped" if folder.exists() else "not started", log=log_name)
+    if heartbeat:
+        status = status._replace(done_bytes=heartbeat.done_bytes, total_bytes=heartbeat.total_bytes)
+    is_alive = heartbeat and heartbeat.is_alive
+    if slurm_state and slurm_state != "RUNNING":
+        return status._replace(state="running" if slurm_state == "COMPLETING" else "pending")
+    # A task that has left the queue is dead, however fresh its last beat. But the shard may now be run by hand.
+    if slurm_state or (heartbeat and is_alive and not (log and heartbeat.in_slurm)):
+        return status._replace(state="running", bytes_per_s=heartbeat.bytes_per_s if heartbeat and is_alive else None)
+    if log:
+        return status._replace(state="failed", error=_last_words(log))
+    if heartbeat and heartbeat.error:
+        return status._replace(state="failed", error=heartbeat.error)
+    return status
+
+
+def _last_words(log: Path) -> str:
+    if not log.exists():
+        return "It left the queue and wrote no log: it was cancelled, or the nodes cannot write to the store."
+    with log.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
+        attempt = file.read().decode(errors="replace").rpartition(", attempt ")[2].partition("\n")[2]
+    _, found, message = f"\n{attempt}".partition("\nError: ")
+    return message.strip() if found else "It was killed. Its log ends:\n" + "\n".join(attempt.splitlines()[-3:])
+
+
+def describe_status(statuses: list[ShardStatus]) -> str:
+    from tabulate import tabulate
+
+    table = tabulate(
+        list(map(_line, statuses)),
+        ["shard", "state", "done", "read", "rate"],
+        disable_numparse=True,
+        colalign=["right", "left", "right", "right", "right"],
+    )
+    counts = Counter(status.state for status in statuses)
+    lines = [table, "", ", ".join(f"{count:,} {state}" for state, count in counts.most_common()) + "."]
+    for status in [status for status in statuses if status.error][:_MAX_SHOWN_ERRORS]:
+        lines += ["", f"{'The build' if status.shard is None else f'Shard {status.shard}'} failed:"]
+        lines += [f"  {printable(line)}" for line in str(status.error).splitlines()]
+        lines += [f"  Log: {printable(status.log)}"] if status.log else []
+    if counts["failed"] or counts["stopped"]:
+        lines += ["", "The same command goes on from the last checkpoint."]
+    return "\n".join(lines)
+
+
+def _line(status: ShardStatus) -> list[Any]:
+    share = 1 if status.state == "finished" else status.total_bytes and min(status.done_bytes / status.total_bytes, 1)
+    return [
+        "all" if status.shard is None else status.shard,
+        status.state,
+        "" if share is None else f"{share:.0%}",
+        scaled(status.done_bytes, "B"),
+        scaled(status.bytes_per_s, "B/s") if status.bytes_per_s else "",
+    ]

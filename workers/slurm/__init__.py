@@ -1,0 +1,1 @@
+"""Slurm: its commands, and the batch script. It schedules, and we do not."""

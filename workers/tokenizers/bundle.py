@@ -1,0 +1,45 @@
+"""A copy of a loaded tokenizer that loads on a machine with no network, and there needs no transformers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from tokenmill.workers.tokenizers.references import TransformersReference
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.files import PARTIAL_SUFFIX
+from tokenmill.writers.store_folder import ROLES_FILE
+
+_ORIGIN_FILE = "tokenmill_origin.json"
+
+
+def bundle_path(tokenizer: Tokenizer, home: Path) -> Path:
+    """What to give `load_tokenizer`. It is named for its contents, so that none changes under a running task."""
+    contents = json.dumps([tokenizer.reference.fingerprint, tokenizer.roles, _origin(tokenizer)])
+    folder = home / f"tokenizer-{xxh3_64_hexdigest(contents.encode())}"
+    return folder if isinstance(tokenizer.reference, TransformersReference) else folder / min(tokenizer.reference.files)
+
+
+def save_bundle(tokenizer: Tokenizer, home: Path) -> None:
+    if (path := bundle_path(tokenizer, home)).exists():
+        return
+    folder = home / path.relative_to(home).parts[0]
+    (partial := folder.with_suffix(PARTIAL_SUFFIX)).mkdir(exist_ok=True)
+    if isinstance(tokenizer.reference, TransformersReference):
+        tokenizer.reference.save(partial)
+    else:
+        for name, contents in {**tokenizer.reference.files, ROLES_FILE: json.dumps(tokenizer.roles).encode()}.items():
+            (partial / name).write_bytes(contents)
+    (partial / _ORIGIN_FILE).write_text(json.dumps(_origin(tokenizer)))
+    partial.rename(folder)
+
+
+def read_origin(path: Path) -> dict[str, Any]:
+    """If the path is a bundle's, the `name` and the `chat_template` of the tokenizer that it is a copy of."""
+    file = (path if path.is_dir() else path.parent) / _ORIGIN_FILE
+    return json.loads(file.read_bytes()) if path.exists() and file.exists() else {}
+
+
+def _origin(tokenizer: Tokenizer) -> dict[str, Any]:
+    return {"name": tokenizer.name, "chat_template": tokenizer.chat_template}
