@@ -156,6 +156,8 @@ def _tools(row: dict[str, Any]) -> list[Any] | None:
 
 def _is_trained(turn: dict[str, Any]) -> bool:
     weight, loss = turn.get("weight"), turn.get("loss")
+    if weight is loss is None:
+        return True
     for name, flag in ("weight", weight), ("loss", loss):
         if flag not in (None, 0, 1):
             raise BadRow("wrong_type", f"a turn has the {name} {flag!r:.20}. A mask can say only 0 or 1.")

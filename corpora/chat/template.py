@@ -41,9 +41,7 @@ class Rendered(NamedTuple):
 
 class Template:
     def __init__(self, source: str, variables: Mapping[str, str], today: date) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters.update(tojson=_to_json, enter=_Trace.enter, claim=_Trace.claim, leave=_Trace.leave)
         environment.globals.update(
             variables, raise_exception=_raise, strftime_now=lambda layout: today.strftime(layout), namespace=_Namespace
@@ -53,6 +51,7 @@ class Template:
             self._template = environment.from_string(_Tracing().visit(environment.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"Line {error.lineno} of the chat template is not Jinja: {error.message}") from None
+        self._template.globals = dict(self._template.globals)  # every rendering copies them, slowly from a ChainMap
 
     def render(self, messages: list[Message], tools: list[Any] | None, add_generation_prompt: bool = False) -> Rendered:
         trace = _Trace(messages)
@@ -63,6 +62,17 @@ class Template:
         except Exception as error:  # a template can raise anything
             raise BadRow("template_error", f"the chat template fails on it: {error}") from None
         return Rendered("".join(trace.chunks), trace.turns())
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Its verdict on an attribute of an instance goes by the class alone, and took a third of a rendering."""
+
+    _verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self._verdicts or isinstance(obj, type):
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
 
 class _Trace:

@@ -59,7 +59,7 @@ class Locator:
             if not unicodedata.is_normalized("NFC", text):
                 return None
             edges = list(accumulate(len(text[start:end].encode()) for start, end in pairwise([0, *edges])))
-        ends = token_bytes.take(ids).cumsum()
+        ends = token_bytes.take(np.frombuffer(ids, np.int32)).cumsum()
         if not ids or ends[-1] != edges.pop():
             return None
         edges[1::2] = [end - 1 for end in edges[1::2]]
