@@ -48,7 +48,7 @@ class DataReader:
     _reads_text_key = _reads_source_key = _reads_conversations = False  # which flags mean anything
     _reads_arrays = False  # whether a row of a built-in corpus can be one
     _resolved_settings: dict[str, Any] = {}  # options whose values the reader has worked out, for the manifest
-    _file_name = ""  # of the row at hand
+    _file_name, _file_is_table = "", False  # of the row at hand
     _filters_language = False
     _has_input_from_caller = False
     _last_drop: tuple[str, str | None] | None = None

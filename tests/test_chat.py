@@ -123,11 +123,21 @@ def test_reasoning_that_the_template_rewrites(chat, live):
             " ~ eos_token %}{% endfor %}{{ ns.all }}",
             ["b<|im_end|>", "d<|im_end|>"],
         ),
+        (
+            "{% for m in messages %}{{ '\\n\\n### ' + m.role + ':\\n' + m.content + eos_token }}{% endfor %}"
+            "{{ '\\n### assistant:\\n' if add_generation_prompt }}",
+            ["b<|im_end|>", "d<|im_end|>"],
+        ),
+        (
+            "{% for m in messages %}<|im_start|>{{ m.role }}{{ ' ' + m.name if m.name }}\n{{ m.content }}<|im_end|>"
+            "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}",
+            ["b<|im_end|>", "d<|im_end|>"],
+        ),
     ],
-    ids=["no markers", "by index, with the next header", "gathered first"],
+    ids=["no markers", "by index, with the next header", "gathered first", "another prompt", "names"],
 )
 def test_home_made_templates(chat, live, template, expected):
-    store = chat([[question("a"), answer("b"), question("c"), answer("d")]], chat_template=template)
+    store = chat([[question("a"), answer("b"), question("c"), answer("d", name="Bo")]], chat_template=template)
     assert [text.lstrip(" ") for text in said(live, store)[0]] == expected
 
 
@@ -136,15 +146,16 @@ def test_which_answers(chat, live):
         [question("q"), answer("a"), question("q"), answer("b"), question("left open")],
         [question("q"), answer("a", weight=0), question("q"), answer("b", weight=1)],
         [question("q"), answer("a", loss=True), question("q"), answer("b", loss=False)],
+        [question("q"), answer(None, refusal="a"), question("q"), answer("")],
         [question("q")],
         [question("q"), answer(None)],
         [],
     ]
     rows = [{"messages": messages} for messages in rows]
     a, b = "a<|im_end|>", "b<|im_end|>"
-    assert said(live, chat(rows)) == [[a, b], [b], [a]]
+    assert said(live, chat(rows)) == [[a, b], [b], [a], [a]]
     assert said(live, store := chat(rows, train_on="last")) == [[b], [b]]
-    assert store.statistics["rows"]["dropped"] == {"nothing_to_train_on": 4}
+    assert store.statistics["rows"]["dropped"] == {"nothing_to_train_on": 5}
 
 
 def test_every_spelling_of_a_conversation_gives_the_same(chat, live, tmp_path):
@@ -181,6 +192,34 @@ def test_every_spelling_of_a_conversation_gives_the_same(chat, live, tmp_path):
     assert tokens(store) == [reference(live, messages, template, tools=TOOLS)] * 5
     the_call = '<tool_call>\n{"name": "grind", "arguments": {"grain": "rye"}}\n</tool_call><|im_end|>'
     assert said(live, store) == [[the_call, "Done<|im_end|>"]] * 5
+
+
+def test_a_table_does_not_pad_the_arguments(chat, live, tmp_path):
+    rows = [{"messages": [question("a"), call(arguments)]} for arguments in ({"grain": "rye"}, {"sacks": 2})]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    template = stock_template("qwen2_5")
+    store = chat(tmp_path / "rows.parquet", chat_template=template)
+    assert tokens(store) == [reference(live, row["messages"], template) for row in rows]
+
+
+def test_a_lost_call_is_noticed_whatever_its_name(chat):
+    twice = answer("", tool_calls=call({"grain": "rye"})["tool_calls"] + call({"grain": "oats"})["tool_calls"])
+    for name, turn in [("gptoss", twice), ("deepseek_r1_distill", {**call(), "content": "Let me grind."})]:
+        rows = [[question("a"), turn], [question("a"), answer("b")]]
+        store = chat(rows, chat_template=stock_template(name), max_bad_rows=1)
+        assert [row["reason"] for row in rejects(store)] == ["lost_in_template"]
+
+
+def test_a_marker_that_swallows_spaces_stays_in_the_header(build, tmp_path):
+    from tokenizers import AddedToken
+    from transformers import AutoTokenizer
+
+    live = AutoTokenizer.from_pretrained("gpt2")
+    live.add_tokens([AddedToken(f"<|{name}|>", rstrip=True) for name in ("user", "assistant", "end")], True)
+    live.save_pretrained(tmp_path / "model")
+    rows = [[question("q"), answer(" a")]]
+    store = build(rows, corpus="chat", tokenizer=tmp_path / "model", chat_template=stock_template("phi3"))
+    assert said(live, store) == [["a<|end|><|endoftext|>"]]
 
 
 def test_a_typed_marker_stays_text(chat, live):

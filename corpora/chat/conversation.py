@@ -44,6 +44,13 @@ def content_of(message: Message) -> str:
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
+def without_nulls(value: Any) -> Any:
+    """A table gives an object every key that its like has in any row, and a model must not learn to write those."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def from_chat(row: Any) -> Conversation:
     turns, row = (row, {}) if isinstance(row, list) else (None, row)
     if turns is None:
@@ -52,6 +59,7 @@ def from_chat(row: Any) -> Conversation:
         _refuse_media(row)
     if not isinstance(turns, list):
         raise BadRow("wrong_type", f"its turns are {describe(turns)}, not an array.")
+    turns = [_unpacked(turn, "turn") if type(turn) is str and turn.startswith("{") else turn for turn in turns]
     messages = list(map(_message, turns))
     flags = list(map(_is_trained, turns))
     if row.get("system") and not (messages and messages[0]["role"] == "system"):
@@ -63,7 +71,7 @@ def from_chat(row: Any) -> Conversation:
 
 def from_alpaca(row: Any) -> Conversation:
     question = "\n\n".join(filter(None, [required_text(row, "instruction"), optional_text(row, "input")]))
-    history = row.get("history") or []
+    history = _unpacked(row.get("history") or [], "history")
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise BadRow("wrong_type", "its 'history' is not an array of pairs of a question and an answer.")
     messages = [
@@ -79,17 +87,18 @@ def _message(turn: Any) -> Message:
         raise BadRow("wrong_type", f"one of its turns is {describe(turn)}, not an object.")
     speaker, content = turn.get("role") or turn.get("from"), turn.get("content")
     content = turn.get("value") if content is None else content
-    if (role := ROLES.get(str(speaker).lower())) is None:
+    if (role := ROLES.get(kind := str(speaker).lower())) is None:
         raise BadRow("unknown_role", f"a turn has the role {speaker!r:.40}. The roles are: {', '.join(ROLES)}.")
-    if len(turn) == 2 and type(content) is str and speaker != "function_call":  # most turns
+    if len(turn) == 2 and type(content) is str and kind != "function_call":  # most turns
         return {"role": role, "content": content}
 
     _refuse_media(turn)
     message = {key: value for key, value in turn.items() if value is not None and key not in _NOT_PASSED_ON}
     message.pop("content", None)
     message["role"] = role
+    content = content or turn.get("refusal") or content
     calls = turn.get("tool_calls") or turn.get("function_call")
-    if speaker == "function_call":
+    if kind == "function_call":
         calls, content = content, None
     if calls := calls and _unpacked(calls, "tool_calls"):
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
@@ -129,6 +138,7 @@ def _refuse_media(holder: dict[str, Any]) -> None:
 
 
 def _call(call: Any) -> dict[str, Any]:
+    call = _unpacked(call, "tool_calls")
     function = lookup(call, "function") or call
     name, arguments = lookup(function, "name"), function.get("arguments")
     if not (name and isinstance(name, str)):

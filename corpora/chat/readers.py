@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tokenmill.corpora.chat.conversation import Conversation, content_of, from_alpaca, from_chat
+from tokenmill.corpora.chat.conversation import Conversation, Message, content_of, from_alpaca, from_chat, without_nulls
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.errors import BadRow
@@ -25,6 +25,8 @@ class ConversationReader(MaskReader):
     def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
         key = self._options.source_key
         self._source = source_of(data if isinstance(data, dict) else {}, key) if key else None
+        if self._file_is_table and isinstance(data, dict):
+            data = {key: without_nulls(value) for key, value in data.items()}
         record = self._parse(data)
         text, spans = self._render(record)
         if not spans:
@@ -80,10 +82,8 @@ class Chat(ConversationReader):
 
     def _render(self, record: Conversation) -> tuple[str, list[Span]]:
         answers = list(record.answers)[-1:] if self._options.train_on == "last" else record.answers
-        trained = [at for at in answers if record.answers[at]]
-        if not any(content_of(record.messages[at]).strip() or "tool_calls" in record.messages[at] for at in trained):
-            return "", []
-        return self._templates.finder_for(record).find(record, trained)
+        trained = [at for at in answers if record.answers[at] and _says_something(record.messages[at])]
+        return self._templates.finder_for(record).find(record, trained) if trained else ("", [])
 
 
 class Alpaca(Chat):
@@ -99,6 +99,10 @@ class NemoChat(ConversationReader):
 
     def _render(self, record: NemoRecord) -> tuple[str, list[Span]]:
         return record.render(only_last=self._options.train_on == "last")
+
+
+def _says_something(message: Message) -> bool:
+    return bool(content_of(message).strip() or "tool_calls" in message or message.get("reasoning_content"))
 
 
 def _defused(value: Any, pattern: re.Pattern[str]) -> Any:

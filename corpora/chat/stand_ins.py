@@ -9,8 +9,12 @@ WORDS = re.compile(r"73013\d{6}")  # digits pass through any trimming, escaping 
 
 
 class Turn(NamedTuple):
+    """Only an answer has a `name`, which some templates put in its header. It `speaks` if it has words beside calls."""
+
     role: str
+    name: str | None = None
     calls: int = 0
+    speaks: bool = False
 
     @property
     def is_answer(self) -> bool:
@@ -25,7 +29,14 @@ def word(position: int) -> str:
 
 
 def shape_of(messages: list[Message]) -> Shape:
-    return tuple([Turn(message["role"], len(message.get("tool_calls", ()))) for message in messages])
+    return tuple(map(_turn, messages))
+
+
+def _turn(message: Message) -> Turn:
+    if message["role"] != "assistant":
+        return Turn(message["role"])
+    calls, name = len(message.get("tool_calls", ())), message.get("name")
+    return Turn("assistant", name and str(name), calls, bool(calls and message.get("content")))
 
 
 def stand_in(shape: Shape) -> tuple[list[Message], list[Any]]:
@@ -36,13 +47,16 @@ def stand_in(shape: Shape) -> tuple[list[Message], list[Any]]:
         message: Message = {"role": turn.role, "content": word(position)}
         if turn.calls:
             unanswered = [f"{position:05}{number:04}" for number in range(turn.calls)]  # Mistral wants nine characters
-            function = {"name": word(position), "arguments": {"key": "value"}}
-            calls = [{"id": call_id, "type": "function", "function": function} for call_id in unanswered]
-            message = {"role": turn.role, "tool_calls": calls}
+            calls = [_call(call_id, f"{word(position)}_{call_id}") for call_id in unanswered]
+            message = {"role": turn.role, "tool_calls": calls, **({"content": "Well."} if turn.speaks else {})}
         elif turn.role == "tool":
             message.update(name="tool", tool_call_id=unanswered.pop(0) if unanswered else "0" * 9)
-        messages.append(message)
+        messages.append({**message, "name": turn.name} if turn.name else message)
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": []}
     return messages, [
         {"type": "function", "function": {"name": "tool", "description": "Any.", "parameters": parameters}}
     ]
+
+
+def _call(call_id: str, name: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": {"key": "value"}}}

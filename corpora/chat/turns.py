@@ -112,6 +112,8 @@ class TurnFinder:
         prompt = self._generation_prompt()
         self._header = _FROM_THOUGHT_ON.sub("", _shared_start([prompt, *(before for before, _ in frames)]))
         self._prefill = prompt.removeprefix(self._header)
+        if not self._header.strip() or self._prefill.lstrip()[:1] not in ("", "<"):
+            self._header = self._prefill = ""  # the two are spelled apart, so all that precedes an answer is header
         self._has_ending = bool(frames[-1][1].strip() or frames[0][1].strip())
         self._tails = [tail for _, after in frames if (tail := self._tail(after)).strip()]
         self._learn_headers(shape, False, DIALECTS[0])
@@ -157,7 +159,7 @@ class TurnFinder:
             return before[: before.index(self._header) + len(self._header)]
         # It has no header, or an unusual one, as after a tool's result: that is what would precede plain words.
         if shape[at].calls:
-            plain = self._stand_in((*shape[:at], Turn("assistant")), False, dialect)
+            plain = self._stand_in((*shape[:at], Turn("assistant", shape[at].name)), False, dialect)
             before = _shared_start([before, _around(plain, at)[0]])
         return _FROM_THOUGHT_ON.sub("", before)
 
@@ -167,10 +169,11 @@ class TurnFinder:
 
     def _render_turn_by_turn(self, messages: list[Message], tools: list[Any] | None) -> Rendered:
         """For a template that cannot be traced. An answer is then what it adds to the text of the turns before it."""
-        text, turns = self._template.render(messages, tools).text, {}
+        text, turns, eos = self._template.render(messages, tools).text, {}, self._roles.get("eos", "")
         for at, message in enumerate(messages):
             if message["role"] == "assistant":
                 before, after = (self._template.render(messages[:count], tools).text for count in (at, at + 1))
+                before, after = (each if text.startswith(each) else each.removesuffix(eos) for each in (before, after))
                 if not (text.startswith(after) and after.startswith(before)):
                     raise _no_mask("the template can be neither traced nor rendered turn by turn")
                 turns[at] = [Stretch(len(before), len(after))]

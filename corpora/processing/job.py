@@ -49,6 +49,7 @@ class ReaderJob:
         for piece in batch:
             self._seed(piece)
             self.reader._file_name = os.path.basename(piece.place.member or self.paths[piece.place.file])
+            self.reader._file_is_table = piece.syntax is Syntax.ARROW
             collector.begin(piece.place)
             if not self._process_rows(piece.rows(self.reader._options.max_row_bytes), piece.syntax, collector):
                 break

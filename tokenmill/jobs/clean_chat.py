@@ -1,7 +1,6 @@
 """Removes the conversations that would train on nothing, in place of NeMo's `data_clean.py`."""
 
 import json
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,6 +36,7 @@ def clean_chat(
     if library == "sentencepiece" and model_file is None:
         raise UsageError("--library sentencepiece needs --model_file.")
     tokenizer = load_tokenizer(model_file) if library == "sentencepiece" and model_file else _with_markers(model_name)
+    has_template = bool(chat_template or tokenizer.chat_template)
 
     @cache
     def masker(shape: Any) -> ConversationReader:
@@ -49,7 +49,7 @@ def clean_chat(
 
     class conversations(PromptReader):
         def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
-            reader = masker(_shape_of(data))
+            reader = masker(_shape_of(data, has_template))
             _, masks, _ = reader._split(reader.process_line(data, reader.tokenizer, True))
             if not masks:
                 raise BadRow("nothing_to_train_on", "none of its turns is trained on.")
@@ -84,14 +84,17 @@ def _with_markers(name: str) -> Tokenizer:
     )
 
 
-def _shape_of(row: Any) -> Any:
-    """ShareGPT has `conversations` too. It has no `mask`, and its speakers are roles, in lower case."""
-    if not isinstance(row, dict) or row.get("messages") is not None:
-        return Chat if isinstance(row, list | dict) else NemoChat
-    with suppress(LookupError, TypeError, AttributeError):
-        if "mask" not in row and all((turn.get("role") or turn["from"]) in ROLES for turn in row["conversations"]):
-            return Chat if row["conversations"] else NemoChat
-    return Alpaca if "instruction" in row and "conversations" not in row else NemoChat
+def _shape_of(row: Any, has_template: bool) -> Any:
+    """ShareGPT has `conversations` too. NeMo's has a `mask`, or a `system` and speakers such as `User`."""
+    if not isinstance(row, dict):
+        return Chat if isinstance(row, list) else NemoChat
+    if any(row.get(key) is not None for key in ("messages", "conversation")):
+        return Chat
+    if not (turns := row.get("conversations")):
+        return Alpaca if "instruction" in row else NemoChat
+    speakers = {str(turn.get("from")) for turn in turns if isinstance(turn, dict)} if isinstance(turns, list) else set()
+    is_nemo = "mask" in row or not (speakers <= {*ROLES, "None"} or (has_template and "system" not in row))
+    return NemoChat if is_nemo or not (speakers or has_template) else Chat
 
 
 def _book_and_explain(ledger: Ledger, result: Result) -> None:

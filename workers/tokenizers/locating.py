@@ -31,6 +31,7 @@ class Locator:
                 "text, so no mask can be established. Give -t its tokenizer.json or its .model."
             )
         self._reference = reference
+        self._added_tokens = set(reference.added_tokens)
         is_fast = tokenizer.why_not_fast is None and isinstance(reference, TokenizersReference)
         self._token_bytes = _token_bytes(reference) if is_fast else None  # type: ignore[arg-type]
 
@@ -48,7 +49,12 @@ class Locator:
             found, offsets = self._with_tokenizers(text, markers)
         starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
         ends = np.maximum(ends, starts + 1)  # the first bytes of a character have no width
-        located = [(int(ends.searchsorted(start, "right")), int(starts.searchsorted(end))) for start, end in spans]
+        located = []
+        for start, end in spans:
+            first = int(ends.searchsorted(start, "right"))
+            # A marker that has swallowed the span's first spaces is not part of it.
+            first += first < len(starts) and text[starts[first] : start].strip() in self._added_tokens
+            located.append((first, int(starts.searchsorted(end))))
         return TokenIds.of(found), located
 
     @staticmethod
