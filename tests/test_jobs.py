@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill.corpora.formats.articles import article_lines
-from tokenmill.jobs.plumbing import read_texts
+from tokenmill.jobs.texts import read_texts
 from tokenmill.jobs.train_tokenizer import TextSample
 
 STEM = "wikicorpus_en_one_article_per_line"

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from tokenmill.api import build, stream
     from tokenmill.exporting.api import export
@@ -12,7 +14,6 @@ if TYPE_CHECKING:
     from tokenmill.writers.errors import TokenmillError
     from tokenmill.writers.store import load
 
-__version__ = "0.1.0"
 __all__ = ["TokenmillError", "build", "export", "load", "load_tokenizer", "merge", "stream", "verify"]
 
 _HOMES = {

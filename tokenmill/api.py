@@ -20,7 +20,7 @@ from tokenmill.writers.store import Store
 
 def build(
     inputs: StrPath | Iterable[StrPath] | None,
-    output: StrPath,
+    output: StrPath | None = None,
     tokenizer: Any = None,
     corpus: str | type[DataReader] = "text",
     *,
@@ -35,9 +35,10 @@ def build(
     append: bool = False,
     overwrite: bool = False,
     force_resume: bool = False,
+    dry_run: bool = False,
     quiet: bool = False,
     **options: Any,
-) -> Store:
+) -> Store | Any:
     """Tokenize a corpus into the store `output`, and open it. After any failure, the same call resumes.
 
     `inputs` are files, folders, globs, URLs or "-" for stdin. With none, the corpus's `PATH` is read.
@@ -45,8 +46,11 @@ def build(
     `options` are text_key, source_key, sample, min_tokens, max_tokens, seed, lang, lang_model, lang_chars,
     chat_template, chat_date, train_on, encoding, max_row_mb, max_bad_rows and skip_bad_files.
     With `shard`, as "3/8" or (3, 8), the result is that shard's part alone; `load` opens the whole.
+    With `dry_run`, it writes nothing, and the result is a dict of estimates for the whole input.
     Every keyword means what the flag of its name does in `tokenmill build --help`.
     """
+    if output is None and not dry_run:
+        raise UsageError("Name the store to write with -o.")
     if append and overwrite:
         raise UsageError("Choose one of --append and --overwrite.")
     if append and shard:
@@ -55,6 +59,10 @@ def build(
     reader, found = reader_and_inputs(
         find_corpus(corpus), inputs, files_from, exclude, tokenizer, tokenize, engine, special_tokens, options
     )
+    if dry_run or output is None:
+        from tokenmill.seeing.dry_run import dry_run as estimate
+
+        return estimate(reader, found, stored_type(reader, dtype), Path(output) if output else None, workers, quiet)
     written = build_store(
         Path(output),
         reader,

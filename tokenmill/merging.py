@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import tokenmill
+from tokenmill.version import __version__
 from tokenmill.workers.progress import Progress, say
 from tokenmill.workers.summary import counted, describe_losses, summarize
 from tokenmill.writers.errors import TokenmillError, UsageError, writing
@@ -37,7 +37,7 @@ def merge(
     )
 
     def describe(manifest: dict[str, Any]) -> dict[str, Any]:
-        run = {"tokenmill": tokenmill.__version__, "command": sys.argv, "seconds": round(time.monotonic() - started, 2)}
+        run = {"tokenmill": __version__, "command": sys.argv, "seconds": round(time.monotonic() - started, 2)}
         # With no one recipe, nothing can be appended to the store, and no build can be repeated from it.
         settings = manifest["settings"] if is_one_recipe else {**manifest["settings"], "corpus": "several corpora"}
         return {**manifest, "settings": settings, "run": {**manifest["run"], **run}}

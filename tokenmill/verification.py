@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ import numpy as np
 
 from tokenmill.building.recipe import changed_settings, make_recipe
 from tokenmill.corpora.formats.discovery import InputFile, Inputs, StrPath
+from tokenmill.corpora.formats.files import read_pieces
 from tokenmill.corpora.formats.pieces import Piece
 from tokenmill.corpora.options import OPTION_NAMES
-from tokenmill.corpora.processing.run import Run, make_job
+from tokenmill.corpora.processing.run import Run, make_job, reading_of
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import NAMED_CORPORA, find_corpus
 from tokenmill.readers import make_reader, stored_type
+from tokenmill.workers.results import Position
 from tokenmill.writers.errors import TokenmillError, UsageError, printable
 from tokenmill.writers.integrity import find_damage
 from tokenmill.writers.joining import joined_manifest
@@ -47,15 +50,17 @@ def _compare_with_input(store: Store, corpus: str | type[DataReader] | None, tok
     for index in chosen:
         _require_unchanged(store.manifest["inputs"][index])
 
-    def choose(file: int, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        wanted = chosen.get(file, [-1])
-        return (piece for position, piece in zip(range(max(wanted) + 1), pieces, strict=False) if position in wanted)
-
     # Every input keeps its position, which seeds a reader's own draws.
     inputs = [InputFile.from_json(file) for file in store.manifest["inputs"]]
+
+    def chosen_pieces() -> Iterator[Piece]:
+        for file, wanted in chosen.items():
+            in_file = islice(read_pieces(inputs[: file + 1], reading_of(reader), Position(file)), max(wanted) + 1)
+            yield from (piece for position, piece in enumerate(in_file) if position in wanted)
+
     run = Run(make_job(reader, stored_type(reader, "int32")), Inputs(inputs), quiet=True)
     expected: dict[tuple[int, int], int] = {}
-    with closing(run.results(choose)) as results:
+    with closing(run.results(chosen_pieces())) as results:
         for result in results:
             keys = result.samples.origins[["file", "hash"]].tolist()
             expected.update(zip(keys, map(_digest, result.samples), strict=True))

@@ -31,6 +31,10 @@ class Column(NamedTuple):
     def joined(cls, columns: Sequence["Column"]) -> "Column":
         return cls(*map(np.concatenate, zip(*columns, strict=True)))
 
+    def occurrences(self, value: int) -> NDArray[np.int64]:
+        """How often each item has it."""
+        return np.diff(np.flatnonzero(self.data == value).searchsorted(self.lengths.cumsum()), prepend=0)
+
 
 def lengths_of(items: Sequence[Any]) -> NDArray[np.int64]:
     return np.fromiter(map(len, items), np.int64, len(items))

@@ -36,12 +36,14 @@ class SampleCounts:
     tokens: int = 0
     trained_tokens: int = 0
     text_bytes: int = 0
+    unknown_tokens: int = 0
 
     def add(self, other: "SampleCounts") -> None:
         self.samples += other.samples
         self.tokens += other.tokens
         self.trained_tokens += other.trained_tokens
         self.text_bytes += other.text_bytes
+        self.unknown_tokens += other.unknown_tokens
 
 
 @dataclass

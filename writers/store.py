@@ -138,6 +138,7 @@ class ShardedStore(Store):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
+        self._built = True
         self._parts = open_parts(self.path)
         self._head = joined_head(self._parts)
         self._starts = [0, *accumulate(map(len, self._parts))]

@@ -3,7 +3,7 @@
 import os
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pickle import PickleBuffer
 from typing import BinaryIO, NamedTuple
@@ -43,23 +43,15 @@ class Reading(NamedTuple):
     max_row_bytes: int
 
 
-Chooser = Callable[[int, Iterator[Piece]], Iterator[Piece]]
-
-
 def read_pieces(
-    files: Sequence[InputFile | OpenFile],
-    reading: Reading,
-    start: Position,
-    workers: int = 1,
-    choose: Chooser | None = None,
+    files: Sequence[InputFile | OpenFile], reading: Reading, start: Position, workers: int = 1
 ) -> Iterator[Piece]:
-    """The pieces from `start` on. `choose` gets each file's index and pieces, and may take only some of them."""
-    ahead = ReadAhead(1 if choose else workers)
+    """The pieces from `start` on."""
+    ahead = ReadAhead(workers)
 
     def source(index: int) -> tuple[Iterator[Piece], int]:
         file, first_number = files[index], start.piece if index == start.file else 0
-        in_file = _FileReader(index, file, reading, first_number, ahead).pieces()
-        return choose(index, in_file) if choose else in_file, 0 if _is_plain(file) else file.size or 0
+        return _FileReader(index, file, reading, first_number, ahead).pieces(), 0 if _is_plain(file) else file.size or 0
 
     return ahead.chain(map(source, range(start.file, len(files))))
 

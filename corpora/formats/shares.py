@@ -36,7 +36,7 @@ class Division:
         self._inputs = inputs
         self._count = count
         self._offsets = [0, *accumulate(file.size or 0 for file in inputs.files)]
-        self._syntax = cache(lambda file: _divisible_syntax(file, reading))
+        self._syntax = cache(lambda file: divisible_syntax(file, reading))
         self.digest = xxh3_64_hexdigest(json.dumps([[file.name, file.size] for file in inputs.files]).encode())
 
     def inputs_of(self, index: int) -> Inputs:
@@ -67,15 +67,9 @@ class Division:
             return Cut(len(self._inputs.files) if index else 0), wanted
         number = self._file_at(wanted)
         file, within = self._inputs.files[number], wanted - offsets[number]
-        syntax = self._syntax(file)
-        if syntax is Syntax.ARROW:
-            from tokenmill.corpora.formats.tables import parquet_row_at
-
-            with file.open() as opened:
-                piece = parquet_row_at(opened, within / (file.size or 1))
-        else:
-            piece = round(within / pieces.PIECE_BYTES)
-            within = piece * pieces.PIECE_BYTES if syntax else within
+        syntax, piece = self._syntax(file), 0
+        if syntax:
+            piece, within = piece_at(file, syntax, within + pieces.PIECE_BYTES // 2 * (syntax is not Syntax.ARROW))
         if syntax and piece and within < (file.size or 0):
             return Cut(number, piece, file.hash_of_ends()), offsets[number] + within
         number += 2 * within > (file.size or 0) and not (syntax and not piece)
@@ -85,13 +79,23 @@ class Division:
         return min(bisect_right(self._offsets, offset), len(self._inputs.files)) - 1
 
 
-def _divisible_syntax(file: InputFile, reading: Reading) -> Syntax | None:
+def divisible_syntax(file: InputFile, reading: Reading) -> Syntax | None:
     """Its syntax, if reading can begin at any of its pieces."""
     first = next(read_pieces([file], reading, Position()))
     if first.syntax is Syntax.ARROW:
         with file.open() as opened:
             return first.syntax if opened.read(4) == b"PAR1" else None
     return first.syntax if isinstance(first.content, ByteRange) else None
+
+
+def piece_at(file: InputFile, syntax: Syntax, offset: int) -> tuple[int, int]:
+    """The number of the piece of a divisible file that lies at about this offset, and the offset at which it begins."""
+    if syntax is not Syntax.ARROW:
+        return offset // pieces.PIECE_BYTES, offset - offset % pieces.PIECE_BYTES
+    from tokenmill.corpora.formats.tables import parquet_row_at
+
+    with file.open() as opened:
+        return parquet_row_at(opened, offset / (file.size or 1)), offset
 
 
 def name_of_row(file: InputFile, reading: Reading, first_piece: int, row: int) -> str:

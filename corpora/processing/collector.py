@@ -116,7 +116,11 @@ class Collector:
 
     def _count(self, samples: Samples, encoded: Encoded) -> None:
         has_ids = encoded.fields["text"].data.dtype != UTF8
-        amounts = [None, encoded.lengths * has_ids, encoded.trained * has_ids, encoded.text_bytes]
+        amounts: list[Any] = [None, encoded.lengths * has_ids, encoded.trained * has_ids, encoded.text_bytes]
+        if has_ids and isinstance(self._tokenizer, Tokenizer) and (unknown := self._tokenizer.unknown_id) is not None:
+            amounts.append(
+                sum(column.occurrences(unknown) for name, column in encoded.fields.items() if name != "mask")
+            )
         sums = np.array([np.bincount(samples.origins["source"], amount) for amount in amounts], np.int64)
         for name, totals in zip(samples.source_names, sums.T.tolist(), strict=True):
             self._statistics.sources[name] = SampleCounts(*totals)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tokenmill.corpora.formats.discovery import Inputs
-from tokenmill.corpora.formats.files import Chooser, Reading, read_pieces
+from tokenmill.corpora.formats.files import Reading, read_pieces
 from tokenmill.corpora.formats.iterables import OpenFile, batches_of_rows
-from tokenmill.corpora.formats.pieces import batched
+from tokenmill.corpora.formats.pieces import Piece, batched
 from tokenmill.corpora.formats.shares import name_of_row
 from tokenmill.corpora.processing.announcement import opening_lines
 from tokenmill.corpora.processing.document_job import DocumentJob, tokenizes_in_batches
@@ -60,14 +60,19 @@ class Run:
         assert isinstance(self._source, Inputs)
         return self._source
 
-    def results(self, choose: Chooser | None = None) -> Generator[Result, None, None]:
-        """Each batch's result, in input order and not yet booked. Closing the generator ends the processes."""
+    def results(self, chosen: Iterable[Piece] | None = None) -> Generator[Result, None, None]:
+        """Each batch's result, in input order and not yet booked. Closing the generator ends the processes.
+
+        `chosen`, which the producer iterates, takes the place of all the files' pieces.
+        """
         reader, source, reading = self._reader, self._source, reading_of(self._reader)
         # Two batches a worker keep it busy while the consumer writes. GLM's limits can only lower that.
         limits = [limit for limit in (reader.TASK_QUEUE_LIMIT, reader.DONE_QUEUE_LIMIT) if limit and limit > 0]
         with Pipeline(self._job, self.workers, window=min([2 * self.workers + 2, *limits])) as pipeline:
-            if isinstance(source, Inputs):
-                pieces = read_pieces(source.files, reading, self.ledger.position, self.workers, choose)
+            if chosen is not None:
+                outcomes = pipeline.map(batched(chosen))
+            elif isinstance(source, Inputs):
+                pieces = read_pieces(source.files, reading, self.ledger.position, self.workers)
                 if share := source.share:
                     stop = Position(share.stop.file - share.start.file, share.stop.piece)
                     pieces = takewhile(lambda piece: piece.place[:2] < stop, pieces)

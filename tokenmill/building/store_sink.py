@@ -6,11 +6,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import tokenmill
 from tokenmill.building.checkpoints import Checkpoint, CheckpointWriter
 from tokenmill.building.heartbeat import beat
 from tokenmill.building.recipe import Recipe
+from tokenmill.building.room import RoomWatch
 from tokenmill.corpora.processing.run import Run
+from tokenmill.version import __version__
 from tokenmill.workers.results import Result
 from tokenmill.workers.summary import reasons
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -36,6 +37,7 @@ class StoreSink:
         self._writer = StoreWriter(folder, start.layout if start else None)
         self._started = self._saved_at = time.monotonic()
         self._bytes_before = run.ledger.input_bytes
+        self._room = RoomWatch(folder, run.inputs.total_bytes and run.inputs.total_bytes - self._bytes_before)
         self._between_results = True
         self._has_samples = bool(run.ledger.statistics.sources)
 
@@ -60,6 +62,7 @@ class StoreSink:
         ledger = self._run.ledger
         self._has_samples |= bool(len(result.samples))
         ledger.check(result)
+        self._room.see(result)
         self._between_results = False
         ledger.enter(result)
         self._writer.append(result.samples)
@@ -116,7 +119,7 @@ class StoreSink:
             "tokenizer": described,
             "statistics": ledger.statistics.to_json(),
             "run": {
-                "tokenmill": tokenmill.__version__,
+                "tokenmill": __version__,
                 "command": sys.argv,
                 "engine": tokenizer.engine.name if isinstance(tokenizer, Tokenizer) else None,
                 "workers": self._run.workers,

@@ -12,7 +12,7 @@ import tokenmill
 from tokenmill.cli.build import build
 from tokenmill.cli.cluster import merge, status, submit
 from tokenmill.cli.export import export
-from tokenmill.cli.inspect import corpora, stats, verify
+from tokenmill.cli.inspect import corpora, report, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
 
 _AFTER_INTERRUPTION = {
@@ -52,6 +52,8 @@ class _Group(click.Group):
         export,
         merge,
         merge_p3,
+        report,
+        show,
         stats,
         status,
         submit,

@@ -10,7 +10,7 @@ from tokenmill.cli.flags import given, parse_pairs
 
 @click.command()
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
-@click.option("-o", "--output", required=True, metavar="STORE", help="The folder to write, by habit NAME.lazy.")
+@click.option("-o", "--output", metavar="STORE", help="The folder to write, by habit NAME.lazy.")
 @click.option("-t", "--tokenizer", metavar="NAME", help="A Hub name, a folder, a tokenizer.json or a .model file.")
 @click.option("--corpus", metavar="NAME", help="A built-in name, FILE.py:Class or module:Class.  [default: text]")
 @click.option("--files-from", metavar="LIST", help="Read more inputs from this file, one a line.")
@@ -50,6 +50,7 @@ from tokenmill.cli.flags import given, parse_pairs
 @click.option("--shard", metavar="I/N", help="Build only this share of the input, with I from 0, as a part of STORE.")
 @click.option("--append", is_flag=True, help="Add to a finished store the files that it does not hold yet.")
 @click.option("--overwrite", is_flag=True, help="Replace the store that is at STORE.")
+@click.option("--dry-run", is_flag=True, help="Try a sample of the input, estimate the whole, and write nothing.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 def build(inputs: tuple[str, ...], no_tokenize: bool, **flags: Any) -> None:
     """Tokenize a corpus into a store.

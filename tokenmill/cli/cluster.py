@@ -49,8 +49,10 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
     if own := next(filter(_SET_BY_US.fullmatch, sbatch_options), None):
         raise click.UsageError(f"submit sets sbatch's {own} itself. Leave it out; --tasks is the number of shards.")
     flags = build.make_context("tokenmill submit build", list(words[starts[0] + 1 :])).params
-    submission = Submission(given(flags), _arguments_of_build, tasks, sbatch_options, max_running)
-    if dry_run:
+    if not flags["output"]:
+        raise click.UsageError("Name the store to write with -o.")
+    submission = Submission(given({**flags, "dry_run": False}), _arguments_of_build, tasks, sbatch_options, max_running)
+    if dry_run or flags["dry_run"]:
         return click.echo(submission.show())
     submission.submit()
     if wait:

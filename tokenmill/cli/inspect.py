@@ -1,7 +1,8 @@
-"""The commands that only look: `corpora`, `stats` and `verify`."""
+"""The commands that only look: `corpora`, `stats`, `show`, `report` and `verify`."""
 
 import json
 import os
+from pathlib import Path
 
 import click
 
@@ -27,26 +28,101 @@ def corpora() -> None:
 @click.argument("store")
 @click.option("--json", "as_json", is_flag=True, help="Print every count as JSON.")
 def stats(store: str, as_json: bool) -> None:
-    """Show a store's samples, tokens and dropped rows, by source.
+    """Show a store's samples, tokens, dropped rows and lengths, by source.
 
     \b
     Example:
       tokenmill stats data.lazy --json
     """
+    from tokenmill.seeing.figures import figure_table, statistics_with_figures
     from tokenmill.workers.summary import describe_losses, summarize
 
     opened = tokenmill.load(store)
     manifest = opened.manifest
-    statistics, inputs = manifest["statistics"], manifest["inputs"]
+    (statistics, _), inputs = statistics_with_figures(opened), manifest["inputs"]
     if as_json:
         keys = ("path", "samples", "rows", "damage")
         files = [{key: file[key] for key in keys if key in file} for file in inputs]
         click.echo(json.dumps({**statistics, "files": files}, indent=2))
     else:
-        click.echo(
-            summarize(statistics, inputs)
-            + describe_losses(statistics, inputs, os.path.join(store, opened._rejects_path.relative_to(opened.path)))
-        )
+        rejects = os.path.join(store, opened._rejects_path.relative_to(opened.path))
+        click.echo(summarize(statistics, inputs) + "\n")
+        click.echo(figure_table(statistics) + describe_losses(statistics, inputs, rejects))
+
+
+@click.command(context_settings={"ignore_unknown_options": True})  # for an index such as -1
+@click.argument("store")
+@click.argument("indices", nargs=-1, type=int, metavar="[INDEX]...")
+@click.option("--source", metavar="NAME", help="Only this source's samples. An INDEX then counts among those.")
+@click.option(
+    "--random",
+    "count",
+    type=click.IntRange(min=1),
+    is_flag=False,
+    flag_value=3,
+    metavar="[N]",
+    help="Draw N at random.",
+)
+@click.option("--seed", type=int, default=0, metavar="N", help="Seeds the draw.  [default: 0]")
+@click.option("--full", is_flag=True, help="Show the middle of a long sample too.")
+@click.option("--color/--no-color", default=None, help="[default: in a terminal, unless NO_COLOR is set]")
+@click.option("--json", "as_json", is_flag=True, help="Print a list with each sample's ids, mask and spans of text.")
+@click.option("-t", "--tokenizer", metavar="NAME", help="A tokenizer in place of the store's copy.")
+def show(
+    store: str,
+    indices: tuple[int, ...],
+    source: str | None,
+    count: int | None,
+    seed: int,
+    full: bool,
+    color: bool | None,
+    as_json: bool,
+    tokenizer: str | None,
+) -> None:
+    """Decode samples, with their masks and origins: by default the first three.
+
+    \b
+    Examples:
+      tokenmill show data.lazy 0 -1
+      tokenmill show data.lazy --source ArXiv --random 5
+    """
+    from tokenmill.seeing import decoding, samples, terminal
+
+    if indices and count:
+        raise click.UsageError("Choose one of INDEX and --random.")
+    opened = tokenmill.load(store)
+    chosen = samples.pick(opened, source, indices, count or 3, seed if count else None)
+    decoder = tokenmill.load_tokenizer(tokenizer, engine="reference") if tokenizer else decoding.tokenizer_of(opened)
+    described = [samples.describe(opened, index, decoder, full or as_json) for index in chosen]
+    if as_json:
+        for sample in described:
+            sample["spans"] = [
+                {"text": text, "trained": trained, "special": special} for text, trained, special, _ in sample["spans"]
+            ]
+            sample["text"] = "".join(span["text"] for span in sample["spans"])
+        return click.echo(json.dumps(described))
+    color = terminal.wants_colour() if color is None else color
+    drawn = (terminal.draw(samples.heading(sample), sample["spans"]) for sample in described)
+    click.echo("\n".join([terminal.LEGEND, *drawn]), color=color)
+
+
+@click.command()
+@click.argument("stores", nargs=-1, required=True, metavar="STORE...")
+@click.option(
+    "-o", "--output", required=True, type=click.Path(path_type=Path), metavar="FILE.html", help="The page to write."
+)
+@click.option("--seed", type=int, default=0, metavar="N", help="Seeds the choice of samples.  [default: 0]")
+def report(stores: tuple[str, ...], output: Path, seed: int) -> None:
+    """Write one self-contained page about a store, or about several side by side.
+
+    \b
+    Example:
+      tokenmill report web.lazy chat.lazy -o report.html
+    """
+    from tokenmill.seeing.report import write_report
+
+    write_report(list(map(tokenmill.load, stores)), output, seed)
+    click.echo(f"Wrote {output}.", err=True)
 
 
 @click.command()

@@ -10,7 +10,7 @@ from tokenmill.corpora.chat.nemo import MARKERS
 from tokenmill.corpora.chat.readers import Alpaca, Chat, ConversationReader, NemoChat
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.reader import PromptReader
-from tokenmill.jobs.plumbing import read_texts
+from tokenmill.jobs.texts import read_texts
 from tokenmill.readers import make_reader
 from tokenmill.workers.ledger import Ledger
 from tokenmill.workers.progress import say

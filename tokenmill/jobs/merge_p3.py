@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from tokenmill.corpora.named.p3 import P3, TASKS, task_of
-from tokenmill.jobs.plumbing import read_texts
+from tokenmill.jobs.texts import read_texts
 from tokenmill.writers.errors import UsageError, printable
-from tokenmill.writers.export.ragged import reordered
 from tokenmill.writers.field import Column
 from tokenmill.writers.files import replacing
+from tokenmill.writers.ragged import reordered
 from tokenmill.writers.samples import Samples
 
 

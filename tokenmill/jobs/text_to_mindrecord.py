@@ -9,13 +9,13 @@ import numpy as np
 
 from tokenmill.exporting.api import run_export
 from tokenmill.exporting.marks import Vocabulary, choose_marks
-from tokenmill.jobs.plumbing import temporary_store
+from tokenmill.jobs.temporary import temporary_store
 from tokenmill.workers.progress import say
 from tokenmill.writers.errors import UsageError
 from tokenmill.writers.export.formats.format import Target
-from tokenmill.writers.export.ragged import repeated, suffixed
 from tokenmill.writers.export.rows import Rows, Shard
 from tokenmill.writers.export.settings import Settings
+from tokenmill.writers.ragged import repeated, suffixed
 
 
 def text_to_mindrecord(

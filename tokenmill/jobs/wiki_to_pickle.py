@@ -9,13 +9,14 @@ from tokenmill.corpora.formats.articles import ARTICLE_START
 from tokenmill.corpora.formats.chunks import chunks_of, decompressed, peek
 from tokenmill.corpora.named.documents import BertData
 from tokenmill.exporting.api import export
-from tokenmill.jobs.plumbing import read_texts, temporary_store
+from tokenmill.jobs.temporary import temporary_store
+from tokenmill.jobs.texts import read_texts
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level
 from tokenmill.workers.progress import say
 from tokenmill.writers.errors import TokenmillError, UsageError
-from tokenmill.writers.export.ragged import repeated, suffixed
 from tokenmill.writers.field import Column
 from tokenmill.writers.files import replacing
+from tokenmill.writers.ragged import repeated, suffixed
 from tokenmill.writers.samples import Samples
 
 _ARTICLES = "wikicorpus_en_one_article_per_line.txt"

@@ -21,6 +21,10 @@ class Reference(Engine, Protocol):
     def vocab_size(self) -> int: ...
 
     @property
+    def unknown_id(self) -> int | None:
+        """What text becomes that the vocabulary cannot spell. GPT-2 names such a token, but has none."""
+
+    @property
     def fingerprint(self) -> str:
         """A hash of all that decides the ids, and of no library's version."""
 
@@ -78,6 +82,11 @@ class TokenizersReference(Engine):
     def vocab_size(self) -> int:
         added_ends = [token["id"] + 1 for token in self._settings["added_tokens"]]
         return max([self._backend.get_vocab_size(with_added_tokens=False), *added_ends])
+
+    @property
+    def unknown_id(self) -> int | None:
+        token = self.model_settings.get("unk_token")
+        return self.token_to_id(token) if token else self.model_settings.get("unk_id")
 
     def _unigram_arguments(self) -> tuple[list[tuple[str, float]], int | None, bool]:
         """Mend two faults of a Unigram model that was loaded from JSON.
@@ -164,6 +173,7 @@ class TransformersReference(Engine):
         self.vocab_size = max(self._vocabulary.values()) + 1
         self.special_tokens = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
         self.added_tokens = list(tokenizer.get_added_vocab())
+        self.unknown_id: int | None = tokenizer.unk_token_id
         self.files: dict[str, bytes] = {}
 
     @cached_property
@@ -203,6 +213,7 @@ class SentencePieceReference(Engine):
         self.files = {"tokenizer.model": model}
         self.fingerprint = xxh3_128_hexdigest(model)
         self.vocab_size: int = processor.vocab_size()
+        self.unknown_id: int | None = processor.unk_id()
         special_ids = [i for i in range(self.vocab_size) if processor.is_control(i) or processor.is_unknown(i)]
         self.special_tokens = {self.id_to_token(token_id): token_id for token_id in special_ids}
         self.added_tokens = list(self.special_tokens)

@@ -48,6 +48,7 @@ class Tokenizer:
         self.parse_special_tokens = parse_special_tokens
         self.engine, self.why_not_fast = choose_engine(reference) if fast else EngineChoice(reference, "as asked")
         self.num_tokens = reference.vocab_size
+        self.unknown_id = reference.unknown_id
 
     def __reduce__(self) -> tuple[Any, ...]:
         fast = self.why_not_fast is None

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.writers.errors import TokenmillError, UsageError
-from tokenmill.writers.export.ragged import bounds_of, gathered, places_within, prefixed, repeated, suffixed
 from tokenmill.writers.export.settings import Marks
 from tokenmill.writers.field import Column, Field, lengths_of
 from tokenmill.writers.part import Part
+from tokenmill.writers.ragged import bounds_of, gathered, places_within, prefixed, repeated, suffixed
 from tokenmill.writers.store import Store
 
 _SAMPLES_PER_STEP = 1 << 12

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from tokenmill.writers.errors import TokenmillError, UsageError, printable
 from tokenmill.writers.export.catalog import Catalog
 from tokenmill.writers.export.packing import check_size, kept_lengths
-from tokenmill.writers.export.ragged import index_type
 from tokenmill.writers.export.settings import Settings
 from tokenmill.writers.part import Part
+from tokenmill.writers.ragged import index_type
 
 
 class Ingredient(NamedTuple):

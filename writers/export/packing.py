@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.writers.errors import UsageError
-from tokenmill.writers.export.ragged import bounds_of, index_type, places_within
 from tokenmill.writers.export.settings import Settings
+from tokenmill.writers.ragged import bounds_of, index_type, places_within
 
 PEAK_BYTES_PER_PIECE = 50
 

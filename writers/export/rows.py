@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tokenmill.writers.export.buckets import read_through_buckets
 from tokenmill.writers.export.catalog import Catalog
 from tokenmill.writers.export.packing import Plan
-from tokenmill.writers.export.ragged import bounds_of, repeated, steps, suffixed
 from tokenmill.writers.field import Column
+from tokenmill.writers.ragged import bounds_of, repeated, steps, suffixed
 
 TOKENS_PER_STEP = 1 << 20
 UNTRAINED_LABEL = -100

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenmill.writers.export.formats.format import Format, Target, appending
-from tokenmill.writers.export.ragged import prefixed, suffixed
 from tokenmill.writers.export.rows import Shard
 from tokenmill.writers.field import Column
 from tokenmill.writers.length_pickle import LIST_HEADER, pickled_ints
+from tokenmill.writers.ragged import prefixed, suffixed
 
 
 def write(target: Target, shards: Sequence[Shard]) -> None:

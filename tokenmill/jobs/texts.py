@@ -1,15 +1,12 @@
-"""What the jobs share: a corpus as texts, and a store that lasts only until it has been exported."""
+"""Runs any corpus on the pipeline for its texts alone."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from tokenmill.api import build
 from tokenmill.corpora.chat.readers import ConversationReader
 from tokenmill.corpora.document_reader import DocumentReader, Selection
 from tokenmill.corpora.formats.discovery import StrPath
@@ -21,10 +18,9 @@ from tokenmill.workers.ledger import Ledger
 from tokenmill.workers.results import Result
 from tokenmill.workers.tokenizers.commands import CommandToken
 from tokenmill.writers.errors import UsageError
-from tokenmill.writers.export.ragged import prefixed
 from tokenmill.writers.field import Column
+from tokenmill.writers.ragged import prefixed
 from tokenmill.writers.samples import Samples
-from tokenmill.writers.store import Store
 
 
 class _Bytes:
@@ -82,11 +78,3 @@ def read_texts(
 
     run.into(sink)
     return run
-
-
-@contextmanager
-def temporary_store(folder: Path, source: Path, tokenizer: Any, corpus: Any, **settings: Any) -> Iterator[Store]:
-    """It lies in the output's folder, where there is room."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".tokenmill-", dir=folder, ignore_cleanup_errors=True) as scratch:
-        yield build(source, Path(scratch, "temporary.lazy"), tokenizer, corpus, **settings)

@@ -1,0 +1,89 @@
+"""One page about some stores, which needs no network and runs no script."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from tokenmill.seeing import charts, figures, samples
+from tokenmill.seeing.decoding import tokenizer_of
+from tokenmill.workers.progress import scaled
+from tokenmill.writers.errors import UsageError, printable, writing
+from tokenmill.writers.files import replacing
+from tokenmill.writers.lengths import Lengths
+from tokenmill.writers.store import Store
+
+CONTEXT_LENGTHS = {"2k": 2048, "4k": 4096, "8k": 8192, "32k": 32768}
+_MAX_BARS = 15
+_SAMPLES = 4
+
+
+def write_report(stores: Sequence[Store], output: Path, seed: int) -> None:
+    if output.is_dir() or any(
+        output.resolve().is_relative_to(s.path.resolve()) and output.suffix != ".html" for s in stores
+    ):
+        raise UsageError(f"{output} is a folder, or a store's own file. Give -o a name such as report.html.")
+    measured = list(map(figures.statistics_with_figures, stores))
+    longest = max(statistics["max_length"] for statistics, _ in measured)
+    names = [store.path.name for store in stores]
+    names = names if len(set(names)) == len(names) else [str(store.path) for store in stores]
+    views = [_view(name, store, *own, longest, seed) for name, store, own in zip(names, stores, measured, strict=True)]
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(scaled=scaled, visible=lambda text: "\n".join(map(printable, str(text).split("\n"))))
+    page = environment.get_template("report.html").render(stores=views, headers=figures.HEADERS)
+    with writing(output, "run again"):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(output) as file:
+            file.write(page.encode())
+
+
+def _view(
+    name: str, store: Store, statistics: dict[str, Any], lengths: Lengths, longest: int, seed: int
+) -> dict[str, Any]:
+    head, rows, tokenizer = store._head, statistics["rows"], tokenizer_of(store)
+    size, unit = ("tokens", "tokens") if head["tokenizer"] else ("text_bytes", "bytes")
+    sources = _largest({source: counts[size] for source, counts in statistics["sources"].items()}, "sources")
+    fates = [
+        ("read", rows["read"], charts.READ),
+        *((reason, count, charts.DROPPED) for reason, count in _largest(rows["dropped"], "reasons").items()),
+        *((f"bad: {reason}", count, charts.BAD) for reason, count in _largest(rows["bad"], "reasons").items()),
+        ("kept", rows["kept"], charts.KEPT),
+    ]
+    labels, counts, colours = zip(*fates, strict=True)
+    shown = [
+        samples.describe(store, index, tokenizer, False) for index in samples.pick(store, None, (), _SAMPLES, seed)
+    ]
+    return {
+        "name": name,
+        "unit": unit,
+        "size": statistics[size],
+        "statistics": statistics,
+        "source_chart": charts.bars(list(sources), list(sources.values()), statistics[size]),
+        "row_chart": charts.bars(labels, counts, rows["read"], colours),
+        "length_chart": charts.histogram(lengths, longest, unit),
+        "fits": {label: lengths.shares_within(limit) for label, limit in CONTEXT_LENGTHS.items()},
+        "figures": figures.figure_rows(statistics),
+        "samples": [(samples.heading(sample), sample["spans"]) for sample in shown],
+        "damaged": [file["path"] for file in store.manifest["inputs"] if file.get("damage")],
+        "files": len(store.manifest["inputs"]),
+        "parts": len(store._parts),
+        "head": head,
+        "command": _command(head["run"]["command"]),
+    }
+
+
+def _largest(counts: dict[str, int], noun: str) -> dict[str, int]:
+    ranked = Counter(counts).most_common()
+    rest = ranked[_MAX_BARS:]
+    return dict(ranked[:_MAX_BARS]) | ({f"{len(rest):,} more {noun}": sum(n for _, n in rest)} if rest else {})
+
+
+def _command(arguments: list[str]) -> str:
+    program = Path(arguments[0] if arguments else "")
+    return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *arguments[1:]])
