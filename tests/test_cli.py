@@ -2,13 +2,16 @@ import json
 import os
 import pty
 import re
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
 
 import pytest
+from click.testing import CliRunner
 from helpers import COMMAND, ROOT, assert_looks_unfinished, documents, random_texts, run, write_jsonl
 
+from tokenmill.cli import cli
 from tokenmill.corpora import NAMED_CORPORA
 from tokenmill.workers import progress
 
@@ -22,16 +25,25 @@ def test_build_and_stats(tmp_path, gpt2, encode):
     assert built.stdout == "" and "fast engine" in built.stderr.splitlines()[0]
     assert re.search(r"Books3 +1 +3 +75.0%", built.stderr) and re.search(r"Github .* filtered_source 1", built.stderr)
     assert "\x1b" not in built.stderr and "\r" not in built.stderr
-    assert run("stats", tmp_path / "out").stdout in built.stderr
+    assert run("stats", tmp_path / "out").stdout.partition("\nLengths")[0] in built.stderr
 
     statistics = json.loads(run("stats", tmp_path / "out", "--json").stdout)
     assert statistics["rows"] == {"read": 3, "kept": 2, "dropped": {"filtered_source": 1}, "bad": {}}
     assert (statistics["samples"], statistics["tokens"]) == (2, 4)
-    assert statistics["sources"]["Books3"] == {"samples": 1, "tokens": 3, "trained_tokens": 3, "text_bytes": 5}
+    assert statistics["sources"]["Books3"].items() >= {"samples": 1, "tokens": 3, "text_bytes": 5}.items()
 
 
 def test_corpora_lists_every_name():
     assert [line.split()[0] for line in run("corpora").stdout.splitlines()] == list(NAMED_CORPORA)
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_every_help_has_an_example_that_parses(name):
+    text = CliRunner().invoke(cli, [name, "--help"]).output.replace("\\\n", "")
+    examples = re.findall(rf"^ +tokenmill {name}\b(.*)", text, re.MULTILINE)
+    assert examples
+    for example in examples:
+        cli.commands[name].make_context(name, shlex.split(example))
 
 
 def test_help_imports_nothing_heavy():

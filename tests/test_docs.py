@@ -1,4 +1,4 @@
-"""The README's and the docs' examples run."""
+"""The README's and the docs' examples run, and their links lead somewhere."""
 
 import re
 import shlex
@@ -7,19 +7,28 @@ import sys
 
 from helpers import ROOT, run
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
 def test_examples(tmp_path, gpt2):
+    """A command that needs a cluster or the reader's own files is indented, and not fenced."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    commands = re.findall("scripts/run (.*)", "".join(blocks(ROOT / "README.md", "sh")))
-    for command in commands:
+    for command in re.findall("^(?:scripts/run|tokenmill) (.*)", "".join(blocks("sh")), re.MULTILINE):
         run(*shlex.split(command), cwd=tmp_path)
-    for page in sorted(ROOT.glob("docs/*.md")):
-        for command in re.findall("^tokenmill (.*example.*)", "".join(blocks(page, "sh")), re.MULTILINE):
-            run(*shlex.split(command), cwd=tmp_path)
-    programs = [block for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] for block in blocks(page, "python")]
-    subprocess.run([sys.executable, "-c", "\n".join(programs)], cwd=tmp_path, check=True)
-    assert commands and (ROOT / "examples/recipes.py").read_text() in programs
+    subprocess.run([sys.executable, "-c", "\n".join(blocks("python"))], cwd=tmp_path, check=True)
+    assert (tmp_path / "report.html").exists() and (ROOT / "examples/recipes.py").read_text() in blocks("python")
+
+
+def test_links():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                anchor
+            )

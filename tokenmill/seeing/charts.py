@@ -36,10 +36,10 @@ def bars(labels: Sequence[str], values: Sequence[int], total: int, colours: Sequ
     with _chart(0.27 * len(labels) + 0.15) as (axes, svg):
         drawn = axes.barh(range(len(labels)), values, 0.72, color=colours)
         axes.bar_label(
-            drawn, [f"{scaled(value)} · {value / max(total, 1):.1%}" for value in values], padding=4, fontsize=9
+            drawn, [f"{_short(value)} · {value / max(total, 1):.1%}" for value in values], padding=4, fontsize=9
         )
         axes.set_yticks(range(len(labels)), [printable(label, 22) for label in labels])
-        axes.set(xlim=(0, max(*values, 1) * 1.5), ylim=(len(labels) - 0.5, -0.5), xticks=[])
+        axes.set(xlim=(0, max(*values, 1) * 1.6), ylim=(len(labels) - 0.5, -0.5), xticks=[])
         axes.tick_params(length=0)
         axes.spines["bottom"].set_visible(False)
     return _inline(svg)
@@ -59,6 +59,10 @@ def histogram(lengths: Lengths, longest: int, unit: str) -> Markup:
         axes.set(xlabel=f"{unit} in a sample", ylabel="of the samples", xlim=(1, edges[-1]))
         axes.minorticks_off()
     return _inline(svg)
+
+
+def _short(count: int) -> str:
+    return f"{count:,}" if count < 10**6 else scaled(count)
 
 
 @contextmanager
