@@ -145,7 +145,8 @@ def test_wikipedia_key(build, encode):
 
 
 def test_every_corpus_is_tested():
-    assert set(NAMED_CORPORA) == {*CASES, "wikibook", "bert-base", "bert-large", "wikipedia-key"}
+    in_other_files = "advertisegen", "wikiextractor", "p3", "chat", "alpaca", "nemo-chat"
+    assert set(NAMED_CORPORA) == {*CASES, "wikibook", "bert-base", "bert-large", "wikipedia-key", *in_other_files}
     assert len(NAMED_CORPORA) == 15
 
 

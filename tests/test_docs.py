@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -14,6 +15,7 @@ def blocks(language):
     return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
+@pytest.mark.heavy
 def test_examples(tmp_path, gpt2):
     """A command that needs a cluster or the reader's own files is indented, and not fenced."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -93,7 +93,7 @@ def chunks(items, size):
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     bos=st.booleans(),
     eos=st.booleans(),

@@ -133,6 +133,7 @@ def test_clean_chat_at_the_very_limit(tmp_path, marked):
         assert removal in process.stderr
 
 
+@pytest.mark.heavy
 def test_clean_chat_takes_the_other_shapes(tmp_path):
     def shapes(asked):
         turns = [{"from": "human", "value": asked}, {"from": "gpt", "value": "b"}]

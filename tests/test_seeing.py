@@ -66,7 +66,8 @@ def test_a_dry_run_of_a_small_input_is_exact_and_tells_of_bad_rows(tmp_path, gpt
 
 
 def test_a_build_warns_once_of_a_small_disk(build, small_pieces, monkeypatch, capsys):
-    size = sum(file.stat().st_size for file in build(rows := documents(random_texts(300))).path.glob("*.*"))
+    rows = documents(random_texts(1500))
+    size = (build(rows).path / "text").stat().st_size // 2
     assert "disk" not in capsys.readouterr().err
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(size))
     build(rows)
@@ -166,7 +167,7 @@ def test_a_report_is_self_contained_and_its_data_stays_text(page):
     )
     assert {"<b>.lazy", "磨坊", "empty", "1 · 33.3%", "Asked", "answered"} <= set(texts)
     assert any(text.startswith(HOSTILE[:40]) for text in texts) and "\x1b" not in page.read_text()
-    assert texts[texts.index("fits whole in") :].count("50.0%") == 1  # of the samples, in 2k and no other
+    assert texts[texts.index("fit whole in") :].count("50.0%") == 1  # of the samples, in 2k and no other
 
 
 @pytest.mark.heavy

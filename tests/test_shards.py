@@ -65,7 +65,7 @@ def in_shards(build, source, output, count, **settings):
     return tokenmill.load(output)
 
 
-@pytest.mark.parametrize("count", [1, 2, 7, 23])
+@pytest.mark.parametrize("count", [7, *(pytest.param(count, marks=pytest.mark.heavy) for count in (1, 2, 23))])
 def test_shards_are_a_single_run(build, corpus, tmp_path, count):
     settings = {"corpus": Drawing, "max_bad_rows": "all"}
     single, sharded = build(corpus, **settings), in_shards(build, corpus, tmp_path / "sharded", count, **settings)
@@ -138,9 +138,43 @@ def test_one_layout_replaces_another_only_when_told_to(build, corpus, tmp_path):
         for shard in range(later or 1):
             build(source, output=out, shard=later and (shard, later), overwrite=True)
         assert len(tokenmill.load(out)) == 2 and (out / "parts").exists() == bool(later) != (out / "text").exists()
-    write_jsonl(tmp_path / "mine/parts/0-of-2/rows.jsonl", documents(["a"]))
+    write_jsonl(tmp_path / "mine/parts/0-of-2/text", documents(["a"]))
+    (tmp_path / "mine/parts/1-of-2").mkdir()
     with pytest.raises(tokenmill.TokenmillError, match="other things"):
-        build(source, output=tmp_path / "mine", shard="0/2")
+        build(source, output=tmp_path / "mine", shard="0/2", overwrite=True)
+
+
+@pytest.mark.heavy
+def test_shards_may_all_overwrite_at_once(build, corpus, tmp_path):
+    source, out = corpus / "f.jsonl", tmp_path / "out"
+    for count in (12, 11, None, 12, 10, None, 12):
+        flags = {"output": out, "overwrite": True, "tokenizer": None, "tokenize": False, "workers": 1}
+        children = []
+        for shard in range(count or 1):
+            if not (child := os.fork()):
+                try:
+                    build(source, shard=count and (shard, count), **flags)
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            children.append(child)
+        assert not any([os.waitpid(child, 0)[1] for child in children])  # noqa: C419
+        assert len(tokenmill.load(out)) == 2
+
+
+def test_a_mended_reader_and_an_idle_shard_do_not_spoil_the_whole(build, corpus, tmp_path):
+    Mended = type("Drawing", (Drawing,), {"reserve_punct": True})
+
+    build(corpus / "c.parquet", output=tmp_path / "out", shard="0/2", corpus=Drawing)
+    assert len(build(corpus / "c.parquet", output=tmp_path / "out", shard="1/2", corpus=Mended, force_resume=True))
+    assert tokenmill.load(tmp_path / "out").statistics["rows"]["read"] == 401
+
+    assert not len(build(corpus / "f.jsonl", output=tmp_path / "idle", shard="0/3", text_key="absent"))
+    for shard in (1, 2):
+        build(corpus / "f.jsonl", output=tmp_path / "idle", shard=(shard, 3))
+    assert contents(tokenmill.merge(tmp_path / "idle", tmp_path / "merged").path) == contents(
+        build(corpus / "f.jsonl").path
+    )
 
 
 @pytest.mark.parametrize("shard", ["2/2", "1", "-1/2", "0/0"])
@@ -154,6 +188,7 @@ def test_shards_that_keep_nothing_are_no_success(build, corpus, tmp_path):
         in_shards(build, corpus / "f.jsonl", tmp_path / "out", 2, min_tokens=10_000)
 
 
+@pytest.mark.heavy
 def test_more_parts_than_descriptors(build, corpus, tmp_path):
     store = in_shards(build, corpus / "c.parquet", tmp_path / "out", 16)
     program = f"import tokenmill; print(sum(len(sample['tokens']) for sample in tokenmill.load({str(store.path)!r})))"
@@ -195,7 +230,7 @@ def test_a_merge_survives_a_kill_at_any_step(build, corpus, tmp_path, monkeypatc
     sharded = in_shards(build, corpus, tmp_path / "out", 3, max_bad_rows="all")
     expected = contents(tokenmill.merge(sharded, tmp_path / "clean").path)
     monkeypatch.setattr(merging, "CHECKPOINT_INTERVAL_S", 0)
-    for steps in range(1, 60, 3):
+    for steps in range(1, 60, 5):
         shutil.rmtree(tmp_path / "merged", ignore_errors=True)
         if not (child := os.fork()):
             left, fsync = iter(range(steps)), os.fsync

@@ -112,6 +112,17 @@ def test_arrays_over_one_file_with_no_network(job):
     assert {tokenmill.load(part).manifest["run"]["workers"] for part in Path(STORE, "parts").iterdir()} == {1}
     assert "Nothing to submit" in run("submit", "--tasks", 5, "--wait", *job).stderr
     assert "--seed was 0" in run("submit", "--tasks", 5, *job, "--seed", 1, status=1).stderr
+    assert "invalid partition" in run("submit", "--tasks", 5, "-p", "absent", *job, "--overwrite", status=1).stderr
+    assert "1 bad row left out" in process.stderr
+    assert_same_as_a_single_run()
+
+
+def test_a_waiting_build_is_not_changed_under_its_tasks(job):
+    run("submit", "--tasks", 2, "--hold", *job)
+    assert "--max-tokens was None" in run("submit", "--tasks", 2, *job, "--max-tokens", 5, status=1).stderr
+    assert "Cancel them first" in run("submit", "--tasks", 2, *job, "--overwrite", status=1).stderr
+    slurm("scancel", "--state=PENDING")
+    run("submit", "--tasks", 3, "--wait", *job, "--overwrite")
     assert_same_as_a_single_run()
 
 

@@ -17,11 +17,11 @@ class Placement(NamedTuple):
 
 def joined_head(parts: Sequence[Part]) -> dict[str, Any]:
     """It has no checksums: those are of files, and each part has its own."""
-    heads = [part.head for part in parts]
+    heads = [part.head for part in parts if part.has_rows] or [parts[0].head]
     statistics = Statistics()
     for head in heads:
         statistics.add(Statistics.from_json(head["statistics"]))
-    joined = {key: value for key, value in heads[0].items() if key not in ("checksums", "share")}
+    joined = {key: value for key, value in heads[0].items() if key not in ("checksums", "share", "accepts_other_code")}
     if joined["tokenizer"]:
         joined["tokenizer"] = {**joined["tokenizer"], "vocab_size": max(h["tokenizer"]["vocab_size"] for h in heads)}
     return {

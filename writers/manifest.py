@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -42,17 +43,16 @@ def sealed(manifest: bytes) -> bytes:
 
 def has_manifest(folder: Path) -> bool:
     """Many datasets ship a `manifest.json` of their own, so the name is not enough."""
-    if not (folder / MANIFEST).is_file():
-        return False
-    with (folder / MANIFEST).open("rb") as file:
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError), (folder / MANIFEST).open("rb") as file:
         return b'"format":"tokenmill"' in b"".join(file.read(100).split())
+    return False
 
 
 def is_unfinished(folder: Path) -> bool:
     """A user's own folder of that name must not be taken for ours, and cleared."""
     if not (folder / UNFINISHED).is_dir() or has_manifest(folder):
         return False
-    return all(name.startswith((*CHECKPOINT_FILES, ".nfs")) for name in os.listdir(folder / UNFINISHED))
+    return all(name.startswith((*CHECKPOINT_FILES, ".nfs")) for name in _names_in(folder / UNFINISHED))
 
 
 def is_being_appended_to(folder: Path) -> bool:
@@ -60,9 +60,9 @@ def is_being_appended_to(folder: Path) -> bool:
 
 
 def part_numbers(folder: Path) -> list[tuple[int, int]]:
-    """I and N of each `parts/I-of-N`."""
-    matches = map(_PART_NAME.fullmatch, os.listdir(folder / PARTS) if (folder / PARTS).is_dir() else [])
-    return [(int(match[1]), int(match[2])) for match in matches if match and (folder / PARTS / match[0]).is_dir()]
+    """I and N of each `parts/I-of-N` that is a store. A user's own corpus may have such folders too."""
+    matches = map(_PART_NAME.fullmatch, _names_in(folder / PARTS))
+    return [(int(match[1]), int(match[2])) for match in matches if match and is_flat_store(folder / PARTS / match[0])]
 
 
 def is_flat_store(folder: Path) -> bool:
@@ -71,10 +71,7 @@ def is_flat_store(folder: Path) -> bool:
 
 
 def is_sharded(folder: Path) -> bool:
-    """A user's own corpus may have such folders too, so one of them must be a store, or else be empty as yet."""
-    parts = (folder / PARTS / f"{index}-of-{count}" for index, count in part_numbers(folder))
-    is_begun = any(is_flat_store(part) or set(os.listdir(part)) <= {".lock"} for part in parts)
-    return not is_flat_store(folder) and (is_begun or (folder / SLURM / "submissions.json").exists())
+    return not is_flat_store(folder) and (bool(part_numbers(folder)) or (folder / SLURM / "submissions.json").exists())
 
 
 def is_store(folder: Path) -> bool:
@@ -104,6 +101,13 @@ def read_manifest(folder: Path, with_inputs: bool = True) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade tokenmill."
         )
     return manifest
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Another shard may remove the folder at any moment."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []
 
 
 def _read(path: Path, with_inputs: bool) -> bytes:

@@ -108,7 +108,7 @@ def _append(
         writer.file("origins").append(origins.view(np.uint8))
 
     for name in part.head["checksums"]:
-        if name.startswith(f"{TOKENIZER_FOLDER}/") and not writer.file(name).size:
+        if name.startswith(f"{TOKENIZER_FOLDER}/") and len(part) and not writer.file(name).size:
             for chunk in read(name, np.uint8):
                 writer.file(name).append(chunk)
     for _ in read(REJECTS, np.uint8):  # for its checksum alone

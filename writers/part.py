@@ -34,6 +34,11 @@ class Part:
     def __len__(self) -> int:
         return self.head["statistics"]["samples"]
 
+    @property
+    def has_rows(self) -> bool:
+        """The settings of a shard that read none have no bearing on the store."""
+        return bool(self.head["statistics"]["rows"]["read"])
+
     def open_fields(self) -> dict[str, Field]:
         return {
             name: Field(self.path / name, UTF8 if dtype == "utf-8" else dtype, len(self))

@@ -64,16 +64,14 @@ def open_parts(store: Path) -> list[Part]:
             f"Wait for the shards {ranges(faulty)}, or run them again; `tokenmill status` tells which."
         )
     parts = list(map(Part, paths))
-    accepts_other_code = any(part.head["forced_resumes"] for part in parts)
     for index, part in enumerate(parts):
         if [part.head.get("share", {}).get(key) for key in ("shard", "shards")] != [index, count]:
             raise TokenmillError(f"{part.path} was not built as that shard. Build it with --shard {index}/{count}.")
-    for before, after in pairwise(parts):
-        if difference := next(_differences(before.head, after.head, accepts_other_code), None):
-            raise TokenmillError(
-                f"The parts {before.path.name} and {after.path.name} of {store} do not match: they differ in "
-                f"{difference}. Build the wrong one again with --overwrite."
-            )
+    for before, after, difference in _differences(parts):
+        raise TokenmillError(
+            f"The parts {before.path.name} and {after.path.name} of {store} do not match: they differ in "
+            f"{difference}. Build the wrong one again with --overwrite."
+        )
     return parts
 
 
@@ -83,15 +81,20 @@ def ranges(numbers: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _differences(before: dict[str, Any], after: dict[str, Any], accepts_other_code: bool) -> Iterator[str]:
-    if before["share"]["digest"] != after["share"]["digest"] or before["share"]["stop"] != after["share"]["start"]:
-        yield "their inputs"
-    if (before["tokenizer"] or {}).get("fingerprint") != (after["tokenizer"] or {}).get("fingerprint"):
-        yield "their tokenizer"
-    for name, value in before["settings"].items():
-        if value != after["settings"].get(name) and name not in _MAY_DIFFER:
-            yield f"--{name.replace('_', '-')}"
-    if before["lang_model_hash"] != after["lang_model_hash"]:
-        yield "their language model"
-    if before["reader_code"] != after["reader_code"] and not accepts_other_code:
-        yield "their reader's code"
+def _differences(parts: list[Part]) -> Iterator[tuple[Part, Part, str]]:
+    for before, after in pairwise(parts):
+        one, other = before.head["share"], after.head["share"]
+        if one["digest"] != other["digest"] or one["stop"] != other["start"]:
+            yield before, after, "their inputs"
+    accepts_other_code = any(part.head.get("accepts_other_code") or part.head["forced_resumes"] for part in parts)
+    for before, after in pairwise(part for part in parts if part.has_rows):
+        one, other = before.head, after.head
+        if (one["tokenizer"] or {}).get("fingerprint") != (other["tokenizer"] or {}).get("fingerprint"):
+            yield before, after, "their tokenizer"
+        for name, value in one["settings"].items():
+            if value != other["settings"].get(name) and name not in _MAY_DIFFER:
+                yield before, after, f"--{name.replace('_', '-')}"
+        if one["lang_model_hash"] != other["lang_model_hash"]:
+            yield before, after, "their language model"
+        if one["reader_code"] != other["reader_code"] and not accepts_other_code:
+            yield before, after, "their reader's code"

@@ -107,7 +107,7 @@ class Store:
     def tokenizer_path(self) -> Path | None:
         """The store's copy of its tokenizer, for `load_tokenizer`."""
         name = (self._head["tokenizer"] or {}).get("file")
-        return self._parts[0].path / TOKENIZER_FOLDER / name if name else None
+        return next(filter(len, self._parts), self._parts[0]).path / TOKENIZER_FOLDER / name if name else None
 
     @property
     def _rejects_path(self) -> Path:

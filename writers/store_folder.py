@@ -29,13 +29,11 @@ _OWN_FILES = [
 
 
 def require_own(folder: Path) -> None:
-    """It must be a store, or hold nothing. Another shard may have made an empty folder in it a moment ago."""
+    """It must be a store, or hold nothing. Another shard may have made empty folders in it a moment ago."""
     if folder.exists() and not folder.is_dir():
         raise TokenmillError(f"{folder} is a file, and a store is a folder. Choose another -o.")
-    entries = [entry for entry in folder.glob("*") if entry.name != _LOCK]
-    if any(entry.name not in (PARTS, SLURM) or set(os.listdir(entry)) - {_LOCK} for entry in entries) and not is_store(
-        folder
-    ):
+    has_files = any(set(files) - {_LOCK} for _, _, files in os.walk(folder))
+    if (has_files or {entry.name for entry in folder.glob("*")} - {_LOCK, PARTS, SLURM}) and not is_store(folder):
         raise TokenmillError(f"{folder} holds other things than a store. Give -o a new or an empty folder.")
 
 

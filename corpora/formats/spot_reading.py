@@ -30,7 +30,7 @@ def spot_pieces(files: Sequence[InputFile], reading: Reading) -> Iterator[Piece]
     seen: set[tuple[int, int]] = set()
     for spot, number in zip(spots, holders, strict=True):
         file = files[number]
-        if (file.size or 0) < pieces.PIECE_BYTES // 16:
+        if (file.size or 0) < pieces.PIECE_BYTES // 2:
             found = _run_of_small_files(files, number, reading)
         elif syntax := divisible_syntax(file, reading):
             start = Position(number, piece_at(file, syntax, spot - offsets[number])[0])

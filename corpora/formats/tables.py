@@ -67,19 +67,22 @@ def _row_groups(file: pa.NativeFile, columns: Sequence[str], first_row: int) -> 
     whole = pq.ParquetFile(file)
     metadata, wanted = whole.metadata, _wanted(whole.schema_arrow, columns)
 
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    all_bytes = max(sum(group.total_byte_size for group in groups), 1)
+
     def slices(index: int, row: int) -> Iterator[Slice]:
         # Buffered, or one huge row group would be read whole.
         parquet = pq.ParquetFile(
             file, metadata=metadata, buffer_size=pieces.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        group = metadata.row_group(index)
+        group = groups[index]
         step = min(group.num_rows * pieces.PIECE_BYTES // max(group.total_byte_size, 1) + 1, _MAX_ROWS_PER_DECODE)
         for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
-            yield from _slices_of(batch, row, len(batch) / metadata.num_rows)
+            yield from _slices_of(batch, row, len(batch) / group.num_rows * group.total_byte_size / all_bytes)
             row += len(batch)
 
     row = 0
-    for index, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
+    for index, group in enumerate(groups):
         if row + group.num_rows > first_row:
             yield slices(index, row), group.total_byte_size
         row += group.num_rows

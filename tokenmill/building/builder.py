@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.building.planning import plan_build
 from tokenmill.building.recipe import make_recipe
-from tokenmill.building.sharding import prepare_for_shards
+from tokenmill.building.sharding import prepare_part
 from tokenmill.building.store_sink import StoreSink
 from tokenmill.corpora.formats.discovery import InputFile, Inputs
 from tokenmill.corpora.formats.shares import Division
@@ -20,7 +20,6 @@ from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.summary import describe_losses
 from tokenmill.writers.errors import UsageError, writing
 from tokenmill.writers.manifest import read_manifest
-from tokenmill.writers.shards import part_path
 from tokenmill.writers.store_folder import REJECTS, claimed, unmark_if_idle
 
 
@@ -37,9 +36,7 @@ def build_store(
 ) -> Path:
     """Returns the folder that it wrote. `on_existing` are the flags of `plan_build`."""
     started = time.monotonic()
-    inside = os.path.join(os.path.abspath(folder), "")
-    if own := next((file.path for file in inputs.files if os.path.abspath(file.path).startswith(inside)), None):
-        raise UsageError(f"The input {own} lies in {folder}, which is to be written. Choose another -o.")
+    require_outside(inputs, folder)
     job = make_job(reader, dtype)  # which checks the options before the folder is touched
     if shard:
         division = Division(inputs, reading_of(reader), shard[1])
@@ -47,10 +44,11 @@ def build_store(
         if why := division.why_idle(shard[0]):
             say(f"Warning: this shard is idle. {why}")
     wanted = make_recipe(reader, inputs, dtype)
+    if shard and on_existing["force_resume"]:
+        wanted["accepts_other_code"] = True  # than the other shards had
     with writing(folder, "run the same command to resume"):
         if shard:
-            prepare_for_shards(folder, shard[1], on_existing["overwrite"])
-            folder = part_path(folder, *shard)
+            folder = prepare_part(folder, *shard, on_existing["overwrite"])
         with claimed(folder):
             recipe, start, message = plan_build(folder, wanted, **on_existing)
             if recipe is None:
@@ -74,3 +72,9 @@ def build_store(
     rate = scaled((run.ledger.input_bytes - bytes_before) / elapsed_s, "B/s")
     run.report(f"Wrote {folder} in {elapsed_s:.1f} s ({rate}).", str(folder / REJECTS))
     return folder
+
+
+def require_outside(inputs: Inputs, folder: Path) -> None:
+    inside = os.path.join(os.path.abspath(folder), "")
+    if own := next((file.path for file in inputs.files if os.path.abspath(file.path).startswith(inside)), None):
+        raise UsageError(f"The input {own} lies in {folder}, which is to be written. Choose another -o.")

@@ -32,6 +32,8 @@ def plan_build(folder: Path, recipe: Recipe, *, overwrite: bool, append: bool, f
         raise TokenmillError(f"{folder} is a store from GLM or a LazyWriter. Choose another -o, or add --overwrite.")
 
     manifest = read_manifest(folder)
+    if "share" in manifest and not manifest["inputs"]:  # an idle shard has nothing to lose
+        return Plan(recipe)
     finished = Checkpoint.at_end_of(manifest)
     if not append:
         changes = [*_changes(finished, recipe, accept_code=False), *changed_inputs(manifest, recipe)]

@@ -11,6 +11,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tokenmill.building.reader_code import hash_reader_code
 from tokenmill.corpora.formats.discovery import InputFile, Inputs
+from tokenmill.corpora.language import language_model_file
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import corpus_name
 from tokenmill.workers.tokenizers.loading import vocabulary_size
@@ -37,17 +38,23 @@ def make_recipe(reader: DataReader, inputs: Inputs, dtype: np.dtype[Any]) -> Rec
         "special_tokens": "parse" if getattr(reader.tokenizer, "parse_special_tokens", False) else "text",
         "dtype": type_name(dtype),
     }
-    is_file = model and os.path.isfile(model)
+    file = language_model_file(model) if model else None
     return {
         "tokenizer": _describe_tokenizer(reader.tokenizer) if reader.tokenize else None,
         "settings": settings,
         "reader_code": hash_reader_code(type(reader)),
-        "lang_model_hash": InputFile(model, "", os.path.getsize(model)).hash_of_ends() if model and is_file else model,
+        "lang_model_hash": InputFile(str(file), "", file.stat().st_size).hash_of_ends()
+        if file and file.is_file()
+        else model,
         "forced_resumes": [],
         "skipped": inputs.skipped,
         **({"share": inputs.share.to_json()} if inputs.share else {}),
-        "inputs": [{**file._asdict(), "hash": file.hash_of_ends()} for file in inputs.files],
+        "inputs": list(map(describe_input, inputs.files)),
     }
+
+
+def describe_input(file: InputFile) -> dict[str, Any]:
+    return {**file._asdict(), "hash": file.hash_of_ends()}
 
 
 def _describe_tokenizer(tokenizer: Any) -> dict[str, Any]:

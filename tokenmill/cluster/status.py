@@ -10,7 +10,7 @@ from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.slurm.submissions import Submissions
 from tokenmill.writers.errors import TokenmillError, printable
 from tokenmill.writers.manifest import has_manifest, is_being_appended_to, is_flat_store, read_manifest
-from tokenmill.writers.shards import part_path, shard_count
+from tokenmill.writers.shards import open_parts, part_path, shard_count
 
 _LOG_TAIL_BYTES = 1 << 13
 _MAX_SHOWN_ERRORS = 10
@@ -36,6 +36,13 @@ def read_status(store: Path) -> list[ShardStatus]:
         problem = "is not a store" if store.exists() else "does not exist"
         raise TokenmillError(f"{store} {problem}. Name the folder that was given to -o.")
     paths = [part_path(store, shard, count) for shard in range(count)]
+    if all(map(has_manifest, paths)):
+        try:
+            open_parts(store)
+        except TokenmillError as error:
+            say(f"Warning: {error}")
+    if submissions.shard_count != count:  # those were of a build that has been overwritten
+        return [_status(shard, path, None, None) for shard, path in enumerate(paths)]
     try:  # first, or a task that ends meanwhile would seem to have failed
         queue = {} if all(map(has_manifest, paths)) else submissions.in_queue()
     except TokenmillError as error:

@@ -6,15 +6,16 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
-from tokenmill.building.checkpoints import read_checkpoint
-from tokenmill.building.recipe import Recipe, changed_settings, make_recipe
-from tokenmill.building.sharding import prepare_for_shards
+from tokenmill.building.builder import require_outside
+from tokenmill.building.checkpoints import Checkpoint, read_checkpoint
+from tokenmill.building.recipe import Recipe, changed_inputs, changed_settings, describe_input, make_recipe
+from tokenmill.building.sharding import check_layout
 from tokenmill.cluster.status import describe_status, read_status
 from tokenmill.corpora.formats.discovery import Inputs
 from tokenmill.corpora.formats.shares import Division
@@ -27,17 +28,19 @@ from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.slurm import commands
 from tokenmill.workers.slurm.script import batch_script
 from tokenmill.workers.slurm.submissions import Submissions
-from tokenmill.workers.summary import counted
+from tokenmill.workers.summary import counted, describe_losses, summarize
 from tokenmill.workers.tokenizers.bundle import bundle_path, save_bundle
 from tokenmill.writers.errors import TokenmillError, UsageError, writing
 from tokenmill.writers.files import replacing
 from tokenmill.writers.manifest import has_manifest, read_manifest
 from tokenmill.writers.shards import part_path, ranges
+from tokenmill.writers.statistics import Statistics
 from tokenmill.writers.store import load
-from tokenmill.writers.store_folder import clear_parts, locked, require_own
+from tokenmill.writers.store_folder import clear_flat, clear_parts, locked, require_own
 
 MAX_POLL_INTERVAL_S = 30.0
 _MAX_FAILED_POLLS = 20
+_MAX_LISTED_CHANGES = 10
 
 
 class Submission:
@@ -60,6 +63,7 @@ class Submission:
         self._check(flags)
         folder = self._submissions.folder
         self._script_path, self._inputs_path = folder / "build.sbatch", folder / "inputs.json"
+        self._recipe_path = folder / "recipe.json"
         # A requeued task must not overwrite its own work, so that is done here, once.
         for_nodes = {**flags, "inputs": (), "exclude": (), "overwrite": False, "files_from": self._inputs_path}
         for_nodes["chat_date"] = self._recipe["settings"].get("chat_date")
@@ -86,6 +90,8 @@ class Submission:
                 submissions.reload()
                 queue = submissions.in_queue()
                 shards = self._to_do(queue)
+                if not (shards or queue):
+                    load(self._store)  # which refuses parts that do not match
                 if not shards:
                     return say(
                         f"Nothing to submit: {self._count - len(queue):,} finished, and {len(queue):,} in the queue."
@@ -113,7 +119,10 @@ class Submission:
         say(describe_status(statuses))
         if failed := [shard for shard, status in enumerate(statuses) if status.state != "finished"]:
             raise TokenmillError(f"{counted(len(failed), 'shard')} failed: {ranges(failed)}.")
-        say(f"{self._store} is finished, with {counted(len(load(self._store)), 'sample')}.")
+        store = load(self._store)
+        statistics, inputs = store.statistics, store.manifest["inputs"]
+        losses = describe_losses(statistics, inputs, str(store._rejects_path))
+        say(f"\n{summarize(statistics, inputs)}\n{self._store} is finished.{losses}")
 
     def _check(self, flags: dict[str, Any]) -> None:
         """All that a task would find wrong at its start, found once and before any wait in the queue."""
@@ -129,6 +138,7 @@ class Submission:
             flags.get("special_tokens", "text"),
             {name: flags[name] for name in OPTION_NAMES if name in flags} | self._earlier_date(flags),
         )
+        require_outside(self._inputs, self._store)
         dtype = stored_type(self._reader, flags.get("dtype", "int32"))
         make_job(self._reader, dtype)
         self._recipe, self._accepts_other_code = make_recipe(self._reader, Inputs(), dtype), flags["force_resume"]
@@ -140,52 +150,53 @@ class Submission:
 
     def _earlier_date(self, flags: dict[str, Any]) -> dict[str, str]:
         """Shards that are submitted on a later day must write the date that the first did."""
-        earlier = None if self._overwrite or "chat_date" in flags else self._begun_recipe()
+        earlier = None if self._overwrite or "chat_date" in flags else next(self._begun_recipes(), None)
         return {"chat_date": date} if earlier and (date := earlier[0]["settings"].get("chat_date")) else {}
 
-    def _begun_recipe(self) -> tuple[Recipe, dict[str, Any]] | None:
-        """The recipe and the statistics of the first part that has any."""
+    def _begun_recipes(self) -> Iterator[tuple[Recipe, dict[str, Any]]]:
+        """That of each part which has any input, and its statistics."""
         for path in (part_path(self._store, shard, self._count) for shard in range(self._count)):
-            if has_manifest(path):
-                return (manifest := read_manifest(path, with_inputs=False)), manifest["statistics"]
-            if checkpoint := read_checkpoint(path):
-                return checkpoint.recipe, checkpoint.ledger["statistics"]
-        return None
+            begun = Checkpoint.at_end_of(read_manifest(path)) if has_manifest(path) else read_checkpoint(path)
+            if begun and begun.recipe["inputs"]:
+                yield begun.recipe, begun.ledger["statistics"]
 
     def _to_do(self, queue: dict[int, str]) -> list[int]:
         if queue and (self._overwrite or self._submissions.shard_count not in (None, self._count)):
             raise TokenmillError(
                 f"Shards {ranges(sorted(queue))} of {self._store} are in the queue. Cancel them first."
             )
+        check_layout(self._store, self._count, self._overwrite)
         if self._overwrite:
             return list(range(self._count))
-        prepare_for_shards(self._store, self._count, overwrite=False)
-        changes: list[str] = []
-        if begun := self._begun_recipe():
-            recipe, statistics = begun
-            hashes = {"lang_model_hash": recipe["lang_model_hash"]} if self._language_model else {}
-            changes += changed_settings(recipe, {**self._recipe, **hashes}, statistics)
-            if recipe["reader_code"] != self._recipe["reader_code"] and not self._accepts_other_code:
-                changes.append("the reader's code has changed (--force-resume accepts that)")
-            if recipe["share"]["digest"] != self._division.digest:
-                changes.append("the inputs are others, or have other sizes")
-        elif queue and json.loads(self._inputs_path.read_bytes())["files"] != self._inputs.to_json()["files"]:
-            changes.append("the inputs are others, or have other sizes")
-        if changes:
+        if changes := dict.fromkeys(islice(self._changes(is_queued=bool(queue)), _MAX_LISTED_CHANGES)):
             listing = "".join(f"\n  - {change}" for change in changes)
             raise TokenmillError(
                 f"{self._store} was begun otherwise:{listing}\nUndo that, or start again with --overwrite."
             )
-        return [
-            s for s in range(self._count) if s not in queue and not has_manifest(part_path(self._store, s, self._count))
-        ]
+        parts = {shard: part_path(self._store, shard, self._count) for shard in range(self._count)}
+        return [shard for shard, part in parts.items() if shard not in queue and not has_manifest(part)]
+
+    def _changes(self, is_queued: bool) -> Iterator[str]:
+        """How this build differs from what its shards have begun with, or wait to."""
+        queued = [(json.loads(self._recipe_path.read_bytes()), Statistics().to_json())] if is_queued else []
+        for recipe, statistics in chain(queued, self._begun_recipes()):
+            yield from changed_settings(recipe, self._recipe, statistics)
+            if recipe["reader_code"] != self._recipe["reader_code"] and not self._accepts_other_code:
+                yield "the reader's code has changed (--force-resume accepts that)"
+            if recipe["share"]["digest"] != self._division.digest:
+                yield "the inputs are others, or have other sizes"
+            elif recipe["inputs"]:
+                files = self._division.inputs_of(recipe["share"]["shard"]).files
+                yield from changed_inputs(recipe, {"inputs": list(map(describe_input, files))})
 
     def _stage(self) -> None:
         folder = self._submissions.folder
         if self._overwrite:
-            prepare_for_shards(self._store, self._count, overwrite=True)
-            clear_parts(self._store)
+            commands.check_options(self._sbatch_options)  # before anything is lost to a slip in them
         self._submissions.record(self._count, {}, anew=self._overwrite or self._submissions.shard_count != self._count)
+        if self._overwrite:
+            clear_flat(self._store)
+            clear_parts(self._store)
         if self._reader.tokenizer is not None:
             save_bundle(self._reader.tokenizer, folder)
         if self._language_model:
@@ -196,6 +207,7 @@ class Submission:
                 shutil.copyfileobj(model, copy)
         for path, contents in [
             (self._inputs_path, json.dumps(self._inputs.to_json())),
+            (self._recipe_path, json.dumps({**self._recipe, "share": {"digest": self._division.digest}})),
             (self._script_path, self._script),
         ]:
             with replacing(path) as file:

@@ -29,6 +29,10 @@ def submit(arguments: Sequence[str]) -> int:
     return int(match[1])
 
 
+def check_options(options: Sequence[str]) -> None:
+    _run("sbatch", "--test-only", *options, "--wrap=true")
+
+
 def queued_tasks(user_id: int) -> list[Task]:
     """The user's array tasks that wait, run or are being ended."""
     listing = _run("squeue", "--noheader", "--all", "--array", f"--user={user_id}", "--format=%F %K %T %k")

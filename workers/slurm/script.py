@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 MAX_REQUEUES = 10
-WARNING_S = 60  # Slurm may signal up to a minute sooner
+WARNING_S = 30  # Slurm may signal up to a minute sooner
 
 _SCRIPT = """\
 #!/bin/bash
