@@ -7,7 +7,8 @@ from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.results import Result
 from tokenmill.writers.samples import ORIGIN, Samples
 
-# Its origin and its length, and for each of two fields an offset and a pickled length.
+MANIFEST_BYTES_PER_FILE = 250
+# A sample's origin and its length, and for each of two fields an offset and a pickled length.
 _BOOKKEEPING_BYTES = ORIGIN.itemsize + 4 + 2 * (8 + 5)
 
 

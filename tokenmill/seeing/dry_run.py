@@ -13,7 +13,7 @@ import click
 import numpy as np
 from tqdm import tqdm
 
-from tokenmill.building.room import free_bytes, stored_bytes
+from tokenmill.building.room import MANIFEST_BYTES_PER_FILE, free_bytes, stored_bytes
 from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.discovery import Inputs
 from tokenmill.corpora.formats.spot_reading import spot_pieces
@@ -54,6 +54,7 @@ def dry_run(
             if tally.elapsed_s > SAMPLING_S:
                 break
     estimate = tally.estimate(total_bytes, is_whole=run.load is not None and not is_spotty)
+    estimate["disk_bytes"] += len(inputs.files) * MANIFEST_BYTES_PER_FILE
     if not quiet:
         drawn = (
             draw(f"From {file}: {size_of(each)}", decode(each, reader.tokenizer, False)) for file, each in tally.shown
