@@ -88,6 +88,7 @@ def test_ids_and_masks(chat, live, small_pieces, engine):
     assert tokenmill.verify(store.path, deep=True)
 
 
+@pytest.mark.heavy
 def test_a_template_that_trims_and_has_no_header(build, tmp_path):
     from transformers import AutoTokenizer
 
@@ -210,6 +211,7 @@ def test_a_lost_call_is_noticed_whatever_its_name(chat):
         assert [row["reason"] for row in rejects(store)] == ["lost_in_template"]
 
 
+@pytest.mark.heavy
 def test_a_marker_that_swallows_spaces_stays_in_the_header(build, tmp_path):
     from tokenizers import AddedToken
     from transformers import AutoTokenizer

@@ -147,7 +147,6 @@ def test_wikipedia_key(build, encode):
 def test_every_corpus_is_tested():
     in_other_files = "advertisegen", "wikiextractor", "p3", "chat", "alpaca", "nemo-chat"
     assert set(NAMED_CORPORA) == {*CASES, "wikibook", "bert-base", "bert-large", "wikipedia-key", *in_other_files}
-    assert len(NAMED_CORPORA) == 15
 
 
 def test_a_corpus_can_be_called_with_a_dict(tmp_path):

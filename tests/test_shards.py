@@ -32,7 +32,8 @@ import tokenmill
 from tokenmill.corpora import PromptReader
 from tokenmill.corpora.formats import files
 from tokenmill.workers.processes.resources import default_worker_count
-from tokenmill.writers import LazyLoader, merging
+from tokenmill.writers import LazyLoader
+from tokenmill.writers.sharded import merging
 
 
 class Drawing(PromptReader):

@@ -11,7 +11,7 @@ from tokenmill.version import __version__
 from tokenmill.workers.progress import Progress, say
 from tokenmill.workers.summary import counted, describe_losses, summarize
 from tokenmill.writers.errors import TokenmillError, UsageError, writing
-from tokenmill.writers.merging import merge_parts, size_of
+from tokenmill.writers.sharded.merging import merge_parts, size_of
 from tokenmill.writers.store import Store, StoreLike, load, load_all
 from tokenmill.writers.store_folder import REJECTS
 
@@ -55,12 +55,6 @@ def merge(
 
 
 def _require_alike(first: Store, other: Store) -> None:
-    one, another = ((store._head["tokenizer"] or {"name": "none", "fingerprint": None}) for store in (first, other))
-    if one["fingerprint"] != another["fingerprint"]:
-        raise TokenmillError(
-            f"The stores have different tokenizers: {one['name']} in {first.path}, and {another['name']} in "
-            f"{other.path}. Build one of them again with the other's."
-        )
     if first._head["fields"].keys() != other._head["fields"].keys():
         raise TokenmillError(
             f"Of {first.path} and {other.path}, one has prompts and the other masks. `tokenmill export` can mix them."

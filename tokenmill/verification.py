@@ -22,9 +22,9 @@ from tokenmill.readers import make_reader, stored_type
 from tokenmill.workers.results import Position
 from tokenmill.writers.errors import TokenmillError, UsageError, printable
 from tokenmill.writers.integrity import find_damage
-from tokenmill.writers.joining import joined_manifest
 from tokenmill.writers.manifest import is_sharded
-from tokenmill.writers.shards import open_parts
+from tokenmill.writers.sharded.joining import joined_manifest
+from tokenmill.writers.sharded.shards import open_parts
 from tokenmill.writers.store import Store, load
 
 DEEP_PIECES = 16

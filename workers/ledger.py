@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.workers.results import PieceReport, Place, Position, Reject, Result
-from tokenmill.writers.errors import TokenmillError, printable
+from tokenmill.writers.errors import TokenmillError, printable, printable_lines
 from tokenmill.writers.statistics import RowCounts, Statistics
 
 MAX_SOURCES = 65_536
@@ -157,7 +157,7 @@ class Ledger:
         return printable(self.paths[place.file] + (f", member {place.member}" if place.member else ""))
 
     def _refusal(self, place: Place, reject: Reject, count: int) -> TokenmillError:
-        problem = "\n".join(map(printable, reject.problem.split("\n")))
+        problem = printable_lines(reject.problem)
         cure = (
             "To set bad rows aside and go on, add" if count == 1 else f"That makes {count:,} bad rows. To go on, raise"
         )

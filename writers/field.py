@@ -44,6 +44,10 @@ def type_name(dtype: np.dtype[Any]) -> str:
     return "utf-8" if dtype == UTF8 else dtype.name
 
 
+def named_type(name: str) -> np.dtype[Any]:
+    return UTF8 if name == "utf-8" else np.dtype(name)
+
+
 def offsets_path(field_path: Path) -> Path:
     return field_path.with_name(field_path.name + ".offsets")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from isal.isal_zlib import crc32
 
-from tokenmill.writers.field import UTF8, offsets_path
+from tokenmill.writers.field import named_type, offsets_path
 from tokenmill.writers.files import map_array
 from tokenmill.writers.length_pickle import length_pickle_chunks, length_pickle_path
 from tokenmill.writers.manifest import MANIFEST, has_manifest, is_being_appended_to, read_manifest, sealed
@@ -55,7 +55,7 @@ def _check_samples(folder: Path, manifest: dict[str, Any]) -> Iterator[str]:
     count, types = manifest["statistics"]["samples"], manifest["fields"]
     if not (count or types):  # a shard's empty part
         return
-    data = {name: array(name, UTF8 if kind == "utf-8" else kind) for name, kind in types.items()}
+    data = {name: array(name, named_type(kind)) for name, kind in types.items()}
     offsets = {name: array(offsets_path(Path(name)).name, np.int64) for name in types}
     lengths, origins = array("lengths", np.int32), array("origins", ORIGIN)
     faulty = [

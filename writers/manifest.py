@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -59,10 +60,14 @@ def is_being_appended_to(folder: Path) -> bool:
     return (folder / UNFINISHED).exists() and has_manifest(folder)
 
 
-def part_numbers(folder: Path) -> list[tuple[int, int]]:
-    """I and N of each `parts/I-of-N` that is a store. A user's own corpus may have such folders too."""
-    matches = map(_PART_NAME.fullmatch, _names_in(folder / PARTS))
-    return [(int(match[1]), int(match[2])) for match in matches if match and is_flat_store(folder / PARTS / match[0])]
+def part_numbers(folder: Path, but_of: int | None = None) -> Iterator[tuple[int, int]]:
+    """I and N of each `parts/I-of-N` that is a store: a user's own corpus may have such folders too.
+
+    It looks into no more of them than it must, since every one of thousands of shards comes here.
+    """
+    for match in map(_PART_NAME.fullmatch, _names_in(folder / PARTS)):
+        if match and int(match[2]) != but_of and is_flat_store(folder / PARTS / match[0]):
+            yield int(match[1]), int(match[2])
 
 
 def is_flat_store(folder: Path) -> bool:
@@ -71,7 +76,7 @@ def is_flat_store(folder: Path) -> bool:
 
 
 def is_sharded(folder: Path) -> bool:
-    return not is_flat_store(folder) and (bool(part_numbers(folder)) or (folder / SLURM / "submissions.json").exists())
+    return not is_flat_store(folder) and (any(part_numbers(folder)) or (folder / SLURM / "submissions.json").exists())
 
 
 def is_store(folder: Path) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.field import UTF8, Field
+from tokenmill.writers.field import Field, named_type
 from tokenmill.writers.manifest import is_being_appended_to, read_manifest
 from tokenmill.writers.samples import ORIGIN
 
@@ -41,8 +41,7 @@ class Part:
 
     def open_fields(self) -> dict[str, Field]:
         return {
-            name: Field(self.path / name, UTF8 if dtype == "utf-8" else dtype, len(self))
-            for name, dtype in self.head["fields"].items()
+            name: Field(self.path / name, named_type(dtype), len(self)) for name, dtype in self.head["fields"].items()
         }
 
     def read_lengths(self) -> NDArray[np.int32]:

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from tokenmill.writers.errors import TokenmillError, UsageError
 from tokenmill.writers.field import UTF8, Field, checked_index
 from tokenmill.writers.files import map_array
-from tokenmill.writers.joining import Placement, joined_head, joined_manifest
 from tokenmill.writers.length_pickle import length_pickle_path
 from tokenmill.writers.manifest import has_manifest, is_sharded, is_store, is_unfinished, read_manifest
 from tokenmill.writers.part import Part
 from tokenmill.writers.samples import FIELD_NAMES, ORIGIN, sample_from_fields
-from tokenmill.writers.shards import open_parts
+from tokenmill.writers.sharded.joining import Placement, joined_head, joined_manifest
+from tokenmill.writers.sharded.shards import open_parts
 from tokenmill.writers.store_folder import REJECTS, TOKENIZER_FOLDER
 
 _FILES_PER_OPEN_PART = 6  # each map holds a descriptor
@@ -183,11 +183,19 @@ StoreLike = str | os.PathLike[str] | Store
 
 
 def load_all(stores: StoreLike | Iterable[StoreLike]) -> list[Store]:
-    """One store or several, each as it is on the disk now."""
+    """One store or several of one tokenizer, each as it is on the disk now."""
     named = [stores] if isinstance(stores, str | os.PathLike | Store) else list(stores)
     if not named:
         raise UsageError("Name at least one store.")
-    return [load(each.path if isinstance(each, Store) else each) for each in named]
+    first, *others = (load(each.path if isinstance(each, Store) else each) for each in named)
+    for other in others:
+        one, another = (store._head["tokenizer"] or {"name": "none", "fingerprint": ""} for store in (first, other))
+        if one["fingerprint"] != another["fingerprint"]:
+            raise TokenmillError(
+                f"The stores have different tokenizers: {one['name']} in {first.path}, and {another['name']} in "
+                f"{other.path}. Their ids mean different things, so build one of them again with the other's."
+            )
+    return [first, *others]
 
 
 def _open_glm_fields(folder: Path) -> dict[str, Field]:

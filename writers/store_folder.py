@@ -68,30 +68,26 @@ def clear(folder: Path) -> None:
     """Remove the store's own files and nothing else. At no moment does a part of it look finished or resumable."""
     (folder / UNFINISHED).mkdir(exist_ok=True)
     _remove(folder / UNFINISHED, CHECKPOINT_FILES)
-    _remove(folder, _OWN_FILES)
-    with suppress(OSError):
-        (folder / TOKENIZER_FOLDER).rmdir()
+    _remove_data(folder)
     clear_parts(folder)
 
 
 def clear_flat(folder: Path) -> None:
     """Remove a store that is not sharded, and leave any parts. Other shards may be doing the same."""
-    _remove(folder, _OWN_FILES)
+    _remove_data(folder)
     unmark(folder)
-    with suppress(OSError):
-        (folder / TOKENIZER_FOLDER).rmdir()
 
 
 def clear_parts(folder: Path, but_of: int | None = None) -> None:
     """Remove the parts, except those of that many shards."""
-    for index, count in part_numbers(folder):
-        if count != but_of:
-            part = folder / PARTS / f"{index}-of-{count}"
-            with suppress(FileNotFoundError), nullcontext() if but_of else locked(part, f"A shard is writing {part}."):
-                clear_flat(part)
-            with suppress(OSError):
-                (part / _LOCK).unlink(missing_ok=True)
-                part.rmdir()
+    for index, count in part_numbers(folder, but_of):
+        part = folder / PARTS / f"{index}-of-{count}"
+        # Shards that clear the same parts at once must not take each other for a build.
+        with suppress(FileNotFoundError), nullcontext() if but_of else locked(part, f"A shard is writing {part}."):
+            clear_flat(part)
+        with suppress(OSError):
+            (part / _LOCK).unlink(missing_ok=True)
+            part.rmdir()
     if not but_of:
         with suppress(OSError):
             (folder / PARTS).rmdir()
@@ -107,6 +103,12 @@ def unmark_if_idle(folder: Path, manifest: dict[str, Any]) -> None:
     """Tidy up after a build that was killed between its manifest and its end. An append under way is left."""
     if all((folder / name).stat().st_size == checksum["bytes"] for name, checksum in manifest["checksums"].items()):
         unmark(folder)
+
+
+def _remove_data(folder: Path) -> None:
+    _remove(folder, _OWN_FILES)
+    with suppress(OSError):
+        (folder / TOKENIZER_FOLDER).rmdir()
 
 
 def _remove(folder: Path, names: Iterable[str]) -> None:

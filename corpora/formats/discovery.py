@@ -20,7 +20,7 @@ from xxhash import xxh3_64
 from tokenmill.corpora.formats.remote import RemoteFile, base_name, is_http, is_url, list_remote
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.manifest import is_store
-from tokenmill.writers.shards import Share
+from tokenmill.writers.sharded.shards import Share
 
 STDIN = "-"
 StrPath = str | os.PathLike[str]

@@ -15,7 +15,7 @@ from tokenmill.corpora.formats.files import Reading, read_pieces
 from tokenmill.corpora.formats.pieces import ByteRange, Syntax
 from tokenmill.workers.results import Position
 from tokenmill.writers.errors import UsageError, printable
-from tokenmill.writers.shards import MAX_SHARDS, Cut, Share
+from tokenmill.writers.sharded.shards import MAX_SHARDS, Cut, Share
 
 _MAX_COUNTED_BYTES = 1 << 30
 
@@ -67,12 +67,15 @@ class Division:
             return Cut(len(self._inputs.files) if index else 0), wanted
         number = self._file_at(wanted)
         file, within = self._inputs.files[number], wanted - offsets[number]
-        syntax, piece = self._syntax(file), 0
-        if syntax:
-            piece, within = piece_at(file, syntax, within + pieces.PIECE_BYTES // 2 * (syntax is not Syntax.ARROW))
-        if syntax and piece and within < (file.size or 0):
-            return Cut(number, piece, file.hash_of_ends()), offsets[number] + within
-        number += 2 * within > (file.size or 0) and not (syntax and not piece)
+        size = file.size or 0
+        if syntax := self._syntax(file):
+            to_nearest = 0 if syntax is Syntax.ARROW else pieces.PIECE_BYTES // 2
+            piece, within = piece_at(file, syntax, within + to_nearest)
+            if piece and within < size:
+                return Cut(number, piece, file.hash_of_ends()), offsets[number] + within
+            number += piece > 0
+        else:
+            number += 2 * within > size
         return Cut(number), offsets[number]
 
     def _file_at(self, offset: int) -> int:

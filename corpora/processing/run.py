@@ -26,7 +26,7 @@ from tokenmill.workers.progress import Progress, say
 from tokenmill.workers.results import Position, Result
 from tokenmill.workers.summary import describe_losses, summarize
 from tokenmill.writers.errors import UsageError, printable
-from tokenmill.writers.shards import Cut
+from tokenmill.writers.sharded.shards import Cut
 
 
 def make_job(reader: DataReader, dtype: np.dtype[Any], hook_writers: Mapping[str, Any] | None = None) -> ReaderJob:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.manifest import UNFINISHED, is_flat_store, part_numbers
-from tokenmill.writers.shards import part_path
+from tokenmill.writers.sharded.shards import part_path
 from tokenmill.writers.store_folder import clear_flat, clear_parts, require_own
 
 
 def check_layout(store: Path, count: int, overwrite: bool) -> None:
     require_own(store)
-    other_counts = {other for _, other in part_numbers(store)} - {count}
+    other_counts = {other for _, other in part_numbers(store, but_of=count)}
     if (other_counts or is_flat_store(store)) and not overwrite:
         kind = (
             f"has the parts of {min(other_counts)} shards" if other_counts else "is a store that was built in one run"

@@ -15,6 +15,8 @@ from tokenmill.cli.export import export
 from tokenmill.cli.inspect import corpora, report, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
 
+_MAIN = [build, export, show, stats, report, verify, submit, status, merge, corpora]
+_JOBS = [train_tokenizer, clean_chat, merge_p3, text_to_mindrecord, wiki_to_pickle]
 _AFTER_INTERRUPTION = {
     "build": " A build resumes when it is run again.",
     "merge": " A merge resumes when it is run again.",
@@ -24,6 +26,9 @@ _AFTER_INTERRUPTION = {
 
 class _Group(click.Group):
     """Turns failures into a message and an exit status: 1 for a failed run, 2 for wrong usage."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order of use, and not of the alphabet
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -43,27 +48,7 @@ class _Group(click.Group):
             raise (click.UsageError if isinstance(error, ValueError) else click.ClickException)(str(error)) from None
 
 
-@click.group(
-    cls=_Group,
-    commands=[
-        build,
-        clean_chat,
-        corpora,
-        export,
-        merge,
-        merge_p3,
-        report,
-        show,
-        stats,
-        status,
-        submit,
-        text_to_mindrecord,
-        train_tokenizer,
-        verify,
-        wiki_to_pickle,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(cls=_Group, commands=[*_MAIN, *_JOBS], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(tokenmill.__version__, prog_name="tokenmill")
 def cli() -> None:
     """Turn raw corpora into token files for training language models.

@@ -36,6 +36,7 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
       tokenmill submit --tasks 100 --cpus-per-task 16 --time 2:00:00 \\
           build pile/ -o pile.lazy -t gpt2 --corpus pile
     """
+    from tokenmill.cluster.checking import CheckedBuild
     from tokenmill.cluster.submission import Submission
 
     starts = [
@@ -51,7 +52,9 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
     flags = build.make_context("tokenmill submit build", list(words[starts[0] + 1 :])).params
     if not flags["output"]:
         raise click.UsageError("Name the store to write with -o.")
-    submission = Submission(given({**flags, "dry_run": False}), _arguments_of_build, tasks, sbatch_options, max_running)
+    checked = CheckedBuild(given({**flags, "dry_run": False}), tasks)
+    checked.announce()
+    submission = Submission(checked, _arguments_of_build, sbatch_options, max_running)
     if dry_run or flags["dry_run"]:
         return click.echo(submission.show())
     submission.submit()

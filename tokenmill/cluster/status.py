@@ -10,7 +10,7 @@ from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.slurm.submissions import Submissions
 from tokenmill.writers.errors import TokenmillError, printable
 from tokenmill.writers.manifest import has_manifest, is_being_appended_to, is_flat_store, read_manifest
-from tokenmill.writers.shards import open_parts, part_path, shard_count
+from tokenmill.writers.sharded.shards import open_parts, part_path, shard_count
 
 _LOG_TAIL_BYTES = 1 << 13
 _MAX_SHOWN_ERRORS = 10

@@ -1,6 +1,7 @@
 """Turns a sample back into text, in spans that are trained or not, and special tokens or not."""
 
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tokenmill.workers.tokenizers.loading import load_tokenizer
@@ -37,35 +38,29 @@ def decode(sample: dict[str, Any], tokenizer: Any, whole: bool) -> list[TextSpan
 
 
 def _spans(tokens: Any, mask: list[int], tokenizer: Any) -> list[TextSpan]:
-    decodes = isinstance(tokenizer, Tokenizer) and not isinstance(tokens, str)
-    special_ids = set(tokenizer.reference.special_tokens.values()) if decodes else set()
-    kinds = (
-        (bool(trained), decodes and (token in special_ids or token >= len(tokenizer)))
-        for token, trained in zip(tokens, mask, strict=True)
-    )
+    if isinstance(tokens, str) or not isinstance(tokenizer, Tokenizer):
+        runs = groupby(
+            zip(mask, tokens if isinstance(tokens, str) else map("{} ".format, tokens), strict=True), itemgetter(0)
+        )
+        return [TextSpan("".join(text for _, text in run), bool(trained)) for trained, run in runs]
+    special_ids = set(tokenizer.reference.special_tokens.values())
+    is_special = (token in special_ids or token >= len(tokenizer) for token in tokens)
     spans: list[TextSpan] = []
     end = 0
-    for (trained, special), run in groupby(kinds):
+    for (trained, special), run in groupby(zip(map(bool, mask), is_special, strict=True)):
         start, end = end, end + len(list(run))
-        if not decodes:
-            spans.append(
-                TextSpan(
-                    tokens[start:end] if isinstance(tokens, str) else "".join(f"{n} " for n in tokens[start:end]),
-                    trained,
-                )
-            )
-        elif special:
+        if special:
             spans += [TextSpan(_name(tokenizer, token), trained, True) for token in tokens[start:end]]
         else:
-            # Decoded alone, a run would lose the space that SentencePiece and BERT keep with its first token.
             before = tokens[start - 1 : start] if spans and not spans[-1].special else []
-            text, lead = tokenizer.DecodeIds(before + tokens[start:end]), tokenizer.DecodeIds(before)
-            spans.append(
-                TextSpan(
-                    text[len(lead) :] if text.startswith(lead) else tokenizer.DecodeIds(tokens[start:end]), trained
-                )
-            )
+            spans.append(TextSpan(_text_after(before, tokens[start:end], tokenizer), trained))
     return spans
+
+
+def _text_after(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:
+    """Decoded alone, they would lose the space that SentencePiece and BERT keep with their first token."""
+    text, lead = tokenizer.DecodeIds(before + ids), tokenizer.DecodeIds(before)
+    return text[len(lead) :] if text.startswith(lead) else tokenizer.DecodeIds(ids)
 
 
 def _name(tokenizer: Tokenizer, token: int) -> str:

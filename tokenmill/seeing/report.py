@@ -11,7 +11,7 @@ import jinja2
 from tokenmill.seeing import charts, figures, samples
 from tokenmill.seeing.decoding import tokenizer_of
 from tokenmill.workers.progress import scaled
-from tokenmill.writers.errors import UsageError, printable, writing
+from tokenmill.writers.errors import UsageError, printable_lines, writing
 from tokenmill.writers.files import replacing
 from tokenmill.writers.lengths import Lengths
 from tokenmill.writers.store import Store
@@ -35,7 +35,7 @@ def write_report(stores: Sequence[Store], output: Path, seed: int) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(scaled=scaled, visible=lambda text: "\n".join(map(printable, str(text).split("\n"))))
+    environment.filters.update(scaled=scaled, visible=printable_lines)
     page = environment.get_template("report.html").render(stores=views, headers=figures.HEADERS)
     with writing(output, "run again"):
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 import click
 
@@ -33,6 +34,10 @@ def draw(heading: str, spans: Iterable[TextSpan]) -> str:
             lines = ["⟨" + "\\n".join(lines) + "⟩"]
         elif span.left_out:
             lines = [f"⟨… {span.left_out:,} more …⟩"]
-        style = {"fg": "green" if span.trained else None, "dim": not span.trained or None, "bold": span.special or None}
-        body += f"\n{_GUTTER}".join(click.style(line, **style) if line else "" for line in lines)  # type: ignore[arg-type]
+        style: dict[str, Any] = {
+            "fg": "green" if span.trained else None,
+            "dim": not span.trained or None,
+            "bold": span.special or None,
+        }
+        body += f"\n{_GUTTER}".join(click.style(line, **style) if line else "" for line in lines)
     return f"\n{click.style(printable(heading), bold=True)}\n{_GUTTER}{body}"

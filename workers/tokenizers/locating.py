@@ -32,8 +32,8 @@ class Locator:
             )
         self._reference = reference
         self._added_tokens = set(reference.added_tokens)
-        is_fast = tokenizer.why_not_fast is None and isinstance(reference, TokenizersReference)
-        self._token_bytes = _token_bytes(reference) if is_fast else None  # type: ignore[arg-type]
+        is_fast = tokenizer.why_not_fast is None
+        self._token_bytes = _token_bytes(reference) if is_fast and isinstance(reference, TokenizersReference) else None
 
     def locate(
         self, text: str, spans: Sequence[Span], markers: Sequence[Span] | None = None

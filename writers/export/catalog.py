@@ -22,17 +22,9 @@ _SAMPLES_PER_STEP = 1 << 12
 
 def common_tokenizer(stores: Sequence[Store]) -> dict[str, Any]:
     """The manifests' description of the one tokenizer that all the stores have."""
-    for store in stores:
-        if not store._head["tokenizer"]:
-            raise UsageError(f"{store.path} holds text, not tokens. Build it again with -t, without --no-tokenize.")
-    first, *others = (store._head["tokenizer"] for store in stores)
-    for store, other in zip(stores[1:], others, strict=True):
-        if other["fingerprint"] != first["fingerprint"]:
-            raise TokenmillError(
-                f"The stores have different tokenizers: {first['name']} in {stores[0].path}, and {other['name']} in "
-                f"{store.path}. Their ids mean different things, so build one of them again with the other's."
-            )
-    return {**first, "vocab_size": max(each["vocab_size"] for each in [first, *others])}
+    if not (first := stores[0]._head["tokenizer"]):
+        raise UsageError(f"{stores[0].path} holds text, not tokens. Build it again with -t, without --no-tokenize.")
+    return {**first, "vocab_size": max(store._head["tokenizer"]["vocab_size"] for store in stores)}
 
 
 class Catalog:

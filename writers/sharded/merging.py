@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -13,18 +13,34 @@ from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.field import UTF8
+from tokenmill.writers.field import named_type
 from tokenmill.writers.files import replacing
-from tokenmill.writers.joining import Placement, joined_manifest
-from tokenmill.writers.manifest import CHECKPOINT_FILES, UNFINISHED, has_manifest, is_store, read_manifest
+from tokenmill.writers.manifest import CHECKPOINT_FILES, UNFINISHED, has_manifest, is_sharded, read_manifest
 from tokenmill.writers.part import Part
 from tokenmill.writers.samples import ORIGIN
+from tokenmill.writers.sharded.joining import Placement, joined_manifest
 from tokenmill.writers.store_folder import REJECTS, ROW_IN_SHARD, TOKENIZER_FOLDER, claimed, clear, unmark
 from tokenmill.writers.store_writer import StoreWriter
 
 CHECKPOINT_INTERVAL_S = 5.0
 _READ_BYTES = 1 << 20
 _LAYOUT_KEYS = ("format", "format_version", "fields", "source_names", "largest_id")
+
+
+class _Checkpoint(NamedTuple):
+    merged_from: str
+    parts_done: int = 0
+    layout: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "_Checkpoint | None":
+        with suppress(FileNotFoundError, ValueError, TypeError):  # a build's has other keys
+            return cls(**json.loads((folder / UNFINISHED / CHECKPOINT_FILES[0]).read_bytes()))
+        return None
+
+    def save(self, folder: Path) -> None:
+        with replacing(folder / UNFINISHED / CHECKPOINT_FILES[0]) as file:
+            file.write(json.dumps(self._asdict()).encode())
 
 
 def merge_parts(
@@ -36,36 +52,21 @@ def merge_parts(
 ) -> bool:
     """Returns whether there was anything to do. `describe` has the last word on the manifest."""
     signature = xxh3_64_hexdigest(json.dumps([part.head["checksums"] for part in parts]).encode())
-    checkpoint = folder / UNFINISHED / CHECKPOINT_FILES[0]
     manifest, placements = joined_manifest(parts)
     types = {name: _widest(parts, name) for name in manifest["fields"]}
-    saved = {"merged_from": signature, "parts_done": 0, "layout": None}
     with claimed(folder):
-        if (
-            has_manifest(folder)
-            and not overwrite
-            and read_manifest(folder, False)["run"].get("merged_from") == signature
-        ):
+        run = read_manifest(folder, with_inputs=False)["run"] if has_manifest(folder) else {}
+        if run.get("merged_from") == signature and not overwrite:
             unmark(folder)
             return False
-        earlier = {} if overwrite or has_manifest(folder) else _read_checkpoint(checkpoint)
-        if earlier.get("merged_from") == signature:
-            saved = earlier
-        elif is_store(folder) and not (overwrite or "merged_from" in earlier or _holds_nothing(folder)):
-            raise TokenmillError(f"{folder} is another store. Choose another -o, or add --overwrite.")
-        if not saved["layout"]:
-            clear(folder)
-            _save(checkpoint, saved)
-        layout = saved["layout"] or {**manifest, "fields": types, "checksums": {}}
-        with closing(StoreWriter(folder, layout)) as writer:  # type: ignore[arg-type]
+        start = _starting_point(folder, signature, overwrite)
+        with closing(StoreWriter(folder, start.layout or {**manifest, "fields": types, "checksums": {}})) as writer:
+            advance(sum(map(size_of, parts[: start.parts_done])))
             saved_at = time.monotonic()
-            for done, (part, placement) in enumerate(zip(parts, placements, strict=True), 1):
-                if done <= saved["parts_done"]:  # type: ignore[operator]
-                    advance(size_of(part))
-                    continue
-                _append(part, placement, manifest["source_names"], types, writer, advance)
-                if time.monotonic() - saved_at >= CHECKPOINT_INTERVAL_S or done == len(parts):
-                    _save(checkpoint, {**saved, "parts_done": done, "layout": writer.flush()})
+            for number in range(start.parts_done, len(parts)):
+                _append(parts[number], placements[number], manifest["source_names"], types, writer, advance)
+                if time.monotonic() - saved_at >= CHECKPOINT_INTERVAL_S or number + 1 == len(parts):
+                    _Checkpoint(signature, number + 1, writer.flush()).save(folder)
                     saved_at = time.monotonic()
             description = describe({key: value for key, value in manifest.items() if key not in _LAYOUT_KEYS})
             writer.finish({**description, "run": {**description["run"], "merged_from": signature}})
@@ -91,9 +92,9 @@ def _append(
 
     for name, kind in part.head["fields"].items():
         data, offsets = writer.file(name), writer.file(f"{name}.offsets")
-        base = data.size // _dtype(types[name]).itemsize
-        for chunk in read(name, _dtype(kind)):
-            data.append(chunk.astype(_dtype(types[name]), copy=False))
+        base = data.size // named_type(types[name]).itemsize
+        for chunk in read(name, named_type(kind)):
+            data.append(chunk.astype(named_type(types[name]), copy=False))
         for number, chunk in enumerate(read(f"{name}.offsets", np.int64)):
             offsets.append(chunk[number == 0 :] + base)
     for chunk in read("lengths", np.int32):
@@ -145,21 +146,14 @@ def _widest(parts: Sequence[Part], field: str) -> str:
     return "int32" if len(types) > 1 else types.pop()
 
 
-def _dtype(kind: str) -> np.dtype[Any]:
-    return UTF8 if kind == "utf-8" else np.dtype(kind)
-
-
-def _holds_nothing(folder: Path) -> bool:
-    """As after a kill before the first checkpoint."""
-    return not any(path.is_file() and path.suffix != ".partial" and path.name != ".lock" for path in folder.rglob("*"))
-
-
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    with suppress(FileNotFoundError, ValueError):
-        return dict(json.loads(path.read_bytes()))
-    return {}
-
-
-def _save(path: Path, checkpoint: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(checkpoint).encode())
+def _starting_point(folder: Path, signature: str, overwrite: bool) -> _Checkpoint:
+    """Where an earlier try at this merge stopped. Otherwise the folder is cleared, if that loses nothing unasked."""
+    earlier = None if overwrite or has_manifest(folder) else _Checkpoint.read(folder)
+    if earlier and earlier.merged_from == signature and earlier.layout:
+        return earlier
+    has_data = any(path.is_file() for path in folder.iterdir() if not path.name.startswith(".")) or is_sharded(folder)
+    if has_data and not (overwrite or earlier):
+        raise TokenmillError(f"{folder} is another store. Choose another -o, or add --overwrite.")
+    clear(folder)
+    (start := _Checkpoint(signature)).save(folder)
+    return start
