@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
-from helpers import documents, jsonl, random_texts, run, write_jsonl
+from helpers import documents, jsonl, random_texts, run, tar, write_jsonl
 
 from tokenmill.cli import cli
 from tokenmill.corpora.formats import chunks, files
@@ -27,7 +27,7 @@ def command(*arguments):
     return outcome.stdout
 
 
-@pytest.mark.parametrize("form", ["one file", "parquet", "gzip files", "small files"])
+@pytest.mark.parametrize("form", ["one file", "parquet", "gzip files", "small files", "tar files"])
 def test_a_dry_run_samples_the_whole_input(build, tmp_path, small_pieces, monkeypatch, form):
     """The second half is unlike the first: Chinese, of which every other row is empty."""
     monkeypatch.setattr(files, "HEAD_BYTES", 1000)
@@ -42,6 +42,10 @@ def test_a_dry_run_samples_the_whole_input(build, tmp_path, small_pieces, monkey
         pq.write_table(
             pa.Table.from_pylist(rows), folder / "rows", row_group_size=500, compression="none", use_dictionary=False
         )
+    elif form == "tar files":
+        for start in range(0, len(rows), 500):
+            members = {f"{n}.json": jsonl(rows[n : n + 5]) for n in range(start, start + 500, 5)}
+            (folder / f"{start:05}").write_bytes(tar(members))
     else:
         step, encode = (500, lambda data: gzip.compress(data, 0)) if form == "gzip files" else (10, bytes)
         for start in range(0, len(rows), step):
@@ -145,6 +149,7 @@ def page(build, tmp_path):
     rows = [{"text": HOSTILE, "from": HOSTILE}, {"text": " a" * 3000, "from": "磨坊"}, {"text": "", "from": "x"}]
     first = build(rows, source_key="from", output=tmp_path / "<b>.lazy")
     second = build([{"prompt": "Asked", "text": "answered"}], corpus="test", tokenize=False)
+    assert CliRunner().invoke(cli, ["report", str(first.path), "-o", str(tmp_path / "rows.jsonl")]).exit_code == 2
     command("report", first.path, second.path, "-o", tmp_path / "new/report.html")
     return tmp_path / "new/report.html"
 

@@ -13,8 +13,10 @@ from tokenmill.corpora.processing.run import Run, make_job
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.readers import make_reader, reader_and_inputs, stored_type
+from tokenmill.workers.progress import say
 from tokenmill.workers.tokenizers.loading import EngineName, SpecialTokens
 from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.writers.manifest import is_store
 from tokenmill.writers.store import Store
 
 
@@ -62,6 +64,8 @@ def build(
     if dry_run or output is None:
         from tokenmill.seeing.dry_run import dry_run as estimate
 
+        if shard or append or (output and is_store(Path(output))):
+            say("Note: a dry run tries the whole input, whatever --shard, --append or the store at -o would leave out.")
         return estimate(reader, found, stored_type(reader, dtype), Path(output) if output else None, workers, quiet)
     written = build_store(
         Path(output),

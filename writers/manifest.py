@@ -87,7 +87,8 @@ def read_manifest(folder: Path, with_inputs: bool = True) -> dict[str, Any]:
     """The inputs, which come last and may be a million, can be left unread."""
     if is_unfinished(folder):
         raise TokenmillError(
-            f"{folder} is not finished: its build is still running, or it stopped. Run it again to resume."
+            f"{folder} is not finished: its build is still running, or it stopped. "
+            "`tokenmill status` tells which, and why. The same command resumes."
         )
     if not has_manifest(folder):
         problem = f"has no {MANIFEST} from tokenmill" if folder.exists() else "does not exist"

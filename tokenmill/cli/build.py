@@ -69,4 +69,5 @@ def build(inputs: tuple[str, ...], no_tokenize: bool, **flags: Any) -> None:
         from tokenmill.workers.tokenizers import head_start
 
         head_start.begin_for(flags["tokenizer"])
+    flags["quiet"] &= not flags["dry_run"]  # whose only result is what it says
     tokenmill.build(inputs, tokenize=not no_tokenize, **given(flags))

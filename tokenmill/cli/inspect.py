@@ -53,7 +53,13 @@ def stats(store: str, as_json: bool) -> None:
 @click.command(context_settings={"ignore_unknown_options": True})  # for an index such as -1
 @click.argument("store")
 @click.argument("indices", nargs=-1, type=int, metavar="[INDEX]...")
-@click.option("--source", metavar="NAME", help="Only this source's samples. An INDEX then counts among those.")
+@click.option(
+    "--source",
+    "sources",
+    multiple=True,
+    metavar="NAME",
+    help="Only this source's samples. An INDEX then counts among those.",
+)
 @click.option(
     "--random",
     "count",
@@ -71,7 +77,7 @@ def stats(store: str, as_json: bool) -> None:
 def show(
     store: str,
     indices: tuple[int, ...],
-    source: str | None,
+    sources: tuple[str, ...],
     count: int | None,
     seed: int,
     full: bool,
@@ -90,9 +96,11 @@ def show(
 
     if indices and count:
         raise click.UsageError("Choose one of INDEX and --random.")
+    if len(sources) > 1:
+        raise click.UsageError("show takes one --source at a time.")
     opened = tokenmill.load(store)
-    chosen = samples.pick(opened, source, indices, count or 3, seed if count else None)
-    decoder = tokenmill.load_tokenizer(tokenizer, engine="reference") if tokenizer else decoding.tokenizer_of(opened)
+    chosen = samples.pick(opened, next(iter(sources), None), indices, count or 3, seed if count else None)
+    decoder = decoding.tokenizer_of(opened, tokenizer)
     described = [samples.describe(opened, index, decoder, full or as_json) for index in chosen]
     if as_json:
         for sample in described:

@@ -4,8 +4,10 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from tokenmill.workers.progress import say
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.errors import printable
 from tokenmill.writers.store import Store
 
 SHOWN_AT_START, SHOWN_AT_END = 400, 150
@@ -20,9 +22,14 @@ class TextSpan(NamedTuple):
     left_out: int = 0
 
 
-def tokenizer_of(store: Store) -> Tokenizer | None:
-    path = store.tokenizer_path if store._built else None
-    return load_tokenizer(path, engine="reference") if path else None
+def tokenizer_of(store: Store, name: str | None = None) -> Tokenizer | None:
+    """The store's own copy, unless another is named."""
+    path = name or (store.tokenizer_path if store._built else None)
+    tokenizer = load_tokenizer(path, engine="reference") if path else None
+    own = name and store._built and store._head["tokenizer"]
+    if tokenizer and own and own["file"] and own["fingerprint"] != tokenizer.reference.fingerprint:
+        say(f"Warning: the store was built with {printable(own['name'])}, whose ids are not those of {name}.")
+    return tokenizer
 
 
 def decode(sample: dict[str, Any], tokenizer: Any, whole: bool) -> list[TextSpan]:

@@ -32,6 +32,8 @@ from tokenmill.writers.errors import TokenmillError, printable, printable_lines
 SAMPLING_S = 4.0
 _WHOLE_UP_TO_PIECES = 8
 _SHOWN_SAMPLES = 3
+_MAX_WARNINGS = 20
+_DAMAGE = "damage in"
 _COVERAGE = {
     "all": "all {}",
     "estimate": "{} from across the input, scaled up",
@@ -70,14 +72,16 @@ def dry_run(
         click.echo(
             "\n".join([LEGEND, *drawn, "", *_describe(estimate, tally.rows_read, run.workers)]), color=wants_colour()
         )
-    for problem in problems.values():
+    for problem in islice(problems.values(), _MAX_WARNINGS):
         say(f"Warning: {problem}")
+    if any(kind.startswith(_DAMAGE) for kind in problems) and not tolerance.bad_files:
+        say("Warning: the build would stop at the first damaged file. See --skip-bad-files.")
     if estimate["rows"]["bad"] and not tolerance.bad_rows:
         say("Warning: the build would stop at its first bad row. See --max-bad-rows.")
     if output and estimate["disk_bytes"] > (free := free_bytes(output)):
         say(f"Warning: the disk of {output} has only {scaled(free, 'B')} free.")
     if not estimate["samples"]:
-        raise TokenmillError("No sample was kept of the rows that were tried. Check the corpus and the filters.")
+        raise TokenmillError("No sample was kept of the rows that were tried. Check the input, corpus and filters.")
     return estimate
 
 
@@ -86,7 +90,7 @@ def _problems(result: Result, paths: Sequence[str]) -> Iterator[tuple[str, str]]
     for piece in result.pieces:
         path = printable(paths[piece.place.file])
         if piece.place.damage:
-            yield "damage", f"{path} is damaged: {printable(piece.place.damage)}."
+            yield f"{_DAMAGE} {path}", f"{path} is damaged: {printable(piece.place.damage)}."
         for reject in piece.rejects:
             yield reject.reason, f"a row of {path} is bad ({reject.reason}): {printable_lines(reject.problem)}"
 

@@ -19,7 +19,10 @@ def statistics_with_figures(store: Store) -> tuple[dict[str, Any], Lengths]:
 def figure_rows(statistics: dict[str, Any]) -> list[list[str]]:
     """Under HEADERS, for the largest sources and then for all."""
     sources = sorted(statistics["sources"].items(), key=lambda item: -item[1]["tokens"])
-    return [_row(*item) for item in [*sources[:MAX_SOURCES], *([("total", statistics)] if len(sources) > 1 else [])]]
+    rows = [_row(*item) for item in sources[:MAX_SOURCES]]
+    if len(sources) > MAX_SOURCES:
+        rows.append([f"{len(sources) - MAX_SOURCES:,} more", *[""] * (len(HEADERS) - 1)])
+    return [*rows, _row("total", statistics)] if len(sources) > 1 else rows
 
 
 def figure_table(statistics: dict[str, Any]) -> str:

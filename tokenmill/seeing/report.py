@@ -22,10 +22,8 @@ _SAMPLES = 4
 
 
 def write_report(stores: Sequence[Store], output: Path, seed: int) -> None:
-    if output.is_dir() or any(
-        output.resolve().is_relative_to(s.path.resolve()) and output.suffix != ".html" for s in stores
-    ):
-        raise UsageError(f"{output} is a folder, or a store's own file. Give -o a name such as report.html.")
+    if output.suffix.lower() not in (".html", ".htm"):  # or a slip could overwrite a corpus
+        raise UsageError(f"A report is a page, and {output} is not named as one. Give -o a name such as report.html.")
     measured = list(map(figures.statistics_with_figures, stores))
     longest = max(statistics["max_length"] for statistics, _ in measured)
     names = [store.path.name for store in stores]

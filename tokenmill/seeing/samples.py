@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.seeing.decoding import decode
+from tokenmill.workers.summary import counted
 from tokenmill.writers.errors import UsageError, printable
 from tokenmill.writers.store import Store
 
@@ -38,13 +39,13 @@ def describe(store: Store, index: int, tokenizer: Any, whole: bool) -> dict[str,
 
 
 def heading(described: dict[str, Any]) -> str:
-    origin = " of {source}, from {file}, row {row}".format_map(described) if "row" in described else ""
+    origin = " ({source}), from {file}, row {row}".format_map(described) if "row" in described else ""
     return f"Sample {described['index']}{origin}: {size_of(described)}"
 
 
 def size_of(sample: dict[str, Any]) -> str:
-    unit = "characters" if isinstance(sample["tokens"], str) else "tokens"
-    return f"{len(sample['tokens']):,} {unit}, {sum(sample['loss_masks']):,} trained"
+    unit = "character" if isinstance(sample["tokens"], str) else "token"
+    return f"{counted(len(sample['tokens']), unit)}, {sum(sample['loss_masks']):,} trained"
 
 
 def _positions_in_source(store: Store, source: str, ranks: list[int]) -> Iterator[tuple[int, int]]:
