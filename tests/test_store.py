@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
-from helpers import ROOT, documents, random_texts, tokens
+from helpers import ROOT, documents, random_texts, rejects, tokens
 from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
@@ -141,6 +141,13 @@ def test_format_version_1_opens():
     assert store.origin(1) == ("test", "rows.jsonl", 3, xxh3_64_intdigest(b"flour grain"))
     assert store.statistics["rows"] == {"read": 3, "kept": 2, "dropped": {"empty": 1}, "bad": {}}
     assert tokenmill.load_tokenizer(store.tokenizer_path).DecodeIds(store.tokens(1)) == "flour grain"
+
+
+def test_format_version_1_opens_in_parts(tmp_path):
+    store = tokenmill.load(ROOT / "tests/stores/version-1-sharded")
+    found = [(sample["tokens"], store.origin(index).row) for index, sample in enumerate(store)]
+    assert found == [(f"row {n}", n) for n in (1, 2, 3, 4, 6)]
+    assert [row["row"] for row in rejects(tokenmill.merge(store, tmp_path / "flat"))] == [5]
 
 
 @given(st.lists(st.lists(st.integers(0, 2**31 - 1), max_size=5), max_size=8), st.sampled_from(MODES), st.slices(10))
