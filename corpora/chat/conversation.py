@@ -87,7 +87,7 @@ def _message(turn: Any) -> Message:
         raise BadRow("wrong_type", f"one of its turns is {describe(turn)}, not an object.")
     speaker, content = turn.get("role") or turn.get("from"), turn.get("content")
     content = turn.get("value") if content is None else content
-    if (role := ROLES.get(kind := str(speaker).lower())) is None:
+    if (role := ROLES.get(kind := str(speaker).strip().lower())) is None:
         raise BadRow("unknown_role", f"a turn has the role {speaker!r:.40}. The roles are: {', '.join(ROLES)}.")
     if len(turn) == 2 and type(content) is str and kind != "function_call":  # most turns
         return {"role": role, "content": content}

@@ -79,7 +79,9 @@ def _arguments_of_build(flags: dict[str, Any]) -> list[str]:
 @click.argument("store", type=click.Path(path_type=Path))
 @click.option("--json", "as_json", is_flag=True, help="Print a list with an object for each shard.")
 def status(store: Path, as_json: bool) -> None:
-    """Show how far a build is: each shard's state, progress and rate, and why any failed.
+    """Show how far a build is.
+
+    For each shard, that is its state, progress and rate, and why it failed.
 
     \b
     Example:
@@ -97,7 +99,7 @@ def status(store: Path, as_json: bool) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace the store that is there.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 def merge(**flags: Any) -> None:
-    """Copy a sharded store's parts, or several stores, into one folder.
+    """Copy a store's parts, or several stores, into one.
 
     Only GLM's loader needs that: every command reads the parts as they are. After a kill, the same command resumes.
 

@@ -57,7 +57,9 @@ def _parse_split(context: click.Context, parameter: click.Parameter, value: str 
 @click.option("--json", "as_json", is_flag=True, help="Print the accounts as JSON.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 def export(as_json: bool, **flags: Any) -> None:
-    """Write stores in a trainer's format: shuffled, packed, split and mixed.
+    """Write stores in a trainer's format.
+
+    On the way, it can shuffle, pack, split and mix them.
 
     \b
     Examples:

@@ -28,7 +28,7 @@ def corpora() -> None:
 @click.argument("store")
 @click.option("--json", "as_json", is_flag=True, help="Print every count as JSON.")
 def stats(store: str, as_json: bool) -> None:
-    """Show a store's samples, tokens, dropped rows and lengths, by source.
+    """Show a store's counts and lengths, by source.
 
     \b
     Example:
@@ -85,7 +85,9 @@ def show(
     as_json: bool,
     tokenizer: str | None,
 ) -> None:
-    """Decode samples, with their masks and origins: by default the first three.
+    """Decode samples, with their masks and origins.
+
+    By default, it shows the first three.
 
     \b
     Examples:
@@ -121,7 +123,9 @@ def show(
 )
 @click.option("--seed", type=int, default=0, metavar="N", help="Seeds the choice of samples.  [default: 0]")
 def report(stores: tuple[str, ...], output: Path, seed: int) -> None:
-    """Write one self-contained page about a store, or about several side by side.
+    """Write one self-contained page about some stores.
+
+    Several stand side by side.
 
     \b
     Example:

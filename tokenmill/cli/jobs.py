@@ -27,7 +27,9 @@ _max_bad_rows = click.option("--max-bad-rows", metavar="N|P%|all", help="Go on p
 @_max_bad_rows
 @_workers
 def text_to_mindrecord(batch_size: int | None, repeat: int | None, **flags: Any) -> None:
-    """Turn AdvertiseGen into MindRecord blocks, as MindFormers' Skywork script does.
+    """Turn AdvertiseGen into MindRecord blocks.
+
+    It stands in for MindFormers' Skywork script.
 
     \b
     Example:
@@ -50,7 +52,9 @@ def text_to_mindrecord(batch_size: int | None, repeat: int | None, **flags: Any)
 @_max_bad_rows
 @_workers
 def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
-    """Turn Wikipedia into a pickle of shuffled articles, as Graphcore's GPT-2 script does.
+    """Turn Wikipedia into a pickle of shuffled articles.
+
+    It stands in for Graphcore's GPT-2 script.
 
     \b
     Example:
@@ -77,7 +81,9 @@ def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
 @_max_bad_rows
 @_workers
 def train_tokenizer(**flags: Any) -> None:
-    """Train a byte-level BPE or a SentencePiece model on a sample of a corpus.
+    """Train a tokenizer on a sample of a corpus.
+
+    The result is a byte-level BPE or a SentencePiece model.
 
     \b
     Example:
@@ -99,7 +105,9 @@ def train_tokenizer(**flags: Any) -> None:
 @click.option("--chat-template", type=_PATH, help="For records that are not NeMo's, in place of the tokenizer's own.")
 @_workers
 def clean_chat(**flags: Any) -> None:
-    """Remove the conversations that would train on nothing, as NeMo's data_clean.py does.
+    """Remove conversations that would train on nothing.
+
+    It stands in for NeMo's data_clean.py.
 
     \b
     Example:
@@ -118,7 +126,9 @@ def clean_chat(**flags: Any) -> None:
 @_max_bad_rows
 @_workers
 def merge_p3(**flags: Any) -> None:
-    """Gather P3's prompts into a file for each task, as NeMo's merge_train_tasks.py does.
+    """Gather P3's prompts into a file for each task.
+
+    It stands in for NeMo's merge_train_tasks.py.
 
     \b
     Example:
