@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.writers.errors import printable
 
-_MAX_TABLE_SOURCES = 50
+MAX_TABLE_SOURCES = 50
 _MAX_LISTED_FILES = 20
 
 
@@ -78,9 +78,9 @@ def _table(statistics: dict[str, Any]) -> str:
 
     by_source, sources = statistics["rows_by_source"], statistics["sources"]
     names = sorted(by_source, key=lambda name: -sources.get(name, nothing)[size])
-    body: list[Any] = [line(name, sources.get(name, nothing), by_source[name]) for name in names[:_MAX_TABLE_SOURCES]]
-    if len(names) > _MAX_TABLE_SOURCES:
-        body.append([f"{len(names) - _MAX_TABLE_SOURCES:,} more in `stats --json`", *[""] * (len(columns) + 2)])
+    body: list[Any] = [line(name, sources.get(name, nothing), by_source[name]) for name in names[:MAX_TABLE_SOURCES]]
+    if len(names) > MAX_TABLE_SOURCES:
+        body.append([f"{len(names) - MAX_TABLE_SOURCES:,} more in `stats --json`", *[""] * (len(columns) + 2)])
     if len(names) != 1:
         body += [SEPARATING_LINE, line("total", statistics, statistics["rows"])]
     headers = ["source", *(column.replace("_", " ") for column in columns), "share", "rows dropped"]

@@ -22,7 +22,7 @@ class Lengths(NamedTuple):
         return float(low + (high - low) * fraction)
 
     def shares_within(self, limit: int) -> tuple[float, float]:
-        """Of the samples that are no longer than `limit`, and of the tokens that are in those."""
+        """Of the samples that have at most `limit` tokens, and of the tokens that are in those."""
         fits, tokens = self.values <= limit, self.values * self.counts
         return float(self.counts[fits].sum() / self.counts.sum()), float(tokens[fits].sum() / max(tokens.sum(), 1))
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from tokenmill.workers.summary import MAX_TABLE_SOURCES
 from tokenmill.writers.errors import printable
 from tokenmill.writers.lengths import Lengths, lengths_by_source
 from tokenmill.writers.store import Store
 
 HEADERS = ["source", "mean", "median", "99%", "longest", "bytes/token", "trained", "unknown"]
-MAX_SOURCES = 50
 
 
 def statistics_with_figures(store: Store) -> tuple[dict[str, Any], Lengths]:
@@ -19,9 +19,9 @@ def statistics_with_figures(store: Store) -> tuple[dict[str, Any], Lengths]:
 def figure_rows(statistics: dict[str, Any]) -> list[list[str]]:
     """Under HEADERS, for the largest sources and then for all."""
     sources = sorted(statistics["sources"].items(), key=lambda item: -item[1]["tokens"])
-    rows = [_row(*item) for item in sources[:MAX_SOURCES]]
-    if len(sources) > MAX_SOURCES:
-        rows.append([f"{len(sources) - MAX_SOURCES:,} more", *[""] * (len(HEADERS) - 1)])
+    rows = [_row(*item) for item in sources[:MAX_TABLE_SOURCES]]
+    if len(sources) > MAX_TABLE_SOURCES:
+        rows.append([f"{len(sources) - MAX_TABLE_SOURCES:,} more", *[""] * (len(HEADERS) - 1)])
     return [*rows, _row("total", statistics)] if len(sources) > 1 else rows
 
 

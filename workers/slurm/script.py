@@ -32,7 +32,7 @@ status=$?
 
 trap '' USR1 TERM
 wait $! && exit
-# A task that was cancelled gets TERM too, but is no longer RUNNING.
+# scancel sends TERM too. Only a task whose state is still RUNNING has been warned.
 [ "$(squeue --noheader --jobs="$task" --format=%T)" = RUNNING ] || exit 1
 if ((restarts >= {max_requeues})); then
     echo "Error: requeued {max_requeues} times, and still not done. Submit again, perhaps with a longer --time."

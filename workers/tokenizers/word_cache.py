@@ -12,6 +12,7 @@ from tokenmill.workers.tokenizers.references import TokenizersReference
 from tokenmill.workers.tokenizers.word_rules import WordRule
 from tokenmill.workers.tokenizers.word_table import KEY_BYTES, PADDING, WordTable, keys_of
 from tokenmill.writers.field import Column, lengths_of
+from tokenmill.writers.ragged import bounds_of
 
 MAX_CACHED_IDS = 6 << 20
 MAX_DICT_BYTES = 32 << 20
@@ -51,14 +52,14 @@ class _Words:
 
     def encode(self, texts: Sequence[str]) -> Column:
         utf8 = list(map(str.encode, texts))
-        data, text_bounds = self._rule.fold(b"".join(utf8)), _bounds(lengths_of(utf8))
+        data, text_bounds = self._rule.fold(b"".join(utf8)), bounds_of(lengths_of(utf8))
         starts, stops = self._rule.find_words(data, text_bounds)
         if not len(starts):
             return Column(np.empty(0, np.int32), np.zeros(len(texts), np.int64))
         padded = data + PADDING
         steps = (slice(at, at + _WORDS_PER_STEP) for at in range(0, len(starts), _WORDS_PER_STEP))
         ids = Column.joined([self._encode_words(padded, starts[step], stops[step]) for step in steps])
-        return Column(ids.data, np.diff(_bounds(ids.lengths)[starts.searchsorted(text_bounds)]))
+        return Column(ids.data, np.diff(bounds_of(ids.lengths)[starts.searchsorted(text_bounds)]))
 
     def _encode_words(self, data: bytes, starts: NDArray[np.intp], stops: NDArray[np.intp]) -> Column:
         if self._id_count > MAX_CACHED_IDS or self._dict_bytes > MAX_DICT_BYTES:
@@ -87,7 +88,7 @@ class _Words:
 
     def _learn(self, words: list[bytes]) -> Iterable[tuple[bytes, int]]:
         words, (ids, counts) = self._rule.encode(words)
-        bounds = _bounds(counts) + self._id_count
+        bounds = bounds_of(counts) + self._id_count
         if bounds[-1] > len(self._ids):
             self._ids = np.resize(self._ids, bounds[-1] * 3 // 2)
         self._ids[self._id_count : bounds[-1]] = ids
@@ -100,7 +101,3 @@ class _Words:
         self._dict_bytes = 0
         self._ids = np.empty(1, np.int32)
         self._id_count = 1  # so that no span is 0
-
-
-def _bounds(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.concatenate([[0], lengths.cumsum()])

@@ -66,9 +66,9 @@ def shards_of(
     scratch: Path,
     advance: Callable[[int], None],
 ) -> list[Shard]:
-    """At most `count` shards, none empty, of about as many tokens or rows each. `advance` hears of each pass."""
+    """`count` shards, at most one a row, of about as many tokens or rows each. `advance` hears of each pass."""
     row_tokens = bounds_of(plan.lengths)[plan.row_bounds]
-    edges = _shard_edges(row_tokens, min(count, plan.row_count), by_rows)
+    edges = _shard_edges(row_tokens, count, by_rows)
     cuts = np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges)
     piece_cuts = plan.row_bounds[cuts].astype(np.intp)
     if filling.is_sequential:
