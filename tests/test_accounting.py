@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 
 import pytest
 from helpers import assert_looks_unfinished, contents, documents, jsonl, random_texts, rejects, run, tokens, write_jsonl
@@ -62,6 +63,32 @@ def test_a_row_limit_that_nothing_has_met_may_be_raised(build, tmp_path, small_p
     with pytest.raises(tokenmill.TokenmillError, match="--max-row-mb"):
         build(rows, output=tmp_path / "out", **LIMITS)
     assert len(build(rows, output=tmp_path / "out", tokenize=False)) == 1001
+
+
+def test_a_row_limit_that_has_set_a_row_aside_may_not_be_raised(build, tmp_path, small_pieces):
+    rows = [*documents(["x" * 20_000, *TEXTS]), 7]
+    with pytest.raises(tokenmill.TokenmillError, match="row 1002 is bad"):
+        build(rows, output=tmp_path / "out", max_bad_rows=1, **LIMITS)
+    with pytest.raises(tokenmill.TokenmillError, match="--max-row-mb was"):
+        build(rows, output=tmp_path / "out", max_bad_rows=2, tokenize=False)
+
+
+def test_the_limit_on_sources(build):
+    rows = [{"text": "a", "from": n} for n in range(65_537)]
+    with pytest.raises(tokenmill.TokenmillError, match="more than 65,536 sources"):
+        build(rows, source_key="from", tokenize=False)
+
+
+def test_a_file_that_grows_while_it_is_read_stops_the_run(build, tmp_path, small_pieces):
+    path = write_jsonl(tmp_path / "growing.jsonl", documents(TEXTS))
+
+    class Appending(PromptReader):
+        def process_line(self, data, tokenizer, tokenize):
+            os.truncate(path, path.stat().st_size + 1)
+            return [""], [data["text"]]
+
+    with pytest.raises(tokenmill.TokenmillError, match="changed while it was read"):
+        build(path, corpus=Appending, tokenize=False)
 
 
 @pytest.mark.parametrize("hooked", [False, True])
@@ -126,6 +153,13 @@ class TestDamagedFiles:
             build(inputs, output=tmp_path / "out")
         write_jsonl(inputs[1], documents(["fetched"]))
         assert contents(build(inputs, output=tmp_path / "out").path) == contents(build(inputs).path)
+
+    def test_a_resume_does_not_inherit_the_consent_to_skip_them(self, folder, build, tmp_path):
+        inputs = [folder / "a.gz", write_jsonl(folder / "f.jsonl", [*documents(TEXTS), 7])]
+        with pytest.raises(tokenmill.TokenmillError, match="row 1001 is bad"):
+            build(inputs, output=tmp_path / "out", skip_bad_files=True)
+        with pytest.raises(tokenmill.TokenmillError, match=r"a\.gz is damaged.*--skip-bad-files"):
+            build(inputs, output=tmp_path / "out", max_bad_rows=1)
 
     def test_skipping_them_keeps_what_can_be_read_and_says_so(self, folder, build, capsys, tmp_path):
         store = build(folder, skip_bad_files=True, tokenize=False)

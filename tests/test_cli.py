@@ -12,7 +12,6 @@ from click.testing import CliRunner
 from helpers import COMMAND, ROOT, assert_looks_unfinished, documents, random_texts, run, write_jsonl
 
 from tokenmill.cli import cli
-from tokenmill.corpora import NAMED_CORPORA
 from tokenmill.workers import progress
 
 EXAMPLE = ROOT / "examples/corpus.jsonl"
@@ -34,7 +33,10 @@ def test_build_and_stats(tmp_path, gpt2, encode):
 
 
 def test_corpora_lists_every_name():
-    assert [line.split()[0] for line in run("corpora").stdout.splitlines()] == list(NAMED_CORPORA)
+    table = (ROOT / "docs/corpora.md").read_text().partition("\n## ")[0]
+    first_cells = "".join(re.findall(r"^\|[^|]*", table, re.MULTILINE))
+    documented = re.findall(r"(?<!\()`([\w-]+)`(?!\))", first_cells)
+    assert sorted(line.split()[0] for line in run("corpora").stdout.splitlines()) == sorted(documented)
 
 
 @pytest.mark.parametrize("name", cli.commands)

@@ -6,9 +6,11 @@ import json
 import pytest
 from backports import zstd
 from helpers import contents, documents, random_texts, sample_file, tokens, write_jsonl
+from xxhash import xxh3_64_intdigest
 
 import tokenmill
 from tokenmill.corpora import NAMED_CORPORA, Pile
+from tokenmill.workers.tokenizers.fast import Fastokens
 
 CURLY, PLAIN = "“a” ‘b’ c–d", "\"a\" 'b' c-d"
 X100, X101 = "x" * 100, "x" * 101
@@ -144,9 +146,15 @@ def test_wikipedia_key(build, encode):
     assert store.statistics["trained_tokens"] == len(mill + use + building + grinding)
 
 
-def test_every_corpus_is_tested():
-    in_other_files = "advertisegen", "wikiextractor", "p3", "chat", "alpaca", "nemo-chat"
-    assert set(NAMED_CORPORA) == {*CASES, "wikibook", "bert-base", "bert-large", "wikipedia-key", *in_other_files}
+def test_the_engine_is_called_once_for_a_batch(build, monkeypatch, tmp_path):
+    def encode_batch(engine, texts, parse_special, real=Fastokens.encode_batch):
+        with (tmp_path / "calls").open("a") as log:
+            print(len(texts), file=log)
+        return real(engine, texts, parse_special)
+
+    monkeypatch.setattr(Fastokens, "encode_batch", encode_batch)
+    build(documents(random_texts(300)))
+    assert (tmp_path / "calls").read_text() == "300\n"
 
 
 def test_a_corpus_can_be_called_with_a_dict(tmp_path):
@@ -177,6 +185,11 @@ def test_text_and_source_keys(build, encode):
     store = build(rows, text_key="doc.body", source_key="meta.set")
     assert tokens(store) == [encode("a"), encode("b"), encode("c")]
     assert [store.origin(i).source for i in range(3)] == ["x", "unknown", "7"]
+
+
+def test_a_source_key_that_no_row_has_draws_a_warning(build, capsys):
+    build(documents(["a"]), source_key="absent")
+    assert "no row has the --source-key 'absent'" in capsys.readouterr().err
 
 
 class TestFilters:
@@ -213,6 +226,11 @@ class TestFilters:
         store = build([{"prompt": "a b", "text": "c"}, {"prompt": "", "text": "a b"}], corpus="test", min_tokens=3)
         assert store.lengths.tolist() == [3]
         assert store.statistics["rows"]["dropped"] == {"min_tokens": 1}
+
+    def test_a_cut_sample_keeps_the_hash_of_its_whole_text(self, build):
+        store = build(documents(["a b c d"]), max_tokens=2)
+        assert (store.lengths.tolist(), store.statistics["text_bytes"]) == ([2], 7)
+        assert store.origin(0).hash == xxh3_64_intdigest(b"a b c d")
 
     def test_a_sample_dropped_from_a_kept_row_is_counted(self, build):
         row = {"title": "", "best_answer": {"content": "y" * 11}, "other_answers": [{"content": "y z " * 100}]}

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 import tokenmill
 from tokenmill.corpora import KeyReader, PromptReader
-from tokenmill.writers.export import buckets, rows
+from tokenmill.writers.export import buckets, exporter, rows
 from tokenmill.writers.export.packing import best_fit
 
 BOS = 7
@@ -188,13 +188,40 @@ def test_a_shuffle_is_seeded_and_far_reaching_whatever_the_buckets(two_sources, 
     assert export(two_sources["a"], shuffle=True)[0] == shuffled
 
 
+@pytest.mark.parametrize("pack", ["concat", "best-fit"])
+def test_packing_keeps_the_shuffle(build, export, pack):
+    store = build([{"prompt": [], "text": [n] * 4} for n in range(120)], corpus=Prompts)
+    shuffled, _ = export(store, shuffle=True)
+    packed, _ = export(store, shuffle=True, seq_len=12, pack=pack, eos=False)
+    assert packed == chunks(list(itertools.chain(*shuffled)), 12) and shuffled != sorted(shuffled)
+
+
+def test_a_store_that_is_rebuilt_during_the_export_stops_it(build, tmp_path, monkeypatch):
+    store = build(documents(["the mill"]))
+
+    def rebuild_and_read(*arguments, read=rows.shards_of):
+        build(documents(["the wheel"]), output=store.path, overwrite=True)
+        return read(*arguments)
+
+    monkeypatch.setattr(exporter, "shards_of", rebuild_and_read)
+    with pytest.raises(tokenmill.TokenmillError, match="changed while it was read"):
+        tokenmill.export(store, tmp_path / "out.pkl", "pickle")
+    assert not (tmp_path / "out.pkl").exists()
+
+
+def test_down_sampling_does_not_bias_a_split(build, export):
+    parts, _ = export(build(documents(random_texts(800, max_words=3)), sample={"text": 0.5}), split={"a": 1, "b": 1})
+    assert 150 < len(parts["a"]) < 250 and 150 < len(parts["b"]) < 250  # four standard deviations
+
+
 def test_a_split_goes_by_the_text(build, export, sentencepiece_model, gpt2):
     texts = random_texts(400) * 2
     in_val = [text for text in texts if xxh3_64_intdigest(text.encode()) >= 0.9 * 2**64]
-    for tokenizer, split in [(gpt2, {"train": 90, "val": 10}), (sentencepiece_model, {"val": 0.1, "train": 0.9})]:
+    cases = [(gpt2, {"train": 90, "val": 10}), (sentencepiece_model, {"val": 0.1, "train": 0.9})]
+    for seed, (tokenizer, split) in enumerate(cases):
         store = build(documents(texts), tokenizer=tokenizer)
         ids = dict(zip(texts, tokens(store), strict=True))
-        parts, _ = export(store, split=split, seed=len(split))
+        parts, _ = export(store, split=split, seed=seed)
         assert parts["val"] == [ids[text] for text in in_val]
         assert parts["train"] == [ids[text] for text in texts if text not in in_val]
 

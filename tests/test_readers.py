@@ -229,7 +229,8 @@ def test_a_readers_own_draws_are_repeatable(corpus, build):
     draws = tokens(build(corpus, corpus=Drawing, workers=1))
     assert tokens(build(corpus, corpus=Drawing, workers=4)) == draws
     assert tokens(build(corpus, corpus=Drawing, seed=1)) != draws
-    assert len(set(map(tuple, draws))) == len(TEXTS)
+    twice = tokens(build([corpus, write_jsonl(corpus.with_name("copy"), documents(TEXTS))], corpus=Drawing))
+    assert len(set(map(tuple, twice))) == 2 * len(TEXTS)
 
 
 def test_init_runs_once_and_setup_once_in_each_worker(corpus, build, tmp_path):

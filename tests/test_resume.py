@@ -135,6 +135,29 @@ class TestRefusals:
             build(folder, corpus=type("Fragile", (Fragile,), {"reserve_punct": True}), output=out)
 
 
+def test_inputs_in_another_order_are_refused(build, out, tmp_path):
+    files = [write_jsonl(tmp_path / name, documents([name])) for name in "ab"]
+    build(files, output=out)
+    with pytest.raises(tokenmill.TokenmillError, match="another order"):
+        build(files[::-1], output=out)
+
+
+def test_another_language_model_is_refused(build, out, language_model, tmp_path):
+    model, rows = shutil.copy(language_model, tmp_path / "lid.ftz"), documents(["The wheel of the old mill turns."])
+    build(rows, output=out, lang="en", lang_model=model)
+    build(rows, output=out, lang="en", lang_model=language_model)
+    model.write_bytes(model.read_bytes() + b"\0")
+    with pytest.raises(tokenmill.TokenmillError, match="language model"):
+        build(rows, output=out, lang="en", lang_model=model)
+
+
+def test_data_that_was_lost_after_the_checkpoint_is_noticed(interrupt, build, out):
+    interrupt(documents(TEXTS), 300)
+    os.truncate(out / "text", 100)
+    with pytest.raises(tokenmill.TokenmillError, match="text has lost data"):
+        build(documents(TEXTS), corpus=Fragile, output=out)
+
+
 def test_force_resume_records_where_the_code_changed(interrupt, build, out):
     class Mended(PromptReader):
         def process_line(self, data, tokenizer, tokenize):

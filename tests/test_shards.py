@@ -129,6 +129,48 @@ def test_parts_that_do_not_make_a_whole_are_named(build, corpus, tmp_path):
         LazyLoader(out, "text", is_array=True)
 
 
+@pytest.mark.parametrize("difference", ["tokenizer", "reader's code", "input"])
+def test_parts_of_different_builds_are_refused(difference, build, corpus, tmp_path, sentencepiece_model):
+    source, settings = corpus / "a.jsonl", {"output": tmp_path / "out", "corpus": Drawing, "max_bad_rows": "all"}
+    build(source, shard="0/2", **settings)
+    if difference == "tokenizer":
+        settings["tokenizer"] = sentencepiece_model
+    elif difference == "reader's code":
+        settings["corpus"] = type("Drawing", (Drawing,), {"reserve_punct": True})
+    else:
+        source.write_bytes(source.read_bytes().replace(b"mill", b"hill"))
+    build(source, shard="1/2", **settings)
+    with pytest.raises(tokenmill.TokenmillError, match=f"(?s)do not match.*{difference}"):
+        tokenmill.load(tmp_path / "out")
+
+
+def test_a_shard_whose_range_has_moved_does_not_resume(build, corpus, tmp_path):
+    inputs = [corpus / "f.jsonl", corpus / "a.jsonl"]
+    with pytest.raises(tokenmill.TokenmillError, match="is bad"):
+        build(inputs, output=tmp_path / "out", shard="1/2")
+    write_jsonl(inputs[0], documents(random_texts(60)))
+    with pytest.raises(tokenmill.TokenmillError, match="Cannot resume"):
+        build(inputs, output=tmp_path / "out", shard="1/2", max_bad_rows="all")
+
+
+def test_a_forced_resume_in_a_later_shard_is_placed_in_the_whole_store(build, tmp_path, small_pieces, monkeypatch):
+    class Reader(PromptReader):
+        def process_line(self, data, tokenizer, tokenize):
+            return [""], [data["text"] if data["n"] != 350 else None]
+
+    monkeypatch.setattr(files, "HEAD_BYTES", 3000)
+    rows = [{"text": text, "n": n} for n, text in enumerate(random_texts(400))]
+    settings = {"output": tmp_path / "out", "tokenize": False}
+    build(rows, shard="0/2", corpus=Reader, **settings)
+    with pytest.raises(tokenmill.TokenmillError, match="row 351 is bad"):
+        build(rows, shard="1/2", corpus=Reader, **settings)
+    mended = type("Reader", (PromptReader,), {"process_line": lambda *_: ([""], ["mended"])})
+    build(rows, shard="1/2", corpus=mended, force_resume=True, **settings)
+    store = tokenmill.load(tmp_path / "out")
+    (forced,) = store.manifest["forced_resumes"]
+    assert forced["sample"] == forced["row"] - 1 == tokens(store).index("mended") > 300
+
+
 def test_one_layout_replaces_another_only_when_told_to(build, corpus, tmp_path):
     source, out = corpus / "f.jsonl", tmp_path / "out"
     for earlier, later in [(None, 2), (2, 3), (3, None)]:
@@ -211,6 +253,8 @@ def test_unrelated_stores_are_joined(build, corpus, tmp_path, sentencepiece_mode
     assert rejects(both) == [{**row, "input": 1} for row in rejects(second)]
     assert both.statistics["sources"] == {**first.statistics["sources"], **second.statistics["sources"]}
     assert tokenmill.verify(both.path) == 0
+    with pytest.raises(tokenmill.TokenmillError, match="--corpus was 'several corpora'"):
+        build(corpus / "d.json", output=both.path, append=True)
 
     keyed = build([{"key": ["a"], "content": ["b"]}], corpus="wikipedia-key")
     for stores, output, message in [

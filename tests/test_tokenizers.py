@@ -241,7 +241,7 @@ class TestGuard:
         break_engine("\u088f")
         texts = ["plain", "a\u088f's", "café"]
         assert tokens(build(documents(texts), tokenizer="gpt2")) == list(map(encode, texts))
-        assert encode(texts[1])[-2:] == [6, 82]
+        assert tokenmill.load_tokenizer("gpt2").why_not_fast is None  # so the probe did not catch it
 
     def test_a_spot_check_stops_the_run(self, break_engine, build, monkeypatch, small_pieces):
         break_engine("磨")

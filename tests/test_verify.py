@@ -66,6 +66,13 @@ def test_deep_finds_a_wrong_token(build):
         tokenmill.verify(store.path, deep=True)
 
 
+def test_deep_finds_a_missing_sample(build):
+    store = build(ROWS)
+    rewrite(store, "origins", np.uint64, lambda values: values.put(0, 1))
+    with pytest.raises(tokenmill.TokenmillError, match="lacks a sample"):
+        tokenmill.verify(store.path, deep=True)
+
+
 def test_deep_samples_many_files_and_needs_a_users_reader_named(build, tmp_path, small_pieces):
     class Drawing(PromptReader):
         def process_line(self, data, tokenizer, tokenize):
