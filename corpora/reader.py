@@ -3,16 +3,17 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sized
+from dataclasses import replace
 from typing import Any
 
 import jiter
 
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.formats.remote import is_url
-from tokenmill.corpora.options import OPTION_NAMES, Options
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError
+from tokenmill.writers.settings import ROW_SETTINGS, Settings
 
 _LISTS = (tuple, list)
 _PLAIN_PUNCTUATION = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
@@ -30,7 +31,7 @@ class DataReader:
     """A corpus. Subclass `PromptReader` unless you override both `tokenize_worker` and `write_result`.
 
     `__init__` runs once, and the workers inherit what it loads. Its keywords are `path` (in place of `PATH`),
-    `workers`, `quiet` and those of `Options`. Others are ignored, as in GLM.
+    `workers`, `quiet` and the settings about rows. Others are ignored, as in GLM.
     """
 
     PATH: Any = None
@@ -42,12 +43,11 @@ class DataReader:
     TASK_QUEUE_LIMIT = 4096
     DONE_QUEUE_LIMIT = 4096
 
-    _options = Options()
+    _options = Settings()
     _writes_masks = False
     _keys: tuple[str, ...] = ()  # all that a built-in corpus reads of a row, its text first
     _reads_text_key = _reads_source_key = _reads_conversations = False  # which flags mean anything
     _reads_arrays = False  # whether a row of a built-in corpus can be one
-    _resolved_settings: dict[str, Any] = {}  # options whose values the reader has worked out, for the manifest
     _file_name, _file_is_table = "", False  # of the row at hand
     _filters_language = False
     _has_input_from_caller = False
@@ -59,9 +59,8 @@ class DataReader:
         self.writers = writers
         self.tokenizer = tokenizer
         self.tokenize = tokenize
-        self._run_settings = {name: kwargs[name] for name in ("workers", "quiet") if name in kwargs}
-        if options := {name: kwargs[name] for name in OPTION_NAMES & kwargs.keys()}:
-            self._options = Options(**{**vars(self._options), **options})
+        keywords = kwargs.keys() & {*ROW_SETTINGS, "workers", "quiet"}
+        self._options = replace(self._options, **{name: kwargs[name] for name in keywords})
         if "path" in kwargs:
             self.PATH = kwargs["path"]
         if not self._has_input_from_caller:
@@ -71,7 +70,7 @@ class DataReader:
         """Run the pipeline over `PATH` into the writers, which the caller then closes."""
         from tokenmill.corpora.processing.into_writers import process_into_writers
 
-        process_into_writers(self, **getattr(self, "_run_settings", {}))
+        process_into_writers(self)
 
     def setup(self) -> None:
         """Runs once in each worker. Open here what cannot cross a fork, such as a connection."""

@@ -296,7 +296,7 @@ def test_refusals(chat, settings, message):
         chat([[question("a"), answer("b")]], **settings)
 
 
-def test_the_template_and_its_date_belong_to_the_recipe(chat, live, tmp_path, monkeypatch):
+def test_the_template_and_its_date_belong_to_the_builds_identity(chat, live, tmp_path, monkeypatch):
     rows, settings = (
         [[question("a"), answer("b")]],
         {"output": tmp_path / "out", "chat_template": stock_template("llama3_2")},
@@ -306,7 +306,7 @@ def test_the_template_and_its_date_belong_to_the_recipe(chat, live, tmp_path, mo
     assert tokenmill.verify(tmp_path / "out", deep=True)
     with pytest.raises(tokenmill.TokenmillError, match="--chat-date was '2024-02-29'"):
         chat(rows, **settings)
-    with pytest.raises(tokenmill.TokenmillError, match="the chat template is another"):
+    with pytest.raises(tokenmill.TokenmillError, match="the chat template has changed"):
         chat(rows, output=tmp_path / "out")
 
     class LeapDay(datetime.date):

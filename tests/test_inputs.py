@@ -15,7 +15,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenmill
-from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.json_layouts import as_json_lines
 from tokenmill.corpora.formats.pieces import ByteRange, cut
 
@@ -66,13 +65,12 @@ def test_every_form_gives_the_same_rows_whatever_its_name(form, read, tmp_path, 
 
 
 @given(st.lists(st.binary(max_size=30).map(lambda line: line + b"\n")), st.binary(max_size=5), st.data())
-def test_a_stream_and_a_plain_file_are_cut_alike(tmp_path, monkeypatch, lines, tail, data):
+def test_a_stream_and_a_plain_file_are_cut_alike(tmp_path, lines, tail, data):
     contents, piece_bytes, chunk_bytes = (
         b"".join(lines) + tail,
         data.draw(st.integers(1, 50)),
         data.draw(st.integers(1, 70)),
     )
-    monkeypatch.setattr(pieces, "PIECE_BYTES", piece_bytes)
     expected, start = {}, 0
     for line in [line + b"\n" for line in contents.split(b"\n")[:-1]] + contents.split(b"\n")[-1:]:
         if line:
@@ -80,7 +78,7 @@ def test_a_stream_and_a_plain_file_are_cut_alike(tmp_path, monkeypatch, lines, t
         start += len(line)
 
     chunks = (contents[start : start + chunk_bytes] for start in range(0, len(contents), chunk_bytes))
-    assert {number: piece for number, piece in cut(chunks, 100) if piece} == expected
+    assert {number: piece for number, piece in cut(chunks, piece_bytes, 100) if piece} == expected
     (tmp_path / "file").write_bytes(contents)
     starts = range(0, len(contents), piece_bytes)
     ranges = [ByteRange(str(tmp_path / "file"), len(contents), start, start + piece_bytes) for start in starts]

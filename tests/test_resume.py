@@ -11,6 +11,7 @@ import sys
 import time
 import types
 
+import numpy as np
 import psutil
 import pytest
 from helpers import (
@@ -32,6 +33,7 @@ import tokenmill
 from tokenmill.building import store_sink
 from tokenmill.building.reader_code import hash_reader_code
 from tokenmill.corpora import PromptReader
+from tokenmill.corpora.formats import pieces
 from tokenmill.writers import LazyLoader
 
 TEXTS = random_texts(600)
@@ -207,6 +209,43 @@ def test_the_codes_hash_follows_helpers_but_not_comments_or_paths(module_name, t
     assert hash_of() == hash_of("note", "remark") == hash_of('"here"', '"there"')
     for edit in [('"b"', '"c"'), ("=5", "=6"), ("=2", "=3"), ('"x"', '"x", re.I'), ("str.split", "str.rsplit")]:
         assert hash_of(*edit) != hash_of(), edit
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "a.tar"])
+def test_a_resume_cuts_the_input_as_the_first_run_did(name, interrupt, build, out, tmp_path, monkeypatch):
+    (tmp_path / name).write_bytes(FORMATS[name](documents(TEXTS)))
+    expected = contents(build(tmp_path / name, corpus=Fragile).path)
+    interrupt(tmp_path / name, 300)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 7000)  # as a later release might
+    assert contents(build(tmp_path / name, corpus=Fragile, output=out).path) == expected
+
+
+@pytest.mark.parametrize("change", [{"version": 2}, {"cut_rule": {"version": 2}}])
+def test_a_later_releases_checkpoint_is_refused(change, interrupt, build, out):
+    interrupt(documents(TEXTS), 300)
+    path = out / "UNFINISHED/checkpoint.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(tokenmill.TokenmillError, match="A later tokenmill began"):
+        build(documents(TEXTS), corpus=Fragile, output=out)
+
+
+def test_a_setting_that_the_store_does_not_record_has_its_default(interrupt, build, out):
+    interrupt(documents(TEXTS), 300)
+    identity = json.loads((out / "UNFINISHED/recipe.json").read_text())
+    del identity["settings"]["seed"], identity["settings"]["max_row_mb"]  # as if they were newer than the store
+    (out / "UNFINISHED/recipe.json").write_text(json.dumps(identity))
+    with pytest.raises(tokenmill.TokenmillError, match="--seed was 0"):
+        build(documents(TEXTS), corpus=Fragile, output=out, seed=1)
+    assert len(build(documents(TEXTS), corpus=Fragile, output=out)) == len(TEXTS)
+
+
+def test_odd_names_and_numbers_survive_being_saved(build, out, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    write_jsonl(folder / os.fsdecode(b"caf\xe9.jsonl"), [*documents(TEXTS), 7])
+    (folder / os.fsdecode(b".\xff")).touch()
+    settings = {"output": out, "min_tokens": 0.5, "max_tokens": 1e6, "sample": {"text": np.float64(1)}}
+    for _ in range(2):
+        assert len(build(folder, max_bad_rows=1, **settings)) == len(TEXTS)
 
 
 def test_a_finished_store_is_left_alone(build, out, capsys):

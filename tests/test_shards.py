@@ -30,7 +30,7 @@ from helpers import (
 
 import tokenmill
 from tokenmill.corpora import PromptReader
-from tokenmill.corpora.formats import files
+from tokenmill.corpora.formats import files, pieces
 from tokenmill.workers.processes.resources import default_worker_count
 from tokenmill.writers import LazyLoader
 from tokenmill.writers.sharded import merging
@@ -122,7 +122,7 @@ def test_parts_that_do_not_make_a_whole_are_named(build, corpus, tmp_path):
     build(source, output=out, shard="2/3", min_tokens=3)
     assert "1-of-3 and 2-of-3" in refusal() and "--min-tokens" in refusal()
     build([source, corpus / "f.jsonl"], output=out, shard="2/3", overwrite=True)
-    assert "differ in their inputs" in refusal()
+    assert "the inputs have changed" in refusal()
     build(source, output=out, shard="2/3", overwrite=True)
     assert len(tokenmill.load(out)) == 401
     with pytest.raises(tokenmill.TokenmillError, match="tokenmill merge"):
@@ -141,6 +141,20 @@ def test_parts_of_different_builds_are_refused(difference, build, corpus, tmp_pa
         source.write_bytes(source.read_bytes().replace(b"mill", b"hill"))
     build(source, shard="1/2", **settings)
     with pytest.raises(tokenmill.TokenmillError, match=f"(?s)do not match.*{difference}"):
+        tokenmill.load(tmp_path / "out")
+
+
+def test_later_shards_cut_the_input_as_the_first_did(build, corpus, tmp_path, monkeypatch):
+    source, settings = corpus / "a.jsonl", {"corpus": Drawing, "max_bad_rows": "all"}
+    single = build(source, **settings)
+    build(source, output=tmp_path / "out", shard="0/2", **settings)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 7000)  # as a later release might
+    build(source, output=tmp_path / "out", shard="1/2", **settings)
+    assert contents(tokenmill.merge(tmp_path / "out", tmp_path / "merged").path) == contents(single.path)
+
+    elsewhere = build(source, output=tmp_path / "elsewhere", shard="1/2", **settings)
+    shutil.copytree(elsewhere.path, tmp_path / "out/parts/1-of-2", dirs_exist_ok=True)
+    with pytest.raises(tokenmill.TokenmillError, match="cut into pieces by another rule"):
         tokenmill.load(tmp_path / "out")
 
 

@@ -9,7 +9,7 @@ from helpers import ROOT, documents, random_texts, run, write_jsonl
 import tokenmill
 from tokenmill.corpora import PromptReader
 from tokenmill.writers import LazyLoader
-from tokenmill.writers.manifest import write_manifest
+from tokenmill.writers.manifest import Manifest, write_manifest
 
 ROWS = documents(random_texts(500))
 
@@ -20,7 +20,7 @@ def rewrite(store, name, dtype, change):
     change(values)
     (store.path / name).write_bytes(values)
     store.manifest["checksums"][name]["crc32"] = f"{zlib.crc32(values):08x}"
-    write_manifest(store.path, store.manifest)
+    write_manifest(store.path, Manifest.from_json(store.manifest))
 
 
 def test_a_flipped_byte_in_any_file_is_named(build):
@@ -106,7 +106,7 @@ def test_offsets_past_32_bits(build, tmp_path, encode):
         file.truncate(4 * sum(lengths))
     manifest["checksums"]["text"]["bytes"] = 4 * sum(lengths)
     np.cumsum([0, *lengths]).tofile(store.path / "text.offsets")
-    write_manifest(store.path, manifest)
+    write_manifest(store.path, Manifest.from_json(manifest))
 
     store = build(write_jsonl(tmp_path / "more.jsonl", documents(["past the end"])), output=store.path, append=True)
     assert store[3]["tokens"] == encode("past the end")

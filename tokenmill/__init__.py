@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tokenmill.exporting.api import export
     from tokenmill.merging import merge
     from tokenmill.verification import verify
-    from tokenmill.workers import load_tokenizer
+    from tokenmill.workers.tokenizers.loading import load_tokenizer
     from tokenmill.writers.errors import TokenmillError
     from tokenmill.writers.store import load
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenmill.building.builder import build_store
-from tokenmill.corpora.formats.discovery import StrPath, find_inputs
+from tokenmill.corpora.formats.discovery import find_inputs
 from tokenmill.corpora.formats.shares import parse_shard
-from tokenmill.corpora.processing.run import Run, make_job
+from tokenmill.corpora.processing.run import Run
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import find_corpus
-from tokenmill.readers import make_reader, reader_and_inputs, stored_type
+from tokenmill.readers import prepare, prepare_job
 from tokenmill.workers.progress import say
-from tokenmill.workers.tokenizers.loading import EngineName, SpecialTokens
 from tokenmill.writers.errors import TokenmillError, UsageError
-from tokenmill.writers.manifest import is_store
+from tokenmill.writers.settings import ROW_SETTINGS, EngineName, Settings, SpecialTokens, StrPath
 from tokenmill.writers.store import Store
+from tokenmill.writers.store_folder import is_store
 
 
 def build(
@@ -53,33 +53,30 @@ def build(
     """
     if output is None and not dry_run:
         raise UsageError("Name the store to write with -o.")
-    if append and overwrite:
-        raise UsageError("Choose one of --append and --overwrite.")
     if append and shard:
         raise UsageError("A shard cannot --append. Build the new files as a store of their own, and merge the two.")
     index_and_count = None if shard is None else parse_shard(shard)
-    reader, found = reader_and_inputs(
-        find_corpus(corpus), inputs, files_from, exclude, tokenizer, tokenize, engine, special_tokens, options
+    settings = Settings(
+        files_from=os.fspath(files_from) if files_from else None,
+        exclude=exclude,
+        tokenize=tokenize,
+        dtype=dtype,
+        special_tokens=special_tokens,
+        engine=engine,
+        workers=workers,
+        append=append,
+        overwrite=overwrite,
+        force_resume=force_resume,
+        quiet=quiet,
+        **_row_settings(options),
     )
     if dry_run or output is None:
         from tokenmill.seeing.dry_run import dry_run as estimate
 
         if shard or append or (output and is_store(Path(output))):
             say("Note: a dry run tries the whole input, whatever --shard, --append or the store at -o would leave out.")
-        return estimate(reader, found, stored_type(reader, dtype), Path(output) if output else None, workers, quiet)
-    written = build_store(
-        Path(output),
-        reader,
-        found,
-        stored_type(reader, dtype),
-        shard=index_and_count,
-        workers=workers,
-        quiet=quiet,
-        overwrite=overwrite,
-        append=append,
-        force_resume=force_resume,
-    )
-    return Store(written)
+        return estimate(inputs, Path(output) if output else None, tokenizer, corpus, settings)
+    return Store(build_store(Path(output), *prepare(inputs, corpus, tokenizer, settings), index_and_count))
 
 
 def stream(
@@ -107,8 +104,17 @@ def stream(
             found = find_inputs(paths)
         except TokenmillError as error:
             raise TokenmillError(f"{error} A list of strings names paths: to stream texts, pass iter(texts).") from None
-    reader = make_reader(find_corpus(corpus), True, tokenizer, tokenize, engine, special_tokens, options)
-    return _samples(Run(make_job(reader, stored_type(reader, "int32")), found or paths, workers=workers, quiet=True))
+    settings = Settings(
+        tokenize=tokenize, special_tokens=special_tokens, engine=engine, workers=workers, **_row_settings(options)
+    )
+    return _samples(Run(prepare_job(find_corpus(corpus), tokenizer, settings), found or paths))
+
+
+def _row_settings(options: dict[str, Any]) -> dict[str, Any]:
+    unknown = options.keys() - ROW_SETTINGS
+    if unknown:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return options
 
 
 def _samples(run: Run) -> Generator[dict[str, Any], None, None]:
@@ -116,4 +122,4 @@ def _samples(run: Run) -> Generator[dict[str, Any], None, None]:
         for result in results:
             yield from result.samples  # before booking, which raises at a bad row: those ahead of it are good
             run.book_and_warn(result)
-    run.ledger.check_totals()
+    run.consumer.check_totals()

@@ -1,88 +1,85 @@
-"""Makes the reader for a job from the arguments of a public function."""
+"""Makes the job of a run, and finds its inputs, from the arguments of a public function."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tokenmill.corpora.chat.readers import Chat
-from tokenmill.corpora.formats.discovery import Inputs, StrPath, find_inputs, read_file_list
+from tokenmill.corpora.formats.discovery import Inputs, find_inputs, read_file_list
 from tokenmill.corpora.key_reader import KeyReader
-from tokenmill.corpora.options import OPTION_NAMES, Options
+from tokenmill.corpora.processing.job import ReaderJob
+from tokenmill.corpora.processing.run import make_job
 from tokenmill.corpora.reader import DataReader
-from tokenmill.corpora.registry import corpus_name
+from tokenmill.corpora.registry import corpus_name, find_corpus
 from tokenmill.workers.processes.messages import users_traceback
-from tokenmill.workers.tokenizers.loading import EngineName, SpecialTokens, as_tokenizer, vocabulary_size
+from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
 from tokenmill.writers.errors import TokenmillError, UsageError
-from tokenmill.writers.field import UTF8
+from tokenmill.writers.field import UTF8, type_name
+from tokenmill.writers.settings import Settings, StrPath, flag_of
 
 
-def reader_and_inputs(
-    reader_class: type[DataReader],
-    inputs: StrPath | Iterable[StrPath] | None,
-    files_from: StrPath | None,
-    exclude: Sequence[str],
-    *reader_arguments: Any,
-) -> tuple[DataReader, Inputs]:
-    """The inputs are the reader's `PATH` if none is named. `reader_arguments` are the last five of `make_reader`."""
-    arguments = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs or ())
-    listed = read_file_list(files_from) if files_from else []
-    if isinstance(listed, Inputs):
-        if arguments or exclude:
-            raise UsageError(f"{files_from} is a submitted build's fixed list. Name no other input, and no --exclude.")
-        return make_reader(reader_class, True, *reader_arguments), listed
-    arguments += listed
-    exclude = [exclude] if isinstance(exclude, str) else exclude
-    if not (arguments or files_from or reader_class.PATH or reader_class.__init__ is not DataReader.__init__):
+def prepare(
+    inputs: StrPath | Iterable[StrPath] | None, corpus: str | type[DataReader], tokenizer: Any, settings: Settings
+) -> tuple[ReaderJob, Inputs]:
+    """Return the job and its inputs, which are the reader's `PATH` if none is named."""
+    reader_class = find_corpus(corpus)
+    found = _named_inputs(inputs, settings)
+    if not (found or reader_class.PATH or reader_class.__init__ is not DataReader.__init__):
         raise UsageError("Name the input: a file, a folder, a glob, or - for stdin.")
-    found = find_inputs(arguments, exclude) if arguments or files_from else None
-    reader = make_reader(reader_class, found is not None, *reader_arguments)
-    return reader, found or find_inputs([reader.PATH], exclude)
+    job = prepare_job(reader_class, tokenizer, settings, has_input=found is not None)
+    return job, found or find_inputs([job.reader.PATH], settings.exclude)
 
 
-def make_reader(
-    reader_class: type[DataReader],
-    has_input: bool,
-    tokenizer: Any,
-    tokenize: bool,
-    engine: EngineName,
-    special_tokens: SpecialTokens,
-    options: dict[str, Any],
-) -> DataReader:
+def _named_inputs(inputs: StrPath | Iterable[StrPath] | None, settings: Settings) -> Inputs | None:
+    arguments = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs or ())
+    listed = read_file_list(settings.files_from) if settings.files_from else []
+    if not isinstance(listed, Inputs):
+        return find_inputs(arguments + listed, settings.exclude) if arguments or settings.files_from else None
+    if arguments or settings.exclude:
+        raise UsageError(
+            f"{settings.files_from} is a submitted build's fixed list. Name no other input, and no --exclude."
+        )
+    return listed
+
+
+def prepare_job(
+    reader_class: type[DataReader], tokenizer: Any, settings: Settings, has_input: bool = True
+) -> ReaderJob:
     name = corpus_name(reader_class)
-    if unknown := options.keys() - OPTION_NAMES:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     for option, applies, owners in [
         ("text_key", reader_class._reads_text_key, "text"),
         ("source_key", reader_class._reads_source_key, "text and the corpora of conversations"),
         ("train_on", reader_class._reads_conversations, "chat, alpaca and nemo-chat"),
         *((option, issubclass(reader_class, Chat), "chat and alpaca") for option in ("chat_template", "chat_date")),
     ]:
-        if options.get(option) and not applies:
-            raise UsageError(f"--{option.replace('_', '-')} belongs to --corpus {owners}, and not to {name}.")
-    if not tokenize and reader_class._writes_masks:
+        if getattr(settings, option) and not applies:
+            raise UsageError(f"{flag_of(option)} belongs to --corpus {owners}, and not to {name}.")
+    if not settings.tokenize and reader_class._writes_masks:
         raise UsageError(f"{name} writes loss masks, which count tokens, so it cannot go with --no-tokenize.")
-    if tokenize and tokenizer is None:
+    if settings.tokenize and tokenizer is None:
         raise UsageError("Name a tokenizer with -t, or store the text itself with --no-tokenize.")
-    if reader_class.parse_special_tokens:
-        special_tokens = "parse"
-    tokenizer = None if tokenizer is None else as_tokenizer(tokenizer, engine, special_tokens)
+    special_tokens = "parse" if reader_class.parse_special_tokens else settings.special_tokens
+    tokenizer = None if tokenizer is None else as_tokenizer(tokenizer, settings.engine, special_tokens)
 
     # Set before `__init__`, because a subclass's own may not pass keywords on.
     reader = reader_class.__new__(reader_class)
-    reader._options = Options(**{**vars(reader_class._options), **options})
+    reader._options = settings
     reader._has_input_from_caller = has_input
     try:
-        reader_class.__init__(reader, writers={}, tokenizer=tokenizer, tokenize=tokenize)
+        reader_class.__init__(reader, writers={}, tokenizer=tokenizer, tokenize=settings.tokenize)
     except TokenmillError:
         raise
     except Exception as error:
         raise TokenmillError(f"{name}.__init__ failed:\n{users_traceback(error)}") from None
-    return reader
+    dtype = _stored_type(reader, settings.dtype)
+    reader._options = replace(reader._options, corpus=name, dtype=type_name(dtype))
+    return make_job(reader, dtype)
 
 
-def stored_type(reader: DataReader, dtype: str) -> np.dtype[Any]:
+def _stored_type(reader: DataReader, dtype: str) -> np.dtype[Any]:
     if dtype not in ("int32", "uint16", np.int32, np.uint16):
         raise UsageError(f"dtype is 'int32' or 'uint16', not {dtype!r}.")
     if not reader.tokenize:

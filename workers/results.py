@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.writers.samples import Samples
-from tokenmill.writers.statistics import RowCounts, Statistics
+from tokenmill.writers.statistics import FileCounts, RowCounts, Statistics
 
 
 class Reject(NamedTuple):
@@ -14,13 +14,6 @@ class Reject(NamedTuple):
     reason: str
     problem: str
     content: str
-
-
-class Position(NamedTuple):
-    """Where reading goes on: at the first piece of this file that has at least this number."""
-
-    file: int = 0
-    piece: int = 0
 
 
 class Place(NamedTuple):
@@ -45,6 +38,16 @@ class PieceReport:
     samples: int = 0
     rows: RowCounts = field(default_factory=RowCounts)
     rejects: list[Reject] = field(default_factory=list)
+
+    @property
+    def counts(self) -> FileCounts:
+        """What the piece adds to its file's counts."""
+        place, counts = self.place, FileCounts(self.lines, 1, self.samples, self.rows)
+        if place.damage:
+            counts.damage.append(f"{place.member}: {place.damage}" if place.member else place.damage)
+        if place.skipped:
+            counts.skipped_members.append(f"{place.member} ({place.skipped})")
+        return counts
 
 
 @dataclass

@@ -1,52 +1,58 @@
 """The table that ends a run, and that `tokenmill stats` prints again."""
 
-from collections import Counter
-from typing import Any
+import os
+from collections.abc import Sequence
 
 from tokenmill.writers.errors import printable
+from tokenmill.writers.settings import StrPath
+from tokenmill.writers.sharded.joining import StoreParts
+from tokenmill.writers.statistics import FileCounts, RowCounts, SampleCounts, Statistics, reasons
 
 MAX_TABLE_SOURCES = 50
 _MAX_LISTED_FILES = 20
 
 
-def summarize(statistics: dict[str, Any], inputs: list[dict[str, Any]]) -> str:
-    """Both are in the form that the manifest holds."""
-    rows = statistics["rows"]
+def summarize(statistics: Statistics, files: Sequence[tuple[str, FileCounts]]) -> str:
+    """Return the table of sources, and the account of the rows."""
+    rows = statistics.rows
     lines = [
-        _table(statistics) + "\n" if statistics["sources"] else f"Rows dropped: {reasons(rows['dropped']) or 'none'}",
-        f"Rows: {rows['read']:,} read = {rows['kept']:,} kept + {sum(rows['dropped'].values()):,} dropped"
-        f" + {sum(rows['bad'].values()):,} bad",
+        _table(statistics) + "\n" if statistics.sources else f"Rows dropped: {reasons(rows.dropped) or 'none'}",
+        f"Rows: {rows.read:,} read = {rows.kept:,} kept + {rows.dropped_count:,} dropped + {rows.bad_count:,} bad",
     ]
-    if dropped := statistics["samples_dropped_from_kept_rows"]:
-        lines.append(f"Samples dropped from kept rows: {reasons(dropped)}")
-    if count := statistics["special_token_strings"]:
-        samples = statistics.get("samples_with_special_token_strings")
+    if statistics.samples_dropped_from_kept_rows:
+        lines.append(f"Samples dropped from kept rows: {reasons(statistics.samples_dropped_from_kept_rows)}")
+    if statistics.special_token_strings:
+        strings, samples = statistics.special_token_strings, statistics.samples_with_special_token_strings
         where = f", in {counted(samples, 'sample')}" if samples else ""
-        lines.append(f"Special tokens' strings that stayed text: {count:,}{where} (see --special-tokens)")
-    if count := statistics.get("cut_samples"):
-        lines.append(f"Samples cut at --max-tokens: {count:,}")
-    lines += listed(
-        [f"Skipped in {file['path']}: {name}" for file in inputs for name in file.get("skipped_members", ())]
-    )
+        lines.append(f"Special tokens' strings that stayed text: {strings:,}{where} (see --special-tokens)")
+    if statistics.cut_samples:
+        lines.append(f"Samples cut at --max-tokens: {statistics.cut_samples:,}")
+    lines += listed([f"Skipped in {path}: {name}" for path, counts in files for name in counts.skipped_members])
     return "\n".join(lines)
 
 
-def describe_losses(statistics: dict[str, Any], inputs: list[dict[str, Any]], rejects_path: str | None) -> str:
-    """Bad rows and damaged files, set off so that they cannot be overlooked. Empty if there are none."""
+def describe_losses(rows: RowCounts, files: Sequence[tuple[str, FileCounts]], rejects_path: StrPath | None) -> str:
+    """Return a warning about bad rows and damaged files that cannot be overlooked, or nothing if there are none."""
     lines = []
-    if count := sum(statistics["rows"]["bad"].values()):
-        share = f"{100 * count / statistics['rows']['read']:.3g}%"
-        lines.append(f"WARNING: {counted(count, 'bad row')} left out ({share}): {reasons(statistics['rows']['bad'])}")
-        lines += [f"  Each is in {printable(rejects_path)}"] if rejects_path else []
-    if damaged := [file for file in inputs if file.get("damage")]:
-        lines.append(f"WARNING: {counted(len(damaged), 'damaged file')}, read only in part:")
-        lines += listed(
-            [
-                f"  {file['path']}: {counted(file['rows']['read'], 'row')} read; {'; '.join(file['damage'])}"
-                for file in damaged
-            ]
-        )
+    if rows.bad:
+        share = f"{100 * rows.bad_count / rows.read:.3g}%"
+        lines.append(f"WARNING: {counted(rows.bad_count, 'bad row')} left out ({share}): {reasons(rows.bad)}")
+        lines += [f"  Each is in {printable(str(rejects_path))}"] if rejects_path else []
+    damaged = [
+        f"  {path}: {counted(counts.rows.read, 'row')} read; {'; '.join(counts.damage)}"
+        for path, counts in files
+        if counts.damage
+    ]
+    if damaged:
+        lines += [f"WARNING: {counted(len(damaged), 'damaged file')}, read only in part:", *listed(damaged)]
     return "\n".join(["", "!" * 79, *lines, "!" * 79]) if lines else ""
+
+
+def summarize_store(store: StoreParts, name: StrPath, remark: str) -> str:
+    """Return the summary of a finished store, then the remark, and last any losses. `name` is the user's path to it."""
+    statistics, files = store.manifest.statistics, store.manifest.counts_by_file
+    losses = describe_losses(statistics.rows, files, os.path.join(name, store.rejects_name))
+    return f"{summarize(statistics, files)}\n{remark}{losses}"
 
 
 def counted(number: int, noun: str) -> str:
@@ -61,27 +67,24 @@ def listed(lines: list[str]) -> list[str]:
     ]
 
 
-def reasons(counts: dict[str, int]) -> str:
-    return ", ".join(f"{printable(reason)} {count:,}" for reason, count in Counter(counts).most_common())
-
-
-def _table(statistics: dict[str, Any]) -> str:
+def _table(statistics: Statistics) -> str:
     from tabulate import SEPARATING_LINE, tabulate
 
-    size = "text_bytes" if statistics["text_bytes"] and not statistics["tokens"] else "tokens"
-    columns = ["samples", size, *(["trained_tokens"] if statistics["trained_tokens"] < statistics["tokens"] else [])]
-    nothing = dict.fromkeys(columns, 0)
+    size = "text_bytes" if statistics.text_bytes and not statistics.tokens else "tokens"
+    columns = ["samples", size, *(["trained_tokens"] if statistics.trained_tokens < statistics.tokens else [])]
+    sources = {name: statistics.sources.get(name, SampleCounts()) for name in sorted(statistics.rows_by_source)}
 
-    def line(name: str, counts: dict[str, int], rows: dict[str, Any]) -> list[str]:
-        share = f"{counts[size] / statistics[size]:.1%}" if statistics[size] else ""
-        return [printable(name, 40), *(f"{counts[column]:,}" for column in columns), share, reasons(rows["dropped"])]
+    def line(name: str, counts: SampleCounts, rows: RowCounts) -> list[str]:
+        share = f"{getattr(counts, size) / getattr(statistics, size):.1%}" if getattr(statistics, size) else ""
+        return [printable(name, 40), *(f"{getattr(counts, key):,}" for key in columns), share, reasons(rows.dropped)]
 
-    by_source, sources = statistics["rows_by_source"], statistics["sources"]
-    names = sorted(by_source, key=lambda name: -sources.get(name, nothing)[size])
-    body: list[Any] = [line(name, sources.get(name, nothing), by_source[name]) for name in names[:MAX_TABLE_SOURCES]]
+    names = sorted(sources, key=lambda name: -getattr(sources[name], size))
+    body: list[Sequence[str]] = [
+        line(name, sources[name], statistics.rows_by_source[name]) for name in names[:MAX_TABLE_SOURCES]
+    ]
     if len(names) > MAX_TABLE_SOURCES:
         body.append([f"{len(names) - MAX_TABLE_SOURCES:,} more in `stats --json`", *[""] * (len(columns) + 2)])
     if len(names) != 1:
-        body += [SEPARATING_LINE, line("total", statistics, statistics["rows"])]
+        body += [SEPARATING_LINE, line("total", statistics, statistics.rows)]
     headers = ["source", *(column.replace("_", " ") for column in columns), "share", "rows dropped"]
     return tabulate(body, headers, disable_numparse=True, colalign=["left", *["right"] * (len(columns) + 1), "left"])

@@ -1,29 +1,40 @@
 """The three ways in which a store's files are touched: appended to, swapped in, and mapped."""
 
+import json
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from isal.isal_zlib import crc32
+from msgspec import Struct, convert, to_builtins
 from numpy.typing import DTypeLike, NDArray
 
 PARTIAL_SUFFIX = ".partial"
 _BACKGROUND_SYNC_BYTES = 8 << 20
 
+Saved = TypeVar("Saved")
+
+
+class Checksum(Struct):
+    """A file's size, and its CRC-32 as eight hexadecimal digits."""
+
+    bytes: int
+    crc32: str
+
 
 class GrowingFile:
     """A file that is only ever appended to, and that knows its size and checksum."""
 
-    def __init__(self, path: Path, checksum: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, path: Path, checksum: Checksum | None = None) -> None:
         """Start the file anew or, given a `checksum` that it once had, cut it back to that point."""
         self.path = path
-        self.size: int = checksum["bytes"] if checksum else 0
-        self.crc32 = int(checksum["crc32"], 16) if checksum else 0
+        self.size = checksum.bytes if checksum else 0
+        self.crc32 = int(checksum.crc32, 16) if checksum else 0
         if checksum:
             os.truncate(path, self.size)
         else:
@@ -34,8 +45,8 @@ class GrowingFile:
         self._synced_bytes = self.size
 
     @property
-    def checksum(self) -> dict[str, Any]:
-        return {"bytes": self.size, "crc32": f"{self.crc32:08x}"}
+    def checksum(self) -> Checksum:
+        return Checksum(self.size, f"{self.crc32:08x}")
 
     def append(self, data: bytes | NDArray[Any]) -> None:
         buffer = data if isinstance(data, bytes) else data.data
@@ -77,6 +88,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+# The text goes through the standard library, because msgspec's JSON refuses a file name that is not UTF-8.
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value, default=to_builtins).encode())
+
+
+def read_json(path: Path, kind: type[Saved]) -> Saved:
+    """Read a value of the given type. A missing key reads as its default, and a wrong one raises ValueError."""
+    return convert(json.loads(path.read_bytes()), kind)
 
 
 def map_array(path: Path, dtype: DTypeLike) -> NDArray[Any]:

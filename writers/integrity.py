@@ -8,10 +8,11 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from tokenmill.writers.field import named_type, offsets_path
-from tokenmill.writers.files import map_array
+from tokenmill.writers.files import Checksum, map_array
 from tokenmill.writers.length_pickle import length_pickle_chunks, length_pickle_path
-from tokenmill.writers.manifest import MANIFEST, has_manifest, is_being_appended_to, read_manifest, sealed
+from tokenmill.writers.manifest import Manifest, read_manifest, sealed
 from tokenmill.writers.samples import ORIGIN
+from tokenmill.writers.store_folder import MANIFEST, has_manifest, is_being_appended_to
 
 _READ_BYTES = 1 << 22
 _SAMPLES_PER_STEP = 1 << 20
@@ -26,17 +27,17 @@ def find_damage(folder: Path) -> Iterator[str]:
             return
     manifest = read_manifest(folder)
     problems: list[str] = []
-    for name, checksum in manifest["checksums"].items():
+    for name, checksum in manifest.layout.checksums.items():
         problems += _check_file(folder / name, name, checksum, may_be_longer=is_being_appended_to(folder))
     # A checksum shows that these are the bytes that were written; what follows, that they were written right.
     yield from problems or dict.fromkeys(_check_samples(folder, manifest))
 
 
-def _check_file(path: Path, name: str, checksum: dict[str, Any], may_be_longer: bool) -> Iterator[str]:
+def _check_file(path: Path, name: str, checksum: Checksum, may_be_longer: bool) -> Iterator[str]:
     if not path.is_file():
         yield f"{name} is missing"
         return
-    size, expected = path.stat().st_size, checksum["bytes"]
+    size, expected = path.stat().st_size, checksum.bytes
     if size < expected or (size > expected and not may_be_longer):
         yield f"{name} has {size:,} bytes, and should have {expected:,}"
         return
@@ -44,15 +45,15 @@ def _check_file(path: Path, name: str, checksum: dict[str, Any], may_be_longer: 
     with path.open("rb") as file:
         for start in range(0, expected, _READ_BYTES):
             value = crc32(file.read(min(_READ_BYTES, expected - start)), value)
-    if value != int(checksum["crc32"], 16):
+    if value != int(checksum.crc32, 16):
         yield f"{name} does not match its checksum"
 
 
-def _check_samples(folder: Path, manifest: dict[str, Any]) -> Iterator[str]:
+def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
     def array(name: str, dtype: Any) -> Any:
-        return map_array(folder / name, dtype)[: manifest["checksums"][name]["bytes"] // np.dtype(dtype).itemsize]
+        return map_array(folder / name, dtype)[: manifest.layout.checksums[name].bytes // np.dtype(dtype).itemsize]
 
-    count, types = manifest["statistics"]["samples"], manifest["fields"]
+    count, types = manifest.statistics.samples, manifest.layout.fields
     if not (count or types):  # a shard's empty part
         return
     data = {name: array(name, named_type(kind)) for name, kind in types.items()}
@@ -75,9 +76,9 @@ def _check_samples(folder: Path, manifest: dict[str, Any]) -> Iterator[str]:
             return
         if not np.array_equal(lengths[step], sizes["text"] + sizes.get("prompt", 0)):
             yield "lengths does not agree with the offsets"
-        if origins[step]["file"].max() >= len(manifest["inputs"]):
+        if origins[step]["file"].max() >= len(manifest.files):
             yield "origins names a file that the manifest does not"
-        if origins[step]["source"].max() >= len(manifest["source_names"]):
+        if origins[step]["source"].max() >= len(manifest.layout.source_names):
             yield "origins names a source that the manifest does not"
         if "mask" in types:
             runs = data["mask"][ends["mask"][0] : ends["mask"][-1]]
@@ -86,8 +87,8 @@ def _check_samples(folder: Path, manifest: dict[str, Any]) -> Iterator[str]:
                 yield "mask has runs that do not add up to their sample's length"
 
     for name in types:
-        if name != "mask" and types[name] != "utf-8" and len(data[name]):
-            vocab_size = manifest["tokenizer"]["vocab_size"]
+        if name != "mask" and manifest.identity.tokenizer and len(data[name]):
+            vocab_size = manifest.identity.tokenizer.vocab_size
             if (outlier := int(min(data[name].min(), 0) or data[name].max())) not in range(vocab_size):
                 yield f"{name} holds the id {outlier:,}, outside the vocabulary of {vocab_size:,}"
         if "uint16" not in types.values() and not is_being_appended_to(folder):

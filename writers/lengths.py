@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.writers.store import Store
+from tokenmill.writers.sharded.joining import StoreParts
 
 
 class Lengths(NamedTuple):
@@ -27,13 +27,13 @@ class Lengths(NamedTuple):
         return float(self.counts[fits].sum() / self.counts.sum()), float(tokens[fits].sum() / max(tokens.sum(), 1))
 
 
-def lengths_by_source(store: Store) -> tuple[Lengths, dict[str, Lengths]]:
+def lengths_by_source(store: StoreParts) -> tuple[Lengths, dict[str, Lengths]]:
     """Those of all the samples, and of each source's."""
-    names = store._head["source_names"]
+    names = store.head.layout.source_names
     number_of = {name: number for number, name in enumerate(names)}
     keys = counts = np.empty(0, np.int64)
-    for part in filter(len, store._parts):
-        sources = np.array([number_of[name] for name in part.head["source_names"]], np.int64)
+    for part in filter(len, store.parts):
+        sources = np.array([number_of[name] for name in part.head.layout.source_names], np.int64)
         with (part.path / "lengths").open("rb") as file:
             for origins in part.read_origins():
                 step = sources[origins["source"]] << 32 | np.fromfile(file, np.int32, len(origins))

@@ -1,44 +1,50 @@
-"""What became of every row, and how much each source gave."""
+"""What became of every row, by source and by file. The fields have the names and the order of the manifest's keys."""
 
-from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-_PLAIN_COUNTS = ("special_token_strings", "samples_with_special_token_strings", "cut_samples")
+from msgspec import Struct, field, to_builtins
+
+from tokenmill.writers.errors import printable
 
 
-@dataclass
-class RowCounts:
+class RowCounts(Struct):
+    """How many rows were read, and how many of them were kept, dropped and bad, by reason."""
+
+    read: int = 0
     kept: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    bad: Counter[str] = field(default_factory=Counter)
+    dropped: dict[str, int] = {}
+    bad: dict[str, int] = {}
 
     @property
-    def read(self) -> int:
-        return self.kept + self.dropped.total() + self.bad.total()
+    def dropped_count(self) -> int:
+        return sum(self.dropped.values())
+
+    @property
+    def bad_count(self) -> int:
+        return sum(self.bad.values())
+
+    def __str__(self) -> str:
+        fates = {"dropped": self.dropped, "bad": self.bad}
+        return f"Rows read: {self.read:,}" + "".join(f"; {fate}: {reasons(why)}" for fate, why in fates.items() if why)
 
     def add(self, other: "RowCounts") -> None:
+        self.read += other.read
         self.kept += other.kept
-        self.dropped.update(other.dropped)
-        self.bad.update(other.bad)
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "RowCounts":
-        return cls(saved["kept"], Counter(saved["dropped"]), Counter(saved["bad"]))
-
-    def to_json(self) -> dict[str, Any]:
-        return {"read": self.read, "kept": self.kept, "dropped": _sorted(self.dropped), "bad": _sorted(self.bad)}
+        self.dropped, self.bad = _summed(self.dropped, other.dropped), _summed(self.bad, other.bad)
 
 
-@dataclass
-class SampleCounts:
+class SampleCounts(Struct):
+    """How many samples were kept, and how large they are."""
+
     samples: int = 0
     tokens: int = 0
     trained_tokens: int = 0
     text_bytes: int = 0
     unknown_tokens: int = 0
 
-    def add(self, other: "SampleCounts") -> None:
+    def add_samples(self, other: "SampleCounts") -> None:
         self.samples += other.samples
         self.tokens += other.tokens
         self.trained_tokens += other.trained_tokens
@@ -46,55 +52,88 @@ class SampleCounts:
         self.unknown_tokens += other.unknown_tokens
 
 
-@dataclass
-class Statistics:
-    """Only counts that every run over the same input must agree on: no timings, nothing per worker."""
+class Statistics(SampleCounts):
+    """The counts of a batch, a run or a store. Every run over the same input agrees on them, so none is a timing."""
 
-    rows_by_source: defaultdict[str, RowCounts] = field(default_factory=lambda: defaultdict(RowCounts))
-    sources: defaultdict[str, SampleCounts] = field(default_factory=lambda: defaultdict(SampleCounts))
-    samples_dropped_from_kept_rows: Counter[str] = field(default_factory=Counter)
+    rows: RowCounts = field(default_factory=RowCounts)
+    sources: dict[str, SampleCounts] = {}
+    rows_by_source: dict[str, RowCounts] = {}
+    samples_dropped_from_kept_rows: dict[str, int] = {}
     special_token_strings: int = 0
     samples_with_special_token_strings: int = 0
     cut_samples: int = 0
 
-    @property
-    def rows(self) -> RowCounts:
-        total = RowCounts()
-        for counts in self.rows_by_source.values():
-            total.add(counts)
-        return total
+    def count_rows(self, source: str, rows: RowCounts) -> None:
+        self.rows.add(rows)
+        self.rows_by_source.setdefault(source, RowCounts()).add(rows)
+
+    def count_samples(self, source: str, samples: SampleCounts) -> None:
+        self.add_samples(samples)
+        self.sources.setdefault(source, SampleCounts()).add_samples(samples)
 
     def add(self, other: "Statistics") -> None:
-        for name, rows in other.rows_by_source.items():
-            self.rows_by_source[name].add(rows)
-        for name, samples in other.sources.items():
-            self.sources[name].add(samples)
-        self.samples_dropped_from_kept_rows.update(other.samples_dropped_from_kept_rows)
-        for name in _PLAIN_COUNTS:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Statistics":
-        return cls(
-            defaultdict(RowCounts, {name: RowCounts.from_json(rows) for name, rows in saved["rows_by_source"].items()}),
-            defaultdict(SampleCounts, {name: SampleCounts(**counts) for name, counts in saved["sources"].items()}),
-            Counter(saved["samples_dropped_from_kept_rows"]),
-            *(saved.get(name, 0) for name in _PLAIN_COUNTS),
+        for source, rows in other.rows_by_source.items():
+            self.count_rows(source, rows)
+        for source, samples in other.sources.items():
+            self.count_samples(source, samples)
+        self.samples_dropped_from_kept_rows = _summed(
+            self.samples_dropped_from_kept_rows, other.samples_dropped_from_kept_rows
         )
+        self.special_token_strings += other.special_token_strings
+        self.samples_with_special_token_strings += other.samples_with_special_token_strings
+        self.cut_samples += other.cut_samples
 
     def to_json(self) -> dict[str, Any]:
-        total = SampleCounts()
-        for counts in self.sources.values():
-            total.add(counts)
-        return {
-            "rows": self.rows.to_json(),
-            **asdict(total),
-            "sources": {name: asdict(counts) for name, counts in _sorted(self.sources).items()},
-            "rows_by_source": {name: rows.to_json() for name, rows in _sorted(self.rows_by_source).items()},
-            "samples_dropped_from_kept_rows": _sorted(self.samples_dropped_from_kept_rows),
-            **{name: getattr(self, name) for name in _PLAIN_COUNTS},
-        }
+        """Return the counts as a manifest holds them: the rows first, and the sources in sorted order."""
+        return {"rows": None, **to_builtins(self, order="deterministic")}
 
 
-def _sorted(mapping: dict[str, Any]) -> dict[str, Any]:
-    return dict(sorted(mapping.items()))
+class FileCounts(Struct, omit_defaults=True):
+    """What one input file gave. `lines` counts blank lines too, as row numbers do."""
+
+    lines: int
+    pieces: int
+    samples: int
+    rows: RowCounts
+    damage: list[str] = []
+    skipped_members: list[str] = []
+
+    @classmethod
+    def zero(cls) -> "FileCounts":
+        return cls(0, 0, 0, RowCounts())
+
+    def add(self, other: "FileCounts") -> None:
+        self.lines += other.lines
+        self.pieces += other.pieces
+        self.samples += other.samples
+        self.rows.add(other.rows)
+        self.damage += other.damage
+        self.skipped_members += other.skipped_members
+
+
+class Position(NamedTuple):
+    """A place in the input: the first piece of this file that has at least this number."""
+
+    file: int = 0
+    piece: int = 0
+
+
+class Ledger(Struct):
+    """How far a run has read, and what it has counted. With the store's files, it is all that a resume needs."""
+
+    statistics: Statistics = field(default_factory=Statistics)
+    position: Position = Position()
+    input_bytes: int = 0
+    stopped_by_file: int | None = None  # the damaged file that ended the run
+    lines_of_member: int = 0  # read so far of the current file or, in an archive, of its current member
+    files: list[FileCounts] = field(default_factory=list, name="unfinished_files")  # a checkpoint journals the others
+
+
+def reasons(counts: Mapping[str, int]) -> str:
+    """List counts by reason, the largest first."""
+    return ", ".join(f"{printable(reason)} {count:,}" for reason, count in Counter(counts).most_common())
+
+
+def _summed(counts: dict[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    """Add counts by reason. The result is sorted, so that the order of the batches leaves no trace."""
+    return dict(sorted((Counter(counts) + Counter(more)).items())) if more else counts

@@ -3,7 +3,7 @@
 import os
 import resource
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 from tokenmill.writers.errors import TokenmillError, UsageError
 from tokenmill.writers.field import UTF8, Field, checked_index
 from tokenmill.writers.files import map_array
+from tokenmill.writers.identity import Aspect, differences
 from tokenmill.writers.length_pickle import length_pickle_path
-from tokenmill.writers.manifest import has_manifest, is_sharded, is_store, is_unfinished, read_manifest
 from tokenmill.writers.part import Part
 from tokenmill.writers.samples import FIELD_NAMES, ORIGIN, sample_from_fields
-from tokenmill.writers.sharded.joining import Placement, joined_head, joined_manifest
-from tokenmill.writers.sharded.shards import open_parts
-from tokenmill.writers.store_folder import REJECTS, TOKENIZER_FOLDER
+from tokenmill.writers.settings import StrPath
+from tokenmill.writers.sharded.joining import StoreParts
+from tokenmill.writers.store_folder import (
+    is_glm_store,
+)
 
 _FILES_PER_OPEN_PART = 6  # each map holds a descriptor
 
@@ -36,164 +38,133 @@ class Origin(NamedTuple):
 
 
 class Store:
-    """A map-style dataset: `store[i]` is `{"tokens": [...], "loss_masks": [...]}`.
+    """A finished store as a map-style dataset: `store[i]` is `{"tokens": [...], "loss_masks": [...]}`.
 
     Opening maps the files and reads none of them. A folder that GLM or a `LazyWriter` wrote opens too,
     but has no manifest, statistics or origins.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: StrPath) -> None:
         self.path = Path(path).absolute()
-        self._built = has_manifest(self.path) or is_unfinished(self.path) or not is_store(self.path)
-        self._fields = self._parts[0].open_fields() if self._built else _open_glm_fields(self.path)
-        if len(counts := {len(field) for field in self._fields.values()}) > 1:
-            listing = " and ".join(f"{len(field):,} in {name}" for name, field in self._fields.items())
-            raise TokenmillError(f"{self.path} is damaged: it has {listing}. Copy or build it again.")
-        self._count = max(counts, default=0)  # a shard's part may be empty
+        # The parts of a sharded store are mapped when they are read, and take at most half of the descriptors.
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._mapped = lru_cache(maxsize=max(descriptors // 2 // _FILES_PER_OPEN_PART, 1))(_MappedFolder)
+        self._folders: Sequence[Part | Path] = [self.path] if is_glm_store(self.path) else self._whole.parts
+        counts = map(len, self._whole.parts) if len(self._folders) > 1 else [self._mapped(self._folders[0]).count]
+        *self._starts, self._count = accumulate(counts, initial=0)
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        folder, position = self._find(index)
-        return sample_from_fields({name: field[position] for name, field in folder._fields.items()})
+        _, folder, position = self._find(index)
+        return sample_from_fields({name: field[position] for name, field in folder.fields.items()})
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load, (self.path,)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Store, (self.path,)
 
     def __repr__(self) -> str:
         return f"<Store {self.path}: {len(self):,} samples>"
 
-    def tokens(self, index: SupportsIndex) -> NDArray[Any]:
-        """A sample's ids, prompt included: a view of the file, or a copy where there is a prompt to join."""
-        folder, position = self._find(index)
-        text = folder._fields["text"][position]
-        if "prompt" in folder._fields and len(prompt := folder._fields["prompt"][position]):
+    def tokens(self, index: SupportsIndex) -> NDArray[np.integer]:
+        """Return a sample's ids, prompt included: a view of the file, or a copy where there is a prompt to join."""
+        _, folder, position = self._find(index)
+        text = folder.fields["text"][position]
+        if "prompt" in folder.fields and len(prompt := folder.fields["prompt"][position]):
             return np.concatenate([prompt, text])
         return text
 
     def get_text_len(self, index: SupportsIndex) -> int:
-        """The length of a sample, under the name that GLM's training datasets ask for."""
-        folder, position = self._find(index)
+        """Return the length of a sample, under the name that GLM's training datasets ask for."""
+        _, folder, position = self._find(index)
         return int(folder.lengths[position])
 
     def origin(self, index: SupportsIndex) -> Origin:
-        folder, position = self._find(index)
-        inputs, placement = self.manifest["inputs"], self._placement_of(folder)
-        text_hash, row, file, source = folder._origins[position].tolist()
-        path = inputs[placement.first_input + file]["path"]
-        return Origin(
-            folder._head["source_names"][source], path, row + (0 if file else placement.rows_before), text_hash
-        )
+        """Return a sample's source, file, row and hash."""
+        number, folder, position = self._find(index)
+        whole = self._whole
+        text_hash, row, file, source = folder.origins[position].tolist()
+        placement, source_names = whole.placements[number], whole.parts[number].head.layout.source_names
+        path = whole.manifest.identity.inputs[placement.first_input + file].path
+        return Origin(source_names[source], path, placement.row(file, row), text_hash)
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
         """The length of every sample, prompt included: in tokens, or in bytes for a store of text."""
-        if self._built:
-            return map_array(self.path / "lengths", np.int32)[: len(self)] if len(self) else np.empty(0, np.int32)
-        lengths = [np.diff(field.offsets) for name, field in self._fields.items() if name != "mask"]
-        return np.asarray(sum(lengths), np.int32)
+        if len(self._folders) == 1:
+            return self._mapped(self._folders[0]).lengths
+        return np.concatenate([part.read_lengths() for part in self._whole.parts if len(part)])
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        return read_manifest(self.path)
+        """The whole manifest. For a sharded store, it is the one that a single run would have written."""
+        return self._whole.manifest.to_json()
 
     @property
     def statistics(self) -> dict[str, Any]:
         """The counts that `tokenmill stats --json` prints. Those of each file are in the manifest's `inputs`."""
-        return dict(self._head["statistics"])
+        return self._whole.head.statistics.to_json()
 
     @property
     def tokenizer_path(self) -> Path | None:
         """The store's copy of its tokenizer, for `load_tokenizer`."""
-        name = (self._head["tokenizer"] or {}).get("file")
-        return next(filter(len, self._parts), self._parts[0]).path / TOKENIZER_FOLDER / name if name else None
-
-    @property
-    def _rejects_path(self) -> Path:
-        return self.path / REJECTS
+        return self._whole.tokenizer_path
 
     @cached_property
-    def _parts(self) -> list[Part]:
-        return [Part(self.path)]
+    def _whole(self) -> StoreParts:
+        return StoreParts(self.path)
 
-    @cached_property
-    def _head(self) -> dict[str, Any]:
-        return self._parts[0].head
-
-    @cached_property
-    def _origins(self) -> NDArray[Any]:
-        return map_array(self.path / "origins", ORIGIN)
-
-    def _find(self, index: SupportsIndex) -> tuple["Store", int]:
-        """The store of one folder that has the sample, and its position there."""
-        return self, checked_index(index, self._count)
-
-    def _placement_of(self, folder: "Store") -> Placement:
-        return Placement(0, 0)
+    def _find(self, index: SupportsIndex) -> tuple[int, "_MappedFolder", int]:
+        """Return the number of the part that has a sample, its files, and the sample's position there."""
+        position = checked_index(index, self._count)
+        number = bisect_right(self._starts, position) - 1
+        return number, self._mapped(self._folders[number]), position - self._starts[number]
 
 
-class ShardedStore(Store):
-    """Parts are opened when they are read, and take at most half of the descriptors that the process may have."""
+class _MappedFolder:
+    """The mapped files of one part, or of a folder that GLM wrote."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
-        self._built = True
-        self._parts = open_parts(self.path)
-        self._head = joined_head(self._parts)
-        self._starts = [0, *accumulate(map(len, self._parts))]
-        self._count = self._starts.pop()
-        if not self._count:
-            rows = self._head["statistics"]["rows"]
-            raise TokenmillError(
-                f"No shard of {self.path} kept a sample. Its rows: {rows}. Check the corpus and the filters."
-            )
-        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._open = lru_cache(maxsize=max(descriptors // 2 // _FILES_PER_OPEN_PART, 1))(Store)
+    def __init__(self, folder: Part | Path) -> None:
+        self._is_built = isinstance(folder, Part)
+        self._path = folder.path if isinstance(folder, Part) else folder
+        self.fields = folder.open_fields() if isinstance(folder, Part) else _open_glm_fields(folder)
+        counts = {len(field) for field in self.fields.values()}
+        if len(counts) > 1:
+            listing = " and ".join(f"{len(field):,} in {name}" for name, field in self.fields.items())
+            raise TokenmillError(f"{self._path} is damaged: it has {listing}. Copy or build it again.")
+        self.count = max(counts, default=0)  # a shard's part may be empty
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
-        return np.concatenate([part.read_lengths() for part in self._parts if len(part)])
+        if self._is_built and self.count:
+            return map_array(self._path / "lengths", np.int32)[: self.count]
+        lengths = (np.diff(field.offsets) for name, field in self.fields.items() if name != "mask")
+        return sum(lengths, np.zeros(self.count, np.int64)).astype(np.int32)
 
     @cached_property
-    def manifest(self) -> dict[str, Any]:
-        manifest, placements = joined_manifest(self._parts)
-        self._placements = dict(zip((part.path for part in self._parts), placements, strict=True))
-        return manifest
-
-    @property
-    def _rejects_path(self) -> Path:
-        return self._parts[0].path.with_name("*") / REJECTS
-
-    def _find(self, index: SupportsIndex) -> tuple[Store, int]:
-        position = checked_index(index, self._count)
-        number = bisect_right(self._starts, position) - 1
-        return self._open(self._parts[number].path), position - self._starts[number]
-
-    def _placement_of(self, folder: Store) -> Placement:
-        return self._placements[folder.path]
+    def origins(self) -> NDArray[np.void]:
+        return map_array(self._path / "origins", ORIGIN)
 
 
-def load(path: str | os.PathLike[str]) -> Store:
+StoreLike = StrPath | Store
+
+
+def load(path: StrPath) -> Store:
     """Open a finished store as a dataset. The path is taken literally."""
-    return ShardedStore(path) if is_sharded(Path(path)) else Store(path)
+    return Store(path)
 
 
-StoreLike = str | os.PathLike[str] | Store
-
-
-def load_all(stores: StoreLike | Iterable[StoreLike]) -> list[Store]:
-    """One store or several of one tokenizer, each as it is on the disk now."""
+def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
+    """Open one store or several as they are on the disk now, and require that they have the same tokenizer."""
     named = [stores] if isinstance(stores, str | os.PathLike | Store) else list(stores)
     if not named:
         raise UsageError("Name at least one store.")
-    first, *others = (load(each.path if isinstance(each, Store) else each) for each in named)
+    first, *others = (StoreParts(each.path if isinstance(each, Store) else Path(each)) for each in named)
     for other in others:
-        one, another = (store._head["tokenizer"] or {"name": "none", "fingerprint": ""} for store in (first, other))
-        if one["fingerprint"] != another["fingerprint"]:
+        if changes := differences(first.head.identity, other.head.identity, Aspect.TOKENIZER):
             raise TokenmillError(
-                f"The stores have different tokenizers: {one['name']} in {first.path}, and {another['name']} in "
-                f"{other.path}. Their ids mean different things, so build one of them again with the other's."
+                f"{first.path} and {other.path} have different tokenizers: {changes[0]}. "
+                "Build one of them again with the other's tokenizer."
             )
     return [first, *others]
 

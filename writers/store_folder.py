@@ -3,21 +3,27 @@
 import errno
 import fcntl
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.files import PARTIAL_SUFFIX
-from tokenmill.writers.manifest import CHECKPOINT_FILES, MANIFEST, PARTS, SLURM, UNFINISHED, is_store, part_numbers
 from tokenmill.writers.samples import FIELD_NAMES
 
+MANIFEST = "manifest.json"
+# A folder for the checkpoints. It is made first and removed last, so that a store is known to be ours throughout.
+UNFINISHED = "UNFINISHED"
+CHECKPOINT, IDENTITY, JOURNAL, HEARTBEAT = "checkpoint.json", "recipe.json", "files.jsonl", "heartbeat.json"
+CHECKPOINT_FILES = (CHECKPOINT, IDENTITY, JOURNAL, HEARTBEAT)
+PARTS, SLURM = "parts", "slurm"
 TOKENIZER_FOLDER = "tokenizer"
 ROLES_FILE = "tokenmill_roles.json"
 REJECTS = "rejects.jsonl"
 ROW_IN_SHARD = "row_in_shard"  # a reject's key in place of "row", where its shard began within the file
 
+_PART_NAME = re.compile(r"(\d+)-of-(\d+)")
 _LOCK = ".lock"
 # In the order of removal: what makes a store look finished goes first.
 _OWN_FILES = [
@@ -26,6 +32,52 @@ _OWN_FILES = [
     *("lengths", "origins", REJECTS),
     *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer.model", ROLES_FILE)),
 ]
+
+
+def has_manifest(folder: Path) -> bool:
+    """Many datasets ship a `manifest.json` of their own, so the name is not enough."""
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError), (folder / MANIFEST).open("rb") as file:
+        return b'"format":"tokenmill"' in b"".join(file.read(100).split())
+    return False
+
+
+def is_unfinished(folder: Path) -> bool:
+    """A user's own folder of that name must not be taken for ours, and cleared."""
+    if not (folder / UNFINISHED).is_dir() or has_manifest(folder):
+        return False
+    return all(name.startswith((*CHECKPOINT_FILES, ".nfs")) for name in _names_in(folder / UNFINISHED))
+
+
+def is_being_appended_to(folder: Path) -> bool:
+    return (folder / UNFINISHED).exists() and has_manifest(folder)
+
+
+def part_numbers(folder: Path, but_of: int | None = None) -> Iterator[tuple[int, int]]:
+    """I and N of each `parts/I-of-N` that is a store: a user's own corpus may have such folders too.
+
+    It looks into no more of them than it must, since every one of thousands of shards comes here.
+    """
+    for match in map(_PART_NAME.fullmatch, _names_in(folder / PARTS)):
+        if match and int(match[2]) != but_of and is_flat_store(folder / PARTS / match[0]):
+            yield int(match[1]), int(match[2])
+
+
+def is_flat_store(folder: Path) -> bool:
+    """Finished or not, ours or GLM's."""
+    return has_manifest(folder) or is_unfinished(folder) or (folder / "text.len.pkl").exists()
+
+
+def is_glm_store(folder: Path) -> bool:
+    """Tell whether GLM or a `LazyWriter` wrote the folder, which then has no manifest."""
+    return is_flat_store(folder) and not (has_manifest(folder) or is_unfinished(folder))
+
+
+def is_sharded(folder: Path) -> bool:
+    return not is_flat_store(folder) and (any(part_numbers(folder)) or (folder / SLURM / "submissions.json").exists())
+
+
+def is_store(folder: Path) -> bool:
+    return is_flat_store(folder) or is_sharded(folder)
 
 
 def require_own(folder: Path) -> None:
@@ -99,10 +151,11 @@ def unmark(folder: Path) -> None:
         (folder / UNFINISHED).rmdir()
 
 
-def unmark_if_idle(folder: Path, manifest: dict[str, Any]) -> None:
-    """Tidy up after a build that was killed between its manifest and its end. An append under way is left."""
-    if all((folder / name).stat().st_size == checksum["bytes"] for name, checksum in manifest["checksums"].items()):
-        unmark(folder)
+def _names_in(folder: Path) -> list[str]:
+    """Another shard may remove the folder at any moment."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []
 
 
 def _remove_data(folder: Path) -> None:

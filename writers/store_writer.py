@@ -4,35 +4,33 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.field import FieldWriter, type_name
 from tokenmill.writers.files import GrowingFile
-from tokenmill.writers.manifest import write_manifest
+from tokenmill.writers.manifest import Layout, Manifest, write_manifest
 from tokenmill.writers.samples import ORIGIN, Samples
 from tokenmill.writers.store_folder import REJECTS, ROLES_FILE, TOKENIZER_FOLDER, unmark
 
 
 class StoreWriter:
-    """Starts an empty store, or goes on from `layout`: what `flush` once returned, or a manifest."""
+    """Appends samples to a store's files. It goes on from `layout`, which `flush` once returned or a manifest holds."""
 
-    def __init__(self, folder: Path, layout: Mapping[str, Any] | None = None) -> None:
-        layout = layout or {"fields": {}, "source_names": [], "checksums": {}, "largest_id": -1}
+    def __init__(self, folder: Path, layout: Layout) -> None:
         self.folder = folder
         self._origins_path, self._lengths_path = folder / "origins", folder / "lengths"
-        self.largest_id: int = layout["largest_id"]
-        self._types: dict[str, str] = dict(layout["fields"])
-        self._source_numbers = {name: number for number, name in enumerate(layout["source_names"])}
-        for name, checksum in layout["checksums"].items():
-            if not (folder / name).is_file() or (folder / name).stat().st_size < checksum["bytes"]:
+        self.largest_id = layout.largest_id
+        self._types = dict(layout.fields)
+        self._source_numbers = {name: number for number, name in enumerate(layout.source_names)}
+        for name, checksum in layout.checksums.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size < checksum.bytes:
                 raise TokenmillError(
                     f"{folder / name} has lost data that was written to it. Start again with --overwrite."
                 )
         self._files = {
-            folder / name: GrowingFile(folder / name, checksum) for name, checksum in layout["checksums"].items()
+            folder / name: GrowingFile(folder / name, checksum) for name, checksum in layout.checksums.items()
         }
         if folder / REJECTS not in self._files:
             (folder / REJECTS).unlink(missing_ok=True)  # begun after the checkpoint
@@ -58,7 +56,7 @@ class StoreWriter:
         self._file(self._lengths_path).append(samples.lengths)
         self.largest_id = max(self.largest_id, samples.largest_id)
 
-    def add_reject(self, record: dict[str, Any]) -> None:
+    def add_reject(self, record: Mapping[str, object]) -> None:
         # A lone surrogate comes out as its JSON escape.
         line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace")
         self._file(self.folder / REJECTS).append(line + b"\n")
@@ -69,25 +67,20 @@ class StoreWriter:
                 path.parent.mkdir(exist_ok=True)
                 self._file(path).append(contents)
 
-    def flush(self) -> dict[str, Any]:
+    def flush(self) -> Layout:
         """Put everything on the disk, and return the layout that describes it."""
         for file in self._files.values():
             file.sync()
         checksums = {str(path.relative_to(self.folder)): file.checksum for path, file in sorted(self._files.items())}
-        return {
-            "fields": self._types,
-            "source_names": list(self._source_numbers),
-            "largest_id": self.largest_id,
-            "checksums": checksums,
-        }
+        return Layout(self._types, list(self._source_numbers), self.largest_id, checksums)
 
-    def finish(self, description: dict[str, Any]) -> None:
-        layout = self.flush()
+    def finish(self, manifest: Manifest) -> None:
+        """Write the files that make the store finished. The manifest's layout is the one that `flush` last returned."""
         # GLM always reads int32. Without these files it refuses a uint16 store rather than misreading it.
         if "uint16" not in self._types.values():
             for field in self._fields.values():
                 field.write_length_pickle()
-        write_manifest(self.folder, {**layout, **description})
+        write_manifest(self.folder, manifest)
         unmark(self.folder)
 
     def file(self, name: str) -> GrowingFile:

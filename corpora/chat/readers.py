@@ -78,7 +78,7 @@ class Chat(ConversationReader):
     def _check_ready(self) -> None:
         super()._check_ready()
         self._templates = TemplateChoice(self.tokenizer, self._options)
-        self._resolved_settings = self._templates.settings
+        self._options = self._templates.settings
 
     def _render(self, record: Conversation) -> tuple[str, list[Span]]:
         answers = list(record.answers)[-1:] if self._options.train_on == "last" else record.answers

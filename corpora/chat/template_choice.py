@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import jiter
 
 from tokenmill.corpora.chat.conversation import Conversation
-from tokenmill.corpora.options import Options
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import UsageError
+from tokenmill.writers.settings import Settings
 
 if TYPE_CHECKING:
     from tokenmill.corpora.chat.turns import TurnFinder
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 class TemplateChoice:
     """`settings` are the options with their values spelled out, so that a resume or a check can repeat the build."""
 
-    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: Settings) -> None:
         from tokenmill.corpora.chat.template import Template  # Jinja takes 50 ms to import
         from tokenmill.corpora.chat.turns import TurnFinder
 
@@ -39,10 +40,8 @@ class TemplateChoice:
                 "Give -t the model's folder."
             )
         today = date.fromisoformat(options.chat_date) if options.chat_date else date.today()
-        self.settings: dict[str, Any] = {
-            "chat_template": sources,
-            "chat_date": today.isoformat() if "strftime_now" in everything else None,
-        }
+        chat_date = today.isoformat() if "strftime_now" in everything else None
+        self.settings = replace(options, chat_template=sources, chat_date=chat_date)
         variables = {f"{role}_token": token for role, token in tokenizer.roles.items()}
         self._finders = {
             name: TurnFinder(Template(source, variables, today), tokenizer.roles) for name, source in sources.items()

@@ -10,26 +10,24 @@ from itertools import chain
 from typing import Any
 
 from tokenmill.corpora.errors import Malformed, Unreadable
-from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.chunks import ChunkReader, Chunks
 from tokenmill.corpora.formats.parsing import BLANK, undecodable
+from tokenmill.corpora.formats.pieces import InputOptions
 
 _EXCEL_HINT = re.compile(r"sep=(.)\r?\n")
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def delimited_rows(
-    chunks: Chunks, suffix: str, keys: Sequence[str], max_row_bytes: int
-) -> Iterator[tuple[list[Any], int]]:
+def delimited_rows(chunks: Chunks, suffix: str, options: InputOptions) -> Iterator[tuple[list[Any], int]]:
     """Lists of rows with their sizes. A record stands at its first line, and `BLANK` at each of its others."""
     csv.field_size_limit(sys.maxsize)  # the limit is on whole records
     rows: list[Any] = []
     size = 0
     try:
-        for row, lines in _Records(chunks, suffix, keys, max_row_bytes):
+        for row, lines in _Records(chunks, suffix, options.columns, options.max_row_bytes):
             rows += [row, *[BLANK] * (len(lines) - 1)]
             size += sum(map(len, lines))
-            if size >= pieces.PIECE_BYTES:
+            if size >= options.cut_rule.piece_bytes:
                 yield rows, size
                 rows, size = [], 0
     except Exception:

@@ -19,11 +19,11 @@ from xxhash import xxh3_64
 
 from tokenmill.corpora.formats.remote import RemoteFile, base_name, is_http, is_url, list_remote
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.manifest import is_store
-from tokenmill.writers.sharded.shards import Share
+from tokenmill.writers.identity import InputRecord, ShardRange
+from tokenmill.writers.settings import StrPath
+from tokenmill.writers.store_folder import is_store
 
 STDIN = "-"
-StrPath = str | os.PathLike[str]
 
 _GLOB_SYNTAX = re.compile(r"[*?[]")
 _FIXED_LIST_KEY = "tokenmill_inputs"
@@ -47,8 +47,11 @@ class InputFile(NamedTuple):
     size: int | None
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "InputFile":
-        return cls(saved["path"], saved["name"], saved["size"])
+    def recorded_as(cls, record: InputRecord) -> "InputFile":
+        return cls(record.path, record.name, record.size)
+
+    def record(self) -> InputRecord:
+        return InputRecord(self.path, self.name, self.size, self.hash_of_ends())
 
     @property
     def is_local(self) -> bool:
@@ -82,7 +85,7 @@ class InputFile(NamedTuple):
 class Inputs:
     files: list[InputFile] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    share: Share | None = None  # if these are one shard's files
+    shard_range: ShardRange | None = None  # if these are one shard's files
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Inputs":
@@ -93,8 +96,8 @@ class Inputs:
 
     @property
     def total_bytes(self) -> int | None:
-        if self.share:
-            return self.share.input_bytes
+        if self.shard_range:
+            return self.shard_range.input_bytes
         sizes = [file.size for file in self.files if file.size is not None]
         return sum(sizes) if len(sizes) == len(self.files) else None
 
@@ -109,7 +112,7 @@ def read_file_list(path: StrPath) -> list[str] | Inputs:
 
 def find_inputs(arguments: Iterable[StrPath], exclude: Sequence[str] = ()) -> Inputs:
     """The arguments in the order given, each folder or glob sorted. A file that is named twice is read once."""
-    inputs = Inputs()
+    inputs, exclude = Inputs(), [exclude] if isinstance(exclude, str) else exclude
     seen: set[str] = set()
     for argument in arguments:
         for file, reason in _expand(os.fspath(argument).removeprefix("file://")):

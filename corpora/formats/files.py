@@ -6,10 +6,9 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pickle import PickleBuffer
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from tokenmill.corpora.errors import Malformed
-from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.archives import is_tar, tar_members
 from tokenmill.corpora.formats.articles import ARTICLE_START, article_lines
 from tokenmill.corpora.formats.chunks import READ_ERRORS, Chunks, Tally, chunks_of, decompressed, peek, transcoded
@@ -17,9 +16,10 @@ from tokenmill.corpora.formats.delimited import delimited_rows
 from tokenmill.corpora.formats.discovery import InputFile
 from tokenmill.corpora.formats.iterables import OpenFile
 from tokenmill.corpora.formats.json_layouts import HEAD_BYTES, as_json_lines
-from tokenmill.corpora.formats.pieces import ByteRange, Piece, Syntax, cut
+from tokenmill.corpora.formats.pieces import ByteRange, InputOptions, Piece, Syntax, cut
 from tokenmill.corpora.formats.read_ahead import ReadAhead
-from tokenmill.workers.results import Place, Position
+from tokenmill.workers.results import Place
+from tokenmill.writers.statistics import Position
 
 _SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz))?$")
 # An object, or an array of objects or strings, perhaps after the tail of a broken row.
@@ -32,26 +32,15 @@ _NOT_TEXT = {
 }
 
 
-class Reading(NamedTuple):
-    """What a reader can take as a row: JSON, a line of plain text, a JSON array; and which columns of a table."""
-
-    json: bool
-    text: bool
-    arrays: bool
-    columns: Sequence[str]
-    encoding: str | None
-    max_row_bytes: int
-
-
 def read_pieces(
-    files: Sequence[InputFile | OpenFile], reading: Reading, start: Position, workers: int = 1
+    files: Sequence[InputFile | OpenFile], options: InputOptions, start: Position, workers: int = 1
 ) -> Iterator[Piece]:
     """The pieces from `start` on."""
     ahead = ReadAhead(workers)
 
     def source(index: int) -> tuple[Iterator[Piece], int]:
         file, first_number = files[index], start.piece if index == start.file else 0
-        return _FileReader(index, file, reading, first_number, ahead).pieces(), 0 if _is_plain(file) else file.size or 0
+        return _FileReader(index, file, options, first_number, ahead).pieces(), 0 if _is_plain(file) else file.size or 0
 
     return ahead.chain(map(source, range(start.file, len(files))))
 
@@ -65,12 +54,12 @@ class _FileReader:
     """Pieces before `first_number` are passed over unread where the format allows."""
 
     def __init__(
-        self, index: int, file: InputFile | OpenFile, reading: Reading, first_number: int, ahead: ReadAhead
+        self, index: int, file: InputFile | OpenFile, options: InputOptions, first_number: int, ahead: ReadAhead
     ) -> None:
         self._ahead = ahead
         self._index = index
         self._file = file
-        self._reading = reading
+        self._options = options
         self._first_number = first_number
         self._tally = Tally(iter(()))
         self._member: str | None = None
@@ -103,8 +92,8 @@ class _FileReader:
             yield from self._read_tar(chunks)
         elif head.startswith(_TABLE_MAGIC) and b"\0" in head:
             yield from self._read_table(head, chunks, seekable)
-        elif self._reading.encoding:
-            yield from self._read_text(name, transcoded(chunks, self._reading.encoding), in_place=False)
+        elif self._options.encoding:
+            yield from self._read_text(name, transcoded(chunks, self._options.encoding), in_place=False)
         else:
             yield from self._read_text(name, chunks, in_place=seekable is not None and self._file.is_local)
 
@@ -125,9 +114,7 @@ class _FileReader:
 
         first_row = self._first_number if self._member is None else 0
         path = self._file.path if seekable and self._file.is_local else None
-        for row, share, data in table_slices(
-            head, chunks, seekable, self._reading.columns, first_row, self._ahead, path
-        ):
+        for row, share, data in table_slices(head, chunks, seekable, self._options, first_row, self._ahead, path):
             place = self._place(row)
             if seekable and self._file.size:
                 place = place._replace(input_bytes=round(share * self._file.size))
@@ -138,33 +125,33 @@ class _FileReader:
         for pattern, problem in _NOT_TEXT.items():
             if pattern.match(head):
                 raise Malformed(problem)
-        reading = self._reading
+        options = self._options
         suffix = _suffix(name, is_pipe=self._file.is_pipe and not self._member)
         looks_like_json = _JSON_START.match(head)
-        if reading.json and not looks_like_json and suffix in (".csv", ".tsv"):
-            records = delimited_rows(chunks, suffix, reading.columns, reading.max_row_bytes)
+        if options.json and not looks_like_json and suffix in (".csv", ".tsv"):
+            records = delimited_rows(chunks, suffix, options)
             for number, (rows, size) in enumerate(records):
                 yield Piece(self._place(number), Syntax.PARSED, rows, size)
             return
         # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.
-        is_text = reading.text and not looks_like_json and suffix in (".txt", ".text")
-        syntax = Syntax.TEXT if is_text or not reading.json else Syntax.JSON
+        is_text = options.text and not looks_like_json and suffix in (".txt", ".text")
+        syntax = Syntax.TEXT if is_text or not options.json else Syntax.JSON
         # A file of one line that is an array may be one row or many, and only its name can tell.
-        is_one_row = reading.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip()
+        is_one_row = options.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip()
         was_rewritten = False
-        if reading.json and head.removeprefix(BOM_UTF8).lstrip().startswith(ARTICLE_START):
+        if options.json and head.removeprefix(BOM_UTF8).lstrip().startswith(ARTICLE_START):
             syntax, chunks, was_rewritten = Syntax.ARTICLE, article_lines(chunks), True
         elif syntax is Syntax.JSON and not is_one_row:
             chunks, was_rewritten = as_json_lines(chunks)
         if in_place and not was_rewritten and (self._file.size or 0) > HEAD_BYTES:
             yield from self._byte_ranges(syntax, self._file.size or 0)
         else:
-            for number, data in cut(chunks, reading.max_row_bytes):
+            for number, data in cut(chunks, options.cut_rule.piece_bytes, options.max_row_bytes):
                 content = PickleBuffer(data) if len(data) > HEAD_BYTES else data  # only a large one is worth a slot
                 yield Piece(self._place(number), syntax, content, len(data))
 
     def _byte_ranges(self, syntax: Syntax, file_bytes: int) -> Iterator[Piece]:
-        path, step = os.path.abspath(self._file.path), pieces.PIECE_BYTES
+        path, step = os.path.abspath(self._file.path), self._options.cut_rule.piece_bytes
         for start in range(self._first_number * step, file_bytes, step):
             size = min(step, file_bytes - start)
             place = self._place(start // step)._replace(input_bytes=size)

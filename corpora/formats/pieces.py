@@ -6,7 +6,7 @@ The cuts depend on nothing else, so neither workers, compression nor a resume ca
 import io
 import os
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pickle import PickleBuffer
@@ -16,12 +16,34 @@ from tokenmill.corpora.errors import Unreadable
 from tokenmill.corpora.formats.chunks import Chunks
 from tokenmill.workers.results import Place
 from tokenmill.writers.errors import TokenmillError
+from tokenmill.writers.identity import CutRule
 
 PIECE_BYTES = 1 << 20
 # Tiny files share a batch, but not so many that a small input leaves workers idle.
 _MAX_PIECES_PER_BATCH = 256
 # A row is cut off this far past the limit, so that it is still over without its BOM and line end.
 _OVER_BYTES = 8
+
+
+class InputOptions(NamedTuple):
+    """How input files are to be read: what a rule can take as a row, and how the files are cut."""
+
+    json: bool  # lines are parsed as JSON
+    text: bool  # a .txt file holds a row on each line
+    arrays: bool  # a row may be a JSON array
+    columns: Sequence[str]  # of a table, only these are read; none stands for all
+    encoding: str | None
+    max_row_bytes: int
+    cut_rule: CutRule
+
+    def cut_by(self, saved: CutRule) -> "InputOptions":
+        """Return these options with the cut rule that a build was begun with."""
+        if saved.version > self.cut_rule.version:
+            raise TokenmillError(
+                "A later tokenmill began this build, and cut its input in another way. "
+                "Upgrade, or start again with --overwrite."
+            )
+        return self._replace(cut_rule=saved)
 
 
 class Syntax(Enum):
@@ -90,24 +112,24 @@ def _split_lines(data: bytes, max_row_bytes: int) -> list[Any]:
     return lines
 
 
-def cut(chunks: Chunks, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:
+def cut(chunks: Chunks, piece_bytes: int, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:
     """The number and the bytes of each piece of a stream. If the stream breaks, its whole rows come first."""
     start = length = 0
     held: list[bytes] = []
     try:
         for chunk in chunks:
-            while end := chunk.find(b"\n", max(PIECE_BYTES - start % PIECE_BYTES - length - 1, 0)) + 1:
-                yield start // PIECE_BYTES, b"".join([*held, chunk[:end]])
+            while end := chunk.find(b"\n", max(piece_bytes - start % piece_bytes - length - 1, 0)) + 1:
+                yield start // piece_bytes, b"".join([*held, chunk[:end]])
                 start += length + end
                 held, length, chunk = [], 0, chunk[end:]
-            if length <= PIECE_BYTES + max_row_bytes + _OVER_BYTES:
+            if length <= piece_bytes + max_row_bytes + _OVER_BYTES:
                 held.append(chunk)
             length += len(chunk)
     except Exception:
         rows, line_end, _ = b"".join(held).rpartition(b"\n")
-        yield start // PIECE_BYTES, rows + line_end
+        yield start // piece_bytes, rows + line_end
         raise
-    yield start // PIECE_BYTES, b"".join(held)
+    yield start // piece_bytes, b"".join(held)
 
 
 def batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

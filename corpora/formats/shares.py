@@ -9,13 +9,13 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.discovery import InputFile, Inputs
-from tokenmill.corpora.formats.files import Reading, read_pieces
-from tokenmill.corpora.formats.pieces import ByteRange, Syntax
-from tokenmill.workers.results import Position
+from tokenmill.corpora.formats.files import read_pieces
+from tokenmill.corpora.formats.pieces import ByteRange, InputOptions, Syntax
 from tokenmill.writers.errors import UsageError, printable
-from tokenmill.writers.sharded.shards import MAX_SHARDS, Cut, Share
+from tokenmill.writers.identity import Cut, CutRule, ShardRange
+from tokenmill.writers.sharded.shards import MAX_SHARDS
+from tokenmill.writers.statistics import Position
 
 _MAX_COUNTED_BYTES = 1 << 30
 
@@ -30,28 +30,36 @@ def parse_shard(shard: Any) -> tuple[int, int]:
 class Division:
     """Cuts the inputs, laid end to end, into `count` runs of about as many bytes."""
 
-    def __init__(self, inputs: Inputs, reading: Reading, count: int) -> None:
+    def __init__(self, inputs: Inputs, options: InputOptions, count: int) -> None:
         if stream := next((file for file in inputs.files if file.size is None), None):
             raise UsageError(f"{printable(stream.path)} has no known size, so shards cannot divide it. Save it first.")
         self._inputs = inputs
         self._count = count
+        self._cut_rule = options.cut_rule
         self._offsets = [0, *accumulate(file.size or 0 for file in inputs.files)]
-        self._syntax = cache(lambda file: divisible_syntax(file, reading))
+        self._syntax = cache(lambda file: divisible_syntax(file, options))
         self.digest = xxh3_64_hexdigest(json.dumps([[file.name, file.size] for file in inputs.files]).encode())
 
     def inputs_of(self, index: int) -> Inputs:
         (start, first_byte), (stop, last_byte) = self._cut(index), self._cut(index + 1)
         files = self._inputs.files[start.file : stop.file + (stop.piece > 0)] if start != stop else []
-        return Inputs(
-            files, self._inputs.skipped, Share(index, self._count, start, stop, last_byte - first_byte, self.digest)
+        shard_range = ShardRange(
+            shard=index,
+            shards=self._count,
+            start=start,
+            stop=stop,
+            input_bytes=last_byte - first_byte,
+            digest=self.digest,
+            cut_rule=self._cut_rule,
         )
+        return Inputs(files, self._inputs.skipped, shard_range)
 
     def why_idle(self, index: int) -> str | None:
         """If the shard has nothing to do because of a file that stays whole, which one."""
         file = self._inputs.files[self._file_at(self._offsets[-1] * index // self._count)]
         if (
             self._cut(index)[0] == self._cut(index + 1)[0]
-            and (file.size or 0) > pieces.PIECE_BYTES
+            and (file.size or 0) > self._cut_rule.piece_bytes
             and not self._syntax(file)
         ):
             return (
@@ -69,8 +77,8 @@ class Division:
         file, within = self._inputs.files[number], wanted - offsets[number]
         size = file.size or 0
         if syntax := self._syntax(file):
-            to_nearest = 0 if syntax is Syntax.ARROW else pieces.PIECE_BYTES // 2
-            piece, within = piece_at(file, syntax, within + to_nearest)
+            to_nearest = 0 if syntax is Syntax.ARROW else self._cut_rule.piece_bytes // 2
+            piece, within = piece_at(file, syntax, within + to_nearest, self._cut_rule)
             if piece and within < size:
                 return Cut(number, piece, file.hash_of_ends()), offsets[number] + within
             number += piece > 0
@@ -82,32 +90,32 @@ class Division:
         return min(bisect_right(self._offsets, offset), len(self._inputs.files)) - 1
 
 
-def divisible_syntax(file: InputFile, reading: Reading) -> Syntax | None:
+def divisible_syntax(file: InputFile, options: InputOptions) -> Syntax | None:
     """Its syntax, if reading can begin at any of its pieces."""
-    first = next(read_pieces([file], reading, Position()))
+    first = next(read_pieces([file], options, Position()))
     if first.syntax is Syntax.ARROW:
         with file.open() as opened:
             return first.syntax if opened.read(4) == b"PAR1" else None
     return first.syntax if isinstance(first.content, ByteRange) else None
 
 
-def piece_at(file: InputFile, syntax: Syntax, offset: int) -> tuple[int, int]:
+def piece_at(file: InputFile, syntax: Syntax, offset: int, cut_rule: CutRule) -> tuple[int, int]:
     """The number of the piece of a divisible file that lies at about this offset, and the offset at which it begins."""
     if syntax is not Syntax.ARROW:
-        return offset // pieces.PIECE_BYTES, offset - offset % pieces.PIECE_BYTES
+        return offset // cut_rule.piece_bytes, offset - offset % cut_rule.piece_bytes
     from tokenmill.corpora.formats.tables import parquet_row_at
 
     with file.open() as opened:
         return parquet_row_at(opened, offset / (file.size or 1)), offset
 
 
-def name_of_row(file: InputFile, reading: Reading, first_piece: int, row: int) -> str:
+def name_of_row(file: InputFile, options: InputOptions, first_piece: int, row: int) -> str:
     """A shard that begins within a file counts its rows from there. For a message, it counts the earlier ones too."""
     counted_bytes = 0
-    earlier = takewhile(lambda piece: piece.place.number < first_piece, read_pieces([file], reading, Position()))
+    earlier = takewhile(lambda piece: piece.place.number < first_piece, read_pieces([file], options, Position()))
     true_row = row
     for piece in earlier:
         if (counted_bytes := counted_bytes + piece.size) > _MAX_COUNTED_BYTES:
             return f"row {row} of this shard's share"
-        true_row += len(piece.rows(reading.max_row_bytes))
+        true_row += len(piece.rows(options.max_row_bytes))
     return f"row {true_row}"

@@ -9,10 +9,10 @@ from itertools import accumulate, chain, islice
 
 from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.discovery import InputFile
-from tokenmill.corpora.formats.files import Reading, read_pieces
-from tokenmill.corpora.formats.pieces import Piece, batched
+from tokenmill.corpora.formats.files import read_pieces
+from tokenmill.corpora.formats.pieces import InputOptions, Piece, batched
 from tokenmill.corpora.formats.shares import divisible_syntax, piece_at
-from tokenmill.workers.results import Position
+from tokenmill.writers.statistics import Position
 
 _SPOT_BITS = 6
 SPOTS = 1 << _SPOT_BITS
@@ -20,7 +20,7 @@ _STREAM_BATCHES_PER_SPOT = 8
 _MAX_STREAM_S = 2.0
 
 
-def spot_pieces(files: Sequence[InputFile], reading: Reading) -> Iterator[Piece]:
+def spot_pieces(files: Sequence[InputFile], options: InputOptions) -> Iterator[Piece]:
     """The spots lie evenly, and come in an order of which any beginning lies evenly too."""
     offsets = [0, *accumulate(file.size or 0 for file in files)]
     spots = [offsets[-1] * (2 * int(f"{n:0{_SPOT_BITS}b}"[::-1], 2) + 1) // (2 * SPOTS) for n in range(SPOTS)]
@@ -30,20 +30,20 @@ def spot_pieces(files: Sequence[InputFile], reading: Reading) -> Iterator[Piece]
     for spot, number in zip(spots, holders, strict=True):
         file = files[number]
         if (file.size or 0) < pieces.PIECE_BYTES // 2:
-            found = next(batched(read_pieces(files, reading, Position(number))))  # with the files that follow
-        elif syntax := divisible_syntax(file, reading):
-            start = Position(number, piece_at(file, syntax, spot - offsets[number])[0])
-            found = list(islice(read_pieces(files[: number + 1], reading, start), 1))
+            found = next(batched(read_pieces(files, options, Position(number))))  # with the files that follow
+        elif syntax := divisible_syntax(file, options):
+            start = Position(number, piece_at(file, syntax, spot - offsets[number], options.cut_rule)[0])
+            found = list(islice(read_pieces(files[: number + 1], options, start), 1))
         else:
-            found = _from_a_stream(files, number, reading, unread.pop(number)) if number in unread else []
+            found = _from_a_stream(files, number, options, unread.pop(number)) if number in unread else []
         yield from (piece for piece in found if piece.place[:2] not in seen)
         seen.update(piece.place[:2] for piece in found)
 
 
-def _from_a_stream(files: Sequence[InputFile], number: int, reading: Reading, count: int) -> list[Piece]:
+def _from_a_stream(files: Sequence[InputFile], number: int, options: InputOptions, count: int) -> list[Piece]:
     """`count` batches of its beginning, which alone is within reach. More is decoded, to learn how it is compressed."""
     deadline = time.monotonic() + _MAX_STREAM_S * (count / SPOTS) ** 0.5
-    stream = batched(read_pieces(files[: number + 1], reading, Position(number)))
+    stream = batched(read_pieces(files[: number + 1], options, Position(number)))
     first: list[list[Piece]] = []
     spread: list[list[Piece]] = []
     sizes, input_bytes = [], []

@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.corpora.errors import Malformed, Unreadable
-from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.chunks import Chunks
+from tokenmill.corpora.formats.pieces import InputOptions
 from tokenmill.corpora.formats.read_ahead import ReadAhead
 
 # A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
 _MAX_ROWS_PER_DECODE = 1024
+_READ_BYTES = 1 << 20
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -38,7 +39,7 @@ def table_slices(
     head: bytes,
     chunks: Chunks,
     seekable: BinaryIO | None,
-    columns: Sequence[str],
+    options: InputOptions,
     first_row: int,
     ahead: ReadAhead,
     local_path: str | None,
@@ -51,11 +52,11 @@ def table_slices(
         seekable.seek(0)
         try:
             if head[:4] != b"PAR1":
-                yield from _arrow(seekable, head, columns)
+                yield from _arrow(seekable, head, options)
             elif local_path:
-                yield from ahead.chain(_row_groups(pa.OSFile(os.fsencode(local_path)), columns, first_row))
+                yield from ahead.chain(_row_groups(pa.OSFile(os.fsencode(local_path)), options, first_row))
             else:  # a Python file has one position, and threads would move it under each other
-                for slices, _ in _row_groups(pa.PythonFile(seekable, mode="r"), columns, first_row):
+                for slices, _ in _row_groups(pa.PythonFile(seekable, mode="r"), options, first_row):
                     yield from slices
         except pa.ArrowException as error:
             if isinstance(error, MemoryError):
@@ -63,9 +64,9 @@ def table_slices(
             raise Malformed(str(error)) from None
 
 
-def _row_groups(file: pa.NativeFile, columns: Sequence[str], first_row: int) -> Iterator[tuple[Iterator[Slice], int]]:
+def _row_groups(file: pa.NativeFile, options: InputOptions, first_row: int) -> Iterator[tuple[Iterator[Slice], int]]:
     whole = pq.ParquetFile(file)
-    metadata, wanted = whole.metadata, _wanted(whole.schema_arrow, columns)
+    metadata, wanted = whole.metadata, _wanted(whole.schema_arrow, options.columns)
 
     groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
     all_bytes = max(sum(group.total_byte_size for group in groups), 1)
@@ -73,12 +74,14 @@ def _row_groups(file: pa.NativeFile, columns: Sequence[str], first_row: int) -> 
     def slices(index: int, row: int) -> Iterator[Slice]:
         # Buffered, or one huge row group would be read whole.
         parquet = pq.ParquetFile(
-            file, metadata=metadata, buffer_size=pieces.PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
+            file, metadata=metadata, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         group = groups[index]
-        step = min(group.num_rows * pieces.PIECE_BYTES // max(group.total_byte_size, 1) + 1, _MAX_ROWS_PER_DECODE)
+        step = min(
+            group.num_rows * options.cut_rule.piece_bytes // max(group.total_byte_size, 1) + 1, _MAX_ROWS_PER_DECODE
+        )
         for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
-            yield from _slices_of(batch, row, len(batch) / group.num_rows * group.total_byte_size / all_bytes)
+            yield from _slices_of(batch, row, len(batch) / group.num_rows * group.total_byte_size / all_bytes, options)
             row += len(batch)
 
     row = 0
@@ -88,19 +91,19 @@ def _row_groups(file: pa.NativeFile, columns: Sequence[str], first_row: int) -> 
         row += group.num_rows
 
 
-def _arrow(file: BinaryIO, head: bytes, columns: Sequence[str]) -> Iterator[Slice]:
+def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice]:
     file_bytes = file.seek(0, io.SEEK_END)
     file.seek(0)
     row = position = 0
     for batch in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file, file_bytes):
         batch.validate()
         share, position = max(file.tell() - position, 0) / file_bytes, file.tell()
-        yield from _slices_of(batch.select(_wanted(batch.schema, columns)), row, share)
+        yield from _slices_of(batch.select(_wanted(batch.schema, options.columns)), row, share, options)
         row += len(batch)
 
 
-def _slices_of(batch: pa.RecordBatch, row: int, share: float) -> Iterator[Slice]:
-    step = max(1, len(batch) // max(1, round(batch.nbytes / pieces.PIECE_BYTES)))
+def _slices_of(batch: pa.RecordBatch, row: int, share: float, options: InputOptions) -> Iterator[Slice]:
+    step = max(1, len(batch) // max(1, round(batch.nbytes / options.cut_rule.piece_bytes)))
     for start in range(0, len(batch), step):
         part = batch.slice(start, step)
         yield Slice(row + start, share * len(part) / len(batch), _serialize(part))

@@ -10,7 +10,7 @@ from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 def opening_lines(reader: DataReader, inputs: Inputs, workers: int) -> str:
     size = "" if inputs.total_bytes is None else f" ({scaled(inputs.total_bytes, 'B')})"
-    share = f"shard {inputs.share.shard} of {inputs.share.shards}, from " if inputs.share else ""
+    share = f"shard {inputs.shard_range.shard} of {inputs.shard_range.shards}, from " if inputs.shard_range else ""
     first = (
         f"Reading {share}{counted(len(inputs.files), 'file')}{size} as {corpus_name(type(reader))} "
         f"with {counted(workers, 'worker')}; {_describe_engine(reader)}."

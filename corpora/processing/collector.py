@@ -20,7 +20,7 @@ from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.field import UTF8
 from tokenmill.writers.samples import ORIGIN, Samples
-from tokenmill.writers.statistics import SampleCounts, Statistics
+from tokenmill.writers.statistics import RowCounts, SampleCounts, Statistics
 
 
 def reject_of(row: int, content: Any, error: Exception) -> Reject:
@@ -60,7 +60,7 @@ class Collector:
             reasons = [outcome for outcome in outcomes if isinstance(outcome, str)]
             if len(reasons) == len(samples):
                 return self.drop(reasons[0], source)
-            self._statistics.samples_dropped_from_kept_rows.update(reasons)
+            self._statistics.add(Statistics(samples_dropped_from_kept_rows=Counter(reasons)))
             self._statistics.cut_samples += sum(map(is_not, outcomes, samples)) - len(reasons)
             samples = [outcome for outcome in outcomes if not isinstance(outcome, str)]
         self._samples += samples
@@ -68,8 +68,7 @@ class Collector:
             self._rows.append(row)
             self._sources.append(self._source_numbers[source])
         self._pieces[-1].samples += len(samples)
-        self._pieces[-1].rows.kept += 1
-        self._statistics.rows_by_source[source].kept += 1
+        self._count_rows(source, RowCounts(1, 1))
 
     def keep_each(self, rows: NDArray[np.intp], samples: Sequence[Any], sources: Sequence[str | None] = ()) -> None:
         """`keep` for many rows of one sample each, where there are no filters. `sources` may be left out."""
@@ -81,18 +80,19 @@ class Collector:
         else:
             self._sources += array("I", [self._source_numbers[self._default_source]]) * len(rows)
         self._pieces[-1].samples += len(rows)
-        self._pieces[-1].rows.kept += len(rows)
         for name, kept in (Counter(names) or {self._default_source: len(rows)}).items():
-            self._statistics.rows_by_source[name].kept += kept
+            self._count_rows(name, RowCounts(kept, kept))
 
     def drop(self, reason: str, source: Any) -> None:
-        self._pieces[-1].rows.dropped[reason] += 1
-        self._statistics.rows_by_source[str(source) if source else self._default_source].dropped[reason] += 1
+        self._count_rows(str(source) if source else self._default_source, RowCounts(1, dropped={reason: 1}))
 
     def reject(self, reject: Reject) -> None:
         self._pieces[-1].rejects.append(reject)
-        self._pieces[-1].rows.bad[reject.reason] += 1
-        self._statistics.rows_by_source[self._default_source].bad[reject.reason] += 1
+        self._count_rows(self._default_source, RowCounts(1, bad={reject.reason: 1}))
+
+    def _count_rows(self, source: str, rows: RowCounts) -> None:
+        self._pieces[-1].rows.add(rows)
+        self._statistics.count_rows(source, rows)
 
     def end(self, lines: int, blank_lines: int) -> None:
         piece = self._pieces[-1]
@@ -123,7 +123,7 @@ class Collector:
             )
         sums = np.array([np.bincount(samples.origins["source"], amount) for amount in amounts], np.int64)
         for name, totals in zip(samples.source_names, sums.T.tolist(), strict=True):
-            self._statistics.sources[name] = SampleCounts(*totals)
+            self._statistics.count_samples(name, SampleCounts(*totals))
         if has_ids and isinstance(self._tokenizer, Tokenizer) and not self._tokenizer.parse_special_tokens:
             counts = self._tokenizer.count_special_strings(encoded.texts)
             self._statistics.special_token_strings = sum(counts)

@@ -40,7 +40,7 @@ class Filters:
             return "downsampled"
         length = len(sample.prompt) + len(sample.text)
         if options.max_tokens and length > options.max_tokens:
-            sample = _cut(sample, options.max_tokens)
+            sample = _cut(sample, int(options.max_tokens))
             if not (sample.text if sample.mask is None else any(sample.mask[1::2])):
                 return "max_tokens"
         if length < options.min_tokens:

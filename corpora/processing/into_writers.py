@@ -10,14 +10,14 @@ from tokenmill.corpora.formats.discovery import find_inputs
 from tokenmill.corpora.processing.glm_hooks import uses_hooks
 from tokenmill.corpora.processing.run import Run, make_job
 from tokenmill.corpora.reader import DataReader
-from tokenmill.workers import load_tokenizer
 from tokenmill.workers.results import Result
+from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.writers.errors import UsageError
 from tokenmill.writers.field import UTF8
 from tokenmill.writers.glm.lazy_writer import LazyWriter
 
 
-def process_into_writers(reader: DataReader, workers: int | None = None, quiet: bool = False) -> None:
+def process_into_writers(reader: DataReader) -> None:
     writers = reader.writers
 
     def write(result: Result) -> None:
@@ -32,7 +32,7 @@ def process_into_writers(reader: DataReader, workers: int | None = None, quiet: 
             reader.tokenizer = load_tokenizer(reader.tokenizer)
         dtype = None if uses_hooks(reader) else _column_type(reader, writers)
         job = make_job(reader, UTF8, hook_writers=writers) if dtype is None else make_job(reader, dtype)
-        run = Run(job, find_inputs([reader.PATH]), workers=workers, quiet=quiet)
+        run = Run(job, find_inputs([reader.PATH]))
         run.into(write)
     except BaseException:
         for writer in writers.values():

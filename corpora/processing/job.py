@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from tokenmill.corpora.formats import pieces
 from tokenmill.corpora.formats.parsing import BLANK, PARSERS
-from tokenmill.corpora.formats.pieces import Piece, Syntax
+from tokenmill.corpora.formats.pieces import InputOptions, Piece, Syntax
 from tokenmill.corpora.processing.collector import Collector, reject_of
 from tokenmill.corpora.processing.encoding import Encoded, Encoding
 from tokenmill.corpora.processing.filters import Filters
@@ -18,6 +19,8 @@ from tokenmill.corpora.registry import corpus_name
 from tokenmill.workers.results import Result
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import printable
+from tokenmill.writers.identity import CutRule
+from tokenmill.writers.settings import Settings
 
 UNEXPLAINED = "no_samples"  # the reason of a row that gave nothing and did not call `drop`
 
@@ -35,7 +38,12 @@ class ReaderJob:
             self._tokenizer = reader.tokenizer.variant(parse_special_tokens=True, reference_only=False)
         self._encoding = Encoding(dtype)
         self._filters = Filters(reader)
-        self._stops_at_bad_row = not reader._options.tolerance.bad_rows
+        self._stops_at_bad_row = not reader._options.max_bad_count
+        self.input_options = _input_options(reader)
+
+    @property
+    def settings(self) -> Settings:
+        return self.reader._options
 
     def setup(self) -> None:
         self.reader.setup()
@@ -105,3 +113,17 @@ class ReaderJob:
         )
         random.seed(seed)
         np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
+
+
+def _input_options(reader: DataReader) -> InputOptions:
+    options = reader._options
+    is_built_in = type(reader).__module__.startswith("tokenmill.")
+    return InputOptions(
+        json=reader.is_json or not reader.split_row,
+        text=reader._reads_text_key and not (options.text_key or options.source_key),
+        arrays=reader.split_row and (reader._reads_arrays or not is_built_in),
+        columns=reader._keys if is_built_in else (),  # a subclass may read more
+        encoding=options.encoding,
+        max_row_bytes=options.max_row_bytes,
+        cut_rule=CutRule(piece_bytes=pieces.PIECE_BYTES),
+    )

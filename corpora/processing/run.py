@@ -4,12 +4,13 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tokenmill.corpora.formats.discovery import Inputs
-from tokenmill.corpora.formats.files import Reading, read_pieces
+from tokenmill.corpora.formats.files import read_pieces
 from tokenmill.corpora.formats.iterables import OpenFile, batches_of_rows
 from tokenmill.corpora.formats.pieces import Piece, batched
 from tokenmill.corpora.formats.shares import name_of_row
@@ -18,15 +19,16 @@ from tokenmill.corpora.processing.document_job import DocumentJob, tokenizes_in_
 from tokenmill.corpora.processing.glm_hooks import HookJob, uses_hooks
 from tokenmill.corpora.processing.job import ReaderJob
 from tokenmill.corpora.reader import DataReader
-from tokenmill.workers.ledger import Ledger
+from tokenmill.workers.ledger import Consumer
 from tokenmill.workers.processes.load import Load
 from tokenmill.workers.processes.pipeline import Pipeline
 from tokenmill.workers.processes.resources import default_worker_count
 from tokenmill.workers.progress import Progress, say
-from tokenmill.workers.results import Position, Result
+from tokenmill.workers.results import Result
 from tokenmill.workers.summary import describe_losses, summarize
-from tokenmill.writers.errors import UsageError, printable
-from tokenmill.writers.sharded.shards import Cut
+from tokenmill.writers.errors import printable
+from tokenmill.writers.identity import Cut
+from tokenmill.writers.statistics import Ledger, Position
 
 
 def make_job(reader: DataReader, dtype: np.dtype[Any], hook_writers: Mapping[str, Any] | None = None) -> ReaderJob:
@@ -39,20 +41,17 @@ def make_job(reader: DataReader, dtype: np.dtype[Any], hook_writers: Mapping[str
 class Run:
     """`source` is files, or a caller's own rows."""
 
-    def __init__(
-        self, job: ReaderJob, source: Inputs | Iterable[Any], *, workers: int | None = None, quiet: bool = False
-    ) -> None:
-        if workers is not None and workers < 1:
-            raise UsageError("--workers must be at least 1.")
-        self.workers = workers or default_worker_count()
+    def __init__(self, job: ReaderJob, source: Inputs | Iterable[Any], ledger: Ledger | None = None) -> None:
         self._job = job
         self._reader = job.reader
         self._source = source
-        self._quiet = quiet
+        self._quiet = job.reader._options.quiet
+        self.workers = job.reader._options.workers or default_worker_count()
         job.paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
-        self.ledger = Ledger(job.paths, job.reader._options.tolerance)
-        if isinstance(source, Inputs) and source.share:
-            self._begin_at(source.share.start)
+        self.ledger = ledger or Ledger()
+        self.consumer = Consumer(job.paths, job.reader._options, self.ledger)
+        if isinstance(source, Inputs) and source.shard_range:
+            self._begin_at(source.shard_range.start)
         self.load: Load | None = None  # known once files have been read to the end
 
     @property
@@ -65,7 +64,7 @@ class Run:
 
         `chosen`, which the producer iterates, takes the place of all the files' pieces.
         """
-        reader, source, reading = self._reader, self._source, reading_of(self._reader)
+        reader, source, reading = self._reader, self._source, self._job.input_options
         # Two batches a worker keep it busy while the consumer writes. GLM's limits can only lower that.
         limits = [limit for limit in (reader.TASK_QUEUE_LIMIT, reader.DONE_QUEUE_LIMIT) if limit and limit > 0]
         with Pipeline(self._job, self.workers, window=min([2 * self.workers + 2, *limits])) as pipeline:
@@ -73,7 +72,7 @@ class Run:
                 outcomes = pipeline.map(batched(chosen))
             elif isinstance(source, Inputs):
                 pieces = read_pieces(source.files, reading, self.ledger.position, self.workers)
-                if share := source.share:
+                if share := source.shard_range:
                     stop = Position(share.stop.file - share.start.file, share.stop.piece)
                     pieces = takewhile(lambda piece: piece.place[:2] < stop, pieces)
                 outcomes = pipeline.map(batched(pieces))
@@ -95,55 +94,39 @@ class Run:
                 sink(result)
                 tokens = sum(counts.tokens for counts in result.statistics.sources.values())
                 progress.advance(sum(piece.place.input_bytes for piece in result.pieces), tokens)
-        self.ledger.check_totals()
+        self.consumer.check_totals()
 
     def book_and_warn(self, result: Result) -> None:
         """Book a result where there is no store to hold its bad rows, so that they are at least seen."""
-        self.ledger.check(result)
-        self.ledger.enter(result)
+        self.consumer.check(result)
+        self.consumer.book(result)
         for piece in result.pieces:
-            path = printable(self.ledger.paths[piece.place.file])
+            path = printable(self.consumer.paths[piece.place.file])
             for reject in piece.rejects:
                 say(f"Warning: {path}, row {reject.row} is bad ({reject.reason}): {printable(reject.content, 80)}")
             if piece.place.damage:
                 say(f"Warning: {path} is damaged: {printable(piece.place.damage)}.")
 
-    def report(self, closing_line: str = "", rejects_path: str | None = None) -> None:
+    def report(self, closing_line: str = "", rejects_path: Path | None = None) -> None:
         """The summary. What went wrong comes last, and is said even by a quiet run."""
-        statistics = self.ledger.statistics.to_json()
-        files = [
-            {"path": path, **account.to_json()}
-            for path, account in zip(self.ledger.paths, self.ledger.files, strict=True)
-            if account.damage or account.skipped_members
-        ]
+        statistics, files = self.ledger.statistics, list(zip(self.consumer.paths, self.ledger.files, strict=True))
         if not self._quiet:
             lines = [summarize(statistics, files), self.load.describe() if self.load else "", closing_line]
             say("\n".join(["", *filter(None, lines)]))
-        named = set() if self.inputs.share else self._reader._options.sample.keys()  # a shard may well lack a source
-        for source in named - statistics["rows_by_source"].keys():
+        named = (
+            set() if self.inputs.shard_range else self._reader._options.sample.keys()
+        )  # a shard may well lack a source
+        for source in named - statistics.rows_by_source.keys():
             say(f"Warning: --sample names the source {source!r}, which no row has.")
-        if (key := self._reader._options.source_key) and statistics["sources"].keys() == {"unknown"}:
+        if (key := self._reader._options.source_key) and statistics.sources.keys() == {"unknown"}:
             say(f"Warning: no row has the --source-key {key!r}.")
-        if losses := describe_losses(statistics, files, rejects_path):
+        if losses := describe_losses(statistics.rows, files, rejects_path):
             say(losses)
 
     def _begin_at(self, start: Cut) -> None:
         self._job.first_input = start.file
-        self.ledger.position = Position(0, start.piece)
+        self.ledger.position = max(self.ledger.position, Position(0, start.piece))
         if start.piece and self.inputs.files:
-            self.ledger.name_row_of_first_file = partial(
-                name_of_row, self.inputs.files[0], reading_of(self._reader), start.piece
+            self.consumer.name_row_of_first_file = partial(
+                name_of_row, self.inputs.files[0], self._job.input_options, start.piece
             )
-
-
-def reading_of(reader: DataReader) -> Reading:
-    options = reader._options
-    is_built_in = type(reader).__module__.startswith("tokenmill.")
-    return Reading(
-        json=reader.is_json or not reader.split_row,
-        text=reader._reads_text_key and not (options.text_key or options.source_key),
-        arrays=reader.split_row and (reader._reads_arrays or not is_built_in),
-        columns=reader._keys if is_built_in else (),  # a subclass may read more
-        encoding=options.encoding,
-        max_row_bytes=options.max_row_bytes,
-    )

@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 import tokenmill
 from tokenmill.writers.export.packing import pack
-from tokenmill.writers.export.settings import Settings
+from tokenmill.writers.export.settings import ExportSettings
 
 SAMPLES = 10_000_000
 SEQ_LEN = 4096
@@ -79,7 +79,7 @@ def _beside_cp(source: Path, store: Path, output: Path, rounds: int) -> list[str
 
 def _planning(lengths: np.ndarray) -> str:
     samples, drawn = np.arange(SAMPLES, dtype=np.int32), np.random.default_rng(0).choice(lengths, SAMPLES)
-    elapsed_s = _seconds_of(lambda: pack(samples, drawn, Settings(SEQ_LEN, "best-fit")))
+    elapsed_s = _seconds_of(lambda: pack(samples, drawn, ExportSettings(SEQ_LEN, "best-fit")))
     return f"It plans {SAMPLES:,} samples of those lengths in {elapsed_s:.1f} s; target: 60."
 
 

@@ -16,7 +16,10 @@ from races import TOKENIZERS
 
 import tokenmill
 from tokenmill.writers.field import Column
+from tokenmill.writers.identity import BuildIdentity
+from tokenmill.writers.manifest import Layout, Manifest
 from tokenmill.writers.samples import ORIGIN, Samples
+from tokenmill.writers.settings import Settings
 from tokenmill.writers.statistics import Statistics
 from tokenmill.writers.store_writer import StoreWriter
 
@@ -101,14 +104,16 @@ def reading_back(folder: Path) -> str:
 def _write_many_samples(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     path.mkdir()
-    count, length, writer = 1_000_000, 8, StoreWriter(path, None)
+    count, length, writer = 1_000_000, 8, StoreWriter(path, Layout())
     text = Column(np.arange(count * length, dtype=np.int32) % 50_000, np.full(count, length))
     fields = {"prompt": Column(text.data[:0], np.zeros(count, np.int64)), "text": text}
     batch = Samples(fields, text.lengths.astype(np.int32), np.zeros(count, ORIGIN), ["text"], 49_999)
     for _ in range(MANY_SAMPLES // count):
         writer.append(batch)
-    totals = {**Statistics().to_json(), "samples": MANY_SAMPLES, "tokens": MANY_SAMPLES * length}
-    writer.finish({"statistics": totals, "tokenizer": None, "run": {}, "inputs": []})
+    identity = BuildIdentity(
+        tokenizer=None, settings=Settings(), reader_code=None, lang_model_hash=None, forced_resumes=[], skipped={}
+    )
+    writer.finish(Manifest(writer.flush(), identity, Statistics(samples=MANY_SAMPLES, tokens=MANY_SAMPLES * length)))
     writer.close()
 
 

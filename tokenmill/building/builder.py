@@ -4,74 +4,61 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from tokenmill.building.planning import plan_build
-from tokenmill.building.recipe import make_recipe
-from tokenmill.building.sharding import prepare_part
+from tokenmill.building.identity import identify
+from tokenmill.building.planning import choose_start
+from tokenmill.building.sharding import inputs_of_shard, prepare_part
 from tokenmill.building.store_sink import StoreSink
 from tokenmill.corpora.formats.discovery import InputFile, Inputs
-from tokenmill.corpora.formats.shares import Division
-from tokenmill.corpora.processing.run import Run, make_job, reading_of
-from tokenmill.corpora.reader import DataReader
+from tokenmill.corpora.processing.job import ReaderJob
+from tokenmill.corpora.processing.run import Run
 from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.summary import describe_losses
 from tokenmill.writers.errors import UsageError, writing
 from tokenmill.writers.manifest import read_manifest
-from tokenmill.writers.store_folder import REJECTS, claimed, unmark_if_idle
+from tokenmill.writers.store_folder import REJECTS, claimed, clear, unmark
 
 
-def build_store(
-    folder: Path,
-    reader: DataReader,
-    inputs: Inputs,
-    dtype: np.dtype[Any],
-    *,
-    shard: tuple[int, int] | None,
-    workers: int | None,
-    quiet: bool,
-    **on_existing: bool,
-) -> Path:
-    """Returns the folder that it wrote. `on_existing` are the flags of `plan_build`."""
-    started = time.monotonic()
+def build_store(folder: Path, job: ReaderJob, inputs: Inputs, shard: tuple[int, int] | None) -> Path:
+    """Build, resume or append to a store, or one shard's part of it. Return the folder that was written."""
+    started, settings = time.monotonic(), job.settings
     require_outside(inputs, folder)
-    job = make_job(reader, dtype)  # which checks the options before the folder is touched
     if shard:
-        division = Division(inputs, reading_of(reader), shard[1])
-        inputs = division.inputs_of(shard[0])
-        if why := division.why_idle(shard[0]):
-            say(f"Warning: this shard is idle. {why}")
-    wanted = make_recipe(reader, inputs, dtype)
-    if shard and on_existing["force_resume"]:
-        wanted["accepts_other_code"] = True  # than the other shards had
+        inputs = inputs_of_shard(folder, job, inputs, *shard)
+    wanted = identify(job, inputs)
     with writing(folder, "run the same command to resume"):
         if shard:
-            folder = prepare_part(folder, *shard, on_existing["overwrite"])
+            folder = prepare_part(folder, *shard, settings.overwrite)
         with claimed(folder):
-            recipe, start, message = plan_build(folder, wanted, **on_existing)
-            if recipe is None:
-                manifest = read_manifest(folder)
-                unmark_if_idle(folder, manifest)
-                losses = describe_losses(manifest["statistics"], manifest["inputs"], str(folder / REJECTS))
-                if losses or not quiet:
-                    say(message + losses)
+            start, message, is_new = choose_start(folder, wanted, job.input_options.cut_rule)
+            if start is None:
+                _leave_finished(folder, message, settings.quiet)
                 return folder
-            if message and not quiet:
+            if message and not settings.quiet:
                 say(message)
-            if any(file.is_pipe for file in inputs.files) and not quiet:
+            if any(file.is_pipe for file in inputs.files) and not settings.quiet:
                 say("Note: stdin and pipes cannot resume. If this run stops, it must start again.")
-            files = [InputFile.from_json(file) for file in recipe["inputs"]]
-            run = Run(job, replace(inputs, files=files), workers=workers, quiet=quiet)
-            sink = StoreSink(folder, run, recipe, start)
-            bytes_before = run.ledger.input_bytes
-            sink.fill(reader.tokenizer if reader.tokenize else None)
+            job.input_options = job.input_options.cut_by(start.cut_rule)
+            files = list(map(InputFile.recorded_as, start.identity.inputs))
+            run = Run(job, replace(inputs, files=files), start.ledger)
+            if is_new:
+                clear(folder)
+            sink = StoreSink(folder, run, start)
+            sink.fill(job.reader.tokenizer if job.reader.tokenize else None)
 
     elapsed_s = time.monotonic() - started
-    rate = scaled((run.ledger.input_bytes - bytes_before) / elapsed_s, "B/s")
-    run.report(f"Wrote {folder} in {elapsed_s:.1f} s ({rate}).", str(folder / REJECTS))
+    run.report(f"Wrote {folder} in {elapsed_s:.1f} s ({scaled(sink.bytes_read / elapsed_s, 'B/s')}).", folder / REJECTS)
     return folder
+
+
+def _leave_finished(folder: Path, message: str, quiet: bool) -> None:
+    manifest = read_manifest(folder)
+    # A build that was killed just after its manifest has left its checkpoint. An append under way keeps its own.
+    if all((folder / name).stat().st_size == checksum.bytes for name, checksum in manifest.layout.checksums.items()):
+        unmark(folder)
+    losses = describe_losses(manifest.statistics.rows, manifest.counts_by_file, folder / REJECTS)
+    if losses or not quiet:
+        say(message + losses)
 
 
 def require_outside(inputs: Inputs, folder: Path) -> None:

@@ -6,16 +6,17 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from tokenmill.writers.files import PARTIAL_SUFFIX
-from tokenmill.writers.manifest import HEARTBEAT, UNFINISHED
+from msgspec import Struct, to_builtins
+
+from tokenmill.writers.files import PARTIAL_SUFFIX, read_json
+from tokenmill.writers.store_folder import HEARTBEAT, UNFINISHED
 
 # Another machine's processes cannot be seen, so its build counts as running for this long after a beat.
 MAX_SILENCE_S = 180
 
 
-class Heartbeat(NamedTuple):
+class Heartbeat(Struct):
     done_bytes: int
     total_bytes: int | None
     bytes_per_s: float
@@ -45,13 +46,13 @@ def beat(store: Path, done_bytes: int, total_bytes: int | None, bytes_per_s: flo
     )
     path = store / UNFINISHED / HEARTBEAT
     with suppress(OSError):  # it is not worth a build, nor a wait for the disk
-        (partial := path.with_name(path.name + PARTIAL_SUFFIX)).write_text(json.dumps(state._asdict()))
+        (partial := path.with_name(path.name + PARTIAL_SUFFIX)).write_text(json.dumps(to_builtins(state)))
         partial.replace(path)
 
 
 def read_heartbeat(store: Path) -> Heartbeat | None:
-    with suppress(OSError, ValueError, TypeError):
-        return Heartbeat(**json.loads((store / UNFINISHED / HEARTBEAT).read_bytes()))
+    with suppress(OSError, ValueError):
+        return read_json(store / UNFINISHED / HEARTBEAT, Heartbeat)
     return None
 
 

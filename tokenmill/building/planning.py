@@ -1,112 +1,97 @@
-"""Decides what a build does about whatever is at its output already. Nothing here changes a file."""
+"""Decides whether a build starts, resumes, appends or has nothing to do. Nothing here changes a file."""
 
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tokenmill.building.checkpoints import Checkpoint, read_checkpoint
-from tokenmill.building.recipe import Recipe, changed_inputs, changed_settings, with_new_inputs
+from tokenmill.building.identity import with_new_inputs
 from tokenmill.workers.summary import counted
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.manifest import has_manifest, is_sharded, is_store, is_unfinished, read_manifest
+from tokenmill.writers.identity import Aspect, BuildIdentity, CutRule, ForcedResume, bulleted, differences
+from tokenmill.writers.manifest import Layout, Manifest, read_manifest
+from tokenmill.writers.statistics import Ledger, Position
+from tokenmill.writers.store_folder import is_glm_store, is_sharded, is_store, is_unfinished
 
 
-class Plan(NamedTuple):
-    """Build `recipe` from `start`, or from nothing. With no recipe there is nothing to do."""
+class Start(NamedTuple):
+    """Where a run begins, and what it says about that. With no checkpoint, there is nothing to do."""
 
-    recipe: Recipe | None
-    start: Checkpoint | None = None
+    checkpoint: Checkpoint | None
     message: str = ""
+    is_new: bool = False  # whatever is in the folder is to be cleared
 
 
-def plan_build(folder: Path, recipe: Recipe, *, overwrite: bool, append: bool, force_resume: bool) -> Plan:
-    if overwrite or not is_store(folder):
-        return Plan(recipe)
+def choose_start(folder: Path, wanted: BuildIdentity, cut_rule: CutRule) -> Start:
+    """Compare the build with whatever is at its output. `cut_rule` is for any input that no run has begun."""
+    from_nothing = Start(Checkpoint(wanted, Layout(), Ledger(), cut_rule), is_new=True)
+    if wanted.settings.overwrite or not is_store(folder):
+        return from_nothing
     if is_sharded(folder):
         raise TokenmillError(
             f"{folder} is built in shards. Give --shard, or replace it with --overwrite. To append, merge it first."
         )
+    if is_glm_store(folder):
+        raise TokenmillError(f"{folder} is a store from GLM or a LazyWriter. Choose another -o, or add --overwrite.")
     if is_unfinished(folder):
         checkpoint = read_checkpoint(folder)
-        return _resume(folder, recipe, checkpoint, force_resume) if checkpoint else Plan(recipe)
-    if not has_manifest(folder):
-        raise TokenmillError(f"{folder} is a store from GLM or a LazyWriter. Choose another -o, or add --overwrite.")
+        return _resume(folder, checkpoint, wanted, Aspect.ALL) if checkpoint else from_nothing
 
     manifest = read_manifest(folder)
-    if "share" in manifest and not manifest["inputs"]:  # an idle shard has nothing to lose
-        return Plan(recipe)
-    finished = Checkpoint.at_end_of(manifest)
-    if not append:
-        changes = [*_changes(finished, recipe, accept_code=False), *changed_inputs(manifest, recipe)]
-        _refuse(
-            f"{folder} is a finished store of another build",
-            changes,
-            "Add new files to it with --append, or replace it",
-        )
-        return Plan(None, message=f"{folder} is finished, and its inputs and settings are unchanged. Nothing to do.")
+    if manifest.identity.shard_range and not manifest.files:  # an idle shard has nothing to lose
+        return from_nothing
+    if wanted.settings.append:
+        return _append(folder, manifest, wanted, cut_rule)
+    changes = Checkpoint.at_end_of(manifest).conflicts(wanted, Aspect.ALL & ~Aspect.CODE)
+    changes += differences(manifest.identity, wanted, Aspect.CODE)  # which --force-resume cannot mend any more
+    _refuse(
+        f"{folder} is a finished store of another build", changes, "Add new files to it with --append, or replace it"
+    )
+    return Start(None, f"{folder} is finished, and its inputs and settings are unchanged. Nothing to do.")
 
-    named, recipe = len(recipe["inputs"]), with_new_inputs(manifest, recipe)
-    added = len(recipe["inputs"]) - len(manifest["inputs"])
+
+def _append(folder: Path, manifest: Manifest, named: BuildIdentity, cut_rule: CutRule) -> Start:
+    wanted, held = with_new_inputs(manifest, named), len(manifest.files)
+    added = len(wanted.inputs) - held
+    # An interrupted append of other files is given up, since the store does not need it.
     interrupted = read_checkpoint(folder)
-    if added and interrupted and _continues(interrupted, recipe, manifest):
-        return _resume(folder, recipe, interrupted, force_resume, compare_inputs=False)
-    _refuse(f"Cannot append to {folder}", _changes(finished, recipe, force_resume), "Use its settings, or replace it")
+    if added and interrupted:
+        before, now = (replace(each, inputs=each.inputs[held:]) for each in (interrupted.identity, wanted))
+        if not differences(before, now, Aspect.INPUTS):
+            return _resume(folder, interrupted, wanted, Aspect.ALL & ~Aspect.INPUTS)
+    end = replace(Checkpoint.at_end_of(manifest), cut_rule=cut_rule)
+    changes = end.conflicts(wanted, Aspect.ALL & ~Aspect.INPUTS)
+    _refuse(f"Cannot append to {folder}", changes, "Use its settings, or replace it")
     if not added:
-        return Plan(None, message=f"{folder} holds all of these files already. Nothing to do.")
-    message = f"Appending {counted(added, 'file')} to {folder}, and skipping {named - added:,} that it holds."
-    return Plan(_carried_over(finished, recipe), finished, message)
+        return Start(None, f"{folder} holds all of these files already. Nothing to do.")
+    message = (
+        f"Appending {counted(added, 'file')} to {folder}, and skipping {len(named.inputs) - added:,} that it holds."
+    )
+    return Start(_continued_as(end, wanted), message)
 
 
-def _resume(folder: Path, recipe: Recipe, start: Checkpoint, accept_code: bool, compare_inputs: bool = True) -> Plan:
-    changes = [
-        *_changes(start, recipe, accept_code),
-        *(changed_inputs(_with_replacement(start, recipe), recipe) if compare_inputs else ()),
-    ]
-    _refuse(f"Cannot resume {folder}", changes, "Undo that, or start again")
-    rows = counted(start.ledger["statistics"]["rows"]["read"], "row")
-    return Plan(_carried_over(start, recipe), start, f"Resuming {folder} after {rows}.")
+def _resume(folder: Path, checkpoint: Checkpoint, wanted: BuildIdentity, aspects: Aspect) -> Start:
+    # The damaged file that stopped the run may have been fetched again, if nothing of it is in the store.
+    ledger, inputs = checkpoint.ledger, checkpoint.identity.inputs
+    damaged = ledger.stopped_by_file
+    if damaged is not None and ledger.position <= Position(damaged) and len(inputs) == len(wanted.inputs):
+        inputs[damaged] = replace(wanted.inputs[damaged], name=inputs[damaged].name)
+    _refuse(f"Cannot resume {folder}", checkpoint.conflicts(wanted, aspects), "Undo that, or start again")
+    message = f"Resuming {folder} after {counted(ledger.statistics.rows.read, 'row')}."
+    return Start(_continued_as(checkpoint, wanted), message)
 
 
-def _with_replacement(start: Checkpoint, recipe: Recipe) -> Recipe:
-    """The damaged file that stopped the run may have been fetched again, if nothing of it is in the store."""
-    index, inputs = start.ledger["stopped_by_file"], list(start.recipe["inputs"])
-    if index is not None and start.ledger["position"] <= [index, 0] and len(inputs) == len(recipe["inputs"]):
-        inputs[index] = {**recipe["inputs"][index], "name": inputs[index]["name"]}
-    return {"inputs": inputs}
-
-
-def _continues(interrupted: Checkpoint, recipe: Recipe, manifest: Recipe) -> bool:
-    """Whether the interrupted append had these same files. If not, it is given up: the store does not need it."""
-    held = len(manifest["inputs"])
-    before, now = ({"inputs": each["inputs"][held:]} for each in (interrupted.recipe, recipe))
-    return not any(changed_inputs(before, now))
-
-
-def _changes(start: Checkpoint, recipe: Recipe, accept_code: bool) -> list[str]:
-    changes = list(changed_settings(start.recipe, recipe, start.ledger["statistics"]))
-    if start.recipe.get("share") != recipe.get("share"):
-        changes.append("the shard's share is another, since the inputs or their sizes are")
-    if start.recipe["reader_code"] != recipe["reader_code"] and not accept_code:
-        changes.append("the reader's code has changed (--force-resume accepts that)")
-    return changes
-
-
-def _carried_over(start: Checkpoint, recipe: Recipe) -> Recipe:
-    """The recipe with the record of where the reader's code changed."""
-    forced = list(start.recipe["forced_resumes"])
-    if start.recipe["reader_code"] != recipe["reader_code"]:
-        current = start.ledger.get("unfinished_files")
-        forced.append(
-            {
-                "sample": start.ledger["statistics"]["samples"],
-                "input": len(start.finished_files),
-                "row": (current[0]["lines"] if current else 0) + 1,
-                "reader_code_before": start.recipe["reader_code"],
-            }
-        )
-    return {**recipe, "forced_resumes": forced}
+def _continued_as(checkpoint: Checkpoint, wanted: BuildIdentity) -> Checkpoint:
+    """Give the checkpoint the new run's identity, with a record of the place if the reader's code has changed."""
+    before, ledger = checkpoint.identity, checkpoint.ledger
+    forced = list(before.forced_resumes)
+    if before.reader_code != wanted.reader_code:
+        lines = sum(counts.lines for counts in ledger.files[ledger.position.file :])
+        forced.append(ForcedResume(ledger.statistics.samples, ledger.position.file, lines + 1, before.reader_code))
+    return replace(checkpoint, identity=replace(wanted, forced_resumes=forced))
 
 
 def _refuse(what: str, changes: list[str], cure: str) -> None:
     if changes:
-        listing = "".join(f"\n  - {change}" for change in changes)
-        raise TokenmillError(f"{what}:{listing}\n{cure} with --overwrite. Nothing was touched.")
+        raise TokenmillError(f"{what}:{bulleted(changes)}\n{cure} with --overwrite. Nothing was touched.")

@@ -1,11 +1,43 @@
-"""Makes room for one shard's part in a store that other shards may be writing at the same moment."""
+"""One shard of a build: its inputs, and its part of a store that other shards may be writing at the same moment."""
 
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 
+from tokenmill.building.checkpoints import read_progress
+from tokenmill.building.identity import identify
+from tokenmill.corpora.formats.discovery import Inputs
+from tokenmill.corpora.formats.shares import Division
+from tokenmill.corpora.processing.job import ReaderJob
+from tokenmill.workers.progress import say
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.manifest import UNFINISHED, is_flat_store, part_numbers
+from tokenmill.writers.identity import Aspect, CutRule
 from tokenmill.writers.sharded.shards import part_path
-from tokenmill.writers.store_folder import clear_flat, clear_parts, require_own
+from tokenmill.writers.store_folder import UNFINISHED, clear_flat, clear_parts, is_flat_store, part_numbers, require_own
+
+_MAX_PARTS_ASKED = 8  # of what may be thousands, by each of as many shards
+
+
+def inputs_of_shard(store: Path, job: ReaderJob, inputs: Inputs, shard: int, count: int) -> Inputs:
+    """Return the shard's range of the inputs. The job takes on the cut rule that the store was begun with."""
+    job.input_options = job.input_options.cut_by(_begun_rule(store, job, shard, count))
+    division = Division(inputs, job.input_options, count)
+    idle = division.why_idle(shard)
+    if idle:
+        say(f"Warning: this shard is idle. {idle}")
+    return division.inputs_of(shard)
+
+
+def _begun_rule(store: Path, job: ReaderJob, shard: int, count: int) -> CutRule:
+    """Return the cut rule of the shard's own part, or else of another part, which an earlier release may have begun."""
+    wanted = identify(job, Inputs())
+    others = (index for index, of in part_numbers(store) if of == count and index != shard)
+    for index in islice(chain([] if job.settings.overwrite else [shard], others), _MAX_PARTS_ASKED):
+        with suppress(TokenmillError, OSError):  # its shard may be clearing it
+            begun = read_progress(part_path(store, index, count))
+            if begun and not begun.conflicts(wanted, Aspect.TOKENIZER | Aspect.SETTINGS | Aspect.CODE):
+                return begun.cut_rule
+    return job.input_options.cut_rule
 
 
 def check_layout(store: Path, count: int, overwrite: bool) -> None:

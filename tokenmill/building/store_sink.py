@@ -4,44 +4,44 @@ import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
 from tokenmill.building.checkpoints import Checkpoint, CheckpointWriter
 from tokenmill.building.heartbeat import beat
-from tokenmill.building.recipe import Recipe
 from tokenmill.building.room import RoomWatch
 from tokenmill.corpora.processing.run import Run
 from tokenmill.version import __version__
-from tokenmill.workers.results import Result
-from tokenmill.workers.summary import reasons
+from tokenmill.workers.results import Place, Reject, Result
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.store_folder import ROW_IN_SHARD, clear
+from tokenmill.writers.manifest import Manifest, RunRecord
+from tokenmill.writers.store_folder import ROW_IN_SHARD
 from tokenmill.writers.store_writer import StoreWriter
 
 CHECKPOINT_INTERVAL_S = 5.0
 
 
 class StoreSink:
-    def __init__(self, folder: Path, run: Run, recipe: Recipe, start: Checkpoint | None) -> None:
+    """Appends a run's results to a store, going on from the checkpoint `start`."""
+
+    def __init__(self, folder: Path, run: Run, start: Checkpoint) -> None:
         self._folder = folder
         self._run = run
-        self._share = run.inputs.share
-        self._recipe = recipe
-        if start:
-            run.ledger.restore(start.finished_files, start.ledger)
-        else:
-            clear(folder)
+        self._identity = start.identity
         # The checkpoints' folder comes first: it tells readers that the files may be longer than the manifest says.
-        self._checkpoints = CheckpointWriter(folder, recipe, start)
-        self._writer = StoreWriter(folder, start.layout if start else None)
+        self._checkpoints = CheckpointWriter(folder, start)
+        self._writer = StoreWriter(folder, start.layout)
         self._started = self._saved_at = time.monotonic()
         self._bytes_before = run.ledger.input_bytes
         self._room = RoomWatch(folder, run.inputs.total_bytes and run.inputs.total_bytes - self._bytes_before)
         self._between_results = True
-        self._has_samples = bool(run.ledger.statistics.sources)
+        self._has_samples = bool(run.ledger.statistics.samples)
 
-    def fill(self, tokenizer: Any) -> None:
+    @property
+    def bytes_read(self) -> int:
+        """How much input this run has read, without what earlier runs did."""
+        return self._run.ledger.input_bytes - self._bytes_before
+
+    def fill(self, tokenizer: object) -> None:
         """Run to the end and finish the store, or leave it so that the same call goes on."""
         with closing(self._writer), closing(self._checkpoints):
             try:
@@ -56,27 +56,33 @@ class StoreSink:
                 self._writer.add_tokenizer(tokenizer.reference.files, tokenizer.roles)
             self._checkpoint()  # or a resume could cut the data back behind the length files that come next
             self._checkpoints.close()  # NFS cannot remove a folder that has an open file
-            self._writer.finish(self._description(tokenizer))
+            self._writer.finish(self._manifest(tokenizer))
 
     def _take(self, result: Result) -> None:
-        ledger = self._run.ledger
         self._has_samples |= bool(len(result.samples))
-        ledger.check(result)
+        self._run.consumer.check(result)
         self._room.see(result)
         self._between_results = False
-        ledger.enter(result)
+        self._run.consumer.book(result)
         self._writer.append(result.samples)
         for piece in result.pieces:
-            place = piece.place
-            file = {"file": self._recipe["inputs"][place.file]["name"], "input": place.file}
-            file |= {"member": place.member} if place.member else {}
-            row_key = ROW_IN_SHARD if self._share and self._share.start.piece and not place.file else "row"
             for reject in piece.rejects:
-                details = {key: value for key, value in reject._asdict().items() if key != "row"}
-                self._writer.add_reject({**file, row_key: reject.row, **details})
+                self._writer.add_reject(self._record_of(piece.place, reject))
         self._between_results = True
         if time.monotonic() - self._saved_at >= CHECKPOINT_INTERVAL_S:
             self._checkpoint()
+
+    def _record_of(self, place: Place, reject: Reject) -> dict[str, object]:
+        shard_range = self._identity.shard_range
+        return {
+            "file": self._identity.inputs[place.file].name,
+            "input": place.file,
+            **({"member": place.member} if place.member else {}),
+            ROW_IN_SHARD if shard_range and shard_range.start.piece and not place.file else "row": reject.row,
+            "reason": reject.reason,
+            "problem": reject.problem,
+            "content": reject.content,
+        }
 
     def _checkpoint(self) -> None:
         self._between_results = False
@@ -90,7 +96,7 @@ class StoreSink:
 
     @property
     def _bytes_per_s(self) -> int:
-        return round((self._run.ledger.input_bytes - self._bytes_before) / (time.monotonic() - self._started))
+        return round(self.bytes_read / (time.monotonic() - self._started))
 
     def _save_what_there_is(self, error: BaseException) -> None:
         with suppress(OSError):
@@ -100,32 +106,21 @@ class StoreSink:
                 self._checkpoint()
 
     def _require_samples(self) -> None:
-        rows = self._run.ledger.statistics.rows
-        if not (self._run.ledger.statistics.sources or self._share):
-            fates = {"dropped": rows.dropped, "bad": rows.bad}
-            counts = "".join(f"; {fate}: {reasons(why)}" for fate, why in fates.items() if why)
-            raise TokenmillError(
-                f"No sample was kept. Rows read: {rows.read:,}{counts}. Check the corpus and the filters."
-            )
+        statistics = self._run.ledger.statistics
+        if not (statistics.samples or self._identity.shard_range):
+            raise TokenmillError(f"No sample was kept. {statistics.rows}. Check the corpus and the filters.")
 
-    def _description(self, tokenizer: Any) -> dict[str, Any]:
-        """Only what is under `run` may differ between two builds of one recipe."""
-        ledger, described = self._run.ledger, self._recipe["tokenizer"]
-        if described:  # GLM's command tokens lie past the vocabulary, and a model needs embeddings for those stored
-            described = {**described, "vocab_size": max(described["vocab_size"], self._writer.largest_id + 1)}
-        files = zip(self._recipe["inputs"], ledger.files, strict=True)
-        return {
-            **self._recipe,
-            "tokenizer": described,
-            "statistics": ledger.statistics.to_json(),
-            "run": {
-                "tokenmill": __version__,
-                "command": sys.argv,
-                "engine": tokenizer.engine.name if isinstance(tokenizer, Tokenizer) else None,
-                "workers": self._run.workers,
-                "seconds": round(time.monotonic() - self._started, 2),
-                "bytes_per_s": self._bytes_per_s,
-                "busy": self._run.load and self._run.load._asdict(),
-            },
-            "inputs": [{**file, **account.to_json()} for file, account in files],
-        }
+    def _manifest(self, tokenizer: object) -> Manifest:
+        layout, ledger, record = self._writer.flush(), self._run.ledger, self._identity.tokenizer
+        if record:  # GLM's command tokens lie past the vocabulary, and a model needs embeddings for those stored
+            record.vocab_size = max(record.vocab_size, layout.largest_id + 1)
+        run = RunRecord(
+            tokenmill=__version__,
+            command=sys.argv,
+            engine=tokenizer.engine.name if isinstance(tokenizer, Tokenizer) else None,
+            workers=self._run.workers,
+            seconds=round(time.monotonic() - self._started, 2),
+            bytes_per_s=self._bytes_per_s,
+            busy=self._run.load._asdict() if self._run.load else None,
+        )
+        return Manifest(layout, self._identity, ledger.statistics, ledger.files, run)

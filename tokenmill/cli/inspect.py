@@ -1,7 +1,6 @@
 """The commands that only look: `corpora`, `stats`, `show`, `report` and `verify`."""
 
 import json
-import os
 from pathlib import Path
 
 import click
@@ -17,7 +16,7 @@ def corpora() -> None:
     Example:
       tokenmill corpora
     """
-    from tokenmill.corpora import NAMED_CORPORA
+    from tokenmill.corpora.registry import NAMED_CORPORA
 
     width = max(map(len, NAMED_CORPORA))
     for name, reader_class in NAMED_CORPORA.items():
@@ -35,19 +34,17 @@ def stats(store: str, as_json: bool) -> None:
       tokenmill stats data.lazy --json
     """
     from tokenmill.seeing.figures import figure_table, statistics_with_figures
-    from tokenmill.workers.summary import describe_losses, summarize
+    from tokenmill.workers.summary import summarize_store
+    from tokenmill.writers.sharded.joining import StoreParts
 
-    opened = tokenmill.load(store)
-    manifest = opened.manifest
-    (statistics, _), inputs = statistics_with_figures(opened), manifest["inputs"]
+    opened = StoreParts(Path(store))
+    statistics, _ = statistics_with_figures(opened)
     if as_json:
         keys = ("path", "samples", "rows", "damage")
-        files = [{key: file[key] for key in keys if key in file} for file in inputs]
+        files = [{key: file[key] for key in keys if key in file} for file in opened.manifest.to_json()["inputs"]]
         click.echo(json.dumps({**statistics, "files": files}, indent=2))
     else:
-        rejects = os.path.join(store, opened._rejects_path.relative_to(opened.path))
-        click.echo(summarize(statistics, inputs) + "\n")
-        click.echo(figure_table(statistics) + describe_losses(statistics, inputs, rejects))
+        click.echo(summarize_store(opened, store, "\n" + figure_table(statistics)))
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # for an index such as -1
@@ -132,8 +129,9 @@ def report(stores: tuple[str, ...], output: Path, seed: int) -> None:
       tokenmill report web.lazy chat.lazy -o report.html
     """
     from tokenmill.seeing.report import write_report
+    from tokenmill.writers.sharded.joining import StoreParts
 
-    write_report(list(map(tokenmill.load, stores)), output, seed)
+    write_report([StoreParts(Path(store)) for store in stores], output, seed)
     click.echo(f"Wrote {output}.", err=True)
 
 

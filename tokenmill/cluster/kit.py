@@ -8,14 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenmill.building.recipe import Recipe
 from tokenmill.cluster.checking import CheckedBuild
 from tokenmill.corpora.language import language_model_file
 from tokenmill.workers.slurm.script import batch_script
 from tokenmill.workers.tokenizers.bundle import bundle_path, save_bundle
-from tokenmill.writers.files import replacing
+from tokenmill.writers.files import read_json, replacing
+from tokenmill.writers.identity import BuildIdentity
+from tokenmill.writers.store_folder import IDENTITY
 
-_INPUTS, _RECIPE, _SCRIPT = "inputs.json", "recipe.json", "build.sbatch"
+_INPUTS, _SCRIPT = "inputs.json", "build.sbatch"
 
 
 class Kit:
@@ -32,7 +33,7 @@ class Kit:
             "files_from": folder / _INPUTS,
             "tokenizer": build.tokenizer and bundle_path(build.tokenizer, folder),
             "lang_model": self._language_model and folder / f"language-{self._language_model.name}",
-            "chat_date": build.recipe["settings"].get("chat_date"),
+            "chat_date": build.identity.settings.chat_date,
             "overwrite": False,  # or a requeued task would overwrite its own work
         }
         command = [sys.executable, "-m", "tokenmill", "build"]
@@ -45,10 +46,10 @@ class Kit:
         if self._language_model:
             with self._language_model.open("rb") as model, replacing(self._flags["lang_model"]) as copy:
                 shutil.copyfileobj(model, copy)
-        inputs, recipe = json.dumps(self._build.inputs.to_json()), json.dumps(self._build.recipe)
-        for name, contents in {_INPUTS: inputs, _RECIPE: recipe, _SCRIPT: self.script}.items():
+        inputs, identity = json.dumps(self._build.inputs.to_json()), json.dumps(self._build.identity.to_json())
+        for name, contents in {_INPUTS: inputs, IDENTITY: identity, _SCRIPT: self.script}.items():
             with replacing(self._folder / name) as file:
                 file.write(os.fsencode(contents))
 
-    def last_recipe(self) -> Recipe:
-        return dict(json.loads((self._folder / _RECIPE).read_bytes()))
+    def last_identity(self) -> BuildIdentity:
+        return read_json(self._folder / IDENTITY, BuildIdentity)

@@ -9,8 +9,9 @@ from tokenmill.building.heartbeat import read_heartbeat
 from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.slurm.submissions import Submissions
 from tokenmill.writers.errors import TokenmillError, printable
-from tokenmill.writers.manifest import has_manifest, is_being_appended_to, is_flat_store, read_manifest
-from tokenmill.writers.sharded.shards import open_parts, part_path, shard_count
+from tokenmill.writers.manifest import read_manifest
+from tokenmill.writers.sharded.shards import open_shards, part_path, shard_count
+from tokenmill.writers.store_folder import has_manifest, is_being_appended_to, is_flat_store
 
 _LOG_TAIL_BYTES = 1 << 13
 _MAX_SHOWN_ERRORS = 10
@@ -38,7 +39,7 @@ def read_status(store: Path) -> list[ShardStatus]:
     paths = [part_path(store, shard, count) for shard in range(count)]
     if all(map(has_manifest, paths)):
         try:
-            open_parts(store)
+            open_shards(store)
         except TokenmillError as error:
             say(f"Warning: {error}")
     if submissions.shard_count != count:  # those were of a build that has been overwritten
@@ -55,10 +56,9 @@ def _status(shard: int | None, folder: Path, slurm_state: str | None, log: Path 
     heartbeat, log_name = read_heartbeat(folder), str(log) if log else None
     if has_manifest(folder) and not (heartbeat and is_being_appended_to(folder)):
         manifest = read_manifest(folder)
-        size = (
-            manifest["share"]["input_bytes"] if "share" in manifest else sum(f["size"] or 0 for f in manifest["inputs"])
-        )
-        return ShardStatus(shard, "finished", size, size, manifest["run"].get("bytes_per_s"), log=log_name)
+        shard_range = manifest.identity.shard_range
+        size = shard_range.input_bytes if shard_range else sum(file.size or 0 for file in manifest.identity.inputs)
+        return ShardStatus(shard, "finished", size, size, manifest.run.bytes_per_s, log=log_name)
     status = ShardStatus(shard, "stopped" if folder.exists() else "not started", log=log_name)
     if heartbeat:
         status = status._replace(done_bytes=heartbeat.done_bytes, total_bytes=heartbeat.total_bytes)

@@ -14,12 +14,11 @@ from tokenmill.cluster.status import describe_status, read_status
 from tokenmill.workers.progress import say
 from tokenmill.workers.slurm import commands
 from tokenmill.workers.slurm.submissions import Submissions
-from tokenmill.workers.summary import counted, describe_losses, summarize
+from tokenmill.workers.summary import counted, summarize_store
 from tokenmill.writers.errors import TokenmillError, writing
-from tokenmill.writers.manifest import has_manifest
+from tokenmill.writers.sharded.joining import StoreParts
 from tokenmill.writers.sharded.shards import ranges
-from tokenmill.writers.store import load
-from tokenmill.writers.store_folder import clear_flat, clear_parts, locked
+from tokenmill.writers.store_folder import clear_flat, clear_parts, has_manifest, locked
 
 MAX_POLL_INTERVAL_S = 30.0
 _MAX_FAILED_POLLS = 20
@@ -57,7 +56,7 @@ class Submission:
                 queue = submissions.in_queue()
                 shards = self._to_do(queue)
                 if not (shards or queue):
-                    load(self._store)  # which refuses parts that do not match
+                    StoreParts(self._store)  # which refuses parts that do not match
                 if not shards:
                     return say(
                         f"Nothing to submit: {self._count - len(queue):,} finished, and {len(queue):,} in the queue."
@@ -85,10 +84,7 @@ class Submission:
         say(describe_status(statuses))
         if failed := [shard for shard, status in enumerate(statuses) if status.state != "finished"]:
             raise TokenmillError(f"{counted(len(failed), 'shard')} failed: {ranges(failed)}.")
-        store = load(self._store)
-        statistics, inputs = store.statistics, store.manifest["inputs"]
-        losses = describe_losses(statistics, inputs, str(store._rejects_path))
-        say(f"\n{summarize(statistics, inputs)}\n{self._store} is finished.{losses}")
+        say("\n" + summarize_store(StoreParts(self._store), self._store, f"{self._store} is finished."))
 
     def _to_do(self, queue: dict[int, str]) -> list[int]:
         if queue and (self._overwrite or self._submissions.shard_count not in (None, self._count)):
@@ -98,7 +94,7 @@ class Submission:
         check_layout(self._store, self._count, self._overwrite)
         if self._overwrite:
             return list(range(self._count))
-        self._build.require_unchanged(self._kit.last_recipe() if queue else None)
+        self._build.require_unchanged(self._kit.last_identity() if queue else None)
         return [shard for shard, part in enumerate(self._build.parts) if shard not in queue and not has_manifest(part)]
 
     def _stage(self) -> None:

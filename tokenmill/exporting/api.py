@@ -17,8 +17,9 @@ from tokenmill.writers.export.catalog import common_tokenizer
 from tokenmill.writers.export.exporter import Export
 from tokenmill.writers.export.formats import find_format
 from tokenmill.writers.export.formats.format import Format
-from tokenmill.writers.export.settings import Marks, Overflow, Pack, Settings, check_weights
-from tokenmill.writers.store import Store, StoreLike, load_all
+from tokenmill.writers.export.settings import ExportSettings, Marks, Overflow, Pack, check_weights
+from tokenmill.writers.sharded.joining import StoreParts
+from tokenmill.writers.store import StoreLike, open_all
 
 _COUNT = re.compile(r"(\d[\d_]*(?:\.\d+)?(?:e\d\d?)?)([kmbgt]?)", re.I)
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
@@ -52,7 +53,7 @@ def export(
     if bos not in (None, False, True) or eos not in (None, False, True):
         raise UsageError("bos and eos are True or False. To name a token, use bos_token or eos_token.")
     seq_len, shards = (None if count is None else operator.index(count) for count in (seq_len, shards))
-    settings = Settings(
+    settings = ExportSettings(
         seq_len, pack, overflow, shuffle, operator.index(seed), split or {}, source or {}, _count(tokens), shards
     )
     weights = None
@@ -69,7 +70,7 @@ def export(
     if os.fspath(output).endswith("/") and not layout.is_folder(shards is not None):
         raise UsageError(f"-o {output} is a folder, and {format} writes files. Name them, as in {output}train.")
 
-    opened = load_all(stores)
+    opened = open_all(stores)
     vocabulary = Vocabulary(common_tokenizer(opened), opened[0].tokenizer_path)
     marks = choose_marks(
         vocabulary,
@@ -82,11 +83,11 @@ def export(
 
 
 def run_export(
-    stores: Sequence[Store],
+    stores: Sequence[StoreParts],
     weights: Sequence[float] | None,
     output: Path,
     format: Format,
-    settings: Settings,
+    settings: ExportSettings,
     marks: Marks,
     vocabulary: Vocabulary,
     quiet: bool = False,

@@ -3,10 +3,11 @@
 import operator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tokenmill.writers.errors import UsageError
 from tokenmill.writers.export.settings import Marks
+from tokenmill.writers.identity import TokenizerRecord
 
 if TYPE_CHECKING:
     from tokenmill.workers.tokenizers.references import Reference
@@ -22,12 +23,12 @@ _SPELLINGS = {
 
 
 class Vocabulary:
-    """`described` is from the manifest. The file is opened only if a token is looked up."""
+    """Looks tokens up in a store's copy of its tokenizer, which is opened only when that is needed."""
 
-    def __init__(self, described: dict[str, Any], path: Path | None) -> None:
-        self.name: str = described["name"]
-        self.size: int = described["vocab_size"]
-        self._roles: dict[str, str] = described["roles"]
+    def __init__(self, record: TokenizerRecord, path: Path | None) -> None:
+        self.name = record.name
+        self.size = record.vocab_size
+        self._roles = record.roles
         self._path = path
         self.spelled: dict[int, str] = {}  # the tokens that have been found
 

@@ -8,7 +8,7 @@ from tokenmill.exporting.marks import Vocabulary
 from tokenmill.workers.summary import counted
 from tokenmill.writers.errors import printable
 from tokenmill.writers.export.formats.format import Format
-from tokenmill.writers.export.settings import Marks, Settings
+from tokenmill.writers.export.settings import ExportSettings, Marks
 
 _MIX_TOLERANCE = 0.01
 _FATES = {"split": "split", "truncate": "truncated", "drop": "dropped"}
@@ -28,7 +28,7 @@ def describe_marks(marks: Marks, vocabulary: Vocabulary, report: dict[str, Any])
         yield f"Padding: {named(marks.pad)}"
 
 
-def summarize(report: dict[str, Any], settings: Settings, started: float) -> Iterator[str]:
+def summarize(report: dict[str, Any], settings: ExportSettings, started: float) -> Iterator[str]:
     for account in report["splits"]:
         line = f"{counted(account['samples'], 'sample')} in {counted(account['rows'], 'row')}"
         tokens = account["tokens"]
@@ -48,7 +48,7 @@ def summarize(report: dict[str, Any], settings: Settings, started: float) -> Ite
     yield f"\nWrote {printable(written)} in {time.monotonic() - started:.1f} s."
 
 
-def warnings(report: dict[str, Any], format: Format, settings: Settings, has_masks: bool) -> Iterator[str]:
+def warnings(report: dict[str, Any], format: Format, settings: ExportSettings, has_masks: bool) -> Iterator[str]:
     if has_masks and not format.keeps_masks:
         yield (
             f"the {format.name} format cannot hold loss masks, so prompts and other untrained tokens will be trained "

@@ -11,16 +11,18 @@ from tokenmill.corpora.chat.readers import Alpaca, Chat, ConversationReader, Nem
 from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.reader import PromptReader
 from tokenmill.jobs.texts import read_texts
-from tokenmill.readers import make_reader
-from tokenmill.workers.ledger import Ledger
+from tokenmill.readers import prepare_job
+from tokenmill.workers.ledger import Consumer
 from tokenmill.workers.progress import say
 from tokenmill.workers.results import Result
-from tokenmill.workers.summary import counted, reasons
+from tokenmill.workers.summary import counted
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.references import TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import UsageError, printable
 from tokenmill.writers.files import replacing
+from tokenmill.writers.settings import Settings
+from tokenmill.writers.statistics import reasons
 
 
 def clean_chat(
@@ -41,9 +43,8 @@ def clean_chat(
     @cache
     def masker(shape: Any) -> ConversationReader:
         """Made when a row needs it: a file of NeMo's records needs no chat template."""
-        options = {"chat_template": chat_template} if issubclass(shape, Chat) else {}
-        reader = make_reader(shape, True, tokenizer, True, "auto", "parse", options)
-        reader._check_ready()
+        settings = Settings(special_tokens="parse", chat_template=chat_template if issubclass(shape, Chat) else None)
+        reader = prepare_job(shape, tokenizer, settings).reader
         assert isinstance(reader, ConversationReader)
         return reader
 
@@ -69,7 +70,7 @@ def clean_chat(
             workers=workers,
         )
     rows = run.ledger.statistics.rows
-    removed = f"{rows.bad.total():,} removed" + (f" ({reasons(rows.bad)})" if rows.bad else "")
+    removed = f"{rows.bad_count:,} removed" + (f" ({reasons(rows.bad)})" if rows.bad else "")
     say(f"Wrote {output_file}: {counted(rows.read, 'record')} read = {rows.kept:,} kept + {removed}.")
 
 
@@ -97,10 +98,10 @@ def _shape_of(row: Any, has_template: bool) -> Any:
     return NemoChat if is_nemo or not (speakers or has_template) else Chat
 
 
-def _book_and_explain(ledger: Ledger, result: Result) -> None:
-    ledger.check(result)
-    ledger.enter(result)
+def _book_and_explain(consumer: Consumer, result: Result) -> None:
+    consumer.check(result)
+    consumer.book(result)
     for piece in result.pieces:
-        path = printable(ledger.paths[piece.place.file])
+        path = printable(consumer.paths[piece.place.file])
         for reject in piece.rejects:
             say(f"Removed {path}, row {reject.row} ({reject.reason}): {printable(reject.problem, 300)}")

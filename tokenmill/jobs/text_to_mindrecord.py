@@ -12,10 +12,12 @@ from tokenmill.exporting.marks import Vocabulary, choose_marks
 from tokenmill.jobs.temporary import temporary_store
 from tokenmill.workers.progress import say
 from tokenmill.writers.errors import UsageError
+from tokenmill.writers.export.catalog import common_tokenizer
 from tokenmill.writers.export.formats.format import Target
 from tokenmill.writers.export.rows import Rows, Shard
-from tokenmill.writers.export.settings import Settings
+from tokenmill.writers.export.settings import ExportSettings
 from tokenmill.writers.ragged import repeated, suffixed
+from tokenmill.writers.store import open_all
 
 
 def text_to_mindrecord(
@@ -32,7 +34,8 @@ def text_to_mindrecord(
     from tokenmill.writers.export.formats import mindrecord  # before the work, since the extra may be missing
 
     with temporary_store(output_file.parent, input_file_path, model_file, "advertisegen", **settings) as store:
-        vocabulary = Vocabulary(store._head["tokenizer"], store.tokenizer_path)
+        stores = open_all(store)
+        vocabulary = Vocabulary(common_tokenizer(stores), store.tokenizer_path)
         pad = vocabulary.id_of_role("pad", "unk") or 0
 
         def padded(rows: Rows) -> Rows:
@@ -43,11 +46,11 @@ def text_to_mindrecord(
             mindrecord.write(target, blocks, description=dataset_type)
 
         run_export(
-            [store],
+            stores,
             None,
             output_file,
             replace(mindrecord.FORMAT, write=write, keeps_masks=False),
-            Settings(seq_length, "concat", shards=file_partition),
+            ExportSettings(seq_length, "concat", shards=file_partition),
             choose_marks(vocabulary, bos=True, eos=False, pads=False, eos_leads=False),
             vocabulary,
         )

@@ -9,18 +9,18 @@ import numpy as np
 
 from tokenmill.corpora.chat.readers import ConversationReader
 from tokenmill.corpora.document_reader import DocumentReader, Selection
-from tokenmill.corpora.formats.discovery import StrPath
-from tokenmill.corpora.processing.run import Run, make_job
+from tokenmill.corpora.processing.run import Run
 from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import find_corpus
-from tokenmill.readers import reader_and_inputs, stored_type
-from tokenmill.workers.ledger import Ledger
+from tokenmill.readers import prepare
+from tokenmill.workers.ledger import Consumer
 from tokenmill.workers.results import Result
 from tokenmill.workers.tokenizers.commands import CommandToken
 from tokenmill.writers.errors import UsageError
 from tokenmill.writers.field import Column
 from tokenmill.writers.ragged import prefixed
 from tokenmill.writers.samples import Samples
+from tokenmill.writers.settings import Settings, StrPath
 
 
 class _Bytes:
@@ -49,27 +49,23 @@ def read_texts(
     take: Callable[[Column, Samples], object],
     outputs: Sequence[Path] = (),
     *,
-    book: Callable[[Ledger, Result], None] | None = None,
-    exclude: Sequence[str] = (),
-    workers: int | None = None,
-    **options: Any,
+    book: Callable[[Consumer, Result], None] | None = None,
+    **settings: Any,
 ) -> Run:
     """Give `take` each batch's texts as UTF-8, prompts included, and its samples. No input may be in `outputs`."""
     reader_class = find_corpus(corpus)
     if issubclass(reader_class, ConversationReader):
         reader_class = _without_template(reader_class)
     tokenizer = _Bytes() if reader_class._writes_masks else None
-    reader, found = reader_and_inputs(
-        reader_class, inputs, None, exclude, tokenizer, bool(tokenizer), "auto", "text", options
-    )
+    job, found = prepare(inputs, reader_class, tokenizer, Settings(tokenize=bool(tokenizer), **settings))
     written = set(map(os.path.realpath, outputs))
     if own := next((file.path for file in found.files if os.path.realpath(file.path) in written), None):
         raise UsageError(f"The input {own} would be overwritten. Choose another output.")
-    run = Run(make_job(reader, stored_type(reader, "int32")), found, workers=workers)
+    run = Run(job, found)
 
     def sink(result: Result) -> None:
         if book:
-            book(run.ledger, result)
+            book(run.consumer, result)
         else:
             run.book_and_warn(result)
         if fields := result.samples.fields:

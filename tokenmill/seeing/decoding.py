@@ -8,7 +8,9 @@ from tokenmill.workers.progress import say
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import printable
+from tokenmill.writers.sharded.joining import StoreParts
 from tokenmill.writers.store import Store
+from tokenmill.writers.store_folder import is_glm_store
 
 SHOWN_AT_START, SHOWN_AT_END = 400, 150
 
@@ -24,11 +26,12 @@ class TextSpan(NamedTuple):
 
 def tokenizer_of(store: Store, name: str | None = None) -> Tokenizer | None:
     """The store's own copy, unless another is named."""
-    path = name or (store.tokenizer_path if store._built else None)
+    whole = None if is_glm_store(store.path) else StoreParts(store.path)
+    path = name or (whole and whole.tokenizer_path)
     tokenizer = load_tokenizer(path, engine="reference") if path else None
-    own = name and store._built and store._head["tokenizer"]
-    if tokenizer and own and own["file"] and own["fingerprint"] != tokenizer.reference.fingerprint:
-        say(f"Warning: the store was built with {printable(own['name'])}, whose ids are not those of {name}.")
+    own = whole and whole.head.identity.tokenizer
+    if name and tokenizer and own and own.file and own.fingerprint != tokenizer.reference.fingerprint:
+        say(f"Warning: the store was built with {printable(own.name)}, whose ids are not those of {name}.")
     return tokenizer
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
@@ -10,16 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 from tqdm import tqdm
 
 from tokenmill.building.room import MANIFEST_BYTES_PER_FILE, free_bytes
 from tokenmill.corpora.formats import pieces
-from tokenmill.corpora.formats.discovery import Inputs
 from tokenmill.corpora.formats.spot_reading import spot_pieces
 from tokenmill.corpora.processing.announcement import opening_lines
-from tokenmill.corpora.processing.run import Run, make_job, reading_of
+from tokenmill.corpora.processing.run import Run
 from tokenmill.corpora.reader import DataReader
+from tokenmill.readers import prepare
 from tokenmill.seeing.decoding import decode
 from tokenmill.seeing.estimate import Tally
 from tokenmill.seeing.samples import size_of
@@ -28,6 +27,7 @@ from tokenmill.workers.progress import say, scaled
 from tokenmill.workers.results import Result
 from tokenmill.workers.summary import counted
 from tokenmill.writers.errors import TokenmillError, printable, printable_lines
+from tokenmill.writers.settings import Settings, StrPath
 
 SAMPLING_S = 4.0
 _WHOLE_UP_TO_PIECES = 8
@@ -42,23 +42,26 @@ _COVERAGE = {
 
 
 def dry_run(
-    reader: DataReader, inputs: Inputs, dtype: np.dtype[Any], output: Path | None, workers: int | None, quiet: bool
+    named: StrPath | Iterable[StrPath] | None,
+    output: Path | None,
+    tokenizer: object,
+    corpus: str | type[DataReader],
+    settings: Settings,
 ) -> dict[str, Any]:
-    tolerance = reader._options.tolerance
-    reader._options = replace(reader._options, max_bad_rows="all")
-    run, total_bytes = Run(make_job(reader, dtype), inputs, workers=workers), inputs.total_bytes
+    job, inputs = prepare(named, corpus, tokenizer, replace(settings, max_bad_rows="all"))
+    run, total_bytes, reader, quiet = Run(job, inputs), inputs.total_bytes, job.reader, settings.quiet
     if not quiet:
         say(opening_lines(reader, inputs, run.workers))
     is_spotty = (total_bytes or 0) > _WHOLE_UP_TO_PIECES * pieces.PIECE_BYTES
     tally, started, elapsed_s = Tally(), time.monotonic(), 0.0
     firsts: list[list[tuple[str, dict[str, Any]]]] = []
     problems: dict[str, str] = {}
-    with closing(run.results(spot_pieces(inputs.files, reading_of(reader)) if is_spotty else None)) as results:
+    with closing(run.results(spot_pieces(inputs.files, job.input_options) if is_spotty else None)) as results:
         for result in results:
             tally.add(result)
-            problems = dict(_problems(result, run.ledger.paths)) | problems
+            problems = dict(_problems(result, run.consumer.paths)) | problems
             if len(result.samples) and len(firsts) < _SHOWN_SAMPLES:
-                files = (run.ledger.paths[file] for file in result.samples.origins["file"])
+                files = (run.consumer.paths[file] for file in result.samples.origins["file"])
                 firsts.append(list(islice(zip(files, result.samples, strict=False), _SHOWN_SAMPLES)))
             if (elapsed_s := time.monotonic() - started) > SAMPLING_S:
                 break
@@ -74,9 +77,9 @@ def dry_run(
         )
     for problem in islice(problems.values(), _MAX_WARNINGS):
         say(f"Warning: {problem}")
-    if any(kind.startswith(_DAMAGE) for kind in problems) and not tolerance.bad_files:
+    if any(kind.startswith(_DAMAGE) for kind in problems) and not settings.skip_bad_files:
         say("Warning: the build would stop at the first damaged file. See --skip-bad-files.")
-    if estimate["rows"]["bad"] and not tolerance.bad_rows:
+    if estimate["rows"]["bad"] and not settings.max_bad_count:
         say("Warning: the build would stop at its first bad row. See --max-bad-rows.")
     if output and estimate["disk_bytes"] > (free := free_bytes(output)):
         say(f"Warning: the disk of {output} has only {scaled(free, 'B')} free.")

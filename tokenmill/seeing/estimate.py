@@ -17,13 +17,14 @@ class Tally:
         self.rows_read = 0
 
     def add(self, result: Result) -> None:
-        statistics = {**result.statistics.to_json(), "disk_bytes": stored_bytes(result.samples)}
-        rows = statistics["rows"]
-        counts: Counter[Any] = Counter({name: statistics[name] for name in _TOTALS})
-        counts.update(read=rows["read"], kept=rows["kept"])
-        counts.update({(fate, reason): count for fate in ("dropped", "bad") for reason, count in rows[fate].items()})
+        statistics, rows = result.statistics, result.statistics.rows
+        totals = statistics.samples, statistics.tokens, statistics.trained_tokens, stored_bytes(result.samples)
+        counts: Counter[Any] = Counter(dict(zip(_TOTALS, totals, strict=True)))
+        counts.update(read=rows.read, kept=rows.kept)
+        counts.update({("dropped", reason): count for reason, count in rows.dropped.items()})
+        counts.update({("bad", reason): count for reason, count in rows.bad.items()})
         self._batches.append((sum(piece.place.input_bytes for piece in result.pieces), counts))
-        self.rows_read += rows["read"]
+        self.rows_read += rows.read
 
     def estimate(self, total_bytes: int | None, elapsed_s: float) -> dict[str, Any]:
         """With no `total_bytes`, the counts stay those of what was read."""

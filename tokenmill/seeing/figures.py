@@ -5,13 +5,13 @@ from typing import Any
 from tokenmill.workers.summary import MAX_TABLE_SOURCES
 from tokenmill.writers.errors import printable
 from tokenmill.writers.lengths import Lengths, lengths_by_source
-from tokenmill.writers.store import Store
+from tokenmill.writers.sharded.joining import StoreParts
 
 HEADERS = ["source", "mean", "median", "99%", "longest", "bytes/token", "trained", "unknown"]
 
 
-def statistics_with_figures(store: Store) -> tuple[dict[str, Any], Lengths]:
-    statistics, (whole, by_source) = store.statistics, lengths_by_source(store)
+def statistics_with_figures(store: StoreParts) -> tuple[dict[str, Any], Lengths]:
+    statistics, (whole, by_source) = store.head.statistics.to_json(), lengths_by_source(store)
     sources = {name: {**counts, **_figures(counts, by_source[name])} for name, counts in statistics["sources"].items()}
     return {**statistics, **_figures(statistics, whole), "sources": sources}, whole
 
@@ -34,7 +34,7 @@ def figure_table(statistics: dict[str, Any]) -> str:
 
 def _figures(counts: dict[str, Any], lengths: Lengths) -> dict[str, Any]:
     def per_token(name: str) -> float | None:
-        return counts[name] / counts["tokens"] if counts["tokens"] and name in counts else None
+        return counts[name] / counts["tokens"] if counts["tokens"] else None
 
     return {
         "mean_length": float(lengths.values @ lengths.counts / lengths.counts.sum()),

@@ -14,6 +14,7 @@ from tokenmill.workers.progress import scaled
 from tokenmill.writers.errors import UsageError, printable_lines, writing
 from tokenmill.writers.files import replacing
 from tokenmill.writers.lengths import Lengths
+from tokenmill.writers.sharded.joining import StoreParts
 from tokenmill.writers.store import Store
 
 CONTEXT_LENGTHS = {"2k": 2048, "4k": 4096, "8k": 8192, "32k": 32768}
@@ -21,7 +22,7 @@ _MAX_BARS = 15
 _SAMPLES = 4
 
 
-def write_report(stores: Sequence[Store], output: Path, seed: int) -> None:
+def write_report(stores: Sequence[StoreParts], output: Path, seed: int) -> None:
     if output.suffix.lower() not in (".html", ".htm"):  # or a slip could overwrite a corpus
         raise UsageError(f"A report is a page, and {output} is not named as one. Give -o a name such as report.html.")
     measured = list(map(figures.statistics_with_figures, stores))
@@ -42,10 +43,11 @@ def write_report(stores: Sequence[Store], output: Path, seed: int) -> None:
 
 
 def _view(
-    name: str, store: Store, statistics: dict[str, Any], lengths: Lengths, longest: int, seed: int
+    name: str, whole: StoreParts, statistics: dict[str, Any], lengths: Lengths, longest: int, seed: int
 ) -> dict[str, Any]:
-    head, rows, tokenizer = store._head, statistics["rows"], tokenizer_of(store)
-    size, unit = ("tokens", "tokens") if head["tokenizer"] else ("text_bytes", "bytes")
+    store = Store(whole.path)
+    head, rows, tokenizer = whole.head, statistics["rows"], tokenizer_of(store)
+    size, unit = ("tokens", "tokens") if head.identity.tokenizer else ("text_bytes", "bytes")
     sources = _largest({source: counts[size] for source, counts in statistics["sources"].items()}, "sources")
     fates = [
         ("read", rows["read"], charts.READ),
@@ -68,11 +70,11 @@ def _view(
         "fits": {label: lengths.shares_within(limit) for label, limit in CONTEXT_LENGTHS.items()},
         "figures": figures.figure_rows(statistics),
         "samples": [(samples.heading(sample), sample["spans"]) for sample in shown],
-        "damaged": [file["path"] for file in store.manifest["inputs"] if file.get("damage")],
-        "files": len(store.manifest["inputs"]),
-        "parts": len(store._parts),
+        "damaged": [path for path, counts in whole.manifest.counts_by_file if counts.damage],
+        "files": len(whole.manifest.files),
+        "parts": len(whole.parts),
         "head": head,
-        "command": _command(head["run"]["command"]),
+        "command": _command(head.run.command),
     }
 
 

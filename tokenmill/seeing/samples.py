@@ -9,7 +9,9 @@ import numpy as np
 from tokenmill.seeing.decoding import decode
 from tokenmill.workers.summary import counted
 from tokenmill.writers.errors import UsageError, printable
+from tokenmill.writers.sharded.joining import StoreParts
 from tokenmill.writers.store import Store
+from tokenmill.writers.store_folder import is_glm_store
 
 
 def pick(store: Store, source: str | None, indices: Sequence[int], count: int, seed: int | None) -> list[int]:
@@ -33,8 +35,8 @@ def pick(store: Store, source: str | None, indices: Sequence[int], count: int, s
 
 
 def describe(store: Store, index: int, tokenizer: Any, whole: bool) -> dict[str, Any]:
-    sample = store[index]
-    origin = {key: getattr(store.origin(index), key) for key in ("source", "file", "row")} if store._built else {}
+    sample, is_built = store[index], not is_glm_store(store.path)
+    origin = {key: getattr(store.origin(index), key) for key in ("source", "file", "row")} if is_built else {}
     return {"index": index, **origin, **sample, "spans": decode(sample, tokenizer, whole)}
 
 
@@ -50,8 +52,8 @@ def size_of(sample: dict[str, Any]) -> str:
 
 def _positions_in_source(store: Store, source: str, ranks: list[int]) -> Iterator[tuple[int, int]]:
     part_start = passed = 0
-    for part in store._parts:
-        start, part_start, names = part_start, part_start + len(part), part.head["source_names"]
+    for part in StoreParts(store.path).parts:
+        start, part_start, names = part_start, part_start + len(part), part.head.layout.source_names
         for origins in part.read_origins() if source in names else ():
             hits = np.flatnonzero(origins["source"] == names.index(source))
             yield from ((rank, start + int(hits[rank - passed])) for rank in ranks if 0 <= rank - passed < len(hits))

@@ -8,7 +8,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenmill.workers.slurm import commands
 from tokenmill.writers.files import replacing
-from tokenmill.writers.manifest import SLURM
+from tokenmill.writers.store_folder import SLURM
 
 
 class Submissions:

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tokenmill.workers.tokenizers.bundle import read_origin
 from tokenmill.workers.tokenizers.cache import json_entry
@@ -11,10 +11,8 @@ from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.writers.settings import EngineName, SpecialTokens
 from tokenmill.writers.store_folder import ROLES_FILE
-
-EngineName = Literal["auto", "reference"]
-SpecialTokens = Literal["text", "parse"]
 
 
 def load_tokenizer(

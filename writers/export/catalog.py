@@ -8,33 +8,36 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tokenmill.writers.errors import TokenmillError, UsageError
 from tokenmill.writers.export.settings import Marks
 from tokenmill.writers.field import Column, Field, lengths_of
+from tokenmill.writers.identity import TokenizerRecord
 from tokenmill.writers.part import Part
 from tokenmill.writers.ragged import bounds_of, gathered, places_within, prefixed, repeated, suffixed
-from tokenmill.writers.store import Store
+from tokenmill.writers.sharded.joining import StoreParts
 
 _SAMPLES_PER_STEP = 1 << 12
 
 
-def common_tokenizer(stores: Sequence[Store]) -> dict[str, Any]:
-    """The manifests' description of the one tokenizer that all the stores have."""
-    if not (first := stores[0]._head["tokenizer"]):
+def common_tokenizer(stores: Sequence[StoreParts]) -> TokenizerRecord:
+    """Return the record of the tokenizer that all the stores have, with a vocabulary that covers all their ids."""
+    records = [store.head.identity.tokenizer for store in stores if store.head.identity.tokenizer]
+    if not records:
         raise UsageError(f"{stores[0].path} holds text, not tokens. Build it again with -t, without --no-tokenize.")
-    return {**first, "vocab_size": max(store._head["tokenizer"]["vocab_size"] for store in stores)}
+    return replace(records[0], vocab_size=max(record.vocab_size for record in records))
 
 
 class Catalog:
     """`lengths` include the marks, and `added` counts those. Ids are read as `dtype`."""
 
-    def __init__(self, stores: Sequence[Store], marks: Marks, with_masks: bool) -> None:
+    def __init__(self, stores: Sequence[StoreParts], marks: Marks, with_masks: bool) -> None:
         self.stores = stores
         self.tokenizer = common_tokenizer(stores)
-        self.dtype = np.dtype(np.int32 if with_masks or self.tokenizer["vocab_size"] > 1 << 16 else np.uint16)
-        self._parts = [part for store in stores for part in store._parts if len(part)]
+        self.dtype = np.dtype(np.int32 if with_masks or self.tokenizer.vocab_size > 1 << 16 else np.uint16)
+        self._parts = [part for store in stores for part in store.parts if len(part)]
         self._bounds = bounds_of(lengths_of(self._parts))
         self._marked = [_MarkedPart(part, marks, with_masks, self.dtype) for part in self._parts]
         self.added = np.concatenate([part.added for part in self._marked])
@@ -101,7 +104,7 @@ class _MarkedPart:
     def _lacks(self, token: int | None, at_start: bool) -> NDArray[np.bool_]:
         """Which samples do not begin, or end, with the token."""
         lacks = np.full(len(self._part), token is not None)
-        if token is None or token > self._part.head["largest_id"]:  # which saves a pass over the store
+        if token is None or token > self._part.head.layout.largest_id:  # which saves a pass over the store
             return lacks
         names = ("text", "prompt") if at_start else ("prompt", "text")  # the second decides, unless it is empty
         for first in range(0, len(lacks), _SAMPLES_PER_STEP):

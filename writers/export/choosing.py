@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenmill.writers.errors import TokenmillError, UsageError, printable
 from tokenmill.writers.export.catalog import Catalog
 from tokenmill.writers.export.packing import check_size, kept_lengths
-from tokenmill.writers.export.settings import Settings
+from tokenmill.writers.export.settings import ExportSettings
 from tokenmill.writers.part import Part
 from tokenmill.writers.ragged import index_type
 
@@ -32,7 +32,7 @@ class Choice(NamedTuple):
     ingredients: list[Ingredient]
 
 
-def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: Settings) -> Iterator[Choice]:
+def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings) -> Iterator[Choice]:
     """The split comes first, so that no repeat of a sample can land in another."""
     sizes = kept_lengths(catalog.lengths, settings)
     names, pool_of = _pools(catalog, settings.source)
@@ -67,15 +67,16 @@ def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], N
     """The names of what is mixed, and for each sample the number of its own. A source may span several stores."""
     if not sources:
         numbers = np.arange(len(catalog.stores), dtype=np.min_scalar_type(len(catalog.stores)))
-        return [store.path.name for store in catalog.stores], np.repeat(numbers, list(map(len, catalog.stores)))
-    known = {name for store in catalog.stores for name in store._head["source_names"]}
+        counts = [store.head.statistics.samples for store in catalog.stores]
+        return [store.path.name for store in catalog.stores], np.repeat(numbers, counts)
+    known = {name for store in catalog.stores for name in store.head.layout.source_names}
     if unknown := sources.keys() - known:
         listing = printable(", ".join(sorted(known)), 1000)
         raise UsageError(f"--source names {min(unknown)!r}, which no sample has. The sources are: {listing}.")
     number_of = {name: number for number, name in enumerate(sources)}
 
     def label(part: Part, origins: NDArray[Any]) -> NDArray[Any]:
-        numbers = [number_of.get(name, len(sources)) for name in part.head["source_names"]]
+        numbers = [number_of.get(name, len(sources)) for name in part.head.layout.source_names]
         return np.array(numbers, np.min_scalar_type(len(sources)))[origins["source"]]
 
     return list(sources), catalog.classify(label)

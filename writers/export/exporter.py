@@ -13,9 +13,9 @@ from tokenmill.writers.export.choosing import Choice, choose
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.packing import Plan, kept_lengths, pack
 from tokenmill.writers.export.rows import Filling, shards_of
-from tokenmill.writers.export.settings import Marks, Settings
+from tokenmill.writers.export.settings import ExportSettings, Marks
 from tokenmill.writers.export.staging import check_replaceable, staged
-from tokenmill.writers.store import Store
+from tokenmill.writers.sharded.joining import StoreParts
 
 
 @dataclass
@@ -35,11 +35,16 @@ class Export:
     """Making one plans it, and finds whatever is wrong with it, before `write` touches the disk."""
 
     def __init__(
-        self, stores: Sequence[Store], weights: Sequence[float] | None, format: Format, settings: Settings, marks: Marks
+        self,
+        stores: Sequence[StoreParts],
+        weights: Sequence[float] | None,
+        format: Format,
+        settings: ExportSettings,
+        marks: Marks,
     ) -> None:
         self._format = format
         self._settings = settings
-        self.has_masks = any(store.statistics["trained_tokens"] < store.statistics["tokens"] for store in stores)
+        self.has_masks = any(store.head.statistics.trained_tokens < store.head.statistics.tokens for store in stores)
         self._catalog = Catalog(stores, marks, format.keeps_masks)
         self._filling = Filling(
             is_sequential=not settings.shuffle and settings.pack != "best-fit",
@@ -62,13 +67,13 @@ class Export:
         if format.is_folder(is_sharded):
             for name in {place.parts[0] for place in places}:
                 check_replaceable(output.with_name(name), [output.parent / place for place in places], format.own_files)
-        has_mask_field = any("mask" in store._head["fields"] for store in self._catalog.stores)
+        has_mask_field = any("mask" in store.head.layout.fields for store in self._catalog.stores)
         with staged(output, is_sharded) as stage:
             for place, (plan, account) in zip(places, self._splits, strict=True):
                 (stage / place if format.is_folder(is_sharded) else stage).mkdir(parents=True, exist_ok=True)
                 count, by_rows = account.shards, format.shards_by_rows
                 shards = shards_of(self._catalog, plan, self._filling, count, by_rows, stage, advance)
-                name, vocab_size = self._catalog.tokenizer["name"], self._catalog.tokenizer["vocab_size"]
+                name, vocab_size = self._catalog.tokenizer.name, self._catalog.tokenizer.vocab_size
                 format.write(
                     Target(stage / place, is_sharded, name, vocab_size, self.has_masks, has_mask_field), shards
                 )

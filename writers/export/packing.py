@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.writers.errors import UsageError
-from tokenmill.writers.export.settings import Settings
+from tokenmill.writers.export.settings import ExportSettings
 from tokenmill.writers.ragged import bounds_of, index_type, places_within
 
 PEAK_BYTES_PER_PIECE = 50
@@ -39,14 +39,14 @@ def check_size(pieces: int) -> None:
         )
 
 
-def kept_lengths(lengths: NDArray[np.int32], settings: Settings) -> NDArray[np.int32]:
+def kept_lengths(lengths: NDArray[np.int32], settings: ExportSettings) -> NDArray[np.int32]:
     """What `--overflow` leaves of samples of these lengths."""
     if settings.seq_len is None or settings.overflow == "split":
         return lengths
     return np.where(lengths <= settings.seq_len, lengths, settings.seq_len if settings.overflow == "truncate" else 0)
 
 
-def pack(samples: NDArray[Any], lengths: NDArray[np.int32], settings: Settings) -> Plan:
+def pack(samples: NDArray[Any], lengths: NDArray[np.int32], settings: ExportSettings) -> Plan:
     """`lengths` are what is kept of the samples. Only with no `--seq-len` does an empty one get a row."""
     seq_len = settings.seq_len
     if seq_len is None:

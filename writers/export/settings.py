@@ -26,7 +26,7 @@ class Marks:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ExportSettings:
     """Each is a flag of `tokenmill export`."""
 
     seq_len: int | None = None

@@ -9,9 +9,11 @@ from numpy.typing import DTypeLike
 
 from tokenmill.writers.errors import TokenmillError
 from tokenmill.writers.field import UTF8, Differences, Field, checked_index, type_name
-from tokenmill.writers.glm.paths import StrPath, get_lazy_path
+from tokenmill.writers.glm.paths import get_lazy_path
 from tokenmill.writers.length_pickle import length_pickle_path
-from tokenmill.writers.manifest import has_manifest, is_being_appended_to, is_sharded, is_unfinished, read_manifest
+from tokenmill.writers.manifest import read_manifest
+from tokenmill.writers.settings import StrPath
+from tokenmill.writers.store_folder import has_manifest, is_being_appended_to, is_sharded, is_unfinished
 
 
 class LazyLoader:
@@ -52,7 +54,7 @@ class LazyLoader:
         count = None
         if is_being_appended_to(folder):  # the file's size then tells neither its type nor where it ends
             manifest = read_manifest(folder)
-            count = manifest["statistics"]["samples"] if manifest["fields"][data_type] == type_name(dtype) else None
+            count = manifest.statistics.samples if manifest.layout.fields[data_type] == type_name(dtype) else None
         self._field = Field(folder / data_type, dtype, count)
         self._count = 2 * len(self._field) // 3 if half_load else len(self._field)
         if load_memory:

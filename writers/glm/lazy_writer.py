@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenmill.writers.field import UTF8, Column, FieldWriter
-from tokenmill.writers.glm.paths import StrPath, get_lazy_path
+from tokenmill.writers.glm.paths import get_lazy_path
 from tokenmill.writers.length_pickle import length_pickle_path
-from tokenmill.writers.manifest import MANIFEST, has_manifest
 from tokenmill.writers.samples import FIELD_NAMES
-from tokenmill.writers.store_folder import unmark
+from tokenmill.writers.settings import StrPath
+from tokenmill.writers.store_folder import MANIFEST, has_manifest, unmark
 
 
 class LazyWriter:

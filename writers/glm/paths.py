@@ -2,7 +2,7 @@
 
 import os
 
-StrPath = str | os.PathLike[str]
+from tokenmill.writers.settings import StrPath
 
 
 def get_lazy_path(path: StrPath) -> str:

@@ -1,64 +1,115 @@
-"""The manifest of several parts as one store: for shards, the one that a single run would have written."""
+"""The parts of a store as one whole. The joint manifest of shards is the one that a single run would have written."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
-from tokenmill.writers.manifest import read_manifest
+from msgspec.structs import replace
+
+from tokenmill.writers.errors import TokenmillError
+from tokenmill.writers.manifest import Layout, Manifest, read_manifest
 from tokenmill.writers.part import Part
-from tokenmill.writers.statistics import RowCounts, Statistics
+from tokenmill.writers.sharded.shards import open_shards
+from tokenmill.writers.statistics import Statistics
+from tokenmill.writers.store_folder import PARTS, REJECTS, TOKENIZER_FOLDER, is_sharded
 
 
 class Placement(NamedTuple):
-    """Which of all the inputs is a part's first, and how many of that one's rows earlier shards had."""
+    """Where a part lies in the whole: which input is its first, and how many of that input's rows came before it."""
 
-    first_input: int
-    rows_before: int
+    first_input: int = 0
+    rows_before: int = 0
+
+    def row(self, file: int, row: int) -> int:
+        """Return the true number of a row that the part counted so in its own input `file`."""
+        return row if file else row + self.rows_before
 
 
-def joined_head(parts: Sequence[Part]) -> dict[str, Any]:
-    """It has no checksums: those are of files, and each part has its own."""
-    heads = [part.head for part in parts if part.has_rows] or [parts[0].head]
+class StoreParts:
+    """A finished store as parts: its own folder, or one for each shard. `head` is its manifest without inputs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.is_sharded = is_sharded(self.path)
+        self.parts = open_shards(self.path) if self.is_sharded else [Part(self.path)]
+        self.head = joined_head(self.parts) if self.is_sharded else self.parts[0].head
+        if self.is_sharded and not self.head.statistics.samples:
+            raise TokenmillError(
+                f"No shard of {self.path} kept a sample. {self.head.statistics.rows}. Check the corpus and the filters."
+            )
+
+    @cached_property
+    def _joined(self) -> tuple[Manifest, list[Placement]]:
+        return joined_manifest(self.parts) if self.is_sharded else (read_manifest(self.path), [Placement()])
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._joined[0]
+
+    @property
+    def placements(self) -> list[Placement]:
+        return self._joined[1]
+
+    @property
+    def tokenizer_path(self) -> Path | None:
+        tokenizer, first = self.head.identity.tokenizer, next(filter(len, self.parts), self.parts[0])
+        return first.path / TOKENIZER_FOLDER / tokenizer.file if tokenizer and tokenizer.file else None
+
+    @property
+    def rejects_name(self) -> str:
+        """The path or pattern of the store's bad rows, from its folder."""
+        return f"{PARTS}/*/{REJECTS}" if self.is_sharded else REJECTS
+
+
+def joined_head(parts: Sequence[Part]) -> Manifest:
+    """Return the parts' joint manifest without its inputs. It has no checksums, since each part has its own files."""
+    heads = [part.head for part in parts if part.head.statistics.rows.read] or [parts[0].head]
     statistics = Statistics()
     for head in heads:
-        statistics.add(Statistics.from_json(head["statistics"]))
-    joined = {key: value for key, value in heads[0].items() if key not in ("checksums", "share", "accepts_other_code")}
-    if joined["tokenizer"]:
-        joined["tokenizer"] = {**joined["tokenizer"], "vocab_size": max(h["tokenizer"]["vocab_size"] for h in heads)}
-    return {
-        **joined,
-        "fields": next((head["fields"] for head in heads if head["fields"]), {}),
-        "source_names": list(dict.fromkeys(name for head in heads for name in head["source_names"])),
-        "largest_id": max(head["largest_id"] for head in heads),
-        "skipped": {path: why for head in heads for path, why in head["skipped"].items()},
-        "statistics": statistics.to_json(),
-    }
+        statistics.add(head.statistics)
+    layout = Layout(
+        fields=next((head.layout.fields for head in heads if head.layout.fields), {}),
+        source_names=list(dict.fromkeys(name for head in heads for name in head.layout.source_names)),
+        largest_id=max(head.layout.largest_id for head in heads),
+    )
+    tokenizers = [head.identity.tokenizer for head in heads if head.identity.tokenizer]
+    identity = replace(
+        heads[0].identity,
+        tokenizer=replace(tokenizers[0], vocab_size=max(each.vocab_size for each in tokenizers))
+        if tokenizers
+        else None,
+        forced_resumes=[],
+        skipped={path: reason for head in heads for path, reason in head.identity.skipped.items()},
+        shard_range=None,
+        accepts_other_code=False,
+        inputs=[],
+    )
+    return Manifest(layout, identity, statistics, [], heads[0].run)
 
 
-def joined_manifest(parts: Sequence[Part]) -> tuple[dict[str, Any], list[Placement]]:
-    inputs: list[dict[str, Any]] = []
-    placements, forced_resumes, samples = [], [], 0
+def joined_manifest(parts: Sequence[Part]) -> tuple[Manifest, list[Placement]]:
+    """Return the parts' joint manifest, and where each part lies in it."""
+    whole, placements, samples_before = joined_head(parts), [], 0
     for part in parts:
-        own = read_manifest(part.path)["inputs"]
-        placement = Placement(len(inputs), 0)
-        if own and "share" in part.head and part.head["share"]["start"][1]:
-            placement = Placement(len(inputs) - 1, inputs[-1]["lines"])
-            own[0] = _sum_of_accounts(inputs.pop(), own[0])
-        for forced in part.head["forced_resumes"]:
-            moves = {
-                "sample": samples,
-                "input": placement.first_input,
-                "row": 0 if forced["input"] else placement.rows_before,
-            }
-            forced_resumes.append({**forced, **{key: forced[key] + move for key, move in moves.items()}})
-        inputs += own
+        own = read_manifest(part.path)
+        inputs, shard_range = own.identity.inputs, own.identity.shard_range
+        placement = Placement(len(whole.files))
+        if inputs and shard_range and shard_range.start.piece:  # it begins within the previous part's last file
+            placement = Placement(len(whole.files) - 1, whole.files[-1].lines)
+            whole.files[-1].add(own.files.pop(0))
+            del inputs[0]
+        whole.files += own.files
+        whole.identity.inputs += inputs
+        whole.identity.forced_resumes += [
+            replace(
+                forced,
+                sample=forced.sample + samples_before,
+                input=forced.input + placement.first_input,
+                row=placement.row(forced.input, forced.row),
+            )
+            for forced in own.identity.forced_resumes
+        ]
         placements.append(placement)
-        samples += len(part)
-    return {**joined_head(parts), "forced_resumes": forced_resumes, "inputs": inputs}, placements
-
-
-def _sum_of_accounts(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    rows = RowCounts.from_json(first["rows"])
-    rows.add(RowCounts.from_json(second["rows"]))
-    sums = {key: first[key] + second[key] for key in ("lines", "pieces", "samples")}
-    damage = first.get("damage", []) + second.get("damage", [])
-    return {**first, **sums, "rows": rows.to_json(), **({"damage": damage} if damage else {})}
+        samples_before += len(part)
+    return whole, placements

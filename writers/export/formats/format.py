@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.writers.errors import UsageError
 from tokenmill.writers.export.rows import Shard
-from tokenmill.writers.export.settings import Settings
+from tokenmill.writers.export.settings import ExportSettings
 from tokenmill.writers.files import GrowingFile
 
 
@@ -54,7 +54,7 @@ class Format:
     own_files: str = ""
     note_on_masks: str | None = None
 
-    def check(self, settings: Settings, eos: bool | None) -> None:
+    def check(self, settings: ExportSettings, eos: bool | None) -> None:
         if (settings.shards or 1) > self.max_shards:
             raise UsageError(f"The {self.name} format takes at most --shards {self.max_shards:,}.")
         if settings.pack and not self.packs:

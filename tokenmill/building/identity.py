@@ -1,0 +1,99 @@
+"""Works out a build's identity from its reader, tokenizer and inputs."""
+
+import os
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+from xxhash import xxh3_128_hexdigest
+
+from tokenmill.building.reader_code import hash_reader_code
+from tokenmill.corpora.formats.discovery import InputFile, Inputs
+from tokenmill.corpora.language import language_model_file
+from tokenmill.corpora.processing.job import ReaderJob
+from tokenmill.corpora.reader import DataReader
+from tokenmill.workers.tokenizers.loading import vocabulary_size
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.errors import TokenmillError, printable
+from tokenmill.writers.identity import BuildIdentity, InputRecord, TokenizerRecord
+from tokenmill.writers.manifest import Manifest
+from tokenmill.writers.settings import StrPath
+
+_PROBE = "The mill's wheel turned 1,024 times."
+
+
+def identify(job: ReaderJob, inputs: Inputs) -> BuildIdentity:
+    reader, settings = job.reader, job.settings
+    return BuildIdentity(
+        tokenizer=_record_of(reader.tokenizer) if reader.tokenize else None,
+        settings=replace(
+            settings,
+            sample=dict(sorted(settings.sample.items())),
+            lang_model=settings.lang_model and os.fspath(settings.lang_model),
+            train_on="last" if settings.train_on == "last" else None,
+            special_tokens="parse" if getattr(reader.tokenizer, "parse_special_tokens", False) else "text",
+        ),
+        reader_code=hash_reader_code(type(reader)),
+        lang_model_hash=_hash_of_model(settings.lang_model) if settings.lang_model else None,
+        forced_resumes=[],
+        skipped=inputs.skipped,
+        shard_range=inputs.shard_range,
+        accepts_other_code=bool(inputs.shard_range and settings.force_resume),
+        inputs=[file.record() for file in inputs.files],
+    )
+
+
+def _hash_of_model(name: StrPath) -> str | None:
+    file = language_model_file(name)
+    return InputFile(str(file), "", file.stat().st_size).hash_of_ends() if file.is_file() else os.fspath(name)
+
+
+def _record_of(tokenizer: Any) -> TokenizerRecord:
+    if isinstance(tokenizer, Tokenizer):
+        reference = tokenizer.reference
+        file = next(iter(reference.files), None)
+        return TokenizerRecord(tokenizer.name, len(tokenizer), reference.fingerprint, file, tokenizer.roles)
+    record = TokenizerRecord(type(tokenizer).__name__, vocabulary_size(tokenizer), None)
+    with suppress(Exception):  # a user's own object can be known only by its answers
+        record.fingerprint = xxh3_128_hexdigest(repr([record.name, DataReader._encode(_PROBE, tokenizer)]).encode())
+    return record
+
+
+def with_new_inputs(manifest: Manifest, wanted: BuildIdentity) -> BuildIdentity:
+    """Return the identity of an append: the store's own inputs, and then those that it does not hold yet."""
+
+    def key(file: InputRecord) -> tuple[str, int | None, str | None]:
+        return os.path.basename(file.name), file.size, file.hash  # a folder's file may now be named alone
+
+    old_inputs = manifest.identity.inputs
+    held = Counter(key(file) for file in old_inputs if file.hash)
+    with_rows = [
+        file for file, counts in zip(old_inputs, manifest.files, strict=True) if file.hash and counts.rows.read
+    ]
+    held_paths = {os.path.abspath(file.path) for file in with_rows}
+    namesakes = defaultdict(list)
+    for file in with_rows:
+        namesakes[os.path.basename(file.name)].append(file)
+    fresh = []
+    # Those at a known path claim their match first, or a copy elsewhere would take it.
+    for file in sorted(wanted.inputs, key=lambda file: os.path.abspath(file.path) not in held_paths):
+        if held[key(file)]:
+            held[key(file)] -= 1
+        elif file.hash and (
+            os.path.abspath(file.path) in held_paths
+            or any(_has_grown(old, file) for old in namesakes[os.path.basename(file.name)] if held[key(old)])
+        ):
+            raise TokenmillError(
+                f"{printable(file.path)} has changed since the store took it in, and appending it would repeat "
+                "rows. Put new rows in a new file and --exclude this one, or build again with --overwrite."
+            )
+        else:
+            fresh.append(file)
+    return structs.replace(wanted, inputs=old_inputs + fresh, skipped=manifest.identity.skipped | wanted.skipped)
+
+
+def _has_grown(old: InputRecord, new: InputRecord) -> bool:
+    """Tell whether `new` begins with all of `old`, wherever it lies now."""
+    return (old.size or 0) < (new.size or 0) and InputFile(new.path, new.name, old.size).hash_of_ends() == old.hash
