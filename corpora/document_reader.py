@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from tokenmill.corpora.reader import PromptReader
-from tokenmill.corpora.sampling import is_drawn
+from tokenmill.corpora.base import PromptReader
+from tokenmill.workers.filters.sampling import is_drawn
 
 
 class Dropped(NamedTuple):

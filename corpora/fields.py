@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenmill.corpora.errors import BadRow
+from tokenmill.core.errors import BadRow
 
 _MISSING = object()
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}

@@ -7,12 +7,11 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
+from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.chat.readers import Alpaca, Chat, NemoChat
-from tokenmill.corpora.key_reader import KeyReader
 from tokenmill.corpora.named import chinese, documents, p3, web
-from tokenmill.corpora.reader import DataReader
-from tokenmill.workers.processes.messages import users_traceback
-from tokenmill.writers.errors import TokenmillError, UsageError
+from tokenmill.corpora.named.keys import KeyReader
 
 NAMED_CORPORA: dict[str, type[DataReader]] = {
     "text": documents.Text,

@@ -10,7 +10,7 @@ from helpers import random_texts, write_jsonl
 from hypothesis import HealthCheck, settings
 
 import tokenmill
-from tokenmill.corpora.formats import pieces
+from tokenmill.workers.inputs import pieces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from helpers import COMMAND, ROOT, assert_looks_unfinished, documents, random_texts, run, write_jsonl
 
 from tokenmill.cli import cli
-from tokenmill.workers import progress
+from tokenmill.core import console as progress
 
 EXAMPLE = ROOT / "examples/corpus.jsonl"
 

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 import tokenmill
 from tokenmill.corpora import KeyReader, PromptReader
 from tokenmill.writers.export import buckets, exporter, rows
-from tokenmill.writers.export.packing import best_fit
+from tokenmill.writers.plan.packing import best_fit
 
 BOS = 7
 

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 import tokenmill
 from tokenmill.corpora import PromptReader
-from tokenmill.corpora.formats import pieces, remote
+from tokenmill.workers.inputs import pieces, remote
 
 TEXTS = random_texts(400)
 ROWS = documents(TEXTS)

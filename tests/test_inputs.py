@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenmill
-from tokenmill.corpora.formats.json_layouts import as_json_lines
-from tokenmill.corpora.formats.pieces import ByteRange, cut
+from tokenmill.workers.inputs.formats.json_layouts import as_json_lines
+from tokenmill.workers.inputs.pieces import ByteRange, cut
 
 TEXTS = random_texts(600)
 CLEAN = jsonl(documents(TEXTS))

@@ -13,9 +13,9 @@ from helpers import EOT, documents, mindrecord_rows, random_texts, rejects, run,
 from tokenizers import Tokenizer
 
 import tokenmill
-from tokenmill.corpora.formats.articles import article_lines
 from tokenmill.jobs.texts import read_texts
 from tokenmill.jobs.train_tokenizer import TextSample
+from tokenmill.workers.inputs.formats.articles import article_lines
 
 STEM = "wikicorpus_en_one_article_per_line"
 

@@ -25,8 +25,8 @@ from threadpoolctl import threadpool_info
 
 import tokenmill
 from tokenmill.corpora import PromptReader
-from tokenmill.workers.processes import slots, supervisor
-from tokenmill.workers.processes.resources import default_worker_count
+from tokenmill.workers.pool import slots, supervisor
+from tokenmill.workers.pool.resources import default_worker_count
 
 TEXTS = random_texts(1500)
 

@@ -33,7 +33,7 @@ import tokenmill
 from tokenmill.building import store_sink
 from tokenmill.building.reader_code import hash_reader_code
 from tokenmill.corpora import PromptReader
-from tokenmill.corpora.formats import pieces
+from tokenmill.workers.inputs import pieces
 from tokenmill.writers import LazyLoader
 
 TEXTS = random_texts(600)
@@ -347,7 +347,7 @@ KILLABLE_READER = """
 import random, time
 from tokenmill.building import store_sink
 from tokenmill.corpora import PromptReader
-from tokenmill.corpora.formats import pieces
+from tokenmill.workers.inputs import pieces
 
 store_sink.CHECKPOINT_INTERVAL_S = 0.005
 pieces.PIECE_BYTES = 3000

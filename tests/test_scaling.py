@@ -13,9 +13,9 @@ from helpers import contents, documents, jsonl, random_texts, rejects, wait_unti
 
 import tokenmill
 from tokenmill.corpora import PromptReader
-from tokenmill.corpora.formats import files, read_ahead
-from tokenmill.corpora.formats.read_ahead import ReadAhead
-from tokenmill.writers.store_writer import StoreWriter
+from tokenmill.workers.inputs import files, read_ahead
+from tokenmill.workers.inputs.read_ahead import ReadAhead
+from tokenmill.writers.store.writer import StoreWriter
 
 LARGE = read_ahead.MIN_BYTES_FOR_A_THREAD
 

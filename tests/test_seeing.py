@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from helpers import documents, jsonl, random_texts, run, tar, write_jsonl
 
 from tokenmill.cli import cli
-from tokenmill.corpora.formats import chunks, files
+from tokenmill.workers.inputs import chunks, files
 from tokenmill.writers import LazyWriter
 
 HOSTILE = "</pre></text><script>document.title='run'</script><img src=x onerror=alert(1)> $a_b^{$ \x1b[2J\r\x9b\u202e"

@@ -30,10 +30,10 @@ from helpers import (
 
 import tokenmill
 from tokenmill.corpora import PromptReader
-from tokenmill.corpora.formats import files, pieces
-from tokenmill.workers.processes.resources import default_worker_count
+from tokenmill.workers.inputs import files, pieces
+from tokenmill.workers.pool.resources import default_worker_count
 from tokenmill.writers import LazyLoader
-from tokenmill.writers.sharded import merging
+from tokenmill.writers.store import merge
 
 
 class Drawing(PromptReader):
@@ -288,7 +288,7 @@ def test_unrelated_stores_are_joined(build, corpus, tmp_path, sentencepiece_mode
 def test_a_merge_survives_a_kill_at_any_step(build, corpus, tmp_path, monkeypatch):
     sharded = in_shards(build, corpus, tmp_path / "out", 3, max_bad_rows="all")
     expected = contents(tokenmill.merge(sharded, tmp_path / "clean").path)
-    monkeypatch.setattr(merging, "CHECKPOINT_INTERVAL_S", 0)
+    monkeypatch.setattr(merge, "CHECKPOINT_INTERVAL_S", 0)
     for steps in range(1, 60, 5):
         shutil.rmtree(tmp_path / "merged", ignore_errors=True)
         if not (child := os.fork()):

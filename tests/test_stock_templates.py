@@ -5,10 +5,10 @@ import datetime
 import pytest
 from helpers import TOOLS, answer, call, question, result, stock_template
 
+from tokenmill.core.errors import BadRow
 from tokenmill.corpora.chat.conversation import from_chat
 from tokenmill.corpora.chat.template import Template
 from tokenmill.corpora.chat.turns import TurnFinder
-from tokenmill.corpora.errors import BadRow
 
 NAMES = sorted(path.stem for path in stock_template("qwen3").parent.glob("*.jinja") if "_training" not in path.name)
 QUICK = ("gemma4", "glm4moe", "gptoss", "llama3_1", "mistral_large_4", "phi3", "qwen3", "deepseekv3_v2")

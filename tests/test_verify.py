@@ -9,7 +9,7 @@ from helpers import ROOT, documents, random_texts, run, write_jsonl
 import tokenmill
 from tokenmill.corpora import PromptReader
 from tokenmill.writers import LazyLoader
-from tokenmill.writers.manifest import Manifest, write_manifest
+from tokenmill.writers.store.manifest import Manifest, write_manifest
 
 ROWS = documents(random_texts(500))
 

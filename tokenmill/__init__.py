@@ -7,22 +7,22 @@ from tokenmill.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tokenmill.api import build, stream
-    from tokenmill.exporting.api import export
-    from tokenmill.merging import merge
-    from tokenmill.verification import verify
+    from tokenmill.building.merging import merge
+    from tokenmill.core.errors import TokenmillError
+    from tokenmill.exporting.exporter import export
+    from tokenmill.inspection.verification import verify
     from tokenmill.workers.tokenizers.loading import load_tokenizer
-    from tokenmill.writers.errors import TokenmillError
-    from tokenmill.writers.store import load
+    from tokenmill.writers.store.store import load
 
 __all__ = ["TokenmillError", "build", "export", "load", "load_tokenizer", "merge", "stream", "verify"]
 
 _HOMES = {
-    "TokenmillError": "tokenmill.writers.errors",
-    "export": "tokenmill.exporting.api",
-    "load": "tokenmill.writers.store",
+    "TokenmillError": "tokenmill.core.errors",
+    "export": "tokenmill.exporting.exporter",
+    "load": "tokenmill.writers.store.store",
     "load_tokenizer": "tokenmill.workers",
-    "merge": "tokenmill.merging",
-    "verify": "tokenmill.verification",
+    "merge": "tokenmill.building.merging",
+    "verify": "tokenmill.inspection.verification",
 }
 
 

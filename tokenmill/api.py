@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenmill.building.builder import build_store
-from tokenmill.corpora.formats.discovery import find_inputs
-from tokenmill.corpora.formats.shares import parse_shard
+from tokenmill.building.preparing import prepare, prepare_job
+from tokenmill.core.console import say
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.settings import ROW_SETTINGS, EngineName, Settings, SpecialTokens, StrPath
+from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.processing.run import Run
-from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import find_corpus
-from tokenmill.readers import prepare, prepare_job
-from tokenmill.workers.progress import say
-from tokenmill.writers.errors import TokenmillError, UsageError
-from tokenmill.writers.settings import ROW_SETTINGS, EngineName, Settings, SpecialTokens, StrPath
-from tokenmill.writers.store import Store
-from tokenmill.writers.store_folder import is_store
+from tokenmill.workers.inputs.discovery import find_inputs
+from tokenmill.workers.inputs.shard_ranges import parse_shard
+from tokenmill.writers.store.folder import is_store
+from tokenmill.writers.store.store import Store
 
 
 def build(
@@ -71,7 +71,7 @@ def build(
         **_row_settings(options),
     )
     if dry_run or output is None:
-        from tokenmill.seeing.dry_run import dry_run as estimate
+        from tokenmill.inspection.dry_run import dry_run as estimate
 
         if shard or append or (output and is_store(Path(output))):
             say("Note: a dry run tries the whole input, whatever --shard, --append or the store at -o would leave out.")

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenmill.writers.samples import Samples
-from tokenmill.writers.statistics import FileCounts, RowCounts, Statistics
+from tokenmill.core.counts import FileCounts, RowCounts, Statistics
+from tokenmill.core.samples import Samples
+from tokenmill.workers.inputs.pieces import Place
 
 
 class Reject(NamedTuple):
@@ -14,19 +15,6 @@ class Reject(NamedTuple):
     reason: str
     problem: str
     content: str
-
-
-class Place(NamedTuple):
-    """Which piece of which input. A piece without rows may bring news: `damage`, or why a member is `skipped`."""
-
-    file: int
-    number: int
-    input_bytes: int = 0
-    member: str | None = None
-    is_first: bool = False  # of its file or member
-    is_last: bool = False  # of its file
-    damage: str | None = None
-    skipped: str | None = None
 
 
 @dataclass

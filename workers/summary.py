@@ -3,13 +3,12 @@
 import os
 from collections.abc import Sequence
 
-from tokenmill.writers.errors import printable
-from tokenmill.writers.settings import StrPath
-from tokenmill.writers.sharded.joining import StoreParts
-from tokenmill.writers.statistics import FileCounts, RowCounts, SampleCounts, Statistics, reasons
+from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
+from tokenmill.core.phrases import counted, listed, printable, reasons
+from tokenmill.core.settings import StrPath
+from tokenmill.writers.store.parts import StoreParts
 
 MAX_TABLE_SOURCES = 50
-_MAX_LISTED_FILES = 20
 
 
 def summarize(statistics: Statistics, files: Sequence[tuple[str, FileCounts]]) -> str:
@@ -53,18 +52,6 @@ def summarize_store(store: StoreParts, name: StrPath, remark: str) -> str:
     statistics, files = store.manifest.statistics, store.manifest.counts_by_file
     losses = describe_losses(statistics.rows, files, os.path.join(name, store.rejects_name))
     return f"{summarize(statistics, files)}\n{remark}{losses}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listed(lines: list[str]) -> list[str]:
-    rest = len(lines) - _MAX_LISTED_FILES
-    return [
-        *map(printable, lines[:_MAX_LISTED_FILES]),
-        *([f"... and {rest:,} more in the manifest."] if rest > 0 else []),
-    ]
 
 
 def _table(statistics: Statistics) -> str:

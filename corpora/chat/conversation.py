@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tokenmill.corpora.errors import BadRow
+from tokenmill.core.errors import BadRow
 from tokenmill.corpora.fields import as_text, describe, lookup, optional_text, required, required_text
 
 Message = dict[str, Any]

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tokenmill.corpora.errors import BadRow
+from tokenmill.core.errors import BadRow
 from tokenmill.corpora.fields import as_text, describe, required
 from tokenmill.workers.tokenizers.locating import Span
 

@@ -4,16 +4,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from tokenmill.core.errors import BadRow, UsageError
+from tokenmill.corpora.base import MaskReader
 from tokenmill.corpora.chat.conversation import Conversation, Message, content_of, from_alpaca, from_chat, without_nulls
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.template_choice import TemplateChoice
-from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.fields import source_of
-from tokenmill.corpora.mask_reader import MaskReader
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.locating import Locator, Span
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.errors import UsageError
 
 
 class ConversationReader(MaskReader):

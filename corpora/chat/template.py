@@ -17,9 +17,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from tokenmill.core.errors import BadRow, UsageError
 from tokenmill.corpora.chat.conversation import Message
-from tokenmill.corpora.errors import BadRow
-from tokenmill.writers.errors import UsageError
 
 _TRACE = "<trace>"  # a name that no template can spell
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import jiter
 
+from tokenmill.core.errors import UsageError
+from tokenmill.core.settings import Settings
 from tokenmill.corpora.chat.conversation import Conversation
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.errors import UsageError
-from tokenmill.writers.settings import Settings
 
 if TYPE_CHECKING:
     from tokenmill.corpora.chat.turns import TurnFinder

@@ -12,13 +12,12 @@ from functools import lru_cache
 from itertools import product, takewhile
 from typing import Any, NamedTuple
 
+from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.corpora.chat.conversation import Conversation, Message, content_of
 from tokenmill.corpora.chat.dialects import DIALECTS, ContentForm, Dialect
 from tokenmill.corpora.chat.stand_ins import WORDS, Shape, Turn, shape_of, stand_in, word
 from tokenmill.corpora.chat.template import Rendered, Stretch, Template
-from tokenmill.corpora.errors import BadRow
 from tokenmill.workers.tokenizers.locating import Span
-from tokenmill.writers.errors import TokenmillError
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _ATOMS = re.compile(rf"{_TAG}|\w+|.", re.S)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from tokenmill.core.errors import BadRow
+from tokenmill.corpora.base import PromptReader
 from tokenmill.corpora.document_reader import DocumentReader, Selection
-from tokenmill.corpora.errors import BadRow
 from tokenmill.corpora.fields import describe, lookup, optional_text, required_text
-from tokenmill.corpora.reader import PromptReader
 
 
 class zhihu(PromptReader):

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from tokenmill.corpora.base import PromptReader
 from tokenmill.corpora.document_reader import DocumentReader, Dropped, Selection
 from tokenmill.corpora.fields import as_text, optional_text, required, required_text, source_of
-from tokenmill.corpora.reader import PromptReader
 
 
 class Text(DocumentReader):

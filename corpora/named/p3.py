@@ -3,8 +3,8 @@
 from functools import lru_cache
 from typing import Any
 
+from tokenmill.corpora.base import PromptReader
 from tokenmill.corpora.fields import optional_text, required_text
-from tokenmill.corpora.reader import PromptReader
 
 TASKS = """
     adversarial_qa ag_news ai2_arc_ARC_Challenge ai2_arc_ARC_Easy amazon_polarity anli app_reviews cnn_dailymail_3.0.0

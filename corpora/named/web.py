@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenmill.corpora.document_reader import DocumentReader, Dropped, Selection
 from tokenmill.corpora.fields import optional_text, required_text
-from tokenmill.corpora.language import check_language, is_language, load_language_model
+from tokenmill.workers.filters.language import check_language, is_language, load_language_model
 
 
 class OpenWebText(DocumentReader):

@@ -1,10 +1,10 @@
 """What a run says before it starts."""
 
-from tokenmill.corpora.formats.discovery import Inputs
-from tokenmill.corpora.reader import DataReader
+from tokenmill.core.console import scaled
+from tokenmill.core.phrases import counted, listed
+from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.registry import corpus_name
-from tokenmill.workers.progress import scaled
-from tokenmill.workers.summary import counted, listed
+from tokenmill.workers.inputs.discovery import Inputs
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 

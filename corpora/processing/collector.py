@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.corpora.errors import BadRow
-from tokenmill.corpora.formats.parsing import row_as_text
+from tokenmill.core.columns import UTF8
+from tokenmill.core.counts import RowCounts, SampleCounts, Statistics
+from tokenmill.core.errors import BadRow, TokenmillError, users_traceback
+from tokenmill.core.samples import ORIGIN, Samples
 from tokenmill.corpora.processing.encoding import Encoded
 from tokenmill.corpora.processing.filters import Filters
-from tokenmill.workers.processes.messages import users_traceback
-from tokenmill.workers.results import PieceReport, Place, Reject, Result
+from tokenmill.workers.inputs.formats.parsing import row_as_text
+from tokenmill.workers.inputs.pieces import Place
+from tokenmill.workers.results import PieceReport, Reject, Result
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.field import UTF8
-from tokenmill.writers.samples import ORIGIN, Samples
-from tokenmill.writers.statistics import RowCounts, SampleCounts, Statistics
 
 
 def reject_of(row: int, content: Any, error: Exception) -> Reject:

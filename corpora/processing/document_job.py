@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from jiter import from_json
 
+from tokenmill.corpora.base import DataReader, punctuation_standardization
 from tokenmill.corpora.document_reader import DocumentReader, Dropped
-from tokenmill.corpora.formats.parsing import BLANK, PARSERS
-from tokenmill.corpora.formats.pieces import Piece, Syntax
 from tokenmill.corpora.processing.collector import Collector
 from tokenmill.corpora.processing.encoding import Encoded
 from tokenmill.corpora.processing.job import ReaderJob
-from tokenmill.corpora.reader import DataReader, punctuation_standardization
+from tokenmill.workers.inputs.formats.parsing import BLANK, PARSERS, Syntax
+from tokenmill.workers.inputs.pieces import Piece
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 _BYPASSED = ("process_line", "process_sample", "drop")

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.corpora.errors import BadRow
+from tokenmill.core.columns import UTF8, Column, lengths_of
+from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.field import UTF8, Column, lengths_of
 
 _NO_IDS = TokenIds.of(())
 

@@ -3,11 +3,11 @@
 from array import array
 from itertools import accumulate
 
-from tokenmill.corpora.language import check_language, is_language, load_language_model
+from tokenmill.core.errors import UsageError
+from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.processing.encoding import Sample
-from tokenmill.corpora.reader import DataReader
-from tokenmill.corpora.sampling import is_drawn
-from tokenmill.writers.errors import UsageError
+from tokenmill.workers.filters.language import check_language, is_language, load_language_model
+from tokenmill.workers.filters.sampling import is_drawn
 
 
 class Filters:

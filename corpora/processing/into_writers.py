@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.corpora.formats.discovery import find_inputs
-from tokenmill.corpora.processing.glm_hooks import uses_hooks
+from tokenmill.core.columns import UTF8
+from tokenmill.core.errors import UsageError
+from tokenmill.corpora.base import DataReader
+from tokenmill.corpora.glm_hooks import uses_hooks
 from tokenmill.corpora.processing.run import Run, make_job
-from tokenmill.corpora.reader import DataReader
+from tokenmill.workers.inputs.discovery import find_inputs
 from tokenmill.workers.results import Result
 from tokenmill.workers.tokenizers.loading import load_tokenizer
-from tokenmill.writers.errors import UsageError
-from tokenmill.writers.field import UTF8
 from tokenmill.writers.glm.lazy_writer import LazyWriter
 
 

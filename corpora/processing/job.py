@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.corpora.formats import pieces
-from tokenmill.corpora.formats.parsing import BLANK, PARSERS
-from tokenmill.corpora.formats.pieces import InputOptions, Piece, Syntax
+from tokenmill.core.phrases import printable
+from tokenmill.core.settings import Settings
+from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.processing.collector import Collector, reject_of
 from tokenmill.corpora.processing.encoding import Encoded, Encoding
 from tokenmill.corpora.processing.filters import Filters
-from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import corpus_name
+from tokenmill.workers.inputs import pieces
+from tokenmill.workers.inputs.formats.parsing import BLANK, PARSERS, Syntax
+from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.pieces import Piece
 from tokenmill.workers.results import Result
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.errors import printable
-from tokenmill.writers.identity import CutRule
-from tokenmill.writers.settings import Settings
+from tokenmill.writers.store.identity import CutRule
 
 UNEXPLAINED = "no_samples"  # the reason of a row that gave nothing and did not call `drop`
 

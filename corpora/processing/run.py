@@ -9,26 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.corpora.formats.discovery import Inputs
-from tokenmill.corpora.formats.files import read_pieces
-from tokenmill.corpora.formats.iterables import OpenFile, batches_of_rows
-from tokenmill.corpora.formats.pieces import Piece, batched
-from tokenmill.corpora.formats.shares import name_of_row
+from tokenmill.core.console import Progress, say
+from tokenmill.core.counts import Ledger, Position
+from tokenmill.core.phrases import printable
+from tokenmill.corpora.base import DataReader
+from tokenmill.corpora.glm_hooks import HookJob, uses_hooks
 from tokenmill.corpora.processing.announcement import opening_lines
 from tokenmill.corpora.processing.document_job import DocumentJob, tokenizes_in_batches
-from tokenmill.corpora.processing.glm_hooks import HookJob, uses_hooks
 from tokenmill.corpora.processing.job import ReaderJob
-from tokenmill.corpora.reader import DataReader
-from tokenmill.workers.ledger import Consumer
-from tokenmill.workers.processes.load import Load
-from tokenmill.workers.processes.pipeline import Pipeline
-from tokenmill.workers.processes.resources import default_worker_count
-from tokenmill.workers.progress import Progress, say
+from tokenmill.workers.consumer import Consumer
+from tokenmill.workers.inputs.discovery import Inputs, OpenFile
+from tokenmill.workers.inputs.files import read_pieces
+from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.inputs.shard_ranges import name_of_row
+from tokenmill.workers.pool.load import Load
+from tokenmill.workers.pool.pipeline import Pipeline
+from tokenmill.workers.pool.resources import default_worker_count
+from tokenmill.workers.producer import batched, batches_of_rows
 from tokenmill.workers.results import Result
 from tokenmill.workers.summary import describe_losses, summarize
-from tokenmill.writers.errors import printable
-from tokenmill.writers.identity import Cut
-from tokenmill.writers.statistics import Ledger, Position
+from tokenmill.writers.store.identity import Cut
 
 
 def make_job(reader: DataReader, dtype: np.dtype[Any], hook_writers: Mapping[str, Any] | None = None) -> ReaderJob:

@@ -15,13 +15,13 @@ from measure import build, memory_bytes, peak_memory_bytes, seconds
 from races import TOKENIZERS
 
 import tokenmill
-from tokenmill.writers.field import Column
-from tokenmill.writers.identity import BuildIdentity
-from tokenmill.writers.manifest import Layout, Manifest
-from tokenmill.writers.samples import ORIGIN, Samples
-from tokenmill.writers.settings import Settings
-from tokenmill.writers.statistics import Statistics
-from tokenmill.writers.store_writer import StoreWriter
+from tokenmill.core.columns import Column
+from tokenmill.core.counts import Statistics
+from tokenmill.core.samples import ORIGIN, Samples
+from tokenmill.core.settings import Settings
+from tokenmill.writers.store.identity import BuildIdentity
+from tokenmill.writers.store.manifest import Layout, Manifest
+from tokenmill.writers.store.writer import StoreWriter
 
 MANY_WORKERS = 64
 NEW_TEXT_BYTES = {"GPT-2": 10e9, "BERT": 1e9}

@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.building.identity import identify
-from tokenmill.building.planning import choose_start
+from tokenmill.building.resuming import choose_start
 from tokenmill.building.sharding import inputs_of_shard, prepare_part
 from tokenmill.building.store_sink import StoreSink
-from tokenmill.corpora.formats.discovery import InputFile, Inputs
+from tokenmill.core.console import say, scaled
+from tokenmill.core.errors import UsageError, writing
 from tokenmill.corpora.processing.job import ReaderJob
 from tokenmill.corpora.processing.run import Run
-from tokenmill.workers.progress import say, scaled
+from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.summary import describe_losses
-from tokenmill.writers.errors import UsageError, writing
-from tokenmill.writers.manifest import read_manifest
-from tokenmill.writers.store_folder import REJECTS, claimed, clear, unmark
+from tokenmill.writers.store.folder import REJECTS, claimed, clear, unmark
+from tokenmill.writers.store.manifest import read_manifest
 
 
 def build_store(folder: Path, job: ReaderJob, inputs: Inputs, shard: tuple[int, int] | None) -> Path:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from msgspec import Struct, to_builtins
 
-from tokenmill.writers.files import PARTIAL_SUFFIX, read_json
-from tokenmill.writers.store_folder import HEARTBEAT, UNFINISHED
+from tokenmill.writers.disk.files import PARTIAL_SUFFIX, read_json
+from tokenmill.writers.store.folder import HEARTBEAT, UNFINISHED
 
 # Another machine's processes cannot be seen, so its build counts as running for this long after a beat.
 MAX_SILENCE_S = 180

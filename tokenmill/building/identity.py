@@ -10,16 +10,17 @@ from msgspec import structs
 from xxhash import xxh3_128_hexdigest
 
 from tokenmill.building.reader_code import hash_reader_code
-from tokenmill.corpora.formats.discovery import InputFile, Inputs
-from tokenmill.corpora.language import language_model_file
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import printable
+from tokenmill.core.settings import StrPath
+from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.processing.job import ReaderJob
-from tokenmill.corpora.reader import DataReader
+from tokenmill.workers.filters.language import language_model_file
+from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.tokenizers.loading import vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.errors import TokenmillError, printable
-from tokenmill.writers.identity import BuildIdentity, InputRecord, TokenizerRecord
-from tokenmill.writers.manifest import Manifest
-from tokenmill.writers.settings import StrPath
+from tokenmill.writers.store.identity import BuildIdentity, InputRecord, TokenizerRecord
+from tokenmill.writers.store.manifest import Manifest
 
 _PROBE = "The mill's wheel turned 1,024 times."
 

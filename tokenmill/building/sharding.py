@@ -4,16 +4,16 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from tokenmill.building.checkpoints import read_progress
 from tokenmill.building.identity import identify
-from tokenmill.corpora.formats.discovery import Inputs
-from tokenmill.corpora.formats.shares import Division
+from tokenmill.core.console import say
+from tokenmill.core.errors import TokenmillError
 from tokenmill.corpora.processing.job import ReaderJob
-from tokenmill.workers.progress import say
-from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.identity import Aspect, CutRule
-from tokenmill.writers.sharded.shards import part_path
-from tokenmill.writers.store_folder import UNFINISHED, clear_flat, clear_parts, is_flat_store, part_numbers, require_own
+from tokenmill.workers.inputs.discovery import Inputs
+from tokenmill.workers.inputs.shard_ranges import Division
+from tokenmill.writers.store.checkpoint import read_progress
+from tokenmill.writers.store.folder import UNFINISHED, clear_flat, clear_parts, is_flat_store, part_numbers, require_own
+from tokenmill.writers.store.identity import Aspect, CutRule
+from tokenmill.writers.store.parts import part_path
 
 _MAX_PARTS_ASKED = 8  # of what may be thousands, by each of as many shards
 

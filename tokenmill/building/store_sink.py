@@ -5,17 +5,18 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from tokenmill.building.checkpoints import Checkpoint, CheckpointWriter
+from tokenmill.building.disk_space import RoomWatch
 from tokenmill.building.heartbeat import beat
-from tokenmill.building.room import RoomWatch
+from tokenmill.core.errors import TokenmillError
 from tokenmill.corpora.processing.run import Run
 from tokenmill.version import __version__
-from tokenmill.workers.results import Place, Reject, Result
+from tokenmill.workers.inputs.pieces import Place
+from tokenmill.workers.results import Reject, Result
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.manifest import Manifest, RunRecord
-from tokenmill.writers.store_folder import ROW_IN_SHARD
-from tokenmill.writers.store_writer import StoreWriter
+from tokenmill.writers.store.checkpoint import Checkpoint, CheckpointWriter
+from tokenmill.writers.store.folder import ROW_IN_SHARD
+from tokenmill.writers.store.manifest import Manifest, RunRecord
+from tokenmill.writers.store.writer import StoreWriter
 
 CHECKPOINT_INTERVAL_S = 5.0
 

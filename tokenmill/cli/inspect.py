@@ -33,9 +33,9 @@ def stats(store: str, as_json: bool) -> None:
     Example:
       tokenmill stats data.lazy --json
     """
-    from tokenmill.seeing.figures import figure_table, statistics_with_figures
+    from tokenmill.inspection.figures import figure_table, statistics_with_figures
     from tokenmill.workers.summary import summarize_store
-    from tokenmill.writers.sharded.joining import StoreParts
+    from tokenmill.writers.store.parts import StoreParts
 
     opened = StoreParts(Path(store))
     statistics, _ = statistics_with_figures(opened)
@@ -91,7 +91,7 @@ def show(
       tokenmill show data.lazy 0 -1
       tokenmill show data.lazy --source ArXiv --random 5
     """
-    from tokenmill.seeing import decoding, samples, terminal
+    from tokenmill.inspection import decoding, samples, terminal
 
     if indices and count:
         raise click.UsageError("Choose one of INDEX and --random.")
@@ -128,8 +128,8 @@ def report(stores: tuple[str, ...], output: Path, seed: int) -> None:
     Example:
       tokenmill report web.lazy chat.lazy -o report.html
     """
-    from tokenmill.seeing.report import write_report
-    from tokenmill.writers.sharded.joining import StoreParts
+    from tokenmill.inspection.report import write_report
+    from tokenmill.writers.store.parts import StoreParts
 
     write_report([StoreParts(Path(store)) for store in stores], output, seed)
     click.echo(f"Wrote {output}.", err=True)

@@ -9,20 +9,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenmill.building.builder import require_outside
-from tokenmill.building.checkpoints import Checkpoint, read_progress
 from tokenmill.building.identity import identify
-from tokenmill.corpora.formats.discovery import Inputs
-from tokenmill.corpora.formats.shares import Division
-from tokenmill.readers import prepare
-from tokenmill.workers.progress import say, scaled
-from tokenmill.workers.summary import counted
-from tokenmill.writers.errors import TokenmillError, UsageError
-from tokenmill.writers.identity import BuildIdentity, ShardRange, bulleted
-from tokenmill.writers.manifest import Layout
-from tokenmill.writers.settings import SETTING_NAMES, Settings
-from tokenmill.writers.sharded.shards import part_path
-from tokenmill.writers.statistics import Ledger
-from tokenmill.writers.store_folder import require_own
+from tokenmill.building.preparing import prepare
+from tokenmill.core.console import say, scaled
+from tokenmill.core.counts import Ledger
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.phrases import bulleted, counted
+from tokenmill.core.settings import SETTING_NAMES, Settings
+from tokenmill.workers.inputs.discovery import Inputs
+from tokenmill.workers.inputs.shard_ranges import Division
+from tokenmill.writers.store.checkpoint import Checkpoint, read_progress
+from tokenmill.writers.store.folder import require_own
+from tokenmill.writers.store.identity import BuildIdentity, ShardRange
+from tokenmill.writers.store.manifest import Layout
+from tokenmill.writers.store.parts import part_path
 
 _MAX_LISTED_CHANGES = 10
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenmill.building.heartbeat import read_heartbeat
-from tokenmill.workers.progress import say, scaled
-from tokenmill.workers.slurm.submissions import Submissions
-from tokenmill.writers.errors import TokenmillError, printable
-from tokenmill.writers.manifest import read_manifest
-from tokenmill.writers.sharded.shards import open_shards, part_path, shard_count
-from tokenmill.writers.store_folder import has_manifest, is_being_appended_to, is_flat_store
+from tokenmill.cluster.submissions import Submissions
+from tokenmill.core.console import say, scaled
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import printable
+from tokenmill.writers.store.folder import has_manifest, is_being_appended_to, is_flat_store
+from tokenmill.writers.store.manifest import read_manifest
+from tokenmill.writers.store.parts import open_shards, part_path, shard_count
 
 _LOG_TAIL_BYTES = 1 << 13
 _MAX_SHOWN_ERRORS = 10

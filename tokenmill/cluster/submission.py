@@ -8,17 +8,18 @@ from itertools import groupby
 from typing import Any
 
 from tokenmill.building.sharding import check_layout
+from tokenmill.cluster import slurm
 from tokenmill.cluster.checking import CheckedBuild
-from tokenmill.cluster.kit import Kit
 from tokenmill.cluster.status import describe_status, read_status
-from tokenmill.workers.progress import say
-from tokenmill.workers.slurm import commands
-from tokenmill.workers.slurm.submissions import Submissions
-from tokenmill.workers.summary import counted, summarize_store
-from tokenmill.writers.errors import TokenmillError, writing
-from tokenmill.writers.sharded.joining import StoreParts
-from tokenmill.writers.sharded.shards import ranges
-from tokenmill.writers.store_folder import clear_flat, clear_parts, has_manifest, locked
+from tokenmill.cluster.submissions import Submissions
+from tokenmill.cluster.task_files import Kit
+from tokenmill.core.console import say
+from tokenmill.core.errors import TokenmillError, writing
+from tokenmill.core.phrases import counted, ranges
+from tokenmill.workers.summary import summarize_store
+from tokenmill.writers.disk.files import locked
+from tokenmill.writers.store.folder import clear_flat, clear_parts, has_manifest
+from tokenmill.writers.store.parts import StoreParts
 
 MAX_POLL_INTERVAL_S = 30.0
 _MAX_FAILED_POLLS = 20
@@ -40,15 +41,15 @@ class Submission:
         self._kit = Kit(build, self._submissions.folder, spell)
 
     def show(self) -> str:
-        limit, queue = commands.DEFAULT_MAX_ARRAY_SIZE, {}
+        limit, queue = slurm.DEFAULT_MAX_ARRAY_SIZE, {}
         with suppress(TokenmillError):  # a script may be read where there is no Slurm
-            limit, queue = commands.max_array_size(), self._submissions.in_queue()
+            limit, queue = slurm.max_array_size(), self._submissions.in_queue()
         arrays = self._arrays(self._to_do(queue), limit)
         calls = [shlex.join(["sbatch", *arguments]) for _, _, arguments in arrays]
         return "\n".join([self._kit.script, "# It would be submitted so:", *calls])
 
     def submit(self) -> None:
-        limit, submissions = commands.max_array_size(), self._submissions
+        limit, submissions = slurm.max_array_size(), self._submissions
         with writing(self._store, "submit again"):
             submissions.folder.mkdir(parents=True, exist_ok=True)
             with locked(submissions.folder, f"Another submit is at work on {self._store}."):
@@ -63,7 +64,7 @@ class Submission:
                     )
                 self._stage()
                 for first, indices, arguments in self._arrays(shards, limit):
-                    array = commands.submit(arguments)
+                    array = slurm.submit(arguments)
                     submissions.record(self._count, {first + index: f"{array}_{index}" for index in indices})
                     say(f"Submitted job {array}: shards {ranges(first + index for index in indices)} of {self._count}.")
         say(f"The script and the logs are in {submissions.folder}.")
@@ -99,7 +100,7 @@ class Submission:
 
     def _stage(self) -> None:
         if self._overwrite:
-            commands.check_options(self._sbatch_options)  # before anything is lost to a slip in them
+            slurm.check_options(self._sbatch_options)  # before anything is lost to a slip in them
         self._submissions.record(self._count, {}, anew=self._overwrite or self._submissions.shard_count != self._count)
         if self._overwrite:
             clear_flat(self._store)
@@ -112,6 +113,6 @@ class Submission:
         for first, group in groupby(shards, lambda shard: shard - shard % limit):
             indices = [shard - first for shard in group]
             own = [f"--array={ranges(indices)}{self._throttle}", f"--comment={self._submissions.comment(first)}"]
-            own.append(f"--output={commands.log_pattern(self._submissions.folder)}")
+            own.append(f"--output={slurm.log_pattern(self._submissions.folder)}")
             arrays.append((first, indices, [*self._sbatch_options, *own, str(self._kit.script_path), str(first)]))
         return arrays

@@ -4,11 +4,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from tokenmill.exporting.marks import Vocabulary
-from tokenmill.workers.summary import counted
-from tokenmill.writers.errors import printable
+from tokenmill.core.phrases import counted, printable
+from tokenmill.exporting.boundary_tokens import Vocabulary
 from tokenmill.writers.export.formats.format import Format
-from tokenmill.writers.export.settings import ExportSettings, Marks
+from tokenmill.writers.plan.settings import ExportSettings, Marks
 
 _MIX_TOLERANCE = 0.01
 _FATES = {"split": "split", "truncate": "truncated", "drop": "dropped"}

@@ -5,24 +5,22 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tokenmill.building.preparing import prepare_job
+from tokenmill.core.console import say
+from tokenmill.core.errors import BadRow, UsageError
+from tokenmill.core.phrases import counted, printable, reasons
+from tokenmill.core.settings import Settings
+from tokenmill.corpora.base import PromptReader
 from tokenmill.corpora.chat.conversation import ROLES
 from tokenmill.corpora.chat.nemo import MARKERS
 from tokenmill.corpora.chat.readers import Alpaca, Chat, ConversationReader, NemoChat
-from tokenmill.corpora.errors import BadRow
-from tokenmill.corpora.reader import PromptReader
 from tokenmill.jobs.texts import read_texts
-from tokenmill.readers import prepare_job
-from tokenmill.workers.ledger import Consumer
-from tokenmill.workers.progress import say
+from tokenmill.workers.consumer import Consumer
 from tokenmill.workers.results import Result
-from tokenmill.workers.summary import counted
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.references import TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.errors import UsageError, printable
-from tokenmill.writers.files import replacing
-from tokenmill.writers.settings import Settings
-from tokenmill.writers.statistics import reasons
+from tokenmill.writers.disk.files import replacing
 
 
 def clean_chat(

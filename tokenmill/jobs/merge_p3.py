@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.columns import Column, reordered
+from tokenmill.core.errors import UsageError
+from tokenmill.core.phrases import printable
+from tokenmill.core.samples import Samples
 from tokenmill.corpora.named.p3 import P3, TASKS, task_of
 from tokenmill.jobs.texts import read_texts
-from tokenmill.writers.errors import UsageError, printable
-from tokenmill.writers.field import Column
-from tokenmill.writers.files import replacing
-from tokenmill.writers.ragged import reordered
-from tokenmill.writers.samples import Samples
+from tokenmill.writers.disk.files import replacing
 
 
 class p3_rows(P3):

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.exporting.api import run_export
-from tokenmill.exporting.marks import Vocabulary, choose_marks
-from tokenmill.jobs.temporary import temporary_store
-from tokenmill.workers.progress import say
-from tokenmill.writers.errors import UsageError
-from tokenmill.writers.export.catalog import common_tokenizer
+from tokenmill.core.columns import repeated, suffixed
+from tokenmill.core.console import say
+from tokenmill.core.errors import UsageError
+from tokenmill.exporting.boundary_tokens import Vocabulary, choose_marks
+from tokenmill.exporting.exporter import run_export
+from tokenmill.jobs.texts import temporary_store
 from tokenmill.writers.export.formats.format import Target
 from tokenmill.writers.export.rows import Rows, Shard
-from tokenmill.writers.export.settings import ExportSettings
-from tokenmill.writers.ragged import repeated, suffixed
-from tokenmill.writers.store import open_all
+from tokenmill.writers.plan.catalog import common_tokenizer
+from tokenmill.writers.plan.settings import ExportSettings
+from tokenmill.writers.store.store import open_all
 
 
 def text_to_mindrecord(

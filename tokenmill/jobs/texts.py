@@ -1,26 +1,29 @@
 """Runs any corpus on the pipeline for its texts alone."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+from tokenmill.api import build
+from tokenmill.building.preparing import prepare
+from tokenmill.core.columns import Column, prefixed
+from tokenmill.core.errors import UsageError
+from tokenmill.core.samples import Samples
+from tokenmill.core.settings import Settings, StrPath
+from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.chat.readers import ConversationReader
 from tokenmill.corpora.document_reader import DocumentReader, Selection
 from tokenmill.corpora.processing.run import Run
-from tokenmill.corpora.reader import DataReader
 from tokenmill.corpora.registry import find_corpus
-from tokenmill.readers import prepare
-from tokenmill.workers.ledger import Consumer
+from tokenmill.workers.consumer import Consumer
 from tokenmill.workers.results import Result
 from tokenmill.workers.tokenizers.commands import CommandToken
-from tokenmill.writers.errors import UsageError
-from tokenmill.writers.field import Column
-from tokenmill.writers.ragged import prefixed
-from tokenmill.writers.samples import Samples
-from tokenmill.writers.settings import Settings, StrPath
+from tokenmill.writers.store.store import Store
 
 
 class _Bytes:
@@ -74,3 +77,11 @@ def read_texts(
 
     run.into(sink)
     return run
+
+
+@contextmanager
+def temporary_store(folder: Path, source: Path, tokenizer: Any, corpus: Any, **settings: Any) -> Iterator[Store]:
+    """It lies in the output's folder, where there is room."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".tokenmill-", dir=folder, ignore_cleanup_errors=True) as scratch:
+        yield build(source, Path(scratch, "temporary.lazy"), tokenizer, corpus, **settings)

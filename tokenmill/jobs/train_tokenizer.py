@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from tokenmill.core.columns import UTF8, Column, bounds_of, reordered
+from tokenmill.core.console import say, scaled
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.phrases import counted
+from tokenmill.core.samples import Samples
 from tokenmill.jobs.texts import read_texts
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level, train_sentencepiece
-from tokenmill.workers.progress import say, scaled
-from tokenmill.workers.summary import counted
-from tokenmill.writers.errors import TokenmillError, UsageError
-from tokenmill.writers.field import UTF8, Column
-from tokenmill.writers.files import replacing
-from tokenmill.writers.ragged import bounds_of, reordered
-from tokenmill.writers.samples import Samples
+from tokenmill.writers.disk.files import replacing
 
 
 def train_tokenizer(

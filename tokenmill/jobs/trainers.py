@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tokenmill.writers.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 
 END_OF_TEXT = "<|endoftext|>"
 # SentencePiece passes over a sentence of more than 4,192 bytes, and a character has up to four.

@@ -5,19 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.corpora.formats.articles import ARTICLE_START
-from tokenmill.corpora.formats.chunks import chunks_of, decompressed, peek
+from tokenmill.core.columns import Column, repeated, suffixed
+from tokenmill.core.console import say
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.samples import Samples
 from tokenmill.corpora.named.documents import BertData
-from tokenmill.exporting.api import export
-from tokenmill.jobs.temporary import temporary_store
-from tokenmill.jobs.texts import read_texts
+from tokenmill.exporting.exporter import export
+from tokenmill.jobs.texts import read_texts, temporary_store
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level
-from tokenmill.workers.progress import say
-from tokenmill.writers.errors import TokenmillError, UsageError
-from tokenmill.writers.field import Column
-from tokenmill.writers.files import replacing
-from tokenmill.writers.ragged import repeated, suffixed
-from tokenmill.writers.samples import Samples
+from tokenmill.workers.inputs.chunks import chunks_of, decompressed, peek
+from tokenmill.workers.inputs.formats.articles import ARTICLE_START
+from tokenmill.writers.disk.files import replacing
 
 _ARTICLES = "wikicorpus_en_one_article_per_line.txt"
 _TOKENIZER = "gpt2-bpe-tokenizer.json"

@@ -8,8 +8,8 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenmill.workers.tokenizers.references import TransformersReference
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.files import PARTIAL_SUFFIX
-from tokenmill.writers.store_folder import ROLES_FILE
+from tokenmill.writers.disk.files import PARTIAL_SUFFIX
+from tokenmill.writers.store.folder import ROLES_FILE
 
 _ORIGIN_FILE = "tokenmill_origin.json"
 

@@ -1,12 +1,31 @@
 """What every way of turning text into ids offers."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from tokenmill.writers.field import Column
+from tokenmill.core.columns import Column
+from tokenmill.workers.tokenizers.ids import TokenIds
+
+_MAX_ADDED_TOKENS = 64
+_PROBES = [
+    "",
+    " ",
+    "Hello, world! It's 9:41; they'VE said I'd pay $1,234,567.89 (or 100%)...",
+    "  two leading,  two inner and three trailing   ",
+    "line\nbreaks\r\nand\r\rreturns\n\n\n  indented\n\t\ttabs \n \n",
+    "def f(x):\n        return x_1**2 / snake_case.CamelCase['k']  # https://a.b/c?d=e&f\n",
+    "1 12 123 1234 12345678901234567890 3.14 \u0663\u0664\u0665 \u00b2\u00bd \u2167",
+    " ".join(mark * length for mark in "-=._*" for length in (3, 7, 11, 33)),
+    "1".join(" " * length for length in range(70)),
+    "a" * 300 + " " * 70 + "\n" * 40,
+    "caf\u00e9 cafe\u0301 \u1e69 s\u0323\u0307 \u212b \ufb01 \u0130\u0131 \u00df\u1e9e \u017f'S \u03a3\u03c2",
+    "汉字，かなカナ。한글 \u1112\u1161\u11ab Кириллица العربية עברית हिन्दी ไทย",
+    "\U0001f600 \U0001f468\u200d\U0001f469\u200d\U0001f467 \U0001f1e9\U0001f1ea \u2764\ufe0f \U00020000",
+    "\x00a\x1c\x1f\x7f\x85b\u00a0c\u00ad\u180e\u2003\u200b\u2028\u3000\ufeff\ufffd\ue000 \u2581d",
+]
 
 
 class Engine(Protocol):
@@ -20,3 +39,22 @@ class Engine(Protocol):
 
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
         return Column.of([array("i", self.encode(text, parse_special)) for text in texts], np.int32)
+
+
+def probe_texts(added_tokens: Sequence[str]) -> list[str]:
+    """The fixed probes, and a tokenizer's added tokens beside words, spaces and each other."""
+    step = len(added_tokens) // _MAX_ADDED_TOKENS + 1
+    return _PROBES + [f"{token}a{token} b  {token}\n{token}{token[:-1]} {token}" for token in added_tokens[::step]]
+
+
+def first_disagreement(engine: Engine, reference: Engine, texts: Iterable[str], modes: Sequence[bool]) -> str | None:
+    """The first text that the two encode differently, under any of the given values of `parse_special`."""
+    for text in texts:
+        for parse_special in modes:
+            try:
+                ids = engine.encode(text, parse_special)
+            except ValueError:  # a refusal is not a wrong answer: the guard sends such a text to the reference
+                continue
+            if TokenIds("i", ids) != reference.encode(text, parse_special):
+                return text
+    return None

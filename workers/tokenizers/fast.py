@@ -8,8 +8,8 @@ from unicodedata import category
 
 import numpy as np
 
+from tokenmill.core.columns import Column
 from tokenmill.workers.tokenizers.engine import Engine
-from tokenmill.writers.field import Column
 
 # From 64 KB of text the engine may start a thread pool, which would hang the children of a later fork.
 _MAX_CHARS_BEFORE_FORK = 15_000

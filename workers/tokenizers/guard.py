@@ -7,15 +7,14 @@ Spot checks stop the run on any other difference.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tokenmill.core.columns import Column
+from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers import head_start, llama_style
-from tokenmill.workers.tokenizers.engine import Engine
+from tokenmill.workers.tokenizers.engine import Engine, first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.fast import Fastokens
-from tokenmill.workers.tokenizers.probes import first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference
 from tokenmill.workers.tokenizers.word_cache import WordCache
 from tokenmill.workers.tokenizers.word_rules import splits_at_whitespace
-from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.field import Column
 
 # The reference is some 70 times slower, so checking one character in 4,000 costs about 3% of a worker's time.
 SPOT_CHECK_CHARS = 1_000

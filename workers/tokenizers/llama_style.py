@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.columns import Column, lengths_of
 from tokenmill.workers.tokenizers import head_start
 from tokenmill.workers.tokenizers.byte_level import ByteLevelBPE, CharacterBPE, over_bytes
 from tokenmill.workers.tokenizers.cache import byte_level_entry
 from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.fast import Fastokens
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
-from tokenmill.writers.field import Column, lengths_of
 
 _MARK = "\u2581"
 _BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]

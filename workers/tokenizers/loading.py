@@ -5,14 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.settings import EngineName, SpecialTokens
 from tokenmill.workers.tokenizers.bundle import read_origin
 from tokenmill.workers.tokenizers.cache import json_entry
 from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.errors import TokenmillError, UsageError
-from tokenmill.writers.settings import EngineName, SpecialTokens
-from tokenmill.writers.store_folder import ROLES_FILE
+from tokenmill.writers.store.folder import ROLES_FILE
 
 
 def load_tokenizer(

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.errors import TokenmillError
 
 Span = tuple[int, int]
 

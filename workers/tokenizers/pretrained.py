@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
+from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.cache import model_entry
-from tokenmill.workers.tokenizers.probes import first_disagreement, probe_texts
+from tokenmill.workers.tokenizers.engine import first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
-from tokenmill.writers.errors import TokenmillError
 
 
 def load_pretrained(name: str) -> tuple[Reference, dict[str, str], Any]:

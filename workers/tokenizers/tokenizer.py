@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from tokenmill.core.columns import Column
 from tokenmill.workers.tokenizers.commands import CommandToken, command_tokens
 from tokenmill.workers.tokenizers.guard import EngineChoice, choose_engine
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.references import Reference, pattern_of
-from tokenmill.writers.field import Column
 
 
 @dataclass

@@ -7,12 +7,11 @@ from itertools import filterfalse, repeat
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.columns import Column, bounds_of, lengths_of
 from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.references import TokenizersReference
 from tokenmill.workers.tokenizers.word_rules import WordRule
 from tokenmill.workers.tokenizers.word_table import KEY_BYTES, PADDING, WordTable, keys_of
-from tokenmill.writers.field import Column, lengths_of
-from tokenmill.writers.ragged import bounds_of
 
 MAX_CACHED_IDS = 6 << 20
 MAX_DICT_BYTES = 32 << 20

@@ -9,8 +9,8 @@ from operator import attrgetter, itemgetter, not_
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.columns import Column, lengths_of
 from tokenmill.workers.tokenizers.references import TokenizersReference
-from tokenmill.writers.field import Column, lengths_of
 
 _BLANKS = b" \t\n"
 _DROPS_WHITESPACE = ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")

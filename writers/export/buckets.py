@@ -14,10 +14,9 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.writers.export.catalog import Catalog
-from tokenmill.writers.export.packing import Plan
-from tokenmill.writers.field import Column
-from tokenmill.writers.ragged import bounds_of, gathered, index_type, reordered, steps
+from tokenmill.core.columns import Column, bounds_of, gathered, index_type, reordered, steps
+from tokenmill.writers.plan.catalog import Catalog
+from tokenmill.writers.plan.packing import Plan
 
 MIN_BUCKET_TOKENS = 1 << 22
 # The first pass holds a bucket's worth, and writes a part of it to every bucket. Buckets grow to keep those long.

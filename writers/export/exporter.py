@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.export.catalog import Catalog
-from tokenmill.writers.export.choosing import Choice, choose
+from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.export.formats.format import Format, Target
-from tokenmill.writers.export.packing import Plan, kept_lengths, pack
 from tokenmill.writers.export.rows import Filling, shards_of
-from tokenmill.writers.export.settings import ExportSettings, Marks
 from tokenmill.writers.export.staging import check_replaceable, staged
-from tokenmill.writers.sharded.joining import StoreParts
+from tokenmill.writers.plan.catalog import Catalog
+from tokenmill.writers.plan.choosing import Choice, choose
+from tokenmill.writers.plan.packing import Plan, kept_lengths, pack
+from tokenmill.writers.plan.settings import ExportSettings, Marks
+from tokenmill.writers.store.parts import StoreParts
 
 
 @dataclass

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.columns import Column, bounds_of, repeated, steps, suffixed
 from tokenmill.writers.export.buckets import read_through_buckets
-from tokenmill.writers.export.catalog import Catalog
-from tokenmill.writers.export.packing import Plan
-from tokenmill.writers.field import Column
-from tokenmill.writers.ragged import bounds_of, repeated, steps, suffixed
+from tokenmill.writers.plan.catalog import Catalog
+from tokenmill.writers.plan.packing import Plan
 
 TOKENS_PER_STEP = 1 << 20
 UNTRAINED_LABEL = -100

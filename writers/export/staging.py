@@ -8,9 +8,8 @@ from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
 
-from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.files import PARTIAL_SUFFIX
-from tokenmill.writers.store_folder import locked
+from tokenmill.core.errors import TokenmillError
+from tokenmill.writers.disk.files import PARTIAL_SUFFIX, locked
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(|\.[a-z]+)")
 _INDEX_SUFFIXES = (".idx", ".db")  # a reader needs these, so they go first and come last

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.samples import masked_sample, prompt_sample
 from tokenmill.writers.glm.lazy_loader import LazyLoader
-from tokenmill.writers.samples import masked_sample, prompt_sample
 
 
 class PromptDataset:

@@ -1,19 +1,60 @@
 """Reads one field of a store."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
-from tokenmill.writers.errors import TokenmillError
-from tokenmill.writers.field import UTF8, Differences, Field, checked_index, type_name
+from tokenmill.core.columns import UTF8, type_name
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.settings import StrPath
 from tokenmill.writers.glm.paths import get_lazy_path
-from tokenmill.writers.length_pickle import length_pickle_path
-from tokenmill.writers.manifest import read_manifest
-from tokenmill.writers.settings import StrPath
-from tokenmill.writers.store_folder import has_manifest, is_being_appended_to, is_sharded, is_unfinished
+from tokenmill.writers.store.field import Field, checked_index
+from tokenmill.writers.store.folder import has_manifest, is_being_appended_to, is_sharded, is_unfinished
+from tokenmill.writers.store.length_pickle import length_pickle_path
+from tokenmill.writers.store.manifest import read_manifest
+
+_ITEMS_PER_STEP = 1 << 16
+
+
+class Differences(Sequence[int]):
+    """`ends - starts`, acting as the list of ints that GLM keeps, at no cost in memory."""
+
+    def __init__(self, ends: NDArray[np.int64], starts: NDArray[np.int64] | None = None) -> None:
+        self._ends = ends
+        self._starts = np.broadcast_to(0, ends.shape) if starts is None else starts
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        return (self._ends[index] - self._starts[index]).tolist()
+
+    def __iter__(self) -> Iterator[int]:
+        for start in range(0, len(self), _ITEMS_PER_STEP):
+            yield from self[start : start + _ITEMS_PER_STEP]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self._ends - self._starts, dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __add__(self, other: Sequence[int]) -> list[int]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[int]) -> list[int]:
+        return [*other, *self]
+
+    def __repr__(self) -> str:
+        return repr(self[:]) if len(self) <= 100 else f"<{len(self):,} ints>"
 
 
 class LazyLoader:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenmill.writers.field import UTF8, Column, FieldWriter
+from tokenmill.core.columns import UTF8, Column
+from tokenmill.core.samples import FIELD_NAMES
+from tokenmill.core.settings import StrPath
 from tokenmill.writers.glm.paths import get_lazy_path
-from tokenmill.writers.length_pickle import length_pickle_path
-from tokenmill.writers.samples import FIELD_NAMES
-from tokenmill.writers.settings import StrPath
-from tokenmill.writers.store_folder import MANIFEST, has_manifest, unmark
+from tokenmill.writers.store.field import FieldWriter
+from tokenmill.writers.store.folder import MANIFEST, has_manifest, unmark
+from tokenmill.writers.store.length_pickle import length_pickle_path
 
 
 class LazyWriter:

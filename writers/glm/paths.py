@@ -2,7 +2,7 @@
 
 import os
 
-from tokenmill.writers.settings import StrPath
+from tokenmill.core.settings import StrPath
 
 
 def get_lazy_path(path: StrPath) -> str:

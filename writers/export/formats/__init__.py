@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from tokenmill.writers.errors import UsageError
+from tokenmill.core.errors import UsageError
 from tokenmill.writers.export.formats.format import Format
 
 NAMES = ("megatron", "nanotron", "flat", "llmc", "parquet", "mindrecord", "pickle", "scatter")

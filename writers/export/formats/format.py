@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tokenmill.writers.errors import UsageError
+from tokenmill.core.errors import UsageError
+from tokenmill.writers.disk.appending import GrowingFile
 from tokenmill.writers.export.rows import Shard
-from tokenmill.writers.export.settings import ExportSettings
-from tokenmill.writers.files import GrowingFile
+from tokenmill.writers.plan.settings import ExportSettings
 
 
 class Target(NamedTuple):

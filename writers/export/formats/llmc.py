@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 
-from tokenmill.writers.errors import UsageError
+from tokenmill.core.errors import UsageError
 from tokenmill.writers.export.formats import flat
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import Shard

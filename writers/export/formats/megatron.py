@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tokenmill.core.columns import bounds_of
 from tokenmill.writers.export.formats.format import Format, Target, appending
 from tokenmill.writers.export.rows import Shard
-from tokenmill.writers.ragged import bounds_of
 
 _HEADER = struct.Struct("<9sQBQQ")
 _UINT16_BELOW = 65_500  # Megatron's own rule

@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from tokenmill.writers.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import Shard
 

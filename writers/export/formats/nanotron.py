@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.columns import bounds_of
 from tokenmill.writers.export.formats.format import Format, Target, appending
 from tokenmill.writers.export.rows import Rows, Shard
-from tokenmill.writers.ragged import bounds_of
 
 
 def write(target: Target, shards: Sequence[Shard]) -> None:

@@ -6,10 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.core.columns import Column, bounds_of
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import Shard
-from tokenmill.writers.field import Column
-from tokenmill.writers.ragged import bounds_of
 
 _SCHEMA = pa.schema([(name, pa.list_(pa.int32())) for name in ("input_ids", "labels", "seq_lengths")])
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tokenmill.core.columns import Column, prefixed, suffixed
 from tokenmill.writers.export.formats.format import Format, Target, appending
 from tokenmill.writers.export.rows import Shard
-from tokenmill.writers.field import Column
-from tokenmill.writers.length_pickle import LIST_HEADER, pickled_ints
-from tokenmill.writers.ragged import prefixed, suffixed
+from tokenmill.writers.store.length_pickle import LIST_HEADER, pickled_ints
 
 
 def write(target: Target, shards: Sequence[Shard]) -> None:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tokenmill.core.columns import Column, bounds_of
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import Rows, Shard
-from tokenmill.writers.field import Column
 from tokenmill.writers.glm.lazy_writer import LazyWriter
-from tokenmill.writers.ragged import bounds_of
 
 
 def write(target: Target, shards: Sequence[Shard]) -> None:

@@ -1,0 +1,103 @@
+"""Moves items of varying length about, with no Python work for each token."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+UTF8 = np.dtype(np.uint8)
+
+
+class Column(NamedTuple):
+    """Some items of a field: their elements back to back, and how many each has."""
+
+    data: NDArray[Any]
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, items: Sequence[Any], dtype: DTypeLike) -> "Column":
+        """`items` are buffers of `dtype`."""
+        return cls(np.frombuffer(b"".join(items), dtype), lengths_of(items))
+
+    @classmethod
+    def joined(cls, columns: Sequence["Column"]) -> "Column":
+        return cls(*map(np.concatenate, zip(*columns, strict=True)))
+
+    def occurrences(self, value: int) -> NDArray[np.int64]:
+        """How often each item has it."""
+        return np.diff(np.flatnonzero(self.data == value).searchsorted(self.lengths.cumsum()), prepend=0)
+
+
+def lengths_of(items: Sequence[Any]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return "utf-8" if dtype == UTF8 else dtype.name
+
+
+def named_type(name: str) -> np.dtype[Any]:
+    return UTF8 if name == "utf-8" else np.dtype(name)
+
+
+def bounds_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """0, and then the end of each item."""
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    bounds[1:] = lengths
+    return bounds.cumsum(out=bounds)
+
+
+def index_type(count: int) -> type[np.signedinteger[Any]]:
+    return np.int32 if count < 2**31 - 1 else np.int64
+
+
+def places_within(counts: NDArray[Any]) -> NDArray[np.int64]:
+    """0, 1, 2 ... for the elements of each item."""
+    places = np.repeat(-bounds_of(counts)[:-1], counts)
+    places += np.arange(len(places))
+    return places
+
+
+def gathered(data: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) -> Column:
+    """Those stretches of `data`. Neighbours are taken at once, so items in their own order cost no copy."""
+    starts, stops = starts[lengths > 0], (starts + lengths)[lengths > 0]
+    is_apart = starts[1:] != stops[:-1]
+    if not is_apart.any():
+        return Column(data[starts[0] : stops[-1]] if len(starts) else data[:0], lengths)
+    slices = map(slice, starts[np.append(True, is_apart)].tolist(), stops[np.append(is_apart, True)].tolist())
+    return Column(np.frombuffer(b"".join(map(data.data.__getitem__, slices)), data.dtype), lengths)
+
+
+def reordered(items: Column, order: NDArray[Any]) -> Column:
+    return gathered(items.data, bounds_of(items.lengths)[order], items.lengths[order])
+
+
+def prefixed(items: Column, prefixes: Column) -> Column:
+    return _inserted(items, prefixes, bounds_of(items.lengths)[:-1])
+
+
+def suffixed(items: Column, suffixes: Column) -> Column:
+    return _inserted(items, suffixes, items.lengths.cumsum())
+
+
+def repeated(values: Any, counts: NDArray[Any]) -> Column:
+    """For each count, its value that many times. One value serves for all."""
+    return Column(np.repeat(np.broadcast_to(values, len(counts)), counts), counts)
+
+
+def steps(bounds: NDArray[np.int64], size: int) -> NDArray[np.intp]:
+    """The indices at which to cut items, which have these `bounds`, into runs of about `size` elements."""
+    cuts = bounds.searchsorted(np.arange(size, bounds[-1], size))
+    return np.unique(np.concatenate([[0, len(bounds) - 1], cuts]))
+
+
+def _inserted(items: Column, additions: Column, positions: NDArray[np.int64]) -> Column:
+    if not len(additions.data):
+        return items
+    places = np.repeat(positions, additions.lengths) + np.arange(len(additions.data))
+    data = np.empty(len(items.data) + len(places), items.data.dtype)
+    is_old = np.ones(len(data), bool)
+    is_old[places] = False
+    data[is_old], data[places] = items.data, additions.data
+    return Column(data, items.lengths + additions.lengths)

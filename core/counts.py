@@ -1,0 +1,134 @@
+"""What became of every row, by source and by file. The fields have the names and the order of the manifest's keys."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct, field, to_builtins
+
+from tokenmill.core.phrases import reasons
+
+
+class RowCounts(Struct):
+    """How many rows were read, and how many of them were kept, dropped and bad, by reason."""
+
+    read: int = 0
+    kept: int = 0
+    dropped: dict[str, int] = {}
+    bad: dict[str, int] = {}
+
+    @property
+    def dropped_count(self) -> int:
+        return sum(self.dropped.values())
+
+    @property
+    def bad_count(self) -> int:
+        return sum(self.bad.values())
+
+    def __str__(self) -> str:
+        fates = {"dropped": self.dropped, "bad": self.bad}
+        return f"Rows read: {self.read:,}" + "".join(f"; {fate}: {reasons(why)}" for fate, why in fates.items() if why)
+
+    def add(self, other: "RowCounts") -> None:
+        self.read += other.read
+        self.kept += other.kept
+        self.dropped, self.bad = _summed(self.dropped, other.dropped), _summed(self.bad, other.bad)
+
+
+class SampleCounts(Struct):
+    """How many samples were kept, and how large they are."""
+
+    samples: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    text_bytes: int = 0
+    unknown_tokens: int = 0
+
+    def add_samples(self, other: "SampleCounts") -> None:
+        self.samples += other.samples
+        self.tokens += other.tokens
+        self.trained_tokens += other.trained_tokens
+        self.text_bytes += other.text_bytes
+        self.unknown_tokens += other.unknown_tokens
+
+
+class Statistics(SampleCounts):
+    """The counts of a batch, a run or a store. Every run over the same input agrees on them, so none is a timing."""
+
+    rows: RowCounts = field(default_factory=RowCounts)
+    sources: dict[str, SampleCounts] = {}
+    rows_by_source: dict[str, RowCounts] = {}
+    samples_dropped_from_kept_rows: dict[str, int] = {}
+    special_token_strings: int = 0
+    samples_with_special_token_strings: int = 0
+    cut_samples: int = 0
+
+    def count_rows(self, source: str, rows: RowCounts) -> None:
+        self.rows.add(rows)
+        self.rows_by_source.setdefault(source, RowCounts()).add(rows)
+
+    def count_samples(self, source: str, samples: SampleCounts) -> None:
+        self.add_samples(samples)
+        self.sources.setdefault(source, SampleCounts()).add_samples(samples)
+
+    def add(self, other: "Statistics") -> None:
+        for source, rows in other.rows_by_source.items():
+            self.count_rows(source, rows)
+        for source, samples in other.sources.items():
+            self.count_samples(source, samples)
+        self.samples_dropped_from_kept_rows = _summed(
+            self.samples_dropped_from_kept_rows, other.samples_dropped_from_kept_rows
+        )
+        self.special_token_strings += other.special_token_strings
+        self.samples_with_special_token_strings += other.samples_with_special_token_strings
+        self.cut_samples += other.cut_samples
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the counts as a manifest holds them: the rows first, and the sources in sorted order."""
+        return {"rows": None, **to_builtins(self, order="deterministic")}
+
+
+class FileCounts(Struct, omit_defaults=True):
+    """What one input file gave. `lines` counts blank lines too, as row numbers do."""
+
+    lines: int
+    pieces: int
+    samples: int
+    rows: RowCounts
+    damage: list[str] = []
+    skipped_members: list[str] = []
+
+    @classmethod
+    def zero(cls) -> "FileCounts":
+        return cls(0, 0, 0, RowCounts())
+
+    def add(self, other: "FileCounts") -> None:
+        self.lines += other.lines
+        self.pieces += other.pieces
+        self.samples += other.samples
+        self.rows.add(other.rows)
+        self.damage += other.damage
+        self.skipped_members += other.skipped_members
+
+
+class Position(NamedTuple):
+    """A place in the input: the first piece of this file that has at least this number."""
+
+    file: int = 0
+    piece: int = 0
+
+
+class Ledger(Struct):
+    """How far a run has read, and what it has counted. With the store's files, it is all that a resume needs."""
+
+    statistics: Statistics = field(default_factory=Statistics)
+    position: Position = Position()
+    input_bytes: int = 0
+    stopped_by_file: int | None = None  # the damaged file that ended the run
+    lines_of_member: int = 0  # read so far of the current file or, in an archive, of its current member
+    files: list[FileCounts] = field(default_factory=list, name="unfinished_files")  # a checkpoint journals the others
+
+
+def _summed(counts: dict[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    """Add counts by reason. The result is sorted, so that the order of the batches leaves no trace."""
+    return dict(sorted((Counter(counts) + Counter(more)).items())) if more else counts

@@ -1,0 +1,46 @@
+"""The errors that every layer raises, and how users' text gets into a message."""
+
+import errno
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class TokenmillError(Exception):
+    """A failure whose message says what went wrong, where, and what to do about it."""
+
+
+class UsageError(TokenmillError, ValueError):
+    """Arguments that cannot work, whatever the input holds."""
+
+
+@contextmanager
+def writing(path: Path, then: str) -> Iterator[None]:
+    """Explains a failure of the disk. `then` is what to do once there is room."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise TokenmillError(f"The disk of {path} is full. Make room, and {then}.") from None
+        raise TokenmillError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+class BadRow(Exception):
+    """Raised while a row is handled. `reason` is the name that it is counted under."""
+
+    def __init__(self, reason: str, problem: str) -> None:
+        super().__init__(reason, problem)
+        self.reason = reason
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from the first frame that is not ours. If all are, the fault is ours and all are shown."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("tokenmill."):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()

@@ -1,0 +1,45 @@
+"""Pieces of messages: users' text made safe for a terminal, counts and lists."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+
+_MAX_LISTED_FILES = 20
+
+
+def printable(text: str, max_chars: int | None = None) -> str:
+    """Escape whatever a terminal would act on, and cut the text to `max_chars`."""
+    if max_chars is not None and len(text) > max_chars:
+        text = text[:max_chars] + "..."
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(lines: list[str]) -> list[str]:
+    rest = len(lines) - _MAX_LISTED_FILES
+    return [
+        *map(printable, lines[:_MAX_LISTED_FILES]),
+        *([f"... and {rest:,} more in the manifest."] if rest > 0 else []),
+    ]
+
+
+def reasons(counts: Mapping[str, int]) -> str:
+    """List counts by reason, the largest first."""
+    return ", ".join(f"{printable(reason)} {count:,}" for reason, count in Counter(counts).most_common())
+
+
+def bulleted(lines: list[str]) -> str:
+    return "".join(f"\n  - {line}" for line in lines)
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """As in `0-3,7`, which is also how Slurm takes them."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

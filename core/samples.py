@@ -1,0 +1,55 @@
+"""Samples as columns, which is how they travel and are stored, and as the dicts that a trainer takes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.core.columns import UTF8, Column
+
+ORIGIN = np.dtype([("hash", "<u8"), ("row", "<u8"), ("file", "<u4"), ("source", "<u4")])
+FIELD_NAMES = ("prompt", "text", "mask")
+
+
+@dataclass
+class Samples:
+    """A batch of samples. The `source` of an origin is an index into `source_names`."""
+
+    fields: dict[str, Column]
+    lengths: NDArray[np.int32]
+    origins: NDArray[Any]
+    source_names: list[str]
+    largest_id: int
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        items = (np.split(column.data, column.lengths.cumsum())[:-1] for column in self.fields.values())
+        for values in zip(*items, strict=True):
+            yield sample_from_fields(dict(zip(self.fields, values, strict=True)))
+
+
+def sample_from_fields(items: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {
+        name: item.tobytes().decode() if item.dtype == UTF8 else item.tolist() for name, item in items.items()
+    }
+    if "mask" in values:
+        return masked_sample(values["text"], values["mask"])
+    return prompt_sample(values["prompt"], values["text"])
+
+
+def prompt_sample(prompt: Any, text: Any) -> dict[str, Any]:
+    return {"tokens": prompt + text, "loss_masks": [0] * len(prompt) + [1] * len(text)}
+
+
+def masked_sample(text: Any, runs: Sequence[int]) -> dict[str, Any]:
+    """`runs` are the lengths of alternately untrained and trained stretches of `text`."""
+    mask: list[int] = []
+    for position, run in enumerate(runs):
+        mask += [position % 2] * run
+    if len(mask) != len(text):
+        raise ValueError(f"a mask covers {len(mask)} tokens, but its text has {len(text)}")
+    return {"tokens": text, "loss_masks": mask}

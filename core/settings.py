@@ -1,0 +1,115 @@
+"""The settings of a build, as one value that goes from the flags to the workers and into the manifest."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import date
+from typing import Any, Literal
+
+from tokenmill.core.errors import UsageError
+
+StrPath = str | os.PathLike[str]
+EngineName = Literal["auto", "reference"]
+SpecialTokens = Literal["text", "parse"]
+Number = int | float  # callers pass 1e6 for a count, and a store records it as it was given
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a build is asked to do. Each field is a flag of `tokenmill build` and a keyword of `tokenmill.build`.
+
+    A new field needs a default that does what earlier releases did, because their stores are read with it.
+    """
+
+    # These shape the output, and a store records them.
+    corpus: str = "text"
+    text_key: str | None = None
+    source_key: str | None = None
+    sample: Mapping[str, Number] = field(default_factory=dict)
+    min_tokens: Number = 0
+    max_tokens: Number | None = None
+    seed: Number = 0
+    lang: str | None = None
+    lang_model: str | None = None
+    lang_chars: int | None = None
+    chat_template: Any = None  # a path or a template's text, until the corpus resolves it to texts by name
+    chat_date: str | None = None
+    train_on: str | None = None
+    encoding: str | None = None
+    max_row_mb: Number = 64
+    special_tokens: SpecialTokens = "text"
+    dtype: str = "int32"
+
+    # These are not recorded, and may change from one run of a build to the next.
+    max_bad_rows: int | str = 0
+    skip_bad_files: bool = False
+    files_from: str | None = None
+    exclude: Sequence[str] = ()
+    tokenize: bool = True  # recorded as the dtype "utf-8"
+    engine: EngineName = "auto"
+    workers: int | None = None
+    append: bool = False
+    overwrite: bool = False
+    force_resume: bool = False
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sample, Mapping):
+            raise UsageError(f"sample maps sources to rates, as in {{'ArXiv': 0.5}}, and cannot be {self.sample!r}.")
+        for source, rate in self.sample.items():
+            if not 0 <= rate <= 1:
+                raise UsageError(f"--sample {source}={rate}: a rate is the share of rows to keep, from 0 to 1.")
+        if self.min_tokens < 0:
+            raise UsageError("--min-tokens cannot be negative.")
+        if self.max_tokens is not None and self.max_tokens < max(self.min_tokens, 1):
+            raise UsageError("--max-tokens must be at least 1, and at least --min-tokens.")
+        if self.train_on not in (None, "assistant", "last"):
+            raise UsageError(f"train_on is 'assistant' or 'last', not {self.train_on!r}.")
+        try:
+            date.fromisoformat(self.chat_date or "2000-01-01")
+        except (TypeError, ValueError):
+            raise UsageError(f"--chat-date is a day such as 2025-07-26, not {self.chat_date!r}.") from None
+        if self.lang_chars is not None and self.lang_chars < 1:
+            raise UsageError("--lang-chars must be at least 1.")
+        if not 0 < self.max_row_mb < 2048:
+            raise UsageError("--max-row-mb must be over 0 and under 2048.")
+        if not re.fullmatch(r"\d+|\d*\.?\d+%|all", str(self.max_bad_rows)):
+            raise UsageError(f"--max-bad-rows is a number, a share such as 0.1%, or all; not {self.max_bad_rows!r}.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"There is no encoding {self.encoding!r}. Try a name such as utf-16 or gb18030.") from None
+        if self.workers is not None and self.workers < 1:
+            raise UsageError("--workers must be at least 1.")
+        if self.append and self.overwrite:
+            raise UsageError("Choose one of --append and --overwrite.")
+
+    @property
+    def max_row_bytes(self) -> int:
+        return int(self.max_row_mb * 2**20)
+
+    @property
+    def max_bad_percent(self) -> float:
+        """The percentage of rows that may be bad, which can be judged only at the end of a run."""
+        limit = str(self.max_bad_rows)
+        return float(limit[:-1]) if limit.endswith("%") else 100
+
+    @property
+    def max_bad_count(self) -> float:
+        """The number of bad rows after which a run stops at once."""
+        limit = str(self.max_bad_rows)
+        if limit.isdigit():
+            return int(limit)
+        return math.inf if self.max_bad_percent else 0
+
+
+SETTING_NAMES = [setting.name for setting in fields(Settings)]
+RECORDED_SETTINGS = SETTING_NAMES[: SETTING_NAMES.index("max_bad_rows")]
+# The settings about rows, which `stream` and a reader's constructor take as keywords too.
+ROW_SETTINGS = {*RECORDED_SETTINGS, "max_bad_rows", "skip_bad_files"} - {"corpus", "special_tokens", "dtype"}
+
+
+def flag_of(setting: str) -> str:
+    return "--" + setting.replace("_", "-")

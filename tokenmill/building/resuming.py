@@ -1,0 +1,97 @@
+"""Decides whether a build starts, resumes, appends or has nothing to do. Nothing here changes a file."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tokenmill.building.identity import with_new_inputs
+from tokenmill.core.counts import Ledger, Position
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import bulleted, counted
+from tokenmill.writers.store.checkpoint import Checkpoint, read_checkpoint
+from tokenmill.writers.store.folder import is_glm_store, is_sharded, is_store, is_unfinished
+from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, ForcedResume, differences
+from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
+
+
+class Start(NamedTuple):
+    """Where a run begins, and what it says about that. With no checkpoint, there is nothing to do."""
+
+    checkpoint: Checkpoint | None
+    message: str = ""
+    is_new: bool = False  # whatever is in the folder is to be cleared
+
+
+def choose_start(folder: Path, wanted: BuildIdentity, cut_rule: CutRule) -> Start:
+    """Compare the build with whatever is at its output. `cut_rule` is for any input that no run has begun."""
+    from_nothing = Start(Checkpoint(wanted, Layout(), Ledger(), cut_rule), is_new=True)
+    if wanted.settings.overwrite or not is_store(folder):
+        return from_nothing
+    if is_sharded(folder):
+        raise TokenmillError(
+            f"{folder} is built in shards. Give --shard, or replace it with --overwrite. To append, merge it first."
+        )
+    if is_glm_store(folder):
+        raise TokenmillError(f"{folder} is a store from GLM or a LazyWriter. Choose another -o, or add --overwrite.")
+    if is_unfinished(folder):
+        checkpoint = read_checkpoint(folder)
+        return _resume(folder, checkpoint, wanted, Aspect.ALL) if checkpoint else from_nothing
+
+    manifest = read_manifest(folder)
+    if manifest.identity.shard_range and not manifest.files:  # an idle shard has nothing to lose
+        return from_nothing
+    if wanted.settings.append:
+        return _append(folder, manifest, wanted, cut_rule)
+    changes = Checkpoint.at_end_of(manifest).conflicts(wanted, Aspect.ALL & ~Aspect.CODE)
+    changes += differences(manifest.identity, wanted, Aspect.CODE)  # which --force-resume cannot mend any more
+    _refuse(
+        f"{folder} is a finished store of another build", changes, "Add new files to it with --append, or replace it"
+    )
+    return Start(None, f"{folder} is finished, and its inputs and settings are unchanged. Nothing to do.")
+
+
+def _append(folder: Path, manifest: Manifest, named: BuildIdentity, cut_rule: CutRule) -> Start:
+    wanted, held = with_new_inputs(manifest, named), len(manifest.files)
+    added = len(wanted.inputs) - held
+    # An interrupted append of other files is given up, since the store does not need it.
+    interrupted = read_checkpoint(folder)
+    if added and interrupted:
+        before, now = (replace(each, inputs=each.inputs[held:]) for each in (interrupted.identity, wanted))
+        if not differences(before, now, Aspect.INPUTS):
+            return _resume(folder, interrupted, wanted, Aspect.ALL & ~Aspect.INPUTS)
+    end = replace(Checkpoint.at_end_of(manifest), cut_rule=cut_rule)
+    changes = end.conflicts(wanted, Aspect.ALL & ~Aspect.INPUTS)
+    _refuse(f"Cannot append to {folder}", changes, "Use its settings, or replace it")
+    if not added:
+        return Start(None, f"{folder} holds all of these files already. Nothing to do.")
+    message = (
+        f"Appending {counted(added, 'file')} to {folder}, and skipping {len(named.inputs) - added:,} that it holds."
+    )
+    return Start(_continued_as(end, wanted), message)
+
+
+def _resume(folder: Path, checkpoint: Checkpoint, wanted: BuildIdentity, aspects: Aspect) -> Start:
+    # The damaged file that stopped the run may have been fetched again, if nothing of it is in the store.
+    ledger, inputs = checkpoint.ledger, checkpoint.identity.inputs
+    damaged = ledger.stopped_by_file
+    if damaged is not None and ledger.position <= Position(damaged) and len(inputs) == len(wanted.inputs):
+        inputs[damaged] = replace(wanted.inputs[damaged], name=inputs[damaged].name)
+    _refuse(f"Cannot resume {folder}", checkpoint.conflicts(wanted, aspects), "Undo that, or start again")
+    message = f"Resuming {folder} after {counted(ledger.statistics.rows.read, 'row')}."
+    return Start(_continued_as(checkpoint, wanted), message)
+
+
+def _continued_as(checkpoint: Checkpoint, wanted: BuildIdentity) -> Checkpoint:
+    """Give the checkpoint the new run's identity, with a record of the place if the reader's code has changed."""
+    before, ledger = checkpoint.identity, checkpoint.ledger
+    forced = list(before.forced_resumes)
+    if before.reader_code != wanted.reader_code:
+        lines = sum(counts.lines for counts in ledger.files[ledger.position.file :])
+        forced.append(ForcedResume(ledger.statistics.samples, ledger.position.file, lines + 1, before.reader_code))
+    return replace(checkpoint, identity=replace(wanted, forced_resumes=forced))
+
+
+def _refuse(what: str, changes: list[str], cure: str) -> None:
+    if changes:
+        raise TokenmillError(f"{what}:{bulleted(changes)}\n{cure} with --overwrite. Nothing was touched.")

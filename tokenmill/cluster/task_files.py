@@ -1,0 +1,55 @@
+"""What a build's tasks find in the store's `slurm` folder, so that a node needs nothing from elsewhere."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenmill.cluster.checking import CheckedBuild
+from tokenmill.cluster.script import batch_script
+from tokenmill.workers.filters.language import language_model_file
+from tokenmill.workers.tokenizers.bundle import bundle_path, save_bundle
+from tokenmill.writers.disk.files import read_json, replacing
+from tokenmill.writers.store.folder import IDENTITY
+from tokenmill.writers.store.identity import BuildIdentity
+
+_INPUTS, _SCRIPT = "inputs.json", "build.sbatch"
+
+
+class Kit:
+    """`spell` turns the flags of `tokenmill build` back into its arguments."""
+
+    def __init__(self, build: CheckedBuild, folder: Path, spell: Callable[[dict[str, Any]], list[str]]) -> None:
+        self._build = build
+        self._folder = folder
+        self._language_model = language_model_file(name) if (name := build.flags.get("lang_model")) else None
+        self._flags = {
+            **build.flags,
+            "inputs": (),
+            "exclude": (),
+            "files_from": folder / _INPUTS,
+            "tokenizer": build.tokenizer and bundle_path(build.tokenizer, folder),
+            "lang_model": self._language_model and folder / f"language-{self._language_model.name}",
+            "chat_date": build.identity.settings.chat_date,
+            "overwrite": False,  # or a requeued task would overwrite its own work
+        }
+        command = [sys.executable, "-m", "tokenmill", "build"]
+        self.script = batch_script(command, spell(self._flags), os.getcwd(), build.count)
+        self.script_path = folder / _SCRIPT
+
+    def write(self) -> None:
+        if self._build.tokenizer:
+            save_bundle(self._build.tokenizer, self._folder)
+        if self._language_model:
+            with self._language_model.open("rb") as model, replacing(self._flags["lang_model"]) as copy:
+                shutil.copyfileobj(model, copy)
+        inputs, identity = json.dumps(self._build.inputs.to_json()), json.dumps(self._build.identity.to_json())
+        for name, contents in {_INPUTS: inputs, IDENTITY: identity, _SCRIPT: self.script}.items():
+            with replacing(self._folder / name) as file:
+                file.write(os.fsencode(contents))
+
+    def last_identity(self) -> BuildIdentity:
+        return read_json(self._folder / IDENTITY, BuildIdentity)

@@ -1,0 +1,147 @@
+"""Runs a build on a sample of its input, writes nothing, and estimates the whole."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from tokenmill.building.disk_space import MANIFEST_BYTES_PER_FILE, free_bytes, stored_bytes
+from tokenmill.building.preparing import prepare
+from tokenmill.core.console import say, scaled
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import counted, printable, printable_lines
+from tokenmill.core.settings import Settings, StrPath
+from tokenmill.corpora.base import DataReader
+from tokenmill.corpora.processing.announcement import opening_lines
+from tokenmill.corpora.processing.run import Run
+from tokenmill.inspection.decoding import decode
+from tokenmill.inspection.samples import size_of
+from tokenmill.inspection.spot_reading import spot_pieces
+from tokenmill.inspection.terminal import LEGEND, draw, wants_colour
+from tokenmill.workers.inputs import pieces
+from tokenmill.workers.results import Result
+
+SAMPLING_S = 4.0
+_WHOLE_UP_TO_PIECES = 8
+_SHOWN_SAMPLES = 3
+_MAX_WARNINGS = 20
+_DAMAGE = "damage in"
+_COVERAGE = {
+    "all": "all {}",
+    "estimate": "{} from across the input, scaled up",
+    "start": "the first {} of a stream of unknown size",
+}
+_TOTALS = ("samples", "tokens", "trained_tokens", "disk_bytes")
+
+
+def dry_run(
+    named: StrPath | Iterable[StrPath] | None,
+    output: Path | None,
+    tokenizer: object,
+    corpus: str | type[DataReader],
+    settings: Settings,
+) -> dict[str, Any]:
+    job, inputs = prepare(named, corpus, tokenizer, replace(settings, max_bad_rows="all"))
+    run, total_bytes, reader, quiet = Run(job, inputs), inputs.total_bytes, job.reader, settings.quiet
+    if not quiet:
+        say(opening_lines(reader, inputs, run.workers))
+    is_spotty = (total_bytes or 0) > _WHOLE_UP_TO_PIECES * pieces.PIECE_BYTES
+    tally, started, elapsed_s = Tally(), time.monotonic(), 0.0
+    firsts: list[list[tuple[str, dict[str, Any]]]] = []
+    problems: dict[str, str] = {}
+    with closing(run.results(spot_pieces(inputs.files, job.input_options) if is_spotty else None)) as results:
+        for result in results:
+            tally.add(result)
+            problems = dict(_problems(result, run.consumer.paths)) | problems
+            if len(result.samples) and len(firsts) < _SHOWN_SAMPLES:
+                files = (run.consumer.paths[file] for file in result.samples.origins["file"])
+                firsts.append(list(islice(zip(files, result.samples, strict=False), _SHOWN_SAMPLES)))
+            if (elapsed_s := time.monotonic() - started) > SAMPLING_S:
+                break
+    covers = "all" if run.load and not is_spotty else "estimate" if total_bytes else "start"
+    estimate = tally.estimate(total_bytes if covers == "estimate" else None, elapsed_s)
+    estimate["covers"] = covers
+    estimate["disk_bytes"] += len(inputs.files) * MANIFEST_BYTES_PER_FILE
+    if not quiet:
+        shown = islice(filter(None, chain(*zip_longest(*firsts))), _SHOWN_SAMPLES)  # from as many batches as there are
+        drawn = (draw(f"From {file}: {size_of(each)}", decode(each, reader.tokenizer, False)) for file, each in shown)
+        click.echo(
+            "\n".join([LEGEND, *drawn, "", *_describe(estimate, tally.rows_read, run.workers)]), color=wants_colour()
+        )
+    for problem in islice(problems.values(), _MAX_WARNINGS):
+        say(f"Warning: {problem}")
+    if any(kind.startswith(_DAMAGE) for kind in problems) and not settings.skip_bad_files:
+        say("Warning: the build would stop at the first damaged file. See --skip-bad-files.")
+    if estimate["rows"]["bad"] and not settings.max_bad_count:
+        say("Warning: the build would stop at its first bad row. See --max-bad-rows.")
+    if output and estimate["disk_bytes"] > (free := free_bytes(output)):
+        say(f"Warning: the disk of {output} has only {scaled(free, 'B')} free.")
+    if not estimate["samples"]:
+        raise TokenmillError("No sample was kept of the rows that were tried. Check the input, corpus and filters.")
+    return estimate
+
+
+def _problems(result: Result, paths: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each under its kind."""
+    for piece in result.pieces:
+        path = printable(paths[piece.place.file])
+        if piece.place.damage:
+            yield f"{_DAMAGE} {path}", f"{path} is damaged: {printable(piece.place.damage)}."
+        for reject in piece.rejects:
+            yield reject.reason, f"a row of {path} is bad ({reject.reason}): {printable_lines(reject.problem)}"
+
+
+def _describe(estimate: dict[str, Any], rows_read: int, workers: int) -> Iterator[str]:
+    rows, about = estimate["rows"], "about " if estimate["covers"] == "estimate" else ""
+    yield f"A dry run of {_COVERAGE[estimate['covers']].format(counted(rows_read, 'row'))}. Nothing was written."
+    yield f"Rows:    {about}{rows['read']:,}, of which {rows['kept'] / max(rows['read'], 1):.1%} are kept"
+    for fate in ("dropped", "bad"):
+        for reason, count in Counter(rows[fate]).most_common():
+            yield f"         {count / max(rows['read'], 1):.2%} {fate}: {printable(reason)}"
+    yield f"Samples: {about}{estimate['samples']:,}"
+    if tokens := estimate["tokens"]:
+        yield f"Tokens:  {about}{tokens:,}, of which {estimate['trained_tokens'] / tokens:.1%} are trained"
+    yield f"Disk:    {about}{scaled(estimate['disk_bytes'], 'B')}"
+    yield f"Time:    about {tqdm.format_interval(max(estimate['seconds'], 1))} with {counted(workers, 'worker')}"
+
+
+class Tally:
+    """Batches are drawn by bytes of input, so the whole is the mean of their counts for each byte, times its size."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[int, Counter[Any]]] = []
+        self.rows_read = 0
+
+    def add(self, result: Result) -> None:
+        statistics, rows = result.statistics, result.statistics.rows
+        totals = statistics.samples, statistics.tokens, statistics.trained_tokens, stored_bytes(result.samples)
+        counts: Counter[Any] = Counter(dict(zip(_TOTALS, totals, strict=True)))
+        counts.update(read=rows.read, kept=rows.kept)
+        counts.update({("dropped", reason): count for reason, count in rows.dropped.items()})
+        counts.update({("bad", reason): count for reason, count in rows.bad.items()})
+        self._batches.append((sum(piece.place.input_bytes for piece in result.pieces), counts))
+        self.rows_read += rows.read
+
+    def estimate(self, total_bytes: int | None, elapsed_s: float) -> dict[str, Any]:
+        """With no `total_bytes`, the counts stay those of what was read."""
+        batches = [(size, counts) for size, counts in self._batches if size or not total_bytes]
+        weights = [total_bytes / len(batches) / size if total_bytes else 1 for size, _ in batches]
+        sums: Counter[Any] = Counter()
+        for weight, (_, counts) in zip(weights, batches, strict=True):
+            sums.update({key: weight * count for key, count in counts.items()})
+        reasons = sorted(key for key in sums if isinstance(key, tuple))
+        fates = {
+            fate: {why: round(sums[own, why]) for own, why in reasons if own == fate} for fate in ("dropped", "bad")
+        }
+        return {
+            "rows": {"read": round(sums["read"]), "kept": round(sums["kept"]), **fates},
+            **{name: round(sums[name]) for name in _TOTALS},
+            "seconds": round(elapsed_s * sum(weights) / max(len(weights), 1), 1),
+        }

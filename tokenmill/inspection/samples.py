@@ -1,0 +1,62 @@
+"""Picks some of a store's samples, and says what there is to say of each."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenmill.core.errors import UsageError
+from tokenmill.core.phrases import counted, printable
+from tokenmill.inspection.decoding import decode
+from tokenmill.writers.store.folder import is_glm_store
+from tokenmill.writers.store.parts import StoreParts
+from tokenmill.writers.store.store import Store
+
+
+def pick(store: Store, source: str | None, indices: Sequence[int], count: int, seed: int | None) -> list[int]:
+    """`indices`, or the first `count`, or with a `seed` that many at random; all within `source`, if there is one."""
+    total = len(store)
+    if source is not None:
+        if source not in (sources := store.statistics["sources"]):
+            raise UsageError(
+                f"No sample has the source {source!r}. The sources are: {printable(', '.join(sources), 1000)}."
+            )
+        total = sources[source]["samples"]
+    if beyond := [index for index in indices if not -total <= index < total]:
+        raise UsageError(f"There is no sample {beyond[0]}: the indices go from 0 to {total - 1:,}.")
+    count = min(count, total)
+    ranks = indices or (range(count) if seed is None else sorted(random.Random(seed).sample(range(total), count)))
+    ranks = [rank % total for rank in ranks]
+    if source is None:
+        return ranks
+    positions = dict(_positions_in_source(store, source, sorted(set(ranks))))
+    return [positions[rank] for rank in ranks]
+
+
+def describe(store: Store, index: int, tokenizer: Any, whole: bool) -> dict[str, Any]:
+    sample, is_built = store[index], not is_glm_store(store.path)
+    origin = {key: getattr(store.origin(index), key) for key in ("source", "file", "row")} if is_built else {}
+    return {"index": index, **origin, **sample, "spans": decode(sample, tokenizer, whole)}
+
+
+def heading(described: dict[str, Any]) -> str:
+    origin = " ({source}), from {file}, row {row}".format_map(described) if "row" in described else ""
+    return f"Sample {described['index']}{origin}: {size_of(described)}"
+
+
+def size_of(sample: dict[str, Any]) -> str:
+    unit = "character" if isinstance(sample["tokens"], str) else "token"
+    return f"{counted(len(sample['tokens']), unit)}, {sum(sample['loss_masks']):,} trained"
+
+
+def _positions_in_source(store: Store, source: str, ranks: list[int]) -> Iterator[tuple[int, int]]:
+    part_start = passed = 0
+    for part in StoreParts(store.path).parts:
+        start, part_start, names = part_start, part_start + len(part), part.head.layout.source_names
+        for origins in part.read_origins() if source in names else ():
+            hits = np.flatnonzero(origins["source"] == names.index(source))
+            yield from ((rank, start + int(hits[rank - passed])) for rank in ranks if 0 <= rank - passed < len(hits))
+            start, passed = start + len(origins), passed + len(hits)
+            if passed > ranks[-1]:
+                return

@@ -1,0 +1,43 @@
+"""Samples for a terminal. Nothing in their text can act on it, or pass for one of our own marks."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from tokenmill.core.phrases import printable
+from tokenmill.inspection.decoding import TextSpan
+
+_MARKS = re.compile("[⟦⟧⟨⟩]")
+_GUTTER = "│ "
+LEGEND = ", ".join(
+    [click.style("⟦trained⟧", fg="green"), click.style("not trained", dim=True), click.style("⟨special⟩", bold=True)]
+)
+
+
+def wants_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def draw(heading: str, spans: Iterable[TextSpan]) -> str:
+    """It has both colours and marks, so that it still reads once `click.echo` has taken the colours off."""
+    body, in_trained = "", False
+    for span in [*spans, TextSpan("", False)]:
+        if span.trained != in_trained:
+            body += click.style("⟦" if span.trained else "⟧", fg="green")
+            in_trained = span.trained
+        lines = [_MARKS.sub(lambda mark: ascii(mark[0])[1:-1], printable(line)) for line in span.text.split("\n")]
+        if span.special:
+            lines = ["⟨" + "\\n".join(lines) + "⟩"]
+        elif span.left_out:
+            lines = [f"⟨… {span.left_out:,} more …⟩"]
+        style: dict[str, Any] = {
+            "fg": "green" if span.trained else None,
+            "dim": not span.trained or None,
+            "bold": span.special or None,
+        }
+        body += f"\n{_GUTTER}".join(click.style(line, **style) if line else "" for line in lines)
+    return f"\n{click.style(printable(heading), bold=True)}\n{_GUTTER}{body}"

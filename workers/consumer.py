@@ -1,0 +1,101 @@
+"""The consumer: takes the workers' results in input order, gives rows their true numbers, and keeps the accounts."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tokenmill.core.counts import FileCounts, Ledger, Position
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import printable, printable_lines
+from tokenmill.core.settings import Settings
+from tokenmill.workers.inputs.pieces import Place
+from tokenmill.workers.results import Reject, Result
+
+MAX_SOURCES = 65_536
+
+
+class Consumer:
+    """Books each result in the ledger, and stops the run at bad input that the settings do not allow."""
+
+    def __init__(self, paths: Sequence[str], settings: Settings, ledger: Ledger) -> None:
+        self.paths = paths
+        self.ledger = ledger
+        self.name_row_of_first_file: Callable[[int], str] = "row {}".format  # a shard may begin within that file
+        self._settings = settings
+        ledger.files += [FileCounts.zero() for _ in paths[len(ledger.files) :]]
+        ledger.stopped_by_file = None
+
+    def check(self, result: Result) -> None:
+        """Raise at the first thing in the next result that the run does not allow. This books nothing."""
+        ledger = self.ledger
+        bad_rows = ledger.statistics.rows.bad_count
+        for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
+            if piece.place.damage and not self._settings.skip_bad_files:
+                ledger.stopped_by_file = piece.place.file
+                is_untouched = ledger.position <= Position(piece.place.file)
+                cure = "Replace the file and run again, or add" if is_untouched else "Add"
+                raise TokenmillError(
+                    f"Cannot read {self._name(piece.place)}: {printable(piece.place.damage)}.\n"
+                    f"{cure} --skip-bad-files to keep what can be read of it and go on."
+                )
+            for reject in piece.rejects:
+                bad_rows += 1
+                if bad_rows > self._settings.max_bad_count:
+                    raise self._refusal(piece.place, reject._replace(row=lines_before + reject.row), bad_rows)
+        known = ledger.statistics.rows_by_source
+        if len(known) + sum(source not in known for source in result.statistics.rows_by_source) > MAX_SOURCES:
+            raise TokenmillError(
+                f"The rows name more than {MAX_SOURCES:,} sources, which is the limit. "
+                "A source is a kind of document: choose a --source-key with fewer values."
+            )
+
+    def book(self, result: Result) -> None:
+        """Count a result that has been checked, and turn its row numbers from the piece's into the file's."""
+        ledger, first_rows = self.ledger, []
+        for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
+            place = piece.place
+            first_rows.append(ledger.files[place.file].lines)
+            piece.rejects = [reject._replace(row=lines_before + reject.row) for reject in piece.rejects]
+            ledger.files[place.file].add(piece.counts)
+            ledger.lines_of_member = lines_before + piece.lines
+            ledger.input_bytes += place.input_bytes
+            ledger.position = Position(place.file + 1) if place.is_last else Position(place.file, place.number + 1)
+        counts = [piece.samples for piece in result.pieces]
+        result.samples.origins["row"] += np.repeat(np.array(first_rows, np.uint64), counts)
+        ledger.statistics.add(result.statistics)
+
+    def check_totals(self) -> None:
+        """Check the whole run at its end. A resumed run is held to its own flags, not to those of the run before."""
+        rows, settings = self.ledger.statistics.rows, self._settings
+        if rows.bad_count > min(settings.max_bad_count, settings.max_bad_percent * rows.read / 100):
+            raise TokenmillError(
+                f"{rows.bad_count:,} of {rows.read:,} rows are bad ({rows.bad_count / rows.read:.2%}), "
+                "which is more than --max-bad-rows allows. Raise it to accept them."
+            )
+        for path, counts in zip(self.paths, self.ledger.files, strict=True):
+            if counts.damage and not settings.skip_bad_files:
+                raise TokenmillError(
+                    f"{printable(path)} is damaged, and was skipped. Add --skip-bad-files to accept that."
+                )
+
+    def _lines_before(self, result: Result) -> list[int]:
+        """Return, for each piece, how many lines of its file precede it; in an archive, of its member."""
+        counts, lines = [], self.ledger.lines_of_member
+        for piece in result.pieces:
+            counts.append(0 if piece.place.is_first else lines)
+            lines = counts[-1] + piece.lines
+        return counts
+
+    def _name(self, place: Place) -> str:
+        return printable(self.paths[place.file] + (f", member {place.member}" if place.member else ""))
+
+    def _refusal(self, place: Place, reject: Reject, count: int) -> TokenmillError:
+        problem = printable_lines(reject.problem)
+        cure = (
+            "To set bad rows aside and go on, add" if count == 1 else f"That makes {count:,} bad rows. To go on, raise"
+        )
+        row = f"row {reject.row}" if place.file else self.name_row_of_first_file(reject.row)
+        return TokenmillError(
+            f"{self._name(place)}, {row} is bad ({reject.reason}): {problem}\n"
+            f"The row: {printable(reject.content, 200)}\n{cure} --max-bad-rows N|P%|all."
+        )

@@ -1,0 +1,1 @@
+"""The filters that work with any corpus."""

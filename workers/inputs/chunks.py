@@ -1,0 +1,143 @@
+"""A stream of bytes as an iterator of chunks, and its decompression and transcoding."""
+
+import bz2
+import codecs
+import io
+import lzma
+import re
+import tarfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from backports import zstd
+from isal import igzip, isal_zlib
+
+CHUNK_BYTES = 1 << 18
+
+
+class Malformed(Exception):
+    """The file is not what its beginning promised."""
+
+
+READ_ERRORS: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    tarfile.TarError,
+    Malformed,
+)
+
+Chunks = Iterator[bytes]
+
+
+class ChunkReader(io.RawIOBase):
+    """A file object over chunks, for the libraries that want one."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(filter(None, self._chunks), b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+class Tally(Iterator[bytes]):
+    """Counts the bytes that pass, for the progress bar."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._bytes = 0
+
+    def __next__(self) -> bytes:
+        chunk = next(self._chunks)
+        self._bytes += len(chunk)
+        return chunk
+
+    def take(self) -> int:
+        count, self._bytes = self._bytes, 0
+        return count
+
+
+def chunks_of(file: Any, first_bytes: int = CHUNK_BYTES) -> Chunks:
+    """A read that runs into damage gives nothing, so a small `first_bytes`, from which reads grow, saves more."""
+    done = 0
+    while chunk := file.read1(min(max(done // 8, first_bytes), CHUNK_BYTES)):
+        done += len(chunk)
+        yield chunk
+
+
+def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
+    """The first `size` bytes, or all if there are fewer, and the stream again from its start."""
+    held: list[bytes] = []
+    try:
+        while sum(map(len, held)) < size and (chunk := next(chunks, None)) is not None:
+            held.append(chunk)
+    except READ_ERRORS as error:
+        chunks = _raising(error)
+    return b"".join(held)[:size], chain(held, chunks)
+
+
+def _raising(error: Exception) -> Chunks:
+    yield from ()
+    raise error
+
+
+def _gunzipped(chunks: Chunks) -> Chunks:
+    file = igzip.open(io.BufferedReader(ChunkReader(chunks)))  # type: ignore[no-untyped-call]
+    return chunks_of(file, first_bytes=512)
+
+
+def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
+    """`bz2.open` and `lzma.open` take a damaged or padded later member for the end, and say nothing."""
+    member = None
+    for data in chunks:
+        while data := data if member else data.lstrip(b"\0"):
+            member = member or new_decompressor()
+            yield member.decompress(data, CHUNK_BYTES)
+            while not (member.eof or member.needs_input):
+                yield member.decompress(b"", CHUNK_BYTES)
+            data, member = (member.unused_data, None) if member.eof else (b"", member)
+    if member:
+        raise EOFError("the compressed data is cut short")
+
+
+# `zstd.open` decodes 8 KB at a time, and threads would spend their time handing each other the GIL.
+_zstd_frame = partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31})
+_DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Chunks], Chunks]] = {
+    re.compile(rb"\x1f\x8b"): _gunzipped,
+    # The second form is a skippable frame, which pzstd starts with.
+    re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"): partial(_members, _zstd_frame),
+    re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"): partial(_members, bz2.BZ2Decompressor),
+    re.compile(rb"\xfd7zXZ\x00"): partial(_members, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)),
+}
+
+
+def decompressed(chunks: Chunks) -> tuple[Chunks, bool]:
+    """The stream's contents, and whether they were compressed. A file's name is too often wrong to go by."""
+    head, chunks = peek(chunks, 10)
+    for magic, decompress in _DECOMPRESSORS.items():
+        if magic.match(head):
+            return decompress(chunks), True
+    return chunks, False
+
+
+codecs.register_error("tokenmill.mark", lambda error: ("\udcff", error.end))
+
+
+def transcoded(chunks: Chunks, encoding: str) -> Chunks:
+    """The stream as UTF-8. What cannot be decoded becomes a byte that is not UTF-8, which fails that row alone."""
+    try:
+        for text in codecs.iterdecode(chunks, encoding, errors="tokenmill.mark"):
+            yield text.encode(errors="surrogateescape")
+    except UnicodeError as error:
+        raise Malformed(f"it is not {encoding}: {error}. Check --encoding") from None

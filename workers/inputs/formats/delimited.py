@@ -1,0 +1,154 @@
+"""CSV and TSV. Only a parser can tell where a record ends, so here alone the producer works row by row."""
+
+import csv
+import io
+import re
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed
+from tokenmill.workers.inputs.formats.parsing import BLANK, Unreadable, undecodable
+from tokenmill.workers.inputs.options import InputOptions
+
+_EXCEL_HINT = re.compile(r"sep=(.)\r?\n")
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+
+
+def delimited_rows(chunks: Chunks, suffix: str, options: InputOptions) -> Iterator[tuple[list[Any], int]]:
+    """Lists of rows with their sizes. A record stands at its first line, and `BLANK` at each of its others."""
+    csv.field_size_limit(sys.maxsize)  # the limit is on whole records
+    rows: list[Any] = []
+    size = 0
+    try:
+        for row, lines in _Records(chunks, suffix, options.columns, options.max_row_bytes):
+            rows += [row, *[BLANK] * (len(lines) - 1)]
+            size += sum(map(len, lines))
+            if size >= options.cut_rule.piece_bytes:
+                yield rows, size
+                rows, size = [], 0
+    except Exception:
+        yield rows, size
+        raise
+    yield rows, size
+
+
+class _TooLarge(Exception):
+    """Ends the csv module's work on a record that is over the limit."""
+
+
+class _Records:
+    def __init__(self, chunks: Chunks, suffix: str, keys: Sequence[str], max_row_bytes: int) -> None:
+        self._text = io.TextIOWrapper(io.BufferedReader(ChunkReader(chunks)), "utf-8-sig", "surrogateescape", "")
+        self._max_row_bytes = max_row_bytes
+        self._delimiter = "\t" if suffix == ".tsv" else ","
+        self._keys = keys
+        self._is_spaced = False
+        self._waiting: deque[str] = deque()
+        self._taken: list[str] = []
+        self._taken_chars = 0
+
+    def __iter__(self) -> Iterator[tuple[Any, list[str]]]:
+        """Each record with the lines that it took."""
+        header = self._read_header()
+        yield from [(BLANK, self._taken)] if self._taken else []
+        while header:
+            self._begin_record()
+            try:
+                for cells in self._parse(self._lines()):
+                    yield self._row(header, cells), self._taken
+                    self._begin_record()
+                return
+            except _TooLarge:
+                yield self._skip_large_record(), self._taken
+            except csv.Error as error:
+                yield self._after_error(header, error), self._taken
+
+    def _parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True)
+
+    def _lines(self) -> Iterator[str]:
+        while line := self._next_line():
+            self._taken.append(line)
+            self._taken_chars += len(line)
+            if self._taken_chars > self._max_row_bytes + len("\r\n"):
+                raise _TooLarge
+            yield line
+
+    def _next_line(self) -> str:
+        return self._waiting.popleft() if self._waiting else self._text.readline(self._max_row_bytes + len("\r\n_"))
+
+    def _begin_record(self) -> None:
+        self._taken, self._taken_chars = [], 0
+
+    def _skip_large_record(self) -> Unreadable:
+        """Read on until the quotes balance at a line end, or the rest of a cell would pass for rows."""
+        row, part = Unreadable.too_large(self._raw(), self._max_row_bytes), self._taken[-1]
+        quotes = sum(line.count('"') for line in self._taken)
+        while quotes % 2 or not part.endswith(("\n", "\r")):
+            self._taken += [""] * part.endswith(("\n", "\r"))  # only the count of lines matters now
+            if not (part := self._next_line()):
+                if quotes % 2:
+                    raise Malformed("it has a quote that is never closed")
+                break
+            quotes += part.count('"')
+        return row
+
+    def _read_header(self) -> list[str]:
+        try:
+            lines = self._lines()
+            first = next(filter(str.strip, lines), "")
+            if hint := _EXCEL_HINT.fullmatch(first):
+                self._delimiter, first = hint[1], next(lines, "")
+            elif self._delimiter not in first:  # as spreadsheets write CSV where the comma is a decimal mark
+                self._delimiter = next((mark for mark in "\t;,|" if mark in first), self._delimiter)
+            # Only if the header is typed so: otherwise a leading space is part of the text.
+            self._is_spaced = 0 < first.count(self._delimiter) == first.count(self._delimiter + " ")
+            header = [name.strip() for name in next(self._parse(chain([first], lines)), [])]
+        except (_TooLarge, csv.Error):
+            raise Malformed("its first line is not a header of column names") from None
+        if _ESCAPED_BYTE.search(first):
+            raise Malformed("its header is not UTF-8. Name its encoding with --encoding")
+        absent = {key.lower(): key for key in self._keys if key not in header}
+        header = [absent.get(name.lower(), name) for name in header]  # a spreadsheet's `Text` serves for `text`
+        if repeated := [name for position, name in enumerate(header) if name and name in header[:position]]:
+            raise Malformed(f"its header has the column {repeated[0]!r} twice")
+        return header
+
+    def _row(self, header: list[str], cells: list[str]) -> Any:
+        if len(self._taken) == 1 and self._taken[0].isspace():
+            return BLANK
+        try:
+            size = len("".join(self._taken).encode())
+        except UnicodeEncodeError:
+            return undecodable(self._raw())
+        if size > self._max_row_bytes:
+            return Unreadable.too_large(self._raw(), self._max_row_bytes)
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            problem = f"it has {len(cells)} cells, and the header {len(header)}. Check its quotes and separators."
+            return Unreadable("invalid_csv", problem, self._raw())
+        if self._may_be_unquoted_rows(len(header)):
+            problem = (
+                "it is either one record with a quoted cell or several with stray quotes. Convert the file to JSONL."
+            )
+            return Unreadable("invalid_csv", problem, self._raw())
+        return dict(zip(header, cells, strict=False))
+
+    def _may_be_unquoted_rows(self, columns: int) -> bool:
+        if self._delimiter != "\t" or len(self._taken) < 2 or columns < 2:
+            return False
+        rows = (line.split("\t") for line in self._taken)
+        return all(len(cells) == columns and all(cell.strip('"\r\n') for cell in cells) for cells in rows)
+
+    def _after_error(self, header: list[str], error: csv.Error) -> Any:
+        """Blame the first line alone and read the others again: a stray quote must not swallow good rows."""
+        self._waiting.extendleft(reversed(self._taken[1:]))
+        del self._taken[1:]
+        if self._delimiter == "\t":  # much TSV is written with no quoting at all
+            return self._row(header, self._taken[0].rstrip("\r\n").split("\t"))
+        return Unreadable("invalid_csv", f"a quote in it is out of place or never closed ({error}).", self._raw())
+
+    def _raw(self) -> bytes:
+        return "".join(self._taken).encode(errors="surrogateescape")

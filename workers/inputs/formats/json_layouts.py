@@ -1,0 +1,138 @@
+"""Rewrites a JSON array, `{"RECORDS": [...]}` or pretty-printed objects as one record a line.
+
+A streaming parser would do per-row work in the producer, refuse `NaN`, and lose the whole file to one bad byte.
+So this only finds where records end, with NumPy, and the workers parse each as they would a line of JSONL.
+"""
+
+import re
+from codecs import BOM_UTF8
+from itertools import chain
+from typing import NamedTuple
+
+import jiter
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.workers.inputs.chunks import Chunks, Malformed, peek
+
+HEAD_BYTES = 1 << 16
+_LONG_HEAD_BYTES = 4 << 20
+_RECORDS = re.compile(rb'"RECORDS"\s*:\s*\[')
+_TWO_ROWS = re.compile(rb"\s*[{\[].*[}\]]\s*\n\s*[{\[]")  # with no comma between
+_IS_MARK = bytes(byte in b'"[]{},\n\r' for byte in range(256))
+_NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
+
+
+class _Marks(NamedTuple):
+    """A chunk's quotes, brackets, commas and line ends. `depth` is the nesting just after each."""
+
+    positions: NDArray[np.intp]
+    symbols: NDArray[np.uint8]
+    in_string: NDArray[np.bool_]
+    depth: NDArray[np.int64]
+
+    @property
+    def line_ends(self) -> NDArray[np.bool_]:
+        return np.isin(self.symbols, list(b"\n\r"))
+
+
+class _Scanner:
+    def __init__(self) -> None:
+        self.depth = 0
+        self.in_string = self._escaped = False
+
+    def scan(self, chunk: bytes) -> _Marks:
+        unescaped = (b"_" + chunk[1:] if self._escaped else chunk).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._escaped = unescaped.endswith(b"\\")
+        positions = np.flatnonzero(np.frombuffer(unescaped.translate(_IS_MARK), bool))
+        symbols = np.frombuffer(unescaped, np.uint8)[positions]
+        in_string = np.logical_xor.accumulate(symbols == ord('"')) ^ self.in_string
+        depth = np.cumsum(_NESTING[symbols] * ~in_string) + self.depth
+        if len(positions):
+            self.in_string, self.depth = bool(in_string[-1]), int(depth[-1])
+        return _Marks(positions, symbols, in_string, depth)
+
+
+def as_json_lines(chunks: Chunks) -> tuple[Chunks, bool]:
+    """The stream with one JSON value a line, and whether it had to be rewritten for that."""
+    head, chunks = peek(chunks, HEAD_BYTES)
+    start = len(head) - len(head.removeprefix(BOM_UTF8).lstrip())
+    opener = head[start : start + 1]
+    if opener not in (b"[", b"{"):
+        return chunks, False
+    if b"\n" not in head[start:] and (opener == b"[" or _RECORDS.search(head)):
+        head, chunks = peek(chunks, _LONG_HEAD_BYTES)
+    first_line, rest = [*re.split(rb"[\r\n]", head[start:], maxsplit=1), b""][:2]
+    if rest.strip() and _depth_after(first_line) == 0:
+        return chunks, False
+    if opener == b"[" and first_line.strip() != b"[" and _TWO_ROWS.match(rest):
+        return chunks, False  # JSONL with a broken first row
+    if opener == b"[":
+        return _array_lines(head[: start + 1], chunks), True
+    for match in _RECORDS.finditer(head):
+        if _depth_after(head[: match.start()]) == 1 and not _first_value(head[: match.start()]):
+            return _array_lines(head[: match.end()], chunks), True
+    # Otherwise it is JSONL, perhaps with a broken first row.
+    is_indented = first_line.strip() == b"{" and rest.lstrip().startswith(b'"')
+    if is_indented or (rest.strip() and _is_json(_first_value(head))):
+        return _object_lines(chunks), True
+    return chunks, False
+
+
+def _array_lines(opening: bytes, chunks: Chunks) -> Chunks:
+    """The elements of the array whose `[` is the last byte of `opening`, which is how the stream begins."""
+    scanner = _Scanner()
+    skip = len(opening)
+    for chunk in chunks:
+        chunk, skip = chunk[skip:], max(0, skip - len(chunk))
+        if not chunk:
+            continue
+        marks = scanner.scan(chunk)
+        lines = _without_line_ends(chunk, marks, marks.line_ends)
+        lines[marks.positions[(marks.symbols == ord(",")) & ~marks.in_string & (marks.depth == 0)]] = ord("\n")
+        if len(closers := marks.positions[marks.depth < 0]):
+            yield lines[: closers[0]].tobytes() + b"\n"
+            closing, rest = peek(chain([chunk[closers[0] :]], chunks), _LONG_HEAD_BYTES)
+            # Reading on to the end is what checks a compressed file's checksum.
+            if len(closing) == _LONG_HEAD_BYTES or not _is_json(opening + b"".join(rest)):
+                raise Malformed(f"its JSON array is followed by {closing[1:].strip()[:40]!r}")
+            return
+        yield lines.tobytes()
+    raise Malformed("its JSON array never ends: the file is cut short, or a quote or a bracket is missing")
+
+
+def _object_lines(chunks: Chunks) -> Chunks:
+    scanner = _Scanner()
+    for chunk in filter(None, chunks):
+        marks = scanner.scan(chunk)
+        yield _without_line_ends(chunk, marks, marks.line_ends & (marks.depth > 0)).tobytes()
+    if scanner.depth or scanner.in_string:
+        raise Malformed("its last JSON object never ends: the file is cut short, or a quote or a bracket is missing")
+
+
+def _without_line_ends(chunk: bytes, marks: _Marks, which: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    result = np.frombuffer(chunk, np.uint8).copy()
+    # Inside a string a raw line end is an error, and a space would hide it. Another control character keeps it one.
+    result[marks.positions[which]] = np.where(marks.in_string[which], ord("\v"), ord(" "))
+    return result
+
+
+def _depth_after(text: bytes) -> int | None:
+    scanner = _Scanner()
+    scanner.scan(text)
+    return None if scanner.in_string else scanner.depth
+
+
+def _first_value(text: bytes) -> bytes:
+    """The array or object that the text starts with, or nothing if that does not end within it."""
+    marks = _Scanner().scan(text)
+    ends = marks.positions[(marks.depth == 0) & ~marks.line_ends]
+    return text[: ends[0] + 1] if len(ends) else b""
+
+
+def _is_json(text: bytes) -> bool:
+    try:
+        jiter.from_json(text.removeprefix(BOM_UTF8))
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,174 @@
+"""Parquet and Arrow. The producer decodes slices of rows, and the workers make Python objects of them."""
+
+import io
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, BinaryIO, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.workers.inputs.chunks import Chunks, Malformed
+from tokenmill.workers.inputs.formats.parsing import Unreadable
+from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.read_ahead import ReadAhead
+
+# A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
+_MAX_ROWS_PER_DECODE = 1024
+_READ_BYTES = 1 << 20
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
+
+
+class Slice(NamedTuple):
+    """About a piece of a table: the index of its first row, its share of the file, and its serialized rows."""
+
+    row: int
+    share: float
+    data: pa.Buffer
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+
+def table_slices(
+    head: bytes,
+    chunks: Chunks,
+    seekable: BinaryIO | None,
+    options: InputOptions,
+    first_row: int,
+    ahead: ReadAhead,
+    local_path: str | None,
+) -> Iterator[Slice]:
+    """The row groups of a Parquet file that has a `local_path` are decoded `ahead`, on threads."""
+    with ExitStack() as stack:
+        if seekable is None:  # Parquet has its index at the end
+            seekable = stack.enter_context(tempfile.TemporaryFile())
+            seekable.writelines(chunks)
+        seekable.seek(0)
+        try:
+            if head[:4] != b"PAR1":
+                yield from _arrow(seekable, head, options)
+            elif local_path:
+                yield from ahead.chain(_row_groups(pa.OSFile(os.fsencode(local_path)), options, first_row))
+            else:  # a Python file has one position, and threads would move it under each other
+                for slices, _ in _row_groups(pa.PythonFile(seekable, mode="r"), options, first_row):
+                    yield from slices
+        except pa.ArrowException as error:
+            if isinstance(error, MemoryError):
+                raise
+            raise Malformed(str(error)) from None
+
+
+def _row_groups(file: pa.NativeFile, options: InputOptions, first_row: int) -> Iterator[tuple[Iterator[Slice], int]]:
+    whole = pq.ParquetFile(file)
+    metadata, wanted = whole.metadata, _wanted(whole.schema_arrow, options.columns)
+
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    all_bytes = max(sum(group.total_byte_size for group in groups), 1)
+
+    def slices(index: int, row: int) -> Iterator[Slice]:
+        # Buffered, or one huge row group would be read whole.
+        parquet = pq.ParquetFile(
+            file, metadata=metadata, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        group = groups[index]
+        step = min(
+            group.num_rows * options.cut_rule.piece_bytes // max(group.total_byte_size, 1) + 1, _MAX_ROWS_PER_DECODE
+        )
+        for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
+            yield from _slices_of(batch, row, len(batch) / group.num_rows * group.total_byte_size / all_bytes, options)
+            row += len(batch)
+
+    row = 0
+    for index, group in enumerate(groups):
+        if row + group.num_rows > first_row:
+            yield slices(index, row), group.total_byte_size
+        row += group.num_rows
+
+
+def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice]:
+    file_bytes = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    row = position = 0
+    for batch in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file, file_bytes):
+        batch.validate()
+        share, position = max(file.tell() - position, 0) / file_bytes, file.tell()
+        yield from _slices_of(batch.select(_wanted(batch.schema, options.columns)), row, share, options)
+        row += len(batch)
+
+
+def _slices_of(batch: pa.RecordBatch, row: int, share: float, options: InputOptions) -> Iterator[Slice]:
+    step = max(1, len(batch) // max(1, round(batch.nbytes / options.cut_rule.piece_bytes)))
+    for start in range(0, len(batch), step):
+        part = batch.slice(start, step)
+        yield Slice(row + start, share * len(part) / len(batch), _serialize(part))
+
+
+def _arrow_file(file: BinaryIO) -> Iterator[pa.RecordBatch]:
+    reader = pa.ipc.open_file(file, options=_ONE_THREAD)
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _arrow_streams(file: BinaryIO, file_bytes: int) -> Iterator[pa.RecordBatch]:
+    """The library stops quietly at the end of the first stream, and wherever one is cut between batches."""
+    while file.tell() < file_bytes:
+        yield from pa.ipc.open_stream(file, options=_ONE_THREAD)
+        file.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
+        if file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+            raise Malformed("its Arrow stream has no end mark, so it is cut short")
+
+
+def _wanted(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
+    """The columns that hold these keys. All, if the first is missing, so that the error can list what there is."""
+
+    def holders(key: str) -> list[str]:
+        return [name for name in schema.names if name in (key, key.partition(".")[0])]
+
+    if not (keys and holders(keys[0])):
+        return schema.names
+    return list(dict.fromkeys(name for key in keys for name in holders(key)))
+
+
+def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def table_rows(data: bytes, max_row_bytes: int) -> list[Any]:
+    batch = pa.ipc.open_stream(data).read_next_batch()
+    if len(data) <= max_row_bytes:
+        try:
+            return batch.to_pylist(maps_as_pydicts="lossy")
+        except (ValueError, OverflowError):
+            pass  # one row's fault, which must not cost the others
+    return [_table_row(batch.slice(index, 1), max_row_bytes) for index in range(len(batch))]
+
+
+def _table_row(row: pa.RecordBatch, max_row_bytes: int) -> Any:
+    if row.nbytes > max_row_bytes:
+        return Unreadable.too_large(row.to_string().encode(errors="replace"), max_row_bytes)
+    try:
+        return row.to_pylist(maps_as_pydicts="lossy")[0]
+    except UnicodeDecodeError as error:
+        return Unreadable("invalid_utf8", "one of its strings is not UTF-8.", error.object)
+    except (ValueError, OverflowError) as error:
+        return Unreadable("wrong_type", f"it has a value that Python cannot hold: {error}", row.to_string().encode())
+
+
+def parquet_row_at(file: BinaryIO, fraction: float) -> int:
+    """The row before which about that fraction of the file's bytes lie."""
+    metadata = pq.read_metadata(file)
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    left, row = round(fraction * sum(group.total_byte_size for group in groups)), 0
+    for group in groups:
+        if left < group.total_byte_size:
+            return row + group.num_rows * left // group.total_byte_size
+        left, row = left - group.total_byte_size, row + group.num_rows
+    return row

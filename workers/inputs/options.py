@@ -1,0 +1,28 @@
+"""How input files are to be read."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenmill.core.errors import TokenmillError
+from tokenmill.writers.store.identity import CutRule
+
+
+class InputOptions(NamedTuple):
+    """How input files are to be read: what a rule can take as a row, and how the files are cut."""
+
+    json: bool  # lines are parsed as JSON
+    text: bool  # a .txt file holds a row on each line
+    arrays: bool  # a row may be a JSON array
+    columns: Sequence[str]  # of a table, only these are read; none stands for all
+    encoding: str | None
+    max_row_bytes: int
+    cut_rule: CutRule
+
+    def cut_by(self, saved: CutRule) -> "InputOptions":
+        """Return these options with the cut rule that a build was begun with."""
+        if saved.version > self.cut_rule.version:
+            raise TokenmillError(
+                "A later tokenmill began this build, and cut its input in another way. "
+                "Upgrade, or start again with --overwrite."
+            )
+        return self._replace(cut_rule=saved)

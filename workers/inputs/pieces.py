@@ -1,0 +1,111 @@
+"""A piece: the rows of a file that start between two fixed offsets of its decompressed bytes.
+
+The cuts depend on nothing else, so neither workers, compression nor a resume can change what a piece holds.
+"""
+
+import io
+import os
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pickle import PickleBuffer
+from typing import Any, NamedTuple
+
+from tokenmill.core.errors import TokenmillError
+from tokenmill.workers.inputs.chunks import Chunks
+from tokenmill.workers.inputs.formats.parsing import Syntax, Unreadable
+
+PIECE_BYTES = 1 << 20
+# A row is cut off this far past the limit, so that it is still over without its BOM and line end.
+_OVER_BYTES = 8
+
+
+class Place(NamedTuple):
+    """Which piece of which input. A piece without rows may bring news: `damage`, or why a member is `skipped`."""
+
+    file: int
+    number: int
+    input_bytes: int = 0
+    member: str | None = None
+    is_first: bool = False  # of its file or member
+    is_last: bool = False  # of its file
+    damage: str | None = None
+    skipped: str | None = None
+
+
+class ByteRange(NamedTuple):
+    """A piece of a plain file, which the worker reads for itself."""
+
+    path: str
+    file_bytes: int
+    start: int
+    stop: int
+
+    def read(self, max_row_bytes: int) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                if os.fstat(file.fileno()).st_size != self.file_bytes:
+                    raise TokenmillError(f"{self.path} changed while it was read. Run again when it is complete.")
+                if self.start:
+                    file.seek(self.start - 1)
+                    file.readline(self.stop - self.start + 1)  # the end of a row that an earlier piece has
+                start = file.tell()
+                if start >= self.stop:
+                    return b""
+                file.seek(self.stop - 1)
+                stop = self.stop - 1 + len(file.readline(max_row_bytes + _OVER_BYTES + 1))
+                return os.pread(file.fileno(), stop - start, start)
+        except OSError as error:
+            raise TokenmillError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+
+@dataclass
+class Piece:
+    """`size` is roughly how many bytes its rows have."""
+
+    place: Place
+    syntax: Syntax = Syntax.PARSED
+    content: ByteRange | PickleBuffer | bytes | list[Any] = field(default_factory=list)
+    size: int = 0
+
+    def rows(self, max_row_bytes: int) -> list[Any]:
+        """The unparsed rows, blank lines included."""
+        if isinstance(self.content, list):
+            return self.content
+        data = self.content.read(max_row_bytes) if isinstance(self.content, ByteRange) else bytes(self.content)
+        if self.syntax is Syntax.ARROW:
+            from tokenmill.workers.inputs.formats.tables import table_rows
+
+            return table_rows(data, max_row_bytes)
+        return _split_lines(data.removeprefix(BOM_UTF8) if self.place.is_first else data, max_row_bytes)
+
+
+def _split_lines(data: bytes, max_row_bytes: int) -> list[Any]:
+    """As in Python's text mode, a lone CR ends a line too. A line may keep its LF."""
+    if len(data) <= max_row_bytes:
+        return data.splitlines() if b"\r" in data else io.BytesIO(data).readlines()  # 5 times faster
+    lines: list[Any] = []
+    for line in io.BytesIO(data):
+        too_large = len(line) - line[-2:].count(b"\r") - line.endswith(b"\n") > max_row_bytes
+        lines += [Unreadable.too_large(line, max_row_bytes)] if too_large else line.splitlines()
+    return lines
+
+
+def cut(chunks: Chunks, piece_bytes: int, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:
+    """The number and the bytes of each piece of a stream. If the stream breaks, its whole rows come first."""
+    start = length = 0
+    held: list[bytes] = []
+    try:
+        for chunk in chunks:
+            while end := chunk.find(b"\n", max(piece_bytes - start % piece_bytes - length - 1, 0)) + 1:
+                yield start // piece_bytes, b"".join([*held, chunk[:end]])
+                start += length + end
+                held, length, chunk = [], 0, chunk[end:]
+            if length <= piece_bytes + max_row_bytes + _OVER_BYTES:
+                held.append(chunk)
+            length += len(chunk)
+    except Exception:
+        rows, line_end, _ = b"".join(held).rpartition(b"\n")
+        yield start // piece_bytes, rows + line_end
+        raise
+    yield start // piece_bytes, b"".join(held)

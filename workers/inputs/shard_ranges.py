@@ -1,0 +1,124 @@
+"""A shard's share of the input. Each works its own out from the files' sizes alone, so that shards need not talk."""
+
+import json
+import re
+from bisect import bisect_right
+from functools import cache
+from itertools import accumulate, takewhile
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from tokenmill.core.counts import Position
+from tokenmill.core.errors import UsageError
+from tokenmill.core.phrases import printable
+from tokenmill.workers.inputs.discovery import InputFile, Inputs
+from tokenmill.workers.inputs.files import read_pieces
+from tokenmill.workers.inputs.formats.parsing import Syntax
+from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.pieces import ByteRange
+from tokenmill.writers.store.identity import Cut, CutRule, ShardRange
+from tokenmill.writers.store.parts import MAX_SHARDS
+
+_MAX_COUNTED_BYTES = 1 << 30
+
+
+def parse_shard(shard: Any) -> tuple[int, int]:
+    text = shard if isinstance(shard, str) else "/".join(map(str, shard))
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
+        raise UsageError(f"--shard is I/N, with I from 0 to N - 1 and N at most {MAX_SHARDS:,}; not {text!r}.")
+    return int(match[1]), int(match[2])
+
+
+class Division:
+    """Cuts the inputs, laid end to end, into `count` runs of about as many bytes."""
+
+    def __init__(self, inputs: Inputs, options: InputOptions, count: int) -> None:
+        if stream := next((file for file in inputs.files if file.size is None), None):
+            raise UsageError(f"{printable(stream.path)} has no known size, so shards cannot divide it. Save it first.")
+        self._inputs = inputs
+        self._count = count
+        self._cut_rule = options.cut_rule
+        self._offsets = [0, *accumulate(file.size or 0 for file in inputs.files)]
+        self._syntax = cache(lambda file: divisible_syntax(file, options))
+        self.digest = xxh3_64_hexdigest(json.dumps([[file.name, file.size] for file in inputs.files]).encode())
+
+    def inputs_of(self, index: int) -> Inputs:
+        (start, first_byte), (stop, last_byte) = self._cut(index), self._cut(index + 1)
+        files = self._inputs.files[start.file : stop.file + (stop.piece > 0)] if start != stop else []
+        shard_range = ShardRange(
+            shard=index,
+            shards=self._count,
+            start=start,
+            stop=stop,
+            input_bytes=last_byte - first_byte,
+            digest=self.digest,
+            cut_rule=self._cut_rule,
+        )
+        return Inputs(files, self._inputs.skipped, shard_range)
+
+    def why_idle(self, index: int) -> str | None:
+        """If the shard has nothing to do because of a file that stays whole, which one."""
+        file = self._inputs.files[self._file_at(self._offsets[-1] * index // self._count)]
+        if (
+            self._cut(index)[0] == self._cut(index + 1)[0]
+            and (file.size or 0) > self._cut_rule.piece_bytes
+            and not self._syntax(file)
+        ):
+            return (
+                f"{printable(file.path)} is read as a stream, and stays whole. Only plain lines on a disk and Parquet "
+                "can be divided: decompress it, cut it into several files, or use fewer shards."
+            )
+        return None
+
+    def _cut(self, index: int) -> tuple[Cut, int]:
+        """Where that shard begins, and after how many bytes."""
+        offsets, wanted = self._offsets, self._offsets[-1] * index // self._count
+        if index in (0, self._count):
+            return Cut(len(self._inputs.files) if index else 0), wanted
+        number = self._file_at(wanted)
+        file, within = self._inputs.files[number], wanted - offsets[number]
+        size = file.size or 0
+        if syntax := self._syntax(file):
+            to_nearest = 0 if syntax is Syntax.ARROW else self._cut_rule.piece_bytes // 2
+            piece, within = piece_at(file, syntax, within + to_nearest, self._cut_rule)
+            if piece and within < size:
+                return Cut(number, piece, file.hash_of_ends()), offsets[number] + within
+            number += piece > 0
+        else:
+            number += 2 * within > size
+        return Cut(number), offsets[number]
+
+    def _file_at(self, offset: int) -> int:
+        return min(bisect_right(self._offsets, offset), len(self._inputs.files)) - 1
+
+
+def divisible_syntax(file: InputFile, options: InputOptions) -> Syntax | None:
+    """Its syntax, if reading can begin at any of its pieces."""
+    first = next(read_pieces([file], options, Position()))
+    if first.syntax is Syntax.ARROW:
+        with file.open() as opened:
+            return first.syntax if opened.read(4) == b"PAR1" else None
+    return first.syntax if isinstance(first.content, ByteRange) else None
+
+
+def piece_at(file: InputFile, syntax: Syntax, offset: int, cut_rule: CutRule) -> tuple[int, int]:
+    """The number of the piece of a divisible file that lies at about this offset, and the offset at which it begins."""
+    if syntax is not Syntax.ARROW:
+        return offset // cut_rule.piece_bytes, offset - offset % cut_rule.piece_bytes
+    from tokenmill.workers.inputs.formats.tables import parquet_row_at
+
+    with file.open() as opened:
+        return parquet_row_at(opened, offset / (file.size or 1)), offset
+
+
+def name_of_row(file: InputFile, options: InputOptions, first_piece: int, row: int) -> str:
+    """A shard that begins within a file counts its rows from there. For a message, it counts the earlier ones too."""
+    counted_bytes = 0
+    earlier = takewhile(lambda piece: piece.place.number < first_piece, read_pieces([file], options, Position()))
+    true_row = row
+    for piece in earlier:
+        if (counted_bytes := counted_bytes + piece.size) > _MAX_COUNTED_BYTES:
+            return f"row {row} of this shard's share"
+        true_row += len(piece.rows(options.max_row_bytes))
+    return f"row {true_row}"

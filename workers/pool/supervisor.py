@@ -1,0 +1,97 @@
+"""The consumer's side of the pipeline: puts results back in order, and notices a dead or stalled process."""
+
+import selectors
+import signal
+import time
+from typing import NoReturn
+
+from tokenmill.core.console import say
+from tokenmill.core.errors import TokenmillError
+from tokenmill.workers.pool.child import Child
+from tokenmill.workers.pool.load import Activity
+from tokenmill.workers.pool.messages import End, Failure, Parcel, Started, receive
+
+POLL_INTERVAL_S = 0.5
+STALL_WARNING_S = 120.0
+
+
+class Supervisor:
+    AT_ONCE = -1  # the number of a failure that belongs to no batch
+
+    def __init__(self) -> None:
+        self._children: list[Child] = []
+        self._selector = selectors.DefaultSelector()
+        self._arrived: dict[int, Parcel | End | Failure] = {}
+        self._working_on: dict[Child, tuple[str, float]] = {}
+        self.activity = Activity()
+
+    def watch(self, child: Child) -> None:
+        self._children.append(child)
+        self._selector.register(child.inbox, selectors.EVENT_READ, child)
+
+    def has(self, number: int) -> bool:
+        self._receive(timeout_s=0)
+        return number in self._arrived
+
+    def wait_for(self, number: int) -> Parcel | End:
+        warn_at = time.monotonic() + STALL_WARNING_S
+        while number not in self._arrived:
+            self._receive(POLL_INTERVAL_S)
+            if time.monotonic() > warn_at:
+                self._warn_of_stalls()
+                warn_at = time.monotonic() + STALL_WARNING_S
+        message = self._arrived.pop(number)
+        if isinstance(message, Failure):
+            raise message.error
+        return message
+
+    def result(self, number: int) -> Parcel:
+        message = self.wait_for(number)
+        assert isinstance(message, Parcel), "only a producer sends End"
+        return message
+
+    def kill_all(self) -> None:
+        for child in self._children:
+            child.process.kill()
+        for child in self._children:
+            child.process.join()
+            child.process.close()
+            child.inbox.close()
+        self._selector.close()
+
+    def _receive(self, timeout_s: float) -> None:
+        with self.activity.idle():
+            ready = self._selector.select(timeout_s)
+        for key, _ in ready:
+            self._receive_from(key.data)
+        if not ready and timeout_s:
+            # A process that a reader forked may be keeping a dead worker's pipe open.
+            for child in self._children:
+                if not child.process.is_alive():
+                    self._report_death(child)
+
+    def _receive_from(self, child: Child) -> None:
+        try:
+            message = receive(child.inbox)
+        except (EOFError, OSError):
+            self._report_death(child)
+        if isinstance(message, Started):
+            self._working_on[child] = message.label, time.monotonic()
+        elif message.number == self.AT_ONCE:
+            raise message.error
+        else:
+            self._working_on.pop(child, None)
+            self._arrived[message.number] = message
+
+    def _report_death(self, child: Child) -> NoReturn:
+        message = child.cause_of_death()
+        if child in self._working_on:
+            message += f" while it worked on {self._working_on[child][0]}"
+        if child.process.exitcode == -signal.SIGKILL:
+            message += ". If memory ran out, allow more or use fewer --workers"
+        raise TokenmillError(message + ".") from None
+
+    def _warn_of_stalls(self) -> None:
+        for child, (label, since) in self._working_on.items():
+            if (busy_s := time.monotonic() - since) >= STALL_WARNING_S:
+                say(f"Warning: worker {child.process.pid} has been on {label} for {busy_s:.0f} s.")

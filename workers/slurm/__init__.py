@@ -1,1 +1,0 @@
-"""Slurm: its commands, and the batch script. It schedules, and we do not."""

@@ -1,0 +1,1 @@
+"""Appending to, replacing, locking and mapping files. It knows nothing of stores."""

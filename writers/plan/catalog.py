@@ -1,0 +1,144 @@
+"""The samples of an export's stores, numbered through, each as BOS, prompt, text and EOS.
+
+Where masks are kept, an untrained id travels inverted (`~id`), so that a mask goes wherever its token does.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from tokenmill.core.columns import Column, bounds_of, gathered, lengths_of, places_within, prefixed, repeated, suffixed
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.writers.plan.settings import Marks
+from tokenmill.writers.store.field import Field
+from tokenmill.writers.store.identity import TokenizerRecord
+from tokenmill.writers.store.parts import Part, StoreParts
+
+_SAMPLES_PER_STEP = 1 << 12
+
+
+def common_tokenizer(stores: Sequence[StoreParts]) -> TokenizerRecord:
+    """Return the record of the tokenizer that all the stores have, with a vocabulary that covers all their ids."""
+    records = [store.head.identity.tokenizer for store in stores if store.head.identity.tokenizer]
+    if not records:
+        raise UsageError(f"{stores[0].path} holds text, not tokens. Build it again with -t, without --no-tokenize.")
+    return replace(records[0], vocab_size=max(record.vocab_size for record in records))
+
+
+class Catalog:
+    """`lengths` include the marks, and `added` counts those. Ids are read as `dtype`."""
+
+    def __init__(self, stores: Sequence[StoreParts], marks: Marks, with_masks: bool) -> None:
+        self.stores = stores
+        self.tokenizer = common_tokenizer(stores)
+        self.dtype = np.dtype(np.int32 if with_masks or self.tokenizer.vocab_size > 1 << 16 else np.uint16)
+        self._parts = [part for store in stores for part in store.parts if len(part)]
+        self._bounds = bounds_of(lengths_of(self._parts))
+        self._marked = [_MarkedPart(part, marks, with_masks, self.dtype) for part in self._parts]
+        self.added = np.concatenate([part.added for part in self._marked])
+        self.lengths = np.concatenate([part.read_lengths() for part in self._parts])
+        self.lengths += self.added
+
+    def classify(self, label: Callable[[Part, NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
+        """What `label` says of each sample, given its part and a stretch of origins."""
+        return np.concatenate([label(part, origins) for part in self._parts for origins in part.read_origins()])
+
+    def check_unchanged(self) -> None:
+        for part in self._parts:
+            part.check_unchanged()
+
+    def read(self, samples: NDArray[Any], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
+        """Those pieces of those samples. The reads are long if the samples are in order."""
+        owners = self._bounds.searchsorted(samples, "right") - 1
+        columns = [
+            self._marked[owners[a]].read(samples[a:b] - self._bounds[owners[a]], starts[a:b], lengths[a:b])
+            for a, b in pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(samples)])
+        ]
+        return columns[0] if len(columns) == 1 else Column.joined(columns)
+
+
+class _MarkedPart:
+    """Each read maps the files anew: pages that stay mapped would count as this process's memory."""
+
+    def __init__(self, part: Part, marks: Marks, with_masks: bool, dtype: np.dtype[Any]) -> None:
+        self._part = part
+        self._dtype = dtype
+        self._marks = marks
+        self._with_masks = with_masks
+        self._gets_bos = self._lacks(marks.bos, at_start=True)
+        self._gets_eos = self._lacks(marks.eos, at_start=False)
+        self.added = self._gets_bos.astype(np.int8) + self._gets_eos
+        if marks.eos_leads:  # one that the sample has at its end moves to the front
+            self.added -= ~self._lacks(marks.bos, at_start=False) & (part.read_lengths() + self.added > 1)
+
+    def read(self, samples: NDArray[np.int64], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
+        fields = self._part.open_fields()
+        prompts, texts = fields.get("prompt"), fields["text"]
+        # Each of these has a line for the BOS, the prompt, the text and the EOS, and a column for each piece.
+        sizes = np.array(
+            [self._gets_bos[samples], _sizes(prompts, samples), _sizes(texts, samples), self._gets_eos[samples]]
+        )
+        begins = sizes.cumsum(axis=0) - sizes
+        skipped = (starts - begins).clip(0, sizes)
+        taken = (starts + lengths - begins).clip(0, sizes) - skipped
+
+        ids = _ids(texts, samples, skipped[2], taken[2], self._dtype)
+        eos: Any = np.int32(self._marks.eos or 0)
+        if prompts is not None:
+            prompt = _ids(prompts, samples, skipped[1], taken[1], self._dtype)
+            ids = prefixed(ids, prompt._replace(data=self._untrained(prompt.data)))
+        elif self._with_masks:
+            ids = ids._replace(data=ids.data ^ _mask(fields["mask"], samples, skipped[2], taken[2]))
+            eos = eos ^ _mask_of_last(fields["mask"], samples, sizes[2])
+        ids = prefixed(ids, repeated(self._untrained(np.int32(self._marks.bos or 0)), taken[0]))
+        return suffixed(ids, repeated(eos, taken[3]))
+
+    def _untrained(self, ids: Any) -> Any:
+        return ~ids if self._with_masks else ids
+
+    def _lacks(self, token: int | None, at_start: bool) -> NDArray[np.bool_]:
+        """Which samples do not begin, or end, with the token."""
+        lacks = np.full(len(self._part), token is not None)
+        if token is None or token > self._part.head.layout.largest_id:  # which saves a pass over the store
+            return lacks
+        names = ("text", "prompt") if at_start else ("prompt", "text")  # the second decides, unless it is empty
+        for first in range(0, len(lacks), _SAMPLES_PER_STEP):
+            fields = self._part.open_fields()
+            for field in (fields[name] for name in names if name in fields):
+                offsets = field.offsets[first : first + _SAMPLES_PER_STEP + 1]
+                filled = np.flatnonzero(np.diff(offsets))
+                lacks[first + filled] = field.data[offsets[filled] if at_start else offsets[filled + 1] - 1] != token
+        return lacks
+
+
+def _sizes(field: Field | None, samples: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.zeros_like(samples) if field is None else field.offsets[samples + 1] - field.offsets[samples]
+
+
+def _ids(
+    field: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any], dtype: np.dtype[Any]
+) -> Column:
+    ids = gathered(field.data, field.offsets[samples] + skipped, taken).data
+    if ids.min(initial=0) < 0:
+        raise TokenmillError(f"{field.path} has the id {ids.min()}, which no tokenizer gives. Mend its reader.")
+    return Column(ids.astype(dtype, copy=False), taken)
+
+
+def _mask(masks: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any]) -> NDArray[np.int8]:
+    """For each token of these stretches of the texts, 0 if it is trained and otherwise all ones."""
+    runs, counts = gathered(masks.data, masks.offsets[samples], _sizes(masks, samples))
+    bounds = bounds_of(runs)
+    first = np.repeat(bounds[bounds_of(counts)[:-1]] + skipped, counts)
+    last = first + np.repeat(taken, counts)
+    overlaps = bounds[1:].clip(first, last) - bounds[:-1].clip(first, last)
+    return np.repeat((places_within(counts) % 2 - 1).astype(np.int8), overlaps)
+
+
+def _mask_of_last(masks: Field, samples: NDArray[np.int64], sizes: NDArray[Any]) -> NDArray[np.int8]:
+    mask = np.full(len(samples), -1, np.int8)
+    mask[sizes > 0] = _mask(masks, samples, sizes - 1, sizes.clip(max=1))
+    return mask

@@ -1,0 +1,126 @@
+"""The first step: which samples each split gets, how often, and in what order."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.core.columns import index_type
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.phrases import printable
+from tokenmill.writers.plan.catalog import Catalog
+from tokenmill.writers.plan.packing import check_size, kept_lengths
+from tokenmill.writers.plan.settings import ExportSettings
+from tokenmill.writers.store.parts import Part
+
+
+class Ingredient(NamedTuple):
+    """A store or a source in a split: how many tokens it has there, how many the mix wanted, and how many it got."""
+
+    name: str
+    available: int
+    wanted: int
+    taken: int
+
+
+class Choice(NamedTuple):
+    split: str | None
+    samples: NDArray[Any]
+    ingredients: list[Ingredient]
+
+
+def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings) -> Iterator[Choice]:
+    """The split comes first, so that no repeat of a sample can land in another."""
+    sizes = kept_lengths(catalog.lengths, settings)
+    names, pool_of = _pools(catalog, settings.source)
+    weights = list(settings.source.values()) or store_weights
+    shares = {name: share for name, share in _shares(settings.split).items() if share}
+    split_of = _splits(catalog, shares) if shares else None
+    for split, share in (shares or {None: Fraction(1)}).items():
+        in_split = True if split is None else split_of == sorted(shares).index(split)
+        pools = [_members((pool_of == number) & in_split) for number in range(len(names))]
+        available = [int(sizes[pool].sum(dtype=np.int64)) for pool in pools]
+        for name, tokens, weight in zip(names, available, weights or (), strict=False):
+            if weight and not tokens:
+                where = f" in the split {split}" if split else ""
+                raise TokenmillError(f"{printable(name)} has no tokens{where}, so it cannot be mixed. Leave it out.")
+        wanted = _wanted(available, weights, settings.tokens and settings.tokens * share)
+        check_size(
+            sum(len(pool) * want // max(has, 1) for pool, want, has in zip(pools, wanted, available, strict=True))
+        )
+
+        # This generator's stream is the same in every release of NumPy.
+        random = np.random.RandomState(divmod(settings.seed % 2**64, 2**32))
+        pools = list(map(partial(_draw, sizes, random), pools, available, wanted))
+        taken = [int(sizes[pool].sum(dtype=np.int64)) for pool in pools]
+        samples = np.concatenate(pools)
+        del pools
+        if settings.shuffle:
+            random.shuffle(samples)
+        yield Choice(split, samples, list(map(Ingredient, names, available, wanted, taken)))
+
+
+def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], NDArray[Any]]:
+    """The names of what is mixed, and for each sample the number of its own. A source may span several stores."""
+    if not sources:
+        numbers = np.arange(len(catalog.stores), dtype=np.min_scalar_type(len(catalog.stores)))
+        counts = [store.head.statistics.samples for store in catalog.stores]
+        return [store.path.name for store in catalog.stores], np.repeat(numbers, counts)
+    known = {name for store in catalog.stores for name in store.head.layout.source_names}
+    if unknown := sources.keys() - known:
+        listing = printable(", ".join(sorted(known)), 1000)
+        raise UsageError(f"--source names {min(unknown)!r}, which no sample has. The sources are: {listing}.")
+    number_of = {name: number for number, name in enumerate(sources)}
+
+    def label(part: Part, origins: NDArray[Any]) -> NDArray[Any]:
+        numbers = [number_of.get(name, len(sources)) for name in part.head.layout.source_names]
+        return np.array(numbers, np.min_scalar_type(len(sources)))[origins["source"]]
+
+    return list(sources), catalog.classify(label)
+
+
+def _splits(catalog: Catalog, shares: Mapping[Any, Fraction]) -> NDArray[np.uint8]:
+    """The splits divide the range of the hash in the order of their names, however they were listed."""
+    ends = np.array([int(end * 2**64) for end in accumulate(map(shares.__getitem__, sorted(shares)))][:-1], np.uint64)
+    return catalog.classify(lambda _, origins: ends.searchsorted(origins["hash"], "right").astype(np.uint8))
+
+
+def _members(is_member: NDArray[np.bool_]) -> NDArray[Any]:
+    return np.flatnonzero(is_member).astype(index_type(len(is_member)))
+
+
+def _shares(weights: Mapping[Any, float]) -> dict[Any, Fraction]:
+    """From the weights as they were written, so that 0.98 and 0.02 are 98 and 2."""
+    exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
+    total = sum(exact.values()) or 1
+    return {name: weight / total for name, weight in exact.items()}
+
+
+def _wanted(available: list[int], weights: Sequence[float] | None, total: Fraction | int | None) -> list[int]:
+    """With no total, the largest mix that repeats nothing."""
+    if not any(available):
+        return available
+    shares = list(_shares(dict(enumerate(weights or available))).values())
+    total = total or min(tokens / share for tokens, share in zip(available, shares, strict=True) if share)
+    return [round(total * share) for share in shares]
+
+
+def _draw(
+    sizes: NDArray[np.int32], random: np.random.RandomState, pool: NDArray[Any], available: int, wanted: int
+) -> NDArray[Any]:
+    """As many whole passes over the pool as fit, and then a random part of it."""
+    passes, missing = divmod(wanted, available) if available else (1, 0)
+    candidates = random.permutation(pool[sizes[pool] > 0]) if missing else pool[:0]
+    part = [pool[:0]]
+    while len(candidates):
+        ends = sizes[candidates].cumsum(dtype=np.int64)
+        fitting = int(ends.searchsorted(missing, "right"))
+        part.append(candidates[:fitting])
+        missing -= int(ends[fitting - 1]) if fitting else 0
+        candidates = candidates[fitting:]
+        candidates = candidates[sizes[candidates] <= missing]  # shorter samples close the last gap
+    return np.concatenate([np.tile(pool, passes), np.sort(np.concatenate(part))])

@@ -1,0 +1,67 @@
+"""What an export is asked to do, apart from its stores and its format."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenmill.core.errors import UsageError
+
+Pack = Literal["concat", "best-fit"]
+Overflow = Literal["split", "truncate", "drop"]
+
+MAX_SEQ_LEN = 1 << 30
+MAX_SPLITS = 100
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The ids that an export adds. With `eos_leads`, `bos` is an end token that goes before each sample instead."""
+
+    bos: int | None = None
+    eos: int | None = None
+    pad: int = 0
+    eos_leads: bool = False
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """Each is a flag of `tokenmill export`."""
+
+    seq_len: int | None = None
+    pack: Pack | None = None
+    overflow: Overflow = "split"
+    shuffle: bool = False
+    seed: int = 0
+    split: Mapping[str, float] = field(default_factory=dict)
+    source: Mapping[str, float] = field(default_factory=dict)
+    tokens: int | None = None
+    shards: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.pack not in (None, "concat", "best-fit"):
+            raise UsageError(f"pack is 'concat' or 'best-fit', not {self.pack!r}.")
+        if self.overflow not in ("split", "truncate", "drop"):
+            raise UsageError(f"overflow is 'split', 'truncate' or 'drop', not {self.overflow!r}.")
+        if self.seq_len is None and (self.pack or self.overflow != "split"):
+            raise UsageError(f"--{'pack' if self.pack else 'overflow'} needs --seq-len, the length of a row.")
+        if self.seq_len is not None and not 1 <= self.seq_len <= MAX_SEQ_LEN:
+            raise UsageError(f"--seq-len is from 1 to {MAX_SEQ_LEN:,}.")
+        for flag, count in [("tokens", self.tokens), ("shards", self.shards)]:
+            if count is not None and count < 1:
+                raise UsageError(f"--{flag} must be at least 1.")
+        check_weights(self.source, "--source")
+        check_weights(self.split, "--split")
+        if len(self.split) > MAX_SPLITS or not all(re.fullmatch(r"\w[\w-]*", name) for name in self.split):
+            raise UsageError(f"--split takes up to {MAX_SPLITS} names of letters, digits, - and _: they name files.")
+
+
+def check_weights(weights: Mapping[str, float], where: str) -> None:
+    if not isinstance(weights, Mapping):
+        raise UsageError(f"{where} maps names to weights, as in {{'a': 98, 'b': 2}}, and cannot be {weights!r}.")
+    for name, weight in weights.items():
+        if not 0 <= weight < math.inf:
+            raise UsageError(f"{where} gives {name} the weight {weight}. A weight is a number from 0 up.")
+    if weights and not any(weights.values()):
+        raise UsageError(f"{where} has no weight above 0.")

@@ -1,0 +1,109 @@
+"""The checkpoint of a running build, in the store's UNFINISHED folder.
+
+What grows with the number of inputs is written once, so that a checkpoint costs the same for a million files: the
+build's identity has a file of its own, and the counts of each finished input are appended to a journal.
+"""
+
+import json
+from pathlib import Path
+
+from msgspec import Struct, convert, to_builtins
+from msgspec.structs import replace
+
+from tokenmill.core.counts import FileCounts, Ledger, Position
+from tokenmill.core.errors import TokenmillError
+from tokenmill.writers.disk.appending import Checksum, GrowingFile
+from tokenmill.writers.disk.files import read_json, write_json
+from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
+from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, differences
+from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
+
+CHECKPOINT_VERSION = 1
+
+
+class Checkpoint(Struct):
+    """A point from which a build can go on. `journal` is the checksum of the journal, if the build has begun one."""
+
+    identity: BuildIdentity
+    layout: Layout
+    ledger: Ledger
+    cut_rule: CutRule = CutRule()
+    journal: Checksum | None = None
+
+    @classmethod
+    def at_end_of(cls, manifest: Manifest) -> "Checkpoint":
+        identity = manifest.identity
+        input_bytes = sum(file.size or 0 for file in identity.inputs)
+        ledger = Ledger(manifest.statistics, Position(len(manifest.files)), input_bytes, files=manifest.files)
+        return cls(
+            identity, manifest.layout, ledger, identity.shard_range.cut_rule if identity.shard_range else CutRule()
+        )
+
+    def conflicts(self, wanted: BuildIdentity, aspects: Aspect = Aspect.ALL) -> list[str]:
+        """Describe what would make the rest of the store unlike its beginning, if the build went on as `wanted`."""
+        # A limit that no row has met yet can be raised, and that is the cure for the first row to meet it.
+        is_raised = wanted.settings.max_row_mb > self.identity.settings.max_row_mb
+        if is_raised and "too_large" not in self.ledger.statistics.rows.bad:
+            aspects &= ~Aspect.ROW_LIMIT
+        return differences(self.identity, wanted, aspects & ~Aspect.CODE if wanted.settings.force_resume else aspects)
+
+
+def read_checkpoint(store: Path) -> Checkpoint | None:
+    folder = store / UNFINISHED
+    if not (folder / CHECKPOINT).exists():
+        return None
+    try:
+        saved = read_json(folder / CHECKPOINT, dict)
+        if saved.get("version", 1) > CHECKPOINT_VERSION:
+            raise TokenmillError(f"A later tokenmill began {store}. Upgrade, or start again with --overwrite.")
+        checkpoint = convert({**saved, "identity": read_json(folder / IDENTITY, dict)}, Checkpoint)
+        lines = (folder / JOURNAL).read_bytes()[: checkpoint.journal.bytes if checkpoint.journal else 0].splitlines()
+        checkpoint.ledger.files[:0] = convert(list(map(json.loads, lines)), list[FileCounts])
+        if len(lines) != checkpoint.ledger.position.file:
+            raise ValueError(f"{JOURNAL} is cut short")
+        return checkpoint
+    except (FileNotFoundError, ValueError) as error:
+        raise TokenmillError(
+            f"The checkpoint in {folder} is damaged ({error}). Start again with --overwrite."
+        ) from None
+
+
+def read_progress(store: Path) -> Checkpoint | None:
+    """Return how far a build has got: the end of its store if it is finished, and otherwise its last checkpoint."""
+    return Checkpoint.at_end_of(read_manifest(store)) if has_manifest(store) else read_checkpoint(store)
+
+
+class CheckpointWriter:
+    """Writes the checkpoints of one run, which goes on from `start`."""
+
+    def __init__(self, store: Path, start: Checkpoint) -> None:
+        self._folder = store / UNFINISHED
+        self._folder.mkdir(exist_ok=True)
+        self._cut_rule = start.cut_rule
+        if start.journal is None:
+            self.discard()  # an earlier checkpoint would not match the files that are about to be written
+        self._journal = GrowingFile(self._folder / JOURNAL, start.journal)
+        self._journaled = start.ledger.position.file if start.journal else 0
+        write_json(self._folder / IDENTITY, start.identity.to_json())
+
+    def save(self, layout: Layout, ledger: Ledger) -> None:
+        """Swap in a new checkpoint. `layout` must describe data that is on the disk already."""
+        current = ledger.position.file
+        finished = to_builtins(ledger.files[self._journaled : current])
+        self._journal.append("".join(json.dumps(counts) + "\n" for counts in finished).encode())
+        self._journaled = current
+        self._journal.sync()
+        saved = {
+            "version": CHECKPOINT_VERSION,
+            "cut_rule": self._cut_rule,
+            "layout": layout,
+            "ledger": replace(ledger, files=ledger.files[current : current + 1]),
+            "journal": self._journal.checksum,
+        }
+        write_json(self._folder / CHECKPOINT, saved)
+
+    def discard(self) -> None:
+        (self._folder / CHECKPOINT).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._journal.close()

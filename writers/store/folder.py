@@ -1,0 +1,149 @@
+"""A store's folder: who may write to it, and which of its files are the store's own."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.samples import FIELD_NAMES
+from tokenmill.writers.disk.files import LOCK, PARTIAL_SUFFIX, locked
+
+MANIFEST = "manifest.json"
+# A folder for the checkpoints. It is made first and removed last, so that a store is known to be ours throughout.
+UNFINISHED = "UNFINISHED"
+CHECKPOINT, IDENTITY, JOURNAL, HEARTBEAT = "checkpoint.json", "recipe.json", "files.jsonl", "heartbeat.json"
+CHECKPOINT_FILES = (CHECKPOINT, IDENTITY, JOURNAL, HEARTBEAT)
+PARTS, SLURM = "parts", "slurm"
+TOKENIZER_FOLDER = "tokenizer"
+ROLES_FILE = "tokenmill_roles.json"
+REJECTS = "rejects.jsonl"
+ROW_IN_SHARD = "row_in_shard"  # a reject's key in place of "row", where its shard began within the file
+
+_PART_NAME = re.compile(r"(\d+)-of-(\d+)")
+# In the order of removal: what makes a store look finished goes first.
+_OWN_FILES = [
+    MANIFEST,
+    *(name + suffix for suffix in (".len.pkl", ".offsets", "") for name in FIELD_NAMES),
+    *("lengths", "origins", REJECTS),
+    *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer.model", ROLES_FILE)),
+]
+
+
+def has_manifest(folder: Path) -> bool:
+    """Many datasets ship a `manifest.json` of their own, so the name is not enough."""
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError), (folder / MANIFEST).open("rb") as file:
+        return b'"format":"tokenmill"' in b"".join(file.read(100).split())
+    return False
+
+
+def is_unfinished(folder: Path) -> bool:
+    """A user's own folder of that name must not be taken for ours, and cleared."""
+    if not (folder / UNFINISHED).is_dir() or has_manifest(folder):
+        return False
+    return all(name.startswith((*CHECKPOINT_FILES, ".nfs")) for name in _names_in(folder / UNFINISHED))
+
+
+def is_being_appended_to(folder: Path) -> bool:
+    return (folder / UNFINISHED).exists() and has_manifest(folder)
+
+
+def part_numbers(folder: Path, but_of: int | None = None) -> Iterator[tuple[int, int]]:
+    """I and N of each `parts/I-of-N` that is a store: a user's own corpus may have such folders too.
+
+    It looks into no more of them than it must, since every one of thousands of shards comes here.
+    """
+    for match in map(_PART_NAME.fullmatch, _names_in(folder / PARTS)):
+        if match and int(match[2]) != but_of and is_flat_store(folder / PARTS / match[0]):
+            yield int(match[1]), int(match[2])
+
+
+def is_flat_store(folder: Path) -> bool:
+    """Finished or not, ours or GLM's."""
+    return has_manifest(folder) or is_unfinished(folder) or (folder / "text.len.pkl").exists()
+
+
+def is_glm_store(folder: Path) -> bool:
+    """Tell whether GLM or a `LazyWriter` wrote the folder, which then has no manifest."""
+    return is_flat_store(folder) and not (has_manifest(folder) or is_unfinished(folder))
+
+
+def is_sharded(folder: Path) -> bool:
+    return not is_flat_store(folder) and (any(part_numbers(folder)) or (folder / SLURM / "submissions.json").exists())
+
+
+def is_store(folder: Path) -> bool:
+    return is_flat_store(folder) or is_sharded(folder)
+
+
+def require_own(folder: Path) -> None:
+    """It must be a store, or hold nothing. Another shard may have made empty folders in it a moment ago."""
+    if folder.exists() and not folder.is_dir():
+        raise TokenmillError(f"{folder} is a file, and a store is a folder. Choose another -o.")
+    has_files = any(set(files) - {LOCK} for _, _, files in os.walk(folder))
+    if (has_files or {entry.name for entry in folder.glob("*")} - {LOCK, PARTS, SLURM}) and not is_store(folder):
+        raise TokenmillError(f"{folder} holds other things than a store. Give -o a new or an empty folder.")
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Hold the folder against other builds."""
+    require_own(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder, f"Another build is writing {folder}. Wait for it, stop it, or choose another -o."):
+        yield
+
+
+def clear(folder: Path) -> None:
+    """Remove the store's own files and nothing else. At no moment does a part of it look finished or resumable."""
+    (folder / UNFINISHED).mkdir(exist_ok=True)
+    _remove(folder / UNFINISHED, CHECKPOINT_FILES)
+    _remove_data(folder)
+    clear_parts(folder)
+
+
+def clear_flat(folder: Path) -> None:
+    """Remove a store that is not sharded, and leave any parts. Other shards may be doing the same."""
+    _remove_data(folder)
+    unmark(folder)
+
+
+def clear_parts(folder: Path, but_of: int | None = None) -> None:
+    """Remove the parts, except those of that many shards."""
+    for index, count in part_numbers(folder, but_of):
+        part = folder / PARTS / f"{index}-of-{count}"
+        # Shards that clear the same parts at once must not take each other for a build.
+        with suppress(FileNotFoundError), nullcontext() if but_of else locked(part, f"A shard is writing {part}."):
+            clear_flat(part)
+        with suppress(OSError):
+            (part / LOCK).unlink(missing_ok=True)
+            part.rmdir()
+    if not but_of:
+        with suppress(OSError):
+            (folder / PARTS).rmdir()
+
+
+def unmark(folder: Path) -> None:
+    _remove(folder / UNFINISHED, CHECKPOINT_FILES)
+    with suppress(FileNotFoundError):
+        (folder / UNFINISHED).rmdir()
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Another shard may remove the folder at any moment."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []
+
+
+def _remove_data(folder: Path) -> None:
+    _remove(folder, _OWN_FILES)
+    with suppress(OSError):
+        (folder / TOKENIZER_FOLDER).rmdir()
+
+
+def _remove(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        (folder / (name + PARTIAL_SUFFIX)).unlink(missing_ok=True)

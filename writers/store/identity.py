@@ -1,0 +1,158 @@
+"""A build's identity, which is all that decides a store's bytes, and how two identities differ."""
+
+from collections import Counter
+from collections.abc import Iterator
+from enum import Flag, auto
+from typing import Any, NamedTuple
+
+from msgspec import Struct, to_builtins
+from msgspec.structs import replace
+
+from tokenmill.core.phrases import printable
+from tokenmill.core.settings import RECORDED_SETTINGS, Settings, flag_of
+
+_MAX_NAMED_FILES = 5
+
+
+class CutRule(Struct, frozen=True):
+    """How the input is cut into numbered pieces. A saved piece number has a meaning only together with its rule.
+
+    The defaults are the rule of the first release, which recorded none. A release that cuts in another way adds a
+    version, and goes on cutting by the old rule for a build that was begun with it.
+    """
+
+    version: int = 1
+    piece_bytes: int = 1 << 20
+    columns: tuple[str, ...] = ()  # those whose size cuts a table for a user's reader; none stands for all
+
+
+class Cut(NamedTuple):
+    """The place before one piece of one input. Within a file, `hash` shows that both sides saw the same file."""
+
+    file: int = 0
+    piece: int = 0
+    hash: str | None = None
+
+
+class ShardRange(Struct, kw_only=True):
+    """The range of the input that one shard reads."""
+
+    shard: int = 0
+    shards: int = 1
+    start: Cut = Cut()
+    stop: Cut = Cut()
+    input_bytes: int = 0
+    digest: str  # of the names and sizes of all the inputs
+    cut_rule: CutRule = CutRule()
+
+
+class TokenizerRecord(Struct):
+    """What a store records of its tokenizer. `file` names the store's copy, and `roles` the special tokens."""
+
+    name: str
+    vocab_size: int
+    fingerprint: str | None
+    file: str | None = None
+    roles: dict[str, str] = {}
+
+
+class InputRecord(Struct):
+    """What a store records of an input file. `hash` is of its two ends, and a stream has neither that nor a size."""
+
+    path: str
+    name: str
+    size: int | None
+    hash: str | None
+
+
+class ForcedResume(Struct):
+    """The place from which a changed reader ran, after `--force-resume`."""
+
+    sample: int
+    input: int
+    row: int
+    reader_code_before: str | None
+
+
+class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_range": "share"}):
+    """The tokenizer, settings, reader and inputs of a build."""
+
+    tokenizer: TokenizerRecord | None
+    settings: Settings
+    reader_code: str | None  # a hash of a user's reader
+    lang_model_hash: str | None
+    forced_resumes: list[ForcedResume]
+    skipped: dict[str, str]  # the files that were passed over, with the reason
+    shard_range: ShardRange | None = None
+    accepts_other_code: bool = False  # in the store's other parts
+    inputs: list[InputRecord] = []
+
+    def to_json(self) -> dict[str, Any]:
+        recorded = {name: getattr(self.settings, name) for name in RECORDED_SETTINGS}
+        return {**to_builtins(replace(self, settings=None)), "settings": recorded}
+
+
+class Aspect(Flag):
+    """What two builds may differ in. A resume, an append, a merge and the parts of a store each mind some of these."""
+
+    TOKENIZER = auto()
+    LANGUAGE_MODEL = auto()
+    SETTINGS = auto()
+    ROW_LIMIT = auto()
+    CODE = auto()
+    SHARD_RANGE = auto()
+    INPUTS = auto()
+    ALL = TOKENIZER | LANGUAGE_MODEL | SETTINGS | ROW_LIMIT | CODE | SHARD_RANGE | INPUTS
+
+
+def differences(before: BuildIdentity, now: BuildIdentity, aspects: Aspect) -> list[str]:
+    """Describe each way in which two builds differ in the given aspects."""
+    found = []
+    old, new = (each.tokenizer or TokenizerRecord("none", 0, "none") for each in (before, now))
+    if Aspect.TOKENIZER in aspects and old.fingerprint != new.fingerprint:
+        found.append(f"the tokenizer was {printable(old.name)}, and {printable(new.name)} gives other ids")
+    if Aspect.LANGUAGE_MODEL in aspects and before.lang_model_hash != now.lang_model_hash:
+        found.append("the language model (--lang-model) has changed")
+    for name in RECORDED_SETTINGS:
+        was, value = getattr(before.settings, name), getattr(now.settings, name)
+        is_minded = (Aspect.ROW_LIMIT if name == "max_row_mb" else Aspect.SETTINGS) in aspects
+        if is_minded and was != value and name != "lang_model":  # the model may move, since its hash is compared
+            is_long = name == "chat_template"
+            found.append(
+                "the chat template has changed" if is_long else f"{flag_of(name)} was {was!r}, and is now {value!r}"
+            )
+    if Aspect.CODE in aspects and before.reader_code != now.reader_code:
+        found.append("the reader's code has changed (--force-resume accepts that)")
+    if Aspect.SHARD_RANGE in aspects:
+        found += _range_differences(before.shard_range, now.shard_range)
+    if Aspect.INPUTS in aspects:
+        found += _input_differences(before.inputs, now.inputs)
+    return found
+
+
+def _range_differences(before: ShardRange | None, now: ShardRange | None) -> Iterator[str]:
+    """The ranges of one shard must be equal, and those of two neighbours must meet."""
+    if before is None or now is None:
+        if before is not now:
+            yield "only one of the two builds is a shard"
+        return
+    is_next = now.shard == before.shard + 1
+    fits = before.stop == now.start if is_next else (before.start, before.stop) == (now.start, now.stop)
+    if before.cut_rule != now.cut_rule and (now.start.piece or not fits):
+        yield "the input was cut into pieces by another rule, as by another release or for other COLUMNS"
+    elif before.digest != now.digest or not fits:
+        yield "the inputs have changed, so the shards would now cover other rows"
+
+
+def _input_differences(before: list[InputRecord], now: list[InputRecord]) -> Iterator[str]:
+    if any(file.hash is None for file in [*before, *now]):
+        yield "stdin, a pipe or a URL of unknown size cannot resume, because its contents cannot be compared"
+        return
+    old, new = ([(file.name, file.size, file.hash) for file in files] for files in (before, now))
+    gone, come = ({name for name, _, _ in Counter(one) - Counter(other)} for one, other in [(old, new), (new, old)])
+    for change, names in [("has changed", gone & come), ("is missing", gone - come), ("is new", come - gone)]:
+        yield from (f"the input {printable(name)} {change}" for name in sorted(names)[:_MAX_NAMED_FILES])
+        if len(names) > _MAX_NAMED_FILES:
+            yield f"the same holds for {len(names) - _MAX_NAMED_FILES:,} more inputs"
+    if old != new and not (gone or come):
+        yield "the inputs are in another order"

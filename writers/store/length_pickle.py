@@ -1,0 +1,63 @@
+"""GLM's `.len.pkl`: a pickled list with the length of each item of a field."""
+
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.core.errors import TokenmillError
+from tokenmill.writers.disk.files import replacing
+
+LIST_HEADER = pickle.PROTO + b"\x02" + pickle.EMPTY_LIST
+_PICKLED_INT = np.dtype([("opcode", "S1"), ("value", "<i4")])
+_ITEMS_PER_APPEND = 1 << 16
+
+
+def length_pickle_path(field_path: Path) -> Path:
+    return field_path.with_name(field_path.name + ".len.pkl")
+
+
+def write_length_pickle(path: Path, offsets: NDArray[np.int64]) -> None:
+    with replacing(path) as file:
+        file.writelines(length_pickle_chunks(offsets))
+
+
+def length_pickle_chunks(offsets: NDArray[np.int64]) -> Iterator[bytes]:
+    """Emit the opcodes directly: `pickle.dump` would need a billion lengths as one list in memory."""
+    yield LIST_HEADER
+    for start in range(0, len(offsets) - 1, _ITEMS_PER_APPEND):
+        lengths = np.diff(offsets[start : start + _ITEMS_PER_APPEND + 1])
+        yield pickle.MARK + pickled_ints(lengths).tobytes() + pickle.APPENDS
+    yield pickle.STOP
+
+
+def pickled_ints(values: NDArray[Any]) -> NDArray[Any]:
+    items = np.empty(len(values), _PICKLED_INT)
+    items["opcode"], items["value"] = pickle.BININT, values
+    return items
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether GLM wrote this file. Its pickles use the default protocol, which is never 2 in Python 3."""
+    with path.open("rb") as file:
+        return file.read(len(LIST_HEADER)) != LIST_HEADER
+
+
+def read_offsets(path: Path) -> NDArray[np.int64]:
+    """The running sum of the pickled lengths, from 0. Nothing in the file is executed."""
+    try:
+        with path.open("rb") as file:
+            lengths = _PlainUnpickler(file).load()
+        if type(lengths) is not list or not all(type(length) is int and length >= 0 for length in lengths):
+            raise pickle.UnpicklingError("it holds something else")
+        return np.cumsum([0, *lengths], dtype=np.int64)
+    except (pickle.UnpicklingError, EOFError, ValueError, OverflowError, IndexError) as error:
+        raise TokenmillError(f"{path} is not a pickled list of lengths: {error}. Write the store again.") from None
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"it asks to run {f'{module}.{name}'!r}")

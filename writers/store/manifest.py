@@ -1,0 +1,128 @@
+"""`manifest.json`, which describes a store. It is written last, and only its presence makes the store finished."""
+
+import json
+import re
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from isal.isal_zlib import crc32
+from msgspec import Struct, convert, field, to_builtins
+
+from tokenmill.core.counts import FileCounts, Statistics
+from tokenmill.core.errors import TokenmillError
+from tokenmill.writers.disk.appending import Checksum
+from tokenmill.writers.disk.files import replacing
+from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_unfinished
+from tokenmill.writers.store.identity import BuildIdentity
+
+FORMAT_VERSION = 1
+
+_SEAL = re.compile(rb'(\n  "manifest_crc32": ")[0-9a-f]{8}')
+
+
+class Layout(Struct):
+    """What a store's files hold: each field's type, the sources that origins refer to, and each file's checksum."""
+
+    fields: dict[str, str] = {}
+    source_names: list[str] = []
+    largest_id: int = -1
+    checksums: dict[str, Checksum] = {}
+
+
+class RunRecord(Struct):
+    """How the last run went. This is all that may differ between two builds of one identity."""
+
+    tokenmill: str = ""
+    command: list[str] = []
+    engine: str | None = None
+    workers: int | None = None
+    seconds: float | None = None
+    bytes_per_s: int | None = None
+    busy: dict[str, float] | None = None
+    merged_from: str | None = None  # a hash of the parts, if a merge wrote the store
+    manifest_crc32: str = "00000000"
+
+
+class Manifest(Struct):
+    """The description of a finished store. `files` has the counts of each of the identity's inputs."""
+
+    layout: Layout
+    identity: BuildIdentity
+    statistics: Statistics
+    files: list[FileCounts] = []
+    run: RunRecord = field(default_factory=RunRecord)
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Manifest":
+        return cls(
+            convert(saved, Layout),
+            convert(saved, BuildIdentity),
+            convert(saved.get("statistics"), Statistics),
+            convert(saved.get("inputs", []), list[FileCounts]),
+            convert(saved.get("run", {}), RunRecord),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        identity = self.identity.to_json()
+        inputs = zip(identity.pop("inputs", []), to_builtins(self.files), strict=True)
+        return {
+            "format": "tokenmill",
+            "format_version": FORMAT_VERSION,
+            **to_builtins(self.layout),
+            **identity,
+            "statistics": self.statistics.to_json(),
+            "run": to_builtins(self.run),
+            "inputs": [record | counts for record, counts in inputs],
+        }
+
+    @property
+    def counts_by_file(self) -> list[tuple[str, FileCounts]]:
+        return [(record.path, counts) for record, counts in zip(self.identity.inputs, self.files, strict=True)]
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    saved = manifest.to_json()
+    # One input a line is as easy to read, and many times faster to write for a million of them.
+    inputs = ",\n  ".join(map(json.dumps, saved.pop("inputs")))
+    text = f'{json.dumps(saved, indent=1)[:-2]},\n "inputs": [\n  {inputs}\n ]\n}}\n'
+    with replacing(folder / MANIFEST) as file:
+        file.write(sealed(text.encode()))
+
+
+def sealed(manifest: bytes) -> bytes:
+    """Fill in the manifest's own checksum, which is taken while that checksum's digits are zeros."""
+    blank = _SEAL.sub(rb"\g<1>00000000", manifest, count=1)
+    return _SEAL.sub(rb"\g<1>%08x" % crc32(blank), blank, count=1)
+
+
+def read_manifest(folder: Path, with_inputs: bool = True) -> Manifest:
+    """Read a store's manifest. The inputs, which come last and may be a million, can be left unread."""
+    if is_unfinished(folder):
+        raise TokenmillError(
+            f"{folder} is not finished: its build is still running, or it stopped. "
+            "`tokenmill status` tells which, and why. The same command resumes."
+        )
+    if not has_manifest(folder):
+        problem = f"has no {MANIFEST} from tokenmill" if folder.exists() else "does not exist"
+        raise TokenmillError(f"{folder} {problem}. Name the folder that `tokenmill build -o` wrote.")
+    try:
+        saved = json.loads(_read(folder / MANIFEST, with_inputs))
+        if not isinstance(saved.get("format_version"), int):
+            raise ValueError("it has no format version")
+        if saved["format_version"] > FORMAT_VERSION:
+            raise TokenmillError(
+                f"{folder} has format version {saved['format_version']}, and this tokenmill reads up to "
+                f"{FORMAT_VERSION}. Upgrade tokenmill."
+            )
+        return Manifest.from_json(saved)
+    except ValueError as error:
+        raise TokenmillError(f"{folder / MANIFEST} is damaged: {error}. Copy or build the store again.") from None
+
+
+def _read(path: Path, with_inputs: bool) -> bytes:
+    if with_inputs:
+        return path.read_bytes()
+    with path.open("rb") as file:
+        head = b"".join(takewhile(b' "inputs": [\n'.__ne__, file))
+    return head.removesuffix(b",\n") + b"}" if head.endswith(b",\n") else head

@@ -1,0 +1,162 @@
+"""Copies parts into one store. It goes a file at a time, and holds each to its checksum on the way."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from isal.isal_zlib import crc32
+from msgspec import Struct, to_builtins
+from msgspec.structs import replace
+from numpy.typing import DTypeLike, NDArray
+from xxhash import xxh3_64_hexdigest
+
+from tokenmill.core.columns import named_type
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.samples import ORIGIN
+from tokenmill.writers.disk.files import read_json, write_json
+from tokenmill.writers.store.folder import (
+    CHECKPOINT,
+    REJECTS,
+    ROW_IN_SHARD,
+    TOKENIZER_FOLDER,
+    UNFINISHED,
+    claimed,
+    clear,
+    has_manifest,
+    is_sharded,
+    unmark,
+)
+from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
+from tokenmill.writers.store.parts import Part, Placement, joined_manifest
+from tokenmill.writers.store.writer import StoreWriter
+
+CHECKPOINT_INTERVAL_S = 5.0
+_READ_BYTES = 1 << 20
+
+
+class _MergeCheckpoint(Struct):
+    """How far a merge has got. `merged_from` is a hash of the parts."""
+
+    merged_from: str
+    parts_done: int = 0
+    layout: Layout | None = None
+
+
+def merge_parts(
+    parts: Sequence[Part],
+    folder: Path,
+    overwrite: bool,
+    complete: Callable[[Manifest], None],
+    advance: Callable[[int], None],
+) -> bool:
+    """Copy the parts into `folder`, and tell whether there was anything to do. `complete` amends the manifest."""
+    signature = xxh3_64_hexdigest(json.dumps(to_builtins([part.head.layout.checksums for part in parts])).encode())
+    manifest, placements = joined_manifest(parts)
+    layout = replace(manifest.layout, fields={name: _widest(parts, name) for name in manifest.layout.fields})
+    with claimed(folder):
+        if has_manifest(folder) and not overwrite and read_manifest(folder, False).run.merged_from == signature:
+            unmark(folder)
+            return False
+        start = _starting_point(folder, signature, overwrite)
+        with closing(StoreWriter(folder, start.layout or layout)) as writer:
+            advance(sum(map(size_of, parts[: start.parts_done])))
+            saved_at = time.monotonic()
+            for number in range(start.parts_done, len(parts)):
+                _append(parts[number], placements[number], layout, writer, advance)
+                if time.monotonic() - saved_at >= CHECKPOINT_INTERVAL_S or number + 1 == len(parts):
+                    checkpoint = _MergeCheckpoint(signature, number + 1, writer.flush())
+                    write_json(folder / UNFINISHED / CHECKPOINT, checkpoint)
+                    saved_at = time.monotonic()
+            manifest.layout, manifest.run = writer.flush(), replace(manifest.run, merged_from=signature)
+            complete(manifest)
+            writer.finish(manifest)
+    return True
+
+
+def size_of(part: Part) -> int:
+    return sum(checksum.bytes for checksum in part.head.layout.checksums.values())
+
+
+def _append(
+    part: Part, placement: Placement, layout: Layout, writer: StoreWriter, advance: Callable[[int], None]
+) -> None:
+    def read(name: str, dtype: DTypeLike) -> Iterator[NDArray[Any]]:
+        for chunk in _checked_chunks(part, name, np.dtype(dtype)):
+            yield chunk
+            advance(chunk.nbytes)
+
+    for name, kind in part.head.layout.fields.items():
+        data, offsets = writer.file(name), writer.file(f"{name}.offsets")
+        base = data.size // named_type(layout.fields[name]).itemsize
+        for chunk in read(name, named_type(kind)):
+            data.append(chunk.astype(named_type(layout.fields[name]), copy=False))
+        for number, chunk in enumerate(read(f"{name}.offsets", np.int64)):
+            offsets.append((chunk if number else chunk[1:]) + base)  # the file has its first 0 already
+    for chunk in read("lengths", np.int32):
+        writer.file("lengths").append(chunk)
+
+    number_of = {name: number for number, name in enumerate(layout.source_names)}
+    sources = np.array([number_of[name] for name in part.head.layout.source_names], np.uint32)
+    for origins in read("origins", ORIGIN):
+        origins["row"] += (origins["file"] == 0) * np.uint64(placement.rows_before)
+        origins["file"] += placement.first_input
+        origins["source"] = sources.take(origins["source"], mode="clip")  # the checksum will tell of any damage
+        writer.file("origins").append(origins.view(np.uint8))
+
+    for name in part.head.layout.checksums:
+        if name.startswith(f"{TOKENIZER_FOLDER}/") and len(part) and not writer.file(name).size:
+            for chunk in read(name, np.uint8):
+                writer.file(name).append(chunk)
+    for _ in read(REJECTS, np.uint8):  # for its checksum alone
+        pass
+    for reject in _rejects(part):
+        reject = {"row" if key == ROW_IN_SHARD else key: value for key, value in reject.items()}
+        row = placement.row(reject["input"], reject["row"])
+        writer.add_reject({**reject, "input": reject["input"] + placement.first_input, "row": row})
+
+
+def _checked_chunks(part: Part, name: str, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
+    """Each lasts until the next is taken."""
+    if not (checksum := part.head.layout.checksums.get(name)):
+        return
+    buffer, value = np.empty(_READ_BYTES // dtype.itemsize * dtype.itemsize, np.uint8), 0
+    with (part.path / name).open("rb") as file:
+        for left in range(checksum.bytes, 0, -len(buffer)):
+            chunk = buffer[: file.readinto(buffer[:left].data)]
+            value = crc32(chunk.data, value)
+            yield chunk.view(dtype)
+    if value != int(checksum.crc32, 16):
+        raise TokenmillError(f"{part.path / name} does not match its checksum. Copy or build that part again.")
+
+
+def _rejects(part: Part) -> Iterator[dict[str, Any]]:
+    if REJECTS in part.head.layout.checksums:
+        with (part.path / REJECTS).open("rb") as file:
+            yield from map(json.loads, islice(file, part.head.statistics.rows.bad_count))
+
+
+def _widest(parts: Sequence[Part], field: str) -> str:
+    types = {part.head.layout.fields[field] for part in parts if len(part)}
+    return "int32" if len(types) > 1 else types.pop()
+
+
+def _starting_point(folder: Path, signature: str, overwrite: bool) -> _MergeCheckpoint:
+    """Where an earlier try at this merge stopped. Otherwise the folder is cleared, if that loses nothing unasked."""
+    earlier = None
+    if not (overwrite or has_manifest(folder)):
+        with suppress(FileNotFoundError, ValueError):  # a build's checkpoint has other keys
+            earlier = read_json(folder / UNFINISHED / CHECKPOINT, _MergeCheckpoint)
+    if earlier and earlier.merged_from == signature and earlier.layout:
+        return earlier
+    has_data = any(path.is_file() for path in folder.iterdir() if not path.name.startswith(".")) or is_sharded(folder)
+    if has_data and not (overwrite or earlier):
+        raise TokenmillError(f"{folder} is another store. Choose another -o, or add --overwrite.")
+    clear(folder)
+    start = _MergeCheckpoint(signature)
+    write_json(folder / UNFINISHED / CHECKPOINT, start)
+    return start

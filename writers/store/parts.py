@@ -1,0 +1,221 @@
+"""The parts of a store as one whole. The joint manifest of shards is the one that a single run would have written."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from tokenmill.core.columns import named_type
+from tokenmill.core.counts import Statistics
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import bulleted, ranges
+from tokenmill.core.samples import ORIGIN
+from tokenmill.writers.store.field import Field
+from tokenmill.writers.store.folder import (
+    PARTS,
+    REJECTS,
+    TOKENIZER_FOLDER,
+    has_manifest,
+    is_being_appended_to,
+    is_sharded,
+    part_numbers,
+)
+from tokenmill.writers.store.identity import Aspect, differences
+from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
+
+MAX_SHARDS = 100_000
+_ORIGINS_PER_STEP = 1 << 18
+
+
+class Part:
+    """`head` is the manifest without its inputs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.head = read_manifest(path, with_inputs=False)
+        may_be_longer = is_being_appended_to(path)
+        for name, checksum in self.head.layout.checksums.items():
+            file = path / name
+            excess = (file.stat().st_size if file.exists() else -1) - checksum.bytes
+            if excess < 0 or (excess and not may_be_longer):
+                raise TokenmillError(
+                    f"{file} is missing, or does not have the {checksum.bytes:,} bytes that were written. "
+                    "Copy or build the store again."
+                )
+
+    def __len__(self) -> int:
+        return self.head.statistics.samples
+
+    def open_fields(self) -> dict[str, Field]:
+        return {
+            name: Field(self.path / name, named_type(dtype), len(self))
+            for name, dtype in self.head.layout.fields.items()
+        }
+
+    def read_lengths(self) -> NDArray[np.int32]:
+        return np.fromfile(self.path / "lengths", np.int32, len(self))
+
+    def read_origins(self) -> Iterator[NDArray[Any]]:
+        """Files and sources are numbered as in this part's own manifest."""
+        with (self.path / "origins").open("rb") as file:
+            for left in range(len(self), 0, -_ORIGINS_PER_STEP):
+                yield np.fromfile(file, ORIGIN, min(left, _ORIGINS_PER_STEP))
+
+    def check_unchanged(self) -> None:
+        if read_manifest(self.path, with_inputs=False).layout != self.head.layout:
+            raise TokenmillError(f"{self.path} changed while it was read. Run again when it is at rest.")
+
+
+class Placement(NamedTuple):
+    """Where a part lies in the whole: which input is its first, and how many of that input's rows came before it."""
+
+    first_input: int = 0
+    rows_before: int = 0
+
+    def row(self, file: int, row: int) -> int:
+        """Return the true number of a row that the part counted so in its own input `file`."""
+        return row if file else row + self.rows_before
+
+
+class StoreParts:
+    """A finished store as parts: its own folder, or one for each shard. `head` is its manifest without inputs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.is_sharded = is_sharded(self.path)
+        self.parts = open_shards(self.path) if self.is_sharded else [Part(self.path)]
+        self.head = joined_head(self.parts) if self.is_sharded else self.parts[0].head
+        if self.is_sharded and not self.head.statistics.samples:
+            raise TokenmillError(
+                f"No shard of {self.path} kept a sample. {self.head.statistics.rows}. Check the corpus and the filters."
+            )
+
+    @cached_property
+    def _joined(self) -> tuple[Manifest, list[Placement]]:
+        return joined_manifest(self.parts) if self.is_sharded else (read_manifest(self.path), [Placement()])
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._joined[0]
+
+    @property
+    def placements(self) -> list[Placement]:
+        return self._joined[1]
+
+    @property
+    def tokenizer_path(self) -> Path | None:
+        tokenizer, first = self.head.identity.tokenizer, next(filter(len, self.parts), self.parts[0])
+        return first.path / TOKENIZER_FOLDER / tokenizer.file if tokenizer and tokenizer.file else None
+
+    @property
+    def rejects_name(self) -> str:
+        """The path or pattern of the store's bad rows, from its folder."""
+        return f"{PARTS}/*/{REJECTS}" if self.is_sharded else REJECTS
+
+
+def joined_head(parts: Sequence[Part]) -> Manifest:
+    """Return the parts' joint manifest without its inputs. It has no checksums, since each part has its own files."""
+    heads = [part.head for part in parts if part.head.statistics.rows.read] or [parts[0].head]
+    statistics = Statistics()
+    for head in heads:
+        statistics.add(head.statistics)
+    layout = Layout(
+        fields=next((head.layout.fields for head in heads if head.layout.fields), {}),
+        source_names=list(dict.fromkeys(name for head in heads for name in head.layout.source_names)),
+        largest_id=max(head.layout.largest_id for head in heads),
+    )
+    tokenizers = [head.identity.tokenizer for head in heads if head.identity.tokenizer]
+    identity = replace(
+        heads[0].identity,
+        tokenizer=replace(tokenizers[0], vocab_size=max(each.vocab_size for each in tokenizers))
+        if tokenizers
+        else None,
+        forced_resumes=[],
+        skipped={path: reason for head in heads for path, reason in head.identity.skipped.items()},
+        shard_range=None,
+        accepts_other_code=False,
+        inputs=[],
+    )
+    return Manifest(layout, identity, statistics, [], heads[0].run)
+
+
+def joined_manifest(parts: Sequence[Part]) -> tuple[Manifest, list[Placement]]:
+    """Return the parts' joint manifest, and where each part lies in it."""
+    whole, placements, samples_before = joined_head(parts), [], 0
+    for part in parts:
+        own = read_manifest(part.path)
+        inputs, shard_range = own.identity.inputs, own.identity.shard_range
+        placement = Placement(len(whole.files))
+        if inputs and shard_range and shard_range.start.piece:  # it begins within the previous part's last file
+            placement = Placement(len(whole.files) - 1, whole.files[-1].lines)
+            whole.files[-1].add(own.files.pop(0))
+            del inputs[0]
+        whole.files += own.files
+        whole.identity.inputs += inputs
+        whole.identity.forced_resumes += [
+            replace(
+                forced,
+                sample=forced.sample + samples_before,
+                input=forced.input + placement.first_input,
+                row=placement.row(forced.input, forced.row),
+            )
+            for forced in own.identity.forced_resumes
+        ]
+        placements.append(placement)
+        samples_before += len(part)
+    return whole, placements
+
+
+def part_path(store: Path, index: int, count: int) -> Path:
+    return store / PARTS / f"{index}-of-{count}"
+
+
+def shard_count(store: Path) -> int | None:
+    counts = sorted({count for _, count in part_numbers(store)})
+    if len(counts) > 1:
+        raise TokenmillError(
+            f"{store} has parts of {counts[0]} shards and of {counts[1]}. Remove one kind from {store / PARTS}."
+        )
+    return counts[0] if counts else None
+
+
+def open_shards(store: Path) -> list[Part]:
+    """All of them, in order, or an error that names those at fault."""
+    if not (count := shard_count(store)):
+        raise TokenmillError(f"{store} is not finished: none of its shards has begun. See `tokenmill status`.")
+    paths = [part_path(store, index, count) for index in range(count)]
+    if faulty := [index for index, path in enumerate(paths) if not has_manifest(path)]:
+        named = [
+            f"{paths[index].name} is {'unfinished' if paths[index].exists() else 'missing'}" for index in faulty[:5]
+        ]
+        more = f", and so are {len(faulty) - 5:,} more" if len(faulty) > 5 else ""
+        raise TokenmillError(
+            f"{store} is not finished: its part {', '.join(named)}{more}. "
+            f"Wait for the shards {ranges(faulty)}, or run them again; `tokenmill status` tells which."
+        )
+    parts = list(map(Part, paths))
+    for index, part in enumerate(parts):
+        shard_range = part.head.identity.shard_range
+        if not shard_range or (shard_range.shard, shard_range.shards) != (index, count):
+            raise TokenmillError(f"{part.path} was not built as that shard. Build it with --shard {index}/{count}.")
+    _require_matching(pairwise(parts), Aspect.SHARD_RANGE)
+    # Each shard may have raised its own row limit, and the settings of one that read no row shaped nothing.
+    aspects = Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL | Aspect.SETTINGS
+    if not any(part.head.identity.accepts_other_code or part.head.identity.forced_resumes for part in parts):
+        aspects |= Aspect.CODE
+    _require_matching(pairwise(part for part in parts if part.head.statistics.rows.read), aspects)
+    return parts
+
+
+def _require_matching(neighbours: Iterable[tuple[Part, Part]], aspects: Aspect) -> None:
+    for before, after in neighbours:
+        if changes := differences(before.head.identity, after.head.identity, aspects):
+            raise TokenmillError(
+                f"The parts {before.path.name} and {after.path.name} of {before.path.parents[1]} do not match. "
+                f"From the first to the second:{bulleted(changes)}\nBuild the wrong one again with --overwrite."
+            )

@@ -1,0 +1,180 @@
+"""Reads a finished store, in one folder or in the parts that shards wrote."""
+
+import os
+import resource
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.core.columns import UTF8
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.samples import FIELD_NAMES, ORIGIN, sample_from_fields
+from tokenmill.core.settings import StrPath
+from tokenmill.writers.disk.files import map_array
+from tokenmill.writers.store.field import Field, checked_index
+from tokenmill.writers.store.folder import (
+    is_glm_store,
+)
+from tokenmill.writers.store.identity import Aspect, differences
+from tokenmill.writers.store.length_pickle import length_pickle_path
+from tokenmill.writers.store.parts import Part, StoreParts
+
+_FILES_PER_OPEN_PART = 6  # each map holds a descriptor
+
+
+class Origin(NamedTuple):
+    """Where a sample came from. `row` counts from 1; `hash` is of the sample's text."""
+
+    source: str
+    file: str
+    row: int
+    hash: int
+
+
+class Store:
+    """A finished store as a map-style dataset: `store[i]` is `{"tokens": [...], "loss_masks": [...]}`.
+
+    Opening maps the files and reads none of them. A folder that GLM or a `LazyWriter` wrote opens too,
+    but has no manifest, statistics or origins.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path).absolute()
+        # The parts of a sharded store are mapped when they are read, and take at most half of the descriptors.
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._mapped = lru_cache(maxsize=max(descriptors // 2 // _FILES_PER_OPEN_PART, 1))(_MappedFolder)
+        self._folders: Sequence[Part | Path] = [self.path] if is_glm_store(self.path) else self._whole.parts
+        counts = map(len, self._whole.parts) if len(self._folders) > 1 else [self._mapped(self._folders[0]).count]
+        *self._starts, self._count = accumulate(counts, initial=0)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        _, folder, position = self._find(index)
+        return sample_from_fields({name: field[position] for name, field in folder.fields.items()})
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Store, (self.path,)
+
+    def __repr__(self) -> str:
+        return f"<Store {self.path}: {len(self):,} samples>"
+
+    def tokens(self, index: SupportsIndex) -> NDArray[np.integer]:
+        """Return a sample's ids, prompt included: a view of the file, or a copy where there is a prompt to join."""
+        _, folder, position = self._find(index)
+        text = folder.fields["text"][position]
+        if "prompt" in folder.fields and len(prompt := folder.fields["prompt"][position]):
+            return np.concatenate([prompt, text])
+        return text
+
+    def get_text_len(self, index: SupportsIndex) -> int:
+        """Return the length of a sample, under the name that GLM's training datasets ask for."""
+        _, folder, position = self._find(index)
+        return int(folder.lengths[position])
+
+    def origin(self, index: SupportsIndex) -> Origin:
+        """Return a sample's source, file, row and hash."""
+        number, folder, position = self._find(index)
+        whole = self._whole
+        text_hash, row, file, source = folder.origins[position].tolist()
+        placement, source_names = whole.placements[number], whole.parts[number].head.layout.source_names
+        path = whole.manifest.identity.inputs[placement.first_input + file].path
+        return Origin(source_names[source], path, placement.row(file, row), text_hash)
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        """The length of every sample, prompt included: in tokens, or in bytes for a store of text."""
+        if len(self._folders) == 1:
+            return self._mapped(self._folders[0]).lengths
+        return np.concatenate([part.read_lengths() for part in self._whole.parts if len(part)])
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """The whole manifest. For a sharded store, it is the one that a single run would have written."""
+        return self._whole.manifest.to_json()
+
+    @property
+    def statistics(self) -> dict[str, Any]:
+        """The counts that `tokenmill stats --json` prints. Those of each file are in the manifest's `inputs`."""
+        return self._whole.head.statistics.to_json()
+
+    @property
+    def tokenizer_path(self) -> Path | None:
+        """The store's copy of its tokenizer, for `load_tokenizer`."""
+        return self._whole.tokenizer_path
+
+    @cached_property
+    def _whole(self) -> StoreParts:
+        return StoreParts(self.path)
+
+    def _find(self, index: SupportsIndex) -> tuple[int, "_MappedFolder", int]:
+        """Return the number of the part that has a sample, its files, and the sample's position there."""
+        position = checked_index(index, self._count)
+        number = bisect_right(self._starts, position) - 1
+        return number, self._mapped(self._folders[number]), position - self._starts[number]
+
+
+class _MappedFolder:
+    """The mapped files of one part, or of a folder that GLM wrote."""
+
+    def __init__(self, folder: Part | Path) -> None:
+        self._is_built = isinstance(folder, Part)
+        self._path = folder.path if isinstance(folder, Part) else folder
+        self.fields = folder.open_fields() if isinstance(folder, Part) else _open_glm_fields(folder)
+        counts = {len(field) for field in self.fields.values()}
+        if len(counts) > 1:
+            listing = " and ".join(f"{len(field):,} in {name}" for name, field in self.fields.items())
+            raise TokenmillError(f"{self._path} is damaged: it has {listing}. Copy or build it again.")
+        self.count = max(counts, default=0)  # a shard's part may be empty
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        if self._is_built and self.count:
+            return map_array(self._path / "lengths", np.int32)[: self.count]
+        lengths = (np.diff(field.offsets) for name, field in self.fields.items() if name != "mask")
+        return sum(lengths, np.zeros(self.count, np.int64)).astype(np.int32)
+
+    @cached_property
+    def origins(self) -> NDArray[np.void]:
+        return map_array(self._path / "origins", ORIGIN)
+
+
+StoreLike = StrPath | Store
+
+
+def load(path: StrPath) -> Store:
+    """Open a finished store as a dataset. The path is taken literally."""
+    return Store(path)
+
+
+def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
+    """Open one store or several as they are on the disk now, and require that they have the same tokenizer."""
+    named = [stores] if isinstance(stores, str | os.PathLike | Store) else list(stores)
+    if not named:
+        raise UsageError("Name at least one store.")
+    first, *others = (StoreParts(each.path if isinstance(each, Store) else Path(each)) for each in named)
+    for other in others:
+        if changes := differences(first.head.identity, other.head.identity, Aspect.TOKENIZER):
+            raise TokenmillError(
+                f"{first.path} and {other.path} have different tokenizers: {changes[0]}. "
+                "Build one of them again with the other's tokenizer."
+            )
+    return [first, *others]
+
+
+def _open_glm_fields(folder: Path) -> dict[str, Field]:
+    """GLM does not record whether it wrote ids or text, but only one of them fits the size of the files."""
+    names = [name for name in FIELD_NAMES if length_pickle_path(folder / name).exists()]
+    if len(names) != 2:
+        raise TokenmillError(f"{folder} should have `text` and one of `prompt` and `mask`. Read it with LazyLoader.")
+    try:
+        return {name: Field(folder / name, np.int32) for name in names}
+    except TokenmillError:
+        return {name: Field(folder / name, UTF8) for name in names}

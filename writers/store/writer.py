@@ -1,0 +1,95 @@
+"""Writes a store: data first, and the files that say "finished" last."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.core.columns import type_name
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.samples import ORIGIN, Samples
+from tokenmill.writers.disk.appending import GrowingFile
+from tokenmill.writers.store.field import FieldWriter
+from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, TOKENIZER_FOLDER, unmark
+from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
+
+
+class StoreWriter:
+    """Appends samples to a store's files. It goes on from `layout`, which `flush` once returned or a manifest holds."""
+
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        self.folder = folder
+        self._origins_path, self._lengths_path = folder / "origins", folder / "lengths"
+        self.largest_id = layout.largest_id
+        self._types = dict(layout.fields)
+        self._source_numbers = {name: number for number, name in enumerate(layout.source_names)}
+        for name, checksum in layout.checksums.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size < checksum.bytes:
+                raise TokenmillError(
+                    f"{folder / name} has lost data that was written to it. Start again with --overwrite."
+                )
+        self._files = {
+            folder / name: GrowingFile(folder / name, checksum) for name, checksum in layout.checksums.items()
+        }
+        if folder / REJECTS not in self._files:
+            (folder / REJECTS).unlink(missing_ok=True)  # begun after the checkpoint
+        self._fields = {name: FieldWriter(folder / name, self._file) for name in self._types}
+
+    def close(self) -> None:
+        for file in self._files.values():
+            with suppress(OSError):  # a full disk has been reported by the write that met it
+                file.close()
+
+    def append(self, samples: Samples) -> None:
+        if not len(samples):
+            return
+        if not self._fields:  # the first samples decide, since a reader's own `write_result` declares no fields
+            self._types = {name: type_name(column.data.dtype) for name, column in samples.fields.items()}
+            self._fields = {name: FieldWriter(self.folder / name, self._file) for name in self._types}
+        for name, column in samples.fields.items():
+            self._fields[name].extend(column)
+        numbers = [self._source_numbers.setdefault(name, len(self._source_numbers)) for name in samples.source_names]
+        origins = samples.origins.view(np.uint8).copy()  # ten times faster than field by field
+        origins.view(ORIGIN)["source"] = np.array(numbers, np.uint32).take(samples.origins["source"])
+        self._file(self._origins_path).append(origins)
+        self._file(self._lengths_path).append(samples.lengths)
+        self.largest_id = max(self.largest_id, samples.largest_id)
+
+    def add_reject(self, record: Mapping[str, object]) -> None:
+        # A lone surrogate comes out as its JSON escape.
+        line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace")
+        self._file(self.folder / REJECTS).append(line + b"\n")
+
+    def add_tokenizer(self, files: Mapping[str, bytes], roles: Mapping[str, str]) -> None:
+        for name, contents in {**files, ROLES_FILE: json.dumps(roles).encode()}.items():
+            if (path := self.folder / TOKENIZER_FOLDER / name) not in self._files:
+                path.parent.mkdir(exist_ok=True)
+                self._file(path).append(contents)
+
+    def flush(self) -> Layout:
+        """Put everything on the disk, and return the layout that describes it."""
+        for file in self._files.values():
+            file.sync()
+        checksums = {str(path.relative_to(self.folder)): file.checksum for path, file in sorted(self._files.items())}
+        return Layout(self._types, list(self._source_numbers), self.largest_id, checksums)
+
+    def finish(self, manifest: Manifest) -> None:
+        """Write the files that make the store finished. The manifest's layout is the one that `flush` last returned."""
+        # GLM always reads int32. Without these files it refuses a uint16 store rather than misreading it.
+        if "uint16" not in self._types.values():
+            for field in self._fields.values():
+                field.write_length_pickle()
+        write_manifest(self.folder, manifest)
+        unmark(self.folder)
+
+    def file(self, name: str) -> GrowingFile:
+        """For a caller that copies whole files."""
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        return self._file(self.folder / name)
+
+    def _file(self, path: Path) -> GrowingFile:
+        if path not in self._files:
+            self._files[path] = GrowingFile(path)
+        return self._files[path]
