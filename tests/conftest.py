@@ -6,14 +6,17 @@ import os
 from pathlib import Path
 
 import pytest
+import sentencepiece
 from helpers import random_texts, write_jsonl
 from hypothesis import HealthCheck, settings
+from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill.workers.inputs import pieces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+MARKERS = ["<extra_id_0>", "<extra_id_1>", "<extra_id_2>"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,7 +44,6 @@ def encode(auto_tokenizer):
 
 @pytest.fixture(scope="session")
 def sentencepiece_model(tmp_path_factory):
-    import sentencepiece
 
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -82,3 +84,11 @@ def build(tmp_path, gpt2):
         return tokenmill.build(source, output, **{"tokenizer": gpt2, "workers": 2, "quiet": True, **settings})
 
     return build
+
+
+@pytest.fixture
+def marked(auto_tokenizer, tmp_path):
+    backend = Tokenizer.from_str(auto_tokenizer("gpt2").backend_tokenizer.to_str())
+    backend.add_special_tokens(MARKERS)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    return backend, tmp_path / "tokenizer.json"

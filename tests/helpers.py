@@ -19,6 +19,10 @@ COMMAND = [sys.executable, "-m", "tokenmill"]
 PARAMETERS = {"type": "object", "properties": {"grain": {"type": "string", "description": "Any."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "grind", "description": "Grinds.", "parameters": PARAMETERS}}]
 WORDS = [*"the mill wheel turns grain into flour Mühle 磨坊 étoile 42 it's — “so” 🙂".split(), "\n"]  # noqa: SIM905
+BYTE_LEVEL = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+BERT, T5, ROBERTA = "google-bert/bert-base-uncased", "google-t5/t5-small", "FacebookAI/roberta-base"
+ENGLISH = "The wheel of the old mill turns slowly all day, and the stones behind it grind the wheat into fine flour."
+GERMAN = "Das Rad der alten Mühle dreht sich den ganzen Tag, und die Steine dahinter mahlen den Weizen zu feinem Mehl."
 
 
 def sample_file(name):
@@ -169,3 +173,15 @@ class Slow(PromptReader):
                 time.sleep(0.05)
         return [[]], [self.process_sample(data["text"], tokenizer, tokenize)]
 """
+
+
+def reference_ids(reference, texts, parse=False):
+    return reference(texts, add_special_tokens=False, split_special_tokens=not parse).input_ids
+
+
+def pile_row(text, source="Pile-CC"):
+    return {"text": text, "meta": {"pile_set_name": source}}
+
+
+def record(*turns, **rest):
+    return {"system": "", "conversations": [{"from": who, "value": what} for who, what in turns], **rest}

@@ -6,88 +6,12 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import sentencepiece
 import tokenizers
-from helpers import documents, random_texts, sample_file, tokens
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from helpers import BERT, BYTE_LEVEL, ROBERTA, T5, documents, random_texts, reference_ids, tokens
 
 import tokenmill
 from tokenmill.workers.tokenizers import guard
 from tokenmill.workers.tokenizers.fast import Fastokens
-
-BYTE_LEVEL = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-BERT, T5, ROBERTA = "google-bert/bert-base-uncased", "google-t5/t5-small", "FacebookAI/roberta-base"
-FRAGMENTS = [
-    "'s",
-    "'LL",
-    " ",
-    "  ",
-    "\n",
-    "\r\n",
-    "\t",
-    "a",
-    "Z",
-    "1",
-    "2024",
-    "-------",
-    "é",
-    "\u0301",
-    "中",
-    "<",
-    "|>",
-]
-
-
-def unicode_texts(*more_fragments):
-    fragments = st.sampled_from([*FRAGMENTS, *more_fragments])
-    return st.lists(fragments | st.characters(exclude_categories=["Cs"]), max_size=30).map("".join)
-
-
-def reference_ids(reference, texts, parse=False):
-    return reference(texts, add_special_tokens=False, split_special_tokens=not parse).input_ids
-
-
-@pytest.mark.parametrize("name", [*BYTE_LEVEL, BERT, T5])
-def test_ids_equal_the_references_over_all_of_unicode(name, auto_tokenizer):
-    reference = auto_tokenizer(name)
-    tokenmill.load_tokenizer(name, engine="reference")
-    tokenizer = tokenmill.load_tokenizer(name)  # the second time, from the cache
-    assert tokenizer.engine.name == ("fastokens" if name in BYTE_LEVEL else "word cache")
-    assert len(tokenizer) == tokenizer.num_tokens == len(reference)
-
-    @settings(max_examples=400)
-    @given(unicode_texts(*list(reference.get_added_vocab())[:30]))
-    def check(text):
-        assert tokenizer.encode(text, parse_special_tokens=True) == reference_ids(reference, text, parse=True)
-        if name != T5 or not any(token in text for token in reference.all_special_tokens):
-            assert tokenizer.EncodeAsIds(text).tokenization == reference_ids(reference, text)
-
-    check()
-
-
-@pytest.mark.parametrize("step", [97, pytest.param(1, marks=pytest.mark.heavy)])
-@pytest.mark.parametrize("name", BYTE_LEVEL)
-def test_every_code_point_in_context_through_the_workers(name, step, auto_tokenizer, build):
-    characters = [chr(point) for point in range(0, sys.maxunicode + 1, step) if not 0xD800 <= point <= 0xDFFF]
-    contexts = [f"a{char}'s {char}1{char}  \n{char}\u0301" for char in characters]
-    texts = ["".join(contexts[start : start + 32]) for start in range(0, len(contexts), 32)]
-    assert tokens(build(documents(texts), tokenizer=name)) == reference_ids(auto_tokenizer(name), texts)
-
-
-@pytest.mark.parametrize("source", ["trained", "sample"])
-def test_sentencepiece(source, sentencepiece_model, build):
-    path = sentencepiece_model if source == "trained" else sample_file("tokenizer/tokenizer.model")
-    reference, tokenizer = sentencepiece.SentencePieceProcessor(str(path)), tokenmill.load_tokenizer(path)
-
-    @given(unicode_texts("<s>", "</s>", "<unk>"))
-    def check(text):
-        assert tokenizer.EncodeAsIds(text).tokenization == reference.encode(text)
-
-    check()
-    parsed = build([{"text": "<s>the mill</s>wheel"}], tokenizer=path, special_tokens="parse")
-    assert tokens(parsed) == [[1, *reference.encode("the mill"), 2, *reference.encode("wheel")]]
-    assert tokenizer.get_command("eop").Id == reference.vocab_size() + 7
 
 
 @pytest.mark.parametrize("name", [BYTE_LEVEL[2], T5])

@@ -11,7 +11,6 @@ import psutil
 import pytest
 from helpers import (
     assert_looks_unfinished,
-    contents,
     documents,
     is_gone,
     jsonl,
@@ -37,21 +36,6 @@ def reader_that(action):
             return [""], [action(data["text"]) or data["text"]]
 
     return Reader
-
-
-def test_any_worker_count_gives_the_same_bytes(build, tmp_path, encode, small_pieces):
-    rows = [{"text": text, "source": f"s{len(text) % 7}"} for text in TEXTS]
-    write_jsonl(tmp_path / "in/a.jsonl", rows[:700])
-    (tmp_path / "in/b.gz").write_bytes(gzip.compress(jsonl(rows[700:1400])))
-    for number, row in enumerate(rows[1400:]):
-        write_jsonl(tmp_path / f"in/c{number:03}.jsonl", [row])
-    stores = [build(tmp_path / "in", source_key="source", workers=workers) for workers in (1, 2, 7)]
-    assert contents(stores[0].path) == contents(stores[1].path) == contents(stores[2].path)
-    assert tokens(stores[0]) == list(map(encode, TEXTS))
-    origins = [stores[0].origin(index) for index in range(len(TEXTS))]
-    assert [origin.row for origin in origins] == [*range(1, 701), *range(1, 701), *[1] * 100]
-    assert [origin.source for origin in origins] == [row["source"] for row in rows]
-    assert origins[-1].file == str(tmp_path / "in/c099.jsonl")
 
 
 def test_a_batch_that_outgrows_its_slot_still_works(build, encode, monkeypatch, tmp_path, gpt2):

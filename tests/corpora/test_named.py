@@ -5,22 +5,14 @@ import json
 
 import pytest
 from backports import zstd
-from helpers import contents, documents, random_texts, sample_file, tokens, write_jsonl
-from xxhash import xxh3_64_intdigest
+from helpers import ENGLISH, GERMAN, contents, documents, pile_row, sample_file, tokens, write_jsonl
 
 import tokenmill
 from tokenmill.corpora import NAMED_CORPORA, Pile
-from tokenmill.workers.tokenizers.fast import Fastokens
 
 CURLY, PLAIN = "“a” ‘b’ c–d", "\"a\" 'b' c-d"
 X100, X101 = "x" * 100, "x" * 101
-ENGLISH = "The wheel of the old mill turns slowly all day, and the stones behind it grind the wheat into fine flour."
-GERMAN = "Das Rad der alten Mühle dreht sich den ganzen Tag, und die Steine dahinter mahlen den Weizen zu feinem Mehl."
 ZHIHU = {"q_title": "题", "q-content": "述", "user-signature": "名"}
-
-
-def pile_row(text, source="Pile-CC"):
-    return {"text": text, "meta": {"pile_set_name": source}}
 
 
 # For each row, its samples as texts or (prompt, text), or the reason why it is dropped.
@@ -146,17 +138,6 @@ def test_wikipedia_key(build, encode):
     assert store.statistics["trained_tokens"] == len(mill + use + building + grinding)
 
 
-def test_the_engine_is_called_once_for_a_batch(build, monkeypatch, tmp_path):
-    def encode_batch(engine, texts, parse_special, real=Fastokens.encode_batch):
-        with (tmp_path / "calls").open("a") as log:
-            print(len(texts), file=log)
-        return real(engine, texts, parse_special)
-
-    monkeypatch.setattr(Fastokens, "encode_batch", encode_batch)
-    build(documents(random_texts(300)))
-    assert (tmp_path / "calls").read_text() == "300\n"
-
-
 def test_a_corpus_can_be_called_with_a_dict(tmp_path):
     reader = Pile({}, path=tmp_path)
     assert reader.process_line(pile_row("t"), None, False) == ([""], ["t"], "Pile-CC")
@@ -190,105 +171,6 @@ def test_text_and_source_keys(build, encode):
 def test_a_source_key_that_no_row_has_draws_a_warning(build, capsys):
     build(documents(["a"]), source_key="absent")
     assert "no row has the --source-key 'absent'" in capsys.readouterr().err
-
-
-class TestFilters:
-    TEXTS = random_texts(2000, max_words=5)
-
-    def kept(self, build, texts=TEXTS, source="ArXiv", corpus="pile", **settings):
-        rows = [pile_row(text, source) for text in texts]
-        return tokens(build(rows, corpus=corpus, tokenize=False, **settings))
-
-    @pytest.mark.parametrize("source", ["PubMed Central", "ArXiv", "FreeLaw"])
-    def test_pile_keeps_three_tenths(self, build, source):
-        assert 520 < len(self.kept(build, source=source)) < 680  # four standard deviations
-
-    def test_the_draw_depends_on_the_seed_and_the_text_alone(self, build):
-        kept = self.kept(build)
-        assert self.kept(build, self.TEXTS[::-1] * 2, workers=1) == kept[::-1] * 2
-        assert self.kept(build, seed=1) != kept
-
-    def test_sample_replaces_a_corpuss_own_rate(self, build):
-        assert self.kept(build, sample={"ArXiv": 1}) == self.TEXTS
-        assert self.kept(build, source="Github", sample={"Github": 0.3}) == self.kept(build)
-
-    def test_sample_works_with_any_corpus(self, build):
-        assert self.kept(build, corpus="stories", sample={"stories": 0.3}) == self.kept(build)
-        rows = [pile_row(text, "ArXiv") for text in self.TEXTS]
-        store = build(rows, source_key="meta.pile_set_name", sample={"ArXiv": 0.3})
-        assert [self.TEXTS[store.origin(i).row - 1] for i in range(len(store))] == self.kept(build)
-
-    def test_sample_warns_of_a_source_that_no_row_has(self, build, capsys):
-        self.kept(build, sample={"arxiv": 0.5})
-        assert "'arxiv', which no row has" in capsys.readouterr().err
-
-    def test_min_tokens_counts_the_prompt(self, build):
-        store = build([{"prompt": "a b", "text": "c"}, {"prompt": "", "text": "a b"}], corpus="test", min_tokens=3)
-        assert store.lengths.tolist() == [3]
-        assert store.statistics["rows"]["dropped"] == {"min_tokens": 1}
-
-    def test_a_cut_sample_keeps_the_hash_of_its_whole_text(self, build):
-        store = build(documents(["a b c d"]), max_tokens=2)
-        assert (store.lengths.tolist(), store.statistics["text_bytes"]) == ([2], 7)
-        assert store.origin(0).hash == xxh3_64_intdigest(b"a b c d")
-
-    def test_a_sample_dropped_from_a_kept_row_is_counted(self, build):
-        row = {"title": "", "best_answer": {"content": "y" * 11}, "other_answers": [{"content": "y z " * 100}]}
-        statistics = build([row], corpus="zhidao", min_tokens=100).statistics
-        assert (statistics["samples"], statistics["samples_dropped_from_kept_rows"]) == (1, {"min_tokens": 1})
-
-    @pytest.mark.parametrize("corpus", ["text", "openwebtext"])
-    def test_lang(self, corpus, build, encode, language_model):
-        store = build(documents([ENGLISH, GERMAN]), corpus=corpus, lang="de", lang_model=language_model)
-        assert tokens(store) == [encode(GERMAN)]
-        assert store.statistics["rows"]["dropped"] == {"language": 1}
-
-    @pytest.mark.parametrize("corpus", ["text", "openwebtext"])
-    def test_lang_chars_judges_the_start(self, corpus, build, encode, language_model):
-        rows, settings = documents([ENGLISH + GERMAN * 9, ENGLISH]), {"corpus": corpus, "lang_model": language_model}
-        assert tokens(build(rows, lang="en", **settings)) == [encode(ENGLISH)]
-        assert len(build(rows, lang="en", lang_chars=len(ENGLISH), **settings)) == 2
-        with pytest.raises(tokenmill.TokenmillError, match="needs --lang"):
-            build(rows, lang_chars=10)
-
-    @pytest.mark.parametrize("corpus", ["text", "openwebtext"])
-    def test_what_a_cheaper_rule_drops_never_reaches_the_language_model(
-        self, corpus, build, encode, language_model, monkeypatch, tmp_path
-    ):
-        import fasttext
-
-        def predict(model, text, real=fasttext.FastText._FastText.predict):
-            with (tmp_path / "judged").open("a") as log:
-                log.write("x")
-            return real(model, text)
-
-        monkeypatch.setattr(fasttext.FastText._FastText, "predict", predict)
-        rows = documents([f"{n} {text}" for n in range(40) for text in (ENGLISH, ENGLISH * 5, GERMAN * 5)])
-        filters = {"min_tokens": 3 * len(encode(ENGLISH)), "sample": {corpus: 0.5}}
-        counts = build(rows, corpus=corpus, lang="en", lang_model=language_model, **filters).statistics["rows"]
-        assert counts["dropped"].keys() == {"downsampled", "min_tokens", "language"}
-        assert len((tmp_path / "judged").read_text()) == counts["kept"] + counts["dropped"]["language"]
-
-    def test_the_language_model_is_loaded_once(self, build, language_model, monkeypatch, tmp_path, small_pieces):
-        import fasttext
-
-        def load_model(path, real=fasttext.load_model):
-            with (tmp_path / "loads").open("a") as log:
-                log.write("load\n")
-            return real(path)
-
-        monkeypatch.setattr(fasttext, "load_model", load_model)
-        build(documents([ENGLISH] * 200), corpus="openwebtext", lang_model=language_model, workers=4)
-        assert (tmp_path / "loads").read_text() == "load\n"
-
-    def test_lang_needs_a_model_that_has_the_label(self, build, language_model):
-        for settings in ({"lang": "en"}, {"corpus": "openwebtext"}, {"lang": "english", "lang_model": language_model}):
-            with pytest.raises(tokenmill.TokenmillError, match=r"lid\.176\.bin"):
-                build(documents([ENGLISH]), **settings)
-
-    def test_keeping_nothing_is_an_error(self, build):
-        with pytest.raises(tokenmill.TokenmillError, match=r"No sample.*filtered_source 1"):
-            build([pile_row("t", "Github")], corpus="pile")
 
 
 class TestRealFiles:
