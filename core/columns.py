@@ -1,6 +1,6 @@
 """Moves items of varying length about, with no Python work for each token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,11 @@ class Column(NamedTuple):
     @classmethod
     def joined(cls, columns: Sequence["Column"]) -> "Column":
         return cls(*map(np.concatenate, zip(*columns, strict=True)))
+
+    def items(self) -> Iterator[memoryview]:
+        """Yield a view of each item."""
+        bounds = bounds_of(self.lengths).tolist()
+        return map(self.data.data.__getitem__, map(slice, bounds, bounds[1:]))
 
     def occurrences(self, value: int) -> NDArray[np.int64]:
         """How often each item has it."""

@@ -44,3 +44,14 @@ def users_traceback(error: BaseException) -> str:
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("tokenmill."):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
+
+
+def as_bad_row(error: Exception) -> BadRow:
+    """Return what an exception says about the row that raised it. One that is no fault of the row is raised again."""
+    if isinstance(error, TokenmillError | MemoryError):
+        raise error
+    if isinstance(error, BadRow):
+        return BadRow(error.reason, error.problem)  # without the traceback, which would keep its frames alive
+    if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
+        return BadRow("lone_surrogate", "it has half of a surrogate pair, which is not text.")
+    return BadRow("reader_error", f"the reader raised an error.\n{users_traceback(error)}")

@@ -2,15 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import UTF8, Column
+from tokenmill.core.columns import UTF8, Column, bounds_of, places_within
 
 ORIGIN = np.dtype([("hash", "<u8"), ("row", "<u8"), ("file", "<u4"), ("source", "<u4")])
 FIELD_NAMES = ("prompt", "text", "mask")
+
+
+class SampleDict(TypedDict):
+    """A sample as a trainer takes it. In a store of text, `tokens` is a string."""
+
+    tokens: Any
+    loss_masks: list[int]
 
 
 @dataclass
@@ -26,13 +33,13 @@ class Samples:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[SampleDict]:
         items = (np.split(column.data, column.lengths.cumsum())[:-1] for column in self.fields.values())
         for values in zip(*items, strict=True):
             yield sample_from_fields(dict(zip(self.fields, values, strict=True)))
 
 
-def sample_from_fields(items: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+def sample_from_fields(items: Mapping[str, NDArray[Any]]) -> SampleDict:
     values: dict[str, Any] = {
         name: item.tobytes().decode() if item.dtype == UTF8 else item.tolist() for name, item in items.items()
     }
@@ -41,11 +48,11 @@ def sample_from_fields(items: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
     return prompt_sample(values["prompt"], values["text"])
 
 
-def prompt_sample(prompt: Any, text: Any) -> dict[str, Any]:
+def prompt_sample(prompt: Any, text: Any) -> SampleDict:
     return {"tokens": prompt + text, "loss_masks": [0] * len(prompt) + [1] * len(text)}
 
 
-def masked_sample(text: Any, runs: Sequence[int]) -> dict[str, Any]:
+def masked_sample(text: Any, runs: Sequence[int]) -> SampleDict:
     """`runs` are the lengths of alternately untrained and trained stretches of `text`."""
     mask: list[int] = []
     for position, run in enumerate(runs):
@@ -53,3 +60,8 @@ def masked_sample(text: Any, runs: Sequence[int]) -> dict[str, Any]:
     if len(mask) != len(text):
         raise ValueError(f"a mask covers {len(mask)} tokens, but its text has {len(text)}")
     return {"tokens": text, "loss_masks": mask}
+
+
+def trained_lengths(masks: Column) -> NDArray[np.int64]:
+    """Return how many tokens each mask trains on."""
+    return np.diff(bounds_of(masks.data * (places_within(masks.lengths) % 2))[bounds_of(masks.lengths)])

@@ -13,7 +13,6 @@ from tokenmill.core.errors import UsageError
 StrPath = str | os.PathLike[str]
 EngineName = Literal["auto", "reference"]
 SpecialTokens = Literal["text", "parse"]
-Number = int | float  # callers pass 1e6 for a count, and a store records it as it was given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +26,10 @@ class Settings:
     corpus: str = "text"
     text_key: str | None = None
     source_key: str | None = None
-    sample: Mapping[str, Number] = field(default_factory=dict)
-    min_tokens: Number = 0
-    max_tokens: Number | None = None
-    seed: Number = 0
+    sample: Mapping[str, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    max_tokens: int | None = None
+    seed: int = 0
     lang: str | None = None
     lang_model: str | None = None
     lang_chars: int | None = None
@@ -38,7 +37,7 @@ class Settings:
     chat_date: str | None = None
     train_on: str | None = None
     encoding: str | None = None
-    max_row_mb: Number = 64
+    max_row_mb: float = 64
     special_tokens: SpecialTokens = "text"
     dtype: str = "int32"
 

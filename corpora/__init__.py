@@ -1,6 +1,8 @@
-"""Records: the base readers, the built-in corpora, and the formats that their rows come in."""
+"""What a row means: the classes that users subclass, and the built-in corpora."""
 
-from tokenmill.corpora.base import DataReader, PromptReader, punctuation_standardization
+from tokenmill.core.errors import BadRow
+from tokenmill.corpora.base import DataReader, DocumentReader, MaskReader, PromptReader
+from tokenmill.corpora.fields import punctuation_standardization
 from tokenmill.corpora.named.chinese import WuDaoCorpus, baike, zhidao, zhihu
 from tokenmill.corpora.named.documents import BertBaseData, BertData, BertLargeData, Stories, TestDataset, wikipedia
 from tokenmill.corpora.named.keys import KeyReader
@@ -9,12 +11,15 @@ from tokenmill.corpora.registry import NAMED_CORPORA
 
 __all__ = [
     "NAMED_CORPORA",
+    "BadRow",
     "BertBaseData",
     "BertData",
     "BertLargeData",
     "CCNews",
     "DataReader",
+    "DocumentReader",
     "KeyReader",
+    "MaskReader",
     "OpenWebText",
     "Pile",
     "PromptReader",

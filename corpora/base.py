@@ -1,39 +1,43 @@
-"""The base classes of every corpus, with the members that GLM's readers have."""
+"""The classes that users subclass. They have the members that GLM's readers have, and none that is private."""
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
-from typing import Any
+from queue import Queue
+from typing import Any, SupportsIndex, cast
 
-import jiter
-
-from tokenmill.core.errors import BadRow, TokenmillError
-from tokenmill.core.settings import ROW_SETTINGS, Settings
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.settings import ROW_SETTINGS
+from tokenmill.corpora.fields import punctuation_standardization
+from tokenmill.corpora.glm_hooks import Writer, parsed_rows
+from tokenmill.corpora.results import split_document, split_prompts, split_source
+from tokenmill.corpora.running import process_into_writers
+from tokenmill.corpora.state import new_reader, state_of, traits
+from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.inputs.remote import is_url
+from tokenmill.workers.outcomes import Dropped
+from tokenmill.workers.tokenizers.deferred_ids import DeferredIds
+from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.workers.tokenizers.loading import encode_with
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
-_LISTS = (tuple, list)
-_PLAIN_PUNCTUATION = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
+Document = str | tuple[str, str | None]  # a text, or a text and its source
+Prompted = tuple[list[object], list[object]] | tuple[list[object], list[object], object]
 
-
-def punctuation_standardization(string: str) -> str:
-    """Replace curly quotes and the en dash with their ASCII forms."""
-    if not string.isascii():
-        for mark, plain in _PLAIN_PUNCTUATION.items():  # many times faster than `translate`
-            string = string.replace(mark, plain)
-    return string
+CORPORA_BY_NAME: dict[str, type["DataReader"]] = {}  # which the registry fills
 
 
 class DataReader:
-    """A corpus. Subclass `PromptReader` unless you override both `tokenize_worker` and `write_result`.
+    """A corpus. Subclass one of the classes below, unless you override both `tokenize_worker` and `write_result`.
 
     `__init__` runs once, and the workers inherit what it loads. Its keywords are `path` (in place of `PATH`),
-    `workers`, `quiet` and the settings about rows. Others are ignored, as in GLM.
+    `workers`, `quiet` and the settings about rows that `stream` takes. Others are ignored, as in GLM.
     """
 
     PATH: Any = None
+    COLUMNS: Sequence[str] | None = None  # of a table, only these are read
     assert_str: str | None = None
     split_row = True
     is_json = True
@@ -42,177 +46,169 @@ class DataReader:
     TASK_QUEUE_LIMIT = 4096
     DONE_QUEUE_LIMIT = 4096
 
-    _options = Settings()
-    _writes_masks = False
-    _keys: tuple[str, ...] = ()  # all that a built-in corpus reads of a row, its text first
-    _reads_text_key = _reads_source_key = _reads_conversations = False  # which flags mean anything
-    _reads_arrays = False  # whether a row of a built-in corpus can be one
-    _file_name, _file_is_table = "", False  # of the row at hand
-    _filters_language = False
-    _has_input_from_caller = False
-    _last_drop: tuple[str, str | None] | None = None
-
     def __init__(
-        self, writers: Mapping[str, Any], tokenizer: Any = None, tokenize: bool = False, **kwargs: Any
+        self, writers: Mapping[str, Writer], tokenizer: Any = None, tokenize: bool = False, **kwargs: Any
     ) -> None:
         self.writers = writers
         self.tokenizer = tokenizer
         self.tokenize = tokenize
-        keywords = kwargs.keys() & {*ROW_SETTINGS, "workers", "quiet"}
-        self._options = replace(self._options, **{name: kwargs[name] for name in keywords})
+        state, given = state_of(self), kwargs.keys() & {*ROW_SETTINGS, "workers", "quiet"}
+        state.settings = replace(state.settings, **{name: kwargs[name] for name in given})
         if "path" in kwargs:
             self.PATH = kwargs["path"]
-        if not self._has_input_from_caller:
-            self._check_path()
+        if not state.has_input:
+            _check_path(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        """Have a copy keep the settings, which are not among the reader's attributes."""
+        state = state_of(self)
+        return new_reader, (type(self), state.settings, state.has_input), *super().__reduce_ex__(2)[2:]
 
     def process(self) -> None:
         """Run the pipeline over `PATH` into the writers, which the caller then closes."""
-        from tokenmill.corpora.processing.into_writers import process_into_writers
-
-        process_into_writers(self)
+        process_into_writers(self, corpus_name(type(self)))
 
     def setup(self) -> None:
-        """Runs once in each worker. Open here what cannot cross a fork, such as a connection."""
+        """Get ready in a new worker. Open here what cannot cross a fork, such as a connection."""
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def process_line(self, data: Row, tokenizer: Any, tokenize: bool) -> Any:
+        """Return the samples of one row, in the form that the subclass describes."""
         raise NotImplementedError
 
     def drop(self, reason: str, source: str | None = None) -> Any:
-        """Name why this row yields nothing: `return self.drop("too_short")`."""
-        self._last_drop = reason, source
+        """Name why this row gives nothing, and return the empty result: `return self.drop("too_short")`."""
+        state_of(self).notes.drop = Dropped(str(reason), str(source) if source else None)
         return [], []
 
     @classmethod
-    def process_sample(cls, text: Any, tokenizer: Any, tokenize: bool) -> Any:
-        """The ids of `text` if `tokenize` is set and it is a string, and otherwise `text` itself."""
+    def process_sample(cls, text: object, tokenizer: object, tokenize: bool) -> Any:
+        """Return the ids of `text` if `tokenize` is set and it is a string, and otherwise `text` itself."""
         if not (tokenize and isinstance(text, str)):
             return text
         if not text:  # most prompts
-            ids = TokenIds("i")
-        else:
-            ids = cls._encode(text if cls.reserve_punct else punctuation_standardization(text), tokenizer)
+            return TokenIds.of(())
+        prepare = None if cls.reserve_punct else punctuation_standardization
+        if (
+            type(tokenizer) is Tokenizer
+            and type(text) is str
+            and tokenizer.parse_special_tokens >= cls.parse_special_tokens
+        ):
+            require_unicode(text)
+            return DeferredIds(text, tokenizer, prepare)
+        ids = encode_with(tokenizer, prepare(text) if prepare else text, cls.parse_special_tokens)
         ids.text = text
         return ids
 
     @staticmethod
     def trim_field(content: str, max_length: int) -> str:
+        """Return the text or, if it is longer, its first `max_length` characters and six full stops."""
         return content[:max_length] + "......" if len(content) > max_length else content
 
     @staticmethod
     def get_token_count(contents: Iterable[Sized]) -> int:
+        """Return the sum of the lengths."""
         return sum(map(len, contents))
 
-    def tokenize_worker(self, input: Any, output: Any, info: Any, tokenizer: Any, tokenize: bool) -> None:
-        """GLM's worker loop. The pipeline calls it only where a subclass overrides one of the three hooks."""
+    def tokenize_worker(
+        self, input: Queue[Row], output: Queue[object], info: Queue[object], tokenizer: object, tokenize: bool
+    ) -> None:
+        """Run GLM's worker loop. The pipeline calls it only for a subclass that overrides one of the three hooks."""
         raise NotImplementedError
 
     @staticmethod
-    def write_result(data: Any, writers: Mapping[str, Any]) -> None:
+    def write_result(data: Any, writers: Mapping[str, Writer]) -> None:
+        """Write one result that `tokenize_worker` put in `output`."""
         raise NotImplementedError
 
-    def print_info(self, info: Any) -> None:
-        """Called at the end with a queue of all that `tokenize_worker` put in `info`."""
-
-    @classmethod
-    def _encode(cls, text: str, tokenizer: Any) -> TokenIds:
-        if not text:
-            return TokenIds.of(())
-        if type(tokenizer) is Tokenizer:
-            return tokenizer.encode(text, cls.parse_special_tokens)
-        result = tokenizer.EncodeAsIds(text)  # sentencepiece's own method of that name gives the bare list
-        return TokenIds.of(getattr(result, "tokenization", result), text)
-
-    @property
-    def _field_names(self) -> tuple[str, str]:
-        return ("text", "mask") if self._writes_masks else ("prompt", "text")
-
-    @property
-    def _deferred_language_model(self) -> Any:
-        """The model of a corpus that filters by language, if it leaves that until after the cheaper filters."""
-        return None
-
-    def _check_path(self) -> None:
-        if self.PATH is None or not (os.path.exists(self.PATH) or is_url(os.fspath(self.PATH))):
-            problem = "is not set" if self.PATH is None else f"is {os.fspath(self.PATH)}, which does not exist"
-            hint = self.assert_str or "Set it to a file or a folder, or name the input when you run the corpus."
-            raise TokenmillError(f"{type(self).__name__}.PATH {problem}. {hint}")
-
-    def _check_ready(self) -> None:
-        """Runs after `__init__` and before any work."""
-
-    def _split(self, result: Any) -> tuple[Any, Any, str | None]:
-        """What `process_line` returned, as the items of the two fields and the row's source."""
-        raise NotImplementedError
-
-    def _parsed_rows(self, input: Any) -> Iterable[Any]:
-        for row in iter(input.get, "STOP"):
-            yield jiter.from_json(row.encode()) if self.split_row and self.is_json else row
+    def print_info(self, info: Queue[object]) -> None:
+        """Take, at the end of a run, a queue of all that `tokenize_worker` put in `info`."""
 
 
+@traits(gives="prompts")
 class PromptReader(DataReader):
     """A corpus whose `process_line` returns `(prompts, texts)` or `(prompts, texts, source)`.
 
     Each prompt and its text make a sample, in which only the text is trained on.
     """
 
-    def tokenize_worker(self, input: Any, output: Any, info: Any, tokenizer: Any, tokenize: bool) -> None:
-        lengths_by_source: Counter[str] = Counter()
-        for row in self._parsed_rows(input):
-            prompts, texts, source = self._split(self.process_line(row, tokenizer, tokenize))
+    def tokenize_worker(
+        self, input: Queue[Row], output: Queue[object], info: Queue[object], tokenizer: object, tokenize: bool
+    ) -> None:
+        lengths_by_source: Counter[object] = Counter()
+        for row in parsed_rows(self, input):
+            prompts, texts, source = split_prompts(self, self.process_line(row, tokenizer, tokenize))
             for sample in zip(prompts, texts, strict=True):
                 output.put(sample)
             if source:
+                state_of(self).notes.source = source
                 lengths_by_source[source] += self.get_token_count(texts)
         output.put("COMPLETE")
         if lengths_by_source:
             info.put(dict(lengths_by_source))
 
     @staticmethod
-    def write_result(data: Any, writers: Mapping[str, Any]) -> None:
+    def write_result(data: tuple[object, object], writers: Mapping[str, Writer]) -> None:
         prompt, text = data
         writers["prompt"].write(prompt)
         writers["text"].write(text)
 
-    def _split(self, result: Any) -> tuple[Any, Any, str | None]:
-        if isinstance(result, _LISTS) and 2 <= len(result) <= 3:
-            prompts, texts = result[0], result[1]
-            if isinstance(prompts, _LISTS) and isinstance(texts, _LISTS):
-                if len(prompts) == len(texts):
-                    return prompts, texts, result[2] if len(result) == 3 else None
-                raise BadRow(
-                    "invalid_result",
-                    f"{type(self).__name__}.process_line returned {len(prompts)} prompts and {len(texts)} texts. "
-                    "The lists must be of equal length.",
-                )
-        raise BadRow(
-            "invalid_result",
-            f"{type(self).__name__}.process_line returned {result!r:.80}. It must return two lists, "
-            "(prompts, texts), or those and a source. To leave a row out, return self.drop(reason).",
-        )
+
+@traits(gives="documents")
+class DocumentReader(PromptReader):
+    """A corpus in which a row is one text with no prompt. The text is kept as it is, and encoded a batch at a time."""
+
+    reserve_punct = True
+
+    def document(self, row: Row) -> Document:
+        """Return the row's text, or the text and its source, or `self.drop(reason)`. An empty text is dropped."""
+        raise NotImplementedError
+
+    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
+        text, source = split_document(self, self.document(data))
+        if text is None:
+            return cast(Prompted, source)  # which is what `drop` returned
+        sample = [self.process_sample("", tokenizer, tokenize)], [self.process_sample(text, tokenizer, tokenize)]
+        return sample if source is None else (*sample, source)
 
 
+@traits(gives="masks")
 class MaskReader(DataReader):
-    """`process_line` returns pairs of ids and a mask: run lengths, which alternate untrained and trained."""
+    """A corpus whose `process_line` returns a list of `(ids, mask)` pairs, or that list and a source.
 
-    _writes_masks = True
+    A mask is a list of run lengths that alternate untrained and trained, and add up to the number of ids.
+    """
 
-    def tokenize_worker(self, input: Any, output: Any, info: Any, tokenizer: Any, tokenize: bool) -> None:
-        for row in self._parsed_rows(input):
-            result = self.process_line(row, tokenizer, tokenize)
-            if any(result):
-                output.put(result)
+    def tokenize_worker(
+        self, input: Queue[Row], output: Queue[object], info: Queue[object], tokenizer: object, tokenize: bool
+    ) -> None:
+        for row in parsed_rows(self, input):
+            pairs, source = split_source(self.process_line(row, tokenizer, tokenize))
+            if source:
+                state_of(self).notes.source = source
+            if any(pairs):
+                output.put(pairs)
         output.put("COMPLETE")
 
     @staticmethod
-    def write_result(data: Any, writers: Mapping[str, Any]) -> None:
+    def write_result(data: Iterable[tuple[object, object]], writers: Mapping[str, Writer]) -> None:
         for text, mask in data:
             writers["text"].write(text)
             writers["mask"].write(mask)
 
-    def _split(self, result: Any) -> tuple[Any, Any, str | None]:
-        try:
-            samples = [(text, mask) for text, mask in filter(None, result)]
-        except (TypeError, ValueError):
-            problem = f"{type(self).__name__}.process_line returned {result!r:.80}, not pairs of ids and a mask."
-            raise BadRow("invalid_result", problem) from None
-        return [text for text, _ in samples], [mask for _, mask in samples], None
+
+def if_longer(reader: DocumentReader, text: str, than_chars: int) -> Document:
+    """Return the text, or drop it if it is too short."""
+    return text if len(text) > than_chars or not text else reader.drop("too_short")
+
+
+def corpus_name(reader_class: type) -> str:
+    """Return the name of a corpus, which is also the source of its rows that name none."""
+    return next((name for name, known in CORPORA_BY_NAME.items() if known is reader_class), reader_class.__name__)
+
+
+def _check_path(reader: DataReader) -> None:
+    path = None if reader.PATH is None else os.fspath(reader.PATH)
+    if path is None or not (os.path.exists(path) or is_url(path)):
+        problem = "is not set" if path is None else f"is {path}, which does not exist"
+        hint = reader.assert_str or "Set it to a file or a folder, or name the input when you run the corpus."
+        raise TokenmillError(f"{type(reader).__name__}.PATH {problem}. {hint}")

@@ -3,12 +3,14 @@
 from typing import Any
 
 from tokenmill.core.errors import BadRow
+from tokenmill.workers.inputs.formats.format import Row
 
 _MISSING = object()
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+_PLAIN_PUNCTUATION = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 
 
-def lookup(data: Any, key: str, default: Any = None) -> Any:
+def lookup(data: Row, key: str, default: Any = None) -> Any:
     """The value of `key`, in which dots may lead into nested objects."""
     if not isinstance(data, dict):
         raise BadRow("wrong_type", f"it is {describe(data)}, where an object with {key!r} was expected.")
@@ -21,7 +23,7 @@ def lookup(data: Any, key: str, default: Any = None) -> Any:
     return data
 
 
-def required(data: Any, key: str, cure: str = "Check that the file is of this corpus.") -> Any:
+def required(data: Row, key: str, cure: str = "Check that the file is of this corpus.") -> Any:
     value = lookup(data, key, _MISSING)
     if value is _MISSING:
         keys = ", ".join(map(repr, list(data)[:30])) or "none"
@@ -38,15 +40,15 @@ def as_text(value: Any, key: str) -> str:
     raise BadRow("wrong_type", f"its {key!r} is {describe(value)}, not a string.")
 
 
-def optional_text(data: Any, key: str) -> str:
+def optional_text(data: Row, key: str) -> str:
     return as_text(lookup(data, key), key)
 
 
-def required_text(data: Any, key: str) -> str:
+def required_text(data: Row, key: str) -> str:
     return as_text(required(data, key), key)
 
 
-def source_of(data: Any, key: str) -> str:
+def source_of(data: Row, key: str) -> str:
     source = lookup(data, key)
     if isinstance(source, dict | list):
         raise BadRow("wrong_type", f"its {key!r} is {describe(source)}. Point --source-key at a name, as in a.b.")
@@ -57,3 +59,11 @@ def describe(value: Any) -> str:
     if type(value) in (int, float):
         return "a number"
     return _JSON_TYPES.get(type(value), f"of type {type(value).__name__}")
+
+
+def punctuation_standardization(string: str) -> str:
+    """Replace curly quotes and the en dash with their ASCII forms."""
+    if not string.isascii():
+        for mark, plain in _PLAIN_PUNCTUATION.items():  # many times faster than `translate`
+            string = string.replace(mark, plain)
+    return string

@@ -8,12 +8,13 @@ from pathlib import Path
 from types import ModuleType
 
 from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
-from tokenmill.corpora.base import DataReader
+from tokenmill.corpora.base import CORPORA_BY_NAME, DataReader
 from tokenmill.corpora.chat.readers import Alpaca, Chat, NemoChat
 from tokenmill.corpora.named import chinese, documents, p3, web
 from tokenmill.corpora.named.keys import KeyReader
 
-NAMED_CORPORA: dict[str, type[DataReader]] = {
+NAMED_CORPORA = CORPORA_BY_NAME  # a user may add to it, as in GLM
+NAMED_CORPORA |= {
     "text": documents.Text,
     "wikipedia": documents.wikipedia,
     "wikipedia-key": KeyReader,
@@ -36,11 +37,6 @@ NAMED_CORPORA: dict[str, type[DataReader]] = {
     "alpaca": Alpaca,
     "nemo-chat": NemoChat,
 }
-
-
-def corpus_name(reader_class: type[DataReader]) -> str:
-    """The name of a corpus, which is also the source of its rows that name none."""
-    return next((name for name, known in NAMED_CORPORA.items() if known is reader_class), reader_class.__name__)
 
 
 def find_corpus(corpus: str | type[DataReader]) -> type[DataReader]:

@@ -1,37 +1,38 @@
 """Turn raw corpora into token files for training language models."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from tokenmill.api import build, stream
-    from tokenmill.building.merging import merge
-    from tokenmill.core.errors import TokenmillError
-    from tokenmill.exporting.exporter import export
-    from tokenmill.inspection.verification import verify
+    from tokenmill.api import build, export, merge, stream, verify
     from tokenmill.workers.tokenizers.loading import load_tokenizer
-    from tokenmill.writers.store.store import load
+    from tokenmill.writers.store.store import Store, load
 
-__all__ = ["TokenmillError", "build", "export", "load", "load_tokenizer", "merge", "stream", "verify"]
+__all__ = [
+    "Store",
+    "TokenmillError",
+    "UsageError",
+    "build",
+    "export",
+    "load",
+    "load_tokenizer",
+    "merge",
+    "stream",
+    "verify",
+]
 
-_HOMES = {
-    "TokenmillError": "tokenmill.core.errors",
-    "export": "tokenmill.exporting.exporter",
-    "load": "tokenmill.writers.store.store",
-    "load_tokenizer": "tokenmill.workers",
-    "merge": "tokenmill.building.merging",
-    "verify": "tokenmill.inspection.verification",
-}
+_HOMES = {"Store": "writers.store.store", "load": "writers.store.store", "load_tokenizer": "workers"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Import on first use, so that `tokenmill --help` loads nothing heavy."""
     if name in ("corpora", "workers", "writers"):
         return importlib.import_module(f"tokenmill.{name}")
     if name in __all__:
-        return getattr(importlib.import_module(_HOMES.get(name, "tokenmill.api")), name)
+        return getattr(importlib.import_module(f"tokenmill.{_HOMES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
 
 

@@ -1,30 +1,34 @@
-"""`build` and `stream`."""
+"""The public functions. Each imports the pipeline only if it needs it, which saves an export a third of its start."""
 
+import operator
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from tokenmill.building.builder import build_store
-from tokenmill.building.preparing import prepare, prepare_job
+from tokenmill.building.merging import merge_stores
 from tokenmill.core.console import say
-from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.errors import UsageError
+from tokenmill.core.samples import SampleDict
 from tokenmill.core.settings import ROW_SETTINGS, EngineName, Settings, SpecialTokens, StrPath
-from tokenmill.corpora.base import DataReader
-from tokenmill.corpora.processing.run import Run
-from tokenmill.corpora.registry import find_corpus
-from tokenmill.workers.inputs.discovery import find_inputs
-from tokenmill.workers.inputs.shard_ranges import parse_shard
+from tokenmill.exporting.boundary_tokens import Vocabulary, choose_marks
+from tokenmill.exporting.exporter import run_export
+from tokenmill.writers.export.formats import find_format
+from tokenmill.writers.plan.catalog import common_tokenizer
+from tokenmill.writers.plan.settings import ExportSettings, Overflow, Pack, check_weights, token_count
 from tokenmill.writers.store.folder import is_store
-from tokenmill.writers.store.store import Store
+from tokenmill.writers.store.integrity import require_sound
+from tokenmill.writers.store.store import Store, StoreLike, open_all
+
+if TYPE_CHECKING:
+    from tokenmill.corpora.base import DataReader
 
 
 def build(
     inputs: StrPath | Iterable[StrPath] | None,
     output: StrPath | None = None,
-    tokenizer: Any = None,
-    corpus: str | type[DataReader] = "text",
+    tokenizer: object = None,
+    corpus: "str | type[DataReader]" = "text",
     *,
     files_from: StrPath | None = None,
     exclude: Sequence[str] = (),
@@ -51,6 +55,10 @@ def build(
     With `dry_run`, it writes nothing, and the result is a dict of estimates for the whole input.
     Every keyword means what the flag of its name does in `tokenmill build --help`.
     """
+    from tokenmill.building.builder import build_store
+    from tokenmill.building.preparing import prepare
+    from tokenmill.workers.inputs.shard_ranges import parse_shard
+
     if output is None and not dry_run:
         raise UsageError("Name the store to write with -o.")
     if append and shard:
@@ -80,34 +88,108 @@ def build(
 
 
 def stream(
-    rows: StrPath | Iterable[Any],
-    tokenizer: Any = None,
-    corpus: str | type[DataReader] = "text",
+    rows: StrPath | Iterable[object],
+    tokenizer: object = None,
+    corpus: "str | type[DataReader]" = "text",
     *,
     tokenize: bool = True,
     special_tokens: SpecialTokens = "text",
     engine: EngineName = "auto",
     workers: int | None = None,
     **options: Any,
-) -> Generator[dict[str, Any], None, None]:
+) -> Generator[SampleDict, None, None]:
     """Yield the samples that `build` would store, in order, and write nothing.
 
     `rows` is a path, a list of paths, an open file, or any other iterable of what `process_line` takes. That may
     be endless: it is read a few batches ahead of the samples taken. Closing the generator ends its processes.
     """
-    if isinstance(rows, Mapping):
-        raise UsageError("stream takes many rows, and this is one. Put it in a list.")
-    paths = [rows] if isinstance(rows, str | os.PathLike) else rows
-    found = None
-    if isinstance(paths, list | tuple) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
-        try:
-            found = find_inputs(paths)
-        except TokenmillError as error:
-            raise TokenmillError(f"{error} A list of strings names paths: to stream texts, pass iter(texts).") from None
+    from tokenmill.building.streaming import stream_samples
+
     settings = Settings(
         tokenize=tokenize, special_tokens=special_tokens, engine=engine, workers=workers, **_row_settings(options)
     )
-    return _samples(Run(prepare_job(find_corpus(corpus), tokenizer, settings), found or paths))
+    return stream_samples(rows, corpus, tokenizer, settings)
+
+
+def export(
+    stores: StoreLike | Iterable[StoreLike] | Mapping[Any, float],
+    output: StrPath,
+    format: str,
+    *,
+    bos: bool = False,
+    eos: bool | None = None,
+    bos_token: str | int | None = None,
+    eos_token: str | int | None = None,
+    seq_len: int | None = None,
+    pack: Pack | None = None,
+    overflow: Overflow = "split",
+    shuffle: bool = False,
+    seed: int = 0,
+    split: Mapping[str, float] | None = None,
+    source: Mapping[str, float] | None = None,
+    tokens: int | str | None = None,
+    shards: int | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Write stores in a trainer's format, and return the accounts that `tokenmill export --json` prints.
+
+    `stores` is one, a list, or a mapping from each to its weight. `bos_token` and `eos_token` may be ids.
+    Every keyword means what the flag of its name does in `tokenmill export --help`.
+    """
+    if bos not in (None, False, True) or eos not in (None, False, True):
+        raise UsageError("bos and eos are True or False. To name a token, use bos_token or eos_token.")
+    seq_len, shards = (None if count is None else operator.index(count) for count in (seq_len, shards))
+    settings = ExportSettings(
+        seq_len, pack, overflow, shuffle, operator.index(seed), split or {}, source or {}, token_count(tokens), shards
+    )
+    weights = None
+    if isinstance(stores, Mapping):
+        if source:
+            raise UsageError("Give weights to the stores or to their sources, not to both.")
+        check_weights(stores, "The mix")
+        weights = list(stores.values())
+    if eos_token is not None and eos is False:
+        raise UsageError("Choose one of --eos-token and --no-eos.")
+    eos = eos_token is not None or eos
+    layout = find_format(format)
+    layout.check(settings, eos)
+    if os.fspath(output).endswith("/") and not layout.is_folder(shards is not None):
+        raise UsageError(f"-o {output} is a folder, and {format} writes files. Name them, as in {output}train.")
+
+    opened = open_all(stores)
+    vocabulary = Vocabulary(common_tokenizer(opened), opened[0].tokenizer_path)
+    marks = choose_marks(
+        vocabulary,
+        bos=bos_token if bos_token is not None else bool(bos),
+        eos=eos_token if eos_token is not None else bool(eos),
+        pads=layout.pads and pack == "best-fit",
+        eos_leads=layout.eos_leads,
+    )
+    return run_export(opened, weights, Path(output), layout, settings, marks, vocabulary, quiet)
+
+
+def merge(
+    stores: StoreLike | Iterable[StoreLike], output: StrPath, *, overwrite: bool = False, quiet: bool = False
+) -> Store:
+    """Copy the stores, in order, into the folder `output`, and open it. After any failure, the same call resumes."""
+    merge_stores(open_all(stores), Path(output), overwrite, quiet)
+    return Store(output)
+
+
+def verify(
+    path: StrPath, *, deep: bool = False, corpus: "str | type[DataReader] | None" = None, tokenizer: object = None
+) -> int:
+    """Check a store's checksums, lengths, masks and ids, and raise `TokenmillError` naming what is wrong.
+
+    `deep` also runs some pieces of the input again on the reference tokenizer, and compares. A `corpus` or a
+    `tokenizer` of your own must then be given again. The result is the number of samples compared.
+    """
+    require_sound(Path(path))
+    if not deep:
+        return 0
+    from tokenmill.inspection.verification import compare_with_input
+
+    return compare_with_input(Path(path), corpus, tokenizer)
 
 
 def _row_settings(options: dict[str, Any]) -> dict[str, Any]:
@@ -115,11 +197,3 @@ def _row_settings(options: dict[str, Any]) -> dict[str, Any]:
     if unknown:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     return options
-
-
-def _samples(run: Run) -> Generator[dict[str, Any], None, None]:
-    with closing(run.results()) as results:
-        for result in results:
-            yield from result.samples  # before booking, which raises at a bad row: those ahead of it are good
-            run.book_and_warn(result)
-    run.consumer.check_totals()

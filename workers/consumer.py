@@ -13,20 +13,47 @@ from tokenmill.workers.results import Reject, Result
 
 MAX_SOURCES = 65_536
 
+Sink = Callable[[Result], None]  # a store, the caller's writers, or whatever else a run is for
+
 
 class Consumer:
-    """Books each result in the ledger, and stops the run at bad input that the settings do not allow."""
+    """Books each result in the ledger and hands it to a sink. It stops at bad input that the settings do not allow."""
 
     def __init__(self, paths: Sequence[str], settings: Settings, ledger: Ledger) -> None:
         self.paths = paths
         self.ledger = ledger
         self.name_row_of_first_file: Callable[[int], str] = "row {}".format  # a shard may begin within that file
+        self.has_seen_samples = bool(ledger.statistics.samples)
+        self.is_between_results = True  # so the ledger and the sink agree, and a checkpoint may be taken
         self._settings = settings
         ledger.files += [FileCounts.zero() for _ in paths[len(ledger.files) :]]
         ledger.stopped_by_file = None
 
-    def check(self, result: Result) -> None:
-        """Raise at the first thing in the next result that the run does not allow. This books nothing."""
+    def take(self, result: Result, sink: Sink) -> None:
+        """Take the next result in input order."""
+        self.has_seen_samples |= bool(len(result.samples))
+        self._check(result)
+        self.is_between_results = False
+        self._book(result)
+        sink(result)
+        self.is_between_results = True
+
+    def check_totals(self) -> None:
+        """Check the whole run at its end. A resumed run is held to its own flags, not to those of the run before."""
+        rows, settings = self.ledger.statistics.rows, self._settings
+        if rows.bad_count > min(settings.max_bad_count, settings.max_bad_percent * rows.read / 100):
+            raise TokenmillError(
+                f"{rows.bad_count:,} of {rows.read:,} rows are bad ({rows.bad_count / rows.read:.2%}), "
+                "which is more than --max-bad-rows allows. Raise it to accept them."
+            )
+        for path, counts in zip(self.paths, self.ledger.files, strict=True):
+            if counts.damage and not settings.skip_bad_files:
+                raise TokenmillError(
+                    f"{printable(path)} is damaged, and was skipped. Add --skip-bad-files to accept that."
+                )
+
+    def _check(self, result: Result) -> None:
+        """Raise at the first thing in the next result that the run does not allow."""
         ledger = self.ledger
         bad_rows = ledger.statistics.rows.bad_count
         for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
@@ -49,7 +76,7 @@ class Consumer:
                 "A source is a kind of document: choose a --source-key with fewer values."
             )
 
-    def book(self, result: Result) -> None:
+    def _book(self, result: Result) -> None:
         """Count a result that has been checked, and turn its row numbers from the piece's into the file's."""
         ledger, first_rows = self.ledger, []
         for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
@@ -63,20 +90,6 @@ class Consumer:
         counts = [piece.samples for piece in result.pieces]
         result.samples.origins["row"] += np.repeat(np.array(first_rows, np.uint64), counts)
         ledger.statistics.add(result.statistics)
-
-    def check_totals(self) -> None:
-        """Check the whole run at its end. A resumed run is held to its own flags, not to those of the run before."""
-        rows, settings = self.ledger.statistics.rows, self._settings
-        if rows.bad_count > min(settings.max_bad_count, settings.max_bad_percent * rows.read / 100):
-            raise TokenmillError(
-                f"{rows.bad_count:,} of {rows.read:,} rows are bad ({rows.bad_count / rows.read:.2%}), "
-                "which is more than --max-bad-rows allows. Raise it to accept them."
-            )
-        for path, counts in zip(self.paths, self.ledger.files, strict=True):
-            if counts.damage and not settings.skip_bad_files:
-                raise TokenmillError(
-                    f"{printable(path)} is damaged, and was skipped. Add --skip-bad-files to accept that."
-                )
 
     def _lines_before(self, result: Result) -> list[int]:
         """Return, for each piece, how many lines of its file precede it; in an archive, of its member."""

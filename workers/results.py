@@ -43,3 +43,7 @@ class Result:
     samples: Samples
     statistics: Statistics
     pieces: list[PieceReport]
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(piece.place.input_bytes for piece in self.pieces)

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 
 class TemplateChoice:
-    """`settings` are the options with their values spelled out, so that a resume or a check can repeat the build."""
+    """`settings` are the settings with their values spelled out, so that a resume or a check can repeat the build."""
 
-    def __init__(self, tokenizer: Tokenizer, options: Settings) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
         from tokenmill.corpora.chat.template import Template  # Jinja takes 50 ms to import
         from tokenmill.corpora.chat.turns import TurnFinder
 
-        chosen = _read(options.chat_template) if options.chat_template else tokenizer.chat_template
+        chosen = _read(settings.chat_template) if settings.chat_template else tokenizer.chat_template
         sources = {"default": chosen} if isinstance(chosen, str) else dict(chosen or {})
         sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
         if "default" not in sources:
@@ -39,9 +39,9 @@ class TemplateChoice:
                 f"The chat template uses bos_token or eos_token, and {tokenizer.name} does not say which they are. "
                 "Give -t the model's folder."
             )
-        today = date.fromisoformat(options.chat_date) if options.chat_date else date.today()
+        today = date.fromisoformat(settings.chat_date) if settings.chat_date else date.today()
         chat_date = today.isoformat() if "strftime_now" in everything else None
-        self.settings = replace(options, chat_template=sources, chat_date=chat_date)
+        self.settings = replace(settings, chat_template=sources, chat_date=chat_date)
         variables = {f"{role}_token": token for role, token in tokenizer.roles.items()}
         self._finders = {
             name: TurnFinder(Template(source, variables, today), tokenizer.roles) for name, source in sources.items()

@@ -1,24 +1,22 @@
 """Chinese corpora. They keep their punctuation."""
 
-from typing import Any
-
 from tokenmill.core.errors import BadRow
-from tokenmill.corpora.base import PromptReader
-from tokenmill.corpora.document_reader import DocumentReader, Selection
+from tokenmill.corpora.base import Document, DocumentReader, Prompted, PromptReader, if_longer
 from tokenmill.corpora.fields import describe, lookup, optional_text, required_text
+from tokenmill.workers.inputs.formats.format import Row
 
 
 class zhihu(PromptReader):
     """An answer over 100 characters or with over 1,000 votes, prompted by its question."""
 
-    _keys = ("ans-content", "ans-up-num", "q_title", "q-content", "user-signature")
+    COLUMNS = ("ans-content", "ans-up-num", "q_title", "q-content", "user-signature")
     reserve_punct = True
     qtitle_prefix = "问题："
     qcontent_prefix = "问题描述："
     user_prefix = "回答用户："
     answer_prefix = " 回答："
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
         answer = optional_text(data, "ans-content")
         if len(answer) <= 100 and _votes(data) <= 1000:
             return self.drop("too_short" if answer else "empty")
@@ -32,7 +30,7 @@ class zhihu(PromptReader):
         return [self.process_sample(prompt, tokenizer, tokenize)], [self.process_sample(answer, tokenizer, tokenize)]
 
 
-def _votes(data: Any) -> int:
+def _votes(data: Row) -> int:
     votes = lookup(data, "ans-up-num") or 0
     try:
         return int(votes)
@@ -43,13 +41,13 @@ def _votes(data: Any) -> int:
 class zhidao(PromptReader):
     """The best answer if over 10 characters and each other over 100, prompted by their question."""
 
-    _keys = ("title", "content", "best_answer.content", "other_answers")
+    COLUMNS = ("title", "content", "best_answer.content", "other_answers")
     reserve_punct = True
     qtitle_prefix = "问题："
     qcontent_prefix = "问题描述："
     answer_prefix = "回答："
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
         if lookup(data, "title") is None:
             return self.drop("no_title")
         others = lookup(data, "other_answers") or []
@@ -71,31 +69,28 @@ class zhidao(PromptReader):
 class baike(DocumentReader):
     """`title`, `abstract` and `content`, if not all empty."""
 
-    _keys = ("content", "title", "abstract")
-    reserve_punct = True
+    COLUMNS = ("content", "title", "abstract")
 
-    def _select(self, data: Any) -> Selection:
-        return self._if_longer("".join(optional_text(data, key) for key in ("title", "abstract", "content")), 0)
+    def document(self, row: Row) -> Document:
+        return "".join(optional_text(row, key) for key in ("title", "abstract", "content"))
 
 
 class WuDaoCorpus(DocumentReader):
     """`title` and `content` of each of a file's `RECORDS`, if over 100 characters together."""
 
-    _keys = ("content", "title")
+    COLUMNS = ("content", "title")
     is_json = False
     split_row = False
-    reserve_punct = True
 
-    def _select(self, data: Any) -> Selection:
-        title = optional_text(data, "title")
-        return self._if_longer((title.strip() + " " if title else "") + optional_text(data, "content"), 100)
+    def document(self, row: Row) -> Document:
+        title = optional_text(row, "title")
+        return if_longer(self, (title.strip() + " " if title else "") + optional_text(row, "content"), 100)
 
 
 class AdvertiseGen(DocumentReader):
     """`content` and `summary`, with nothing between."""
 
-    reserve_punct = True
-    _keys = ("content", "summary")
+    COLUMNS = ("content", "summary")
 
-    def _select(self, data: Any) -> Selection:
-        return self._if_longer(required_text(data, "content") + required_text(data, "summary"), 0)
+    def document(self, row: Row) -> Document:
+        return required_text(row, "content") + required_text(row, "summary")

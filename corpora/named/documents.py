@@ -1,83 +1,71 @@
 """Corpora that take a row's text much as it is."""
 
 import re
-from typing import Any
 
-from tokenmill.corpora.base import PromptReader
-from tokenmill.corpora.document_reader import DocumentReader, Dropped, Selection
+from tokenmill.corpora.base import Document, DocumentReader, Prompted, PromptReader
 from tokenmill.corpora.fields import as_text, optional_text, required, required_text, source_of
+from tokenmill.corpora.state import state_of, traits
+from tokenmill.workers.inputs.formats.format import Row
 
 
+@traits(flags=("text_key", "source_key"))
 class Text(DocumentReader):
     """Any text, unchanged: `--text-key` of each row, or each line of a .txt file."""
 
-    reserve_punct = True
-    _reads_text_key = _reads_source_key = True
+    COLUMNS = ("text",)
 
-    @property
-    def _keys(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self._options.text_key or "text", *filter(None, [self._options.source_key])
-
-    @property
-    def _plain_key(self) -> str | None:
-        return None if self._options.source_key else self._keys[0]
-
-    def _select(self, data: Any) -> Selection:
-        if isinstance(data, str):
-            return (data, None) if data else Dropped("empty")
-        options = self._options
-        key = options.text_key or "text"
-        if type(data) is not dict or type(text := data.get(key)) is not str:  # the usual row needs neither call
-            text = as_text(required(data, key, "Name the text's key with --text-key."), key)
-        if not options.source_key:
-            return (text, None) if text else Dropped("empty")
-        source = source_of(data, options.source_key)
-        if not text:
-            return Dropped("empty", source)
-        return Dropped("downsampled", source) if self._is_sampled_out(text, source) else (text, source)
+    def document(self, row: Row) -> Document:
+        settings = state_of(self).settings
+        key = settings.text_key or "text"
+        text = row.get(key) if type(row) is dict else None
+        if type(text) is not str:  # the usual row needs none of these calls
+            if isinstance(row, str):
+                return row
+            text = as_text(required(row, key, "Name the text's key with --text-key."), key)
+        return (text, source_of(row, settings.source_key)) if settings.source_key else text
 
 
+@traits(keeps_empty=True)
 class wikipedia(DocumentReader):
     """`text`, even if empty."""
 
-    _keys = ("text",)
-    _plain_key = "text"
+    COLUMNS = ("text",)
+    reserve_punct = False
 
-    def _select(self, data: Any) -> Selection:
-        text = required(data, "text")
-        return Dropped("empty") if text is None else (as_text(text, "text"), None)
+    def document(self, row: Row) -> Document:
+        text = required(row, "text")
+        return self.drop("empty") if text is None else as_text(text, "text")
 
 
 class WikiExtractor(DocumentReader):
     """An article of either WikiExtractor mode on one line, without its title."""
 
-    reserve_punct = True
-    _keys = ("text", "title")
+    COLUMNS = ("text", "title")
 
-    def _select(self, data: Any) -> Selection:
-        lines = re.split(r"\r\n?|\n", required_text(data, "text"))
-        if lines[0] == optional_text(data, "title"):
+    def document(self, row: Row) -> Document:
+        lines = re.split(r"\r\n?|\n", required_text(row, "text"))
+        if lines[0] == optional_text(row, "title"):
             del lines[0]
-        return self._if_longer(" ".join(filter(None, map(str.rstrip, lines))), 0)
+        return " ".join(filter(None, map(str.rstrip, lines)))
 
 
 class Stories(DocumentReader):
     """`text`, if present and not empty."""
 
-    _keys = ("text",)
-    _plain_key = "text"
+    COLUMNS = ("text",)
+    reserve_punct = False
 
-    def _select(self, data: Any) -> Selection:
-        return self._if_longer(optional_text(data, "text"), 0)
+    def document(self, row: Row) -> Document:
+        return optional_text(row, "text")
 
 
 class TestDataset(PromptReader):
     """`prompt`, untrained, and `text`."""
 
-    _keys = ("text", "prompt")
+    COLUMNS = ("text", "prompt")
     __test__ = False  # or pytest collects it from any test module that imports it
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
         prompt, text = required_text(data, "prompt"), required_text(data, "text")
         if data["text"] is None:
             return self.drop("empty")
@@ -87,11 +75,12 @@ class TestDataset(PromptReader):
 class BertData(DocumentReader):
     """Each line of plain text."""
 
-    _keys = ("text",)
+    COLUMNS = ("text",)
+    reserve_punct = False
     is_json = False
 
-    def _select(self, data: Any) -> Selection:
-        return self._if_longer(data if isinstance(data, str) else required_text(data, "text"), 0)  # a table's row
+    def document(self, row: Row) -> Document:
+        return row if isinstance(row, str) else required_text(row, "text")  # a table's row
 
 
 class BertBaseData(BertData):

@@ -1,10 +1,11 @@
 """P3, the prompted tasks that T0 was trained on."""
 
 from functools import lru_cache
-from typing import Any
 
-from tokenmill.corpora.base import PromptReader
+from tokenmill.corpora.base import Prompted, PromptReader
 from tokenmill.corpora.fields import optional_text, required_text
+from tokenmill.corpora.state import state_of
+from tokenmill.workers.inputs.formats.format import Row
 
 TASKS = """
     adversarial_qa ag_news ai2_arc_ARC_Challenge ai2_arc_ARC_Easy amazon_polarity anli app_reviews cnn_dailymail_3.0.0
@@ -25,11 +26,11 @@ class P3(PromptReader):
     """`input`, untrained, and `output`. The source is the task."""
 
     reserve_punct = True
-    _keys = ("input", "output", "task_name_with_prompt")
+    COLUMNS = ("input", "output", "task_name_with_prompt")
 
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
+    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
         prompt, text = required_text(data, "input"), required_text(data, "output")
-        name = optional_text(data, "task_name_with_prompt") or self._file_name
+        name = optional_text(data, "task_name_with_prompt") or state_of(self).context.file_name
         task = task_of(name) or "unknown"
         if not (prompt.strip() and text.strip()):
             return self.drop("empty", task)

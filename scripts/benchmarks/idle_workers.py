@@ -10,17 +10,17 @@ from dataclasses import replace
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from tokenmill.cli import main
-from tokenmill.corpora.processing.document_job import DocumentJob
 from tokenmill.workers.results import PieceReport
+from tokenmill.workers.worker import Worker
 
 is_full = sys.argv.pop(1) == "full"
-real_process, nothing, first = DocumentJob.process, None, None
+real_process, nothing, first = Worker.process, None, None
 
 
-def process(job, batch):
+def process(worker, batch):
     global first, nothing
     if first is None:
-        first, nothing = real_process(job, batch[:1]), real_process(job, [])
+        first, nothing = real_process(worker, batch[:1]), real_process(worker, [])
         others = [PieceReport(piece.place) for piece in batch[1:]]
         return replace(first, pieces=first.pieces + others)
     reports = [PieceReport(piece.place) for piece in batch]
@@ -29,5 +29,5 @@ def process(job, batch):
     return replace(first, pieces=[replace(first.pieces[0], place=batch[0].place), *reports[1:]])
 
 
-DocumentJob.process = process
+Worker.process = process
 main()

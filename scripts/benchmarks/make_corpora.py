@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import sentencepiece
@@ -20,6 +21,7 @@ from backports import zstd
 
 DOCUMENT_CHARS = 4000
 BIG_COPIES = 8
+EMBEDDING_SIZE = 768
 
 # Package, files in it, and a source. The names are the Pile's, so that its rules fire; they describe nothing.
 PACKAGES = [
@@ -49,12 +51,17 @@ def make_corpora(folder: Path) -> None:
 
 
 def make_encodings(folder: Path) -> None:
-    """`mixed` compressed and as Parquet, each with its tool's default settings."""
+    """`mixed` compressed and as Parquet, each with its tool's default settings; and with a column of embeddings."""
     if not (folder / "mixed.parquet").exists():
         data = (folder / "mixed.jsonl").read_bytes()
         (folder / "mixed.jsonl.gz").write_bytes(gzip.compress(data, compresslevel=6))
         (folder / "mixed.jsonl.zst").write_bytes(zstd.compress(data))
         pq.write_table(pa.Table.from_pylist(list(map(json.loads, data.splitlines()))), folder / "mixed.parquet", 1000)
+    if not (folder / "mixed.embedded.parquet").exists():
+        table = pq.read_table(folder / "mixed.parquet")
+        values = np.random.default_rng(0).random(len(table) * EMBEDDING_SIZE, np.float32)
+        table = table.append_column("embedding", pa.FixedSizeListArray.from_arrays(values, EMBEDDING_SIZE))
+        pq.write_table(table, folder / "mixed.embedded.parquet", 1000)
 
 
 def llama_style_model(folder: Path) -> Path:

@@ -21,7 +21,8 @@ TOKENIZERS = {
     "BERT": "google-bert/bert-base-uncased",
     "T5": "google-t5/t5-small",
 }
-ITSELF = "tokenmill"  # on plain `mixed`, with the `text` corpus
+ITSELF = "tokenmill"  # with the `text` corpus and no flag
+SAMPLED_SHARE = 0.01
 
 
 class Race(NamedTuple):
@@ -31,6 +32,11 @@ class Race(NamedTuple):
     tokenizer: str = "GPT-2"
     input: str = "mixed.jsonl"
     flags: tuple[str, ...] = ()
+    peer_input: str | None = None  # if the peer does not read the same rows as plain JSONL
+
+
+def own_reader(name: str) -> tuple[str, str]:
+    return "--corpus", f"{HERE / 'own_readers.py'}:{name}"
 
 
 RACES = [
@@ -41,7 +47,12 @@ RACES = [
     *(Race(name, "datatrove", target, name) for name, target in [("NeoX", 15), ("SmolLM2", 8), ("BERT", 8), ("T5", 3)]),
     Race("Llama-style", "sentencepiece", 6, "Llama-style"),
     Race("SmolLM2, chat", "datasets", 5, "SmolLM2", "chat.jsonl", ("--corpus", "chat")),
-    Race("A user's reader", ITSELF, 0.9, flags=("--corpus", f"{HERE / 'own_reader.py'}:Documents")),
+    Race("--min-tokens 1, short", ITSELF, 0.9, input="short.jsonl", flags=("--min-tokens", "1")),
+    Race("--sample, short", ITSELF, 2, input="short.jsonl", flags=("--sample", f"text={SAMPLED_SHARE}")),
+    Race("DocumentReader, short", ITSELF, 0.85, input="short.jsonl", flags=own_reader("Documents")),
+    Race("process_line, short", ITSELF, 0.7, input="short.jsonl", flags=own_reader("Lines")),
+    Race("process_line, mixed", ITSELF, 0.9, flags=own_reader("Lines")),
+    Race("COLUMNS", ITSELF, 0.9, "GPT-2", "mixed.embedded.parquet", own_reader("Columns"), "mixed.embedded.parquet"),
     Race("zstd", ITSELF, 0.8, input="mixed.jsonl.zst"),
     Race("Parquet", ITSELF, 0.8, input="mixed.parquet"),
     Race("gzip", ITSELF, 0.7, input="mixed.jsonl.gz"),
@@ -91,7 +102,9 @@ class Track:
 
     def _theirs(self, race: Race) -> Command:
         if race.peer == ITSELF:
-            return build(self._plain_input(race), self._peer_output)
+            return build(
+                self._folder / race.peer_input if race.peer_input else self._plain_input(race), self._peer_output
+            )
         shutil.rmtree(self._peer_output, ignore_errors=True)
         name = self._tokenizer(race)
         file = name if isinstance(name, Path) else hf_hub_download(name, "tokenizer.json")
@@ -102,7 +115,13 @@ class Track:
         tokens, ends = self._peer_tokens(race.peer)
         # datatrove adds what the tokenizer's file asks for around a document.
         before, after = {"BERT": (1, 1), "T5": (0, 1)}.get(race.tokenizer, (0, 0))
-        spans = zip(range(len(ours)), np.append(0, ends[:-1]) + before, ends - after, strict=True)
+        starts = np.append(0, ends[:-1])
+        if "--sample" in race.flags:
+            rows = [ours.origin(index).row - 1 for index in range(len(ours))]
+            if not 0.9 < len(rows) / len(ends) / SAMPLED_SHARE < 1.1:
+                raise SystemExit(f"{self._store} has {len(rows):,} of {len(ends):,} rows.")
+            starts, ends = starts[rows], ends[rows]
+        spans = zip(range(len(ours)), starts + before, ends - after, strict=True)
         others = [i for i, start, end in spans if not np.array_equal(ours.tokens(i), tokens[start:end])]
         if race.peer == "datasets" and len(others) == ours.statistics["samples_with_special_token_strings"]:
             return  # a marker typed in a message stays text; see docs/chat.md

@@ -239,7 +239,7 @@ def test_odd_names_and_numbers_survive_being_saved(build, out, tmp_path):
     (folder := tmp_path / "in").mkdir()
     write_jsonl(folder / os.fsdecode(b"caf\xe9.jsonl"), [*documents(TEXTS), 7])
     (folder / os.fsdecode(b".\xff")).touch()
-    settings = {"output": out, "min_tokens": 0.5, "max_tokens": 1e6, "sample": {"text": np.float64(1)}}
+    settings = {"output": out, "min_tokens": True, "max_tokens": 1e6, "lang": False, "sample": {"text": np.float64(1)}}
     for _ in range(2):
         assert len(build(folder, max_bad_rows=1, **settings)) == len(TEXTS)
 

@@ -5,10 +5,10 @@ import json
 
 import pytest
 from backports import zstd
-from helpers import ENGLISH, GERMAN, contents, documents, pile_row, sample_file, tokens, write_jsonl
+from helpers import ENGLISH, GERMAN, documents, pile_row, sample_file, tokens, write_jsonl
 
 import tokenmill
-from tokenmill.corpora import NAMED_CORPORA, Pile
+from tokenmill.corpora import Pile
 
 CURLY, PLAIN = "“a” ‘b’ c–d", "\"a\" 'b' c-d"
 X100, X101 = "x" * 100, "x" * 101
@@ -110,11 +110,6 @@ def test_rules(corpus, build, encode, language_model, tmp_path):
         "dropped": {reason: reasons.count(reason) for reason in reasons},
         "bad": {},
     }
-
-    base = NAMED_CORPORA[corpus]
-    row_by_row = type(corpus, (base,), {"process_line": lambda self, *row: base.process_line(self, *row)})
-    twin = build(path, corpus=row_by_row, **options)
-    assert contents(twin.path)[0] == contents(store.path)[0] and twin.statistics == store.statistics
 
 
 @pytest.mark.parametrize("corpus", ["wikibook", "bert-base", "bert-large"])

@@ -276,7 +276,7 @@ def test_a_wrong_result_is_a_bad_row(result, message, build, tmp_path):
 
     with pytest.raises(tokenmill.TokenmillError, match=message) as raised:
         build([0, 0, 1], corpus=Wrong, output=tmp_path / "out")
-    assert "row 3" in str(raised.value) and "job.py" not in str(raised.value)
+    assert "row 3" in str(raised.value) and "rules.py" not in str(raised.value)
     assert_looks_unfinished(tmp_path / "out")
 
 

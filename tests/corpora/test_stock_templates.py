@@ -5,7 +5,7 @@ import datetime
 import pytest
 from helpers import TOOLS, answer, call, question, result, stock_template
 
-from tokenmill.core.errors import BadRow
+from tokenmill.corpora import BadRow
 from tokenmill.corpora.chat.conversation import from_chat
 from tokenmill.corpora.chat.template import Template
 from tokenmill.corpora.chat.turns import TurnFinder

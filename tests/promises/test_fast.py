@@ -1,16 +1,52 @@
-"""The fast path is taken. How fast it is, the benchmark measures."""
+"""Every road takes the fast path. How fast that is, the benchmark measures."""
 
+import pytest
 from helpers import documents, random_texts
 
-from tokenmill.workers.tokenizers.fast import Fastokens
+from tokenmill.corpora import DocumentReader, PromptReader
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+
+ROWS = documents(random_texts(300))
 
 
-def test_the_engine_is_called_once_for_a_batch(build, monkeypatch, tmp_path):
-    def encode_batch(engine, texts, parse_special, real=Fastokens.encode_batch):
-        with (tmp_path / "calls").open("a") as log:
-            print(len(texts), file=log)
-        return real(engine, texts, parse_special)
+class Documents(DocumentReader):
+    def document(self, row):
+        return row["text"], "mine"
 
-    monkeypatch.setattr(Fastokens, "encode_batch", encode_batch)
-    build(documents(random_texts(300)))
-    assert (tmp_path / "calls").read_text() == "300\n"
+
+class Prompted(PromptReader):
+    def process_line(self, data, tokenizer, tokenize):
+        return [self.process_sample("Say: ", tokenizer, tokenize)], [self.process_sample(data["text"], tokenizer, True)]
+
+
+@pytest.fixture
+def calls(monkeypatch, tmp_path):
+    """Gives the number of texts in each call that any process has made to the tokenizer."""
+
+    def logging(real, count):
+        def encode(tokenizer, given, *rest):
+            with (tmp_path / "calls").open("a") as log:
+                print(count(given), file=log)
+            return real(tokenizer, given, *rest)
+
+        return encode
+
+    monkeypatch.setattr(Tokenizer, "encode", logging(Tokenizer.encode, lambda _: 1))
+    monkeypatch.setattr(Tokenizer, "encode_batch", logging(Tokenizer.encode_batch, len))
+    return lambda: list(map(int, (tmp_path / "calls").read_text().split()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "texts"),
+    [({}, 300), ({"min_tokens": 9, "max_tokens": 30}, 300), ({"corpus": Documents}, 300), ({"corpus": Prompted}, 301)],
+    ids=["built in", "filters", "DocumentReader", "process_line"],
+)
+def test_a_batch_is_encoded_in_one_call(settings, texts, build, calls):
+    build(ROWS, **settings)
+    assert calls() == [texts]
+
+
+@pytest.mark.parametrize(("corpus", "source", "prompts"), [("text", "text", 0), (Prompted, "Prompted", 1)])
+def test_what_is_sampled_out_is_never_encoded(corpus, source, prompts, build, calls):
+    store = build(ROWS, corpus=corpus, sample={source: 0.1})
+    assert calls() == [len(store) + prompts] and len(store) < 60

@@ -1,10 +1,13 @@
 """The filters, with the built-in corpora that have a say in them."""
 
+import random
+
 import pytest
 from helpers import ENGLISH, GERMAN, documents, pile_row, random_texts, tokens
 from xxhash import xxh3_64_intdigest
 
 import tokenmill
+from tokenmill.corpora import MaskReader, PromptReader
 
 
 class TestFilters:
@@ -46,6 +49,29 @@ class TestFilters:
         store = build(documents(["a b c d"]), max_tokens=2)
         assert (store.lengths.tolist(), store.statistics["text_bytes"]) == ([2], 7)
         assert store.origin(0).hash == xxh3_64_intdigest(b"a b c d")
+
+    @pytest.mark.parametrize("limit", [1, 4, 9])
+    def test_max_tokens_cuts_any_mask(self, build, limit):
+        class Runs(MaskReader):
+            def process_line(self, data, tokenizer, tokenize):
+                return [(range(sum(runs)), runs) for runs in data]
+
+        draw = random.Random(0)
+        rows = [[draw.choices(range(5), k=draw.randrange(6)) for _ in range(2)] for _ in range(200)]
+        masks = [[at % 2 for at, run in enumerate(runs) for _ in range(run)] for row in rows for runs in row]
+        expected = [mask[:limit] for mask in masks if len(mask) <= limit or any(mask[:limit])]
+        store = build(rows, corpus=Runs, max_tokens=limit)
+        assert list(store) == [{"tokens": list(range(len(mask))), "loss_masks": mask} for mask in expected]
+        assert store.statistics["cut_samples"] == sum(len(mask) > limit and any(mask[:limit]) for mask in masks)
+        assert store.statistics["trained_tokens"] == sum(map(sum, expected))
+
+    def test_lang_decodes_a_sample_that_has_lost_its_text(self, build, encode, language_model):
+        class Listing(PromptReader):
+            def process_line(self, data, tokenizer, tokenize):
+                return [[]], [list(self.process_sample(data, tokenizer, tokenize))]
+
+        store = build([GERMAN, ENGLISH], corpus=Listing, lang="en", lang_model=language_model)
+        assert tokens(store) == [encode(ENGLISH)]
 
     def test_a_sample_dropped_from_a_kept_row_is_counted(self, build):
         row = {"title": "", "best_answer": {"content": "y" * 11}, "other_answers": [{"content": "y z " * 100}]}

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
-from helpers import ROOT, documents, random_texts, rejects, tokens
+from helpers import BERT, ROOT, documents, random_texts, rejects, tokens
 from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
@@ -72,6 +72,11 @@ def test_a_samples_hash_does_not_depend_on_the_tokenizer(build, sentencepiece_mo
         build(rows, corpus="test", **how) for how in ({}, {"tokenizer": sentencepiece_model}, {"tokenize": False})
     ]
     assert len({tuple(store.origin(index).hash for index in range(len(rows))) for store in stores}) == 1
+
+
+def test_a_prompt_of_no_tokens_counts_in_the_hash(build):
+    store = build([{"prompt": " ", "text": "mill"}], corpus="test", tokenizer=BERT)
+    assert store.origin(0).hash == xxh3_64_intdigest(b" mill")
 
 
 def test_no_tokenize_stores_text(build, gpt2, encode):

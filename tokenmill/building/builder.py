@@ -11,26 +11,26 @@ from tokenmill.building.sharding import inputs_of_shard, prepare_part
 from tokenmill.building.store_sink import StoreSink
 from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import UsageError, writing
-from tokenmill.corpora.processing.job import ReaderJob
-from tokenmill.corpora.processing.run import Run
+from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.inputs.discovery import InputFile, Inputs
+from tokenmill.workers.run import Run
 from tokenmill.workers.summary import describe_losses
 from tokenmill.writers.store.folder import REJECTS, claimed, clear, unmark
 from tokenmill.writers.store.manifest import read_manifest
 
 
-def build_store(folder: Path, job: ReaderJob, inputs: Inputs, shard: tuple[int, int] | None) -> Path:
+def build_store(folder: Path, rule: ReaderRule, inputs: Inputs, shard: tuple[int, int] | None) -> Path:
     """Build, resume or append to a store, or one shard's part of it. Return the folder that was written."""
-    started, settings = time.monotonic(), job.settings
+    started, settings = time.monotonic(), rule.settings
     require_outside(inputs, folder)
     if shard:
-        inputs = inputs_of_shard(folder, job, inputs, *shard)
-    wanted = identify(job, inputs)
+        inputs = inputs_of_shard(folder, rule, inputs, *shard)
+    wanted = identify(rule, inputs)
     with writing(folder, "run the same command to resume"):
         if shard:
             folder = prepare_part(folder, *shard, settings.overwrite)
         with claimed(folder):
-            start, message, is_new = choose_start(folder, wanted, job.input_options.cut_rule)
+            start, message, is_new = choose_start(folder, wanted, rule.input_options.cut_rule)
             if start is None:
                 _leave_finished(folder, message, settings.quiet)
                 return folder
@@ -38,13 +38,13 @@ def build_store(folder: Path, job: ReaderJob, inputs: Inputs, shard: tuple[int, 
                 say(message)
             if any(file.is_pipe for file in inputs.files) and not settings.quiet:
                 say("Note: stdin and pipes cannot resume. If this run stops, it must start again.")
-            job.input_options = job.input_options.cut_by(start.cut_rule)
+            rule.input_options = rule.input_options.cut_by(start.cut_rule)
             files = list(map(InputFile.recorded_as, start.identity.inputs))
-            run = Run(job, replace(inputs, files=files), start.ledger)
+            run = Run(rule, replace(inputs, files=files), start.ledger)
             if is_new:
                 clear(folder)
             sink = StoreSink(folder, run, start)
-            sink.fill(job.reader.tokenizer if job.reader.tokenize else None)
+            sink.fill()
 
     elapsed_s = time.monotonic() - started
     run.report(f"Wrote {folder} in {elapsed_s:.1f} s ({scaled(sink.bytes_read / elapsed_s, 'B/s')}).", folder / REJECTS)

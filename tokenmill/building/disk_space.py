@@ -33,7 +33,7 @@ class RoomWatch:
         """Call before the result is written."""
         written_before = self._written
         self._batches += 1
-        self._read += sum(piece.place.input_bytes for piece in result.pieces)
+        self._read += result.input_bytes
         self._written += stored_bytes(result.samples)
         if self._bytes_to_read and self._read and self._batches.bit_count() == 1:
             needed = self._written * self._bytes_to_read / self._read - written_before

@@ -4,7 +4,6 @@ import os
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from msgspec import structs
 from xxhash import xxh3_128_hexdigest
@@ -13,11 +12,10 @@ from tokenmill.building.reader_code import hash_reader_code
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable
 from tokenmill.core.settings import StrPath
-from tokenmill.corpora.base import DataReader
-from tokenmill.corpora.processing.job import ReaderJob
+from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.filters.language import language_model_file
 from tokenmill.workers.inputs.discovery import InputFile, Inputs
-from tokenmill.workers.tokenizers.loading import vocabulary_size
+from tokenmill.workers.tokenizers.loading import encode_with, vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.identity import BuildIdentity, InputRecord, TokenizerRecord
 from tokenmill.writers.store.manifest import Manifest
@@ -25,18 +23,18 @@ from tokenmill.writers.store.manifest import Manifest
 _PROBE = "The mill's wheel turned 1,024 times."
 
 
-def identify(job: ReaderJob, inputs: Inputs) -> BuildIdentity:
-    reader, settings = job.reader, job.settings
+def identify(rule: ReaderRule, inputs: Inputs) -> BuildIdentity:
+    settings = rule.settings
     return BuildIdentity(
-        tokenizer=_record_of(reader.tokenizer) if reader.tokenize else None,
+        tokenizer=None if rule.tokenizer is None else _record_of(rule.tokenizer),
         settings=replace(
             settings,
             sample=dict(sorted(settings.sample.items())),
             lang_model=settings.lang_model and os.fspath(settings.lang_model),
             train_on="last" if settings.train_on == "last" else None,
-            special_tokens="parse" if getattr(reader.tokenizer, "parse_special_tokens", False) else "text",
+            special_tokens="parse" if getattr(rule.reader.tokenizer, "parse_special_tokens", False) else "text",
         ),
-        reader_code=hash_reader_code(type(reader)),
+        reader_code=hash_reader_code(type(rule.reader)),
         lang_model_hash=_hash_of_model(settings.lang_model) if settings.lang_model else None,
         forced_resumes=[],
         skipped=inputs.skipped,
@@ -51,14 +49,14 @@ def _hash_of_model(name: StrPath) -> str | None:
     return InputFile(str(file), "", file.stat().st_size).hash_of_ends() if file.is_file() else os.fspath(name)
 
 
-def _record_of(tokenizer: Any) -> TokenizerRecord:
+def _record_of(tokenizer: object) -> TokenizerRecord:
     if isinstance(tokenizer, Tokenizer):
         reference = tokenizer.reference
         file = next(iter(reference.files), None)
         return TokenizerRecord(tokenizer.name, len(tokenizer), reference.fingerprint, file, tokenizer.roles)
     record = TokenizerRecord(type(tokenizer).__name__, vocabulary_size(tokenizer), None)
     with suppress(Exception):  # a user's own object can be known only by its answers
-        record.fingerprint = xxh3_128_hexdigest(repr([record.name, DataReader._encode(_PROBE, tokenizer)]).encode())
+        record.fingerprint = xxh3_128_hexdigest(repr([record.name, encode_with(tokenizer, _PROBE)]).encode())
     return record
 
 

@@ -1,9 +1,8 @@
 """`merge`: one flat store from the parts of a sharded one, or from several stores."""
 
-import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,19 +15,10 @@ from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.manifest import Manifest
 from tokenmill.writers.store.merge import merge_parts, size_of
 from tokenmill.writers.store.parts import StoreParts
-from tokenmill.writers.store.store import Store, StoreLike, open_all
 
 
-def merge(
-    stores: StoreLike | Iterable[StoreLike],
-    output: str | os.PathLike[str],
-    *,
-    overwrite: bool = False,
-    quiet: bool = False,
-) -> Store:
-    """Copy the stores, in order, into the folder `output`, and open it. After any failure, the same call resumes."""
-    started, folder, opened = time.monotonic(), Path(output), open_all(stores)
-    first = opened[0]
+def merge_stores(opened: Sequence[StoreParts], folder: Path, overwrite: bool, quiet: bool) -> None:
+    started, first = time.monotonic(), opened[0]
     for store in opened:
         source, target = store.path.resolve(), folder.resolve()
         if target.is_relative_to(source) or source.is_relative_to(target):
@@ -55,4 +45,3 @@ def merge(
         say(summarize_store(StoreParts(folder), folder, done))
     elif not quiet:
         say(f"{folder} is the merge of these already. Nothing to do.")
-    return Store(folder)

@@ -28,7 +28,7 @@ _LIBRARY_FILE = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}/|.*/(sit
 
 def hash_reader_code(reader_class: type) -> str | None:
     """None for a built-in corpus."""
-    classes = [base for base in reader_class.__mro__[:-1] if not _is_ours(base.__module__)]
+    classes = [base for base in reader_class.__mro__[:-1] if not _is_in_tokenmill(base.__module__)]
     seen: set[Any] = set()
     parts = [part for base in classes for part in _class(base, seen)]
     return xxh3_64_hexdigest("\0".join(parts).encode(errors="replace")) if classes else None
@@ -66,7 +66,7 @@ def _source(file: Path, seen: set[Any]) -> Iterator[str]:
 def _imported(name: str, folders: list[str] | None, seen: set[Any]) -> Iterator[str]:
     """The source of each of the user's modules along a dotted name, found without importing it."""
     for part in filter(None, name.split(".")):
-        spec = None if folders is None and _is_ours(part) else PathFinder.find_spec(part, folders)
+        spec = None if folders is None and _is_in_tokenmill(part) else PathFinder.find_spec(part, folders)
         if spec is None or _LIBRARY_FILE.match(spec.origin or ""):
             return
         if spec.origin and spec.origin.endswith(".py"):
@@ -130,8 +130,12 @@ def _names(code: CodeType) -> Iterator[str]:
 
 def _is_users(value: type | FunctionType) -> bool:
     file = getattr(sys.modules.get(value.__module__), "__file__", None)
-    return not (_is_ours(value.__module__) or _LIBRARY_FILE.match(file)) if file else value.__module__ == "__main__"
+    return (
+        not (_is_in_tokenmill(value.__module__) or _LIBRARY_FILE.match(file))
+        if file
+        else value.__module__ == "__main__"
+    )
 
 
-def _is_ours(module: str) -> bool:
+def _is_in_tokenmill(module: str) -> bool:
     return module.partition(".")[0] == "tokenmill"

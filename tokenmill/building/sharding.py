@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenmill.building.identity import identify
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError
-from tokenmill.corpora.processing.job import ReaderJob
+from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.inputs.discovery import Inputs
 from tokenmill.workers.inputs.shard_ranges import Division
 from tokenmill.writers.store.checkpoint import read_progress
@@ -18,26 +18,26 @@ from tokenmill.writers.store.parts import part_path
 _MAX_PARTS_ASKED = 8  # of what may be thousands, by each of as many shards
 
 
-def inputs_of_shard(store: Path, job: ReaderJob, inputs: Inputs, shard: int, count: int) -> Inputs:
-    """Return the shard's range of the inputs. The job takes on the cut rule that the store was begun with."""
-    job.input_options = job.input_options.cut_by(_begun_rule(store, job, shard, count))
-    division = Division(inputs, job.input_options, count)
+def inputs_of_shard(store: Path, rule: ReaderRule, inputs: Inputs, shard: int, count: int) -> Inputs:
+    """Return the shard's range of the inputs. The rule takes on the cut rule that the store was begun with."""
+    rule.input_options = rule.input_options.cut_by(_begun_rule(store, rule, shard, count))
+    division = Division(inputs, rule.input_options, count)
     idle = division.why_idle(shard)
     if idle:
         say(f"Warning: this shard is idle. {idle}")
     return division.inputs_of(shard)
 
 
-def _begun_rule(store: Path, job: ReaderJob, shard: int, count: int) -> CutRule:
+def _begun_rule(store: Path, rule: ReaderRule, shard: int, count: int) -> CutRule:
     """Return the cut rule of the shard's own part, or else of another part, which an earlier release may have begun."""
-    wanted = identify(job, Inputs())
+    wanted = identify(rule, Inputs())
     others = (index for index, of in part_numbers(store) if of == count and index != shard)
-    for index in islice(chain([] if job.settings.overwrite else [shard], others), _MAX_PARTS_ASKED):
+    for index in islice(chain([] if rule.settings.overwrite else [shard], others), _MAX_PARTS_ASKED):
         with suppress(TokenmillError, OSError):  # its shard may be clearing it
             begun = read_progress(part_path(store, index, count))
             if begun and not begun.conflicts(wanted, Aspect.TOKENIZER | Aspect.SETTINGS | Aspect.CODE):
                 return begun.cut_rule
-    return job.input_options.cut_rule
+    return rule.input_options.cut_rule
 
 
 def check_layout(store: Path, count: int, overwrite: bool) -> None:

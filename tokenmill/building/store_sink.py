@@ -8,10 +8,10 @@ from pathlib import Path
 from tokenmill.building.disk_space import RoomWatch
 from tokenmill.building.heartbeat import beat
 from tokenmill.core.errors import TokenmillError
-from tokenmill.corpora.processing.run import Run
 from tokenmill.version import __version__
 from tokenmill.workers.inputs.pieces import Place
 from tokenmill.workers.results import Reject, Result
+from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.checkpoint import Checkpoint, CheckpointWriter
 from tokenmill.writers.store.folder import ROW_IN_SHARD
@@ -34,19 +34,18 @@ class StoreSink:
         self._started = self._saved_at = time.monotonic()
         self._bytes_before = run.ledger.input_bytes
         self._room = RoomWatch(folder, run.inputs.total_bytes and run.inputs.total_bytes - self._bytes_before)
-        self._between_results = True
-        self._has_samples = bool(run.ledger.statistics.samples)
 
     @property
     def bytes_read(self) -> int:
         """How much input this run has read, without what earlier runs did."""
         return self._run.ledger.input_bytes - self._bytes_before
 
-    def fill(self, tokenizer: object) -> None:
+    def fill(self) -> None:
         """Run to the end and finish the store, or leave it so that the same call goes on."""
+        tokenizer = self._run.rule.tokenizer
         with closing(self._writer), closing(self._checkpoints):
+            self._checkpoint()
             try:
-                self._checkpoint()
                 self._run.into(self._take)
                 self._require_samples()
             except BaseException as error:
@@ -60,16 +59,11 @@ class StoreSink:
             self._writer.finish(self._manifest(tokenizer))
 
     def _take(self, result: Result) -> None:
-        self._has_samples |= bool(len(result.samples))
-        self._run.consumer.check(result)
         self._room.see(result)
-        self._between_results = False
-        self._run.consumer.book(result)
         self._writer.append(result.samples)
         for piece in result.pieces:
             for reject in piece.rejects:
                 self._writer.add_reject(self._record_of(piece.place, reject))
-        self._between_results = True
         if time.monotonic() - self._saved_at >= CHECKPOINT_INTERVAL_S:
             self._checkpoint()
 
@@ -86,9 +80,7 @@ class StoreSink:
         }
 
     def _checkpoint(self) -> None:
-        self._between_results = False
         self._checkpoints.save(self._writer.flush(), self._run.ledger)
-        self._between_results = True
         self._saved_at = time.monotonic()
         self._beat()
 
@@ -101,9 +93,9 @@ class StoreSink:
 
     def _save_what_there_is(self, error: BaseException) -> None:
         with suppress(OSError):
-            if isinstance(error, TokenmillError) and not self._has_samples:
+            if isinstance(error, TokenmillError) and not self._run.consumer.has_seen_samples:
                 self._checkpoints.discard()  # as after a wrong --text-key: there is nothing to stay true to
-            elif self._between_results:
+            elif self._run.consumer.is_between_results:
                 self._checkpoint()
 
     def _require_samples(self) -> None:

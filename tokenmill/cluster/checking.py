@@ -42,12 +42,12 @@ class CheckedBuild:
         begun = None if settings.overwrite else next(self._begun_parts(), None)
         if begun and not settings.chat_date:  # shards that are submitted on a later day must write the same date
             settings = dataclasses.replace(settings, chat_date=begun.identity.settings.chat_date)
-        job, self.inputs = prepare(flags["inputs"], settings.corpus, flags.get("tokenizer"), settings)
+        rule, self.inputs = prepare(flags["inputs"], settings.corpus, flags.get("tokenizer"), settings)
         require_outside(self.inputs, self.store)
-        self.tokenizer = job.reader.tokenizer
-        options = job.input_options.cut_by(begun.cut_rule) if begun else job.input_options
+        self.tokenizer = rule.reader.tokenizer
+        options = rule.input_options.cut_by(begun.cut_rule) if begun else rule.input_options
         self._division = Division(self.inputs, options, count)
-        self.identity = replace(identify(job, Inputs()), shard_range=ShardRange(digest=self._division.digest))
+        self.identity = replace(identify(rule, Inputs()), shard_range=ShardRange(digest=self._division.digest))
 
     def announce(self) -> None:
         size = scaled(self.inputs.total_bytes or 0, "B")

@@ -52,4 +52,4 @@ class Kit:
                 file.write(os.fsencode(contents))
 
     def last_identity(self) -> BuildIdentity:
-        return read_json(self._folder / IDENTITY, BuildIdentity)
+        return BuildIdentity.from_json(read_json(self._folder / IDENTITY, dict))

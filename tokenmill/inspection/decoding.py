@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.core.console import say
 from tokenmill.core.phrases import printable
+from tokenmill.core.samples import SampleDict
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.folder import is_glm_store
@@ -35,7 +36,7 @@ def tokenizer_of(store: Store, name: str | None = None) -> Tokenizer | None:
     return tokenizer
 
 
-def decode(sample: dict[str, Any], tokenizer: Any, whole: bool) -> list[TextSpan]:
+def decode(sample: SampleDict, tokenizer: Any, whole: bool) -> list[TextSpan]:
     """Unless it is wanted `whole`, a long sample loses its middle. With no tokenizer of ours, the text is the ids."""
     tokens, mask = sample["tokens"], sample["loss_masks"]
     left_out = len(tokens) - SHOWN_AT_START - SHOWN_AT_END

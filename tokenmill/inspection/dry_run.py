@@ -17,16 +17,16 @@ from tokenmill.building.preparing import prepare
 from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import counted, printable, printable_lines
+from tokenmill.core.samples import SampleDict
 from tokenmill.core.settings import Settings, StrPath
 from tokenmill.corpora.base import DataReader
-from tokenmill.corpora.processing.announcement import opening_lines
-from tokenmill.corpora.processing.run import Run
 from tokenmill.inspection.decoding import decode
 from tokenmill.inspection.samples import size_of
 from tokenmill.inspection.spot_reading import spot_pieces
 from tokenmill.inspection.terminal import LEGEND, draw, wants_colour
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.results import Result
+from tokenmill.workers.run import Run, opening_lines
 
 SAMPLING_S = 4.0
 _WHOLE_UP_TO_PIECES = 8
@@ -48,20 +48,20 @@ def dry_run(
     corpus: str | type[DataReader],
     settings: Settings,
 ) -> dict[str, Any]:
-    job, inputs = prepare(named, corpus, tokenizer, replace(settings, max_bad_rows="all"))
-    run, total_bytes, reader, quiet = Run(job, inputs), inputs.total_bytes, job.reader, settings.quiet
+    rule, inputs = prepare(named, corpus, tokenizer, replace(settings, max_bad_rows="all"))
+    run, total_bytes, quiet = Run(rule, inputs), inputs.total_bytes, settings.quiet
     if not quiet:
-        say(opening_lines(reader, inputs, run.workers))
+        say(opening_lines(rule, inputs, run.workers))
     is_spotty = (total_bytes or 0) > _WHOLE_UP_TO_PIECES * pieces.PIECE_BYTES
     tally, started, elapsed_s = Tally(), time.monotonic(), 0.0
-    firsts: list[list[tuple[str, dict[str, Any]]]] = []
+    firsts: list[list[tuple[str, SampleDict]]] = []
     problems: dict[str, str] = {}
-    with closing(run.results(spot_pieces(inputs.files, job.input_options) if is_spotty else None)) as results:
+    with closing(run.results(spot_pieces(inputs.files, rule.input_options) if is_spotty else None)) as results:
         for result in results:
             tally.add(result)
-            problems = dict(_problems(result, run.consumer.paths)) | problems
+            problems = dict(_problems(result, run.paths)) | problems
             if len(result.samples) and len(firsts) < _SHOWN_SAMPLES:
-                files = (run.consumer.paths[file] for file in result.samples.origins["file"])
+                files = (run.paths[file] for file in result.samples.origins["file"])
                 firsts.append(list(islice(zip(files, result.samples, strict=False), _SHOWN_SAMPLES)))
             if (elapsed_s := time.monotonic() - started) > SAMPLING_S:
                 break
@@ -71,7 +71,7 @@ def dry_run(
     estimate["disk_bytes"] += len(inputs.files) * MANIFEST_BYTES_PER_FILE
     if not quiet:
         shown = islice(filter(None, chain(*zip_longest(*firsts))), _SHOWN_SAMPLES)  # from as many batches as there are
-        drawn = (draw(f"From {file}: {size_of(each)}", decode(each, reader.tokenizer, False)) for file, each in shown)
+        drawn = (draw(f"From {file}: {size_of(each)}", decode(each, rule.tokenizer, False)) for file, each in shown)
         click.echo(
             "\n".join([LEGEND, *drawn, "", *_describe(estimate, tally.rows_read, run.workers)]), color=wants_colour()
         )
@@ -126,7 +126,7 @@ class Tally:
         counts.update(read=rows.read, kept=rows.kept)
         counts.update({("dropped", reason): count for reason, count in rows.dropped.items()})
         counts.update({("bad", reason): count for reason, count in rows.bad.items()})
-        self._batches.append((sum(piece.place.input_bytes for piece in result.pieces), counts))
+        self._batches.append((result.input_bytes, counts))
         self.rows_read += rows.read
 
     def estimate(self, total_bytes: int | None, elapsed_s: float) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import counted, printable
+from tokenmill.core.samples import SampleDict
 from tokenmill.inspection.decoding import decode
 from tokenmill.writers.store.folder import is_glm_store
 from tokenmill.writers.store.parts import StoreParts
@@ -42,10 +43,10 @@ def describe(store: Store, index: int, tokenizer: Any, whole: bool) -> dict[str,
 
 def heading(described: dict[str, Any]) -> str:
     origin = " ({source}), from {file}, row {row}".format_map(described) if "row" in described else ""
-    return f"Sample {described['index']}{origin}: {size_of(described)}"
+    return f"Sample {described['index']}{origin}: {size_of(cast(SampleDict, described))}"
 
 
-def size_of(sample: dict[str, Any]) -> str:
+def size_of(sample: SampleDict) -> str:
     unit = "character" if isinstance(sample["tokens"], str) else "token"
     return f"{counted(len(sample['tokens']), unit)}, {sum(sample['loss_masks']):,} trained"
 

@@ -13,7 +13,7 @@ from tokenmill.workers.inputs.discovery import InputFile
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece
-from tokenmill.workers.inputs.shard_ranges import divisible_syntax, piece_at
+from tokenmill.workers.inputs.shard_ranges import divisible_format, piece_at
 from tokenmill.workers.producer import batched
 
 _SPOT_BITS = 6
@@ -33,8 +33,8 @@ def spot_pieces(files: Sequence[InputFile], options: InputOptions) -> Iterator[P
         file = files[number]
         if (file.size or 0) < pieces.PIECE_BYTES // 2:
             found = next(batched(read_pieces(files, options, Position(number))))  # with the files that follow
-        elif syntax := divisible_syntax(file, options):
-            start = Position(number, piece_at(file, syntax, spot - offsets[number], options.cut_rule)[0])
+        elif format := divisible_format(file, options):
+            start = Position(number, piece_at(file, format, spot - offsets[number], options.cut_rule)[0])
             found = list(islice(read_pieces(files[: number + 1], options, start), 1))
         else:
             found = _from_a_stream(files, number, options, unread.pop(number)) if number in unread else []

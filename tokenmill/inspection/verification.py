@@ -7,50 +7,34 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tokenmill.building.identity import identify
-from tokenmill.building.preparing import prepare_job
+from tokenmill.building.preparing import prepare_rule
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import printable
-from tokenmill.core.settings import StrPath
+from tokenmill.core.samples import SampleDict
 from tokenmill.corpora.base import DataReader
-from tokenmill.corpora.processing.job import ReaderJob
-from tokenmill.corpora.processing.run import Run
 from tokenmill.corpora.registry import NAMED_CORPORA, find_corpus
+from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.pieces import Piece
-from tokenmill.writers.store.folder import is_sharded
+from tokenmill.workers.run import Run
 from tokenmill.writers.store.identity import Aspect, InputRecord, differences
-from tokenmill.writers.store.integrity import find_damage
 from tokenmill.writers.store.manifest import Manifest
-from tokenmill.writers.store.parts import StoreParts, open_shards
+from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store
 
 DEEP_PIECES = 16
 
 
-def verify(
-    path: StrPath, *, deep: bool = False, corpus: str | type[DataReader] | None = None, tokenizer: Any = None
-) -> int:
-    """Check a store's checksums, lengths, masks and ids, and raise `TokenmillError` naming what is wrong.
-
-    `deep` also runs some pieces of the input again on the reference tokenizer, and compares. A `corpus` or a
-    `tokenizer` of your own must then be given again. Returns the number of samples compared.
-    """
-    for folder in [part.path for part in open_shards(Path(path))] if is_sharded(Path(path)) else [Path(path)]:
-        if problems := list(find_damage(folder)):
-            raise TokenmillError(f"{folder} is damaged:" + "".join(f"\n  - {problem}" for problem in problems))
-    return _compare_with_input(Path(path), corpus, tokenizer) if deep else 0
-
-
-def _compare_with_input(path: Path, corpus: str | type[DataReader] | None, tokenizer: Any) -> int:
+def compare_with_input(path: Path, corpus: str | type[DataReader] | None, tokenizer: object) -> int:
+    """Run some pieces of the input again, require that the store has their samples, and return how many those are."""
     store, whole = Store(path), StoreParts(path)
-    job, records = _job_of(whole, corpus, tokenizer), whole.manifest.identity.inputs
+    rule, records = _rule_of(whole, corpus, tokenizer), whole.manifest.identity.inputs
     chosen = _choose_pieces(whole.manifest)
     for index in chosen:
         _require_unchanged(records[index])
@@ -60,10 +44,10 @@ def _compare_with_input(path: Path, corpus: str | type[DataReader] | None, token
 
     def chosen_pieces() -> Iterator[Piece]:
         for file, wanted in chosen.items():
-            in_file = islice(read_pieces(inputs[: file + 1], job.input_options, Position(file)), max(wanted) + 1)
+            in_file = islice(read_pieces(inputs[: file + 1], rule.input_options, Position(file)), max(wanted) + 1)
             yield from (piece for position, piece in enumerate(in_file) if position in wanted)
 
-    run = Run(job, Inputs(inputs))
+    run = Run(rule, Inputs(inputs))
     expected: dict[tuple[int, int], int] = {}
     with closing(run.results(chosen_pieces())) as results:
         for result in results:
@@ -84,12 +68,12 @@ def _compare_with_input(path: Path, corpus: str | type[DataReader] | None, token
     return len(expected)
 
 
-def _digest(sample: dict[str, Any]) -> int:
+def _digest(sample: SampleDict) -> int:
     return hash((tuple(sample["tokens"]), tuple(sample["loss_masks"])))
 
 
-def _job_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer: Any) -> ReaderJob:
-    """Return the job that built the store, on the reference tokenizer."""
+def _rule_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer: object) -> ReaderRule:
+    """Return the rule that built the store, on the reference tokenizer."""
     built = store.head.identity
     if corpus is None and (built.reader_code or built.settings.corpus not in NAMED_CORPORA):
         # Never imported on a manifest's word: checking a store from elsewhere must not run its maker's code.
@@ -102,11 +86,11 @@ def _job_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer:
     settings = replace(
         built.settings, tokenize=bool(built.tokenizer), dtype="int32", engine="reference", max_bad_rows="all"
     )
-    job = prepare_job(find_corpus(corpus or settings.corpus), tokenizer, settings)
-    changes = differences(built, identify(job, Inputs()), Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL)
+    rule = prepare_rule(find_corpus(corpus or settings.corpus), tokenizer, settings)
+    changes = differences(built, identify(rule, Inputs()), Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL)
     if changes:
         raise TokenmillError(f"Cannot repeat the build: {'; '.join(changes)}.")
-    return job
+    return rule
 
 
 def _choose_pieces(manifest: Manifest) -> dict[int, list[int]]:

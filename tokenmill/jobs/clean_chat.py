@@ -1,22 +1,23 @@
 """Removes the conversations that would train on nothing, in place of NeMo's `data_clean.py`."""
 
 import json
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from tokenmill.building.preparing import prepare_job
 from tokenmill.core.console import say
 from tokenmill.core.errors import BadRow, UsageError
 from tokenmill.core.phrases import counted, printable, reasons
 from tokenmill.core.settings import Settings
-from tokenmill.corpora.base import PromptReader
-from tokenmill.corpora.chat.conversation import ROLES
-from tokenmill.corpora.chat.nemo import MARKERS
-from tokenmill.corpora.chat.readers import Alpaca, Chat, ConversationReader, NemoChat
+from tokenmill.corpora.base import DocumentReader
+from tokenmill.corpora.chat.conversation import ROLES, from_alpaca, from_chat
+from tokenmill.corpora.chat.masking import Masker, Record
+from tokenmill.corpora.chat.nemo import MARKERS, NemoRecord
+from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.jobs.texts import read_texts
-from tokenmill.workers.consumer import Consumer
+from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.results import Result
+from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.references import TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -38,23 +39,24 @@ def clean_chat(
     tokenizer = load_tokenizer(model_file) if library == "sentencepiece" and model_file else _with_markers(model_name)
     has_template = bool(chat_template or tokenizer.chat_template)
 
-    @cache
-    def masker(shape: Any) -> ConversationReader:
-        """Made when a row needs it: a file of NeMo's records needs no chat template."""
-        settings = Settings(special_tokens="parse", chat_template=chat_template if issubclass(shape, Chat) else None)
-        reader = prepare_job(shape, tokenizer, settings).reader
-        assert isinstance(reader, ConversationReader)
-        return reader
+    settings = Settings(chat_template=chat_template)
+    tokenizer = tokenizer.variant(parse_special_tokens=True, reference_only=False)
 
-    class conversations(PromptReader):
-        def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
-            reader = masker(_shape_of(data, has_template))
-            _, masks, _ = reader._split(reader.process_line(data, reader.tokenizer, True))
-            if not masks:
+    @cache
+    def masker(needs_template: bool) -> Masker:
+        """Return a masker, made when a row first needs it: a file of NeMo's records needs no chat template."""
+        return Masker(tokenizer, settings, TemplateChoice(tokenizer, settings) if needs_template else None)
+
+    class conversations(DocumentReader):
+        def document(self, row: Row) -> str:
+            parse = _parser_for(row, has_template)
+            pair = masker(parse != NemoRecord.of).mask(parse(row))
+            if pair is None:
                 raise BadRow("nothing_to_train_on", "none of its turns is trained on.")
-            if (untrained := masks[0][0]) > seq_len:
+            untrained = pair[1][0]
+            if untrained > seq_len:
                 raise BadRow("trained_too_late", f"its first {untrained:,} tokens are all untrained.")
-            return [""], [json.dumps(data, ensure_ascii=False, default=str) + "\n"]
+            return json.dumps(row, ensure_ascii=False, default=str) + "\n"
 
     output_file.parent.mkdir(parents=True, exist_ok=True)
     with replacing(output_file) as file:
@@ -63,7 +65,7 @@ def clean_chat(
             conversations,
             lambda lines, _: file.write(lines.data.data),
             [output_file],
-            book=_book_and_explain,
+            warn=_explain_removals,
             max_bad_rows="all",
             workers=workers,
         )
@@ -83,23 +85,21 @@ def _with_markers(name: str) -> Tokenizer:
     )
 
 
-def _shape_of(row: Any, has_template: bool) -> Any:
+def _parser_for(row: Row, has_template: bool) -> Callable[[Row], Record]:
     """ShareGPT has `conversations` too. NeMo's has a `mask`, or a `system` and speakers such as `User`."""
     if not isinstance(row, dict):
-        return Chat if isinstance(row, list) else NemoChat
+        return from_chat if isinstance(row, list) else NemoRecord.of
     if any(row.get(key) is not None for key in ("messages", "conversation")):
-        return Chat
+        return from_chat
     if not (turns := row.get("conversations")):
-        return Alpaca if "instruction" in row else NemoChat
+        return from_alpaca if "instruction" in row else NemoRecord.of
     speakers = {str(turn.get("from")) for turn in turns if isinstance(turn, dict)} if isinstance(turns, list) else set()
     is_nemo = "mask" in row or not (speakers <= {*ROLES, "None"} or (has_template and "system" not in row))
-    return NemoChat if is_nemo or not (speakers or has_template) else Chat
+    return NemoRecord.of if is_nemo or not (speakers or has_template) else from_chat
 
 
-def _book_and_explain(consumer: Consumer, result: Result) -> None:
-    consumer.check(result)
-    consumer.book(result)
+def _explain_removals(run: Run, result: Result) -> None:
     for piece in result.pieces:
-        path = printable(consumer.paths[piece.place.file])
+        path = printable(run.paths[piece.place.file])
         for reject in piece.rejects:
             say(f"Removed {path}, row {reject.row} ({reject.reason}): {printable(reject.problem, 300)}")

@@ -12,16 +12,19 @@ from tokenmill.core.columns import Column, reordered
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.core.samples import Samples
+from tokenmill.corpora.base import Prompted
 from tokenmill.corpora.named.p3 import P3, TASKS, task_of
+from tokenmill.corpora.state import state_of
 from tokenmill.jobs.texts import read_texts
+from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.writers.disk.files import replacing
 
 
 class p3_rows(P3):
-    def process_line(self, data: Any, tokenizer: Any, tokenize: bool) -> Any:
-        row = {**data, "task_name_with_prompt": self._file_name} if isinstance(data, dict) else data
+    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
+        row = {**data, "task_name_with_prompt": state_of(self).context.file_name} if isinstance(data, dict) else data
         prompts, _, *task = super().process_line(row, tokenizer, tokenize)
-        return ([""], [json.dumps(row, ensure_ascii=False) + "\n"], *task) if prompts else ([], [])
+        return ([""], [json.dumps(row, ensure_ascii=False) + "\n"], task[0]) if prompts else ([], [])
 
 
 def merge_p3(source: Path, output: Path, **settings: Any) -> None:

@@ -15,13 +15,14 @@ from tokenmill.core.columns import Column, prefixed
 from tokenmill.core.errors import UsageError
 from tokenmill.core.samples import Samples
 from tokenmill.core.settings import Settings, StrPath
-from tokenmill.corpora.base import DataReader
-from tokenmill.corpora.chat.readers import ConversationReader
-from tokenmill.corpora.document_reader import DocumentReader, Selection
-from tokenmill.corpora.processing.run import Run
+from tokenmill.corpora.base import DataReader, DocumentReader
+from tokenmill.corpora.chat.masking import Record
+from tokenmill.corpora.chat.readers import parser_of
 from tokenmill.corpora.registry import find_corpus
-from tokenmill.workers.consumer import Consumer
+from tokenmill.corpora.state import traits_of
+from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.results import Result
+from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.commands import CommandToken
 from tokenmill.writers.store.store import Store
 
@@ -36,12 +37,12 @@ class _Bytes:
         return CommandToken(name, "\n", ord("\n"))
 
 
-def _without_template(corpus: type[ConversationReader]) -> type[DataReader]:
+def _without_template(corpus: type[DataReader], parse: Callable[[Row], Record]) -> type[DataReader]:
     class conversations(DocumentReader):
         PATH = corpus.PATH
 
-        def _select(self, data: Any) -> Selection:
-            return self._if_longer(corpus._parse(data).text, 0)
+        def document(self, row: Row) -> str:
+            return parse(row).text
 
     return conversations
 
@@ -52,25 +53,23 @@ def read_texts(
     take: Callable[[Column, Samples], object],
     outputs: Sequence[Path] = (),
     *,
-    book: Callable[[Consumer, Result], None] | None = None,
+    warn: Callable[[Run, Result], None] = Run.warn_of_losses,
     **settings: Any,
 ) -> Run:
     """Give `take` each batch's texts as UTF-8, prompts included, and its samples. No input may be in `outputs`."""
     reader_class = find_corpus(corpus)
-    if issubclass(reader_class, ConversationReader):
-        reader_class = _without_template(reader_class)
-    tokenizer = _Bytes() if reader_class._writes_masks else None
-    job, found = prepare(inputs, reader_class, tokenizer, Settings(tokenize=bool(tokenizer), **settings))
+    parse = parser_of(reader_class)
+    if parse:
+        reader_class = _without_template(reader_class, parse)
+    tokenizer = _Bytes() if traits_of(reader_class).gives == "masks" else None
+    rule, found = prepare(inputs, reader_class, tokenizer, Settings(tokenize=bool(tokenizer), **settings))
     written = set(map(os.path.realpath, outputs))
     if own := next((file.path for file in found.files if os.path.realpath(file.path) in written), None):
         raise UsageError(f"The input {own} would be overwritten. Choose another output.")
-    run = Run(job, found)
+    run = Run(rule, found)
 
     def sink(result: Result) -> None:
-        if book:
-            book(run.consumer, result)
-        else:
-            run.book_and_warn(result)
+        warn(run, result)
         if fields := result.samples.fields:
             texts = prefixed(fields["text"], fields["prompt"]) if "prompt" in fields else fields["text"]
             take(texts._replace(data=texts.data.astype(np.uint8, copy=False)), result.samples)

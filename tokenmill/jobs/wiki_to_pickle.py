@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.api import export
 from tokenmill.core.columns import Column, repeated, suffixed
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.samples import Samples
 from tokenmill.corpora.named.documents import BertData
-from tokenmill.exporting.exporter import export
 from tokenmill.jobs.texts import read_texts, temporary_store
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level
 from tokenmill.workers.inputs.chunks import chunks_of, decompressed, peek

@@ -1,10 +1,18 @@
 """The language filter: fastText's top label for a text."""
 
 import os
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.settings import Settings, StrPath
+from tokenmill.workers.candidates import Candidates
+from tokenmill.workers.filters.filter import Filter, Phase
 
 _LABEL_PREFIX = "__label__"
 _WHERE_TO_GET = (
@@ -13,7 +21,35 @@ _WHERE_TO_GET = (
 )
 
 
-def load_language_model(name: str | os.PathLike[str]) -> Any:
+class LanguageModel(Protocol):
+    """A fastText model, or any object of a reader's own that predicts as one does."""
+
+    def predict(self, text: str) -> Sequence[Sequence[str]]: ...
+
+
+class Language(Filter):
+    """`--lang`: keeps the samples in one language. It is made before the fork, so the workers share one model."""
+
+    phase, reason = Phase.LANGUAGE, "language"
+
+    def __init__(self, model: LanguageModel | None, settings: Settings, tokenizer: object) -> None:
+        self._model = checked_model(model, settings)
+        self._settings = settings
+        self._decode = getattr(tokenizer, "DecodeIds", None)
+
+    def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:
+        texts = candidates.texts if None not in candidates.texts else self._texts_or_decoded(candidates)
+        return np.array([is_language(self._model, text, self._settings) for text in texts])
+
+    def _texts_or_decoded(self, candidates: Candidates) -> Iterator[str]:
+        if self._decode is None:
+            raise UsageError("--lang needs a sample's text: use process_sample, or a tokenizer that has DecodeIds.")
+        ids = zip(*(column.items() for name, column in candidates.fields.items() if name != "mask"), strict=True)
+        for text, parts in zip(candidates.texts, ids, strict=True):
+            yield str(self._decode(list(chain(*parts)))) if text is None else text
+
+
+def load_language_model(name: StrPath) -> LanguageModel:
     """Load a fastText model from a path, or from a Hub file named `hf://OWNER/REPO/FILE`."""
     import fasttext
 
@@ -24,7 +60,7 @@ def load_language_model(name: str | os.PathLike[str]) -> Any:
         raise TokenmillError(f"Cannot load the language model {name}: {reason}\n{_WHERE_TO_GET}") from None
 
 
-def language_model_file(name: str | os.PathLike[str]) -> Path:
+def language_model_file(name: StrPath) -> Path:
     if not os.fspath(name).startswith("hf://"):
         return Path(name)
     from huggingface_hub import hf_hub_download
@@ -33,16 +69,22 @@ def language_model_file(name: str | os.PathLike[str]) -> Path:
     return Path(hf_hub_download(f"{owner}/{repository}", file))
 
 
-def check_language(model: Any, language: str) -> None:
+def checked_model(model: LanguageModel | None, settings: Settings) -> LanguageModel:
+    """Require that there is a model, and that it knows the language to keep."""
     if model is None:
         raise UsageError(f"The language filter needs a fastText model. {_WHERE_TO_GET}")
-    if not hasattr(model, "get_labels"):  # a reader may bring any object with `predict`
-        return
-    known = sorted(label.removeprefix(_LABEL_PREFIX) for label in model.get_labels())
-    if language not in known:
-        raise UsageError(f"The language model has no label {language!r}. It has: {' '.join(known)}.\n{_WHERE_TO_GET}")
+    if hasattr(model, "get_labels") and _label(settings) not in model.get_labels():
+        known = " ".join(sorted(label.removeprefix(_LABEL_PREFIX) for label in model.get_labels()))
+        raise UsageError(
+            f"The language model has no label {settings.lang or 'en'!r}. It has: {known}.\n{_WHERE_TO_GET}"
+        )
+    return model
 
 
-def is_language(model: Any, text: str, language: str, max_chars: int | None) -> bool:
-    labels = model.predict(text[:max_chars].replace("\n", ""))[0]
-    return bool(labels) and labels[0] == _LABEL_PREFIX + language
+def is_language(model: LanguageModel, text: str, settings: Settings) -> bool:
+    labels = model.predict(text[: settings.lang_chars].replace("\n", ""))[0]
+    return bool(labels) and labels[0] == _label(settings)
+
+
+def _label(settings: Settings) -> str:
+    return _LABEL_PREFIX + (settings.lang or "en")

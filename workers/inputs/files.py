@@ -21,10 +21,11 @@ from tokenmill.workers.inputs.chunks import (
 )
 from tokenmill.workers.inputs.discovery import InputFile, OpenFile
 from tokenmill.workers.inputs.formats.archives import is_tar, tar_members
-from tokenmill.workers.inputs.formats.articles import ARTICLE_START, article_lines
+from tokenmill.workers.inputs.formats.articles import ARTICLE_START, ARTICLES, article_lines
 from tokenmill.workers.inputs.formats.delimited import delimited_rows
+from tokenmill.workers.inputs.formats.format import RECORDS, Format
 from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_lines
-from tokenmill.workers.inputs.formats.parsing import Syntax
+from tokenmill.workers.inputs.formats.lines import JSON, TEXT
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut
 from tokenmill.workers.inputs.read_ahead import ReadAhead
@@ -118,7 +119,7 @@ class _FileReader:
             self._member = None
 
     def _read_table(self, head: bytes, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
-        from tokenmill.workers.inputs.formats.tables import table_slices
+        from tokenmill.workers.inputs.formats.tables import TABLE, table_slices
 
         first_row = self._first_number if self._member is None else 0
         path = self._file.path if seekable and self._file.is_local else None
@@ -126,7 +127,7 @@ class _FileReader:
             place = self._place(row)
             if seekable and self._file.size:
                 place = place._replace(input_bytes=round(share * self._file.size))
-            yield Piece(place, Syntax.ARROW, PickleBuffer(data), len(data))
+            yield Piece(place, TABLE, PickleBuffer(data), len(data))
 
     def _read_text(self, name: str, chunks: Chunks, in_place: bool) -> Iterator[Piece]:
         head, chunks = peek(chunks, HEAD_BYTES)
@@ -139,31 +140,31 @@ class _FileReader:
         if options.json and not looks_like_json and suffix in (".csv", ".tsv"):
             records = delimited_rows(chunks, suffix, options)
             for number, (rows, size) in enumerate(records):
-                yield Piece(self._place(number), Syntax.PARSED, rows, size)
+                yield Piece(self._place(number), RECORDS, rows, size)
             return
         # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.
         is_text = options.text and not looks_like_json and suffix in (".txt", ".text")
-        syntax = Syntax.TEXT if is_text or not options.json else Syntax.JSON
+        format: Format = TEXT if is_text or not options.json else JSON
         # A file of one line that is an array may be one row or many, and only its name can tell.
         is_one_row = options.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip()
         was_rewritten = False
         if options.json and head.removeprefix(BOM_UTF8).lstrip().startswith(ARTICLE_START):
-            syntax, chunks, was_rewritten = Syntax.ARTICLE, article_lines(chunks), True
-        elif syntax is Syntax.JSON and not is_one_row:
+            format, chunks, was_rewritten = ARTICLES, article_lines(chunks), True
+        elif format is JSON and not is_one_row:
             chunks, was_rewritten = as_json_lines(chunks)
         if in_place and not was_rewritten and (self._file.size or 0) > HEAD_BYTES:
-            yield from self._byte_ranges(syntax, self._file.size or 0)
+            yield from self._byte_ranges(format, self._file.size or 0)
         else:
             for number, data in cut(chunks, options.cut_rule.piece_bytes, options.max_row_bytes):
                 content = PickleBuffer(data) if len(data) > HEAD_BYTES else data  # only a large one is worth a slot
-                yield Piece(self._place(number), syntax, content, len(data))
+                yield Piece(self._place(number), format, content, len(data))
 
-    def _byte_ranges(self, syntax: Syntax, file_bytes: int) -> Iterator[Piece]:
+    def _byte_ranges(self, format: Format, file_bytes: int) -> Iterator[Piece]:
         path, step = os.path.abspath(self._file.path), self._options.cut_rule.piece_bytes
         for start in range(self._first_number * step, file_bytes, step):
             size = min(step, file_bytes - start)
             place = self._place(start // step)._replace(input_bytes=size)
-            yield Piece(place, syntax, ByteRange(path, file_bytes, start, start + size), size)
+            yield Piece(place, format, ByteRange(path, file_bytes, start, start + size), size)
 
     def _damage(self, error: Exception) -> Piece:
         problem = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")

@@ -17,6 +17,12 @@ class InputOptions(NamedTuple):
     encoding: str | None
     max_row_bytes: int
     cut_rule: CutRule
+    is_built_in: bool  # the corpus is one of ours, whose columns follow from the settings
+
+    @property
+    def cut_columns(self) -> Sequence[str]:
+        """The columns whose size decides where a table is cut."""
+        return self.columns if self.is_built_in else self.cut_rule.columns
 
     def cut_by(self, saved: CutRule) -> "InputOptions":
         """Return these options with the cut rule that a build was begun with."""

@@ -3,17 +3,16 @@
 The cuts depend on nothing else, so neither workers, compression nor a resume can change what a piece holds.
 """
 
-import io
 import os
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pickle import PickleBuffer
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.inputs.chunks import Chunks
-from tokenmill.workers.inputs.formats.parsing import Syntax, Unreadable
+from tokenmill.workers.inputs.formats.format import RECORDS, Format, Row
 
 PIECE_BYTES = 1 << 20
 # A row is cut off this far past the limit, so that it is still over without its BOM and line end.
@@ -64,31 +63,16 @@ class Piece:
     """`size` is roughly how many bytes its rows have."""
 
     place: Place
-    syntax: Syntax = Syntax.PARSED
-    content: ByteRange | PickleBuffer | bytes | list[Any] = field(default_factory=list)
+    format: Format = RECORDS
+    content: ByteRange | PickleBuffer | bytes | list[Row] = field(default_factory=list)
     size: int = 0
 
-    def rows(self, max_row_bytes: int) -> list[Any]:
+    def rows(self, max_row_bytes: int) -> list[Row]:
         """The unparsed rows, blank lines included."""
         if isinstance(self.content, list):
             return self.content
         data = self.content.read(max_row_bytes) if isinstance(self.content, ByteRange) else bytes(self.content)
-        if self.syntax is Syntax.ARROW:
-            from tokenmill.workers.inputs.formats.tables import table_rows
-
-            return table_rows(data, max_row_bytes)
-        return _split_lines(data.removeprefix(BOM_UTF8) if self.place.is_first else data, max_row_bytes)
-
-
-def _split_lines(data: bytes, max_row_bytes: int) -> list[Any]:
-    """As in Python's text mode, a lone CR ends a line too. A line may keep its LF."""
-    if len(data) <= max_row_bytes:
-        return data.splitlines() if b"\r" in data else io.BytesIO(data).readlines()  # 5 times faster
-    lines: list[Any] = []
-    for line in io.BytesIO(data):
-        too_large = len(line) - line[-2:].count(b"\r") - line.endswith(b"\n") > max_row_bytes
-        lines += [Unreadable.too_large(line, max_row_bytes)] if too_large else line.splitlines()
-    return lines
+        return self.format.split(data.removeprefix(BOM_UTF8) if self.place.is_first else data, max_row_bytes)
 
 
 def cut(chunks: Chunks, piece_bytes: int, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:

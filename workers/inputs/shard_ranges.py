@@ -14,7 +14,7 @@ from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.inputs.files import read_pieces
-from tokenmill.workers.inputs.formats.parsing import Syntax
+from tokenmill.workers.inputs.formats.format import Format
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import ByteRange
 from tokenmill.writers.store.identity import Cut, CutRule, ShardRange
@@ -40,7 +40,7 @@ class Division:
         self._count = count
         self._cut_rule = options.cut_rule
         self._offsets = [0, *accumulate(file.size or 0 for file in inputs.files)]
-        self._syntax = cache(lambda file: divisible_syntax(file, options))
+        self._format = cache(lambda file: divisible_format(file, options))
         self.digest = xxh3_64_hexdigest(json.dumps([[file.name, file.size] for file in inputs.files]).encode())
 
     def inputs_of(self, index: int) -> Inputs:
@@ -63,7 +63,7 @@ class Division:
         if (
             self._cut(index)[0] == self._cut(index + 1)[0]
             and (file.size or 0) > self._cut_rule.piece_bytes
-            and not self._syntax(file)
+            and not self._format(file)
         ):
             return (
                 f"{printable(file.path)} is read as a stream, and stays whole. Only plain lines on a disk and Parquet "
@@ -79,9 +79,9 @@ class Division:
         number = self._file_at(wanted)
         file, within = self._inputs.files[number], wanted - offsets[number]
         size = file.size or 0
-        if syntax := self._syntax(file):
-            to_nearest = 0 if syntax is Syntax.ARROW else self._cut_rule.piece_bytes // 2
-            piece, within = piece_at(file, syntax, within + to_nearest, self._cut_rule)
+        if format := self._format(file):
+            to_nearest = 0 if format.is_table else self._cut_rule.piece_bytes // 2
+            piece, within = piece_at(file, format, within + to_nearest, self._cut_rule)
             if piece and within < size:
                 return Cut(number, piece, file.hash_of_ends()), offsets[number] + within
             number += piece > 0
@@ -93,18 +93,18 @@ class Division:
         return min(bisect_right(self._offsets, offset), len(self._inputs.files)) - 1
 
 
-def divisible_syntax(file: InputFile, options: InputOptions) -> Syntax | None:
-    """Its syntax, if reading can begin at any of its pieces."""
+def divisible_format(file: InputFile, options: InputOptions) -> Format | None:
+    """Its format, if reading can begin at any of its pieces."""
     first = next(read_pieces([file], options, Position()))
-    if first.syntax is Syntax.ARROW:
+    if first.format.is_table:
         with file.open() as opened:
-            return first.syntax if opened.read(4) == b"PAR1" else None
-    return first.syntax if isinstance(first.content, ByteRange) else None
+            return first.format if opened.read(4) == b"PAR1" else None
+    return first.format if isinstance(first.content, ByteRange) else None
 
 
-def piece_at(file: InputFile, syntax: Syntax, offset: int, cut_rule: CutRule) -> tuple[int, int]:
+def piece_at(file: InputFile, format: Format, offset: int, cut_rule: CutRule) -> tuple[int, int]:
     """The number of the piece of a divisible file that lies at about this offset, and the offset at which it begins."""
-    if syntax is not Syntax.ARROW:
+    if not format.is_table:
         return offset // cut_rule.piece_bytes, offset - offset % cut_rule.piece_bytes
     from tokenmill.workers.inputs.formats.tables import parquet_row_at
 

@@ -58,3 +58,9 @@ def first_disagreement(engine: Engine, reference: Engine, texts: Iterable[str], 
             if TokenIds("i", ids) != reference.encode(text, parse_special):
                 return text
     return None
+
+
+def require_unicode(text: str) -> None:
+    """Raise UnicodeEncodeError for half of a surrogate pair, to which each library would answer in its own way."""
+    if not text.isascii():
+        text.encode()

@@ -1,15 +1,16 @@
 """Token ids that behave like a list and cost like an array."""
 
 import dis
+import operator
 import sys
 from array import array
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    _Array = array[int]
+    IntArray = array[int]
 else:
-    _Array = array  # not subscriptable before Python 3.12
+    IntArray = array  # not subscriptable before Python 3.12
 
 # This many ids without a text are taken for markers, as in `ids + [eos]`.
 _MAX_MARKER_IDS = 2
@@ -20,8 +21,8 @@ _INPLACE_ADD = next(
 )
 
 
-class TokenIds(_Array):
-    """What `process_sample` returns. Making Python ints of the ids would halve the engine's speed.
+class TokenIds(IntArray):
+    """An array of ids that acts as a list. Making Python ints of the ids would halve the engine's speed.
 
     `text` is the text that the ids stand for, so that a sample's hash does not depend on the tokenizer.
     It follows them through sums, and is empty once it is unknown: after a slice, or a sum with a plain list.
@@ -76,7 +77,7 @@ class TokenIds(_Array):
         super().__delitem__(index)
 
     def extend(self, ids: Iterable[int], /) -> None:
-        other = ids if isinstance(ids, TokenIds) else TokenIds.of(iter(ids))
+        other = ids.copy() if isinstance(ids, TokenIds) else TokenIds.of(iter(ids))
         known, addition = self.knows_its_text and other.knows_its_text, other.text
         super().extend(other)
         # Held by a local name alone, the string grows in place. Otherwise a loop of sums would be quadratic.
@@ -98,12 +99,12 @@ class TokenIds(_Array):
     def __add__(self, ids: Iterable[int]) -> "TokenIds":
         return self.copy().__iadd__(ids)
 
-    def __radd__(self, ids: Iterable[int]) -> "TokenIds":
-        # Python asks us before the list in `a_list += ids` too. Answering would rebind the name and leave
+    def __radd__(self, ids: Any) -> Any:
+        # Python asks us before the list in `a_list += ids` too. A new array would rebind the name and leave
         # the list as it was, so that whoever else holds it would silently miss these tokens.
         caller = sys._getframe(1)
         if caller.f_code.co_code.startswith(_INPLACE_ADD, caller.f_lasti):
-            return NotImplemented
+            return operator.iconcat(ids, self.copy())  # type: ignore[no-untyped-call]
         return TokenIds.of(ids).__iadd__(self)
 
     def __mul__(self, times: int) -> "TokenIds":

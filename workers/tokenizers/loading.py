@@ -9,6 +9,8 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.settings import EngineName, SpecialTokens
 from tokenmill.workers.tokenizers.bundle import read_origin
 from tokenmill.workers.tokenizers.cache import json_entry
+from tokenmill.workers.tokenizers.engine import require_unicode
+from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -49,6 +51,17 @@ def as_tokenizer(tokenizer: Any, engine: EngineName, special_tokens: SpecialToke
             "`save_pretrained` makes a folder of a transformers tokenizer."
         )
     return tokenizer
+
+
+def encode_with(tokenizer: Any, text: str, parse_special_tokens: bool = False) -> TokenIds:
+    """Return the ids of a text from a tokenizer of ours, or from any object with `EncodeAsIds`."""
+    if not text:
+        return TokenIds.of(())
+    if type(tokenizer) is Tokenizer:
+        return tokenizer.encode(text, parse_special_tokens)
+    require_unicode(text)
+    result = tokenizer.EncodeAsIds(text)  # sentencepiece's own method of that name gives the bare list
+    return TokenIds.of(getattr(result, "tokenization", result), text)
 
 
 def vocabulary_size(tokenizer: Any) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -39,6 +40,7 @@ class Locator:
         self, text: str, spans: Sequence[Span], markers: Sequence[Span] | None = None
     ) -> tuple[TokenIds, list[Span]]:
         """The ids, and for each span those that overlap it. Given `markers`, other special strings stay text."""
+        require_unicode(text)
         if self._token_bytes is not None and markers is None:
             ids = self._tokenizer.encode(text, True)
             if (located := self._by_bytes(text, ids, spans, self._token_bytes)) is not None:

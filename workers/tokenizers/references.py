@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from xxhash import xxh3_128_hexdigest
 
-from tokenmill.workers.tokenizers.engine import Engine
+from tokenmill.workers.tokenizers.engine import Engine, require_unicode
 
 
 class Reference(Engine, Protocol):
@@ -126,6 +126,7 @@ class TokenizersReference(Engine):
         return xxh3_128_hexdigest((json.dumps([steps, added], sort_keys=True) + self._tables).encode())
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
+        require_unicode(text)
         self._backend.encode_special_tokens = not parse_special
         return self._backend.encode(text, add_special_tokens=False).ids
 
@@ -182,6 +183,7 @@ class TransformersReference(Engine):
         return xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
+        require_unicode(text)
         encoding = self._tokenizer(
             text, add_special_tokens=False, split_special_tokens=not parse_special, verbose=False
         )
@@ -223,6 +225,7 @@ class SentencePieceReference(Engine):
         self.roles = {role: self.id_to_token(token_id) for role, token_id in role_ids.items() if token_id >= 0}
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
+        require_unicode(text)
         if not parse_special:
             return self._processor.encode(text)
         ids: list[int] = []

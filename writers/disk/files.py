@@ -18,6 +18,7 @@ from tokenmill.core.errors import TokenmillError
 
 PARTIAL_SUFFIX = ".partial"
 
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading JSON of another shape raises
 Saved = TypeVar("Saved")
 LOCK = ".lock"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.samples import masked_sample, prompt_sample
+from tokenmill.core.samples import SampleDict, masked_sample, prompt_sample
 from tokenmill.writers.glm.lazy_loader import LazyLoader
 
 
@@ -35,7 +35,7 @@ class PromptDataset:
     def __len__(self) -> int:
         return len(self.prompts)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> SampleDict:
         prompt, text = _plain(self.prompts[index]), _plain(self.texts[index])
         if self.to_tokenize:
             prompt, text = (self.tokenizer.EncodeAsIds(part).tokenization for part in (prompt, text))
@@ -60,7 +60,7 @@ class KeyDataset:
     def __len__(self) -> int:
         return len(self.texts)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> SampleDict:
         return masked_sample(_plain(self.texts[index]), _plain(self.masks[index]))
 
 

@@ -32,8 +32,7 @@ class LazyWriter:
         self.lenpath = self.get_len_path(path, data_type)
         self.is_array = is_array
         self.array_data_type = array_data_type
-        self._field = FieldWriter(folder.absolute() / data_type)
-        self._finishable = True
+        self.field_writer = FieldWriter(folder.absolute() / data_type)
 
     @staticmethod
     def get_len_path(path: StrPath, data_type: str) -> str:
@@ -44,28 +43,22 @@ class LazyWriter:
         item = s["text"] if isinstance(s, dict) else s
         # Through a list, NumPy refuses an id that does not fit, where a cast would wrap it round.
         data = np.array(list(item), self.array_data_type) if self.is_array else np.frombuffer(item.encode(), UTF8)
-        self._extend(Column(data, np.array([len(data)], np.int64)))
+        self.field_writer.extend(Column(data, np.array([len(data)], np.int64)))
 
     def close(self) -> None:
-        for file in self._field.files:
-            if self._finishable:
+        """Finish the field, unless a run into it has failed."""
+        field = self.field_writer
+        for file in field.files:
+            if field.can_finish:
                 file.sync()
             file.close()
-        if self._finishable:
-            self._field.write_length_pickle()
-            self._finishable = False
+        if field.can_finish:
+            field.write_length_pickle()
+            field.can_finish = False  # which makes a second `close` harmless
 
     def __enter__(self) -> "LazyWriter":
         return self
 
     def __exit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
-        if exception_type is not None:
-            self._abandon()
+        self.field_writer.can_finish &= exception_type is None
         self.close()
-
-    def _extend(self, column: Column) -> None:
-        self._field.extend(column)
-
-    def _abandon(self) -> None:
-        """After a failed run, a `close` in the caller's `finally` must not make the field look finished."""
-        self._finishable = False

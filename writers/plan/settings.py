@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Literal
 
 from tokenmill.core.errors import UsageError
@@ -13,6 +14,8 @@ Overflow = Literal["split", "truncate", "drop"]
 
 MAX_SEQ_LEN = 1 << 30
 MAX_SPLITS = 100
+_COUNT = re.compile(r"(\d[\d_]*(?:\.\d+)?(?:e\d\d?)?)([kmbgt]?)", re.I)
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
 @dataclass(frozen=True)
@@ -65,3 +68,12 @@ def check_weights(weights: Mapping[str, float], where: str) -> None:
             raise UsageError(f"{where} gives {name} the weight {weight}. A weight is a number from 0 up.")
     if weights and not any(weights.values()):
         raise UsageError(f"{where} has no weight above 0.")
+
+
+def token_count(tokens: int | str | None) -> int | None:
+    """Return the number that a `--tokens` such as 10B stands for."""
+    if not isinstance(tokens, str):
+        return None if tokens is None else int(tokens)
+    if not (match := _COUNT.fullmatch(tokens.strip())):
+        raise UsageError(f"--tokens is a number such as 500000, 250M, 10B or 1.5T, not {tokens!r}.")
+    return int(Decimal(match[1].replace("_", "")) * _MULTIPLES[match[2].lower()])

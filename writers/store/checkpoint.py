@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tokenmill.core.counts import FileCounts, Ledger, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.disk.appending import Checksum, GrowingFile
-from tokenmill.writers.disk.files import read_json, write_json
+from tokenmill.writers.disk.files import MALFORMED, read_json, write_json
 from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
 from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, differences
 from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
@@ -56,13 +56,14 @@ def read_checkpoint(store: Path) -> Checkpoint | None:
         saved = read_json(folder / CHECKPOINT, dict)
         if saved.get("version", 1) > CHECKPOINT_VERSION:
             raise TokenmillError(f"A later tokenmill began {store}. Upgrade, or start again with --overwrite.")
-        checkpoint = convert({**saved, "identity": read_json(folder / IDENTITY, dict)}, Checkpoint)
+        identity = BuildIdentity.from_json(read_json(folder / IDENTITY, dict))
+        checkpoint = convert({**saved, "identity": identity}, Checkpoint)
         lines = (folder / JOURNAL).read_bytes()[: checkpoint.journal.bytes if checkpoint.journal else 0].splitlines()
         checkpoint.ledger.files[:0] = convert(list(map(json.loads, lines)), list[FileCounts])
         if len(lines) != checkpoint.ledger.position.file:
             raise ValueError(f"{JOURNAL} is cut short")
         return checkpoint
-    except (FileNotFoundError, ValueError) as error:
+    except (FileNotFoundError, *MALFORMED) as error:
         raise TokenmillError(
             f"The checkpoint in {folder} is damaged ({error}). Start again with --overwrite."
         ) from None

@@ -22,6 +22,7 @@ def offsets_path(field_path: Path) -> Path:
 class FieldWriter:
     def __init__(self, path: Path, open_file: Callable[[Path], GrowingFile] = GrowingFile) -> None:
         self.path = path
+        self.can_finish = True  # until a failure leaves the field incomplete
         self._data, self._offsets = self.files = open_file(path), open_file(offsets_path(path))
         self._end = int(map_array(self._offsets.path, np.int64)[-1]) if self._offsets.size else 0
         if not self._offsets.size:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct, convert, to_builtins
 from msgspec.structs import replace
 
 from tokenmill.core.phrases import printable
@@ -86,6 +86,12 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
     shard_range: ShardRange | None = None
     accepts_other_code: bool = False  # in the store's other parts
     inputs: list[InputRecord] = []
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "BuildIdentity":
+        # The settings' types are not checked, since they are recorded as a caller gave them: 1e6 for a count, say.
+        recorded = {name: value for name, value in saved["settings"].items() if name in RECORDED_SETTINGS}
+        return replace(convert({**saved, "settings": {}}, cls), settings=Settings(**recorded))
 
     def to_json(self) -> dict[str, Any]:
         recorded = {name: getattr(self.settings, name) for name in RECORDED_SETTINGS}

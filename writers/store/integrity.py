@@ -8,19 +8,30 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from tokenmill.core.columns import named_type
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import bulleted
 from tokenmill.core.samples import ORIGIN
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import offsets_path
-from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_being_appended_to
+from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_being_appended_to, is_sharded
 from tokenmill.writers.store.length_pickle import length_pickle_chunks, length_pickle_path
 from tokenmill.writers.store.manifest import Manifest, read_manifest, sealed
+from tokenmill.writers.store.parts import open_shards
 
 _READ_BYTES = 1 << 22
 _SAMPLES_PER_STEP = 1 << 20
 
 
-def find_damage(folder: Path) -> Iterator[str]:
+def require_sound(store: Path) -> None:
+    """Raise an error that lists the faults of the first damaged part, if there is one."""
+    for folder in [part.path for part in open_shards(store)] if is_sharded(store) else [store]:
+        problems = list(_find_damage(folder))
+        if problems:
+            raise TokenmillError(f"{folder} is damaged:{bulleted(problems)}")
+
+
+def _find_damage(folder: Path) -> Iterator[str]:
     """A line for each fault, which starts with the name of the file that has it."""
     if (folder / MANIFEST).is_file():
         text = (folder / MANIFEST).read_bytes()

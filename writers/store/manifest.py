@@ -12,7 +12,7 @@ from msgspec import Struct, convert, field, to_builtins
 from tokenmill.core.counts import FileCounts, Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.disk.appending import Checksum
-from tokenmill.writers.disk.files import replacing
+from tokenmill.writers.disk.files import MALFORMED, replacing
 from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_unfinished
 from tokenmill.writers.store.identity import BuildIdentity
 
@@ -57,7 +57,7 @@ class Manifest(Struct):
     def from_json(cls, saved: dict[str, Any]) -> "Manifest":
         return cls(
             convert(saved, Layout),
-            convert(saved, BuildIdentity),
+            BuildIdentity.from_json(saved),
             convert(saved.get("statistics"), Statistics),
             convert(saved.get("inputs", []), list[FileCounts]),
             convert(saved.get("run", {}), RunRecord),
@@ -116,7 +116,7 @@ def read_manifest(folder: Path, with_inputs: bool = True) -> Manifest:
                 f"{FORMAT_VERSION}. Upgrade tokenmill."
             )
         return Manifest.from_json(saved)
-    except ValueError as error:
+    except MALFORMED as error:
         raise TokenmillError(f"{folder / MANIFEST} is damaged: {error}. Copy or build the store again.") from None
 
 

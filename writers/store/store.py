@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import TokenmillError, UsageError
-from tokenmill.core.samples import FIELD_NAMES, ORIGIN, sample_from_fields
+from tokenmill.core.samples import FIELD_NAMES, ORIGIN, SampleDict, sample_from_fields
 from tokenmill.core.settings import StrPath
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import Field, checked_index
@@ -56,7 +56,7 @@ class Store:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+    def __getitem__(self, index: SupportsIndex) -> SampleDict:
         _, folder, position = self._find(index)
         return sample_from_fields({name: field[position] for name, field in folder.fields.items()})
 

@@ -4,6 +4,8 @@ import re
 
 from tokenmill.core.errors import BadRow
 from tokenmill.workers.inputs.chunks import Chunks
+from tokenmill.workers.inputs.formats.format import BLANK, Row, Unreadable
+from tokenmill.workers.inputs.formats.lines import TextLines
 
 ARTICLE_START = b'<doc id="'
 
@@ -23,14 +25,25 @@ def article_lines(chunks: Chunks) -> Chunks:
     yield held
 
 
-def restored(line: bytes) -> bytes:
-    return line.replace(_LF, b"\n").replace(_CR, b"\r")
+class Articles(TextLines):
+    """Articles as `article_lines` gives them. As in WikiExtractor's older JSON, the text begins with the title."""
+
+    def parse(self, row: Row) -> Row:
+        article = super().parse(_restored(row))
+        if article is BLANK:
+            return BLANK
+        header, article = _HEADER.match(article), article.rstrip()
+        if not (header and article.endswith("\n</doc>")):
+            raise BadRow("invalid_article", "it does not run from <doc ...> to </doc>. The file may be cut short.")
+        text = article[header.end() :].removesuffix("</doc>").replace("\r\n", "\n")
+        return {**header.groupdict(""), "title": text.partition("\n")[0], "text": text}
+
+    def show(self, row: Row) -> str:
+        return super().show(_restored(row.content if isinstance(row, Unreadable) else row))
 
 
-def article_fields(article: str) -> dict[str, str]:
-    """As older releases' JSON mode has them: the text begins with the title's line."""
-    header, article = _HEADER.match(article), article.rstrip()
-    if not (header and article.endswith("\n</doc>")):
-        raise BadRow("invalid_article", "it does not run from <doc ...> to </doc>. The file may be cut short.")
-    text = article[header.end() :].removesuffix("</doc>").replace("\r\n", "\n")
-    return {**header.groupdict(""), "title": text.partition("\n")[0], "text": text}
+ARTICLES = Articles()
+
+
+def _restored(row: Row) -> Row:
+    return row.replace(_LF, b"\n").replace(_CR, b"\r") if isinstance(row, bytes) else row

@@ -7,20 +7,19 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
 
 from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed
-from tokenmill.workers.inputs.formats.parsing import BLANK, Unreadable, undecodable
+from tokenmill.workers.inputs.formats.format import BLANK, Row, Unreadable
 from tokenmill.workers.inputs.options import InputOptions
 
 _EXCEL_HINT = re.compile(r"sep=(.)\r?\n")
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def delimited_rows(chunks: Chunks, suffix: str, options: InputOptions) -> Iterator[tuple[list[Any], int]]:
+def delimited_rows(chunks: Chunks, suffix: str, options: InputOptions) -> Iterator[tuple[list[Row], int]]:
     """Lists of rows with their sizes. A record stands at its first line, and `BLANK` at each of its others."""
     csv.field_size_limit(sys.maxsize)  # the limit is on whole records
-    rows: list[Any] = []
+    rows: list[Row] = []
     size = 0
     try:
         for row, lines in _Records(chunks, suffix, options.columns, options.max_row_bytes):
@@ -50,7 +49,7 @@ class _Records:
         self._taken: list[str] = []
         self._taken_chars = 0
 
-    def __iter__(self) -> Iterator[tuple[Any, list[str]]]:
+    def __iter__(self) -> Iterator[tuple[Row, list[str]]]:
         """Each record with the lines that it took."""
         header = self._read_header()
         yield from [(BLANK, self._taken)] if self._taken else []
@@ -117,13 +116,13 @@ class _Records:
             raise Malformed(f"its header has the column {repeated[0]!r} twice")
         return header
 
-    def _row(self, header: list[str], cells: list[str]) -> Any:
+    def _row(self, header: list[str], cells: list[str]) -> Row:
         if len(self._taken) == 1 and self._taken[0].isspace():
             return BLANK
         try:
             size = len("".join(self._taken).encode())
         except UnicodeEncodeError:
-            return undecodable(self._raw())
+            return Unreadable.undecodable(self._raw())
         if size > self._max_row_bytes:
             return Unreadable.too_large(self._raw(), self._max_row_bytes)
         if len(cells) < len(header) or any(cells[len(header) :]):
@@ -142,7 +141,7 @@ class _Records:
         rows = (line.split("\t") for line in self._taken)
         return all(len(cells) == columns and all(cell.strip('"\r\n') for cell in cells) for cells in rows)
 
-    def _after_error(self, header: list[str], error: csv.Error) -> Any:
+    def _after_error(self, header: list[str], error: csv.Error) -> Row:
         """Blame the first line alone and read the others again: a stray quote must not swallow good rows."""
         self._waiting.extendleft(reversed(self._taken[1:]))
         del self._taken[1:]

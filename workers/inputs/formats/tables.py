@@ -4,14 +4,14 @@ import io
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from typing import Any, BinaryIO, NamedTuple
+from contextlib import ExitStack, suppress
+from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.workers.inputs.chunks import Chunks, Malformed
-from tokenmill.workers.inputs.formats.parsing import Unreadable
+from tokenmill.workers.inputs.formats.format import Format, Row, Unreadable
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 
@@ -66,7 +66,7 @@ def table_slices(
 
 def _row_groups(file: pa.NativeFile, options: InputOptions, first_row: int) -> Iterator[tuple[Iterator[Slice], int]]:
     whole = pq.ParquetFile(file)
-    metadata, wanted = whole.metadata, _wanted(whole.schema_arrow, options.columns)
+    metadata, wanted = whole.metadata, _columns_to_read(whole.schema_arrow, options)
 
     groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
     all_bytes = max(sum(group.total_byte_size for group in groups), 1)
@@ -98,12 +98,16 @@ def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice
     for batch in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file, file_bytes):
         batch.validate()
         share, position = max(file.tell() - position, 0) / file_bytes, file.tell()
-        yield from _slices_of(batch.select(_wanted(batch.schema, options.columns)), row, share, options)
+        yield from _slices_of(batch.select(_columns_to_read(batch.schema, options)), row, share, options)
         row += len(batch)
 
 
 def _slices_of(batch: pa.RecordBatch, row: int, share: float, options: InputOptions) -> Iterator[Slice]:
-    step = max(1, len(batch) // max(1, round(batch.nbytes / options.cut_rule.piece_bytes)))
+    measured = _columns_with(batch.schema, options.cut_columns)
+    size = sum(
+        column.nbytes for name, column in zip(batch.schema.names, batch.columns, strict=True) if name in measured
+    )
+    step = max(1, len(batch) // max(1, round(size / options.cut_rule.piece_bytes)))
     for start in range(0, len(batch), step):
         part = batch.slice(start, step)
         yield Slice(row + start, share * len(part) / len(batch), _serialize(part))
@@ -123,8 +127,13 @@ def _arrow_streams(file: BinaryIO, file_bytes: int) -> Iterator[pa.RecordBatch]:
             raise Malformed("its Arrow stream has no end mark, so it is cut short")
 
 
-def _wanted(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
-    """The columns that hold these keys. All, if the first is missing, so that the error can list what there is."""
+def _columns_to_read(schema: pa.Schema, options: InputOptions) -> list[str]:
+    wanted = _columns_with(schema, options.columns)
+    return wanted + [name for name in _columns_with(schema, options.cut_columns) if name not in wanted]
+
+
+def _columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
+    """Return the columns that hold these keys; or all, if the first is missing, so that the error can list them."""
 
     def holders(key: str) -> list[str]:
         return [name for name in schema.names if name in (key, key.partition(".")[0])]
@@ -141,17 +150,23 @@ def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
     return sink.getvalue()
 
 
-def table_rows(data: bytes, max_row_bytes: int) -> list[Any]:
-    batch = pa.ipc.open_stream(data).read_next_batch()
-    if len(data) <= max_row_bytes:
-        try:
-            return batch.to_pylist(maps_as_pydicts="lossy")
-        except (ValueError, OverflowError):
-            pass  # one row's fault, which must not cost the others
-    return [_table_row(batch.slice(index, 1), max_row_bytes) for index in range(len(batch))]
+class Table(Format):
+    """A slice of a Parquet or Arrow file, in Arrow's stream format."""
+
+    is_table = True
+
+    def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
+        batch = pa.ipc.open_stream(data).read_next_batch()
+        if len(data) <= max_row_bytes:
+            with suppress(ValueError, OverflowError):  # one row's fault, which must not cost the others
+                return batch.to_pylist(maps_as_pydicts="lossy")
+        return [_table_row(batch.slice(index, 1), max_row_bytes) for index in range(len(batch))]
 
 
-def _table_row(row: pa.RecordBatch, max_row_bytes: int) -> Any:
+TABLE = Table()
+
+
+def _table_row(row: pa.RecordBatch, max_row_bytes: int) -> Row:
     if row.nbytes > max_row_bytes:
         return Unreadable.too_large(row.to_string().encode(errors="replace"), max_row_bytes)
     try:

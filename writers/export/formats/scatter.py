@@ -19,7 +19,7 @@ def write(target: Target, shards: Sequence[Shard]) -> None:
         with first, second:
             for rows in shard.batches:
                 for writer, column in zip((first, second), fields_of(rows), strict=True):
-                    writer._extend(column)
+                    writer.field_writer.extend(column)
 
 
 def _prompt_and_text(rows: Rows) -> tuple[Column, Column]:

@@ -29,7 +29,7 @@ class Work(Protocol):
     def process(self, batch: Any) -> Any: ...
 
 
-class Pipeline:
+class Pool:
     """Maps `work.process` over batches, once. Leaving the `with` block ends every process.
 
     At most `window` batches are in flight: one starts only when an earlier one has been consumed, so memory is
@@ -50,7 +50,7 @@ class Pipeline:
         self._owner = os.getpid()
         self.load: Load | None = None  # known at the end of `map`
 
-    def __enter__(self) -> "Pipeline":
+    def __enter__(self) -> "Pool":
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -1,1 +1,0 @@
-"""Runs a reader on the pipeline: rows in, filtered and counted samples out."""

@@ -1,0 +1,124 @@
+"""A reader as a rule for the pipeline."""
+
+import random
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tokenmill.core.columns import UTF8, type_name
+from tokenmill.core.errors import UsageError
+from tokenmill.core.settings import Settings
+from tokenmill.corpora.fields import punctuation_standardization
+from tokenmill.corpora.results import SampleMaker, split_document, split_masks, split_prompts
+from tokenmill.corpora.state import Reader, RowNotes, is_ours, is_set_by_user, overrides, state_of, traits_of
+from tokenmill.workers.filters import filters_for
+from tokenmill.workers.inputs import pieces
+from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.outcomes import Kept, Outcome
+from tokenmill.workers.rule import Context, Rule
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.store.identity import CutRule
+
+_ROW_METHODS = ("process_line", "document", "tokenize_worker")  # those that are given rows
+
+
+class ReaderRule(Rule):
+    """Calls `process_line` for each row."""
+
+    def __init__(self, reader: Reader, name: str, dtype: np.dtype) -> None:
+        self.reader = reader
+        self._state = state = state_of(reader)
+        self._traits = traits_of(type(reader))
+        if self._traits.prepare:
+            self._traits.prepare(reader)
+        self._tokenizer = reader.tokenizer  # which `process_line` gets even where nothing is tokenized
+        if type(reader).parse_special_tokens and isinstance(reader.tokenizer, Tokenizer):
+            self._tokenizer = reader.tokenizer.variant(parse_special_tokens=True, reference_only=False)
+        tokenizer = self._tokenizer if reader.tokenize else None
+        settings = replace(state.settings, corpus=name, dtype=type_name(dtype))
+        filters = filters_for(settings, tokenizer, with_language=not self._traits.filters_language) + state.filters
+        super().__init__(settings, tokenizer, _input_options(reader, settings), filters)
+
+        limits = [reader.TASK_QUEUE_LIMIT, reader.DONE_QUEUE_LIMIT]
+        self.max_batches_in_flight = min((limit for limit in limits if limit and limit > 0), default=sys.maxsize)
+        self.prepare_text = None if type(reader).reserve_punct else punctuation_standardization
+        self._samples = SampleMaker(dtype == UTF8, tokenizer, self.prepare_text)
+        self._gives_masks = self._traits.gives == "masks"
+        self._may_draw = not is_ours(type(reader)) or type(tokenizer) not in (Tokenizer, type(None))
+
+    def setup(self) -> None:
+        self.reader.setup()
+
+    def begin(self, context: Context) -> Callable[[Row], Row]:
+        self._state.context = context
+        if self._may_draw:  # seeding is a fifth of the work on a file of one row
+            random.seed(context.seed)
+            np.random.seed([context.seed >> 32, context.seed & 0xFFFFFFFF])
+        return context.format.parse
+
+    def apply(self, row: Row) -> Outcome:
+        reader, notes = self.reader, self._state.notes
+        notes.drop = notes.source = None
+        result = reader.process_line(row, self._tokenizer, reader.tokenize)
+        firsts, seconds, source = (split_masks if self._gives_masks else split_prompts)(reader, result)
+        make = self._samples.masked if self._gives_masks else self._samples.prompted
+        samples = list(map(make, firsts, seconds))
+        notes.source = source or notes.source
+        return (
+            samples[0] if len(samples) == 1 and type(samples[0]) is str and not notes.source else notes.outcome(samples)
+        )
+
+
+class DocumentRule(ReaderRule):
+    """Calls `document` for each row, and hands its text over as it is. That is what `process_line` would come to."""
+
+    def apply(self, row: Row) -> Outcome:
+        result = self.reader.document(row)
+        if type(result) is str and result:
+            return result
+        text, source = split_document(self.reader, result)
+        if text is None:
+            notes, self._state.notes = self._state.notes, RowNotes()
+            return notes.outcome(())
+        return Kept((text,), str(source) if source else None)
+
+
+def can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
+    """Tell whether a `DocumentRule` can run the reader: nothing of a user's lies between `document` and the ids."""
+    if traits_of(type(reader)).gives != "documents" or overrides(reader, "process_line", "process_sample"):
+        return False
+    return type(reader.tokenizer) is Tokenizer if reader.tokenize else dtype == UTF8
+
+
+def _input_options(reader: Reader, settings: Settings) -> InputOptions:
+    own_traits, is_built_in = traits_of(type(reader)), is_ours(type(reader))
+    columns = _columns(reader, settings)
+    return InputOptions(
+        json=reader.is_json or not reader.split_row,
+        text="text_key" in own_traits.flags and not (settings.text_key or settings.source_key),
+        arrays=reader.split_row and (own_traits.reads_arrays or overrides(reader, *_ROW_METHODS)),
+        columns=columns,
+        encoding=settings.encoding,
+        max_row_bytes=settings.max_row_bytes,
+        cut_rule=CutRule(piece_bytes=pieces.PIECE_BYTES, columns=() if is_built_in else columns),
+        is_built_in=is_built_in,
+    )
+
+
+def _columns(reader: Reader, settings: Settings) -> tuple[str, ...]:
+    """Return the keys that the reader takes of a table's rows, or none for all."""
+    columns: Sequence[str] = reader.COLUMNS or ()
+    if (
+        not isinstance(columns, Collection)
+        or isinstance(columns, str)
+        or not all(isinstance(key, str) for key in columns)
+    ):
+        raise UsageError(f"{type(reader).__name__}.COLUMNS is {columns!r}. Make it a list of names, such as ['text'].")
+    # A built-in corpus's list says nothing about what the methods of a subclass read.
+    if not columns or (overrides(reader, *_ROW_METHODS) and not is_set_by_user(reader, "COLUMNS")):
+        return ()
+    keys = [settings.text_key or key if key == "text" else key for key in columns]
+    return (*(sorted(keys) if isinstance(columns, set | frozenset) else keys), *filter(None, [settings.source_key]))

@@ -1,0 +1,152 @@
+"""The classes that users subclass: `DocumentReader`, `MaskReader`, `COLUMNS`, and the names that a subclass may use."""
+
+import copy
+import pickle
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import answer, documents, question, rejects, stock_template, tokens
+from xxhash import xxh3_64_intdigest
+
+import tokenmill
+from tokenmill.corpora import NAMED_CORPORA, BadRow, DocumentReader, MaskReader, Pile, PromptReader
+
+Text = NAMED_CORPORA["text"]
+
+
+class Edu(DocumentReader):
+    COLUMNS = ["text", "score", "dump"]
+
+    def document(self, row):
+        if row["score"] is None:
+            raise BadRow("unscored", "it has no score.")
+        return (row["text"], row["dump"]) if row["score"] >= 3 else self.drop("low_score", row["dump"])
+
+
+@pytest.fixture
+def table(tmp_path):
+    """A table with a column that makes every row bad, if it is read."""
+    columns = {"text": ["“a”", "b", "", "d", "e"], "score": [3, 1, 4, None, 5], "dump": ["x", "y", "x", "y", None]}
+    pq.write_table(pa.table({**columns, "other": pa.array([b"\xff"] * 5).view(pa.string())}), tmp_path / "rows.parquet")
+    return tmp_path / "rows.parquet"
+
+
+@pytest.mark.parametrize("hooks", [{}, {"print_info": lambda self, info: None}])
+def test_a_document_reader(hooks, table, build, encode):
+    store = build(table, corpus=type("Edu", (Edu,), hooks), max_bad_rows=1)
+    assert tokens(store) == [encode("“a”"), encode("e")]
+    assert store.statistics["rows_by_source"] == {
+        "x": {"read": 2, "kept": 1, "dropped": {"empty": 1}, "bad": {}},
+        "y": {"read": 1, "kept": 0, "dropped": {"low_score": 1}, "bad": {}},
+        "Edu": {"read": 2, "kept": 1, "dropped": {}, "bad": {"unscored": 1}},
+    }
+
+
+def test_a_document_reader_may_map_punctuation_and_take_any_tokenizer(build, encode):
+    class Mapping(DocumentReader):
+        reserve_punct = False
+
+        def document(self, row):
+            return row
+
+    class Letters:
+        def EncodeAsIds(self, text):
+            return list(text.encode())
+
+    store = build(["“a”"], corpus=Mapping)
+    assert tokens(store) == [encode('"a"')] and store.origin(0).hash == xxh3_64_intdigest("“a”".encode())
+    assert tokens(build(["“a”"], corpus=Mapping, tokenizer=Letters())) == [list(b'"a"')]
+
+
+def test_a_wrong_document_is_a_bad_row(build):
+    class Echo(DocumentReader):
+        def document(self, row):
+            return row["result"]
+
+    store = build([{"result": result} for result in (None, 7, ["a", "b"], {}, "fine")], corpus=Echo, max_bad_rows=4)
+    assert {reject["reason"] for reject in rejects(store)} == {"invalid_result"} and len(store) == 1
+
+
+def test_a_mask_reader(build, encode):
+    class Answers(MaskReader):
+        def process_line(self, data, tokenizer, tokenize):
+            asked, said = (self.process_sample(text, tokenizer, tokenize) for text in data[:2])
+            pairs = [(asked + said, [len(asked), len(said)])]
+            return (pairs, data[2]) if data[2] else pairs
+
+    for reader in (Answers, type("Answers", (Answers,), {"print_info": lambda self, info: None})):
+        store = build([["Why?", " So.", "faq"], ["a", " b", None]], corpus=reader)
+        assert store[0] == {"tokens": encode("Why? So."), "loss_masks": [0, 0, 1, 1]}
+        assert [store.origin(index).source for index in range(2)] == ["faq", "Answers"]
+
+
+class TestColumns:
+    def test_any_reader_may_set_them(self, table, build):
+        class Keys(PromptReader):
+            COLUMNS = ("dump", "score")
+
+            def process_line(self, data, tokenizer, tokenize):
+                return [""], [" ".join(sorted(data))]
+
+        assert set(tokens(build(table, corpus=Keys, tokenize=False))) == {"dump score"}
+        with pytest.raises(tokenmill.UsageError, match="Make it a list"):
+            build(table, corpus=type("Keys", (Keys,), {"COLUMNS": "dump"}))
+
+    def test_a_subclass_that_reads_no_row_itself_inherits_them(self, table, build):
+        assert len(build(table, corpus=type("Mine", (Text,), {}), source_key="dump")) == 4
+
+    def test_a_subclass_with_a_method_of_its_own_gets_every_column(self, build, tmp_path):
+        class Signed(Text):
+            def process_line(self, data, tokenizer, tokenize):
+                return super().process_line({"text": data["text"] + data.get("by", "")}, tokenizer, tokenize)
+
+        pq.write_table(pa.table({"text": ["a"], "by": ["b"]}), tmp_path / "signed.parquet")
+        assert tokens(build(tmp_path / "signed.parquet", corpus=Signed, tokenize=False)) == ["ab"]
+
+    def test_a_resume_with_other_columns_loses_no_row(self, build, tmp_path, small_pieces):
+        def reader(columns, refused):
+            members = {"COLUMNS": columns, "document": lambda _, row: None if row["text"] == refused else row["text"]}
+            return type("Mine", (Edu,), members)
+
+        texts = [f"row {n}" for n in range(300)]
+        pq.write_table(pa.table({"text": texts, "padding": ["x" * 200] * 300}), tmp_path / "rows.parquet")
+        settings = {"output": tmp_path / "out", "tokenize": False, "force_resume": True}
+        with pytest.raises(tokenmill.TokenmillError, match="row 201 is bad"):
+            build(tmp_path / "rows.parquet", corpus=reader(["text", "padding"], "row 200"), **settings)
+        assert tokens(build(tmp_path / "rows.parquet", corpus=reader(["text"], None), **settings)) == texts
+
+
+def test_no_reader_of_ours_has_a_private_member():
+    for reader_class in NAMED_CORPORA.values():
+        assert not [name for name in dir(reader_class) if name.startswith("_") and not name.endswith("__")]
+
+
+@pytest.mark.parametrize("corpus", ["text", "chat"])
+@pytest.mark.parametrize("hooks", [{}, {"print_info": lambda self, info: None}])
+def test_the_engine_leaves_nothing_on_a_reader(corpus, hooks, build):
+    class Mine(NAMED_CORPORA[corpus]):
+        _split = _encode = _options = _render = _parse = _keys = "mine"
+
+        def process_line(self, data, tokenizer, tokenize):
+            self.drop("changed_my_mind")
+            result = super().process_line(data, tokenizer, tokenize)
+            assert vars(self).keys() == {"writers", "tokenizer", "tokenize"}
+            return result
+
+    rows = [{"text": "a", "messages": [question("a"), answer("b")]}]
+    settings = {"chat_template": stock_template("qwen2_5")} if corpus == "chat" else {}
+    assert list(build(rows, corpus=type("Mine", (Mine,), hooks), **settings)) == list(
+        build(rows, corpus=corpus, **settings)
+    )
+
+
+def test_a_copy_of_a_reader_keeps_its_settings(tmp_path):
+    reader = Text({}, path=tmp_path, text_key="body")
+    for each in (reader, copy.copy(reader), pickle.loads(pickle.dumps(reader))):
+        assert each.process_line({"body": "a"}, None, False) == ([""], ["a"]) and tmp_path == each.PATH
+
+
+def test_a_method_that_is_put_on_a_class_of_ours_is_called(build, monkeypatch):
+    monkeypatch.setattr(Pile, "process_line", lambda self, data, tokenizer, tokenize: ([""], ["patched"]))
+    assert tokens(build(documents(["a"]), corpus=Pile, tokenize=False)) == ["patched"]

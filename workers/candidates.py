@@ -1,0 +1,123 @@
+"""The samples of one batch, on their way from the rule through the filters and the tokenizer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.core.columns import Column, reordered
+from tokenmill.workers.outcomes import Dropped, Kept, Sample, Verdict
+from tokenmill.workers.tokenizers.ids import IntArray
+
+_NO_IDS = IntArray("i")
+
+
+class Candidates:
+    """The samples that no filter has dropped yet, as columns, and the fate of every row of the batch.
+
+    `samples`, `texts` and `rows` have an item for each candidate, and so have `fields` once they are encoded.
+    """
+
+    def __init__(self, outcomes: Sequence[Verdict], default_source: str) -> None:
+        self.row_sources = [default_source] * len(outcomes)
+        self._row_reasons = np.full(len(outcomes), None)  # why the rule dropped each row
+        self.unjudged: list[int] = []  # the blank lines and the bad rows
+        self.samples: list[Any] = []
+        self._are_bare = set(map(type, outcomes)) == {str}
+        if self._are_bare:
+            self.samples, self.rows = list(outcomes), np.arange(len(outcomes))
+        else:
+            self.rows = np.fromiter(self._unpack(outcomes), np.intp)
+            self._are_bare = set(map(type, self.samples)) <= {str}
+        self.texts: list[Any] = self.samples if self._are_bare else [_text_of(sample) for sample in self.samples]
+        self.fields: dict[str, Column] = {}
+        self.is_cut = np.zeros(len(self.samples), bool)
+        self._all_rows = self.rows
+        self._all_reasons = np.full(len(self.samples), None)  # why a filter dropped each sample that the rule gave
+        self._positions = np.arange(len(self.samples))
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def sources(self) -> list[str]:
+        return list(map(self.row_sources.__getitem__, self.rows.tolist()))
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """The length of each encoded sample, prompt included."""
+        return self.fields["text"].lengths + (self.fields["prompt"].lengths if "prompt" in self.fields else 0)
+
+    def contents(self) -> list[bytes]:
+        """Return what is hashed of each sample: its text if that is known, and otherwise its ids."""
+        if self._are_bare:
+            return list(map(str.encode, self.texts))
+        return [
+            sample.prompt.tobytes() + sample.text.tobytes() if text is None else text.encode()
+            for sample, text in zip(self.samples, self.texts, strict=True)
+        ]
+
+    def keep(self, is_kept: NDArray[np.bool_], reason: str) -> None:
+        """Drop the other samples for that reason."""
+        if not is_kept.all():
+            self._all_reasons[self._positions[~is_kept]] = reason
+            flags, kept = is_kept.tolist(), np.flatnonzero(is_kept)
+            self.samples, self.texts = list(compress(self.samples, flags)), list(compress(self.texts, flags))
+            self.rows, self.is_cut, self._positions = self.rows[kept], self.is_cut[kept], self._positions[kept]
+            self.fields = {name: reordered(column, kept) for name, column in self.fields.items()}
+
+    def encode(self, encode_batch: Callable[[list[str]], Column]) -> None:
+        """Make the fields, with one call for all the text that the rule has left unencoded."""
+        if self._are_bare:
+            ids = encode_batch(self.samples)
+            self.fields = {"prompt": Column(ids.data[:0], np.zeros_like(ids.lengths)), "text": ids}
+            return
+        samples = [Sample(_NO_IDS, each, None, each) if type(each) is str else each for each in self.samples]
+        names = ("text", "mask") if samples and samples[0].mask is not None else ("prompt", "text")
+        parts = {name: [getattr(sample, name) for sample in samples] for name in names}
+        # A row's samples often share their prompt, which is then encoded once.
+        texts = list(dict.fromkeys(part for name in names for part in parts[name] if isinstance(part, str)))
+        encoded = encode_batch(texts)
+        ids_of = dict(zip(texts, encoded.items(), strict=True))
+        self.fields = {
+            name: Column.of(
+                [ids_of[part] if isinstance(part, str) else part for part in parts[name]], encoded.data.dtype
+            )
+            for name in names
+        }
+
+    def settle(self) -> tuple[list[str | None], list[str]]:
+        """Return why each row was dropped, or None; and the reasons of the samples that were dropped from kept rows.
+
+        A row is kept if any of its samples is. Otherwise it has the reason of its first sample.
+        """
+        is_kept = np.zeros(len(self._row_reasons), bool)
+        is_kept[self.rows] = True
+        in_kept_row = is_kept[self._all_rows]
+        decides = ~in_kept_row & (np.diff(self._all_rows, prepend=-1) > 0)
+        self._row_reasons[self._all_rows[decides]] = self._all_reasons[decides]
+        in_kept_row[self._positions] = False
+        return self._row_reasons.tolist(), self._all_reasons[in_kept_row].tolist()
+
+    def _unpack(self, outcomes: Sequence[Verdict]) -> Iterable[int]:
+        """Gather the samples, sources and reasons, and yield the row of each sample."""
+        for row, outcome in enumerate(outcomes):
+            if type(outcome) is str:
+                self.samples.append(outcome)
+                yield row
+            elif type(outcome) is Kept:
+                self.row_sources[row] = outcome.source or self.row_sources[row]
+                for sample in outcome.samples:
+                    self.samples.append(sample)
+                    yield row
+            elif type(outcome) is Dropped:
+                self.row_sources[row] = outcome.source or self.row_sources[row]
+                self._row_reasons[row] = outcome.reason
+            else:
+                self.unjudged.append(row)
+
+
+def _text_of(sample: str | Sample) -> str | None:
+    return sample if isinstance(sample, str) else sample.source_text

@@ -1,0 +1,112 @@
+"""Turns a batch's outcomes into its result. The worker does all counting and hashing, so that the consumer need not."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import ArrayLike, NDArray
+from xxhash import xxh3_64_intdigest
+
+from tokenmill.core.columns import UTF8, Column, bounds_of, lengths_of, named_type
+from tokenmill.core.counts import RowCounts, SampleCounts, Statistics
+from tokenmill.core.errors import BadRow, TokenmillError
+from tokenmill.core.samples import ORIGIN, Samples, trained_lengths
+from tokenmill.workers.candidates import Candidates
+from tokenmill.workers.inputs.formats.format import Format, Row
+from tokenmill.workers.inputs.pieces import Place
+from tokenmill.workers.outcomes import Verdict
+from tokenmill.workers.results import PieceReport, Reject, Result
+from tokenmill.workers.rule import Rule
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+
+
+class JudgedPiece(Struct):
+    """A piece's unparsed rows, and the outcome of each. The outcomes end early if a bad row ends the run."""
+
+    place: Place
+    format: Format
+    rows: list[Row]
+    outcomes: list[Verdict]
+
+
+def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -> Result:
+    """Return the result of a batch whose candidates have passed every filter."""
+    statistics = Statistics(cut_samples=int(candidates.is_cut.sum()))
+    bounds = bounds_of(lengths_of([piece.outcomes for piece in pieces]))
+    sample_counts = np.diff(candidates.rows.searchsorted(bounds))
+    reports = _count_rows(pieces, candidates, bounds.tolist(), statistics)
+    for report, count in zip(reports, sample_counts.tolist(), strict=True):
+        report.samples = count
+
+    origins = np.empty(len(candidates), ORIGIN)
+    if not candidates:
+        return Result(Samples({}, np.empty(0, np.int32), origins, [], -1), statistics, reports)
+    contents, sources = candidates.contents(), candidates.sources
+    source_numbers = {name: number for number, name in enumerate(dict.fromkeys(sources))}
+    origins["hash"] = np.fromiter(map(xxh3_64_intdigest, contents), np.uint64, len(contents))
+    origins["row"] = candidates.rows + 1 - np.repeat(bounds[:-1], sample_counts)
+    origins["file"] = np.repeat([piece.place.file for piece in pieces], sample_counts)
+    origins["source"] = list(map(source_numbers.__getitem__, sources)) if len(source_numbers) > 1 else 0
+
+    dtype, tokens = named_type(rule.settings.dtype), {**candidates.fields}
+    tokens.pop("mask", None)
+    fields = candidates.fields | {name: _narrowed(column, dtype) for name, column in tokens.items()}
+    largest_id = -1 if dtype == UTF8 else max(int(column.data.max(initial=-1)) for column in tokens.values())
+    samples = Samples(fields, candidates.lengths.astype(np.int32), origins, list(source_numbers), largest_id)
+    _count_samples(samples, candidates.texts, lengths_of(contents), rule, statistics)
+    return Result(samples, statistics, reports)
+
+
+def _count_rows(
+    pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: list[int], statistics: Statistics
+) -> list[PieceReport]:
+    reasons, lost_samples = candidates.settle()
+    statistics.samples_dropped_from_kept_rows = dict(Counter(lost_samples))
+    reports, unjudged = [], candidates.unjudged
+    for piece, start, stop in zip(pieces, bounds, bounds[1:], strict=False):
+        report = PieceReport(piece.place, lines=stop - start)
+        fates = Counter(zip(candidates.row_sources[start:stop], reasons[start:stop], strict=True))
+        counts = []
+        for row in unjudged[bisect_left(unjudged, start) : bisect_left(unjudged, stop)]:
+            source, outcome = candidates.row_sources[row], piece.outcomes[row - start]
+            fates[source, None] -= 1
+            if isinstance(outcome, BadRow):
+                content = piece.format.show(piece.rows[row - start])
+                report.rejects.append(Reject(row - start + 1, outcome.reason, outcome.problem, content))
+                counts.append((source, RowCounts(1, bad={outcome.reason: 1})))
+        for (source, reason), count in (+fates).items():
+            counts.append((source, RowCounts(count, count) if reason is None else RowCounts(count, 0, {reason: count})))
+        for source, rows in counts:
+            report.rows.add(rows)
+            statistics.count_rows(source, rows)
+        reports.append(report)
+    return reports
+
+
+def _count_samples(
+    samples: Samples, texts: list[str | None], content_bytes: NDArray[np.int64], rule: Rule, statistics: Statistics
+) -> None:
+    tokenizer, fields, has_ids = rule.tokenizer, samples.fields, samples.fields["text"].data.dtype != UTF8
+    known_texts = [text for text in texts if text is not None] if None in texts else cast(list[str], texts)
+    text_bytes = content_bytes if known_texts is texts else content_bytes * [text is not None for text in texts]
+    trained = trained_lengths(fields["mask"]) if "mask" in fields else fields["text"].lengths
+    amounts: list[ArrayLike] = [np.ones_like(trained), samples.lengths * has_ids, trained * has_ids, text_bytes]
+    if has_ids and isinstance(tokenizer, Tokenizer):
+        if tokenizer.unknown_id is not None:
+            amounts.append(sum(fields[name].occurrences(tokenizer.unknown_id) for name in fields if name != "mask"))
+        if not tokenizer.parse_special_tokens:
+            found = tokenizer.count_special_strings(known_texts)
+            statistics.special_token_strings, statistics.samples_with_special_token_strings = sum(found), len(found)
+    sums = np.array([np.bincount(samples.origins["source"], amount) for amount in amounts], np.int64)
+    for source, totals in zip(samples.source_names, sums.T.tolist(), strict=True):
+        statistics.count_samples(source, SampleCounts(*totals))
+
+
+def _narrowed(column: Column, dtype: np.dtype) -> Column:
+    data = column.data.astype(dtype, copy=False)
+    if data is not column.data and len(misfits := column.data[data != column.data]):
+        raise TokenmillError(f"The id {misfits[0]:,} does not fit in {dtype}. Use --dtype int32.")
+    return Column(data, column.lengths)

@@ -1,0 +1,51 @@
+"""The filters on a sample's length in tokens, prompt included."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.core.columns import Column, bounds_of, gathered
+from tokenmill.core.samples import trained_lengths
+from tokenmill.workers.candidates import Candidates
+from tokenmill.workers.filters.filter import Filter, Phase
+
+
+class MinTokens(Filter):
+    """`--min-tokens`: drops shorter samples."""
+
+    phase, reason = Phase.TOKENS, "min_tokens"
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:
+        return candidates.lengths >= self._limit
+
+
+class MaxTokens(Filter):
+    """`--max-tokens`: cuts longer samples, and drops those that are left with no trained token.
+
+    A cut sample keeps its text and so its hash, because its split must not depend on the tokenizer.
+    """
+
+    phase, reason = Phase.TOKENS, "max_tokens"
+
+    def __init__(self, limit: int) -> None:
+        self._limit = int(min(limit, np.iinfo(np.int32).max))
+
+    def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:
+        fields, excess = candidates.fields, (candidates.lengths - self._limit).clip(min=0)
+        candidates.is_cut = excess > 0
+        if not excess.any():
+            return ~candidates.is_cut
+        text = fields["text"]
+        fields["text"] = gathered(text.data, bounds_of(text.lengths)[:-1], (text.lengths - excess).clip(min=0))
+        if "mask" in fields:
+            fields["mask"] = self._cut_masks(fields["mask"], candidates.is_cut)
+        trained = trained_lengths(fields["mask"]) if "mask" in fields else fields["text"].lengths
+        return ~candidates.is_cut | (trained > 0)
+
+    def _cut_masks(self, masks: Column, is_cut: NDArray[np.bool_]) -> Column:
+        run_bounds, mask_bounds = bounds_of(masks.data), bounds_of(masks.lengths)
+        room = self._limit - (run_bounds[:-1] - np.repeat(run_bounds[mask_bounds[:-1]], masks.lengths))
+        stays = (room > 0) | np.repeat(~is_cut, masks.lengths)
+        return Column(np.minimum(masks.data, room)[stays].astype(np.int32), np.diff(bounds_of(stays)[mask_bounds]))

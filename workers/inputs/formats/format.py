@@ -1,0 +1,63 @@
+"""What a worker needs to know of a format: how to split a piece into rows, and how to parse one."""
+
+import json
+from enum import Enum
+from typing import Any, NamedTuple
+
+from tokenmill.core.errors import BadRow
+
+Row = Any  # a row as a rule gets it: a JSON value, a line of text, a table's record, or a caller's own object
+
+_KEPT_OF_A_LARGE_ROW_BYTES = 1000
+
+
+class Blank(Enum):
+    BLANK = "a blank line, which is not a row"
+
+
+BLANK = Blank.BLANK
+
+
+class Unreadable(NamedTuple):
+    """A row that was found to be bad before parsing."""
+
+    reason: str
+    problem: str
+    content: bytes
+
+    @classmethod
+    def too_large(cls, content: bytes, max_row_bytes: int) -> "Unreadable":
+        problem = f"it is over {max_row_bytes / 2**20:g} MB. If it really is one document, raise --max-row-mb."
+        return cls("too_large", problem, content[:_KEPT_OF_A_LARGE_ROW_BYTES])
+
+    @classmethod
+    def undecodable(cls, content: bytes) -> "Unreadable":
+        problem = "it has a byte that is not text. If the file is not UTF-8, name its encoding with --encoding."
+        return cls("invalid_utf8", problem, content)
+
+
+class Format:
+    """A format whose rows reach the workers parsed already, as those of CSV and a caller's own do."""
+
+    is_table = False  # its records have every column, with nulls for what a row lacks
+
+    def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
+        """Return the unparsed rows of a piece, blank lines included."""
+        raise NotImplementedError
+
+    def parse(self, row: Row) -> Row:
+        """Return the row as a rule gets it, or BLANK. Raise BadRow if it cannot be parsed."""
+        if isinstance(row, Unreadable):
+            raise BadRow(row.reason, row.problem)
+        return row
+
+    def show(self, row: Row) -> str:
+        """Return a row, parsed or not, as a user would recognize it."""
+        if isinstance(row, Unreadable):
+            row = row.content
+        if isinstance(row, bytes):
+            return row.rstrip(b"\r\n").decode(errors="backslashreplace")
+        return row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=str)
+
+
+RECORDS = Format()

@@ -1,0 +1,41 @@
+"""What a rule can make of a row."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from tokenmill.core.errors import BadRow
+from tokenmill.workers.inputs.formats.format import Blank
+from tokenmill.workers.tokenizers.ids import IntArray
+
+
+class Sample(Struct, gc=False):
+    """One sample. Its prompt and its text are each either ids, or a string that is encoded with the rest of the batch.
+
+    `source_text` is what the sample says, for its hash and for the filters. If that is unknown, both must be ids.
+    """
+
+    prompt: str | IntArray
+    text: str | IntArray
+    mask: IntArray | None  # run lengths that alternate untrained and trained, in place of a prompt
+    source_text: str | None
+
+
+class Kept(Struct, gc=False):
+    """A row that gives samples. A bare string is a sample of that text with no prompt."""
+
+    samples: Sequence[str | Sample]
+    source: str | None = None
+
+
+class Dropped(Struct, gc=False):
+    """A row that is left out on purpose."""
+
+    reason: str
+    source: str | None = None
+
+
+# A bare string is a row of one text that names no source. Most rows are, and this spares them an object each.
+Outcome = str | Kept | Dropped
+# What the worker finds for a line: the rule's outcome, or that the line is bad or blank.
+Verdict = Outcome | BadRow | Blank

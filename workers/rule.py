@@ -1,0 +1,60 @@
+"""A rule: what the pipeline knows of a corpus. It says, for one row, which samples that gives or why it gives none."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tokenmill.core.settings import Settings
+from tokenmill.workers.filters.filter import Filter
+from tokenmill.workers.inputs.formats.format import RECORDS, Format, Row
+from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.outcomes import Outcome
+
+
+class Context(NamedTuple):
+    """Where the rows at hand come from. `seed` is the same for a piece whichever worker or shard gets it."""
+
+    file_name: str = ""
+    format: Format = RECORDS
+    seed: int = 0
+
+
+class Rule:
+    """Turns rows into samples. A worker calls `begin`, then `apply` for each row of a piece, and then `end`.
+
+    `settings.corpus` is the source of the rows that name none, and `settings.dtype` is how samples are stored.
+    """
+
+    # An ordered rule's outcomes are provisional: the consumer passes each to `finish`, in input order.
+    is_ordered = False
+    max_batches_in_flight = sys.maxsize
+
+    def __init__(
+        self, settings: Settings, tokenizer: object, input_options: InputOptions, filters: Sequence[Filter]
+    ) -> None:
+        self.settings = settings
+        self.tokenizer = tokenizer  # None if the text itself is stored
+        self.input_options = input_options
+        self.filters = filters
+        self.prepare_text: Callable[[str], str] | None = None  # applied before encoding, and not to what is hashed
+
+    def setup(self) -> None:
+        """Get ready in a new worker."""
+
+    def begin(self, context: Context) -> Callable[[Row], Row]:
+        """Start on a piece, and return the function that parses its rows."""
+        return context.format.parse
+
+    def apply(self, row: Row) -> Outcome:
+        """Return what becomes of a row. An exception makes the row bad."""
+        raise NotImplementedError
+
+    def end(self) -> None:
+        """Finish a piece."""
+
+    def finish(self, provisional: Row) -> Outcome:
+        """Settle an ordered rule's outcome, in the consumer."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Conclude in the consumer, after the last row."""

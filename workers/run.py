@@ -1,0 +1,129 @@
+"""A run: one pass of a rule over its input. Every command that reads rows is a run, and differs only in its sink.
+
+producer ──bounded queue──▶ N workers ──bounded queues──▶ one consumer ──▶ sink
+"""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from tokenmill.core.console import Progress, say, scaled
+from tokenmill.core.counts import Ledger, Position
+from tokenmill.core.phrases import counted, listed, printable
+from tokenmill.workers.consumer import Consumer, Sink
+from tokenmill.workers.inputs.discovery import Inputs
+from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.inputs.shard_ranges import name_of_row
+from tokenmill.workers.pool.load import Load
+from tokenmill.workers.pool.pool import Pool
+from tokenmill.workers.pool.resources import default_worker_count
+from tokenmill.workers.producer import batched, batches_of_callers_input, batches_of_files
+from tokenmill.workers.results import Result
+from tokenmill.workers.rule import Rule
+from tokenmill.workers.summary import describe_losses, summarize
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.workers.worker import Worker
+from tokenmill.writers.store.identity import Cut
+
+
+class Run:
+    """Joins the producer, the workers and the consumer. `source` is files, or a caller's own rows or open file.
+
+    It goes on from `ledger`, if an earlier run has left one.
+    """
+
+    def __init__(self, rule: Rule, source: Inputs | Iterable[Row], ledger: Ledger | None = None) -> None:
+        self.rule = rule
+        self.inputs = source if isinstance(source, Inputs) else Inputs()
+        self.paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
+        self.ledger = ledger or Ledger()
+        self.consumer = Consumer(self.paths, rule.settings, self.ledger)
+        self.workers = rule.settings.workers or default_worker_count()
+        self.load: Load | None = None  # known once files have been read to the end
+        self._source = source
+        self._start = self.inputs.shard_range.start if self.inputs.shard_range else Cut()
+        if self._start.piece and self.inputs.files:
+            self.ledger.position = max(self.ledger.position, Position(0, self._start.piece))
+            self.consumer.name_row_of_first_file = partial(
+                name_of_row, self.inputs.files[0], rule.input_options, self._start.piece
+            )
+
+    def results(self, chosen: Iterable[Piece] | None = None) -> Generator[Result, None, None]:
+        """Yield each batch's result, in input order and not yet booked. Closing the generator ends the processes.
+
+        `chosen`, which the producer iterates, takes the place of all the files' pieces.
+        """
+        rule, source, worker = self.rule, self._source, Worker(self.rule, self.paths, self._start.file)
+        window = min(2 * self.workers + 2, rule.max_batches_in_flight)  # two keep a worker busy while the sink writes
+        with Pool(worker, self.workers, window) as pool:
+            if chosen is not None:
+                processed = pool.map(batched(chosen))
+            elif isinstance(source, Inputs):
+                processed = pool.map(batches_of_files(source, rule.input_options, self.ledger.position, self.workers))
+            else:
+                processed = pool.map_local(batches_of_callers_input(source, rule.input_options))
+            yield from map(worker.finish, processed)
+            self.load = pool.load
+        rule.close()
+
+    def into(self, sink: Sink) -> None:
+        """Run over files to the end, showing progress."""
+        quiet = self.rule.settings.quiet
+        if not quiet:
+            say(opening_lines(self.rule, self.inputs, self.workers))
+        with (
+            Progress(self.inputs.total_bytes, self.ledger.input_bytes, quiet) as progress,
+            closing(self.results()) as results,
+        ):
+            for result in results:
+                self.consumer.take(result, sink)
+                progress.advance(result.input_bytes, result.statistics.tokens)
+        self.consumer.check_totals()
+
+    def warn_of_losses(self, result: Result) -> None:
+        """Print each bad row and damaged file of a booked result, for a run that has no store to record them in."""
+        for piece in result.pieces:
+            path = printable(self.paths[piece.place.file])
+            for reject in piece.rejects:
+                say(f"Warning: {path}, row {reject.row} is bad ({reject.reason}): {printable(reject.content, 80)}")
+            if piece.place.damage:
+                say(f"Warning: {path} is damaged: {printable(piece.place.damage)}.")
+
+    def report(self, closing_line: str = "", rejects_path: Path | None = None) -> None:
+        """Print the summary. What went wrong comes last, and even a quiet run prints that."""
+        settings, statistics = self.rule.settings, self.ledger.statistics
+        files = list(zip(self.paths, self.ledger.files, strict=True))
+        if not settings.quiet:
+            lines = [summarize(statistics, files), self.load.describe() if self.load else "", closing_line]
+            say("\n".join(["", *filter(None, lines)]))
+        if not self.inputs.shard_range:  # a shard may well lack a source
+            for source in settings.sample.keys() - statistics.rows_by_source.keys():
+                say(f"Warning: --sample names the source {source!r}, which no row has.")
+        if settings.source_key and statistics.sources.keys() == {"unknown"}:
+            say(f"Warning: no row has the --source-key {settings.source_key!r}.")
+        losses = describe_losses(statistics.rows, files, rejects_path)
+        if losses:
+            say(losses)
+
+
+def opening_lines(rule: Rule, inputs: Inputs, workers: int) -> str:
+    """Return what a run says before it starts: what it reads, on which engine, and which files it skips."""
+    size = "" if inputs.total_bytes is None else f" ({scaled(inputs.total_bytes, 'B')})"
+    shard = f"shard {inputs.shard_range.shard} of {inputs.shard_range.shards}, from " if inputs.shard_range else ""
+    first = (
+        f"Reading {shard}{counted(len(inputs.files), 'file')}{size} as {rule.settings.corpus} "
+        f"with {counted(workers, 'worker')}; {_describe_engine(rule.tokenizer)}."
+    )
+    return "\n".join([first, *listed([f"Skipping {path} ({reason})." for path, reason in inputs.skipped.items()])])
+
+
+def _describe_engine(tokenizer: object) -> str:
+    if tokenizer is None:
+        return "not tokenizing"
+    if not isinstance(tokenizer, Tokenizer):
+        return f"tokenizing with a {type(tokenizer).__name__}"
+    if tokenizer.why_not_fast is None:
+        return f"{tokenizer.name} runs on the fast engine, {tokenizer.engine.name}"
+    return f"{tokenizer.name} runs on the reference, {tokenizer.engine.name} ({tokenizer.why_not_fast})"

@@ -1,0 +1,139 @@
+"""The worker: turns a batch of pieces into samples. Every row of every corpus goes through the one loop here.
+
+rows ─▶ rule ─▶ text filters ─▶ encode, one call a batch ─▶ token filters ─▶ language ─▶ columns
+"""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tokenmill.core.columns import UTF8, Column, named_type
+from tokenmill.core.errors import BadRow, TokenmillError, as_bad_row
+from tokenmill.core.phrases import printable
+from tokenmill.workers.candidates import Candidates
+from tokenmill.workers.collecting import JudgedPiece, collect
+from tokenmill.workers.filters.filter import Phase
+from tokenmill.workers.inputs.formats.format import BLANK, Row
+from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.outcomes import Outcome, Verdict
+from tokenmill.workers.results import Result
+from tokenmill.workers.rule import Context, Rule
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+
+
+class Worker:
+    """Runs a rule and its filters. `process` runs in each worker process, and `finish` in the consumer.
+
+    `paths` are the inputs of this run, and `first_input` is how many inputs earlier shards have before them.
+    """
+
+    def __init__(self, rule: Rule, paths: Sequence[str], first_input: int) -> None:
+        self._rule = rule
+        self._paths = paths
+        self._first_input = first_input
+        self._stops_at_bad_row = not rule.settings.max_bad_count
+
+    def setup(self) -> None:
+        self._rule.setup()
+
+    def describe(self, batch: list[Piece]) -> str:
+        others = f" and {len(batch) - 1} more pieces" if len(batch) > 1 else ""
+        return f"{printable(self._paths[batch[0].place.file])}, piece {batch[0].place.number + 1}{others}"
+
+    def process(self, batch: list[Piece]) -> Result | list[JudgedPiece]:
+        pieces = self._up_to_a_stop(map(self._judge, batch))
+        return pieces if self._rule.is_ordered else self._result(pieces)
+
+    def finish(self, processed: Result | list[JudgedPiece]) -> Result:
+        """Return a batch's result. Only an ordered rule has left anything to do."""
+        if isinstance(processed, Result):
+            return processed
+        return self._result(self._revised(processed, self._rule.finish))
+
+    def _judge(self, piece: Piece) -> JudgedPiece:
+        rule, place = self._rule, piece.place
+        seed = xxh3_64_intdigest(b"%d %d %d" % (rule.settings.seed, self._first_input + place.file, place.number))
+        parse = rule.begin(Context(os.path.basename(place.member or self._paths[place.file]), piece.format, seed))
+        rows = piece.rows(rule.input_options.max_row_bytes)
+        outcomes = self._each_row(rows, parse, rule.apply)
+        rule.end()
+        return JudgedPiece(place, piece.format, rows, outcomes)
+
+    def _each_row(
+        self, rows: Iterable[Row], parse: Callable[[Row], Row], apply: Callable[[Row], Outcome]
+    ) -> list[Verdict]:
+        outcomes: list[Verdict] = []
+        for unparsed in rows:
+            try:
+                row = parse(unparsed)
+                outcomes.append(row if row is BLANK else apply(row))
+            except Exception as error:
+                outcomes.append(as_bad_row(error))
+                if self._stops_at_bad_row:
+                    break
+        return outcomes
+
+    def _result(self, pieces: list[JudgedPiece]) -> Result:
+        try:
+            candidates = self._filter_and_encode([outcome for piece in pieces for outcome in piece.outcomes])
+        except (TokenmillError, MemoryError):
+            raise
+        except Exception:  # some row's text is at fault, and trying each row alone shows which
+            pieces = self._revised(pieces, self._tried_alone)
+            candidates = self._filter_and_encode([outcome for piece in pieces for outcome in piece.outcomes])
+        return collect(pieces, candidates, self._rule)
+
+    def _filter_and_encode(self, outcomes: Sequence[Verdict]) -> Candidates:
+        candidates = Candidates(outcomes, self._rule.settings.corpus)
+        self._filter(candidates, Phase.TEXT)
+        candidates.encode(self._encode_batch)
+        self._filter(candidates, Phase.TOKENS)
+        self._filter(candidates, Phase.LANGUAGE)
+        return candidates
+
+    def _filter(self, candidates: Candidates, phase: Phase) -> None:
+        for each in self._rule.filters:
+            if each.phase is phase and candidates:
+                candidates.keep(each.keeps(candidates), each.reason)
+
+    def _encode_batch(self, texts: list[str]) -> Column:
+        tokenizer, prepare = self._rule.tokenizer, self._rule.prepare_text
+        if named_type(self._rule.settings.dtype) == UTF8:
+            return Column.of(list(map(str.encode, texts)), UTF8)
+        if not texts:
+            return Column.of([], np.int32)
+        assert isinstance(tokenizer, Tokenizer), "a rule leaves text unencoded only for a tokenizer of ours"
+        return tokenizer.encode_batch(list(map(prepare, texts)) if prepare else texts)
+
+    def _tried_alone(self, outcome: Outcome) -> Outcome:
+        try:
+            self._filter_and_encode([outcome])
+        except (TokenmillError, MemoryError, UnicodeEncodeError):
+            raise
+        except Exception as error:
+            raise BadRow("reader_error", f"its text cannot be tokenized or filtered: {error}") from None
+        return outcome
+
+    def _revised(self, pieces: list[JudgedPiece], revise: Callable[[Row], Outcome]) -> list[JudgedPiece]:
+        """Put the pieces' outcomes through the loop again. A bad row stays bad."""
+        return self._up_to_a_stop(
+            JudgedPiece(piece.place, piece.format, piece.rows, self._each_row(piece.outcomes, _unless_bad, revise))
+            for piece in pieces
+        )
+
+    def _up_to_a_stop(self, pieces: Iterable[JudgedPiece]) -> list[JudgedPiece]:
+        """Take pieces until one ends in a bad row that will end the run."""
+        taken = []
+        for piece in pieces:
+            taken.append(piece)
+            if self._stops_at_bad_row and piece.outcomes and isinstance(piece.outcomes[-1], BadRow):
+                break
+        return taken
+
+
+def _unless_bad(outcome: Row) -> Row:
+    if isinstance(outcome, BadRow):
+        raise outcome
+    return outcome
