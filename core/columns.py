@@ -1,4 +1,4 @@
-"""Moves items of varying length about, with no Python work for each token."""
+"""Columns: items of varying length, kept in one array so that moving them takes no Python work for each token."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, items: Sequence[Any], dtype: DTypeLike) -> "Column":
-        """`items` are buffers of `dtype`."""
+        """Join items that are buffers of `dtype`."""
         return cls(np.frombuffer(b"".join(items), dtype), lengths_of(items))
 
     @classmethod
@@ -30,7 +30,7 @@ class Column(NamedTuple):
         return map(self.data.data.__getitem__, map(slice, bounds, bounds[1:]))
 
     def occurrences(self, value: int) -> NDArray[np.int64]:
-        """How often each item has it."""
+        """Return how often each item holds the value."""
         return np.diff(np.flatnonzero(self.data == value).searchsorted(self.lengths.cumsum()), prepend=0)
 
 
@@ -47,7 +47,7 @@ def named_type(name: str) -> np.dtype[Any]:
 
 
 def bounds_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
-    """0, and then the end of each item."""
+    """Return 0, and then the end of each item."""
     bounds = np.zeros(len(lengths) + 1, np.int64)
     bounds[1:] = lengths
     return bounds.cumsum(out=bounds)
@@ -58,14 +58,14 @@ def index_type(count: int) -> type[np.signedinteger[Any]]:
 
 
 def places_within(counts: NDArray[Any]) -> NDArray[np.int64]:
-    """0, 1, 2 ... for the elements of each item."""
+    """Return each element's index within its item."""
     places = np.repeat(-bounds_of(counts)[:-1], counts)
     places += np.arange(len(places))
     return places
 
 
 def gathered(data: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) -> Column:
-    """Those stretches of `data`. Neighbours are taken at once, so items in their own order cost no copy."""
+    """Return those slices of `data`. Adjacent slices are taken at once, so items in their own order cost no copy."""
     starts, stops = starts[lengths > 0], (starts + lengths)[lengths > 0]
     is_apart = starts[1:] != stops[:-1]
     if not is_apart.any():
@@ -87,12 +87,12 @@ def suffixed(items: Column, suffixes: Column) -> Column:
 
 
 def repeated(values: Any, counts: NDArray[Any]) -> Column:
-    """For each count, its value that many times. One value serves for all."""
+    """Return items that each repeat one value. A single value serves for all items."""
     return Column(np.repeat(np.broadcast_to(values, len(counts)), counts), counts)
 
 
 def steps(bounds: NDArray[np.int64], size: int) -> NDArray[np.intp]:
-    """The indices at which to cut items, which have these `bounds`, into runs of about `size` elements."""
+    """Return the indices at which to cut items, which have these `bounds`, into runs of about `size` elements."""
     cuts = bounds.searchsorted(np.arange(size, bounds[-1], size))
     return np.unique(np.concatenate([[0, len(bounds) - 1], cuts]))
 

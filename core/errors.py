@@ -1,4 +1,4 @@
-"""The errors that every layer raises, and how users' text gets into a message."""
+"""The errors that every layer raises."""
 
 import errno
 import traceback
@@ -17,7 +17,7 @@ class UsageError(TokenmillError, ValueError):
 
 @contextmanager
 def writing(path: Path, then: str) -> Iterator[None]:
-    """Explains a failure of the disk. `then` is what to do once there is room."""
+    """Turn a failure of the disk into a clear error. `then` is what the user should do after freeing space."""
     try:
         yield
     except OSError as error:
@@ -27,7 +27,7 @@ def writing(path: Path, then: str) -> Iterator[None]:
 
 
 class BadRow(Exception):
-    """Raised while a row is handled. `reason` is the name that it is counted under."""
+    """An error that makes one row bad. It is counted under `reason`, and `problem` says what is wrong with the row."""
 
     def __init__(self, reason: str, problem: str) -> None:
         super().__init__(reason, problem)
@@ -39,7 +39,7 @@ class BadRow(Exception):
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback from the first frame that is not ours. If all are, the fault is ours and all are shown."""
+    """Return the traceback from the first frame that is not ours. If all are, the fault is ours and all are shown."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("tokenmill."):
         frames = frames.tb_next

@@ -1,4 +1,4 @@
-"""Pieces of messages: users' text made safe for a terminal, counts and lists."""
+"""Phrases for messages: users' text made safe for a terminal, counts and lists."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -40,6 +40,6 @@ def bulleted(lines: list[str]) -> str:
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """As in `0-3,7`, which is also how Slurm takes them."""
+    """Write numbers as in `0-3,7`, which is also how Slurm takes them."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

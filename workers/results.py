@@ -19,7 +19,7 @@ class Reject(NamedTuple):
 
 @dataclass
 class PieceReport:
-    """Rows are numbered within the piece: only the consumer knows how many `lines` of its file came before."""
+    """What became of a piece's rows. They are numbered within the piece, until the consumer renumbers them."""
 
     place: Place
     lines: int = 0
@@ -40,6 +40,7 @@ class PieceReport:
 
 @dataclass
 class Result:
+    """A batch's samples, its counts, and a report for each of its pieces."""
     samples: Samples
     statistics: Statistics
     pieces: list[PieceReport]
