@@ -18,18 +18,10 @@ CHUNK_BYTES = 1 << 18
 
 
 class Malformed(Exception):
-    """The file is not what its beginning promised."""
+    """An error for a file that is not in the format that its first bytes show."""
 
 
-READ_ERRORS: tuple[Any, ...] = (
-    OSError,
-    EOFError,
-    isal_zlib.error,
-    lzma.LZMAError,
-    zstd.ZstdError,
-    tarfile.TarError,
-    Malformed,
-)
+READ_ERRORS = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, Malformed)
 
 Chunks = Iterator[bytes]
 
@@ -52,7 +44,7 @@ class ChunkReader(io.RawIOBase):
 
 
 class Tally(Iterator[bytes]):
-    """Counts the bytes that pass, for the progress bar."""
+    """A stream of chunks that counts its bytes, for the progress bar."""
 
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
@@ -69,7 +61,7 @@ class Tally(Iterator[bytes]):
 
 
 def chunks_of(file: Any, first_bytes: int = CHUNK_BYTES) -> Chunks:
-    """A read that runs into damage gives nothing, so a small `first_bytes`, from which reads grow, saves more."""
+    """Yield a file's chunks. A read that meets damage gives nothing, so a small first read saves more of it."""
     done = 0
     while chunk := file.read1(min(max(done // 8, first_bytes), CHUNK_BYTES)):
         done += len(chunk)
@@ -77,7 +69,7 @@ def chunks_of(file: Any, first_bytes: int = CHUNK_BYTES) -> Chunks:
 
 
 def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
-    """The first `size` bytes, or all if there are fewer, and the stream again from its start."""
+    """Return the first `size` bytes, or all if there are fewer, and the stream again from its start."""
     held: list[bytes] = []
     try:
         while sum(map(len, held)) < size and (chunk := next(chunks, None)) is not None:
@@ -98,7 +90,7 @@ def _gunzipped(chunks: Chunks) -> Chunks:
 
 
 def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
-    """`bz2.open` and `lzma.open` take a damaged or padded later member for the end, and say nothing."""
+    """Decompress member after member. `bz2.open` and `lzma.open` take a damaged later one for the end, silently."""
     member = None
     for data in chunks:
         while data := data if member else data.lstrip(b"\0"):
@@ -123,7 +115,7 @@ _DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Chunks], Chunks]] = {
 
 
 def decompressed(chunks: Chunks) -> tuple[Chunks, bool]:
-    """The stream's contents, and whether they were compressed. A file's name is too often wrong to go by."""
+    """Return the stream's contents, and whether they were compressed. A file's name is too often wrong to go by."""
     head, chunks = peek(chunks, 10)
     for magic, decompress in _DECOMPRESSORS.items():
         if magic.match(head):
@@ -131,13 +123,13 @@ def decompressed(chunks: Chunks) -> tuple[Chunks, bool]:
     return chunks, False
 
 
-codecs.register_error("tokenmill.mark", lambda error: ("\udcff", error.end))
+codecs.register_error("tokenmill.bad_byte", lambda error: ("\udcff", error.end))
 
 
 def transcoded(chunks: Chunks, encoding: str) -> Chunks:
-    """The stream as UTF-8. What cannot be decoded becomes a byte that is not UTF-8, which fails that row alone."""
+    """Yield the stream as UTF-8. What cannot be decoded becomes a byte that is not UTF-8, and fails that row alone."""
     try:
-        for text in codecs.iterdecode(chunks, encoding, errors="tokenmill.mark"):
+        for text in codecs.iterdecode(chunks, encoding, errors="tokenmill.bad_byte"):
             yield text.encode(errors="surrogateescape")
     except UnicodeError as error:
         raise Malformed(f"it is not {encoding}: {error}. Check --encoding") from None

@@ -41,7 +41,7 @@ _NOT_DATA = {
 
 
 class InputFile(NamedTuple):
-    """`name` is relative to the folder or glob that gave the file. A pipe has no `size`."""
+    """One input. `name` is relative to the folder or glob that gave the file, and a pipe has no `size`."""
 
     path: str
     name: str
@@ -68,22 +68,23 @@ class InputFile(NamedTuple):
         return io.BufferedReader(RemoteFile(self.path, self.size, block_bytes if self.size else 0))
 
     def hash_of_ends(self) -> str | None:
-        """With its name and size, this tells a file from another at the cost of two reads. A stream has none."""
+        """Hash the file's first and last bytes, which tells it from another in two reads. A stream has no hash."""
         if self.size is None:
             return None
         try:
             with self.open(block_bytes=_END_BYTES) as file:
                 ends = xxh3_64(file.read(min(_END_BYTES, self.size)))
-                if not is_http(self.path):  # a web server may have no way to its end but through
+                if not is_http(self.path):  # a web server may not let us seek
                     file.seek(max(self.size - _END_BYTES, file.tell()))
                     ends.update(file.read(self.size - file.tell()))
                 return ends.hexdigest()
         except OSError:
-            return "unreadable"  # which reading it will report
+            return "unreadable"  # the error is reported when the file is read
 
 
 @dataclass
 class Inputs:
+    """The files that a run reads, and why each other file was skipped."""
     files: list[InputFile] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     shard_range: ShardRange | None = None  # if these are one shard's files
@@ -104,7 +105,7 @@ class Inputs:
 
 
 def read_file_list(path: StrPath) -> list[str] | Inputs:
-    """The inputs that a `--files-from` list names, one a line. `submit` writes a list that is already expanded."""
+    """Return the inputs that a `--files-from` list names, one a line. `submit` writes its list already expanded."""
     listing = sys.stdin.buffer.read() if path == STDIN else Path(path).read_bytes()
     if listing.startswith(b'{"%s"' % _FIXED_LIST_KEY.encode()):
         return Inputs.from_json(json.loads(listing))
@@ -112,7 +113,7 @@ def read_file_list(path: StrPath) -> list[str] | Inputs:
 
 
 def find_inputs(arguments: Iterable[StrPath], exclude: Sequence[str] = ()) -> Inputs:
-    """The arguments in the order given, each folder or glob sorted. A file that is named twice is read once."""
+    """Expand the arguments in the order given, each folder or glob sorted. A file that is named twice is read once."""
     inputs, exclude = Inputs(), [exclude] if isinstance(exclude, str) else exclude
     seen: set[str] = set()
     for argument in arguments:
@@ -140,7 +141,7 @@ _Found = Iterator[tuple[InputFile, str | None]]
 
 
 def _expand(argument: str) -> _Found:
-    """Each file and, if it is plainly not data, why."""
+    """Yield each file that an argument names, with the reason to skip it or None."""
     if is_url(argument):
         yield from _expand_url(argument)
     elif os.path.isdir(argument):
@@ -166,7 +167,8 @@ def _expand(argument: str) -> _Found:
 
 
 def _expand_url(argument: str) -> _Found:
-    if not (listing := list_remote(argument)):
+    listing = list_remote(argument)
+    if not listing:
         raise TokenmillError(f"The input {argument} matches no file.")
     for url, name, size in listing:
         if name is None:
@@ -199,7 +201,7 @@ def _visit(path: str, name: str, ancestors: tuple[str, ...]) -> _Found:
 
 
 def _matches(path: str, name: str, pattern: str) -> bool:
-    """A bare pattern is tried on each part of the relative name, and one with a slash on any stretch of the path."""
+    """Tell whether `--exclude` matches: a bare pattern on a part of the name, one with a slash within the path."""
     pattern = os.path.normpath(pattern).removeprefix("**/")
     if "/" not in pattern:
         return any(fnmatchcase(part, pattern) for part in name.split("/"))
@@ -212,12 +214,12 @@ def _size(path: str) -> int | None:
     try:
         status = os.stat(path)
     except OSError:
-        return os.lstat(path).st_size  # a broken link, which reading it will report
+        return os.lstat(path).st_size  # a broken link, which is reported when it is read
     return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
 class OpenFile(NamedTuple):
-    """A caller's file object as an input, so that its format is known as any other's is."""
+    """A caller's file object as an input, so that its format is detected as any other file's is."""
 
     source: Any
     path: str = "the stream"

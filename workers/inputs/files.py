@@ -44,7 +44,7 @@ _NOT_TEXT = {
 def read_pieces(
     files: Sequence[InputFile | OpenFile], options: InputOptions, start: Position, workers: int = 1
 ) -> Iterator[Piece]:
-    """The pieces from `start` on."""
+    """Yield the files' pieces from `start` on."""
     ahead = ReadAhead(workers)
 
     def source(index: int) -> tuple[Iterator[Piece], int]:
@@ -55,12 +55,12 @@ def read_pieces(
 
 
 def _is_plain(file: InputFile | OpenFile) -> bool:
-    """Whether the workers will probably read it for themselves. A wrong guess costs only time."""
+    """Guess whether the workers will read the file for themselves. A wrong guess costs only time."""
     return file.is_local and file.name.endswith((".jsonl", ".ndjson", ".txt"))
 
 
 class _FileReader:
-    """Pieces before `first_number` are passed over unread where the format allows."""
+    """Reads one file as pieces. Those before `first_number` are passed over unread where the format allows."""
 
     def __init__(
         self, index: int, file: InputFile | OpenFile, options: InputOptions, first_number: int, ahead: ReadAhead
@@ -75,9 +75,10 @@ class _FileReader:
         self._member_base = self._next_number = 0
 
     def pieces(self) -> Iterator[Piece]:
-        """A file has at least one, and the last says that it is, so that a resume need not open the file again."""
+        """Yield at least one piece. The last has `is_last` set, so that a resume need not open the file again."""
         wanted = (piece for piece in self._read_file() if piece.place.number >= self._first_number)
-        if not (held := next(wanted, None if self._first_number else Piece(Place(self._index, 0)))):
+        held = next(wanted, None if self._first_number else Piece(Place(self._index, 0)))
+        if held is None:
             return
         for piece in wanted:
             yield held
@@ -93,7 +94,7 @@ class _FileReader:
             yield self._damage(error)
 
     def _read(self, name: str, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
-        """`seekable` is the file itself, for as long as `chunks` are its bytes unchanged."""
+        """Yield the pieces of a file or a member. `seekable` is the file itself, if `chunks` are its own bytes."""
         chunks, was_compressed = decompressed(chunks)
         head, chunks = peek(chunks, HEAD_BYTES)
         seekable = None if was_compressed else seekable
@@ -123,10 +124,10 @@ class _FileReader:
 
         first_row = self._first_number if self._member is None else 0
         path = self._file.path if seekable and self._file.is_local else None
-        for row, share, data in table_slices(head, chunks, seekable, self._options, first_row, self._ahead, path):
+        for row, fraction, data in table_slices(head, chunks, seekable, self._options, first_row, self._ahead, path):
             place = self._place(row)
             if seekable and self._file.size:
-                place = place._replace(input_bytes=round(share * self._file.size))
+                place = place._replace(input_bytes=round(fraction * self._file.size))
             yield Piece(place, TABLE, PickleBuffer(data), len(data))
 
     def _read_text(self, name: str, chunks: Chunks, in_place: bool) -> Iterator[Piece]:
@@ -168,7 +169,7 @@ class _FileReader:
 
     def _damage(self, error: Exception) -> Piece:
         problem = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
-        # What was passed over unread has not advanced the count, and the news must not be passed over with it.
+        # Pieces that a resume passes over are not counted, and the report of damage must not be passed over too.
         number = self._next_number if self._member else max(self._next_number, self._first_number)
         return Piece(self._place(number - self._member_base)._replace(damage=problem))
 
@@ -179,6 +180,6 @@ class _FileReader:
 
 
 def _suffix(name: str, is_pipe: bool) -> str | None:
-    """The name's extension under that of any compression. A pipe with none may hold text."""
+    """Return the name's extension before that of any compression. A pipe with none may hold text."""
     match = _SUFFIX.search(name.lower())
     return (match and match[1]) or (".txt" if is_pipe else None)

@@ -20,7 +20,7 @@ _OVER_BYTES = 8
 
 
 class Place(NamedTuple):
-    """Which piece of which input. A piece without rows may bring news: `damage`, or why a member is `skipped`."""
+    """Which piece of which input. A piece without rows may report `damage`, or why a member is `skipped`."""
 
     file: int
     number: int
@@ -60,7 +60,7 @@ class ByteRange(NamedTuple):
 
 @dataclass
 class Piece:
-    """`size` is roughly how many bytes its rows have."""
+    """Some rows of one input, or where to read them. `size` is roughly how many bytes the rows have."""
 
     place: Place
     format: Format = RECORDS
@@ -68,7 +68,7 @@ class Piece:
     size: int = 0
 
     def rows(self, max_row_bytes: int) -> list[Row]:
-        """The unparsed rows, blank lines included."""
+        """Return the unparsed rows, blank lines included."""
         if isinstance(self.content, list):
             return self.content
         data = self.content.read(max_row_bytes) if isinstance(self.content, ByteRange) else bytes(self.content)
@@ -76,7 +76,7 @@ class Piece:
 
 
 def cut(chunks: Chunks, piece_bytes: int, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """The number and the bytes of each piece of a stream. If the stream breaks, its whole rows come first."""
+    """Yield the number and the bytes of each piece of a stream. If the stream breaks, its whole rows come first."""
     start = length = 0
     held: list[bytes] = []
     try:

@@ -8,14 +8,14 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from tokenmill.workers.pool.resources import READ_AHEAD_BYTES
 
 MAX_THREADS = 16
 # A file or a row group with fewer bytes is read sooner than a thread is started.
 MIN_BYTES_FOR_A_THREAD = 1 << 17
-_FREE_ITEMS = 2  # which a lane may hold whatever the budget, so that the one being read can always go on
+_FREE_ITEMS = 2  # a lane may hold these whatever the budget, so that the one being read can always go on
 
 
 class _HasSize(Protocol):
@@ -27,18 +27,18 @@ Item = TypeVar("Item", bound=_HasSize)
 
 
 @dataclass
-class _Lane:
+class _Lane(Generic[Item]):
     """One iterator's thread and its waiting items. A lower `rank` comes earlier in the input."""
 
     rank: tuple[int, ...]
-    items: deque[Any] = field(default_factory=deque)
+    items: deque[Item] = field(default_factory=deque)
     max_items: int | None = None  # set once it is being read: to get further ahead from there gains nothing
     has_ended: bool = False
     error: Exception | None = None
 
 
 class ReadAhead:
-    """One budget serves every series that is given to `chain`, and one of those may lie within another."""
+    """The threads and the memory budget for reading ahead. They serve every call of `chain`, nested ones too."""
 
     def __init__(self, workers: int) -> None:
         self._threads = min(workers, MAX_THREADS)
@@ -48,12 +48,12 @@ class ReadAhead:
         self._thread = threading.local()
 
     def chain(self, sources: Iterable[tuple[Iterator[Item], int]]) -> Iterator[Item]:
-        """Each source comes with the number of bytes that it has to decode."""
-        outer: _Lane = getattr(self._thread, "lane", _Lane((), max_items=_FREE_ITEMS))
-        upcoming: deque[tuple[Iterator[Item], _Lane]] = deque()
+        """Yield the sources' items in order. Each source comes with the number of bytes that it has to decode."""
+        outer: _Lane[Item] = getattr(self._thread, "lane", _Lane((), max_items=_FREE_ITEMS))
+        upcoming: deque[tuple[Iterator[Item], _Lane[Item]]] = deque()
         try:
             for number, (items, input_bytes) in enumerate(sources):
-                lane = _Lane((*outer.rank, number))
+                lane = _Lane[Item]((*outer.rank, number))
                 # Within a file whose turn has not come, one thread is enough.
                 width = self._threads if outer.max_items else 1
                 if width > 1 and input_bytes >= MIN_BYTES_FOR_A_THREAD:
@@ -69,7 +69,7 @@ class ReadAhead:
             for _, lane in upcoming:
                 self._abandon(lane)
 
-    def _fill(self, lane: _Lane, items: Iterator[Item]) -> None:
+    def _fill(self, lane: _Lane[Item], items: Iterator[Item]) -> None:
         self._thread.lane = lane
         try:
             for item in items:
@@ -88,7 +88,7 @@ class ReadAhead:
                 lane.has_ended = True
                 self._changed.notify_all()
 
-    def _may_add(self, lane: _Lane) -> bool:
+    def _may_add(self, lane: _Lane[Item]) -> bool:
         if lane.has_ended or len(lane.items) < _FREE_ITEMS:
             return True
         if lane.max_items and len(lane.items) >= lane.max_items:
@@ -97,7 +97,7 @@ class ReadAhead:
         self._wanting_budget.add(lane.rank)
         return self._spare_bytes > 0 and lane.rank == min(self._wanting_budget)
 
-    def _drain(self, lane: _Lane) -> Iterator[Any]:
+    def _drain(self, lane: _Lane[Item]) -> Iterator[Item]:
         lane.max_items = max(len(lane.items), _FREE_ITEMS)
         while True:
             with self._changed:
@@ -111,7 +111,7 @@ class ReadAhead:
         if lane.error:
             raise lane.error
 
-    def _abandon(self, lane: _Lane) -> None:
+    def _abandon(self, lane: _Lane[Item]) -> None:
         with self._changed:
             self._spare_bytes += sum(item.size for item in lane.items)
             lane.items.clear()

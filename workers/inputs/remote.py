@@ -24,7 +24,7 @@ def is_http(url: str) -> bool:
 
 
 def list_remote(url: str) -> list[tuple[str, str | None, int | None]]:
-    """The URL and size of each file, with its relative name if it came from a folder or a glob."""
+    """Return the URL and size of each file, with its relative name if it came from a folder or a glob."""
     with _explained(url):
         system, path = _file_system(url)
         # An HTTP URL is one file: its `?` starts a query, and its folders are only pages of links.
@@ -42,7 +42,7 @@ def base_name(url: str) -> str:
 
 
 class RemoteFile(io.RawIOBase):
-    """Reads on from where a connection dropped. A lasting failure ends the run, since the file is not at fault."""
+    """A remote file that reads on after a dropped connection. A lasting failure ends the run, and is no damage."""
 
     def __init__(self, url: str, size: int | None, block_bytes: int) -> None:
         self._url = url
@@ -102,7 +102,7 @@ class RemoteFile(io.RawIOBase):
 def _file_system(url: str) -> tuple[Any, str]:
     import fsspec
 
-    return fsspec.core.url_to_fs(url)  # its cache is by process, as it must be: an inherited one refuses to work
+    return fsspec.core.url_to_fs(url)  # cached by process: a file system does not work after a fork
 
 
 @contextmanager

@@ -1,11 +1,11 @@
-"""A shard's share of the input. Each works its own out from the files' sizes alone, so that shards need not talk."""
+"""A shard's range of the input. Each shard finds its own from the files' sizes alone, so that shards need not talk."""
 
 import json
 import re
 from bisect import bisect_right
+from collections.abc import Iterable
 from functools import cache
 from itertools import accumulate, takewhile
-from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
@@ -23,15 +23,16 @@ from tokenmill.writers.store.parts import MAX_SHARDS
 _MAX_COUNTED_BYTES = 1 << 30
 
 
-def parse_shard(shard: Any) -> tuple[int, int]:
+def parse_shard(shard: str | Iterable[int]) -> tuple[int, int]:
     text = shard if isinstance(shard, str) else "/".join(map(str, shard))
-    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not (match and int(match[1]) < int(match[2]) <= MAX_SHARDS):
         raise UsageError(f"--shard is I/N, with I from 0 to N - 1 and N at most {MAX_SHARDS:,}; not {text!r}.")
     return int(match[1]), int(match[2])
 
 
 class Division:
-    """Cuts the inputs, laid end to end, into `count` runs of about as many bytes."""
+    """The inputs, laid end to end and cut into `count` shard ranges of about as many bytes."""
 
     def __init__(self, inputs: Inputs, options: InputOptions, count: int) -> None:
         if stream := next((file for file in inputs.files if file.size is None), None):
@@ -58,7 +59,7 @@ class Division:
         return Inputs(files, self._inputs.skipped, shard_range)
 
     def why_idle(self, index: int) -> str | None:
-        """If the shard has nothing to do because of a file that stays whole, which one."""
+        """Explain why a shard has nothing to do, if the cause is a file that cannot be divided."""
         file = self._inputs.files[self._file_at(self._offsets[-1] * index // self._count)]
         if (
             self._cut(index)[0] == self._cut(index + 1)[0]
@@ -72,7 +73,7 @@ class Division:
         return None
 
     def _cut(self, index: int) -> tuple[Cut, int]:
-        """Where that shard begins, and after how many bytes."""
+        """Return where that shard begins, and after how many bytes."""
         offsets, wanted = self._offsets, self._offsets[-1] * index // self._count
         if index in (0, self._count):
             return Cut(len(self._inputs.files) if index else 0), wanted
@@ -94,7 +95,7 @@ class Division:
 
 
 def divisible_format(file: InputFile, options: InputOptions) -> Format | None:
-    """Its format, if reading can begin at any of its pieces."""
+    """Return the file's format if reading can begin at any of its pieces, and otherwise None."""
     first = next(read_pieces([file], options, Position()))
     if first.format.is_table:
         with file.open() as opened:
@@ -103,7 +104,7 @@ def divisible_format(file: InputFile, options: InputOptions) -> Format | None:
 
 
 def piece_at(file: InputFile, format: Format, offset: int, cut_rule: CutRule) -> tuple[int, int]:
-    """The number of the piece of a divisible file that lies at about this offset, and the offset at which it begins."""
+    """Return the number of the piece that lies at about this offset of a divisible file, and where it begins."""
     if not format.is_table:
         return offset // cut_rule.piece_bytes, offset - offset % cut_rule.piece_bytes
     from tokenmill.workers.inputs.formats.tables import parquet_row_at
@@ -113,12 +114,13 @@ def piece_at(file: InputFile, format: Format, offset: int, cut_rule: CutRule) ->
 
 
 def name_of_row(file: InputFile, options: InputOptions, first_piece: int, row: int) -> str:
-    """A shard that begins within a file counts its rows from there. For a message, it counts the earlier ones too."""
+    """Name a row for a message, by its number in the file. A shard that begins within a file counts from there."""
     counted_bytes = 0
     earlier = takewhile(lambda piece: piece.place.number < first_piece, read_pieces([file], options, Position()))
     true_row = row
     for piece in earlier:
-        if (counted_bytes := counted_bytes + piece.size) > _MAX_COUNTED_BYTES:
-            return f"row {row} of this shard's share"
+        counted_bytes += piece.size
+        if counted_bytes > _MAX_COUNTED_BYTES:
+            return f"row {row} of this shard's range"
         true_row += len(piece.rows(options.max_row_bytes))
     return f"row {true_row}"

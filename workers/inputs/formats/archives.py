@@ -17,7 +17,7 @@ def is_tar(head: bytes) -> bool:
 
 
 def tar_members(chunks: Chunks) -> Iterator[tuple[str, Chunks | str]]:
-    """Each file's name, with its contents or the reason why it is skipped. Contents last until the next."""
+    """Yield each member's name, with its contents or the reason to skip it. Contents last until the next member."""
     stream = io.BufferedReader(ChunkReader(chunks))
     with tarfile.open(fileobj=stream, mode="r|", bufsize=_READ_BYTES, ignore_zeros=True, tarinfo=_StrictHeader) as tar:
         while member := tar.next():
@@ -25,7 +25,8 @@ def tar_members(chunks: Chunks) -> Iterator[tuple[str, Chunks | str]]:
             if member.isdir():
                 continue
             reasons = (why_not_data(part) for part in member.name.split("/") if part not in (".", ".."))
-            if reason := next(filter(None, reasons), None):
+            reason = next(filter(None, reasons), None)
+            if reason:
                 yield member.name, reason
             elif not (member.isfile() and member.size):
                 yield member.name, "empty" if member.isfile() else "a link"
@@ -34,16 +35,16 @@ def tar_members(chunks: Chunks) -> Iterator[tuple[str, Chunks | str]]:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the end of the archive, and the rest would go unnoticed."""
+    """A header that raises when it is damaged or missing. `tarfile` would take that for the end of the archive."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
-        after_end_mark, archive.after_end_mark = getattr(archive, "after_end_mark", False), False
+        after_end_block, archive.after_end_block = getattr(archive, "after_end_block", False), False
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
             kind = type(error).__name__
-            archive.after_end_mark = kind == "EOFHeaderError"
-            if archive.after_end_mark or (after_end_mark and kind == "EmptyHeaderError"):
+            archive.after_end_block = kind == "EOFHeaderError"
+            if archive.after_end_block or (after_end_block and kind == "EmptyHeaderError"):
                 raise
             raise Malformed(f"the archive is cut short or damaged at byte {archive.offset:,}") from None

@@ -15,7 +15,8 @@ _HEADER = re.compile(r'<doc id="(?P<id>[^"]*)"(?: revid="[^"]*")?(?: url="(?P<ur
 
 
 def article_lines(chunks: Chunks) -> Chunks:
-    held = b""  # what may be the beginning of a start
+    """Yield the stream with one article on each line."""
+    held = b""  # the end of the last chunk, where a `<doc` may begin
     for chunk in chunks:
         data = held + chunk.replace(b"\n", _LF).replace(b"\r", _CR)
         data = data.replace(_LF + ARTICLE_START, b"\n" + ARTICLE_START)

@@ -17,7 +17,7 @@ _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def delimited_rows(chunks: Chunks, suffix: str, options: InputOptions) -> Iterator[tuple[list[Row], int]]:
-    """Lists of rows with their sizes. A record stands at its first line, and `BLANK` at each of its others."""
+    """Yield lists of rows with their sizes. A record stands at its first line, and `BLANK` at each of its others."""
     csv.field_size_limit(sys.maxsize)  # the limit is on whole records
     rows: list[Row] = []
     size = 0
@@ -39,6 +39,7 @@ class _TooLarge(Exception):
 
 
 class _Records:
+    """The records of a CSV or TSV file. A bad record costs only its own lines."""
     def __init__(self, chunks: Chunks, suffix: str, keys: Sequence[str], max_row_bytes: int) -> None:
         self._text = io.TextIOWrapper(io.BufferedReader(ChunkReader(chunks)), "utf-8-sig", "surrogateescape", "")
         self._max_row_bytes = max_row_bytes
@@ -50,7 +51,7 @@ class _Records:
         self._taken_chars = 0
 
     def __iter__(self) -> Iterator[tuple[Row, list[str]]]:
-        """Each record with the lines that it took."""
+        """Yield each record with the lines that it took."""
         header = self._read_header()
         yield from [(BLANK, self._taken)] if self._taken else []
         while header:
@@ -88,7 +89,8 @@ class _Records:
         quotes = sum(line.count('"') for line in self._taken)
         while quotes % 2 or not part.endswith(("\n", "\r")):
             self._taken += [""] * part.endswith(("\n", "\r"))  # only the count of lines matters now
-            if not (part := self._next_line()):
+            part = self._next_line()
+            if not part:
                 if quotes % 2:
                     raise Malformed("it has a quote that is never closed")
                 break
@@ -101,9 +103,9 @@ class _Records:
             first = next(filter(str.strip, lines), "")
             if hint := _EXCEL_HINT.fullmatch(first):
                 self._delimiter, first = hint[1], next(lines, "")
-            elif self._delimiter not in first:  # as spreadsheets write CSV where the comma is a decimal mark
-                self._delimiter = next((mark for mark in "\t;,|" if mark in first), self._delimiter)
-            # Only if the header is typed so: otherwise a leading space is part of the text.
+            elif self._delimiter not in first:  # as spreadsheets write CSV where the comma is the decimal point
+                self._delimiter = next((each for each in "\t;,|" if each in first), self._delimiter)
+            # A space after a delimiter is skipped only if the header has one too. Otherwise it is part of the text.
             self._is_spaced = 0 < first.count(self._delimiter) == first.count(self._delimiter + " ")
             header = [name.strip() for name in next(self._parse(chain([first], lines)), [])]
         except (_TooLarge, csv.Error):
@@ -112,7 +114,8 @@ class _Records:
             raise Malformed("its header is not UTF-8. Name its encoding with --encoding")
         absent = {key.lower(): key for key in self._keys if key not in header}
         header = [absent.get(name.lower(), name) for name in header]  # a spreadsheet's `Text` serves for `text`
-        if repeated := [name for position, name in enumerate(header) if name and name in header[:position]]:
+        repeated = [name for position, name in enumerate(header) if name and name in header[:position]]
+        if repeated:
             raise Malformed(f"its header has the column {repeated[0]!r} twice")
         return header
 

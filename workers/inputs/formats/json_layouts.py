@@ -19,11 +19,11 @@ HEAD_BYTES = 1 << 16
 _LONG_HEAD_BYTES = 4 << 20
 _RECORDS = re.compile(rb'"RECORDS"\s*:\s*\[')
 _TWO_ROWS = re.compile(rb"\s*[{\[].*[}\]]\s*\n\s*[{\[]")  # with no comma between
-_IS_MARK = bytes(byte in b'"[]{},\n\r' for byte in range(256))
+_IS_PUNCTUATION = bytes(byte in b'"[]{},\n\r' for byte in range(256))
 _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
 
 
-class _Marks(NamedTuple):
+class _Punctuation(NamedTuple):
     """A chunk's quotes, brackets, commas and line ends. `depth` is the nesting just after each."""
 
     positions: NDArray[np.intp]
@@ -37,24 +37,25 @@ class _Marks(NamedTuple):
 
 
 class _Scanner:
+    """Finds the punctuation of JSON chunk by chunk, and keeps track of strings and nesting across chunks."""
     def __init__(self) -> None:
         self.depth = 0
         self.in_string = self._escaped = False
 
-    def scan(self, chunk: bytes) -> _Marks:
+    def scan(self, chunk: bytes) -> _Punctuation:
         unescaped = (b"_" + chunk[1:] if self._escaped else chunk).replace(b"\\\\", b"__").replace(b'\\"', b"__")
         self._escaped = unescaped.endswith(b"\\")
-        positions = np.flatnonzero(np.frombuffer(unescaped.translate(_IS_MARK), bool))
+        positions = np.flatnonzero(np.frombuffer(unescaped.translate(_IS_PUNCTUATION), bool))
         symbols = np.frombuffer(unescaped, np.uint8)[positions]
         in_string = np.logical_xor.accumulate(symbols == ord('"')) ^ self.in_string
         depth = np.cumsum(_NESTING[symbols] * ~in_string) + self.depth
         if len(positions):
             self.in_string, self.depth = bool(in_string[-1]), int(depth[-1])
-        return _Marks(positions, symbols, in_string, depth)
+        return _Punctuation(positions, symbols, in_string, depth)
 
 
 def as_json_lines(chunks: Chunks) -> tuple[Chunks, bool]:
-    """The stream with one JSON value a line, and whether it had to be rewritten for that."""
+    """Return the stream with one JSON value a line, and whether it had to be rewritten for that."""
     head, chunks = peek(chunks, HEAD_BYTES)
     start = len(head) - len(head.removeprefix(BOM_UTF8).lstrip())
     opener = head[start : start + 1]
@@ -80,17 +81,18 @@ def as_json_lines(chunks: Chunks) -> tuple[Chunks, bool]:
 
 
 def _array_lines(opening: bytes, chunks: Chunks) -> Chunks:
-    """The elements of the array whose `[` is the last byte of `opening`, which is how the stream begins."""
+    """Yield an array's elements as lines. The stream begins with `opening`, whose last byte is the array's `[`."""
     scanner = _Scanner()
     skip = len(opening)
     for chunk in chunks:
         chunk, skip = chunk[skip:], max(0, skip - len(chunk))
         if not chunk:
             continue
-        marks = scanner.scan(chunk)
-        lines = _without_line_ends(chunk, marks, marks.line_ends)
-        lines[marks.positions[(marks.symbols == ord(",")) & ~marks.in_string & (marks.depth == 0)]] = ord("\n")
-        if len(closers := marks.positions[marks.depth < 0]):
+        found = scanner.scan(chunk)
+        lines = _without_line_ends(chunk, found, found.line_ends)
+        lines[found.positions[(found.symbols == ord(",")) & ~found.in_string & (found.depth == 0)]] = ord("\n")
+        closers = found.positions[found.depth < 0]
+        if len(closers):
             yield lines[: closers[0]].tobytes() + b"\n"
             closing, rest = peek(chain([chunk[closers[0] :]], chunks), _LONG_HEAD_BYTES)
             # Reading on to the end is what checks a compressed file's checksum.
@@ -104,16 +106,16 @@ def _array_lines(opening: bytes, chunks: Chunks) -> Chunks:
 def _object_lines(chunks: Chunks) -> Chunks:
     scanner = _Scanner()
     for chunk in filter(None, chunks):
-        marks = scanner.scan(chunk)
-        yield _without_line_ends(chunk, marks, marks.line_ends & (marks.depth > 0)).tobytes()
+        found = scanner.scan(chunk)
+        yield _without_line_ends(chunk, found, found.line_ends & (found.depth > 0)).tobytes()
     if scanner.depth or scanner.in_string:
         raise Malformed("its last JSON object never ends: the file is cut short, or a quote or a bracket is missing")
 
 
-def _without_line_ends(chunk: bytes, marks: _Marks, which: NDArray[np.bool_]) -> NDArray[np.uint8]:
+def _without_line_ends(chunk: bytes, found: _Punctuation, which: NDArray[np.bool_]) -> NDArray[np.uint8]:
     result = np.frombuffer(chunk, np.uint8).copy()
     # Inside a string a raw line end is an error, and a space would hide it. Another control character keeps it one.
-    result[marks.positions[which]] = np.where(marks.in_string[which], ord("\v"), ord(" "))
+    result[found.positions[which]] = np.where(found.in_string[which], ord("\v"), ord(" "))
     return result
 
 
@@ -124,9 +126,9 @@ def _depth_after(text: bytes) -> int | None:
 
 
 def _first_value(text: bytes) -> bytes:
-    """The array or object that the text starts with, or nothing if that does not end within it."""
-    marks = _Scanner().scan(text)
-    ends = marks.positions[(marks.depth == 0) & ~marks.line_ends]
+    """Return the array or object that the text starts with, or nothing if that does not end within the text."""
+    found = _Scanner().scan(text)
+    ends = found.positions[(found.depth == 0) & ~found.line_ends]
     return text[: ends[0] + 1] if len(ends) else b""
 
 

@@ -24,10 +24,10 @@ _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 class Slice(NamedTuple):
-    """About a piece of a table: the index of its first row, its share of the file, and its serialized rows."""
+    """The rows of one piece of a table: the index of the first, their fraction of the file, and their bytes."""
 
     row: int
-    share: float
+    fraction: float
     data: pa.Buffer
 
     @property
@@ -44,7 +44,7 @@ def table_slices(
     ahead: ReadAhead,
     local_path: str | None,
 ) -> Iterator[Slice]:
-    """The row groups of a Parquet file that has a `local_path` are decoded `ahead`, on threads."""
+    """Yield a table's slices. The row groups of a Parquet file with a `local_path` are decoded `ahead`, on threads."""
     with ExitStack() as stack:
         if seekable is None:  # Parquet has its index at the end
             seekable = stack.enter_context(tempfile.TemporaryFile())
@@ -97,12 +97,12 @@ def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice
     row = position = 0
     for batch in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file, file_bytes):
         batch.validate()
-        share, position = max(file.tell() - position, 0) / file_bytes, file.tell()
-        yield from _slices_of(batch.select(_columns_to_read(batch.schema, options)), row, share, options)
+        fraction, position = max(file.tell() - position, 0) / file_bytes, file.tell()
+        yield from _slices_of(batch.select(_columns_to_read(batch.schema, options)), row, fraction, options)
         row += len(batch)
 
 
-def _slices_of(batch: pa.RecordBatch, row: int, share: float, options: InputOptions) -> Iterator[Slice]:
+def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
     measured = _columns_with(batch.schema, options.cut_columns)
     size = sum(
         column.nbytes for name, column in zip(batch.schema.names, batch.columns, strict=True) if name in measured
@@ -110,7 +110,7 @@ def _slices_of(batch: pa.RecordBatch, row: int, share: float, options: InputOpti
     step = max(1, len(batch) // max(1, round(size / options.cut_rule.piece_bytes)))
     for start in range(0, len(batch), step):
         part = batch.slice(start, step)
-        yield Slice(row + start, share * len(part) / len(batch), _serialize(part))
+        yield Slice(row + start, fraction * len(part) / len(batch), _serialize(part))
 
 
 def _arrow_file(file: BinaryIO) -> Iterator[pa.RecordBatch]:
@@ -119,12 +119,12 @@ def _arrow_file(file: BinaryIO) -> Iterator[pa.RecordBatch]:
 
 
 def _arrow_streams(file: BinaryIO, file_bytes: int) -> Iterator[pa.RecordBatch]:
-    """The library stops quietly at the end of the first stream, and wherever one is cut between batches."""
+    """Yield the batches of every stream. Arrow alone stops silently after the first, or at a cut between batches."""
     while file.tell() < file_bytes:
         yield from pa.ipc.open_stream(file, options=_ONE_THREAD)
         file.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
         if file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
-            raise Malformed("its Arrow stream has no end mark, so it is cut short")
+            raise Malformed("its Arrow stream has no end-of-stream marker, so it is cut short")
 
 
 def _columns_to_read(schema: pa.Schema, options: InputOptions) -> list[str]:
@@ -178,7 +178,7 @@ def _table_row(row: pa.RecordBatch, max_row_bytes: int) -> Row:
 
 
 def parquet_row_at(file: BinaryIO, fraction: float) -> int:
-    """The row before which about that fraction of the file's bytes lie."""
+    """Return the row before which about that fraction of the file's bytes lie."""
     metadata = pq.read_metadata(file)
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     left, row = round(fraction * sum(group.total_byte_size for group in groups)), 0
