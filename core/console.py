@@ -33,6 +33,7 @@ def _knows_its_size() -> bool:
 
 class Progress:
     """The progress of one run, by input bytes."""
+
     def __init__(self, total_bytes: int | None, done_bytes: int, quiet: bool) -> None:
         self._total_bytes = total_bytes
         self._bytes = self._bytes_at_start = done_bytes

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from tokenmill.core.errors import UsageError
 
 StrPath = str | os.PathLike[str]
+JsonObject = dict[str, Any]
 EngineName = Literal["auto", "reference"]
 SpecialTokens = Literal["text", "parse"]
 
@@ -47,7 +48,8 @@ class Settings:
     files_from: str | None = None
     exclude: Sequence[str] = ()
     tokenize: bool = True  # recorded as the dtype "utf-8"
-    engine: EngineName = "auto"
+    engine: JsonObject = dict[str, Any]
+EngineName = "auto"
     workers: int | None = None
     append: bool = False
     overwrite: bool = False

@@ -41,6 +41,7 @@ class PieceReport:
 @dataclass
 class Result:
     """A batch's samples, its counts, and a report for each of its pieces."""
+
     samples: Samples
     statistics: Statistics
     pieces: list[PieceReport]

@@ -85,6 +85,7 @@ class InputFile(NamedTuple):
 @dataclass
 class Inputs:
     """The files that a run reads, and why each other file was skipped."""
+
     files: list[InputFile] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     shard_range: ShardRange | None = None  # if these are one shard's files

@@ -22,7 +22,7 @@ _PARENTS_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 class Child:
-    """Runs `main(outbox)` until it is killed, so any end of `inbox`, the pipe's other side, is a death.
+    """A process that runs `main(outbox)` until it is killed. So if `inbox`, the pipe's other end, closes, it has died.
 
     The pipe is the child's own: with a shared one, a child killed in mid-message would leave its reader waiting.
     """
@@ -66,7 +66,7 @@ def _run(main: Callable[[Connection], None], outbox: Connection) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands each batch's buffers back to the kernel, which then clears the same pages for the next."""
+    """Stop glibc from returning each batch's buffers to the kernel, which would clear the same pages for the next."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -18,7 +18,7 @@ _MIN_SHARE = 0.55
 
 
 class Activity:
-    """How long this thread has had work since the start. It marks each wait for another stage with `idle`."""
+    """A clock of how long this thread has had work. Each wait for another stage goes inside `idle`."""
 
     def __init__(self) -> None:
         self.restart()
@@ -35,7 +35,7 @@ class Activity:
 
     @property
     def busy_s(self) -> float:
-        """Time spent waiting for a core is left out: it would make a stage look slow that only more cores can help."""
+        """The seconds of work. Waiting for a core is left out, or a lack of cores would look like a slow stage."""
         elapsed_s, running_s, queued_s = map(operator.sub, _clocks(), self._began)
         return max(running_s, elapsed_s - self._idle_s - queued_s)
 
@@ -46,7 +46,7 @@ def _clocks() -> tuple[float, float, float]:
 
 
 class Load(NamedTuple):
-    """The share of the run's time in which each stage had work, and was not waiting for another."""
+    """The fraction of the run's time in which each stage had work, and was not waiting for another."""
 
     reading: float
     workers: float

@@ -2,7 +2,7 @@
 
 import pickle
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenmill.core.errors import TokenmillError, users_traceback
 
@@ -17,20 +17,20 @@ class Parcel(NamedTuple):
 
 
 class Started(NamedTuple):
-    """A worker has taken up the batch that `label` describes."""
+    """A message that a worker has begun the batch that `label` describes."""
 
     label: str
 
 
 class End(NamedTuple):
-    """The input has no batch `number`, nor any after it. Reading it took `busy_s`."""
+    """A message that the input ends before batch `number`. Reading the input took `busy_s`."""
 
     number: int
     busy_s: float
 
 
 class Failure(NamedTuple):
-    """Stands in for the result of batch `number`, so that the same input always fails in the same place."""
+    """An error in place of the result of batch `number`, so that the same input always fails in the same place."""
 
     number: int
     error: TokenmillError
@@ -42,10 +42,13 @@ class Failure(NamedTuple):
         return cls(number, error)
 
 
+Message = Parcel | Started | End | Failure
+
+
 # A connection's own `send` goes through dill, whose pickler is written in Python.
-def send(connection: Connection, message: Any) -> None:
+def send(connection: Connection, message: Message) -> None:
     connection.send_bytes(pickle.dumps(message, protocol=5))
 
 
-def receive(connection: Connection) -> Any:
+def receive(connection: Connection) -> Message:
     return pickle.loads(connection.recv_bytes())

@@ -1,4 +1,4 @@
-"""producer ──bounded queue──▶ N workers ──bounded queues──▶ the calling process, in input order."""
+"""The pool: a producer and N workers, whose results reach the calling process in input order."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Generic, Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
 
@@ -17,26 +17,30 @@ from tokenmill.workers.pool.slots import Slots
 from tokenmill.workers.pool.supervisor import Supervisor
 
 
-class Work(Protocol):
-    """All that the pipeline knows of a reader. Workers inherit it over fork, so it need not pickle."""
+Batch = TypeVar("Batch", contravariant=True)
+Output = TypeVar("Output", covariant=True)
+
+
+class Work(Protocol[Batch, Output]):
+    """All that the pool knows of its work. Workers inherit it over fork, so it need not pickle."""
 
     def setup(self) -> None:
-        """Runs once in each worker."""
+        """Get ready, once in each worker."""
 
-    def describe(self, batch: Any) -> str:
-        """Names a batch in a message."""
+    def describe(self, batch: Batch) -> str:
+        """Name a batch for a message."""
 
-    def process(self, batch: Any) -> Any: ...
+    def process(self, batch: Batch) -> Output: ...
 
 
-class Pool:
+class Pool(Generic[Batch, Output]):
     """Maps `work.process` over batches, once. Leaving the `with` block ends every process.
 
     At most `window` batches are in flight: one starts only when an earlier one has been consumed, so memory is
     bounded even while a slow batch holds up the order. A result's arrays last until the next is taken.
     """
 
-    def __init__(self, work: Work, workers: int, window: int) -> None:
+    def __init__(self, work: Work[Batch, Output], workers: int, window: int) -> None:
         self._work = work
         self._workers = workers
         self._window = window
@@ -50,7 +54,7 @@ class Pool:
         self._owner = os.getpid()
         self.load: Load | None = None  # known at the end of `map`
 
-    def __enter__(self) -> "Pool":
+    def __enter__(self) -> "Pool[Batch, Output]":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -60,8 +64,8 @@ class Pool:
             self._sender.shutdown(cancel_futures=True)
             self._tasks_out.close()
 
-    def map(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Iterate `batches` in a producer process."""
+    def map(self, batches: Iterable[Batch]) -> Iterator[Output]:
+        """Yield the batches' results. A producer process iterates `batches`."""
         started = time.monotonic()
         self._supervisor.watch(Child("producer", lambda outbox: self._produce(batches, outbox)))
         self._start_workers()
@@ -76,8 +80,8 @@ class Pool:
         busy_s = message.busy_s, working_s / self._workers, self._supervisor.activity.busy_s
         self.load = Load(*(round(min(seconds / elapsed_s, 1), 3) for seconds in busy_s))
 
-    def map_local(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Iterate `batches` in this process and thread, as a caller's generator or cursor needs."""
+    def map_local(self, batches: Iterable[Batch]) -> Iterator[Output]:
+        """Yield the batches' results. This thread iterates `batches`, as a caller's generator or cursor needs."""
         self._start_workers()
         sent = taken = 0
         for batch in batches:
@@ -96,7 +100,7 @@ class Pool:
                 self._supervisor.watch(Child("worker", self._serve))
         self._tasks_in.close()
 
-    def _produce(self, batches: Iterable[Any], outbox: Connection) -> None:
+    def _produce(self, batches: Iterable[Batch], outbox: Connection) -> None:
         number, activity = 0, Activity()
         try:
             for batch in batches:

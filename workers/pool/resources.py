@@ -13,7 +13,7 @@ SHARED_BYTES = 300 << 20
 
 
 def default_worker_count(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
-    """The usable cores, or fewer where a container or a Slurm job limits CPU time or memory."""
+    """Return the number of usable cores, or fewer where a container or a Slurm job limits CPU time or memory."""
     cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for group in _cgroups(membership, root):
@@ -33,12 +33,13 @@ def default_worker_count(membership: Path = Path("/proc/self/cgroup"), root: Pat
 
 
 def _from_environment(*names: str) -> list[int]:
-    """0 stands for no limit."""
-    return [int(value) for name in names if (value := os.environ.get(name, "")).isdigit() and int(value)]
+    """Return the limits that these variables set. 0 stands for no limit."""
+    values = (os.environ.get(name, "") for name in names)
+    return [int(value) for value in values if value.isdigit() and int(value)]
 
 
 def _cgroups(membership: Path, root: Path) -> Iterator[Path]:
-    """This process's groups, of version 1 or 2, and their ancestors: Slurm sets its limits on the job's."""
+    """Yield this process's groups, of version 1 or 2, and their ancestors: Slurm sets its limits on an ancestor."""
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
@@ -46,7 +47,7 @@ def _cgroups(membership: Path, root: Path) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """The numbers in these files, or none if one is missing or says "unlimited" (`max` or -1)."""
+    """Return the numbers in these files, or none if one is missing or says "unlimited" (`max` or -1)."""
     try:
         words = [word for file in files for word in file.read_text().split()]
     except OSError:

@@ -14,13 +14,13 @@ _ALIGNMENT = 64
 
 
 class Slots:
-    """Batch `n` owns slot `n % count`, first for its rows and then for its result."""
+    """The shared buffers. Batch `n` owns slot `n % count`, first for its rows and then for its result."""
 
     def __init__(self, count: int) -> None:
         # Anonymous maps are inherited over fork, and escape the 64 MB cap that containers put on /dev/shm.
         self._slots = [memoryview(mmap.mmap(-1, SLOT_BYTES)) for _ in range(count)]
 
-    def pack(self, number: int, value: Any) -> Parcel:
+    def pack(self, number: int, value: object) -> Parcel:
         slot = self._slots[number % len(self._slots)]
         spans: list[slice] = []
 
@@ -36,6 +36,6 @@ class Slots:
         return Parcel(number, pickle.dumps(value, protocol=5, buffer_callback=keep_in_pickle), spans)
 
     def unpack(self, parcel: Parcel) -> Any:
-        """The value, whose arrays are views: they last until the slot is packed again."""
+        """Return the parcel's value. Its arrays are views, which last until the slot is packed again."""
         slot = self._slots[parcel.number % len(self._slots)]
         return pickle.loads(parcel.pickled, buffers=[slot[span] for span in parcel.spans])

@@ -16,6 +16,8 @@ STALL_WARNING_S = 120.0
 
 
 class Supervisor:
+    """Watches the child processes, and holds their messages until each one's turn."""
+
     AT_ONCE = -1  # the number of a failure that belongs to no batch
 
     def __init__(self) -> None:
@@ -93,5 +95,6 @@ class Supervisor:
 
     def _warn_of_stalls(self) -> None:
         for child, (label, since) in self._working_on.items():
-            if (busy_s := time.monotonic() - since) >= STALL_WARNING_S:
+            busy_s = time.monotonic() - since
+            if busy_s >= STALL_WARNING_S:
                 say(f"Warning: worker {child.process.pid} has been on {label} for {busy_s:.0f} s.")

@@ -15,17 +15,19 @@ _ORIGIN_FILE = "tokenmill_origin.json"
 
 
 def bundle_path(tokenizer: Tokenizer, home: Path) -> Path:
-    """What to give `load_tokenizer`. It is named for its contents, so that none changes under a running task."""
+    """Return the path to give `load_tokenizer`. It holds a hash, so that no bundle changes under a running task."""
     contents = json.dumps([tokenizer.reference.fingerprint, tokenizer.roles, _origin(tokenizer)])
     folder = home / f"tokenizer-{xxh3_64_hexdigest(contents.encode())}"
     return folder if isinstance(tokenizer.reference, TransformersReference) else folder / min(tokenizer.reference.files)
 
 
 def save_bundle(tokenizer: Tokenizer, home: Path) -> None:
-    if (path := bundle_path(tokenizer, home)).exists():
+    path = bundle_path(tokenizer, home)
+    if path.exists():
         return
     folder = home / path.relative_to(home).parts[0]
-    (partial := folder.with_suffix(PARTIAL_SUFFIX)).mkdir(exist_ok=True)
+    partial = folder.with_suffix(PARTIAL_SUFFIX)
+    partial.mkdir(exist_ok=True)
     if isinstance(tokenizer.reference, TransformersReference):
         tokenizer.reference.save(partial)
     else:
@@ -36,7 +38,7 @@ def save_bundle(tokenizer: Tokenizer, home: Path) -> None:
 
 
 def read_origin(path: Path) -> dict[str, Any]:
-    """If the path is a bundle's, the `name` and the `chat_template` of the tokenizer that it is a copy of."""
+    """Return the `name` and `chat_template` of the tokenizer that a bundle copies, or nothing for another path."""
     file = (path if path.is_dir() else path.parent) / _ORIGIN_FILE
     return json.loads(file.read_bytes()) if path.exists() and file.exists() else {}
 

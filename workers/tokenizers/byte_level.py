@@ -9,20 +9,20 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-# How a tokenizer.json spells the other bytes.
-_SPELLINGS = {byte: 0x100 + n for n, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTED)))}
+# The characters that a tokenizer.json writes for the other bytes.
+_STAND_INS = {byte: 0x100 + n for n, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTED)))}
 
 _RUN = r"(?:[A-Za-z]+|[\x00-\x09\x0b-\x1f!-@\[-`{-\x7f]+)"
 _WIDE = r"[^\x00-\x7f]+"
-# Whether one of these cuts between two characters depends on those two alone. So where every piece is one match,
+# Whether one of these cuts between two characters depends on those two alone. So where every token is one match,
 # no merge is lost. The finer the cuts, the more often the engine finds a word in its cache.
 _SPLITS = [f" *(?:{_RUN}|{_WIDE}{_RUN}?)(?:{_WIDE}{_RUN}?)*| +|\n", " *[^ ]+| +"]
 
 
 class CharacterBPE(NamedTuple):
-    """Spaces are spaces here, not marks. `atoms` are matched whole before any merge."""
+    """A BPE model over characters, with spaces in place of the space symbol. `atoms` are matched before any merge."""
 
-    pieces: Mapping[str, int]
+    tokens: Mapping[str, int]
     merges: Sequence[tuple[str, str]]
     atoms: Mapping[str, int]
     byte_ids: Sequence[int]
@@ -30,7 +30,7 @@ class CharacterBPE(NamedTuple):
 
 
 class ByteLevelBPE(NamedTuple):
-    """Ids from `vocab_size` on are the starts of characters that it lacks, and stand for `fallbacks`."""
+    """A BPE model over bytes. Each id from `vocab_size` on starts an unknown character, and has its `fallbacks`."""
 
     definition: str
     vocab_size: int
@@ -38,22 +38,22 @@ class ByteLevelBPE(NamedTuple):
 
 
 def over_bytes(model: CharacterBPE) -> ByteLevelBPE:
-    split = next((split for split in _SPLITS if all(map(re.compile(split).fullmatch, model.pieces))), None)
+    split = next((split for split in _SPLITS if all(map(re.compile(split).fullmatch, model.tokens))), None)
     if split is None:
         raise ValueError("its tokens reach across words")
-    spelled = {piece: _spell(piece.encode()) for piece in model.pieces}
-    vocabulary = {_spell(bytes([byte])): token_id for byte, token_id in enumerate(model.byte_ids)}
-    vocabulary.update({spelled[piece]: token_id for piece, token_id in model.pieces.items()})
-    characters = sorted(map(str.encode, set("".join(model.pieces))))
+    names = {token: _as_characters(token.encode()) for token in model.tokens}
+    vocabulary = {_as_characters(bytes([byte])): token_id for byte, token_id in enumerate(model.byte_ids)}
+    vocabulary.update({names[token]: token_id for token, token_id in model.tokens.items()})
+    characters = sorted(map(str.encode, set("".join(model.tokens))))
     starts = dict.fromkeys(character[:end] for end in (2, 3, 4) for character in characters if len(character) >= end)
-    partial = [start for start in starts if _spell(start) not in vocabulary]
-    vocabulary.update({_spell(start): model.vocab_size + n for n, start in enumerate(partial)})
+    partial = [start for start in starts if _as_characters(start) not in vocabulary]
+    vocabulary.update({_as_characters(start): model.vocab_size + n for n, start in enumerate(partial)})
     # The engine wants a token for every id. No text has the byte that these begin with.
     unused = set(range(model.vocab_size)).difference(vocabulary.values())
-    vocabulary.update({_spell(b"\xff%d" % token_id): token_id for token_id in sorted(unused)})
+    vocabulary.update({_as_characters(b"\xff%d" % token_id): token_id for token_id in sorted(unused)})
 
-    merges = [f"{_spell(start[:-1])} {_spell(start[-1:])}" for start in starts]
-    merges += [f"{spelled[left]} {spelled[right]}" for left, right in model.merges]
+    merges = [f"{_as_characters(start[:-1])} {_as_characters(start[-1:])}" for start in starts]
+    merges += [f"{names[left]} {names[right]}" for left, right in model.merges]
     steps = [
         {"type": "Split", "pattern": {"Regex": split}, "behavior": "Isolated", "invert": False},
         {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
@@ -68,5 +68,5 @@ def over_bytes(model: CharacterBPE) -> ByteLevelBPE:
     return ByteLevelBPE(json.dumps(definition, ensure_ascii=False), model.vocab_size, fallbacks)
 
 
-def _spell(data: bytes) -> str:
-    return data.decode("latin-1").translate(_SPELLINGS)
+def _as_characters(data: bytes) -> str:
+    return data.decode("latin-1").translate(_STAND_INS)

@@ -20,7 +20,7 @@ _MAX_FILE_BYTES = 64 << 20
 
 
 class CacheEntry:
-    """Holds a `definition`, which is the text of a `tokenizer.json`, and whatever else goes with it."""
+    """One cached tokenizer: its `definition`, which is the text of a `tokenizer.json`, and whatever goes with that."""
 
     def __init__(self, contents: Iterable[bytes], libraries: Iterable[str]) -> None:
         versions = repr([_LAYOUT_VERSION, *map(version, libraries)]).encode()
@@ -33,7 +33,7 @@ class CacheEntry:
                 return jiter.from_json(contents)
         return None
 
-    def write(self, **values: Any) -> None:
+    def write(self, **values: object) -> None:
         contents = json.dumps(values, ensure_ascii=False).encode()
         write_cache_file(self._path, xxh3_64_hexdigest(contents).encode() + b"\n" + contents)
 
@@ -43,12 +43,12 @@ def json_entry(contents: bytes) -> CacheEntry:
 
 
 def byte_level_entry(model: bytes) -> CacheEntry:
-    """For a Llama-style model as it is restated over bytes."""
+    """Return the entry of a Llama-style model that is restated over bytes."""
     return CacheEntry([model], libraries=[])
 
 
 def model_entry(name: str) -> CacheEntry | None:
-    """The entry for the model's files as they are on this machine, so that a known name needs no network."""
+    """Return the entry for a model's files as they are on this machine, so that a known name needs no network."""
     folder = Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
     if folder is None:
         return None
@@ -59,7 +59,7 @@ def model_entry(name: str) -> CacheEntry | None:
 
 
 def _downloaded_snapshot(name: str) -> Path | None:
-    """Follows the documented layout of the Hub's cache: its own look-up takes 0.3 s to import."""
+    """Find a model by the documented layout of the Hub's cache. The Hub's own look-up takes 0.3 s to import."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repository = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))

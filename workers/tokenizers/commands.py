@@ -34,7 +34,7 @@ _COMMANDS = {
 
 
 def command_tokens(reference: Reference, roles: dict[str, str]) -> dict[str, CommandToken]:
-    """The tokenizer's own token for each command where it has one, and otherwise an id past its vocabulary."""
+    """Return the tokenizer's own token for each command where it has one, and otherwise an id past its vocabulary."""
     is_sentencepiece = isinstance(reference, SentencePieceReference)
     commands: dict[str, CommandToken] = {}
     next_id = reference.vocab_size

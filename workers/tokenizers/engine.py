@@ -18,7 +18,7 @@ _PROBES = [
     "line\nbreaks\r\nand\r\rreturns\n\n\n  indented\n\t\ttabs \n \n",
     "def f(x):\n        return x_1**2 / snake_case.CamelCase['k']  # https://a.b/c?d=e&f\n",
     "1 12 123 1234 12345678901234567890 3.14 \u0663\u0664\u0665 \u00b2\u00bd \u2167",
-    " ".join(mark * length for mark in "-=._*" for length in (3, 7, 11, 33)),
+    " ".join(symbol * length for symbol in "-=._*" for length in (3, 7, 11, 33)),
     "1".join(" " * length for length in range(70)),
     "a" * 300 + " " * 70 + "\n" * 40,
     "caf\u00e9 cafe\u0301 \u1e69 s\u0323\u0307 \u212b \ufb01 \u0130\u0131 \u00df\u1e9e \u017f'S \u03a3\u03c2",
@@ -29,26 +29,26 @@ _PROBES = [
 
 
 class Engine(Protocol):
-    """A fast engine raises ValueError for text that it cannot vouch for, and the guard gives that to the reference."""
+    """Turns text into ids. A fast one raises ValueError where it may be wrong, and the guard uses the reference."""
 
     name: str
     min_chars: int = 0  # a single text with fewer is done sooner by the reference
 
     def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
-        """The ids with nothing added at either end, as a list or as the bytes of an int32 array."""
+        """Return the ids with nothing added at either end, as a list or as the bytes of an int32 array."""
 
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
         return Column.of([array("i", self.encode(text, parse_special)) for text in texts], np.int32)
 
 
 def probe_texts(added_tokens: Sequence[str]) -> list[str]:
-    """The fixed probes, and a tokenizer's added tokens beside words, spaces and each other."""
+    """Return the fixed probes, and a tokenizer's added tokens beside words, spaces and each other."""
     step = len(added_tokens) // _MAX_ADDED_TOKENS + 1
     return _PROBES + [f"{token}a{token} b  {token}\n{token}{token[:-1]} {token}" for token in added_tokens[::step]]
 
 
 def first_disagreement(engine: Engine, reference: Engine, texts: Iterable[str], modes: Sequence[bool]) -> str | None:
-    """The first text that the two encode differently, under any of the given values of `parse_special`."""
+    """Return the first text that the two encode differently, under any of the given values of `parse_special`."""
     for text in texts:
         for parse_special in modes:
             try:

@@ -17,7 +17,7 @@ _ASCII = bytes(range(128))
 
 
 class Fastokens(Engine):
-    """`loaded` is from `head_start.loading`. With no Unicode classes in its pattern, it `knows_all_characters`."""
+    """The fastokens library. If the model's pattern has no Unicode classes, it `knows_all_characters`."""
 
     name = "fastokens"
 
@@ -49,7 +49,7 @@ class Fastokens(Engine):
 
 
 def _check_assigned(text: str) -> None:
-    """Engines learn new characters at different times. What Python's tables know, they all do."""
+    """Refuse a code point that Python's tables lack, since engines learn new characters at different times."""
     rest = text.encode().translate(None, _ASCII).decode()
     if not (rest.isprintable() or "".join(rest.split()).isprintable()) and "Cn" in map(category, set(rest)):
         raise ValueError("an unassigned code point")

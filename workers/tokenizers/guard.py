@@ -38,7 +38,7 @@ def choose_engine(reference: Reference) -> EngineChoice:
 
 
 def _fast_engine(reference: Reference) -> Engine:
-    """Raises ValueError, with the reason, if there is none."""
+    """Return the fast engine for this tokenizer. Raise ValueError, with the reason, if there is none."""
     if isinstance(reference, SentencePieceReference):
         return llama_style.of_sentencepiece(reference)
     if not isinstance(reference, TokenizersReference):
@@ -51,6 +51,8 @@ def _fast_engine(reference: Reference) -> Engine:
 
 
 class Guard(Engine):
+    """A fast engine with the reference behind it, for the texts that it refuses and for spot checks."""
+
     def __init__(self, fast: Engine, reference: Engine) -> None:
         self.name = fast.name
         self._fast = fast

@@ -15,14 +15,14 @@ from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.fast import Fastokens
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
 
-_MARK = "\u2581"
-_BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
-_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _MARK}
-_PREPEND_MARK = {"type": "Prepend", "prepend": _MARK}
+_SPACE_SYMBOL = "\u2581"
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+_REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_SYMBOL}
+_PREPEND_SPACE = {"type": "Prepend", "prepend": _SPACE_SYMBOL}
 
 
 class LlamaStyle(Engine):
-    """The text after an added token starts anew, so one with any of `matched_tokens(parse_special)` is refused."""
+    """The engine for Llama-style BPE. It refuses a text with an added token, after which encoding starts anew."""
 
     name = Fastokens.name
 
@@ -32,31 +32,32 @@ class LlamaStyle(Engine):
         self._engine = Fastokens(head_start.loading(model.definition).result(), knows_all_characters=True)
         self._vocab_size, self._fallbacks = model.vocab_size, model.fallbacks
         self._normalize = normalize
-        matched = (list(map(_unmarked, matched_tokens(parse_special))) for parse_special in (False, True))
+        matched = (list(map(_with_spaces, matched_tokens(parse_special))) for parse_special in (False, True))
         self._refused = [tokens and pattern_of(tokens) for tokens in matched]
 
     def encode(self, text: str, parse_special: bool) -> bytes:
         ids = np.frombuffer(self._engine.encode(self._prepare(text, parse_special), False), np.int32)
-        return self._spelled_out(Column(ids, np.array([len(ids)]))).data.tobytes()
+        return self._with_fallbacks(Column(ids, np.array([len(ids)]))).data.tobytes()
 
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
-        return self._spelled_out(self._engine.encode_batch([self._prepare(t, parse_special) for t in texts], False))
+        return self._with_fallbacks(self._engine.encode_batch([self._prepare(t, parse_special) for t in texts], False))
 
     def _prepare(self, text: str, parse_special: bool) -> str:
-        prepared = text and _unmarked(self._normalize(text))
-        if (refused := self._refused[parse_special]) and (refused.search(text) or refused.search(prepared)):
+        prepared = text and _with_spaces(self._normalize(text))
+        refused = self._refused[parse_special]
+        if refused and (refused.search(text) or refused.search(prepared)):
             raise ValueError("an added token")
         return prepared
 
-    def _spelled_out(self, ids: Column) -> Column:
-        """Put its bytes in place of each character that was begun and not found."""
+    def _with_fallbacks(self, ids: Column) -> Column:
+        """Replace each id that starts an unknown character with the ids of its bytes."""
         (partial,) = (ids.data >= self._vocab_size).nonzero()
         if not len(partial):
             return ids
-        spellings = [self._fallbacks[n] for n in (ids.data[partial] - self._vocab_size).tolist()]
-        before = np.repeat(partial, lengths_of(spellings) - 1)
-        data = np.insert(ids.data, before, list(chain.from_iterable(spelling[:-1] for spelling in spellings)))
-        data[partial + before.searchsorted(partial, "right")] = [spelling[-1] for spelling in spellings]
+        fallbacks = [self._fallbacks[n] for n in (ids.data[partial] - self._vocab_size).tolist()]
+        before = np.repeat(partial, lengths_of(fallbacks) - 1)
+        data = np.insert(ids.data, before, list(chain.from_iterable(fallback[:-1] for fallback in fallbacks)))
+        data[partial + before.searchsorted(partial, "right")] = [fallback[-1] for fallback in fallbacks]
         return Column(data, ids.lengths + np.diff(before.searchsorted(ids.lengths.cumsum()), prepend=0))
 
 
@@ -80,9 +81,9 @@ def of_tokenizer_json(reference: TokenizersReference) -> LlamaStyle:
         settings["type"] == "BPE"
         and settings["byte_fallback"]
         and not any(settings.get(name) for name in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"))
-        and all(step in (_MARK_SPACES, _PREPEND_MARK) for step in reference.steps("normalizer"))
+        and all(step in (_REPLACE_SPACES, _PREPEND_SPACE) for step in reference.steps("normalizer"))
         and all(step["type"] == "Metaspace" and not step["split"] for step in reference.steps("pre_tokenizer"))
-        and reference.pre_tokenize("a b")[0].endswith(f"a{_MARK}b")
+        and reference.pre_tokenize("a b")[0].endswith(f"a{_SPACE_SYMBOL}b")
     ):
         raise ValueError("it is neither byte-level nor Llama-style BPE, and does not split at whitespace")
     start_of_text = cache(lambda character: "".join(reference.pre_tokenize(character)))
@@ -102,36 +103,36 @@ def _restated(source: bytes, read: Callable[[], CharacterBPE]) -> ByteLevelBPE:
 def _from_scores(proto: Any) -> CharacterBPE:
     kinds = proto.SentencePiece
     by_kind: dict[int, dict[str, int]] = {kind: {} for kind in kinds.Type.values()}
-    for token_id, piece in enumerate(proto.pieces):
-        by_kind[piece.type][_unmarked(piece.piece)] = token_id
-    pieces = by_kind[kinds.NORMAL]
-    scores = {piece: proto.pieces[token_id].score for piece, token_id in pieces.items() if len(piece) > 1}
+    for token_id, token in enumerate(proto.pieces):
+        by_kind[token.type][_with_spaces(token.piece)] = token_id
+    tokens = by_kind[kinds.NORMAL]
+    scores = {token: proto.pieces[token_id].score for token, token_id in tokens.items() if len(token) > 1}
     # SentencePiece gives a tie to the leftmost pair, which no list of merges can say. Llama's runs of spaces tie,
     # and the probe shows whether "longest first" comes to the same.
-    words = [score for piece, score in scores.items() if piece.strip(" ")]
-    runs = {score for piece, score in scores.items() if not piece.strip(" ")}
-    if by_kind[kinds.UNUSED] or len(set(words) - runs) < len(words) or not set("".join(pieces)) <= pieces.keys():
+    words = [score for token, score in scores.items() if token.strip(" ")]
+    runs = {score for token, score in scores.items() if not token.strip(" ")}
+    if by_kind[kinds.UNUSED] or len(set(words) - runs) < len(words) or not set("".join(tokens)) <= tokens.keys():
         raise ValueError("its scores do not make a list of merges")
-    ranked = sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
-    splits = ((piece[:at], piece[at:]) for piece in ranked for at in range(len(piece) - 1, 0, -1))
-    merges = [(left, right) for left, right in splits if left in pieces and right in pieces]
-    byte_ids = [by_kind[kinds.BYTE][piece] for piece in _BYTE_PIECES]
-    return CharacterBPE(pieces, merges, by_kind[kinds.USER_DEFINED], byte_ids, len(proto.pieces))
+    ranked = sorted(scores, key=lambda token: (-scores[token], -len(token)))
+    splits = ((token[:at], token[at:]) for token in ranked for at in range(len(token) - 1, 0, -1))
+    merges = [(left, right) for left, right in splits if left in tokens and right in tokens]
+    byte_ids = [by_kind[kinds.BYTE][token] for token in _BYTE_TOKENS]
+    return CharacterBPE(tokens, merges, by_kind[kinds.USER_DEFINED], byte_ids, len(proto.pieces))
 
 
 def _from_merges(reference: TokenizersReference) -> CharacterBPE:
     vocabulary, merges = reference.merge_tables()
-    if not vocabulary.keys() >= set(_BYTE_PIECES) or any(" " in piece for piece in vocabulary):
-        raise ValueError("it lacks some bytes, or has spaces that are not marks")
+    if not vocabulary.keys() >= set(_BYTE_TOKENS) or any(" " in token for token in vocabulary):
+        raise ValueError("it lacks some bytes, or has a token with a plain space")
     merged = {*map("".join, merges), *chain.from_iterable(merges)}  # unlike special tokens and bytes
     return CharacterBPE(
-        pieces={_unmarked(piece): n for piece, n in vocabulary.items() if piece in merged or len(piece) == 1},
-        merges=[(_unmarked(left), _unmarked(right)) for left, right in merges],
+        tokens={_with_spaces(token): n for token, n in vocabulary.items() if token in merged or len(token) == 1},
+        merges=[(_with_spaces(left), _with_spaces(right)) for left, right in merges],
         atoms={},
-        byte_ids=[vocabulary[piece] for piece in _BYTE_PIECES],
+        byte_ids=[vocabulary[token] for token in _BYTE_TOKENS],
         vocab_size=reference.vocab_size,
     )
 
 
-def _unmarked(text: str) -> str:
-    return text.replace(_MARK, " ")
+def _with_spaces(text: str) -> str:
+    return text.replace(_SPACE_SYMBOL, " ")

@@ -38,7 +38,7 @@ def load_tokenizer(
     return Tokenizer(name, reference, roles, engine == "auto", special_tokens == "parse", chat_template)
 
 
-def as_tokenizer(tokenizer: Any, engine: EngineName, special_tokens: SpecialTokens) -> Any:
+def as_tokenizer(tokenizer: object, engine: EngineName, special_tokens: SpecialTokens) -> object:
     """Load a name, apply the settings to one of ours, and leave any other object with `EncodeAsIds` as it is."""
     _check_choices(engine, special_tokens)
     if isinstance(tokenizer, str | os.PathLike):
@@ -64,8 +64,8 @@ def encode_with(tokenizer: Any, text: str, parse_special_tokens: bool = False) -
     return TokenIds.of(getattr(result, "tokenization", result), text)
 
 
-def vocabulary_size(tokenizer: Any) -> int:
-    """0 for an object that does not say."""
+def vocabulary_size(tokenizer: object) -> int:
+    """Return the number of tokens, or 0 for an object that does not say."""
     size = getattr(tokenizer, "num_tokens", 0)
     return size if isinstance(size, int) else 0
 
@@ -81,7 +81,8 @@ def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:
     contents = path.read_bytes()
     try:
         if contents.lstrip().startswith(b"{"):
-            if (roles := path.with_name(ROLES_FILE)).exists():  # a store's copy: saving it again would alter it
+            roles = path.with_name(ROLES_FILE)
+            if roles.exists():  # a store's copy: saving it again would alter it
                 return TokenizersReference(contents.decode()), json.loads(roles.read_bytes())
             return _load_json(contents)
         reference = SentencePieceReference(contents)

@@ -1,11 +1,11 @@
-"""Tokenizes a text that has markers in it, and finds which tokens some spans of its characters became."""
+"""Tokenizes a text that has special tokens in it, and finds which tokens some spans of its characters became."""
 
 import json
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +16,17 @@ from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer as Backend
+
 Span = tuple[int, int]
 
 _ALIAS = "\ufdd0"  # Unicode keeps this code point for a program's own use
 
 
 class Locator:
+    """Finds spans of characters among a text's tokens. A marker is a special token that a chat template put there."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.special_pattern = pattern_of(tokenizer.reference.special_tokens)
@@ -39,11 +44,12 @@ class Locator:
     def locate(
         self, text: str, spans: Sequence[Span], markers: Sequence[Span] | None = None
     ) -> tuple[TokenIds, list[Span]]:
-        """The ids, and for each span those that overlap it. Given `markers`, other special strings stay text."""
+        """Return the ids, and for each span those that overlap it. Given `markers`, other special strings stay text."""
         require_unicode(text)
         if self._token_bytes is not None and markers is None:
             ids = self._tokenizer.encode(text, True)
-            if (located := self._by_bytes(text, ids, spans, self._token_bytes)) is not None:
+            located = self._by_bytes(text, ids, spans, self._token_bytes)
+            if located is not None:
                 return ids, located
         if isinstance(self._reference, SentencePieceReference):
             found, offsets = self._with_sentencepiece(self._reference, text, markers)
@@ -61,7 +67,7 @@ class Locator:
 
     @staticmethod
     def _by_bytes(text: str, ids: TokenIds, spans: Sequence[Span], token_bytes: NDArray[np.int64]) -> list[Span] | None:
-        """The fast engine gives no offsets. But where the tokens spell the text, their lengths add up to them."""
+        """Locate spans by adding up the tokens' lengths, since the fast engine gives no offsets. None if they differ."""
         edges = [*chain.from_iterable(spans), len(text)]
         if not text.isascii():
             if not unicodedata.is_normalized("NFC", text):
@@ -102,15 +108,15 @@ class Locator:
         return ids, offsets
 
     @cached_property
-    def _backend(self) -> Any:
+    def _backend(self) -> "Backend":
         assert isinstance(self._reference, TokenizersReference)
         backend = self._reference.new_backend()
         backend.post_processor = None  # which would trim the offsets
         return backend
 
     @cached_property
-    def _backend_with_aliases(self) -> tuple[Any, dict[int, int]]:
-        """It takes special strings as text, and knows each token by an alias of the same length and behaviour."""
+    def _backend_with_aliases(self) -> tuple["Backend", dict[int, int]]:
+        """A backend that takes special strings as text, and knows each special token by an alias of equal length."""
         from tokenizers import AddedToken
 
         assert isinstance(self._reference, TokenizersReference)
@@ -127,7 +133,7 @@ class Locator:
 
 
 def _token_bytes(reference: TokenizersReference) -> NDArray[np.int64] | None:
-    """How many bytes of text each id stands for, if that is fixed."""
+    """Return how many bytes of text each id stands for, if that is fixed."""
     byte_level = [step for step in reference.steps("pre_tokenizer") if step["type"] == "ByteLevel"]
     if (
         not byte_level

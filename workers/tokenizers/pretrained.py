@@ -9,9 +9,10 @@ from tokenmill.workers.tokenizers.engine import first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
 
 
-def load_pretrained(name: str) -> tuple[Reference, dict[str, str], Any]:
-    """The reference for `name`, the strings of its special tokens by role, and its chat template."""
-    if (entry := model_entry(name)) and (cached := entry.read()):
+def load_pretrained(name: str) -> tuple[Reference, dict[str, str], str | dict[str, str] | None]:
+    """Return the reference for `name`, the strings of its special tokens by role, and its chat template."""
+    entry = model_entry(name)
+    if entry and (cached := entry.read()):
         return TokenizersReference(cached["definition"]), dict(cached["roles"]), cached["chat_template"]
 
     live = _auto_tokenizer(name)

@@ -5,14 +5,19 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from xxhash import xxh3_128_hexdigest
 
 from tokenmill.workers.tokenizers.engine import Engine, require_unicode
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer as Backend
+
 
 class Reference(Engine, Protocol):
+    """A tokenizer as its maker runs it."""
+
     added_tokens: list[str]
     special_tokens: dict[str, int]
     files: dict[str, bytes]
@@ -22,7 +27,7 @@ class Reference(Engine, Protocol):
 
     @property
     def unknown_id(self) -> int | None:
-        """What text becomes that the vocabulary cannot spell. GPT-2 names such a token, but has none."""
+        """The id of text that the vocabulary lacks, if there is any. GPT-2 names such a token, but never needs it."""
 
     @property
     def fingerprint(self) -> str:
@@ -34,8 +39,8 @@ class Reference(Engine, Protocol):
     def token_to_id(self, token: str) -> int | None: ...
 
 
-def serialize(backend: Any) -> str:
-    """The definition of a `tokenizers.Tokenizer`, less the settings that would cut, pad or randomize a document."""
+def serialize(backend: "Backend") -> str:
+    """Return a tokenizer's definition, without the settings that would cut, pad or randomize a document."""
     backend.no_truncation()
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
@@ -63,14 +68,14 @@ class TokenizersReference(Engine):
         self.added_tokens = [token["content"] for token in added]
         self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return TokenizersReference, (self.definition,)
 
     @cached_property
-    def _backend(self) -> Any:
+    def _backend(self) -> "Backend":
         return self.new_backend()
 
-    def new_backend(self) -> Any:
+    def new_backend(self) -> "Backend":
         from tokenizers import Tokenizer, models
 
         backend = Tokenizer.from_str(self.definition)
@@ -92,11 +97,11 @@ class TokenizersReference(Engine):
         """Mend two faults of a Unigram model that was loaded from JSON.
 
         The library's parser gets the last bit of some scores wrong, which breaks ties in runs such as `-------`
-        the other way. And special tokens are pieces like any other, so `</s>` would become its id even as text.
+        the other way. And special tokens are tokens like any other, so `</s>` would become its id even as text.
         """
         model = json.loads(self.definition)["model"]
-        pieces = [("" if piece in self.special_tokens else piece, score) for piece, score in model["vocab"]]
-        return pieces, model["unk_id"], model["byte_fallback"]
+        tokens = [("" if token in self.special_tokens else token, score) for token, score in model["vocab"]]
+        return tokens, model["unk_id"], model["byte_fallback"]
 
     @property
     def is_split_bpe(self) -> bool:
@@ -105,15 +110,15 @@ class TokenizersReference(Engine):
         return self.model_settings["type"] == "BPE" and bool(kinds & {"ByteLevel", "Split"})
 
     def steps(self, stage: str) -> list[dict[str, Any]]:
-        """The steps of the `normalizer` or the `pre_tokenizer`."""
+        """Return the steps of the `normalizer` or the `pre_tokenizer`."""
         return _flattened(self._settings[stage])
 
     def matched_tokens(self, parse_special: bool) -> list[str]:
-        """The added tokens that are looked for in a text."""
+        """Return the added tokens that are looked for in a text."""
         return [token for token in self.added_tokens if parse_special or token not in self.special_tokens]
 
     def merge_tables(self) -> tuple[dict[str, int], list[tuple[str, str]]]:
-        """The vocabulary and the merges of a BPE model."""
+        """Return the vocabulary and the merges of a BPE model."""
         model = json.loads(self.definition)["model"]
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
         return model["vocab"], [(left, right) for left, right in pairs]
@@ -131,16 +136,17 @@ class TokenizersReference(Engine):
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def normalize(self, text: str) -> str:
-        return normalizer.normalize_str(text) if (normalizer := self._backend.normalizer) else text
+        normalizer = self._backend.normalizer
+        return normalizer.normalize_str(text) if normalizer else text
 
     def pre_tokenize(self, text: str) -> list[str]:
-        """The parts of the text as the model gets them."""
+        """Return the words of the text as the model gets them."""
         text, pre_tokenizer = self.normalize(text), self._backend.pre_tokenizer
         return [part for part, _ in pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizer else [text]
 
     @cached_property
     def model(self) -> Any:
-        """Its `tokenize` takes one part that `pre_tokenize` gave."""
+        """The model alone, whose `tokenize` takes one word that `pre_tokenize` gave."""
         return self._backend.model
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -203,6 +209,8 @@ class TransformersReference(Engine):
 
 
 class SentencePieceReference(Engine):
+    """The `sentencepiece` library, from the bytes of a `.model` file."""
+
     name = "sentencepiece"
 
     def __init__(self, model: bytes) -> None:
@@ -234,7 +242,7 @@ class SentencePieceReference(Engine):
         return ids
 
     def locate(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids of plain text, and the characters that each stands for."""
+        """Return the ids of plain text, and the characters that each stands for."""
         found = self._processor.encode(text, out_type="offset_mapping")
         return found["ids"], found["offsets"]
 
@@ -250,5 +258,5 @@ class SentencePieceReference(Engine):
 
 
 def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches, and captures, the longest of the tokens."""
+    """Return a pattern that matches, and captures, the longest of the tokens."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")

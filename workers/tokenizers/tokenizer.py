@@ -1,6 +1,7 @@
 """The tokenizer that readers see: GLM's protocol over whichever engine is fastest and exact."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,8 @@ from tokenmill.workers.tokenizers.references import Reference, pattern_of
 
 @dataclass
 class Tokenization:
+    """What GLM's `EncodeAsIds` returns: a list of ids, and their text."""
+
     tokenization: list[int]
     text: str
 
@@ -30,7 +33,7 @@ class Tokenization:
 
 
 class Tokenizer:
-    """Made by `load_tokenizer`. `roles` maps names such as `eos` to the tokenizer's own strings for them."""
+    """A tokenizer, as `load_tokenizer` returns it. `roles` maps names such as `eos` to its own strings for them."""
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Tokenizer:
         self.num_tokens = reference.vocab_size
         self.unknown_id = reference.unknown_id
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         fast = self.why_not_fast is None
         return Tokenizer, (self.name, self.reference, self.roles, fast, self.parse_special_tokens, self.chat_template)
 
@@ -66,13 +69,13 @@ class Tokenizer:
         return self.num_tokens
 
     def encode(self, text: str, parse_special_tokens: bool = False) -> TokenIds:
-        """The ids of `text`, with nothing added at either end."""
+        """Return the ids of `text`, with nothing added at either end."""
         ids = TokenIds("i", self.engine.encode(text, parse_special_tokens or self.parse_special_tokens))
         ids.text = text
         return ids
 
     def encode_batch(self, texts: Sequence[str]) -> Column:
-        """The ids of all the texts back to back, and how many each has."""
+        """Return the ids of all the texts back to back, and how many each has."""
         return self.engine.encode_batch(texts, self.parse_special_tokens)
 
     def EncodeAsIds(self, text: str, process_fn: Callable[[str], str] | None = None) -> Tokenization:
@@ -96,7 +99,7 @@ class Tokenizer:
         return self._commands[name]
 
     def variant(self, *, parse_special_tokens: bool, reference_only: bool) -> "Tokenizer":
-        """A twin with either setting switched on, which shares the loaded engines."""
+        """Return a copy with either setting switched on. It shares the loaded engines."""
         twin = copy.copy(self)
         twin.parse_special_tokens |= parse_special_tokens
         if reference_only:
@@ -104,19 +107,19 @@ class Tokenizer:
         return twin
 
     def count_special_strings(self, texts: list[str]) -> list[int]:
-        """How many there are in each text that has any."""
+        """Count the special tokens' strings in each text that has any."""
         # Looking for one character is ten times faster than the pattern, and few texts have both `<` and `|`.
-        for mark in self._marks_of_special_tokens:
-            texts = [text for text in texts if mark in text]
+        for character in self._common_characters:
+            texts = [text for text in texts if character in text]
         return list(filter(None, map(len, map(self._special_pattern.findall, texts))))
 
     @cached_property
-    def _special_pattern(self) -> Any:
+    def _special_pattern(self) -> re.Pattern[str]:
         return pattern_of(self.reference.special_tokens)
 
     @cached_property
-    def _marks_of_special_tokens(self) -> list[str]:
-        return [mark for mark in "<[|" if all(mark in token for token in self.reference.special_tokens)]
+    def _common_characters(self) -> list[str]:
+        return [character for character in "<[|" if all(character in token for token in self.reference.special_tokens)]
 
     @cached_property
     def _commands(self) -> dict[str, CommandToken]:

@@ -20,6 +20,8 @@ _WORDS_PER_STEP = 1 << 14  # keeps the arrays in use within the processor's cach
 
 
 class WordCache(Engine):
+    """An engine that splits texts into words, and looks up the ids of those that it has met."""
+
     name = "word cache"
     min_chars = 400
 
@@ -31,7 +33,7 @@ class WordCache(Engine):
         return self.encode_batch([text], parse_special).data.tobytes()
 
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
-        if not self._in_use.acquire(blocking=False):  # to wait could be for ever, in a process forked meanwhile
+        if not self._in_use.acquire(blocking=False):  # in a process forked while it was held, a wait would never end
             raise ValueError("another thread has the cache")
         try:
             return self._modes[parse_special].encode(texts)
@@ -40,7 +42,7 @@ class WordCache(Engine):
 
 
 class _Words:
-    """The ids of known words lie back to back. A word's span of them is one number: `start << 32 | length`."""
+    """The ids of the known words, back to back. A word's span of them is one number: `start << 32 | length`."""
 
     _ids: NDArray[np.int32]
     _id_count: int
@@ -66,7 +68,8 @@ class _Words:
         lengths = stops - starts
         keys, fits = keys_of(data, starts, lengths), lengths <= KEY_BYTES
         spans = self._short_words.get(keys) * fits
-        if len(missed := np.flatnonzero(spans == 0)):
+        missed = np.flatnonzero(spans == 0)
+        if len(missed):
             slices = map(slice, starts[missed].tolist(), stops[missed].tolist())
             spans[missed] = self._spans_of(list(map(data.__getitem__, slices)))
             short = missed[fits[missed]]
@@ -78,7 +81,8 @@ class _Words:
 
     def _spans_of(self, words: list[bytes]) -> list[int]:
         spans = dict(zip(words, map(self._long_words.get, words, repeat(0)), strict=True))
-        if new := list(filterfalse(spans.__getitem__, spans)):
+        new = list(filterfalse(spans.__getitem__, spans))
+        if new:
             spans.update(self._learn(new))
         long = {word: spans[word] for word in new if len(word) > KEY_BYTES}
         self._long_words.update(long)

@@ -23,7 +23,7 @@ def splits_at_whitespace(reference: TokenizersReference) -> bool:
 
 
 class WordRule:
-    """A text's ids are those of its words. Words are made short and alike, so that they repeat often."""
+    """How to split a text into words whose ids add up to the text's. Short words repeat most, so it cuts often."""
 
     def __init__(self, reference: TokenizersReference, parse_special: bool) -> None:
         self._reference = reference
@@ -58,7 +58,7 @@ class WordRule:
         self._match_plain = re.compile(f" ?([{re.escape(plain)}]+)" if plain else "(?!)").fullmatch
 
     def find_words(self, data: bytes, text_bounds: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Where each word starts and stops. A blank on its own has no ids, and is left out."""
+        """Return where each word starts and stops. A blank on its own has no ids, and is left out."""
         is_bound = np.empty(len(data) + 1, bool)
         is_bound[1:-1] = self._cuts_by_pair.take(np.ndarray(max(len(data) - 1, 0), "<u2", data, strides=(1,)))
         is_bound[text_bounds] = True
@@ -67,7 +67,7 @@ class WordRule:
         return np.flatnonzero(is_first & counts), np.flatnonzero(is_last & counts) + 1
 
     def encode(self, words: list[bytes]) -> tuple[list[bytes], Column]:
-        """The words in another order, and their ids."""
+        """Return the words in another order, and their ids in that order."""
         texts = list(map(bytes.decode, words))
         plain = list(map(self._match_plain, texts))
         is_other = list(map(not_, plain))

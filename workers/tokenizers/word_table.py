@@ -1,4 +1,4 @@
-"""Where the ids of known words lie. NumPy looks up a batch's words at once, ten times faster than a dict does."""
+"""A hash table of words. NumPy looks up a batch's words at once, ten times faster than a dict does."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ Keys = NDArray[np.uint64]
 
 
 def keys_of(data: bytes, starts: NDArray[np.intp], lengths: NDArray[np.intp]) -> Keys:
-    """Each word's first KEY_BYTES, padded, as a row of two numbers. `data` ends in PADDING."""
+    """Return each word's first KEY_BYTES, padded, as a row of two numbers. `data` must end in PADDING."""
     windows = np.ndarray(len(data) - KEY_BYTES, f"V{KEY_BYTES}", data, strides=(1,))
     keys = windows[starts].view("<u8").reshape(-1, 2)
     keys |= _PADDINGS.take(lengths, axis=0, mode="clip")
@@ -32,7 +32,7 @@ class WordTable:
         self._slots = np.zeros((1 << self._bits, 3), np.uint64)
 
     def get(self, keys: Keys) -> NDArray[np.uint64]:
-        """0 for a key that is not here."""
+        """Return each key's number, or 0 for a key that is not here."""
         found = self._slots.take(self._slots_of(keys), axis=0)
         return found[:, 2] * ((found[:, 0] == keys[:, 0]) & (found[:, 1] == keys[:, 1]))
 

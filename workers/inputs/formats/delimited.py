@@ -40,6 +40,7 @@ class _TooLarge(Exception):
 
 class _Records:
     """The records of a CSV or TSV file. A bad record costs only its own lines."""
+
     def __init__(self, chunks: Chunks, suffix: str, keys: Sequence[str], max_row_bytes: int) -> None:
         self._text = io.TextIOWrapper(io.BufferedReader(ChunkReader(chunks)), "utf-8-sig", "surrogateescape", "")
         self._max_row_bytes = max_row_bytes

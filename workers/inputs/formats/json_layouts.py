@@ -38,6 +38,7 @@ class _Punctuation(NamedTuple):
 
 class _Scanner:
     """Finds the punctuation of JSON chunk by chunk, and keeps track of strings and nesting across chunks."""
+
     def __init__(self) -> None:
         self.depth = 0
         self.in_string = self._escaped = False
