@@ -10,8 +10,8 @@ _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a bo
 _PLAIN_PUNCTUATION = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 
 
-def lookup(data: Row, key: str, default: Any = None) -> Any:
-    """The value of `key`, in which dots may lead into nested objects."""
+def lookup(data: Row, key: str, default: object = None) -> Any:
+    """Return the value of `key`, in which dots may lead into nested objects."""
     if not isinstance(data, dict):
         raise BadRow("wrong_type", f"it is {describe(data)}, where an object with {key!r} was expected.")
     if key in data:
@@ -31,8 +31,8 @@ def required(data: Row, key: str, cure: str = "Check that the file is of this co
     return value
 
 
-def as_text(value: Any, key: str) -> str:
-    """Null counts as empty."""
+def as_text(value: object, key: str) -> str:
+    """Return a value that must be a string. Null counts as empty."""
     if isinstance(value, str):
         return value
     if value is None:
@@ -55,7 +55,7 @@ def source_of(data: Row, key: str) -> str:
     return "unknown" if source is None or source == "" else str(source)
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     if type(value) in (int, float):
         return "a number"
     return _JSON_TYPES.get(type(value), f"of type {type(value).__name__}")
@@ -64,6 +64,6 @@ def describe(value: Any) -> str:
 def punctuation_standardization(string: str) -> str:
     """Replace curly quotes and the en dash with their ASCII forms."""
     if not string.isascii():
-        for mark, plain in _PLAIN_PUNCTUATION.items():  # many times faster than `translate`
-            string = string.replace(mark, plain)
+        for curly, plain in _PLAIN_PUNCTUATION.items():  # many times faster than `translate`
+            string = string.replace(curly, plain)
     return string

@@ -45,7 +45,7 @@ class _PendingRow(RowNotes):
 
 
 class HookRule(ReaderRule):
-    """With `writers`, `write_result` writes to those. Without, what it writes becomes samples like any reader's."""
+    """Runs GLM's hooks. `write_result` gets `writers` if there are any; otherwise what it writes becomes samples."""
 
     is_ordered = True
 
@@ -190,10 +190,11 @@ class _InputQueue:
         self.is_exhausted = False
 
     def get(self, block: bool = True, timeout: float | None = None) -> Row:
-        for row in self._rows:
-            return row
-        self.is_exhausted = True
-        return "STOP"
+        try:
+            return next(self._rows)
+        except StopIteration:
+            self.is_exhausted = True
+            return "STOP"
 
 
 class _OutputQueue:

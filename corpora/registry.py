@@ -40,7 +40,7 @@ NAMED_CORPORA |= {
 
 
 def find_corpus(corpus: str | type[DataReader]) -> type[DataReader]:
-    """`corpus` is a reader class, a built-in name, `FILE.py:Class` or `module:Class`."""
+    """Return the class that `corpus` names: a reader class, a built-in name, `FILE.py:Class` or `module:Class`."""
     found: object = corpus
     if isinstance(corpus, str):
         if corpus in NAMED_CORPORA:

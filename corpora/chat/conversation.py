@@ -5,9 +5,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tokenmill.core.errors import BadRow
+from tokenmill.core.settings import JsonObject
+from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.corpora.fields import as_text, describe, lookup, optional_text, required, required_text
 
-Message = dict[str, Any]
+Message = JsonObject
+Tools = list[JsonObject] | None
 
 ROLES = {
     **{role: role for role in ("system", "developer")},
@@ -23,15 +26,15 @@ _NOT_PASSED_ON = ("from", "value", "weight", "loss", "function_call", "tool_call
 
 
 class Conversation(NamedTuple):
-    """`answers` are the positions of the assistant's turns, each with whether its own flag lets it be trained on."""
+    """A row's messages and tools. `answers` maps the position of each assistant's turn to whether it may be trained."""
 
     messages: list[Message]
-    tools: list[Any] | None
+    tools: Tools
     answers: dict[int, bool]
 
     @property
     def text(self) -> str:
-        """All that the row says, and nothing of any template. A sample's hash is of this."""
+        """All that the row says, without any template. A sample's hash is made from this."""
         parts = [
             message["content"] if len(message) == 2 and type(message.get("content")) is str else _as_text(message)
             for message in self.messages
@@ -45,13 +48,13 @@ def content_of(message: Message) -> str:
 
 
 def without_nulls(value: Any) -> Any:
-    """A table gives an object every key that its like has in any row, and a model must not learn to write those."""
+    """Remove nulls at any depth. A table fills in every key of every row, and a model must not learn to write those."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
-def from_chat(row: Any) -> Conversation:
+def from_chat(row: Row) -> Conversation:
     turns, row = (row, {}) if isinstance(row, list) else (None, row)
     if turns is None:
         key = next((key for key in _LISTS if lookup(row, key) is not None), _LISTS[0])
@@ -69,7 +72,7 @@ def from_chat(row: Any) -> Conversation:
     return Conversation(messages, _tools(row), answers)
 
 
-def from_alpaca(row: Any) -> Conversation:
+def from_alpaca(row: Row) -> Conversation:
     question = "\n\n".join(filter(None, [required_text(row, "instruction"), optional_text(row, "input")]))
     history = _unpacked(row.get("history") or [], "history")
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
@@ -82,12 +85,14 @@ def from_alpaca(row: Any) -> Conversation:
     return from_chat({**row, "messages": messages})
 
 
-def _message(turn: Any) -> Message:
+def _message(turn: object) -> Message:
     if type(turn) is not dict:
         raise BadRow("wrong_type", f"one of its turns is {describe(turn)}, not an object.")
     speaker, content = turn.get("role") or turn.get("from"), turn.get("content")
     content = turn.get("value") if content is None else content
-    if (role := ROLES.get(kind := str(speaker).strip().lower())) is None:
+    kind = str(speaker).strip().lower()
+    role = ROLES.get(kind)
+    if role is None:
         raise BadRow("unknown_role", f"a turn has the role {speaker!r:.40}. The roles are: {', '.join(ROLES)}.")
     if len(turn) == 2 and type(content) is str and kind != "function_call":  # most turns
         return {"role": role, "content": content}
@@ -100,17 +105,19 @@ def _message(turn: Any) -> Message:
     calls = turn.get("tool_calls") or turn.get("function_call")
     if kind == "function_call":
         calls, content = content, None
-    if calls := calls and _unpacked(calls, "tool_calls"):
+    calls = calls and _unpacked(calls, "tool_calls")
+    if calls:
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     if content is not None or not calls:
         message["content"] = _content(content, role)
     # Templates know the reasoning by two names, and transformers fills in both.
-    if (reasoning := next((message[key] for key in _REASONING if key in message), None)) is not None:
+    reasoning = next((message[key] for key in _REASONING if key in message), None)
+    if reasoning is not None:
         message = {"thinking": reasoning, **message, "reasoning_content": as_text(reasoning, "reasoning_content")}
     return message
 
 
-def _content(content: Any, role: str) -> str | list[dict[str, str]]:
+def _content(content: object, role: str) -> str | list[dict[str, str]]:
     if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
         return list(map(_text_part, content))
     if role == "tool" and not isinstance(content, str | None):
@@ -118,7 +125,7 @@ def _content(content: Any, role: str) -> str | list[dict[str, str]]:
     return as_text(content, "content")
 
 
-def _is_part(part: Any) -> bool:
+def _is_part(part: object) -> bool:
     return isinstance(part, dict) and str(part.get("type")).startswith((*_TEXT_PARTS, *_MEDIA))
 
 
@@ -133,7 +140,8 @@ def _text_part(part: Any) -> dict[str, str]:
 
 
 def _refuse_media(holder: dict[str, Any]) -> None:
-    for key in filter(holder.get, _MEDIA):
+    key = next(filter(holder.get, _MEDIA), None)
+    if key:
         raise BadRow(key.removesuffix("s"), f"it has {key!r}, and only text can be tokenized.")
 
 
@@ -147,17 +155,12 @@ def _call(call: Any) -> dict[str, Any]:
         with suppress(ValueError):  # some tools take bare text
             arguments = json.loads(arguments or "{}")
     identity = {"id": call["id"]} if call.get("id") is not None else {}
-    return {
-        **identity,
-        "type": "function",
-        "function": {"name": name, "arguments": {} if arguments is None else arguments},
-    }
+    function = {"name": name, "arguments": {} if arguments is None else arguments}
+    return {**identity, "type": "function", "function": function}
 
 
-def _tools(row: dict[str, Any]) -> list[Any] | None:
-    if not (tools := row.get("tools") or row.get("functions")):
-        return None
-    tools = _unpacked(tools, "tools") or []
+def _tools(row: dict[str, Any]) -> Tools:
+    tools = _unpacked(row.get("tools") or row.get("functions") or [], "tools") or []
     tools = [_unpacked(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("wrong_type", "its 'tools' are not all objects.")
@@ -175,7 +178,7 @@ def _is_trained(turn: dict[str, Any]) -> bool:
 
 
 def _unpacked(value: Any, key: str) -> Any:
-    """Tables often hold a nested value as a string of JSON."""
+    """Parse a value if it is a string, since tables often hold a nested value as a string of JSON."""
     if not isinstance(value, str):
         return value
     try:

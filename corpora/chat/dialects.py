@@ -1,20 +1,20 @@
-"""Templates differ in how they want the same conversation spelled."""
+"""The forms in which different templates want the same conversation."""
 
 import json
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
-from tokenmill.corpora.chat.conversation import Message, content_of
+from tokenmill.corpora.chat.conversation import Message, Tools, content_of
 
 ContentForm = Literal["text", "parts", "either"]
 
 
 class Dialect(NamedTuple):
-    """How tools are spelled. `silence` is the content of a turn that only calls: as the row has it, "" or None."""
+    """One way to write tools and their calls."""
 
-    wraps_tools: bool = False
+    wraps_tools: bool = False  # in {"type": "function", "function": ...}
     arguments_as_text: bool = False
-    silence: Any = ...
+    empty_content: object = ...  # of a turn that only calls tools: "" or None, or else as the row has it
 
     def messages(self, messages: list[Message], form: ContentForm) -> list[Message]:
         return [
@@ -24,7 +24,7 @@ class Dialect(NamedTuple):
             for message in messages
         ]
 
-    def tools(self, tools: list[Any] | None) -> list[Any] | None:
+    def tools(self, tools: Tools) -> Tools:
         if not (tools and self.wraps_tools):
             return tools
         return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
@@ -35,14 +35,14 @@ class Dialect(NamedTuple):
             parts = message["content"] if isinstance(message["content"], list) else [{"type": "text", "text": content}]
             message["content"] = parts if form == "parts" else content
         if calls := message.get("tool_calls"):
-            if not content and self.silence is not ...:
-                message["content"] = self.silence
+            if not content and self.empty_content is not ...:
+                message["content"] = self.empty_content
             if self.arguments_as_text:
                 message["tool_calls"] = [{**call, "function": _as_text(**call["function"])} for call in calls]
         return message
 
 
-def _as_text(name: str, arguments: Any) -> dict[str, str]:
+def _as_text(name: str, arguments: object) -> dict[str, str]:
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return {"name": name, "arguments": text}
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.core.errors import BadRow
 from tokenmill.corpora.fields import as_text, describe, required
+from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.tokenizers.locating import Span
 
 MARKERS = SYSTEM, TURN, LABEL = "<extra_id_0>", "<extra_id_1>", "<extra_id_2>"
@@ -17,20 +18,23 @@ class _Turn(NamedTuple):
 
 
 class NemoRecord(NamedTuple):
+    """One of NeMo's records, checked."""
+
     system: str
     turns: list[_Turn]
     masked_speaker: str
     kind: str | None
 
     @classmethod
-    def of(cls, row: Any) -> "NemoRecord":
+    def of(cls, row: Row) -> "NemoRecord":
         system, turns = required(row, "system"), required(row, "conversations")
-        if (kind := row.get("type")) not in (None, _LABEL_FIRST, _LABEL_LAST):
+        kind, masked = row.get("type"), row.get("mask", "User")
+        if kind not in (None, _LABEL_FIRST, _LABEL_LAST):
             raise BadRow("unknown_type", f"its 'type' is {kind!r:.40}, not {_LABEL_FIRST}, {_LABEL_LAST} or null.")
         if not isinstance(turns, list):
             raise BadRow("wrong_type", f"its 'conversations' is {describe(turns)}, not an array.")
         turns = [_Turn(_string(turn, "from"), _string(turn, "value"), _label(turn) if kind else None) for turn in turns]
-        if (masked := row.get("mask", "User")) not in [turn.speaker for turn in turns]:
+        if masked not in [turn.speaker for turn in turns]:
             raise BadRow("no_masked_speaker", f"its 'mask' speaker, {masked!r:.40}, never speaks. Check the spelling.")
         if kind == _LABEL_FIRST and any(turn.label is None and LABEL in turn.value for turn in turns):
             raise BadRow("marker_in_value", f"a turn with no label has {LABEL} in its value, which NeMo refuses.")
@@ -38,11 +42,11 @@ class NemoRecord(NamedTuple):
 
     @property
     def text(self) -> str:
-        """All that the record says. A sample's hash is of this."""
+        """All that the record says. A sample's hash is made from this."""
         return "\n".join([self.system, *(part for turn in self.turns for part in turn if part is not None)])
 
     def render(self, only_last: bool) -> tuple[str, list[Span]]:
-        """The text and its trained spans. A speaker is also trained on the marker with which the next turn opens."""
+        """Return the text and its trained spans. A speaker is also trained on the marker that opens the next turn."""
         labels_last = self.kind == _LABEL_LAST
         first_trained = 0 if labels_last else 1
         if only_last:
@@ -69,11 +73,12 @@ class NemoRecord(NamedTuple):
         return "".join(part for part, _ in parts), spans
 
 
-def _string(turn: Any, key: str) -> str:
-    if not isinstance(value := required(turn, key), str):
+def _string(turn: Row, key: str) -> str:
+    value = required(turn, key)
+    if not isinstance(value, str):
         raise BadRow("wrong_type", f"a turn's {key!r} is {describe(value)}, not a string.")
     return value
 
 
-def _label(turn: dict[str, Any]) -> str | None:
+def _label(turn: Row) -> str | None:
     return None if turn.get("label") is None else _string(turn, "label")

@@ -3,18 +3,18 @@
 import re
 from typing import Any, NamedTuple
 
-from tokenmill.corpora.chat.conversation import Message
+from tokenmill.corpora.chat.conversation import Message, Tools
 
 WORDS = re.compile(r"73013\d{6}")  # digits pass through any trimming, escaping or change of case
 
 
 class Turn(NamedTuple):
-    """Only an answer has a `name`, which some templates put in its header. It `speaks` if it has words beside calls."""
+    """A turn without its words."""
 
     role: str
-    name: str | None = None
+    name: str | None = None  # of an answer only, since some templates put it in the header
     calls: int = 0
-    speaks: bool = False
+    speaks: bool = False  # it has words beside its calls
 
     @property
     def is_answer(self) -> bool:
@@ -39,8 +39,8 @@ def _turn(message: Message) -> Turn:
     return Turn("assistant", name and str(name), calls, bool(calls and message.get("content")))
 
 
-def stand_in(shape: Shape) -> tuple[list[Message], list[Any]]:
-    """The messages, and a tool. A turn with calls has its word in their names, and a result answers the next call."""
+def stand_in(shape: Shape) -> tuple[list[Message], Tools]:
+    """Return messages of this shape, and a tool. A call has its turn's word in its name, and each result answers one."""
     messages: list[Message] = []
     unanswered: list[str] = []
     for position, turn in enumerate(shape):
@@ -53,10 +53,9 @@ def stand_in(shape: Shape) -> tuple[list[Message], list[Any]]:
             message.update(name="tool", tool_call_id=unanswered.pop(0) if unanswered else "0" * 9)
         messages.append({**message, "name": turn.name} if turn.name else message)
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": []}
-    return messages, [
-        {"type": "function", "function": {"name": "tool", "description": "Any.", "parameters": parameters}}
-    ]
+    function = {"name": "tool", "description": "Any.", "parameters": parameters}
+    return messages, [{"type": "function", "function": function}]
 
 
-def _call(call_id: str, name: str) -> dict[str, Any]:
+def _call(call_id: str, name: str) -> Message:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": {"key": "value"}}}

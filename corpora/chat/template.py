@@ -18,27 +18,29 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from tokenmill.core.errors import BadRow, UsageError
-from tokenmill.corpora.chat.conversation import Message
+from tokenmill.corpora.chat.conversation import Message, Tools
 
-_TRACE = "<trace>"  # a name that no template can spell
+_TRACE = "<trace>"  # a name that no template can write
 
 
 class Stretch(NamedTuple):
-    """It is `interrupted` if the template turns to another message before it is done with this one."""
+    """A span of the text that was written for one message."""
 
     start: int
     end: int
-    is_interrupted: bool = False
+    is_interrupted: bool = False  # the template turned to another message before it was done with this one
 
 
 class Rendered(NamedTuple):
-    """`turns` has the stretches of each message that has any, by its position."""
+    """A rendered conversation: its text, and the stretches of each message by the message's position."""
 
     text: str
     turns: dict[int, list[Stretch]]
 
 
 class Template:
+    """A compiled chat template."""
+
     def __init__(self, source: str, variables: Mapping[str, str], today: date) -> None:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters.update(tojson=_to_json, enter=_Trace.enter, claim=_Trace.claim, leave=_Trace.leave)
@@ -52,7 +54,7 @@ class Template:
             raise UsageError(f"Line {error.lineno} of the chat template is not Jinja: {error.message}") from None
         self._template.globals = dict(self._template.globals)  # every rendering copies them, slowly from a ChainMap
 
-    def render(self, messages: list[Message], tools: list[Any] | None, add_generation_prompt: bool = False) -> Rendered:
+    def render(self, messages: list[Message], tools: Tools, add_generation_prompt: bool = False) -> Rendered:
         trace = _Trace(messages)
         variables = {"messages": messages, "tools": tools, "documents": None, _TRACE: trace}
         try:
@@ -64,18 +66,19 @@ class Template:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Its verdict on an attribute of an instance goes by the class alone, and took a third of a rendering."""
+    """Jinja's sandbox, with its checks of attributes cached by class. They took a third of a rendering."""
 
     _verdicts: dict[tuple[type, str], bool] = {}
 
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if (key := (type(obj), attr)) not in self._verdicts or isinstance(obj, type):
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        key = type(obj), attr
+        if key not in self._verdicts or isinstance(obj, type):
             self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
         return self._verdicts[key]
 
 
 class _Trace:
-    """A pass through a loop belongs to the message that it is over, or else to the first that it gives a name."""
+    """Records which message each chunk is written for: the one that a loop is at, or else the first that it names."""
 
     def __init__(self, messages: list[Message]) -> None:
         self.chunks: list[str] = []
@@ -83,12 +86,12 @@ class _Trace:
         self._owners: list[int | None] = [None]  # of the open loops, from the outermost
         self._changes: list[tuple[int, int | None, int | None]] = []  # at which chunk, to whom, and within whose turn
 
-    def enter(self, depth: int, item: Any) -> None:
+    def enter(self, depth: int, item: object) -> None:
         owners = self._owners
         owners[depth:] = [self._positions.get(id(item), owners[depth - 1])]
         self._changes.append((len(self.chunks), owners[depth], owners[1]))
 
-    def claim(self, depth: int, value: Any) -> None:
+    def claim(self, depth: int, value: object) -> None:
         if self._owners[depth] == self._owners[depth - 1]:
             self.enter(depth, value)
 
@@ -129,7 +132,7 @@ class _Tracing(NodeTransformer):
         return [assignment, self._call("claim", assignment.target)] if self._depth else [assignment]
 
     def _unchanged(self, node: nodes.Node) -> nodes.Node:
-        """What these write is gathered first, so there is nothing to watch."""
+        """Leave a block untraced, because Jinja gathers its output before any of it is written."""
         return node
 
     visit_Macro = visit_AssignBlock = visit_CallBlock = visit_FilterBlock = _unchanged
@@ -141,7 +144,7 @@ class _Tracing(NodeTransformer):
 
 
 class _Generation(Extension):
-    """`{% generation %}` is accepted, and means nothing here."""
+    """Accepts `{% generation %}`, and ignores it."""
 
     tags = {"generation"}
 
@@ -151,28 +154,28 @@ class _Generation(Extension):
 
 
 class _Dict:
-    """The class itself would lend a template `dict.update` and the like."""
+    """Jinja's `dict`, without the methods such as `dict.update` that the class itself would lend a template."""
 
     __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 
 class _Namespace(Namespace):
-    """Python looks some special methods up on the object, so a template must not set any."""
+    """Jinja's `namespace`, without names that start with `_`: Python looks some special methods up on the object."""
 
-    def __init__(self, /, *arguments: Any, **values: Any) -> None:
+    def __init__(self, /, *arguments: Any, **values: object) -> None:
         super().__init__()
         for name, value in dict(*arguments, **values).items():
             _Namespace.__setitem__(self, name, value)
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         if str(name).startswith("_"):
             raise jinja2.exceptions.SecurityError(f"a namespace cannot hold {name!r}")
         Namespace.__setitem__(self, name, value)
 
 
 def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 

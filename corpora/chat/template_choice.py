@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jiter
 
 from tokenmill.core.errors import UsageError
-from tokenmill.core.settings import Settings
+from tokenmill.core.settings import Settings, StrPath
 from tokenmill.corpora.chat.conversation import Conversation
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class TemplateChoice:
-    """`settings` are the settings with their values spelled out, so that a resume or a check can repeat the build."""
+    """A build's chat templates. `settings` holds their texts and their date, so that a resume can repeat the build."""
 
     def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
         from tokenmill.corpora.chat.template import Template  # Jinja takes 50 ms to import
@@ -51,8 +51,8 @@ class TemplateChoice:
         return self._finders["tool_use" if conversation.tools and "tool_use" in self._finders else "default"]
 
 
-def _read(given: Any) -> str | Mapping[str, str]:
-    """A Jinja file, or JSON with a `chat_template`. From Python, also the template's text, or several by name."""
+def _read(given: StrPath | Mapping[str, str]) -> str | Mapping[str, str]:
+    """Return the templates in a Jinja file, or in JSON with a `chat_template`. Python may give their texts instead."""
     if isinstance(given, Mapping) or (isinstance(given, str) and ("{%" in given or "{{" in given)):
         return given
     if not os.path.isfile(given):

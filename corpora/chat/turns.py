@@ -13,7 +13,7 @@ from itertools import product, takewhile
 from typing import Any, NamedTuple
 
 from tokenmill.core.errors import BadRow, TokenmillError
-from tokenmill.corpora.chat.conversation import Conversation, Message, content_of
+from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, content_of
 from tokenmill.corpora.chat.dialects import DIALECTS, ContentForm, Dialect
 from tokenmill.corpora.chat.stand_ins import WORDS, Shape, Turn, shape_of, stand_in, word
 from tokenmill.corpora.chat.template import Rendered, Stretch, Template
@@ -38,7 +38,9 @@ class Masked(NamedTuple):
 
 
 class TurnFinder:
-    _render: Callable[[list[Message], list[Any] | None], Rendered]
+    """Finds the assistant's turns in what one template renders. It first learns how the template frames an answer."""
+
+    _render: Callable[[list[Message], Tools], Rendered]
     _form: ContentForm
 
     def __init__(self, template: Template, roles: dict[str, str]) -> None:
@@ -59,7 +61,7 @@ class TurnFinder:
         )
 
     def find(self, conversation: Conversation, trained: Sequence[int]) -> Masked:
-        """`trained` are the positions of some of the assistant's turns."""
+        """Render a conversation, and find the spans of the assistant's turns at the positions in `trained`."""
         shape, errors = shape_of(conversation.messages), []
         has_tools = bool(conversation.tools)
         for dialect in DIALECTS if has_tools or any(turn.calls for turn in shape) else DIALECTS[:1]:
@@ -90,31 +92,32 @@ class TurnFinder:
         return spans
 
     def _end(self, text: str, stretch: Stretch) -> int:
-        """Just after the token that ends the turn. Where a turn has none of its own, that is the tag which follows."""
+        """Return the offset after the token that ends a turn. If the turn has no such token, the next tag ends it."""
         start, end, is_interrupted = stretch
         if is_interrupted or not self._has_ending:
-            return tag.end() if (tag := _NEXT_TAG.match(text, end)) else end
+            tag = _NEXT_TAG.match(text, end)
+            return tag.end() if tag else end
         turn = text[start:end]
         for tail in self._tails:
             turn = turn.removesuffix(tail)
         return start + len(turn.rstrip())
 
     def _closing_eos(self, text: str, end: int) -> list[Span]:
-        """Phi's templates end the last answer twice: as a turn, and as the text."""
+        """Return the span of an EOS after the last answer. Phi's templates end the turn, and then the text."""
         eos = self._roles.get("eos")
-        return [(start := text.index(eos, end), start + len(eos))] if eos and text[end:].strip() == eos else []
+        return [(text.index(eos, end), len(text.rstrip()))] if eos and text[end:].strip() == eos else []
 
     def _learn_frame(self, shape: Shape) -> None:
-        """What stands around every answer. A generation prompt is the header, and perhaps a prefilled thought."""
+        """Learn what stands around every answer. A generation prompt is the header, and perhaps a prefilled thought."""
         rendered = self._stand_in(shape, False, DIALECTS[0])
         frames = [_around(rendered, at) for at in range(1, len(shape), 2)]
         prompt = self._generation_prompt()
         self._header = _FROM_THOUGHT_ON.sub("", _shared_start([prompt, *(before for before, _ in frames)]))
         self._prefill = prompt.removeprefix(self._header)
         if not self._header.strip() or self._prefill.lstrip()[:1] not in ("", "<"):
-            self._header = self._prefill = ""  # the two are spelled apart, so all that precedes an answer is header
+            self._header = self._prefill = ""  # the prompt is not the header, so take all that precedes an answer
         self._has_ending = bool(frames[-1][1].strip() or frames[0][1].strip())
-        self._tails = [tail for _, after in frames if (tail := self._tail(after)).strip()]
+        self._tails = list(filter(str.strip, (self._tail(after) for _, after in frames)))
         self._learn_headers(shape, False, DIALECTS[0])
         with suppress(BadRow):
             as_parts = self._render(DIALECTS[0].messages(stand_in(shape)[0], "parts"), None)
@@ -130,8 +133,9 @@ class TurnFinder:
         return ""
 
     def _tail(self, after: str) -> str:
-        """Some templates begin the next turn at the end of this one."""
-        ending = match[0] if (match := _ENDING.match(after)) else after
+        """Return the start of the next turn, if the template writes that at the end of this one."""
+        match = _ENDING.match(after)
+        ending = match[0] if match else after
         eos, bos = self._roles.get("eos"), self._roles.get("bos")
         if eos and eos in ending:
             return after.partition(eos)[2]
@@ -147,9 +151,7 @@ class TurnFinder:
             if word(at) in said and not turn.is_answer:
                 raise _no_mask(f"the template writes the {turn.role} turn {at + 1} inside one of the assistant's")
             if word(at) not in present and turn.role in ("user", "tool"):
-                raise BadRow(
-                    "lost_in_template", f"the template does not render its {turn.role} turn. {_OTHER_TEMPLATE}"
-                )
+                raise _lost(f"its {turn.role} turn")
         return headers
 
     def _header_of(self, rendered: Rendered, at: int, shape: Shape, dialect: Dialect) -> str:
@@ -166,8 +168,8 @@ class TurnFinder:
         messages, tools = stand_in(shape)
         return self._render(dialect.messages(messages, self._form), tools if has_tools else None)
 
-    def _render_turn_by_turn(self, messages: list[Message], tools: list[Any] | None) -> Rendered:
-        """For a template that cannot be traced. An answer is then what it adds to the text of the turns before it."""
+    def _render_turn_by_turn(self, messages: list[Message], tools: Tools) -> Rendered:
+        """Render with a template that cannot be traced. An answer is what it adds to the text of the turns before it."""
         text, turns, eos = self._template.render(messages, tools).text, {}, self._roles.get("eos", "")
         for at, message in enumerate(messages):
             if message["role"] == "assistant":
@@ -180,37 +182,36 @@ class TurnFinder:
 
 
 def _around(rendered: Rendered, at: int, turn: Turn = _EXCHANGE[1]) -> tuple[str, str]:
-    """What a stand-in's turn has before and after its word."""
+    """Return what a stand-in's turn has before and after its word."""
     text = "".join(rendered.text[start:end] for start, end, _ in rendered.turns.get(at, ()))
     before, found, after = text.partition(word(at))
     if not found and turn.calls:
-        raise _calls_lost()
+        raise _lost("its tool calls")
     if not found:
         raise _no_mask(f"the template does not write turn {at + 1} in its place")
     return before, after
 
 
 def _require_said(message: Message, said: str, at: int) -> None:
-    """A template may trim an answer, escape it or drop its reasoning, but its end and its calls must be there."""
-    if calls := message.get("tool_calls"):
+    """Require that an answer's end and its calls were rendered. A template may trim it or drop its reasoning."""
+    calls, content = message.get("tool_calls"), content_of(message).strip()
+    if calls:
         if not all(call["function"]["name"] in said for call in calls):
-            raise _calls_lost()
-    elif (content := content_of(message).strip()) not in said:
+            raise _lost("its tool calls")
+    elif content not in said:
         last_word = _LAST_WORD.search(content[-40:])
         if last_word and last_word[0].lower() not in said.lower():
-            raise BadRow(
-                "lost_in_template", f"the template does not render the end of turn {at + 1}. {_OTHER_TEMPLATE}"
-            )
+            raise _lost(f"the end of turn {at + 1}")
 
 
 def _shared_start(texts: Sequence[str]) -> str:
-    """It ends neither within a tag nor within a word."""
+    """Return the texts' common prefix, cut so that it ends neither within a tag nor within a word."""
     columns = zip(*map(_ATOMS.findall, texts), strict=False)
     return "".join(atoms[0] for atoms in takewhile(lambda atoms: len(set(atoms)) == 1, columns))
 
 
-def _calls_lost() -> BadRow:
-    return BadRow("lost_in_template", f"the template does not render its tool calls. {_OTHER_TEMPLATE}")
+def _lost(what: str) -> BadRow:
+    return BadRow("lost_in_template", f"the template does not render {what}. {_OTHER_TEMPLATE}")
 
 
 def _no_mask(why: str) -> BadRow:

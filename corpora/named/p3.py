@@ -34,8 +34,5 @@ class P3(PromptReader):
         task = task_of(name) or "unknown"
         if not (prompt.strip() and text.strip()):
             return self.drop("empty", task)
-        return (
-            [self.process_sample(prompt, tokenizer, tokenize)],
-            [self.process_sample(text, tokenizer, tokenize)],
-            task,
-        )
+        prompt, text = self.process_sample(prompt, tokenizer, tokenize), self.process_sample(text, tokenizer, tokenize)
+        return [prompt], [text], task

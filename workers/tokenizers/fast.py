@@ -7,6 +7,7 @@ from typing import Any
 from unicodedata import category
 
 import numpy as np
+from fastokens import Tokenizer
 
 from tokenmill.core.columns import Column
 from tokenmill.workers.tokenizers.engine import Engine
@@ -21,7 +22,7 @@ class Fastokens(Engine):
 
     name = "fastokens"
 
-    def __init__(self, loaded: Any, knows_all_characters: bool = False) -> None:
+    def __init__(self, loaded: Tokenizer, knows_all_characters: bool = False) -> None:
         self._encode_flat = loaded.encode_batch_flat
         self._knows_all_characters = knows_all_characters
         self._loading_process = os.getpid()

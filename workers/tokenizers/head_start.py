@@ -1,13 +1,13 @@
 """Loads fastokens on a thread. That takes as long as all the imports, so the command line begins it before them.
 
-It cannot yet know the definition, and guesses the one that the same `-t` led to last time.
+The definition is not known that early, so this guesses the one that the same `-t` led to last time.
 """
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastokens import Tokenizer
 
@@ -17,13 +17,14 @@ from tokenmill.workers.tokenizers.cache_files import cache_path, write_cache_fil
 class _Guess(NamedTuple):
     path: Path
     definition: str | None = None
-    engine: Future[Any] | None = None
+    engine: Future[Tokenizer] | None = None
 
 
 _guesses: list[_Guess] = []
 
 
 def begin_for(name: str) -> None:
+    """Start loading the engine that this name led to last time, if there was one."""
     guess = _Guess(cache_path("last-used", [os.fsencode(os.path.abspath(name) if os.path.exists(name) else name)]))
     with suppress(OSError, ValueError):
         definition = guess.path.read_bytes().decode()
@@ -31,7 +32,8 @@ def begin_for(name: str) -> None:
     _guesses.append(guess)
 
 
-def loading(definition: str) -> Future[Any]:
+def loading(definition: str) -> Future[Tokenizer]:
+    """Return the engine for a definition, which may be loading already."""
     if _guesses:
         guess = _guesses.pop()
         if guess.engine and guess.definition == definition:
@@ -40,7 +42,7 @@ def loading(definition: str) -> Future[Any]:
     return _start(definition)
 
 
-def _start(definition: str) -> Future[Any]:
+def _start(definition: str) -> Future[Tokenizer]:
     os.environ["FASTOKENS_BPE_THREADS"] = "1"  # read once, at the first call
     pool = ThreadPoolExecutor(max_workers=1)
     future = pool.submit(Tokenizer.from_json_str, definition)

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 else:
     IntArray = array  # not subscriptable before Python 3.12
 
-# This many ids without a text are taken for markers, as in `ids + [eos]`.
-_MAX_MARKER_IDS = 2
+# This many ids without a text are taken for boundary tokens, as in `ids + [eos]`.
+_MAX_BOUNDARY_IDS = 2
 _INPLACE_ADD = next(
     bytes([step.opcode, step.arg or 0])
     for step in dis.get_instructions(compile("a += b", "", "exec"))
@@ -39,17 +39,17 @@ class TokenIds(IntArray):
 
     @property
     def knows_its_text(self) -> bool:
-        return bool(self.text) or len(self) <= _MAX_MARKER_IDS
+        return bool(self.text) or len(self) <= _MAX_BOUNDARY_IDS
 
     def copy(self) -> "TokenIds":
         return TokenIds.of(self, self.text)
 
     __copy__ = copy
 
-    def __deepcopy__(self, memo: Any) -> "TokenIds":
+    def __deepcopy__(self, memo: object) -> "TokenIds":
         return self.copy()
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return TokenIds.of, (self.tobytes(), self.text)
 
     def __repr__(self) -> str:
@@ -68,7 +68,7 @@ class TokenIds(IntArray):
     def __setitem__(self, index: Any, value: Any) -> None:
         length = len(self)
         super().__setitem__(index, array("i", value) if isinstance(index, slice) else value)
-        if abs(len(self) - length) > _MAX_MARKER_IDS:
+        if abs(len(self) - length) > _MAX_BOUNDARY_IDS:
             self.text = ""
 
     def __delitem__(self, index: Any) -> None:
