@@ -15,7 +15,7 @@ from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.run import Run
 from tokenmill.workers.summary import describe_losses
-from tokenmill.writers.store.folder import REJECTS, claimed, clear, unmark
+from tokenmill.writers.store.folder import REJECTS, claimed, clear, remove_unfinished_flag
 from tokenmill.writers.store.manifest import read_manifest
 
 
@@ -55,7 +55,7 @@ def _leave_finished(folder: Path, message: str, quiet: bool) -> None:
     manifest = read_manifest(folder)
     # A build that was killed just after its manifest has left its checkpoint. An append under way keeps its own.
     if all((folder / name).stat().st_size == checksum.bytes for name, checksum in manifest.layout.checksums.items()):
-        unmark(folder)
+        remove_unfinished_flag(folder)
     losses = describe_losses(manifest.statistics.rows, manifest.counts_by_file, folder / REJECTS)
     if losses or not quiet:
         say(message + losses)

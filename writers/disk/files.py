@@ -1,4 +1,4 @@
-"""The three ways in which a store's files are touched: appended to, swapped in, and mapped."""
+"""Replacing, mapping and locking files, and reading and writing typed JSON."""
 
 import errno
 import fcntl
@@ -49,7 +49,7 @@ def read_json(path: Path, kind: type[Saved]) -> Saved:
 
 
 def map_array(path: Path, dtype: DTypeLike) -> NDArray[Any]:
-    """A read-only array over the file's whole items. A plain array indexes several times faster than `np.memmap`."""
+    """Map the file's whole items as a read-only array, which indexes several times faster than `np.memmap`."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
@@ -58,7 +58,7 @@ def map_array(path: Path, dtype: DTypeLike) -> NDArray[Any]:
 
 @contextmanager
 def locked(folder: Path, refusal: str) -> Iterator[None]:
-    """The kernel lets go when the holder dies, so no lock goes stale."""
+    """Lock a folder, or raise `refusal`. The kernel releases the lock when its holder dies, so none goes stale."""
     with (folder / LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

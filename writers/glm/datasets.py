@@ -13,7 +13,7 @@ class PromptDataset:
     """Samples of an untrained prompt and a trained text. `to_tokenize` encodes stored text as it is read."""
 
     def __init__(
-        self, prompt_loader: Any, text_loader: Any, tokenizer: Any = None, to_tokenize: bool = False, **kwargs: Any
+        self, prompt_loader: Any, text_loader: Any, tokenizer: Any = None, to_tokenize: bool = False, **kwargs: object
     ) -> None:
         self.prompts = prompt_loader
         self.texts = text_loader
@@ -45,7 +45,7 @@ class PromptDataset:
 class KeyDataset:
     """Samples whose loss mask is stored as run lengths."""
 
-    def __init__(self, text_loader: Any, mask_loader: Any, **kwargs: Any) -> None:
+    def __init__(self, text_loader: Any, mask_loader: Any, **kwargs: object) -> None:
         self.texts = text_loader
         self.masks = mask_loader
         self.is_lazy = isinstance(text_loader, LazyLoader) and isinstance(mask_loader, LazyLoader)

@@ -21,7 +21,7 @@ _ITEMS_PER_STEP = 1 << 16
 
 
 class Differences(Sequence[int]):
-    """`ends - starts`, acting as the list of ints that GLM keeps, at no cost in memory."""
+    """A view of `ends - starts` that acts as the list of ints that GLM keeps, at no cost in memory."""
 
     def __init__(self, ends: NDArray[np.int64], starts: NDArray[np.int64] | None = None) -> None:
         self._ends = ends
@@ -34,7 +34,7 @@ class Differences(Sequence[int]):
     def __getitem__(self, index: int) -> int: ...
     @overload
     def __getitem__(self, index: slice) -> list[int]: ...
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> int | list[int]:
         return (self._ends[index] - self._starts[index]).tolist()
 
     def __iter__(self) -> Iterator[int]:

@@ -11,7 +11,7 @@ from tokenmill.core.samples import FIELD_NAMES
 from tokenmill.core.settings import StrPath
 from tokenmill.writers.glm.paths import get_lazy_path
 from tokenmill.writers.store.field import FieldWriter
-from tokenmill.writers.store.folder import MANIFEST, has_manifest, unmark
+from tokenmill.writers.store.folder import MANIFEST, has_manifest, remove_unfinished_flag
 from tokenmill.writers.store.length_pickle import length_pickle_path
 
 
@@ -26,7 +26,7 @@ class LazyWriter:
         if data_type in (*FIELD_NAMES, "lengths", "origins"):  # what a build said of this folder stops being true
             if has_manifest(folder):
                 (folder / MANIFEST).unlink()
-            unmark(folder)
+            remove_unfinished_flag(folder)
         length_pickle_path(folder / data_type).unlink(missing_ok=True)
         self.datapath = str(folder / data_type)
         self.lenpath = self.get_len_path(path, data_type)

@@ -20,6 +20,8 @@ def offsets_path(field_path: Path) -> Path:
 
 
 class FieldWriter:
+    """Appends items to a field."""
+
     def __init__(self, path: Path, open_file: Callable[[Path], GrowingFile] = GrowingFile) -> None:
         self.path = path
         self.can_finish = True  # until a failure leaves the field incomplete
@@ -34,7 +36,7 @@ class FieldWriter:
         self._end += len(column.data)
 
     def write_length_pickle(self) -> None:
-        """Call after closing the files: GLM takes the pickle to mean that the field is complete."""
+        """Write GLM's list of lengths. Close the files first: GLM takes it to mean that the field is complete."""
         write_length_pickle(length_pickle_path(self.path), map_array(self._offsets.path, np.int64))
 
 
@@ -42,7 +44,7 @@ class Field:
     """Random access to a finished field. It has no file position or lock, so any process may share it."""
 
     def __init__(self, path: Path, dtype: DTypeLike, count: int | None = None) -> None:
-        """With a `count`, whatever an unfinished append has put after that many items is ignored."""
+        """Map the field. With a `count`, whatever an unfinished append has put after that many items is ignored."""
         self.path = path.absolute()
         self.offsets = _open_offsets(path)[: None if count is None else count + 1]
         self.data = map_array(path, dtype)
@@ -61,7 +63,7 @@ class Field:
         position = checked_index(index, len(self))
         return self.data[self.offsets[position] : self.offsets[position + 1]]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Field, (self.path, self.data.dtype, len(self))
 
 

@@ -32,14 +32,14 @@ _OWN_FILES = [
 
 
 def has_manifest(folder: Path) -> bool:
-    """Many datasets ship a `manifest.json` of their own, so the name is not enough."""
+    """Tell whether the folder has a manifest of ours. Many datasets ship a `manifest.json` of their own."""
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError), (folder / MANIFEST).open("rb") as file:
         return b'"format":"tokenmill"' in b"".join(file.read(100).split())
     return False
 
 
 def is_unfinished(folder: Path) -> bool:
-    """A user's own folder of that name must not be taken for ours, and cleared."""
+    """Tell whether a build has begun and not finished. A user's own UNFINISHED folder does not count."""
     if not (folder / UNFINISHED).is_dir() or has_manifest(folder):
         return False
     return all(name.startswith((*CHECKPOINT_FILES, ".nfs")) for name in _names_in(folder / UNFINISHED))
@@ -50,9 +50,10 @@ def is_being_appended_to(folder: Path) -> bool:
 
 
 def part_numbers(folder: Path, but_of: int | None = None) -> Iterator[tuple[int, int]]:
-    """I and N of each `parts/I-of-N` that is a store: a user's own corpus may have such folders too.
+    """Yield I and N of each `parts/I-of-N` that is a store, except where N is `but_of`.
 
-    It looks into no more of them than it must, since every one of thousands of shards comes here.
+    A user's own corpus may have such folders too. This looks into as few as it can, since each of thousands of shards
+    calls it.
     """
     for match in map(_PART_NAME.fullmatch, _names_in(folder / PARTS)):
         if match and int(match[2]) != but_of and is_flat_store(folder / PARTS / match[0]):
@@ -60,7 +61,7 @@ def part_numbers(folder: Path, but_of: int | None = None) -> Iterator[tuple[int,
 
 
 def is_flat_store(folder: Path) -> bool:
-    """Finished or not, ours or GLM's."""
+    """Tell whether the folder is a store that is not in parts: finished or not, ours or GLM's."""
     return has_manifest(folder) or is_unfinished(folder) or (folder / "text.len.pkl").exists()
 
 
@@ -78,7 +79,7 @@ def is_store(folder: Path) -> bool:
 
 
 def require_own(folder: Path) -> None:
-    """It must be a store, or hold nothing. Another shard may have made empty folders in it a moment ago."""
+    """Require that the folder is a store or holds nothing. Another shard may have just made empty folders in it."""
     if folder.exists() and not folder.is_dir():
         raise TokenmillError(f"{folder} is a file, and a store is a folder. Choose another -o.")
     has_files = any(set(files) - {LOCK} for _, _, files in os.walk(folder))
@@ -106,7 +107,7 @@ def clear(folder: Path) -> None:
 def clear_flat(folder: Path) -> None:
     """Remove a store that is not sharded, and leave any parts. Other shards may be doing the same."""
     _remove_data(folder)
-    unmark(folder)
+    remove_unfinished_flag(folder)
 
 
 def clear_parts(folder: Path, but_of: int | None = None) -> None:
@@ -124,14 +125,14 @@ def clear_parts(folder: Path, but_of: int | None = None) -> None:
             (folder / PARTS).rmdir()
 
 
-def unmark(folder: Path) -> None:
+def remove_unfinished_flag(folder: Path) -> None:
     _remove(folder / UNFINISHED, CHECKPOINT_FILES)
     with suppress(FileNotFoundError):
         (folder / UNFINISHED).rmdir()
 
 
 def _names_in(folder: Path) -> list[str]:
-    """Another shard may remove the folder at any moment."""
+    """List a folder, which another shard may remove at any moment."""
     with suppress(FileNotFoundError, NotADirectoryError):
         return os.listdir(folder)
     return []

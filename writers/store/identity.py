@@ -137,7 +137,7 @@ def differences(before: BuildIdentity, now: BuildIdentity, aspects: Aspect) -> l
 
 
 def _range_differences(before: ShardRange | None, now: ShardRange | None) -> Iterator[str]:
-    """The ranges of one shard must be equal, and those of two neighbours must meet."""
+    """Describe how two shard ranges fail to fit. Those of one shard must be equal, and those of neighbours must meet."""
     if before is None or now is None:
         if before is not now:
             yield "only one of the two builds is a shard"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from isal.isal_zlib import crc32
+from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.core.columns import named_type
 from tokenmill.core.errors import TokenmillError
@@ -32,7 +33,7 @@ def require_sound(store: Path) -> None:
 
 
 def _find_damage(folder: Path) -> Iterator[str]:
-    """A line for each fault, which starts with the name of the file that has it."""
+    """Yield a line for each fault, which starts with the name of the file that has it."""
     if (folder / MANIFEST).is_file():
         text = (folder / MANIFEST).read_bytes()
         if not has_manifest(folder) or b'"manifest_crc32": "' not in text or sealed(text) != text:
@@ -63,7 +64,7 @@ def _check_file(path: Path, name: str, checksum: Checksum, may_be_longer: bool) 
 
 
 def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
-    def array(name: str, dtype: Any) -> Any:
+    def array(name: str, dtype: DTypeLike) -> np.ndarray:
         return map_array(folder / name, dtype)[: manifest.layout.checksums[name].bytes // np.dtype(dtype).itemsize]
 
     count, types = manifest.statistics.samples, manifest.layout.fields
@@ -84,7 +85,8 @@ def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
         step = slice(start, start + _SAMPLES_PER_STEP)
         ends = {name: offsets[name][start : step.stop + 1] for name in types}
         sizes = {name: np.diff(ends[name]) for name in types}
-        if backwards := [name for name in types if sizes[name].min() < 0 or ends[name][0] < 0]:
+        backwards = [name for name in types if sizes[name].min() < 0 or ends[name][0] < 0]
+        if backwards:
             yield f"{backwards[0]}.offsets runs backwards"
             return
         if not np.array_equal(lengths[step], sizes["text"] + sizes.get("prompt", 0)):
@@ -102,13 +104,14 @@ def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
     for name in types:
         if name != "mask" and manifest.identity.tokenizer and len(data[name]):
             vocab_size = manifest.identity.tokenizer.vocab_size
-            if (outlier := int(min(data[name].min(), 0) or data[name].max())) not in range(vocab_size):
+            outlier = int(min(data[name].min(), 0) or data[name].max())
+            if outlier not in range(vocab_size):
                 yield f"{name} holds the id {outlier:,}, outside the vocabulary of {vocab_size:,}"
         if "uint16" not in types.values() and not is_being_appended_to(folder):
             yield from _check_length_pickle(length_pickle_path(folder / name), offsets[name])
 
 
-def _check_length_pickle(path: Path, offsets: Any) -> Iterator[str]:
+def _check_length_pickle(path: Path, offsets: NDArray[np.int64]) -> Iterator[str]:
     if not path.is_file():
         yield f"{path.name} is missing"
         return

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ def write_length_pickle(path: Path, offsets: NDArray[np.int64]) -> None:
 
 
 def length_pickle_chunks(offsets: NDArray[np.int64]) -> Iterator[bytes]:
-    """Emit the opcodes directly: `pickle.dump` would need a billion lengths as one list in memory."""
+    """Yield the pickle's opcodes. `pickle.dump` would need a billion lengths as one list in memory."""
     yield LIST_HEADER
     for start in range(0, len(offsets) - 1, _ITEMS_PER_APPEND):
         lengths = np.diff(offsets[start : start + _ITEMS_PER_APPEND + 1])
@@ -41,13 +41,13 @@ def pickled_ints(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether GLM wrote this file. Its pickles use the default protocol, which is never 2 in Python 3."""
+    """Tell whether GLM wrote this file. Its pickles use the default protocol, which is never 2 in Python 3."""
     with path.open("rb") as file:
         return file.read(len(LIST_HEADER)) != LIST_HEADER
 
 
 def read_offsets(path: Path) -> NDArray[np.int64]:
-    """The running sum of the pickled lengths, from 0. Nothing in the file is executed."""
+    """Return the running sum of the pickled lengths, from 0. Nothing in the file is executed."""
     try:
         with path.open("rb") as file:
             lengths = _PlainUnpickler(file).load()
@@ -59,5 +59,5 @@ def read_offsets(path: Path) -> NDArray[np.int64]:
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks to run {f'{module}.{name}'!r}")

@@ -1,4 +1,4 @@
-"""Copies parts into one store. It goes a file at a time, and holds each to its checksum on the way."""
+"""Copies parts into one store, a file at a time, and checks each file's checksum on the way."""
 
 import json
 import time
@@ -29,7 +29,7 @@ from tokenmill.writers.store.folder import (
     clear,
     has_manifest,
     is_sharded,
-    unmark,
+    remove_unfinished_flag,
 )
 from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
 from tokenmill.writers.store.parts import Part, Placement, joined_manifest
@@ -60,7 +60,7 @@ def merge_parts(
     layout = replace(manifest.layout, fields={name: _widest(parts, name) for name in manifest.layout.fields})
     with claimed(folder):
         if has_manifest(folder) and not overwrite and read_manifest(folder, False).run.merged_from == signature:
-            unmark(folder)
+            remove_unfinished_flag(folder)
             return False
         start = _starting_point(folder, signature, overwrite)
         with closing(StoreWriter(folder, start.layout or layout)) as writer:
@@ -121,8 +121,9 @@ def _append(
 
 
 def _checked_chunks(part: Part, name: str, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
-    """Each lasts until the next is taken."""
-    if not (checksum := part.head.layout.checksums.get(name)):
+    """Yield a file's chunks, each valid until the next, and raise at the end if its checksum is wrong."""
+    checksum = part.head.layout.checksums.get(name)
+    if not checksum:
         return
     buffer, value = np.empty(_READ_BYTES // dtype.itemsize * dtype.itemsize, np.uint8), 0
     with (part.path / name).open("rb") as file:
@@ -146,7 +147,7 @@ def _widest(parts: Sequence[Part], field: str) -> str:
 
 
 def _starting_point(folder: Path, signature: str, overwrite: bool) -> _MergeCheckpoint:
-    """Where an earlier try at this merge stopped. Otherwise the folder is cleared, if that loses nothing unasked."""
+    """Return where an earlier try at this merge stopped, or else clear the folder. Another store needs `overwrite`."""
     earlier = None
     if not (overwrite or has_manifest(folder)):
         with suppress(FileNotFoundError, ValueError):  # a build's checkpoint has other keys

@@ -33,7 +33,7 @@ _ORIGINS_PER_STEP = 1 << 18
 
 
 class Part:
-    """`head` is the manifest without its inputs."""
+    """One finished folder of a store, with its files' sizes checked. `head` is its manifest without the inputs."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,14 +61,14 @@ class Part:
         return np.fromfile(self.path / "lengths", np.int32, len(self))
 
     def read_origins(self) -> Iterator[NDArray[Any]]:
-        """Files and sources are numbered as in this part's own manifest."""
+        """Yield the origins in steps. Files and sources are numbered as in this part's own manifest."""
         with (self.path / "origins").open("rb") as file:
             for left in range(len(self), 0, -_ORIGINS_PER_STEP):
                 yield np.fromfile(file, ORIGIN, min(left, _ORIGINS_PER_STEP))
 
     def check_unchanged(self) -> None:
         if read_manifest(self.path, with_inputs=False).layout != self.head.layout:
-            raise TokenmillError(f"{self.path} changed while it was read. Run again when it is at rest.")
+            raise TokenmillError(f"{self.path} changed while it was read. Run again when nothing is writing to it.")
 
 
 class Placement(NamedTuple):
@@ -130,11 +130,10 @@ def joined_head(parts: Sequence[Part]) -> Manifest:
         largest_id=max(head.layout.largest_id for head in heads),
     )
     tokenizers = [head.identity.tokenizer for head in heads if head.identity.tokenizer]
+    vocab_size = max((each.vocab_size for each in tokenizers), default=0)
     identity = replace(
         heads[0].identity,
-        tokenizer=replace(tokenizers[0], vocab_size=max(each.vocab_size for each in tokenizers))
-        if tokenizers
-        else None,
+        tokenizer=replace(tokenizers[0], vocab_size=vocab_size) if tokenizers else None,
         forced_resumes=[],
         skipped={path: reason for head in heads for path, reason in head.identity.skipped.items()},
         shard_range=None,
@@ -185,11 +184,13 @@ def shard_count(store: Path) -> int | None:
 
 
 def open_shards(store: Path) -> list[Part]:
-    """All of them, in order, or an error that names those at fault."""
-    if not (count := shard_count(store)):
+    """Open every shard's part, in order, or raise an error that names those at fault."""
+    count = shard_count(store)
+    if not count:
         raise TokenmillError(f"{store} is not finished: none of its shards has begun. See `tokenmill status`.")
     paths = [part_path(store, index, count) for index in range(count)]
-    if faulty := [index for index, path in enumerate(paths) if not has_manifest(path)]:
+    faulty = [index for index, path in enumerate(paths) if not has_manifest(path)]
+    if faulty:
         named = [
             f"{paths[index].name} is {'unfinished' if paths[index].exists() else 'missing'}" for index in faulty[:5]
         ]

@@ -18,9 +18,7 @@ from tokenmill.core.samples import FIELD_NAMES, ORIGIN, SampleDict, sample_from_
 from tokenmill.core.settings import StrPath
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import Field, checked_index
-from tokenmill.writers.store.folder import (
-    is_glm_store,
-)
+from tokenmill.writers.store.folder import is_glm_store
 from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.length_pickle import length_pickle_path
 from tokenmill.writers.store.parts import Part, StoreParts
@@ -170,7 +168,7 @@ def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
 
 
 def _open_glm_fields(folder: Path) -> dict[str, Field]:
-    """GLM does not record whether it wrote ids or text, but only one of them fits the size of the files."""
+    """Open GLM's fields. It does not record whether it wrote ids or text, but only one fits the size of the files."""
     names = [name for name in FIELD_NAMES if length_pickle_path(folder / name).exists()]
     if len(names) != 2:
         raise TokenmillError(f"{folder} should have `text` and one of `prompt` and `mask`. Read it with LazyLoader.")

@@ -12,7 +12,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.samples import ORIGIN, Samples
 from tokenmill.writers.disk.appending import GrowingFile
 from tokenmill.writers.store.field import FieldWriter
-from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, TOKENIZER_FOLDER, unmark
+from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, TOKENIZER_FOLDER, remove_unfinished_flag
 from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
 
 
@@ -64,7 +64,8 @@ class StoreWriter:
 
     def add_tokenizer(self, files: Mapping[str, bytes], roles: Mapping[str, str]) -> None:
         for name, contents in {**files, ROLES_FILE: json.dumps(roles).encode()}.items():
-            if (path := self.folder / TOKENIZER_FOLDER / name) not in self._files:
+            path = self.folder / TOKENIZER_FOLDER / name
+            if path not in self._files:
                 path.parent.mkdir(exist_ok=True)
                 self._file(path).append(contents)
 
@@ -82,10 +83,10 @@ class StoreWriter:
             for field in self._fields.values():
                 field.write_length_pickle()
         write_manifest(self.folder, manifest)
-        unmark(self.folder)
+        remove_unfinished_flag(self.folder)
 
     def file(self, name: str) -> GrowingFile:
-        """For a caller that copies whole files."""
+        """Return one of the store's files, for a caller that copies whole files."""
         (self.folder / name).parent.mkdir(exist_ok=True)
         return self._file(self.folder / name)
 
