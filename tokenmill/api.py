@@ -11,7 +11,7 @@ from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
 from tokenmill.core.samples import SampleDict
 from tokenmill.core.settings import ROW_SETTINGS, EngineName, Settings, SpecialTokens, StrPath
-from tokenmill.exporting.boundary_tokens import Vocabulary, choose_marks
+from tokenmill.exporting.boundary_tokens import Vocabulary, choose_boundary_tokens
 from tokenmill.exporting.exporter import run_export
 from tokenmill.writers.export.formats import find_format
 from tokenmill.writers.plan.catalog import common_tokenizer
@@ -158,14 +158,14 @@ def export(
 
     opened = open_all(stores)
     vocabulary = Vocabulary(common_tokenizer(opened), opened[0].tokenizer_path)
-    marks = choose_marks(
+    boundaries = choose_boundary_tokens(
         vocabulary,
         bos=bos_token if bos_token is not None else bool(bos),
         eos=eos_token if eos_token is not None else bool(eos),
         pads=layout.pads and pack == "best-fit",
         eos_leads=layout.eos_leads,
     )
-    return run_export(opened, weights, Path(output), layout, settings, marks, vocabulary, quiet)
+    return run_export(opened, weights, Path(output), layout, settings, boundaries, vocabulary, quiet)
 
 
 def merge(

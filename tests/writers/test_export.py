@@ -199,11 +199,11 @@ def test_packing_keeps_the_shuffle(build, export, pack):
 def test_a_store_that_is_rebuilt_during_the_export_stops_it(build, tmp_path, monkeypatch):
     store = build(documents(["the mill"]))
 
-    def rebuild_and_read(*arguments, read=rows.shards_of):
+    def rebuild_and_read(*arguments, read=rows.output_files):
         build(documents(["the wheel"]), output=store.path, overwrite=True)
         return read(*arguments)
 
-    monkeypatch.setattr(exporter, "shards_of", rebuild_and_read)
+    monkeypatch.setattr(exporter, "output_files", rebuild_and_read)
     with pytest.raises(tokenmill.TokenmillError, match="changed while it was read"):
         tokenmill.export(store, tmp_path / "out.pkl", "pickle")
     assert not (tmp_path / "out.pkl").exists()

@@ -1,4 +1,4 @@
-"""`export`."""
+"""Runs an export, and prints its summary."""
 
 import time
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from typing import Any
 from tokenmill.core.console import Progress, say
 from tokenmill.core.errors import UsageError, writing
 from tokenmill.exporting.boundary_tokens import Vocabulary
-from tokenmill.exporting.summary import describe_marks, summarize, warnings
+from tokenmill.exporting.summary import describe_boundary_tokens, summarize, warnings
 from tokenmill.writers.export.exporter import Export
 from tokenmill.writers.export.formats.format import Format
-from tokenmill.writers.plan.settings import ExportSettings, Marks
+from tokenmill.writers.plan.settings import ExportSettings, BoundaryTokens
 from tokenmill.writers.store.parts import StoreParts
 
 
@@ -21,7 +21,7 @@ def run_export(
     output: Path,
     format: Format,
     settings: ExportSettings,
-    marks: Marks,
+    boundaries: BoundaryTokens,
     vocabulary: Vocabulary,
     quiet: bool = False,
 ) -> dict[str, Any]:
@@ -32,13 +32,17 @@ def run_export(
     for store in stores:
         if output.resolve().parent.is_relative_to(store.path.resolve()):
             raise UsageError(f"{output} lies in the store {store.path}. Choose another -o.")
-    planned = Export(stores, weights, format, settings, marks)
+    planned = Export(stores, weights, format, settings, boundaries)
     progress = Progress(planned.tokens_to_move * 4, 0, quiet)
     with writing(output, "export again"), progress:
         report = planned.write(output, lambda tokens: progress.advance(tokens * 4, 0))
-    report = {"format": format.name, "bos": marks.bos, "eos": marks.eos, **report}
+    report = {"format": format.name, "bos": boundaries.bos, "eos": boundaries.eos, **report}
     if not quiet:
-        say("\n".join([*describe_marks(marks, vocabulary, report), *summarize(report, settings, started)]))
+        say(
+            "\n".join(
+                [*describe_boundary_tokens(boundaries, vocabulary, report), *summarize(report, settings, started)]
+            )
+        )
     for warning in warnings(report, format, settings, planned.has_masks):
         say(f"Warning: {warning}")
     return report

@@ -7,24 +7,27 @@ from typing import Any
 from tokenmill.core.phrases import counted, printable
 from tokenmill.exporting.boundary_tokens import Vocabulary
 from tokenmill.writers.export.formats.format import Format
-from tokenmill.writers.plan.settings import ExportSettings, Marks
+from tokenmill.writers.plan.settings import ExportSettings, BoundaryTokens
 
 _MIX_TOLERANCE = 0.01
 _FATES = {"split": "split", "truncate": "truncated", "drop": "dropped"}
 
 
-def describe_marks(marks: Marks, vocabulary: Vocabulary, report: dict[str, Any]) -> Iterator[str]:
+def describe_boundary_tokens(
+    boundaries: BoundaryTokens, vocabulary: Vocabulary, report: dict[str, Any]
+) -> Iterator[str]:
     def named(token: int) -> str:
-        return f"{printable(vocabulary.spelled[token])} (id {token})" if token in vocabulary.spelled else f"id {token}"
+        text = vocabulary.found_tokens.get(token)
+        return f"id {token}" if text is None else f"{printable(text)} (id {token})"
 
-    if marks.bos is not None:
-        yield f"{'End' if marks.eos_leads else 'Start'} token, before each sample: {named(marks.bos)}"
-    if marks.eos is not None:
-        yield f"End token, after each sample: {named(marks.eos)}"
-    elif not marks.eos_leads:
+    if boundaries.bos is not None:
+        yield f"{'End' if boundaries.eos_leads else 'Start'} token, before each sample: {named(boundaries.bos)}"
+    if boundaries.eos is not None:
+        yield f"End token, after each sample: {named(boundaries.eos)}"
+    elif not boundaries.eos_leads:
         yield "No end token was added (see --eos)."
     if any(account["tokens"]["padded"] for account in report["splits"]):
-        yield f"Padding: {named(marks.pad)}"
+        yield f"Padding: {named(boundaries.pad)}"
 
 
 def summarize(report: dict[str, Any], settings: ExportSettings, started: float) -> Iterator[str]:
@@ -58,7 +61,7 @@ def warnings(report: dict[str, Any], format: Format, settings: ExportSettings, h
     for account in report["splits"]:
         where = f" in {account['split']}" if account["split"] else ""
         if account["shards"] < (settings.shards or 1):
-            yield f"there are rows for only {counted(account['shards'], 'shard')}{where}."
+            yield f"there are rows for only {counted(account['shards'], 'output file')}{where}."
         for each in account["mix"]:
             if abs(each["taken"] - each["wanted"]) > _MIX_TOLERANCE * each["wanted"]:
                 yield (

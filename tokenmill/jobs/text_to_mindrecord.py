@@ -10,11 +10,11 @@ import numpy as np
 from tokenmill.core.columns import repeated, suffixed
 from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
-from tokenmill.exporting.boundary_tokens import Vocabulary, choose_marks
+from tokenmill.exporting.boundary_tokens import Vocabulary, choose_boundary_tokens
 from tokenmill.exporting.exporter import run_export
 from tokenmill.jobs.texts import temporary_store
 from tokenmill.writers.export.formats.format import Target
-from tokenmill.writers.export.rows import Rows, Shard
+from tokenmill.writers.export.rows import Rows, OutputFile
 from tokenmill.writers.plan.catalog import common_tokenizer
 from tokenmill.writers.plan.settings import ExportSettings
 from tokenmill.writers.store.store import open_all
@@ -41,7 +41,7 @@ def text_to_mindrecord(
         def padded(rows: Rows) -> Rows:
             return rows._replace(ids=suffixed(rows.ids, repeated(pad, np.ones_like(rows.ids.lengths))))
 
-        def write(target: Target, shards: Sequence[Shard]) -> None:
+        def write(target: Target, shards: Sequence[OutputFile]) -> None:
             blocks = [shard._replace(batches=map(padded, shard.batches)) for shard in shards]
             mindrecord.write(target, blocks, description=dataset_type)
 
@@ -51,7 +51,7 @@ def text_to_mindrecord(
             output_file,
             replace(mindrecord.FORMAT, write=write, keeps_masks=False),
             ExportSettings(seq_length, "concat", shards=file_partition),
-            choose_marks(vocabulary, bos=True, eos=False, pads=False, eos_leads=False),
+            choose_boundary_tokens(vocabulary, bos=True, eos=False, pads=False, eos_leads=False),
             vocabulary,
         )
     say(f"Each record also ends in the pad id {pad}, and so has {seq_length + 1:,} tokens.")

@@ -1,1 +1,1 @@
-"""From stores to a trainer's files in three steps: choosing and ordering, packing, and writing a format."""
+"""Writes a plan as a trainer's files."""

@@ -1,7 +1,7 @@
-"""Brings pieces into any order with long reads and writes alone, for stores that are larger than memory.
+"""Brings segments into any order with long reads and writes alone, for stores that are larger than memory.
 
 A bucket is a stretch of the output that fits in memory. The first pass reads the stores from end to end, and
-appends each piece to its bucket in a scratch file. The second reads one bucket at a time, and orders that.
+appends each segment to its bucket in a scratch file. The second reads one bucket at a time, and orders that.
 """
 
 import math
@@ -26,29 +26,29 @@ MIN_WRITE_TOKENS = 1 << 16
 def read_through_buckets(
     catalog: Catalog, plan: Plan, cuts: NDArray[np.intp], folder: Path, advance: Callable[[int], None]
 ) -> Iterator[Column]:
-    """The plan's pieces between each two `cuts`. `advance` hears of the tokens that the first pass has dealt."""
+    """Yield the plan's segments between each two `cuts`. `advance` gets the counts of tokens of the first pass."""
     token_cuts = bounds_of(plan.lengths)[cuts]
     bucket_tokens = max(MIN_BUCKET_TOKENS, math.isqrt(int(token_cuts[-1]) * MIN_WRITE_TOKENS))
     edges = steps(token_cuts, bucket_tokens)
     with TemporaryFile(dir=folder) as scratch:
-        _deal(catalog, plan, cuts[edges], token_cuts[edges], bucket_tokens, scratch, advance)
+        _fill_buckets(catalog, plan, cuts[edges], token_cuts[edges], bucket_tokens, scratch, advance)
         scratch.seek(0)
         for first, last in pairwise(edges):
             bucket = np.frombuffer(
                 scratch.read((token_cuts[last] - token_cuts[first]) * catalog.dtype.itemsize), catalog.dtype
             )
-            samples, _, lengths = plan.pieces(slice(cuts[first], cuts[last]))
-            as_dealt = samples.argsort(kind="stable")
+            samples, _, lengths = plan.segments(slice(cuts[first], cuts[last]))
+            as_written = samples.argsort(kind="stable")
             starts = np.empty(len(samples), np.int64)
-            starts[as_dealt] = bounds_of(lengths[as_dealt])[:-1]
+            starts[as_written] = bounds_of(lengths[as_written])[:-1]
             for a, b in pairwise(cuts[first : last + 1] - cuts[first]):
                 yield gathered(bucket, starts[a:b], lengths[a:b])
 
 
-def _deal(
+def _fill_buckets(
     catalog: Catalog,
     plan: Plan,
-    piece_edges: NDArray[np.intp],
+    segment_edges: NDArray[np.intp],
     token_edges: NDArray[np.int64],
     step_tokens: int,
     scratch: BinaryIO,
@@ -57,10 +57,10 @@ def _deal(
     in_store_order = plan.samples.argsort(kind="stable").astype(index_type(len(plan.samples)))
     filled_to = token_edges.tolist()
     for a, b in pairwise(steps(bounds_of(plan.lengths[in_store_order]), step_tokens)):
-        pieces = in_store_order[a:b]
-        buckets = piece_edges.searchsorted(pieces, "right") - 1
-        tokens = reordered(catalog.read(*plan.pieces(pieces)), buckets.argsort(kind="stable")).data
-        sizes = np.bincount(buckets, plan.lengths[pieces]).astype(np.int64)
+        segments = in_store_order[a:b]
+        buckets = segment_edges.searchsorted(segments, "right") - 1
+        tokens = reordered(catalog.read(*plan.segments(segments)), buckets.argsort(kind="stable")).data
+        sizes = np.bincount(buckets, plan.lengths[segments]).astype(np.int64)
         for bucket, part in enumerate(np.split(tokens, sizes.cumsum()[:-1])):
             scratch.seek(filled_to[bucket] * tokens.itemsize)
             scratch.write(part.data)

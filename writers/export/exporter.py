@@ -1,4 +1,4 @@
-"""Takes stores through the three steps, and accounts for their tokens."""
+"""An export: plans it, writes it, and accounts for its tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -9,18 +9,18 @@ import numpy as np
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.export.formats.format import Format, Target
-from tokenmill.writers.export.rows import Filling, shards_of
+from tokenmill.writers.export.rows import RowLayout, output_files
 from tokenmill.writers.export.staging import check_replaceable, staged
 from tokenmill.writers.plan.catalog import Catalog
 from tokenmill.writers.plan.choosing import Choice, choose
 from tokenmill.writers.plan.packing import Plan, kept_lengths, pack
-from tokenmill.writers.plan.settings import ExportSettings, Marks
+from tokenmill.writers.plan.settings import ExportSettings, BoundaryTokens
 from tokenmill.writers.store.parts import StoreParts
 
 
 @dataclass
 class Account:
-    """Of one split. Its `tokens` balance: `in + added + padded - cut - left_over = out`."""
+    """The counts of one split. Its `tokens` balance: `in + added + padded - cut - left_over = out`."""
 
     split: str | None
     samples: int
@@ -32,7 +32,7 @@ class Account:
 
 
 class Export:
-    """Making one plans it, and finds whatever is wrong with it, before `write` touches the disk."""
+    """A planned export. Planning finds whatever is wrong with it, before `write` touches the disk."""
 
     def __init__(
         self,
@@ -40,28 +40,28 @@ class Export:
         weights: Sequence[float] | None,
         format: Format,
         settings: ExportSettings,
-        marks: Marks,
+        boundaries: BoundaryTokens,
     ) -> None:
         self._format = format
         self._settings = settings
         self.has_masks = any(store.head.statistics.trained_tokens < store.head.statistics.tokens for store in stores)
-        self._catalog = Catalog(stores, marks, format.keeps_masks)
-        self._filling = Filling(
+        self._catalog = Catalog(stores, boundaries, format.keeps_masks)
+        self._layout = RowLayout(
             is_sequential=not settings.shuffle and settings.pack != "best-fit",
             is_stream=settings.pack == "concat",
             with_masks=format.keeps_masks,
             pad_to=settings.seq_len if settings.pack == "best-fit" and format.pads else None,
-            pad=marks.pad,
+            pad=boundaries.pad,
         )
         self._splits = list(map(self._plan, choose(self._catalog, weights, settings)))
 
     @property
     def tokens_to_move(self) -> int:
-        passes = 1 if self._filling.is_sequential else 2
+        passes = 1 if self._layout.is_sequential else 2
         return passes * sum(account.tokens["out"] - account.tokens["padded"] for _, account in self._splits)
 
     def write(self, output: Path, advance: Callable[[int], None]) -> dict[str, Any]:
-        """Returns the accounts, and the paths that were written."""
+        """Write the files, and return their paths and the accounts."""
         format, is_sharded = self._format, self._settings.shards is not None
         places = [format.place(output, account.split, is_sharded) for _, account in self._splits]
         if format.is_folder(is_sharded):
@@ -71,12 +71,11 @@ class Export:
         with staged(output, is_sharded) as stage:
             for place, (plan, account) in zip(places, self._splits, strict=True):
                 (stage / place if format.is_folder(is_sharded) else stage).mkdir(parents=True, exist_ok=True)
-                count, by_rows = account.shards, format.shards_by_rows
-                shards = shards_of(self._catalog, plan, self._filling, count, by_rows, stage, advance)
+                count, by_rows = account.shards, format.divides_by_rows
+                outputs = output_files(self._catalog, plan, self._layout, count, by_rows, stage, advance)
                 name, vocab_size = self._catalog.tokenizer.name, self._catalog.tokenizer.vocab_size
-                format.write(
-                    Target(stage / place, is_sharded, name, vocab_size, self.has_masks, has_mask_field), shards
-                )
+                target = Target(stage / place, is_sharded, name, vocab_size, self.has_masks, has_mask_field)
+                format.write(target, outputs)
             self._catalog.check_unchanged()
             paths = [str(output.with_name(entry.name)) for entry in sorted(stage.iterdir())]
         return {"paths": paths, "splits": [asdict(account) for _, account in self._splits]}
@@ -86,13 +85,13 @@ class Export:
         lengths = self._catalog.lengths[choice.samples]
         kept = kept_lengths(lengths, settings)
         plan = pack(choice.samples, kept, settings)
-        added, marked, uncut, packed = (
+        added, total, uncut, packed = (
             int(part.sum(dtype=np.int64)) for part in (self._catalog.added[choice.samples], lengths, kept, plan.lengths)
         )
         if not packed:
-            raise TokenmillError(_why_empty(choice, uncut, marked))
-        out = plan.row_count * self._filling.pad_to if self._filling.pad_to else packed
-        tokens = {"in": marked - added, "added": added, "padded": out - packed, "cut": marked - uncut}
+            raise TokenmillError(_why_empty(choice, uncut, total))
+        out = plan.row_count * self._layout.pad_to if self._layout.pad_to else packed
+        tokens = {"in": total - added, "added": added, "padded": out - packed, "cut": total - uncut}
         return plan, Account(
             split=choice.split,
             samples=len(choice.samples),
@@ -104,10 +103,10 @@ class Export:
         )
 
 
-def _why_empty(choice: Choice, uncut: int, marked: int) -> str:
+def _why_empty(choice: Choice, uncut: int, total: int) -> str:
     what = f"The split {choice.split}" if choice.split else "The export"
     if uncut:
         return f"{what} has {uncut:,} tokens, which do not fill one row. Ask for shorter rows."
-    if marked:
+    if total:
         return f"{what} would be empty: every sample is longer than --seq-len. Raise it, or change --overflow."
-    return f"{what} would be empty: no tokens fall to it. Raise {'its share or ' if choice.split else ''}--tokens."
+    return f"{what} would be empty: it gets no tokens. Raise {'its share or ' if choice.split else ''}--tokens."

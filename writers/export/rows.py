@@ -1,4 +1,4 @@
-"""Fills a plan with its tokens, and hands them to a format as shards of rows."""
+"""Fills a plan with its tokens, and hands them to a format as the rows of its output files."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -21,15 +21,12 @@ _READING_THREADS = 2
 
 
 class Rows(NamedTuple):
-    """Some rows of the output. `pieces` has the lengths of the documents in each, and a row's padding follows those.
-
-    `trained` is None for a format that keeps no masks. A piece is `continued` if it goes on from the row before.
-    """
+    """A batch of rows of the output."""
 
     ids: Column
-    trained: NDArray[np.bool_] | None
-    pieces: Column
-    continued: NDArray[np.bool_]
+    trained: NDArray[np.bool_] | None  # None for a format that keeps no masks
+    segments: Column  # the lengths of each row's segments, which its padding follows
+    continued: NDArray[np.bool_]  # for each segment, whether it goes on from the row before
 
     @property
     def labels(self) -> Column:
@@ -38,77 +35,77 @@ class Rows(NamedTuple):
         return self.ids._replace(data=np.where(self.trained, self.ids.data, UNTRAINED_LABEL))
 
 
-class Shard(NamedTuple):
-    """Shards must be read in turn, each to its end."""
+class OutputFile(NamedTuple):
+    """The rows of one output file. The files must be read in turn, each to its end."""
 
     row_count: int
     token_count: int
     batches: Iterator[Rows]
 
 
-class Filling(NamedTuple):
-    """Rows are filled up to `pad_to` with `pad`. `is_stream`: they are cut from one, with no regard to documents."""
+class RowLayout(NamedTuple):
+    """How rows are made of a plan's segments."""
 
-    is_sequential: bool
-    is_stream: bool
+    is_sequential: bool  # the segments are in the stores' own order
+    is_stream: bool  # rows are cut from one stream, across documents
     with_masks: bool
     pad_to: int | None
-    pad: int
+    pad: int  # the id that fills a row up to `pad_to`
 
 
-def shards_of(
+def output_files(
     catalog: Catalog,
     plan: Plan,
-    filling: Filling,
+    layout: RowLayout,
     count: int,
     by_rows: bool,
     scratch: Path,
     advance: Callable[[int], None],
-) -> list[Shard]:
-    """`count` shards, at most one a row, of about as many tokens or rows each. `advance` hears of each pass."""
+) -> list[OutputFile]:
+    """Divide the rows among `count` files of about as many tokens, or rows. `advance` gets the counts of tokens read."""
     row_tokens = bounds_of(plan.lengths)[plan.row_bounds]
-    edges = _shard_edges(row_tokens, count, by_rows)
+    edges = _file_edges(row_tokens, count, by_rows)
     cuts = np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges)
-    piece_cuts = plan.row_bounds[cuts].astype(np.intp)
-    if filling.is_sequential:
-        pieces = _read_ahead(catalog, plan, piece_cuts)
+    segment_cuts = plan.row_bounds[cuts].astype(np.intp)
+    if layout.is_sequential:
+        segments = _read_ahead(catalog, plan, segment_cuts)
     else:
-        pieces = read_through_buckets(catalog, plan, piece_cuts, scratch, advance)
+        segments = read_through_buckets(catalog, plan, segment_cuts, scratch, advance)
 
     def batches() -> Iterator[Rows]:
-        for (a, b), tokens in zip(pairwise(cuts), pieces, strict=True):
-            yield _rows(plan, plan.row_bounds[a : b + 1], tokens, filling)
+        for (a, b), tokens in zip(pairwise(cuts), segments, strict=True):
+            yield _rows(plan, plan.row_bounds[a : b + 1], tokens, layout)
             advance(len(tokens.data))
 
     rows = np.diff(edges)
-    tokens = rows * filling.pad_to if filling.pad_to else np.diff(row_tokens[edges])
+    tokens = rows * layout.pad_to if layout.pad_to else np.diff(row_tokens[edges])
     shared = batches()
     own_batches = (islice(shared, length) for length in np.diff(cuts.searchsorted(edges)).tolist())
-    return list(map(Shard, rows.tolist(), tokens.tolist(), own_batches))
+    return list(map(OutputFile, rows.tolist(), tokens.tolist(), own_batches))
 
 
 def _read_ahead(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp]) -> Iterator[Column]:
     with ThreadPoolExecutor(_READING_THREADS) as pool:
-        reads = (pool.submit(catalog.read, *plan.pieces(slice(*step))) for step in pairwise(cuts))
+        reads = (pool.submit(catalog.read, *plan.segments(slice(*step))) for step in pairwise(cuts))
         under_way = deque(islice(reads, _READING_THREADS))
         while under_way:
             under_way.extend(islice(reads, 1))
             yield under_way.popleft().result()
 
 
-def _shard_edges(row_tokens: NDArray[np.int64], count: int, by_rows: bool) -> NDArray[np.intp]:
+def _file_edges(row_tokens: NDArray[np.int64], count: int, by_rows: bool) -> NDArray[np.intp]:
     numbers, rows = np.arange(count + 1), len(row_tokens) - 1
     ideal = -(-numbers * rows // count) if by_rows else row_tokens.searchsorted(numbers / count * row_tokens[-1])
     ideal[-1] = rows
     return np.maximum.accumulate(ideal - numbers).clip(max=rows - count) + numbers  # a row or more for each
 
 
-def _rows(plan: Plan, row_bounds: NDArray[np.int64], pieces: Column, filling: Filling) -> Rows:
-    ids = Column(pieces.data, np.diff(bounds_of(pieces.lengths)[row_bounds - row_bounds[0]]))
-    if filling.pad_to:
-        ids = suffixed(ids, repeated(~filling.pad if filling.with_masks else filling.pad, filling.pad_to - ids.lengths))
+def _rows(plan: Plan, row_bounds: NDArray[np.int64], segments: Column, layout: RowLayout) -> Rows:
+    ids = Column(segments.data, np.diff(bounds_of(segments.lengths)[row_bounds - row_bounds[0]]))
+    if layout.pad_to:
+        ids = suffixed(ids, repeated(~layout.pad if layout.with_masks else layout.pad, layout.pad_to - ids.lengths))
     trained = None
-    if filling.with_masks:
+    if layout.with_masks:
         trained, ids = ids.data >= 0, ids._replace(data=ids.data ^ (ids.data >> 31))
-    continued = (plan.starts[row_bounds[0] : row_bounds[-1]] > 0) & filling.is_stream
-    return Rows(ids, trained, Column(pieces.lengths.astype(np.int32), np.diff(row_bounds)), continued)
+    continued = (plan.starts[row_bounds[0] : row_bounds[-1]] > 0) & layout.is_stream
+    return Rows(ids, trained, Column(segments.lengths.astype(np.int32), np.diff(row_bounds)), continued)

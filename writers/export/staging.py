@@ -17,7 +17,7 @@ _INDEX_SUFFIXES = (".idx", ".db")  # a reader needs these, so they go first and 
 
 @contextmanager
 def staged(output: Path, is_sharded: bool) -> Iterator[Path]:
-    """A folder to write in. If all goes well, what it then holds replaces its namesakes beside `output`."""
+    """Yield a folder to write in. If all goes well, its files then replace those of the same names beside `output`."""
     work = output.with_name(f".{output.name}{PARTIAL_SUFFIX}")
     new, old = work / "new", work / "old"
     work.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def staged(output: Path, is_sharded: bool) -> Iterator[Path]:
 
 
 def check_replaceable(folder: Path, places: Sequence[Path], own_files: str) -> None:
-    """A folder is replaced only if all that it holds are `own_files` in the `places` that are about to be written."""
+    """Require that a folder holds nothing but `own_files`, in the `places` that are about to be written."""
     if folder.is_file():
         raise TokenmillError(f"{folder} is a file, and this export writes a folder there. Choose another -o.")
     is_own = re.compile(f"({'|'.join(re.escape(str(place)) for place in places)})/({own_files})").fullmatch
@@ -57,7 +57,7 @@ def _publish(new: Path, home: Path, old: Path, is_sharded: bool) -> None:
     for name in names:
         if (new / name).is_file() and (home / name).is_dir():
             raise TokenmillError(f"{home / name} is a folder, and this export writes a file there. Choose another -o.")
-    stale = list(_further_shards(home, set(names))) if is_sharded else []
+    stale = list(_further_files(home, set(names))) if is_sharded else []
     for name in [*reversed(names), *stale]:
         with suppress(FileNotFoundError):
             (home / name).rename(old / name)
@@ -65,8 +65,8 @@ def _publish(new: Path, home: Path, old: Path, is_sharded: bool) -> None:
         (new / name).rename(home / name)
 
 
-def _further_shards(home: Path, names: set[str]) -> Iterator[str]:
-    """The export that is replaced may have had more shards, and a trainer's glob would find those too."""
+def _further_files(home: Path, names: set[str]) -> Iterator[str]:
+    """Yield the higher-numbered files of the export that is replaced, which a trainer's glob would find too."""
     for name in names:
         if (home / name).is_file() and (match := _NUMBERED.fullmatch(name)):
             stem, number, end = match.groups()

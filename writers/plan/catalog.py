@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.columns import Column, bounds_of, gathered, lengths_of, places_within, prefixed, repeated, suffixed
 from tokenmill.core.errors import TokenmillError, UsageError
-from tokenmill.writers.plan.settings import Marks
+from tokenmill.writers.plan.settings import BoundaryTokens
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.identity import TokenizerRecord
 from tokenmill.writers.store.parts import Part, StoreParts
@@ -30,21 +30,21 @@ def common_tokenizer(stores: Sequence[StoreParts]) -> TokenizerRecord:
 
 
 class Catalog:
-    """`lengths` include the marks, and `added` counts those. Ids are read as `dtype`."""
+    """Reads samples by their number. `lengths` include the boundary tokens, and `added` counts those."""
 
-    def __init__(self, stores: Sequence[StoreParts], marks: Marks, with_masks: bool) -> None:
+    def __init__(self, stores: Sequence[StoreParts], boundaries: BoundaryTokens, with_masks: bool) -> None:
         self.stores = stores
         self.tokenizer = common_tokenizer(stores)
         self.dtype = np.dtype(np.int32 if with_masks or self.tokenizer.vocab_size > 1 << 16 else np.uint16)
         self._parts = [part for store in stores for part in store.parts if len(part)]
         self._bounds = bounds_of(lengths_of(self._parts))
-        self._marked = [_MarkedPart(part, marks, with_masks, self.dtype) for part in self._parts]
-        self.added = np.concatenate([part.added for part in self._marked])
+        self._readers = [_PartReader(part, boundaries, with_masks, self.dtype) for part in self._parts]
+        self.added = np.concatenate([part.added for part in self._readers])
         self.lengths = np.concatenate([part.read_lengths() for part in self._parts])
         self.lengths += self.added
 
     def classify(self, label: Callable[[Part, NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
-        """What `label` says of each sample, given its part and a stretch of origins."""
+        """Return a label for each sample. `label` is given a part and some of its origins."""
         return np.concatenate([label(part, origins) for part in self._parts for origins in part.read_origins()])
 
     def check_unchanged(self) -> None:
@@ -52,33 +52,33 @@ class Catalog:
             part.check_unchanged()
 
     def read(self, samples: NDArray[Any], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
-        """Those pieces of those samples. The reads are long if the samples are in order."""
+        """Return the ids of one slice of each sample. The reads are long if the samples are in order."""
         owners = self._bounds.searchsorted(samples, "right") - 1
         columns = [
-            self._marked[owners[a]].read(samples[a:b] - self._bounds[owners[a]], starts[a:b], lengths[a:b])
+            self._readers[owners[a]].read(samples[a:b] - self._bounds[owners[a]], starts[a:b], lengths[a:b])
             for a, b in pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(samples)])
         ]
         return columns[0] if len(columns) == 1 else Column.joined(columns)
 
 
-class _MarkedPart:
-    """Each read maps the files anew: pages that stay mapped would count as this process's memory."""
+class _PartReader:
+    """Reads one part's samples with their boundary tokens. It maps the files for each read, to keep memory flat."""
 
-    def __init__(self, part: Part, marks: Marks, with_masks: bool, dtype: np.dtype[Any]) -> None:
+    def __init__(self, part: Part, boundaries: BoundaryTokens, with_masks: bool, dtype: np.dtype[Any]) -> None:
         self._part = part
         self._dtype = dtype
-        self._marks = marks
+        self._boundaries = boundaries
         self._with_masks = with_masks
-        self._gets_bos = self._lacks(marks.bos, at_start=True)
-        self._gets_eos = self._lacks(marks.eos, at_start=False)
+        self._gets_bos = self._lacks(boundaries.bos, at_start=True)
+        self._gets_eos = self._lacks(boundaries.eos, at_start=False)
         self.added = self._gets_bos.astype(np.int8) + self._gets_eos
-        if marks.eos_leads:  # one that the sample has at its end moves to the front
-            self.added -= ~self._lacks(marks.bos, at_start=False) & (part.read_lengths() + self.added > 1)
+        if boundaries.eos_leads:  # one that the sample has at its end moves to the front
+            self.added -= ~self._lacks(boundaries.bos, at_start=False) & (part.read_lengths() + self.added > 1)
 
     def read(self, samples: NDArray[np.int64], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
         fields = self._part.open_fields()
         prompts, texts = fields.get("prompt"), fields["text"]
-        # Each of these has a line for the BOS, the prompt, the text and the EOS, and a column for each piece.
+        # Each of these has a line for the BOS, the prompt, the text and the EOS, and a column for each segment.
         sizes = np.array(
             [self._gets_bos[samples], _sizes(prompts, samples), _sizes(texts, samples), self._gets_eos[samples]]
         )
@@ -87,21 +87,21 @@ class _MarkedPart:
         taken = (starts + lengths - begins).clip(0, sizes) - skipped
 
         ids = _ids(texts, samples, skipped[2], taken[2], self._dtype)
-        eos: Any = np.int32(self._marks.eos or 0)
+        eos: Any = np.int32(self._boundaries.eos or 0)
         if prompts is not None:
             prompt = _ids(prompts, samples, skipped[1], taken[1], self._dtype)
             ids = prefixed(ids, prompt._replace(data=self._untrained(prompt.data)))
         elif self._with_masks:
             ids = ids._replace(data=ids.data ^ _mask(fields["mask"], samples, skipped[2], taken[2]))
             eos = eos ^ _mask_of_last(fields["mask"], samples, sizes[2])
-        ids = prefixed(ids, repeated(self._untrained(np.int32(self._marks.bos or 0)), taken[0]))
+        ids = prefixed(ids, repeated(self._untrained(np.int32(self._boundaries.bos or 0)), taken[0]))
         return suffixed(ids, repeated(eos, taken[3]))
 
     def _untrained(self, ids: Any) -> Any:
         return ~ids if self._with_masks else ids
 
     def _lacks(self, token: int | None, at_start: bool) -> NDArray[np.bool_]:
-        """Which samples do not begin, or end, with the token."""
+        """Tell which samples do not begin, or do not end, with the token."""
         lacks = np.full(len(self._part), token is not None)
         if token is None or token > self._part.head.layout.largest_id:  # which saves a pass over the store
             return lacks
@@ -129,7 +129,7 @@ def _ids(
 
 
 def _mask(masks: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any]) -> NDArray[np.int8]:
-    """For each token of these stretches of the texts, 0 if it is trained and otherwise all ones."""
+    """Return, for each token of these slices of the texts, 0 if it is trained and otherwise all ones."""
     runs, counts = gathered(masks.data, masks.offsets[samples], _sizes(masks, samples))
     bounds = bounds_of(runs)
     first = np.repeat(bounds[bounds_of(counts)[:-1]] + skipped, counts)

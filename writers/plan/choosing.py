@@ -1,4 +1,4 @@
-"""The first step: which samples each split gets, how often, and in what order."""
+"""Chooses which samples each split gets, how often, and in what order."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -28,13 +28,15 @@ class Ingredient(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """The samples of one split, in order, and what they were drawn from."""
+
     split: str | None
     samples: NDArray[Any]
     ingredients: list[Ingredient]
 
 
 def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings) -> Iterator[Choice]:
-    """The split comes first, so that no repeat of a sample can land in another."""
+    """Yield each split's samples. Splitting comes before mixing, so that no repeat of a sample lands in another split."""
     sizes = kept_lengths(catalog.lengths, settings)
     names, pool_of = _pools(catalog, settings.source)
     weights = list(settings.source.values()) or store_weights
@@ -65,7 +67,7 @@ def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: Ex
 
 
 def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], NDArray[Any]]:
-    """The names of what is mixed, and for each sample the number of its own. A source may span several stores."""
+    """Return the names of the stores or sources that are mixed, and for each sample which of them it is from."""
     if not sources:
         numbers = np.arange(len(catalog.stores), dtype=np.min_scalar_type(len(catalog.stores)))
         counts = [store.head.statistics.samples for store in catalog.stores]
@@ -84,7 +86,7 @@ def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], N
 
 
 def _splits(catalog: Catalog, shares: Mapping[Any, Fraction]) -> NDArray[np.uint8]:
-    """The splits divide the range of the hash in the order of their names, however they were listed."""
+    """Return each sample's split. The splits divide the range of the hash in the order of their names."""
     ends = np.array([int(end * 2**64) for end in accumulate(map(shares.__getitem__, sorted(shares)))][:-1], np.uint64)
     return catalog.classify(lambda _, origins: ends.searchsorted(origins["hash"], "right").astype(np.uint8))
 
@@ -94,14 +96,14 @@ def _members(is_member: NDArray[np.bool_]) -> NDArray[Any]:
 
 
 def _shares(weights: Mapping[Any, float]) -> dict[Any, Fraction]:
-    """From the weights as they were written, so that 0.98 and 0.02 are 98 and 2."""
+    """Return exact fractions of the weights as they were written, so that 0.98 and 0.02 act as 98 and 2."""
     exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
     total = sum(exact.values()) or 1
     return {name: weight / total for name, weight in exact.items()}
 
 
 def _wanted(available: list[int], weights: Sequence[float] | None, total: Fraction | int | None) -> list[int]:
-    """With no total, the largest mix that repeats nothing."""
+    """Return how many tokens to take of each pool. With no total, that is the largest mix that repeats nothing."""
     if not any(available):
         return available
     shares = list(_shares(dict(enumerate(weights or available))).values())
@@ -112,7 +114,7 @@ def _wanted(available: list[int], weights: Sequence[float] | None, total: Fracti
 def _draw(
     sizes: NDArray[np.int32], random: np.random.RandomState, pool: NDArray[Any], available: int, wanted: int
 ) -> NDArray[Any]:
-    """As many whole passes over the pool as fit, and then a random part of it."""
+    """Return as many whole passes over the pool as fit, and then a random part of it."""
     passes, missing = divmod(wanted, available) if available else (1, 0)
     candidates = random.permutation(pool[sizes[pool] > 0]) if missing else pool[:0]
     part = [pool[:0]]

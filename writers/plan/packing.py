@@ -1,4 +1,4 @@
-"""The second step: cuts samples into pieces and lays those out in rows. It needs only their lengths."""
+"""Cuts samples into segments and lays those out in rows. It needs only their lengths."""
 
 import os
 from bisect import bisect_left, insort
@@ -11,11 +11,11 @@ from tokenmill.core.columns import bounds_of, index_type, places_within
 from tokenmill.core.errors import UsageError
 from tokenmill.writers.plan.settings import ExportSettings
 
-PEAK_BYTES_PER_PIECE = 50
+PEAK_BYTES_PER_SEGMENT = 50
 
 
 class Plan(NamedTuple):
-    """Each piece is `lengths` tokens from `starts` in one of `samples`. Row `r` is `row_bounds[r : r + 2]` of them."""
+    """The rows of an export, as segments: `lengths` tokens from `starts` in `samples`, grouped by `row_bounds`."""
 
     samples: NDArray[Any]
     starts: NDArray[np.int32]
@@ -26,35 +26,35 @@ class Plan(NamedTuple):
     def row_count(self) -> int:
         return len(self.row_bounds) - 1
 
-    def pieces(self, which: slice | NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int32], NDArray[np.int32]]:
+    def segments(self, which: slice | NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int32], NDArray[np.int32]]:
         return self.samples[which], self.starts[which], self.lengths[which]
 
 
-def check_size(pieces: int) -> None:
-    needed, memory = pieces * PEAK_BYTES_PER_PIECE, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def check_size(segments: int) -> None:
+    needed, memory = segments * PEAK_BYTES_PER_SEGMENT, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > memory:
         raise UsageError(
-            f"This export has {pieces:,} samples or pieces of them, and its plan needs {needed / 1e9:,.0f} GB of this "
+            f"This export has {segments:,} samples or segments, and its plan needs {needed / 1e9:,.0f} GB of this "
             f"machine's {memory / 1e9:,.0f}. Check --tokens and --seq-len, or make several exports."
         )
 
 
 def kept_lengths(lengths: NDArray[np.int32], settings: ExportSettings) -> NDArray[np.int32]:
-    """What `--overflow` leaves of samples of these lengths."""
+    """Return what `--overflow` leaves of samples of these lengths."""
     if settings.seq_len is None or settings.overflow == "split":
         return lengths
     return np.where(lengths <= settings.seq_len, lengths, settings.seq_len if settings.overflow == "truncate" else 0)
 
 
 def pack(samples: NDArray[Any], lengths: NDArray[np.int32], settings: ExportSettings) -> Plan:
-    """`lengths` are what is kept of the samples. Only with no `--seq-len` does an empty one get a row."""
+    """Plan the rows of samples, of which `lengths` tokens are kept. With `--seq-len`, an empty sample gets no row."""
     seq_len = settings.seq_len
     if seq_len is None:
         return Plan(samples, np.zeros_like(lengths), lengths, _one_a_row(len(samples)))
     if settings.pack == "concat":
-        *pieces, ends_row = _cut(samples, lengths, seq_len, (bounds_of(lengths)[:-1] % seq_len).astype(np.int32))
+        *segments, ends_row = _cut(samples, lengths, seq_len, (bounds_of(lengths)[:-1] % seq_len).astype(np.int32))
         row_bounds = np.append(0, np.flatnonzero(ends_row) + 1)
-        samples, starts, lengths = (column[: row_bounds[-1]] for column in pieces)
+        samples, starts, lengths = (column[: row_bounds[-1]] for column in segments)
         return Plan(samples, starts, lengths, row_bounds)
     samples, starts, lengths, _ = _cut(samples, lengths, seq_len, np.zeros_like(lengths))
     if settings.pack is None:
@@ -65,14 +65,14 @@ def pack(samples: NDArray[Any], lengths: NDArray[np.int32], settings: ExportSett
     return Plan(samples[order], starts[order], lengths[order], row_bounds)
 
 
-def _one_a_row(pieces: int) -> NDArray[Any]:
-    return np.arange(pieces + 1, dtype=index_type(pieces))
+def _one_a_row(segments: int) -> NDArray[Any]:
+    return np.arange(segments + 1, dtype=index_type(segments))
 
 
 def _cut(
     samples: NDArray[Any], lengths: NDArray[np.int32], seq_len: int, indents: NDArray[np.int32]
 ) -> tuple[NDArray[Any], NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]:
-    """The pieces of samples that begin `indents` tokens into a row, and whether each reaches the end of its row."""
+    """Return the segments of samples that begin `indents` tokens into a row, and whether each reaches its row's end."""
     counts = ((lengths - 1 + indents) // seq_len + 1) * (lengths > 0)
     check_size(int(counts.sum(dtype=np.int64)))
     row_starts = places_within(counts).astype(np.int32) * seq_len - np.repeat(indents, counts)
@@ -81,21 +81,21 @@ def _cut(
 
 
 def best_fit(lengths: NDArray[np.int32], seq_len: int) -> NDArray[Any]:
-    """The row of each piece: from the longest down, each goes where it leaves the least room.
+    """Return the row of each segment: from the longest down, each goes where it leaves the least room.
 
-    Pieces of one length are placed together, so the steps are far fewer than the pieces. Rows are numbered in the
-    order of the pieces that opened them, which keeps a shuffle shuffled.
+    Segments of one length are placed together, so the steps are far fewer than the segments. Rows are numbered in the
+    order of the segments that opened them, which keeps a shuffle shuffled.
     """
     longest_first = (-lengths).argsort(kind="stable").astype(index_type(len(lengths)))
-    rows = np.empty_like(longest_first)  # each named by the piece that opened it
+    rows = np.empty_like(longest_first)  # each named by the segment that opened it
     open_rows = _OpenRows()
     sizes, counts = np.unique(lengths, return_counts=True)
-    for size, pieces in zip(sizes[::-1].tolist(), np.split(longest_first, counts[::-1].cumsum()), strict=False):
-        while len(pieces):
+    for size, segments in zip(sizes[::-1].tolist(), np.split(longest_first, counts[::-1].cumsum()), strict=False):
+        while len(segments):
             room = open_rows.tightest(size) or seq_len
             each = room // size
-            used = pieces[::each] if room == seq_len else open_rows.take(room, -(-len(pieces) // each))
-            placed, pieces = pieces[: len(used) * each], pieces[len(used) * each :]
+            used = segments[::each] if room == seq_len else open_rows.take(room, -(-len(segments) // each))
+            placed, segments = segments[: len(used) * each], segments[len(used) * each :]
             rows[placed] = used[np.arange(len(placed)) // each]
             full, last = divmod(len(placed), each)
             open_rows.add(room - each * size, used[:full])

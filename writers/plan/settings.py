@@ -19,7 +19,7 @@ _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12
 
 
 @dataclass(frozen=True)
-class Marks:
+class BoundaryTokens:
     """The ids that an export adds. With `eos_leads`, `bos` is an end token that goes before each sample instead."""
 
     bos: int | None = None
@@ -30,7 +30,7 @@ class Marks:
 
 @dataclass(frozen=True)
 class ExportSettings:
-    """Each is a flag of `tokenmill export`."""
+    """The settings of an export. Each is a flag of `tokenmill export`."""
 
     seq_len: int | None = None
     pack: Pack | None = None
@@ -74,6 +74,7 @@ def token_count(tokens: int | str | None) -> int | None:
     """Return the number that a `--tokens` such as 10B stands for."""
     if not isinstance(tokens, str):
         return None if tokens is None else int(tokens)
-    if not (match := _COUNT.fullmatch(tokens.strip())):
+    match = _COUNT.fullmatch(tokens.strip())
+    if not match:
         raise UsageError(f"--tokens is a number such as 500000, 250M, 10B or 1.5T, not {tokens!r}.")
     return int(Decimal(match[1].replace("_", "")) * _MULTIPLES[match[2].lower()])

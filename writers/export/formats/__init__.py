@@ -1,4 +1,4 @@
-"""The third step: one module a format, each with a `FORMAT`. It is imported only when it is used."""
+"""The export formats: a module for each, with a `FORMAT`. A module is imported only when it is used."""
 
 from importlib import import_module
 

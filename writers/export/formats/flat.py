@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 
 from tokenmill.writers.export.formats.format import Format, Target, appending
-from tokenmill.writers.export.rows import Shard
+from tokenmill.writers.export.rows import OutputFile
 
 SUFFIXES = (".bin", ".npy")
 
 
-def write(target: Target, shards: Sequence[Shard], header: Callable[[Shard], bytes] = lambda _: b"") -> None:
+def write(target: Target, outputs: Sequence[OutputFile], header: Callable[[OutputFile], bytes] = lambda _: b"") -> None:
     suffix = target.path.suffix if target.path.suffix in SUFFIXES else ".bin"
-    for number, shard in enumerate(shards):
+    for number, output in enumerate(outputs):
         with appending(target.numbered(number, suffix) if target.is_sharded else target.path) as file:
-            file.append(header(shard))
-            for rows in shard.batches:
+            file.append(header(output))
+            for rows in output.batches:
                 file.append(rows.ids.data.astype(target.unsigned_type, copy=False))
 
 
-FORMAT = Format("flat", write, marks_off="nothing", suffixes=SUFFIXES)
+FORMAT = Format("flat", write, separates="nothing", suffixes=SUFFIXES)

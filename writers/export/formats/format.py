@@ -1,4 +1,4 @@
-"""What a format says of itself, and what it is told."""
+"""What an export format can hold, and where it writes."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -10,48 +10,45 @@ import numpy as np
 
 from tokenmill.core.errors import UsageError
 from tokenmill.writers.disk.appending import GrowingFile
-from tokenmill.writers.export.rows import Shard
+from tokenmill.writers.export.rows import OutputFile
 from tokenmill.writers.plan.settings import ExportSettings
 
 
 class Target(NamedTuple):
-    """Where one split goes. The stores `have_masks` if any token is untrained, and `have_runs` if not by prompts."""
+    """Where one split goes, and what its format must know of the stores."""
 
     path: Path
     is_sharded: bool
     tokenizer_name: str
     vocab_size: int
-    have_masks: bool
-    have_runs: bool
+    have_masks: bool  # some token is untrained
+    have_runs: bool  # some store has a mask field, and not only prompts
 
     @property
     def unsigned_type(self) -> np.dtype[Any]:
         return np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
 
-    def numbered(self, shard: int, suffix: str) -> Path:
-        """`PREFIX_000012.bin`, also from `PREFIX.bin`."""
-        return self.path.with_name(f"{self.path.name.removesuffix(suffix)}_{shard:06}{suffix}")
+    def numbered(self, number: int, suffix: str) -> Path:
+        """Return the path of one of several files: `PREFIX_000012.bin`, from `PREFIX` or `PREFIX.bin`."""
+        return self.path.with_name(f"{self.path.name.removesuffix(suffix)}_{number:06}{suffix}")
 
 
 @dataclass(frozen=True)
 class Format:
-    """`marks_off` is what a reader can tell apart with no end token: nothing, rows, or also the documents in a row.
-
-    A format that writes a folder, always or with `--shards`, knows an earlier one by the pattern `own_files`.
-    """
+    """An export format: its writer, and what it can hold."""
 
     name: str
-    write: Callable[[Target, Sequence[Shard]], None]
-    marks_off: Literal["nothing", "rows", "documents"]
+    write: Callable[[Target, Sequence[OutputFile]], None]
+    separates: Literal["nothing", "rows", "documents"]  # what its reader can tell apart with no end token
     keeps_masks: bool = False
     pads: bool = True
     packs: bool = True
     eos_leads: bool = False
     max_shards: int = 1_000_000
-    shards_by_rows: bool = False
+    divides_by_rows: bool = False
     suffixes: tuple[str, ...] = ()
     folder: Literal["never", "if sharded", "always", "for each split"] = "never"
-    own_files: str = ""
+    own_files: str = ""  # a pattern of the files in its folder, to recognize an earlier export
     note_on_masks: str | None = None
 
     def check(self, settings: ExportSettings, eos: bool | None) -> None:
@@ -59,9 +56,9 @@ class Format:
             raise UsageError(f"The {self.name} format takes at most --shards {self.max_shards:,}.")
         if settings.pack and not self.packs:
             raise UsageError(f"The {self.name} format holds samples, and its trainer packs them. Leave out --pack.")
-        if eos is None and (self.marks_off == "nothing" or (self.marks_off == "rows" and settings.pack)):
+        if eos is None and (self.separates == "nothing" or (self.separates == "rows" and settings.pack)):
             raise UsageError(
-                f"The {self.name} format keeps no mark between {'packed ' if settings.pack else ''}documents. "
+                f"The {self.name} format keeps no boundary between {'packed ' if settings.pack else ''}documents. "
                 "Add --eos to end each with the end token, or --no-eos to let them run together."
             )
 
@@ -69,7 +66,7 @@ class Format:
         return is_sharded if self.folder == "if sharded" else self.folder != "never"
 
     def place(self, output: Path, split: str | None, is_sharded: bool) -> Path:
-        """Where a split goes, from the folder of `output`: `out/val`, `out_val.bin` or `out_val`."""
+        """Return where a split goes, relative to the folder of `output`: `out/val`, `out_val.bin` or `out_val`."""
         if split is None:
             return Path(output.name)
         if self.is_folder(is_sharded) and self.folder != "for each split":
@@ -79,5 +76,5 @@ class Format:
 
 
 def appending(path: Path) -> closing[GrowingFile]:
-    """A new file, which is on its way to the disk while it is written."""
+    """Open a new file, which is flushed to the disk in the background."""
     return closing(GrowingFile(path))

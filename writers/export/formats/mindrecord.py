@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.export.formats.format import Format, Target
-from tokenmill.writers.export.rows import Shard
+from tokenmill.writers.export.rows import OutputFile
 
 try:
     from mindspore.mindrecord import FileWriter
@@ -18,19 +18,20 @@ MAX_ROW_TOKENS = 4_000_000  # twice that many int32 fit in a page of 32 MB
 _SCHEMA = {name: {"type": "int32", "shape": [-1]} for name in ("input_ids", "labels")}
 
 
-def write(target: Target, shards: Sequence[Shard], description: str = "tokenmill") -> None:
-    writer = FileWriter(str(target.path), shard_num=len(shards))
+def write(target: Target, outputs: Sequence[OutputFile], description: str = "tokenmill") -> None:
+    writer = FileWriter(str(target.path), shard_num=len(outputs))
     writer.add_schema(_SCHEMA, description)
-    for rows in chain.from_iterable(shard.batches for shard in shards):
-        if (longest := rows.ids.lengths.max()) > MAX_ROW_TOKENS:
+    for rows in chain.from_iterable(output.batches for output in outputs):
+        longest = rows.ids.lengths.max()
+        if longest > MAX_ROW_TOKENS:
             raise TokenmillError(f"A row has {longest:,} tokens, and a record holds {MAX_ROW_TOKENS:,}. Add --seq-len.")
         ends = rows.ids.lengths.cumsum()[:-1]
         ids, labels = (np.split(column.data.astype(np.int32), ends) for column in (rows.ids, rows.labels))
         records = [{"input_ids": each, "labels": own} for each, own in zip(ids, labels, strict=True)]
         writer.write_raw_data(records)
-        if len(records) != len(ids):  # it takes those that it dislikes out of our list
+        if len(records) != len(ids):  # MindSpore removes the records that it refuses from our list
             raise TokenmillError(f"MindSpore refused {len(ids) - len(records):,} rows. Its warnings above say why.")
     writer.commit()
 
 
-FORMAT = Format("mindrecord", write, marks_off="rows", keeps_masks=True, max_shards=1000, suffixes=(".mindrecord",))
+FORMAT = Format("mindrecord", write, separates="rows", keeps_masks=True, max_shards=1000, suffixes=(".mindrecord",))

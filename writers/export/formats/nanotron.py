@@ -9,35 +9,38 @@ from numpy.typing import NDArray
 
 from tokenmill.core.columns import bounds_of
 from tokenmill.writers.export.formats.format import Format, Target, appending
-from tokenmill.writers.export.rows import Rows, Shard
+from tokenmill.writers.export.rows import Rows, OutputFile
 
 
-def write(target: Target, shards: Sequence[Shard]) -> None:
+def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     dtype = target.unsigned_type
-    for number, shard in enumerate(shards):
+    for number, output in enumerate(outputs):
         path = target.path / f"{number:05}_tokens.ds"
         losses = appending(Path(f"{path}.loss")) if target.have_masks else nullcontext()
         with appending(path) as data, appending(Path(f"{path}.index")) as index, losses as loss:
-            for batch, rows in enumerate(shard.batches):
+            for batch, rows in enumerate(output.batches):
                 # A document ends where the next begins, so a row's padding counts to its last.
-                begins = _starts_of_pieces(rows) + data.size // dtype.itemsize
-                index.append(begins[~rows.continued & (np.arange(len(begins)) + batch > 0)])
+                begins = _starts_of_segments(rows) + data.size // dtype.itemsize
+                is_end = ~rows.continued
+                if batch == 0:
+                    is_end[0] = False  # no document ends at the start of the file
+                index.append(begins[is_end])
                 data.append(rows.ids.data.astype(dtype, copy=False))
                 if loss and rows.trained is not None:
                     loss.append(rows.trained)
-            index.append(np.array([shard.token_count], "<u8"))
-        metadata = f"{target.tokenizer_name}|{dtype.itemsize}\n{shard.token_count}\n{_metric(shard.token_count)}T"
+            index.append(np.array([output.token_count], "<u8"))
+        metadata = f"{target.tokenizer_name}|{dtype.itemsize}\n{output.token_count}\n{_metric(output.token_count)}T"
         Path(f"{path}.metadata").write_text(metadata, encoding="utf-8")
 
 
-def _starts_of_pieces(rows: Rows) -> NDArray[np.int64]:
-    unpadded = bounds_of(rows.pieces.data)
-    padding_before = bounds_of(rows.ids.lengths) - unpadded[bounds_of(rows.pieces.lengths)]
-    return unpadded[:-1] + np.repeat(padding_before[:-1], rows.pieces.lengths)
+def _starts_of_segments(rows: Rows) -> NDArray[np.int64]:
+    unpadded = bounds_of(rows.segments.data)
+    padding_before = bounds_of(rows.ids.lengths) - unpadded[bounds_of(rows.segments.lengths)]
+    return unpadded[:-1] + np.repeat(padding_before[:-1], rows.segments.lengths)
 
 
 def _metric(count: int) -> str:
-    """Three digits and an SI prefix, as in `12.3 M`."""
+    """Write a count as three digits and an SI prefix, as in `12.3 M`."""
     thousands, digits = divmod(len(str(count)) - 1, 3)
     return f"{count / 1000**thousands:.{2 - digits}f} {['', *'kMGTPE'][thousands]}"
 
@@ -45,7 +48,7 @@ def _metric(count: int) -> str:
 FORMAT = Format(
     "nanotron",
     write,
-    marks_off="documents",
+    separates="documents",
     keeps_masks=True,
     folder="always",
     own_files=r"\d+_tokens\.ds(\.(index|loss|metadata))?",

@@ -7,14 +7,14 @@ import numpy as np
 
 from tokenmill.core.columns import Column, prefixed, suffixed
 from tokenmill.writers.export.formats.format import Format, Target, appending
-from tokenmill.writers.export.rows import Shard
+from tokenmill.writers.export.rows import OutputFile
 from tokenmill.writers.store.length_pickle import LIST_HEADER, pickled_ints
 
 
-def write(target: Target, shards: Sequence[Shard]) -> None:
+def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     with appending(target.path) as file:
         file.append(LIST_HEADER)
-        for rows in shards[0].batches:
+        for rows in outputs[0].batches:
             ints, count = pickled_ints(rows.ids.data), len(rows.ids.lengths)
             lists = Column(ints.view(np.uint8), rows.ids.lengths * ints.itemsize)
             lists = suffixed(
@@ -28,4 +28,4 @@ def _each(opcodes: bytes, count: int) -> Column:
     return Column(np.frombuffer(opcodes * count, np.uint8), np.full(count, len(opcodes)))
 
 
-FORMAT = Format("pickle", write, marks_off="rows", pads=False, max_shards=1, suffixes=(".pkl", ".pickle"))
+FORMAT = Format("pickle", write, separates="rows", pads=False, max_shards=1, suffixes=(".pkl", ".pickle"))

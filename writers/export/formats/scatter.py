@@ -6,18 +6,18 @@ import numpy as np
 
 from tokenmill.core.columns import Column, bounds_of
 from tokenmill.writers.export.formats.format import Format, Target
-from tokenmill.writers.export.rows import Rows, Shard
+from tokenmill.writers.export.rows import Rows, OutputFile
 from tokenmill.writers.glm.lazy_writer import LazyWriter
 
 
-def write(target: Target, shards: Sequence[Shard]) -> None:
+def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     names, fields_of = (
         (("text", "mask"), _text_and_mask) if target.have_runs else (("prompt", "text"), _prompt_and_text)
     )
-    for rank, shard in enumerate(shards):
+    for rank, output in enumerate(outputs):
         first, second = (LazyWriter(target.path / f"{rank}.lazy", name, is_array=True) for name in names)
         with first, second:
-            for rows in shard.batches:
+            for rows in output.batches:
                 for writer, column in zip((first, second), fields_of(rows), strict=True):
                     writer.field_writer.extend(column)
 
@@ -30,7 +30,7 @@ def _prompt_and_text(rows: Rows) -> tuple[Column, Column]:
 
 
 def _text_and_mask(rows: Rows) -> tuple[Column, Column]:
-    """A run ends wherever the mask changes and at the end of a row. A row begins as if after an untrained token."""
+    """Return the ids and their masks as run lengths. A row's first run is untrained, and may be empty."""
     assert rows.trained is not None
     bounds, before = bounds_of(rows.ids.lengths), np.append(False, rows.trained)
     before[bounds] = False
@@ -43,10 +43,10 @@ def _text_and_mask(rows: Rows) -> tuple[Column, Column]:
 FORMAT = Format(
     "scatter",
     write,
-    marks_off="rows",
+    separates="rows",
     keeps_masks=True,
     packs=False,
-    shards_by_rows=True,
+    divides_by_rows=True,
     suffixes=(".scatter",),
     folder="for each split",
     own_files=r"\d+\.lazy/(prompt|text|mask)(\.offsets|\.len\.pkl)?",
