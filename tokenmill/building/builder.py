@@ -63,5 +63,6 @@ def _leave_finished(folder: Path, message: str, quiet: bool) -> None:
 
 def require_outside(inputs: Inputs, folder: Path) -> None:
     inside = os.path.join(os.path.abspath(folder), "")
-    if own := next((file.path for file in inputs.files if os.path.abspath(file.path).startswith(inside)), None):
+    own = next((file.path for file in inputs.files if os.path.abspath(file.path).startswith(inside)), None)
+    if own:
         raise UsageError(f"The input {own} lies in {folder}, which is to be written. Choose another -o.")

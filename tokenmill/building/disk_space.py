@@ -17,11 +17,11 @@ def stored_bytes(samples: Samples) -> int:
 
 
 def free_bytes(path: Path) -> int:
-    """On the disk where the path is, or would be."""
+    """Return the free space on the disk where the path is, or would be."""
     return shutil.disk_usage(next(each for each in [path, *path.absolute().parents] if each.exists())).free
 
 
-class RoomWatch:
+class DiskSpaceWatch:
     """Warns once, as soon as the rest of the input seems not to fit. It looks after 1, 2, 4 ... batches."""
 
     def __init__(self, folder: Path, bytes_to_read: int | None) -> None:
@@ -29,15 +29,16 @@ class RoomWatch:
         self._bytes_to_read = bytes_to_read
         self._batches = self._read = self._written = 0
 
-    def see(self, result: Result) -> None:
-        """Call before the result is written."""
+    def count(self, result: Result) -> None:
+        """Take a result into the estimate, before it is written."""
         written_before = self._written
         self._batches += 1
         self._read += result.input_bytes
         self._written += stored_bytes(result.samples)
         if self._bytes_to_read and self._read and self._batches.bit_count() == 1:
             needed = self._written * self._bytes_to_read / self._read - written_before
-            if needed > (free := free_bytes(self._folder)):
+            free = free_bytes(self._folder)
+            if needed > free:
                 self._bytes_to_read = None
                 sizes = f"needs about {scaled(needed, 'B')} more, and its disk has {scaled(free, 'B')} free"
                 say(f"Warning: {self._folder} {sizes}. Make room, or start again with --dtype uint16 or another -o.")

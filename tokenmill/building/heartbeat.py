@@ -13,10 +13,12 @@ from tokenmill.writers.disk.files import PARTIAL_SUFFIX, read_json
 from tokenmill.writers.store.folder import HEARTBEAT, UNFINISHED
 
 # Another machine's processes cannot be seen, so its build counts as running for this long after a beat.
-MAX_SILENCE_S = 180
+MAX_HEARTBEAT_AGE_S = 180
 
 
 class Heartbeat(Struct):
+    """A build's last report of itself. `process` is its id and its start time, and `at` is the time of the report."""
+
     done_bytes: int
     total_bytes: int | None
     bytes_per_s: float
@@ -29,24 +31,17 @@ class Heartbeat(Struct):
     @property
     def is_alive(self) -> bool:
         if self.error is None and self.host == socket.gethostname():
-            return _identity(int(self.process.partition("@")[0])) == self.process
-        return self.error is None and time.time() - self.at < MAX_SILENCE_S
+            return _process_name(int(self.process.partition("@")[0])) == self.process
+        return self.error is None and time.time() - self.at < MAX_HEARTBEAT_AGE_S
 
 
 def beat(store: Path, done_bytes: int, total_bytes: int | None, bytes_per_s: float, error: str | None = None) -> None:
-    state = Heartbeat(
-        done_bytes,
-        total_bytes,
-        bytes_per_s,
-        error,
-        socket.gethostname(),
-        _identity(os.getpid()),
-        "SLURM_JOB_ID" in os.environ,
-        time.time(),
-    )
+    host, process, in_slurm = socket.gethostname(), _process_name(os.getpid()), "SLURM_JOB_ID" in os.environ
+    state = Heartbeat(done_bytes, total_bytes, bytes_per_s, error, host, process, in_slurm, time.time())
     path = store / UNFINISHED / HEARTBEAT
-    with suppress(OSError):  # it is not worth a build, nor a wait for the disk
-        (partial := path.with_name(path.name + PARTIAL_SUFFIX)).write_text(json.dumps(to_builtins(state)))
+    with suppress(OSError):  # a lost heartbeat must not fail the build, and it is not synced
+        partial = path.with_name(path.name + PARTIAL_SUFFIX)
+        partial.write_text(json.dumps(to_builtins(state)))
         partial.replace(path)
 
 
@@ -56,8 +51,8 @@ def read_heartbeat(store: Path) -> Heartbeat | None:
     return None
 
 
-def _identity(pid: int) -> str:
-    """With the time of its start, since ids are used again. Empty if the process has ended."""
+def _process_name(pid: int) -> str:
+    """Return a process's id with its start time, since ids are used again. It is empty if the process has ended."""
     with suppress(OSError):
         state, *others = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return "" if state == b"Z" else f"{pid}@{int(others[18])}"

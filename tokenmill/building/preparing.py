@@ -28,7 +28,7 @@ _OWNERS = {
 
 
 def prepare(
-    inputs: StrPath | Iterable[StrPath] | None, corpus: str | type[DataReader], tokenizer: Any, settings: Settings
+    inputs: StrPath | Iterable[StrPath] | None, corpus: str | type[DataReader], tokenizer: object, settings: Settings
 ) -> tuple[ReaderRule, Inputs]:
     """Return the rule and its inputs, which are the reader's `PATH` if none is named."""
     reader_class = find_corpus(corpus)
@@ -52,7 +52,7 @@ def _named_inputs(inputs: StrPath | Iterable[StrPath] | None, settings: Settings
 
 
 def prepare_rule(
-    reader_class: type[DataReader], tokenizer: Any, settings: Settings, has_input: bool = True
+    reader_class: type[DataReader], tokenizer: object, settings: Settings, has_input: bool = True
 ) -> ReaderRule:
     """Make the reader and its rule, and check that they go with the settings."""
     name, own_traits = corpus_name(reader_class), traits_of(reader_class)

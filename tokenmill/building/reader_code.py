@@ -27,14 +27,14 @@ _LIBRARY_FILE = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}/|.*/(sit
 
 
 def hash_reader_code(reader_class: type) -> str | None:
-    """None for a built-in corpus."""
+    """Return a hash of a reader's code, or None for a built-in corpus."""
     classes = [base for base in reader_class.__mro__[:-1] if not _is_in_tokenmill(base.__module__)]
-    seen: set[Any] = set()
+    seen: set[object] = set()
     parts = [part for base in classes for part in _class(base, seen)]
     return xxh3_64_hexdigest("\0".join(parts).encode(errors="replace")) if classes else None
 
 
-def _class(owner: type, seen: set[Any]) -> Iterator[str]:
+def _class(owner: type, seen: set[object]) -> Iterator[str]:
     seen.add(id(owner))
     module = sys.modules.get(owner.__module__)
     file = getattr(module, "__file__", None) or ""
@@ -47,8 +47,8 @@ def _class(owner: type, seen: set[Any]) -> Iterator[str]:
             yield from _function(value, seen) if isinstance(value, FunctionType) else _value(value, seen)
 
 
-def _source(file: Path, seen: set[Any]) -> Iterator[str]:
-    """The file without its comments and layout, and likewise those of the user's that it imports."""
+def _source(file: Path, seen: set[object]) -> Iterator[str]:
+    """Yield a file's code without comments and layout, and that of the user's modules that it imports."""
     if file in seen:
         return
     seen.add(file)
@@ -63,8 +63,8 @@ def _source(file: Path, seen: set[Any]) -> Iterator[str]:
     yield ast.unparse(tree)
 
 
-def _imported(name: str, folders: list[str] | None, seen: set[Any]) -> Iterator[str]:
-    """The source of each of the user's modules along a dotted name, found without importing it."""
+def _imported(name: str, folders: list[str] | None, seen: set[object]) -> Iterator[str]:
+    """Yield the code of each of the user's modules along a dotted name, without importing them."""
     for part in filter(None, name.split(".")):
         spec = None if folders is None and _is_in_tokenmill(part) else PathFinder.find_spec(part, folders)
         if spec is None or _LIBRARY_FILE.match(spec.origin or ""):
@@ -74,7 +74,7 @@ def _imported(name: str, folders: list[str] | None, seen: set[Any]) -> Iterator[
         folders = list(spec.submodule_search_locations or ())
 
 
-def _value(value: Any, seen: set[Any]) -> Iterator[str]:
+def _value(value: object, seen: set[object]) -> Iterator[str]:
     if isinstance(value, _PLAIN):
         yield repr(value)
     elif isinstance(value, set | frozenset):
@@ -95,7 +95,7 @@ def _value(value: Any, seen: set[Any]) -> Iterator[str]:
             yield from _value(_ingredients(value), seen)
 
 
-def _ingredients(value: Any) -> tuple[Any, ...]:
+def _ingredients(value: object) -> tuple[object, ...]:
     if isinstance(value, list | dict):
         return tuple(value.items() if isinstance(value, dict) else value)
     if isinstance(value, re.Pattern):
@@ -113,7 +113,7 @@ def _ingredients(value: Any) -> tuple[Any, ...]:
     return type(value), getattr(value, "__dict__", {}).get("__wrapped__")
 
 
-def _function(function: FunctionType, seen: set[Any]) -> Iterator[str]:
+def _function(function: FunctionType, seen: set[object]) -> Iterator[str]:
     yield from _value((function.__code__, function.__defaults__, function.__kwdefaults__), seen)
     for name in _names(function.__code__):
         yield from _value(function.__globals__[name], seen) if name in function.__globals__ else ()
@@ -130,11 +130,9 @@ def _names(code: CodeType) -> Iterator[str]:
 
 def _is_users(value: type | FunctionType) -> bool:
     file = getattr(sys.modules.get(value.__module__), "__file__", None)
-    return (
-        not (_is_in_tokenmill(value.__module__) or _LIBRARY_FILE.match(file))
-        if file
-        else value.__module__ == "__main__"
-    )
+    if not file:
+        return value.__module__ == "__main__"
+    return not (_is_in_tokenmill(value.__module__) or _LIBRARY_FILE.match(file))
 
 
 def _is_in_tokenmill(module: str) -> bool:

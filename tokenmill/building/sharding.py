@@ -51,10 +51,11 @@ def check_layout(store: Path, count: int, overwrite: bool) -> None:
 
 
 def prepare_part(store: Path, shard: int, count: int, overwrite: bool) -> Path:
-    """`overwrite` removes only what no shard of this build writes, so any number of them may do it at once."""
+    """Make the shard's folder. This removes only what no shard of this build writes, so all may do it at once."""
     check_layout(store, count, overwrite)
-    require_own(part := part_path(store, shard, count))
-    if not is_flat_store(part):  # first, so that the others know the folder for a store while it is cleared
+    part = part_path(store, shard, count)
+    require_own(part)
+    if not is_flat_store(part):  # first, so that the others take the folder for a store while it is cleared
         (part / UNFINISHED).mkdir(parents=True, exist_ok=True)
     if is_flat_store(store):
         clear_flat(store)

@@ -5,7 +5,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from tokenmill.building.disk_space import RoomWatch
+from tokenmill.building.disk_space import DiskSpaceWatch
 from tokenmill.building.heartbeat import beat
 from tokenmill.core.errors import TokenmillError
 from tokenmill.version import __version__
@@ -33,7 +33,9 @@ class StoreSink:
         self._writer = StoreWriter(folder, start.layout)
         self._started = self._saved_at = time.monotonic()
         self._bytes_before = run.ledger.input_bytes
-        self._room = RoomWatch(folder, run.inputs.total_bytes and run.inputs.total_bytes - self._bytes_before)
+        self._disk_space = DiskSpaceWatch(
+            folder, run.inputs.total_bytes and run.inputs.total_bytes - self._bytes_before
+        )
 
     @property
     def bytes_read(self) -> int:
@@ -59,7 +61,7 @@ class StoreSink:
             self._writer.finish(self._manifest(tokenizer))
 
     def _take(self, result: Result) -> None:
-        self._room.see(result)
+        self._disk_space.count(result)
         self._writer.append(result.samples)
         for piece in result.pieces:
             for reject in piece.rejects:
@@ -94,7 +96,7 @@ class StoreSink:
     def _save_what_there_is(self, error: BaseException) -> None:
         with suppress(OSError):
             if isinstance(error, TokenmillError) and not self._run.consumer.has_seen_samples:
-                self._checkpoints.discard()  # as after a wrong --text-key: there is nothing to stay true to
+                self._checkpoints.discard()  # as after a wrong --text-key: the next run may then use other settings
             elif self._run.consumer.is_between_results:
                 self._checkpoint()
 

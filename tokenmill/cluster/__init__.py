@@ -1,1 +1,1 @@
-"""A build on many machines: submitting its shards to Slurm, and seeing how they fare."""
+"""A build on many machines: submitting its shards to Slurm, and reading their status."""

@@ -1,4 +1,4 @@
-"""All that a task would find wrong at its start, found once and before any wait in the queue."""
+"""Checks a build once, before it is submitted, for all that its tasks would find wrong after waiting in the queue."""
 
 import dataclasses
 from collections.abc import Iterator

@@ -10,11 +10,13 @@ from typing import NamedTuple
 from tokenmill.core.errors import TokenmillError
 
 DEFAULT_MAX_ARRAY_SIZE = 1001
-# Filters of the user's would hide our tasks, and the limits of a job that we run in would be taken for theirs.
+# The user's squeue filters would hide our tasks, and the tasks would inherit the limits of a Slurm job that we run in.
 _NOT_INHERITED = re.compile(r"SQUEUE_.*|SBATCH_(ARRAY_INX|WAIT|NO_REQUEUE|SIGNAL)|SLURM_(CPUS_.*|MEM_PER_.*)")
 
 
 class Task(NamedTuple):
+    """One task of a job array, as `squeue` lists it."""
+
     array: int
     array_index: int
     state: str
@@ -22,9 +24,10 @@ class Task(NamedTuple):
 
 
 def submit(arguments: Sequence[str]) -> int:
-    """The id of the new job."""
+    """Submit a Slurm job, and return its id."""
     answer = _run("sbatch", "--parsable", *arguments)
-    if not (match := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
+    match = re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)
+    if not match:
         raise TokenmillError(f"sbatch gave no job id, but: {answer.strip()!r}. Check its options.")
     return int(match[1])
 
@@ -34,17 +37,18 @@ def check_options(options: Sequence[str]) -> None:
 
 
 def queued_tasks(user_id: int) -> list[Task]:
-    """The user's array tasks that wait, run or are being ended."""
+    """Return the user's array tasks that wait, run or are being ended."""
     listing = _run("squeue", "--noheader", "--all", "--array", f"--user={user_id}", "--format=%F %K %T %k")
     found = re.findall(r"^(\d+) (\d+) (\S+) (.*)$", listing, re.MULTILINE)
     return [Task(int(array), int(index), state, comment) for array, index, state, comment in found]
 
 
 def max_array_size() -> int:
-    """Every index in an array must be lower. A site may also limit the number of tasks in one."""
+    """Return the limit that every index of an array must be under, or the site's limit on its tasks if lower."""
     configuration = _run("scontrol", "show", "config")
     limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", configuration, re.MULTILINE)
-    if (limit := min(map(int, limits), default=DEFAULT_MAX_ARRAY_SIZE)) == 0:
+    limit = min(map(int, limits), default=DEFAULT_MAX_ARRAY_SIZE)
+    if limit == 0:
         raise TokenmillError("This cluster allows no job arrays. Submit a job for each `tokenmill build --shard I/N`.")
     return limit
 

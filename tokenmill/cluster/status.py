@@ -19,10 +19,10 @@ _MAX_SHOWN_ERRORS = 10
 
 
 class ShardStatus(NamedTuple):
-    """`state` is finished, running, pending, failed, stopped or not started. An unsharded build's `shard` is None."""
+    """How far one shard is."""
 
-    shard: int | None
-    state: str
+    shard: int | None  # None for a build that has no shards
+    state: str  # finished, running, pending, failed, stopped or not started
     done_bytes: int = 0
     total_bytes: int | None = None
     bytes_per_s: float | None = None
@@ -34,7 +34,8 @@ def read_status(store: Path) -> list[ShardStatus]:
     if is_flat_store(store):
         return [_status(None, store, None, None)]
     submissions = Submissions(store)
-    if not (count := shard_count(store) or submissions.shard_count):
+    count = shard_count(store) or submissions.shard_count
+    if not count:
         problem = "is not a store" if store.exists() else "does not exist"
         raise TokenmillError(f"{store} {problem}. Name the folder that was given to -o.")
     paths = [part_path(store, shard, count) for shard in range(count)]
@@ -70,13 +71,13 @@ def _status(shard: int | None, folder: Path, slurm_state: str | None, log: Path 
     if slurm_state or (heartbeat and is_alive and not (log and heartbeat.in_slurm)):
         return status._replace(state="running", bytes_per_s=heartbeat.bytes_per_s if heartbeat and is_alive else None)
     if log:
-        return status._replace(state="failed", error=_last_words(log))
+        return status._replace(state="failed", error=_error_in_log(log))
     if heartbeat and heartbeat.error:
         return status._replace(state="failed", error=heartbeat.error)
     return status
 
 
-def _last_words(log: Path) -> str:
+def _error_in_log(log: Path) -> str:
     if not log.exists():
         return "It left the queue and wrote no log: it was cancelled, or the nodes cannot write to the store."
     with log.open("rb") as file:
@@ -106,12 +107,12 @@ def describe_status(statuses: list[ShardStatus]) -> str:
     return "\n".join(lines)
 
 
-def _line(status: ShardStatus) -> list[Any]:
-    share = 1 if status.state == "finished" else status.total_bytes and min(status.done_bytes / status.total_bytes, 1)
+def _line(status: ShardStatus) -> list[object]:
+    done = 1 if status.state == "finished" else status.total_bytes and min(status.done_bytes / status.total_bytes, 1)
     return [
         "all" if status.shard is None else status.shard,
         status.state,
-        "" if share is None else f"{share:.0%}",
+        "" if done is None else f"{done:.0%}",
         scaled(status.done_bytes, "B"),
         scaled(status.bytes_per_s, "B/s") if status.bytes_per_s else "",
     ]

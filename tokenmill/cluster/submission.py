@@ -12,7 +12,7 @@ from tokenmill.cluster import slurm
 from tokenmill.cluster.checking import CheckedBuild
 from tokenmill.cluster.status import describe_status, read_status
 from tokenmill.cluster.submissions import Submissions
-from tokenmill.cluster.task_files import Kit
+from tokenmill.cluster.task_files import TaskFiles
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, writing
 from tokenmill.core.phrases import counted, ranges
@@ -26,10 +26,12 @@ _MAX_FAILED_POLLS = 20
 
 
 class Submission:
+    """The Slurm jobs for one build. `as_arguments` turns the flags of `tokenmill build` back into its arguments."""
+
     def __init__(
         self,
         build: CheckedBuild,
-        spell: Callable[[dict[str, Any]], list[str]],
+        as_arguments: Callable[[dict[str, Any]], list[str]],
         sbatch_options: Sequence[str],
         max_running: int | None,
     ) -> None:
@@ -38,7 +40,7 @@ class Submission:
         self._sbatch_options = sbatch_options
         self._throttle = f"%{max_running}" if max_running else ""
         self._submissions = Submissions(build.store)
-        self._kit = Kit(build, self._submissions.folder, spell)
+        self._task_files = TaskFiles(build, self._submissions.folder, as_arguments)
 
     def show(self) -> str:
         limit, queue = slurm.DEFAULT_MAX_ARRAY_SIZE, {}
@@ -46,7 +48,7 @@ class Submission:
             limit, queue = slurm.max_array_size(), self._submissions.in_queue()
         arrays = self._arrays(self._to_do(queue), limit)
         calls = [shlex.join(["sbatch", *arguments]) for _, _, arguments in arrays]
-        return "\n".join([self._kit.script, "# It would be submitted so:", *calls])
+        return "\n".join([self._task_files.script, "# It would be submitted so:", *calls])
 
     def submit(self) -> None:
         limit, submissions = slurm.max_array_size(), self._submissions
@@ -78,12 +80,15 @@ class Submission:
                     break
                 failed_polls = 0
             except TokenmillError:  # a busy controller times out now and then
-                if (failed_polls := failed_polls + 1) > _MAX_FAILED_POLLS:
+                failed_polls += 1
+                if failed_polls > _MAX_FAILED_POLLS:
                     raise
-            time.sleep(interval_s := min(interval_s * 1.1, MAX_POLL_INTERVAL_S))
+            interval_s = min(interval_s * 1.1, MAX_POLL_INTERVAL_S)
+            time.sleep(interval_s)
         statuses = read_status(self._store)
         say(describe_status(statuses))
-        if failed := [shard for shard, status in enumerate(statuses) if status.state != "finished"]:
+        failed = [shard for shard, status in enumerate(statuses) if status.state != "finished"]
+        if failed:
             raise TokenmillError(f"{counted(len(failed), 'shard')} failed: {ranges(failed)}.")
         say("\n" + summarize_store(StoreParts(self._store), self._store, f"{self._store} is finished."))
 
@@ -95,24 +100,26 @@ class Submission:
         check_layout(self._store, self._count, self._overwrite)
         if self._overwrite:
             return list(range(self._count))
-        self._build.require_unchanged(self._kit.last_identity() if queue else None)
+        self._build.require_unchanged(self._task_files.last_identity() if queue else None)
         return [shard for shard, part in enumerate(self._build.parts) if shard not in queue and not has_manifest(part)]
 
     def _stage(self) -> None:
         if self._overwrite:
-            slurm.check_options(self._sbatch_options)  # before anything is lost to a slip in them
+            slurm.check_options(self._sbatch_options)  # before anything is removed, in case they are wrong
         self._submissions.record(self._count, {}, anew=self._overwrite or self._submissions.shard_count != self._count)
         if self._overwrite:
             clear_flat(self._store)
             clear_parts(self._store)
-        self._kit.write()
+        self._task_files.write()
 
     def _arrays(self, shards: list[int], limit: int) -> list[tuple[int, list[int], list[str]]]:
-        """For each array, the shard that its index 0 stands for, its indices, and the arguments of `sbatch`."""
+        """Return, for each array, the shard that its index 0 stands for, its indices, and the arguments of `sbatch`."""
         arrays = []
         for first, group in groupby(shards, lambda shard: shard - shard % limit):
             indices = [shard - first for shard in group]
             own = [f"--array={ranges(indices)}{self._throttle}", f"--comment={self._submissions.comment(first)}"]
             own.append(f"--output={slurm.log_pattern(self._submissions.folder)}")
-            arrays.append((first, indices, [*self._sbatch_options, *own, str(self._kit.script_path), str(first)]))
+            arrays.append(
+                (first, indices, [*self._sbatch_options, *own, str(self._task_files.script_path), str(first)])
+            )
         return arrays

@@ -12,6 +12,8 @@ from tokenmill.writers.store.folder import SLURM
 
 
 class Submissions:
+    """The record of a store's submitted tasks."""
+
     def __init__(self, store: Path) -> None:
         self.folder = store.absolute() / SLURM
         self._record = self.folder / "submissions.json"
@@ -24,18 +26,18 @@ class Submissions:
         self._tasks: dict[str, str] = saved.get("tasks", {})
 
     def comment(self, first_shard: int) -> str:
-        """By this the queue itself says whose a task is, even if we were killed before we could record it."""
+        """Return the comment for an array. It shows in the queue whose a task is, even if we die before recording it."""
         return f"{self._tag}{first_shard}"
 
     def in_queue(self) -> dict[int, str]:
-        """Slurm's state of each shard that it still has."""
+        """Return Slurm's state of each shard that is still in the queue."""
         if not self.folder.exists():
             return {}
         tasks = (task for task in slurm.queued_tasks(self.folder.stat().st_uid) if task.comment.startswith(self._tag))
         return {int(task.comment.removeprefix(self._tag)) + task.array_index: task.state for task in tasks}
 
     def log_of(self, shard: int) -> Path | None:
-        """That of its last submission, if it has had one."""
+        """Return the log of the shard's last submission, if it has had one."""
         return self.folder / f"{self._tasks[str(shard)]}.log" if str(shard) in self._tasks else None
 
     def record(self, shard_count: int, tasks: dict[int, str], anew: bool = False) -> None:

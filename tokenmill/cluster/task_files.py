@@ -19,13 +19,14 @@ from tokenmill.writers.store.identity import BuildIdentity
 _INPUTS, _SCRIPT = "inputs.json", "build.sbatch"
 
 
-class Kit:
-    """`spell` turns the flags of `tokenmill build` back into its arguments."""
+class TaskFiles:
+    """The batch script, and the copies of the tokenizer, the language model and the list of inputs that it names."""
 
-    def __init__(self, build: CheckedBuild, folder: Path, spell: Callable[[dict[str, Any]], list[str]]) -> None:
+    def __init__(self, build: CheckedBuild, folder: Path, as_arguments: Callable[[dict[str, Any]], list[str]]) -> None:
         self._build = build
         self._folder = folder
-        self._language_model = language_model_file(name) if (name := build.flags.get("lang_model")) else None
+        model_name = build.flags.get("lang_model")
+        self._language_model = language_model_file(model_name) if model_name else None
         self._flags = {
             **build.flags,
             "inputs": (),
@@ -37,7 +38,7 @@ class Kit:
             "overwrite": False,  # or a requeued task would overwrite its own work
         }
         command = [sys.executable, "-m", "tokenmill", "build"]
-        self.script = batch_script(command, spell(self._flags), os.getcwd(), build.count)
+        self.script = batch_script(command, as_arguments(self._flags), os.getcwd(), build.count)
         self.script_path = folder / _SCRIPT
 
     def write(self) -> None:
