@@ -1,12 +1,13 @@
 """Columns: items of varying length, kept in one array so that moving them takes no Python work for each token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 UTF8 = np.dtype(np.uint8)
+Integers = NDArray[np.integer]  # of whichever width is enough
 
 
 class Column(NamedTuple):
@@ -34,37 +35,37 @@ class Column(NamedTuple):
         return np.diff(np.flatnonzero(self.data == value).searchsorted(self.lengths.cumsum()), prepend=0)
 
 
-def lengths_of(items: Sequence[Any]) -> NDArray[np.int64]:
+def lengths_of(items: Sequence[Sized]) -> NDArray[np.int64]:
     return np.fromiter(map(len, items), np.int64, len(items))
 
 
-def type_name(dtype: np.dtype[Any]) -> str:
+def type_name(dtype: np.dtype) -> str:
     return "utf-8" if dtype == UTF8 else dtype.name
 
 
-def named_type(name: str) -> np.dtype[Any]:
+def named_type(name: str) -> np.dtype:
     return UTF8 if name == "utf-8" else np.dtype(name)
 
 
-def bounds_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
+def bounds_of(lengths: Integers | NDArray[np.bool_]) -> NDArray[np.int64]:
     """Return 0, and then the end of each item."""
     bounds = np.zeros(len(lengths) + 1, np.int64)
     bounds[1:] = lengths
     return bounds.cumsum(out=bounds)
 
 
-def index_type(count: int) -> type[np.signedinteger[Any]]:
+def index_type(count: int) -> type[np.signedinteger]:
     return np.int32 if count < 2**31 - 1 else np.int64
 
 
-def places_within(counts: NDArray[Any]) -> NDArray[np.int64]:
+def places_within(counts: Integers) -> NDArray[np.int64]:
     """Return each element's index within its item."""
     places = np.repeat(-bounds_of(counts)[:-1], counts)
     places += np.arange(len(places))
     return places
 
 
-def gathered(data: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) -> Column:
+def gathered(data: NDArray[Any], starts: Integers, lengths: NDArray[np.int64]) -> Column:
     """Return those slices of `data`. Adjacent slices are taken at once, so items in their own order cost no copy."""
     starts, stops = starts[lengths > 0], (starts + lengths)[lengths > 0]
     is_apart = starts[1:] != stops[:-1]
@@ -74,7 +75,7 @@ def gathered(data: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) ->
     return Column(np.frombuffer(b"".join(map(data.data.__getitem__, slices)), data.dtype), lengths)
 
 
-def reordered(items: Column, order: NDArray[Any]) -> Column:
+def reordered(items: Column, order: Integers) -> Column:
     return gathered(items.data, bounds_of(items.lengths)[order], items.lengths[order])
 
 
@@ -86,7 +87,7 @@ def suffixed(items: Column, suffixes: Column) -> Column:
     return _inserted(items, suffixes, items.lengths.cumsum())
 
 
-def repeated(values: Any, counts: NDArray[Any]) -> Column:
+def repeated(values: ArrayLike, counts: Integers) -> Column:
     """Return items that each repeat one value. A single value serves for all items."""
     return Column(np.repeat(np.broadcast_to(values, len(counts)), counts), counts)
 

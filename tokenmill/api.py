@@ -1,4 +1,4 @@
-"""The public functions. Each imports the pipeline only if it needs it, which saves an export a third of its start."""
+"""The public functions. Each imports the pipeline only if it needs it, so that an export starts sooner."""
 
 import operator
 import os
@@ -43,7 +43,7 @@ def build(
     force_resume: bool = False,
     dry_run: bool = False,
     quiet: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Store | Any:
     """Tokenize a corpus into the store `output`, and open it. After any failure, the same call resumes.
 
@@ -96,7 +96,7 @@ def stream(
     special_tokens: SpecialTokens = "text",
     engine: EngineName = "auto",
     workers: int | None = None,
-    **options: Any,
+    **options: object,
 ) -> Generator[SampleDict, None, None]:
     """Yield the samples that `build` would store, in order, and write nothing.
 
@@ -151,9 +151,9 @@ def export(
     if eos_token is not None and eos is False:
         raise UsageError("Choose one of --eos-token and --no-eos.")
     eos = eos_token is not None or eos
-    layout = find_format(format)
-    layout.check(settings, eos)
-    if os.fspath(output).endswith("/") and not layout.is_folder(shards is not None):
+    chosen = find_format(format)
+    chosen.check(settings, eos)
+    if os.fspath(output).endswith("/") and not chosen.is_folder(shards is not None):
         raise UsageError(f"-o {output} is a folder, and {format} writes files. Name them, as in {output}train.")
 
     opened = open_all(stores)
@@ -162,10 +162,10 @@ def export(
         vocabulary,
         bos=bos_token if bos_token is not None else bool(bos),
         eos=eos_token if eos_token is not None else bool(eos),
-        pads=layout.pads and pack == "best-fit",
-        eos_leads=layout.eos_leads,
+        pads=chosen.pads and pack == "best-fit",
+        eos_leads=chosen.eos_leads,
     )
-    return run_export(opened, weights, Path(output), layout, settings, boundaries, vocabulary, quiet)
+    return run_export(opened, weights, Path(output), chosen, settings, boundaries, vocabulary, quiet)
 
 
 def merge(
@@ -192,7 +192,7 @@ def verify(
     return compare_with_input(Path(path), corpus, tokenizer)
 
 
-def _row_settings(options: dict[str, Any]) -> dict[str, Any]:
+def _row_settings(options: dict[str, object]) -> dict[str, Any]:
     unknown = options.keys() - ROW_SETTINGS
     if unknown:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")

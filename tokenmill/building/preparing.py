@@ -75,7 +75,7 @@ def prepare_rule(
     return make_rule(reader, name, _stored_type(reader, settings.dtype))
 
 
-def _stored_type(reader: DataReader, dtype: str) -> np.dtype[Any]:
+def _stored_type(reader: DataReader, dtype: str) -> np.dtype:
     if dtype not in ("int32", "uint16", np.int32, np.uint16):
         raise UsageError(f"dtype is 'int32' or 'uint16', not {dtype!r}.")
     if not reader.tokenize:

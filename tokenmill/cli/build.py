@@ -10,12 +10,12 @@ from tokenmill.cli.flags import given, parse_pairs
 
 @click.command()
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
-@click.option("-o", "--output", metavar="STORE", help="The folder to write, by habit NAME.lazy.")
+@click.option("-o", "--output", metavar="STORE", help="The folder to write, usually NAME.lazy.")
 @click.option("-t", "--tokenizer", metavar="NAME", help="A Hub name, a folder, a tokenizer.json or a .model file.")
 @click.option("--corpus", metavar="NAME", help="A built-in name, FILE.py:Class or module:Class.  [default: text]")
 @click.option("--files-from", metavar="LIST", help="Read more inputs from this file, one a line.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out matching files and folders. Repeatable.")
-@click.option("--encoding", metavar="NAME", help="Of text files, such as gb18030 or utf-16.  [default: utf-8]")
+@click.option("--encoding", metavar="NAME", help="Text files' encoding, such as gb18030.  [default: utf-8]")
 @click.option("--text-key", metavar="a.b", help="Where the text corpus finds a row's text.  [default: text]")
 @click.option("--source-key", metavar="a.b", help="Where a row of text or chat names its source.")
 @click.option(
@@ -23,7 +23,7 @@ from tokenmill.cli.flags import given, parse_pairs
     multiple=True,
     metavar="SOURCE=RATE",
     callback=parse_pairs,
-    help="Keep this share of a source, in place of the corpus's own rate. Repeatable.",
+    help="Keep this fraction of a source, in place of the corpus's own rate. Repeatable.",
 )
 @click.option("--min-tokens", type=click.IntRange(min=0), metavar="N", help="Drop shorter samples.")
 @click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Cut longer samples.")
@@ -33,7 +33,7 @@ from tokenmill.cli.flags import given, parse_pairs
 @click.option("--lang-chars", type=click.IntRange(min=1), metavar="N", help="Judge only the first N characters.")
 @click.option("--chat-template", metavar="FILE", help="A Jinja template in place of the tokenizer's own.")
 @click.option("--chat-date", metavar="YYYY-MM-DD", help="For a template that writes the date.  [default: today]")
-@click.option("--train-on", type=click.Choice(["assistant", "last"]), help="Which answers.  [default: assistant]")
+@click.option("--train-on", type=click.Choice(["assistant", "last"]), help="Answers to train on.  [default: assistant]")
 @click.option("--dtype", type=click.Choice(["int32", "uint16"]), help="GLM reads only int32.  [default: int32]")
 @click.option("--no-tokenize", is_flag=True, help="Store the text itself.")
 @click.option(
@@ -42,12 +42,12 @@ from tokenmill.cli.flags import given, parse_pairs
     help="Whether <|endoftext|> in a document stays text or becomes its id.  [default: text]",
 )
 @click.option("--engine", type=click.Choice(["auto", "reference"]), help="reference turns the fast engine off.")
-@click.option("--max-bad-rows", metavar="N|P%|all", help="Set this many aside in rejects.jsonl.  [default: 0]")
+@click.option("--max-bad-rows", metavar="N|P%|all", help="Set this many bad rows aside in rejects.jsonl.  [default: 0]")
 @click.option("--max-row-mb", type=float, metavar="N", help="A larger row is bad.  [default: 64]")
 @click.option("--skip-bad-files", is_flag=True, help="Keep what can be read of a damaged file, and go on.")
 @click.option("--force-resume", is_flag=True, help="Resume although the reader's code has changed.")
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="[default: as cores and memory allow]")
-@click.option("--shard", metavar="I/N", help="Build only this share of the input, with I from 0, as a part of STORE.")
+@click.option("--shard", metavar="I/N", help="Build only shard I of N, with I from 0, as a part of STORE.")
 @click.option("--append", is_flag=True, help="Add to a finished store the files that it does not hold yet.")
 @click.option("--overwrite", is_flag=True, help="Replace the store that is at STORE.")
 @click.option("--dry-run", is_flag=True, help="Try a sample of the input, estimate the whole, and write nothing.")

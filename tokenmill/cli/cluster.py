@@ -26,7 +26,7 @@ _SET_BY_US = re.compile(r"--(array|output|error|comment|wrap)(=.*)?|-[aoe].*")
 @click.option("--dry-run", is_flag=True, help="Print the script and the sbatch command, and submit nothing.")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="build ...")
 def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words: tuple[str, ...]) -> None:
-    """Run a build as a Slurm array, a shard a task.
+    """Run a build as a Slurm array, with one task for each shard.
 
     Any other option before `build` goes to sbatch. Each task gets as many workers as it has cores. Submitting again
     runs only the shards that are neither finished nor in the queue.
@@ -47,7 +47,8 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
             "Put the build after the options, as in: submit --tasks 8 build data/ -o data.lazy -t gpt2"
         )
     sbatch_options = words[: starts[0]]
-    if own := next(filter(_SET_BY_US.fullmatch, sbatch_options), None):
+    own = next(filter(_SET_BY_US.fullmatch, sbatch_options), None)
+    if own:
         raise click.UsageError(f"submit sets sbatch's {own} itself. Leave it out; --tasks is the number of shards.")
     flags = build.make_context("tokenmill submit build", list(words[starts[0] + 1 :])).params
     if not flags["output"]:

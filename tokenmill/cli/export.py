@@ -12,7 +12,7 @@ from tokenmill.cli.flags import given, parse_pairs
 _FORMATS = "megatron, nanotron, flat, llmc, parquet, mindrecord, pickle or scatter"
 
 
-def _parse_stores(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> Any:
+def _parse_stores(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> object:
     is_weighted = {"=" in os.path.basename(value) and not os.path.exists(value) for value in values}
     if len(is_weighted) > 1:
         raise click.BadParameter("give every store a weight, or none.")

@@ -7,7 +7,7 @@ import click
 
 
 def parse_pairs(context: click.Context, parameter: click.Parameter, values: Iterable[str]) -> dict[str, float]:
-    """`NAME=NUMBER`, in which the name may have an `=` of its own."""
+    """Parse values of the form `NAME=NUMBER`, in which the name may have an `=` of its own."""
     pairs = {}
     for value in values:
         name, _, number = value.rpartition("=")
@@ -20,5 +20,5 @@ def parse_pairs(context: click.Context, parameter: click.Parameter, values: Iter
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
-    """Those that the user set, so that the defaults are the library's alone."""
+    """Return the flags that the user set, so that only the library has defaults."""
     return {name: value for name, value in flags.items() if value is not None and value != {}}

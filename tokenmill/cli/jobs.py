@@ -1,4 +1,4 @@
-"""The ready-made jobs. One that replaces a script takes that script's flags, as the script spells them."""
+"""The ready-made jobs. One that replaces a script takes that script's flags, under the same names."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
 _SHOW_DEFAULTS = {"show_default": True}
 _workers = click.option("--workers", type=_COUNT, metavar="N", help="[default: as cores and memory allow]")
-_max_bad_rows = click.option("--max-bad-rows", metavar="N|P%|all", help="Go on past this many.  [default: 0]")
+_max_bad_rows = click.option("--max-bad-rows", metavar="N|P%|all", help="Go on past this many bad rows.  [default: 0]")
 
 
 @click.command(context_settings=_SHOW_DEFAULTS)
@@ -76,7 +76,7 @@ def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
 @click.option("--corpus", metavar="NAME", default="text", help="A built-in name, FILE.py:Class or module:Class.")
 @click.option("--text-key", metavar="a.b", help="Where the text corpus finds a row's text.  [default: text]")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out matching files and folders. Repeatable.")
-@click.option("--encoding", metavar="NAME", help="Of text files, such as gb18030 or utf-16.  [default: utf-8]")
+@click.option("--encoding", metavar="NAME", help="Text files' encoding, such as gb18030.  [default: utf-8]")
 @click.option("--lang-model", metavar="PATH", help="For a corpus that filters by language.")
 @_max_bad_rows
 @_workers

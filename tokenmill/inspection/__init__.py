@@ -1,1 +1,1 @@
-"""Seeing the data: a dry run before a build, and samples, figures and a report after it."""
+"""Inspection: a dry run before a build, and samples, figures, a report and verification after it."""

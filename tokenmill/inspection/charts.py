@@ -16,6 +16,7 @@ from tokenmill.inspection.figures import Lengths
 
 try:
     import matplotlib
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 except ModuleNotFoundError:
     raise TokenmillError("A report needs Matplotlib. Install it with: pip install 'tokenmill[report]'") from None
@@ -47,7 +48,7 @@ def bars(labels: Sequence[str], values: Sequence[int], total: int, colours: Sequ
 
 
 def histogram(lengths: Lengths, longest: int, unit: str) -> Markup:
-    """Its axis goes up to `longest`, so that those of several stores can be compared."""
+    """Draw the lengths. The axis goes up to `longest`, so that the charts of several stores can be compared."""
     octaves = max(longest.bit_length(), 4)
     edges = np.unique(np.ceil(2 ** np.linspace(0, octaves, 3 * octaves + 1)))
     counts, _ = np.histogram(lengths.values.clip(min=1), edges, weights=lengths.counts)
@@ -67,7 +68,7 @@ def _short(count: int) -> str:
 
 
 @contextmanager
-def _chart(height_inches: float) -> Iterator[tuple[Any, io.StringIO]]:
+def _chart(height_inches: float) -> Iterator[tuple[Axes, io.StringIO]]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # from its own font, which only measures
         figure, svg = Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained"), io.StringIO()
@@ -78,5 +79,5 @@ def _chart(height_inches: float) -> Iterator[tuple[Any, io.StringIO]]:
 
 
 def _inline(svg: io.StringIO) -> Markup:
-    """Matplotlib has escaped the labels."""
+    """Return the SVG as markup for a page. Matplotlib has escaped the labels."""
     return Markup("<svg" + svg.getvalue().partition("<svg")[2])

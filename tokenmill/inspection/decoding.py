@@ -17,7 +17,7 @@ SHOWN_AT_START, SHOWN_AT_END = 400, 150
 
 
 class TextSpan(NamedTuple):
-    """One that stands for tokens that are left out has their number, and no text."""
+    """Some decoded tokens. A span that stands for `left_out` tokens has no text."""
 
     text: str
     trained: bool
@@ -26,7 +26,7 @@ class TextSpan(NamedTuple):
 
 
 def tokenizer_of(store: Store, name: str | None = None) -> Tokenizer | None:
-    """The store's own copy, unless another is named."""
+    """Load the store's own copy of its tokenizer, unless another is named."""
     whole = None if is_glm_store(store.path) else StoreParts(store.path)
     path = name or (whole and whole.tokenizer_path)
     tokenizer = load_tokenizer(path, engine="reference") if path else None
@@ -36,8 +36,8 @@ def tokenizer_of(store: Store, name: str | None = None) -> Tokenizer | None:
     return tokenizer
 
 
-def decode(sample: SampleDict, tokenizer: Any, whole: bool) -> list[TextSpan]:
-    """Unless it is wanted `whole`, a long sample loses its middle. With no tokenizer of ours, the text is the ids."""
+def decode(sample: SampleDict, tokenizer: object, whole: bool) -> list[TextSpan]:
+    """Decode a sample, without the middle of a long one unless `whole`. With no tokenizer of ours, show the ids."""
     tokens, mask = sample["tokens"], sample["loss_masks"]
     left_out = len(tokens) - SHOWN_AT_START - SHOWN_AT_END
     if whole or left_out < SHOWN_AT_END:
@@ -48,7 +48,7 @@ def decode(sample: SampleDict, tokenizer: Any, whole: bool) -> list[TextSpan]:
     return [*start, TextSpan("", False, left_out=left_out), *end]
 
 
-def _spans(tokens: Any, mask: list[int], tokenizer: Any) -> list[TextSpan]:
+def _spans(tokens: str | list[int], mask: list[int], tokenizer: object) -> list[TextSpan]:
     if isinstance(tokens, str) or not isinstance(tokenizer, Tokenizer):
         runs = groupby(
             zip(mask, tokens if isinstance(tokens, str) else map("{} ".format, tokens), strict=True), itemgetter(0)
@@ -69,7 +69,7 @@ def _spans(tokens: Any, mask: list[int], tokenizer: Any) -> list[TextSpan]:
 
 
 def _text_after(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:
-    """Decoded alone, they would lose the space that SentencePiece and BERT keep with their first token."""
+    """Decode ids after their predecessor. Alone, they would lose the space that goes with their first token."""
     text, lead = tokenizer.DecodeIds(before + ids), tokenizer.DecodeIds(before)
     return text[len(lead) :] if text.startswith(lead) else tokenizer.DecodeIds(ids)
 

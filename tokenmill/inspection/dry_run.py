@@ -38,6 +38,7 @@ _COVERAGE = {
     "estimate": "{} from across the input, scaled up",
     "start": "the first {} of a stream of unknown size",
 }
+_Key = str | tuple[str, str]  # a total's name, or a fate and a reason
 _TOTALS = ("samples", "tokens", "trained_tokens", "disk_bytes")
 
 
@@ -52,20 +53,21 @@ def dry_run(
     run, total_bytes, quiet = Run(rule, inputs), inputs.total_bytes, settings.quiet
     if not quiet:
         say(opening_lines(rule, inputs, run.workers))
-    is_spotty = (total_bytes or 0) > _WHOLE_UP_TO_PIECES * pieces.PIECE_BYTES
+    is_sampled = (total_bytes or 0) > _WHOLE_UP_TO_PIECES * pieces.PIECE_BYTES
     tally, started, elapsed_s = Tally(), time.monotonic(), 0.0
     firsts: list[list[tuple[str, SampleDict]]] = []
     problems: dict[str, str] = {}
-    with closing(run.results(spot_pieces(inputs.files, rule.input_options) if is_spotty else None)) as results:
+    with closing(run.results(spot_pieces(inputs.files, rule.input_options) if is_sampled else None)) as results:
         for result in results:
             tally.add(result)
             problems = dict(_problems(result, run.paths)) | problems
             if len(result.samples) and len(firsts) < _SHOWN_SAMPLES:
                 files = (run.paths[file] for file in result.samples.origins["file"])
                 firsts.append(list(islice(zip(files, result.samples, strict=False), _SHOWN_SAMPLES)))
-            if (elapsed_s := time.monotonic() - started) > SAMPLING_S:
+            elapsed_s = time.monotonic() - started
+            if elapsed_s > SAMPLING_S:
                 break
-    covers = "all" if run.load and not is_spotty else "estimate" if total_bytes else "start"
+    covers = "all" if run.load and not is_sampled else "estimate" if total_bytes else "start"
     estimate = tally.estimate(total_bytes if covers == "estimate" else None, elapsed_s)
     estimate["covers"] = covers
     estimate["disk_bytes"] += len(inputs.files) * MANIFEST_BYTES_PER_FILE
@@ -89,7 +91,7 @@ def dry_run(
 
 
 def _problems(result: Result, paths: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each under its kind."""
+    """Yield the kind and the message of each bad row and damaged file."""
     for piece in result.pieces:
         path = printable(paths[piece.place.file])
         if piece.place.damage:
@@ -113,16 +115,16 @@ def _describe(estimate: dict[str, Any], rows_read: int, workers: int) -> Iterato
 
 
 class Tally:
-    """Batches are drawn by bytes of input, so the whole is the mean of their counts for each byte, times its size."""
+    """The counts of the sampled batches. These are drawn by bytes of input, so the counts scale by its size."""
 
     def __init__(self) -> None:
-        self._batches: list[tuple[int, Counter[Any]]] = []
+        self._batches: list[tuple[int, Counter[_Key]]] = []
         self.rows_read = 0
 
     def add(self, result: Result) -> None:
         statistics, rows = result.statistics, result.statistics.rows
         totals = statistics.samples, statistics.tokens, statistics.trained_tokens, stored_bytes(result.samples)
-        counts: Counter[Any] = Counter(dict(zip(_TOTALS, totals, strict=True)))
+        counts: Counter[_Key] = Counter(dict(zip(_TOTALS, totals, strict=True)))
         counts.update(read=rows.read, kept=rows.kept)
         counts.update({("dropped", reason): count for reason, count in rows.dropped.items()})
         counts.update({("bad", reason): count for reason, count in rows.bad.items()})
@@ -130,10 +132,10 @@ class Tally:
         self.rows_read += rows.read
 
     def estimate(self, total_bytes: int | None, elapsed_s: float) -> dict[str, Any]:
-        """With no `total_bytes`, the counts stay those of what was read."""
+        """Return the estimates for `total_bytes` of input or, if that is unknown, the counts of what was read."""
         batches = [(size, counts) for size, counts in self._batches if size or not total_bytes]
         weights = [total_bytes / len(batches) / size if total_bytes else 1 for size, _ in batches]
-        sums: Counter[Any] = Counter()
+        sums: Counter[_Key] = Counter()
         for weight, (_, counts) in zip(weights, batches, strict=True):
             sums.update({key: weight * count for key, count in counts.items()})
         reasons = sorted(key for key in sums if isinstance(key, tuple))

@@ -13,26 +13,26 @@ HEADERS = ["source", "mean", "median", "99%", "longest", "bytes/token", "trained
 
 
 class Lengths(NamedTuple):
-    """`counts` samples have each of the ascending `values`."""
+    """A histogram of lengths: `counts` samples have each of the ascending `values`."""
 
     values: NDArray[np.int64]
     counts: NDArray[np.int64]
 
     def percentile(self, percent: float) -> float:
-        """As NumPy's: between two samples, it interpolates."""
+        """Return a percentile, interpolated between two samples as NumPy does."""
         ends = self.counts.cumsum()
         rank, fraction = divmod((int(ends[-1]) - 1) * percent / 100, 1)
         low, high = self.values[ends.searchsorted([rank, min(rank + 1, ends[-1] - 1)], "right")].tolist()
         return float(low + (high - low) * fraction)
 
     def shares_within(self, limit: int) -> tuple[float, float]:
-        """Of the samples that have at most `limit` tokens, and of the tokens that are in those."""
+        """Return the fraction of the samples that have at most `limit` tokens, and of the tokens that are in those."""
         fits, tokens = self.values <= limit, self.values * self.counts
         return float(self.counts[fits].sum() / self.counts.sum()), float(tokens[fits].sum() / max(tokens.sum(), 1))
 
 
 def lengths_by_source(store: StoreParts) -> tuple[Lengths, dict[str, Lengths]]:
-    """Those of all the samples, and of each source's."""
+    """Return the lengths of all the samples, and of each source's."""
     names = store.head.layout.source_names
     number_of = {name: number for number, name in enumerate(names)}
     keys = counts = np.empty(0, np.int64)
@@ -59,7 +59,7 @@ def statistics_with_figures(store: StoreParts) -> tuple[dict[str, Any], Lengths]
 
 
 def figure_rows(statistics: dict[str, Any]) -> list[list[str]]:
-    """Under HEADERS, for the largest sources and then for all."""
+    """Return the rows under HEADERS: for the largest sources, and then for all."""
     sources = sorted(statistics["sources"].items(), key=lambda item: -item[1]["tokens"])
     rows = [_row(*item) for item in sources[:MAX_TABLE_SOURCES]]
     if len(sources) > MAX_TABLE_SOURCES:

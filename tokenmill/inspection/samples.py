@@ -1,4 +1,4 @@
-"""Picks some of a store's samples, and says what there is to say of each."""
+"""Picks some of a store's samples, and describes them."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -16,15 +16,16 @@ from tokenmill.writers.store.store import Store
 
 
 def pick(store: Store, source: str | None, indices: Sequence[int], count: int, seed: int | None) -> list[int]:
-    """`indices`, or the first `count`, or with a `seed` that many at random; all within `source`, if there is one."""
+    """Return `indices`, or the first `count`, or with a `seed` that many at random; all within `source`, if given."""
     total = len(store)
     if source is not None:
-        if source not in (sources := store.statistics["sources"]):
-            raise UsageError(
-                f"No sample has the source {source!r}. The sources are: {printable(', '.join(sources), 1000)}."
-            )
+        sources = store.statistics["sources"]
+        if source not in sources:
+            listing = printable(", ".join(sources), 1000)
+            raise UsageError(f"No sample has the source {source!r}. The sources are: {listing}.")
         total = sources[source]["samples"]
-    if beyond := [index for index in indices if not -total <= index < total]:
+    beyond = [index for index in indices if not -total <= index < total]
+    if beyond:
         raise UsageError(f"There is no sample {beyond[0]}: the indices go from 0 to {total - 1:,}.")
     count = min(count, total)
     ranks = indices or (range(count) if seed is None else sorted(random.Random(seed).sample(range(total), count)))
@@ -35,7 +36,7 @@ def pick(store: Store, source: str | None, indices: Sequence[int], count: int, s
     return [positions[rank] for rank in ranks]
 
 
-def describe(store: Store, index: int, tokenizer: Any, whole: bool) -> dict[str, Any]:
+def describe(store: Store, index: int, tokenizer: object, whole: bool) -> dict[str, Any]:
     sample, is_built = store[index], not is_glm_store(store.path)
     origin = {key: getattr(store.origin(index), key) for key in ("source", "file", "row")} if is_built else {}
     return {"index": index, **origin, **sample, "spans": decode(sample, tokenizer, whole)}

@@ -23,7 +23,7 @@ _MAX_STREAM_S = 2.0
 
 
 def spot_pieces(files: Sequence[InputFile], options: InputOptions) -> Iterator[Piece]:
-    """The spots lie evenly, and come in an order of which any beginning lies evenly too."""
+    """Yield pieces from evenly spaced spots, in an order that keeps them evenly spread wherever it is cut off."""
     offsets = [0, *accumulate(file.size or 0 for file in files)]
     spots = [offsets[-1] * (2 * int(f"{n:0{_SPOT_BITS}b}"[::-1], 2) + 1) // (2 * SPOTS) for n in range(SPOTS)]
     holders = [bisect_right(offsets, spot) - 1 for spot in spots]
@@ -43,7 +43,7 @@ def spot_pieces(files: Sequence[InputFile], options: InputOptions) -> Iterator[P
 
 
 def _from_a_stream(files: Sequence[InputFile], number: int, options: InputOptions, count: int) -> list[Piece]:
-    """`count` batches of its beginning, which alone is within reach. More is decoded, to learn how it is compressed."""
+    """Return `count` batches from a stream's beginning. More is decoded, to learn how well it is compressed."""
     deadline = time.monotonic() + _MAX_STREAM_S * (count / SPOTS) ** 0.5
     stream = batched(read_pieces(files[: number + 1], options, Position(number)))
     first: list[list[Piece]] = []

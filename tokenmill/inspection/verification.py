@@ -1,4 +1,4 @@
-"""`verify`: is a store what was written, and is that what the reference tokenizer gives?"""
+"""`verify --deep`: compares a store with what the reference tokenizer gives for some of its input."""
 
 import random
 from collections import defaultdict

@@ -86,12 +86,13 @@ def _with_markers(name: str) -> Tokenizer:
 
 
 def _parser_for(row: Row, has_template: bool) -> Callable[[Row], Record]:
-    """ShareGPT has `conversations` too. NeMo's has a `mask`, or a `system` and speakers such as `User`."""
+    """Choose a row's parser. ShareGPT and NeMo both have `conversations`; NeMo has a `mask`, or other speakers."""
     if not isinstance(row, dict):
         return from_chat if isinstance(row, list) else NemoRecord.of
     if any(row.get(key) is not None for key in ("messages", "conversation")):
         return from_chat
-    if not (turns := row.get("conversations")):
+    turns = row.get("conversations")
+    if not turns:
         return from_alpaca if "instruction" in row else NemoRecord.of
     speakers = {str(turn.get("from")) for turn in turns if isinstance(turn, dict)} if isinstance(turns, list) else set()
     is_nemo = "mask" in row or not (speakers <= {*ROLES, "None"} or (has_template and "system" not in row))

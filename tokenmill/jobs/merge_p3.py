@@ -34,7 +34,8 @@ def merge_p3(source: Path, output: Path, **settings: Any) -> None:
         raise UsageError("The merged files would be taken for input the next time. Give them a folder of their own.")
     files = [file for file in sorted(source.glob("*.jsonl")) if file.is_file() and "_score_eval" not in file.name]
     templates = Counter(task_of(file.name) for file in files)
-    if not (known := [file for file in files if task_of(file.name)]):
+    known = [file for file in files if task_of(file.name)]
+    if not known:
         raise UsageError(f"No .jsonl file directly in {source} has a name that starts with a P3 task, such as imdb.")
     output.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:

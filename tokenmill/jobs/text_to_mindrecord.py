@@ -27,7 +27,7 @@ def text_to_mindrecord(
     dataset_type: str,
     file_partition: int,
     seq_length: int,
-    **settings: Any,
+    **settings: object,
 ) -> None:
     if not model_file.is_file():
         raise UsageError(f"There is no file {model_file}. Give --model_file a SentencePiece model.")
@@ -41,8 +41,8 @@ def text_to_mindrecord(
         def padded(rows: Rows) -> Rows:
             return rows._replace(ids=suffixed(rows.ids, repeated(pad, np.ones_like(rows.ids.lengths))))
 
-        def write(target: Target, shards: Sequence[OutputFile]) -> None:
-            blocks = [shard._replace(batches=map(padded, shard.batches)) for shard in shards]
+        def write(target: Target, outputs: Sequence[OutputFile]) -> None:
+            blocks = [output._replace(batches=map(padded, output.batches)) for output in outputs]
             mindrecord.write(target, blocks, description=dataset_type)
 
         run_export(

@@ -64,7 +64,8 @@ def read_texts(
     tokenizer = _Bytes() if traits_of(reader_class).gives == "masks" else None
     rule, found = prepare(inputs, reader_class, tokenizer, Settings(tokenize=bool(tokenizer), **settings))
     written = set(map(os.path.realpath, outputs))
-    if own := next((file.path for file in found.files if os.path.realpath(file.path) in written), None):
+    own = next((file.path for file in found.files if os.path.realpath(file.path) in written), None)
+    if own:
         raise UsageError(f"The input {own} would be overwritten. Choose another output.")
     run = Run(rule, found)
 
@@ -79,8 +80,10 @@ def read_texts(
 
 
 @contextmanager
-def temporary_store(folder: Path, source: Path, tokenizer: Any, corpus: Any, **settings: Any) -> Iterator[Store]:
-    """It lies in the output's folder, where there is room."""
+def temporary_store(
+    folder: Path, source: Path, tokenizer: StrPath, corpus: str | type[DataReader], **settings: Any
+) -> Iterator[Store]:
+    """Build a store that lasts for the `with` block. It lies in the output's folder, where there is space."""
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".tokenmill-", dir=folder, ignore_cleanup_errors=True) as scratch:
         yield build(source, Path(scratch, "temporary.lazy"), tokenizer, corpus, **settings)

@@ -67,7 +67,8 @@ class TextSample:
 
     def offer(self, texts: Column, samples: Samples) -> None:
         ranks = samples.origins["hash"] * self._scrambler
-        if len(wanted := np.flatnonzero(ranks <= self._limit)):
+        wanted = np.flatnonzero(ranks <= self._limit)
+        if len(wanted):
             self._ranks.append(ranks[wanted])
             self._texts.append(Column(*map(np.copy, reordered(texts, wanted))))  # a batch's arrays do not last
             self._held_bytes += len(self._texts[-1].data)
@@ -75,7 +76,7 @@ class TextSample:
             self.texts()
 
     def texts(self) -> Column:
-        """The last is cut off at the size."""
+        """Return the sample's texts, with the last cut off at the size."""
         held = Column.joined(self._texts)
         self._texts.clear()
         ranks, order = np.unique(np.concatenate(self._ranks), return_index=True)

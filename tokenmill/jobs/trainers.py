@@ -21,7 +21,7 @@ class Trained(NamedTuple):
 def train_byte_level(
     texts: Iterable[str], vocab_size: int, special_tokens: Sequence[str], add_prefix_space: bool = False
 ) -> Trained:
-    """As GPT-2's: every byte is a token, and the special tokens come last."""
+    """Train BPE like GPT-2's: every byte is a token, and the special tokens come last."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # left unset, it has every later fork print a warning
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -40,7 +40,7 @@ def train_byte_level(
 
 
 def train_sentencepiece(texts: Iterable[str], vocab_size: int, special_tokens: Sequence[str]) -> Trained:
-    """As Llama's: BPE with byte fallback and no normalization, so that decoding gives the text back."""
+    """Train BPE like Llama's, with byte fallback and no normalization, so that decoding gives the text back."""
     from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
     model = io.BytesIO()

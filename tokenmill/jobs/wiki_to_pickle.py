@@ -46,7 +46,7 @@ def wiki_to_pickle(
 
 
 def _write_articles(source: Path, lines: Path, settings: dict[str, Any]) -> None:
-    corpus: Any = articles if source.is_file() and not _is_extracted(source) else "wikiextractor"
+    corpus: str | type[BertData] = articles if source.is_file() and not _is_extracted(source) else "wikiextractor"
     lines.parent.mkdir(parents=True, exist_ok=True)
     with replacing(lines) as file:
 

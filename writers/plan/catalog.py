@@ -64,7 +64,7 @@ class Catalog:
 class _PartReader:
     """Reads one part's samples with their boundary tokens. It maps the files for each read, to keep memory flat."""
 
-    def __init__(self, part: Part, boundaries: BoundaryTokens, with_masks: bool, dtype: np.dtype[Any]) -> None:
+    def __init__(self, part: Part, boundaries: BoundaryTokens, with_masks: bool, dtype: np.dtype) -> None:
         self._part = part
         self._dtype = dtype
         self._boundaries = boundaries
@@ -120,7 +120,7 @@ def _sizes(field: Field | None, samples: NDArray[np.int64]) -> NDArray[np.int64]
 
 
 def _ids(
-    field: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any], dtype: np.dtype[Any]
+    field: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any], dtype: np.dtype
 ) -> Column:
     ids = gathered(field.data, field.offsets[samples] + skipped, taken).data
     if ids.min(initial=0) < 0:

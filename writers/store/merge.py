@@ -120,7 +120,7 @@ def _append(
         writer.add_reject({**reject, "input": reject["input"] + placement.first_input, "row": row})
 
 
-def _checked_chunks(part: Part, name: str, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
+def _checked_chunks(part: Part, name: str, dtype: np.dtype) -> Iterator[NDArray[Any]]:
     """Yield a file's chunks, each valid until the next, and raise at the end if its checksum is wrong."""
     checksum = part.head.layout.checksums.get(name)
     if not checksum:

@@ -25,7 +25,7 @@ class Target(NamedTuple):
     have_runs: bool  # some store has a mask field, and not only prompts
 
     @property
-    def unsigned_type(self) -> np.dtype[Any]:
+    def unsigned_type(self) -> np.dtype:
         return np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
 
     def numbered(self, number: int, suffix: str) -> Path:
