@@ -13,7 +13,7 @@ Integers = NDArray[np.integer]  # of whichever width is enough
 class Column(NamedTuple):
     """Some items of a field: their elements back to back, and how many each has."""
 
-    data: NDArray[Any]
+    data: np.ndarray
     lengths: NDArray[np.int64]
 
     @classmethod
@@ -65,7 +65,7 @@ def places_within(counts: Integers) -> NDArray[np.int64]:
     return places
 
 
-def gathered(data: NDArray[Any], starts: Integers, lengths: NDArray[np.int64]) -> Column:
+def gathered(data: np.ndarray, starts: Integers, lengths: np.ndarray) -> Column:
     """Return those slices of `data`. Adjacent slices are taken at once, so items in their own order cost no copy."""
     starts, stops = starts[lengths > 0], (starts + lengths)[lengths > 0]
     is_apart = starts[1:] != stops[:-1]
@@ -87,7 +87,7 @@ def suffixed(items: Column, suffixes: Column) -> Column:
     return _inserted(items, suffixes, items.lengths.cumsum())
 
 
-def repeated(values: ArrayLike, counts: Integers) -> Column:
+def repeated(values: ArrayLike, counts: NDArray[np.int64]) -> Column:
     """Return items that each repeat one value. A single value serves for all items."""
     return Column(np.repeat(np.broadcast_to(values, len(counts)), counts), counts)
 

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct, field, to_builtins
 
 from tokenmill.core.phrases import reasons
+from tokenmill.core.settings import JsonObject
 
 
 class RowCounts(Struct):
@@ -83,7 +84,7 @@ class Statistics(SampleCounts):
         self.samples_with_special_token_strings += other.samples_with_special_token_strings
         self.cut_samples += other.cut_samples
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         """Return the counts as a manifest holds them: the rows first, and the sources in sorted order."""
         return {"rows": None, **to_builtins(self, order="deterministic")}
 

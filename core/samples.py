@@ -26,7 +26,7 @@ class Samples:
 
     fields: dict[str, Column]
     lengths: NDArray[np.int32]
-    origins: NDArray[Any]
+    origins: NDArray[np.void]
     source_names: list[str]
     largest_id: int
 
@@ -39,7 +39,7 @@ class Samples:
             yield sample_from_fields(dict(zip(self.fields, values, strict=True)))
 
 
-def sample_from_fields(items: Mapping[str, NDArray[Any]]) -> SampleDict:
+def sample_from_fields(items: Mapping[str, np.ndarray]) -> SampleDict:
     values: dict[str, Any] = {
         name: item.tobytes().decode() if item.dtype == UTF8 else item.tolist() for name, item in items.items()
     }

@@ -48,8 +48,7 @@ class Settings:
     files_from: str | None = None
     exclude: Sequence[str] = ()
     tokenize: bool = True  # recorded as the dtype "utf-8"
-    engine: JsonObject = dict[str, Any]
-EngineName = "auto"
+    engine: EngineName = "auto"
     workers: int | None = None
     append: bool = False
     overwrite: bool = False

@@ -10,7 +10,7 @@ from tokenmill.building.merging import merge_stores
 from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
 from tokenmill.core.samples import SampleDict
-from tokenmill.core.settings import ROW_SETTINGS, EngineName, Settings, SpecialTokens, StrPath
+from tokenmill.core.settings import ROW_SETTINGS, EngineName, JsonObject, Settings, SpecialTokens, StrPath
 from tokenmill.exporting.boundary_tokens import Vocabulary, choose_boundary_tokens
 from tokenmill.exporting.exporter import run_export
 from tokenmill.writers.export.formats import find_format
@@ -130,7 +130,7 @@ def export(
     tokens: int | str | None = None,
     shards: int | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
+) -> JsonObject:
     """Write stores in a trainer's format, and return the accounts that `tokenmill export --json` prints.
 
     `stores` is one, a list, or a mapping from each to its weight. `bos_token` and `eos_token` may be ids.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import JsonObject
-from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.corpora.fields import as_text, describe, lookup, optional_text, required, required_text
+from tokenmill.workers.inputs.formats.format import Row
 
 Message = JsonObject
 Tools = list[JsonObject] | None
@@ -139,13 +139,13 @@ def _text_part(part: Any) -> dict[str, str]:
     return {"type": "text", "text": required_text(part, "text")}
 
 
-def _refuse_media(holder: dict[str, Any]) -> None:
+def _refuse_media(holder: JsonObject) -> None:
     key = next(filter(holder.get, _MEDIA), None)
     if key:
         raise BadRow(key.removesuffix("s"), f"it has {key!r}, and only text can be tokenized.")
 
 
-def _call(call: Any) -> dict[str, Any]:
+def _call(call: Any) -> JsonObject:
     call = _unpacked(call, "tool_calls")
     function = lookup(call, "function") or call
     name, arguments = lookup(function, "name"), function.get("arguments")
@@ -159,7 +159,7 @@ def _call(call: Any) -> dict[str, Any]:
     return {**identity, "type": "function", "function": function}
 
 
-def _tools(row: dict[str, Any]) -> Tools:
+def _tools(row: JsonObject) -> Tools:
     tools = _unpacked(row.get("tools") or row.get("functions") or [], "tools") or []
     tools = [_unpacked(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in tools):
@@ -167,7 +167,7 @@ def _tools(row: dict[str, Any]) -> Tools:
     return tools or None
 
 
-def _is_trained(turn: dict[str, Any]) -> bool:
+def _is_trained(turn: JsonObject) -> bool:
     weight, loss = turn.get("weight"), turn.get("loss")
     if weight is loss is None:
         return True

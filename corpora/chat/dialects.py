@@ -2,7 +2,7 @@
 
 import json
 from itertools import product
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from tokenmill.corpora.chat.conversation import Message, Tools, content_of
 

@@ -1,6 +1,6 @@
 """NeMo's SFT records, which have a fixed rendering in place of a template."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenmill.core.errors import BadRow
 from tokenmill.corpora.fields import as_text, describe, required

@@ -1,7 +1,7 @@
 """A conversation's shape, and a stand-in of that shape whose every turn says a word of its own."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenmill.corpora.chat.conversation import Message, Tools
 
@@ -40,7 +40,7 @@ def _turn(message: Message) -> Turn:
 
 
 def stand_in(shape: Shape) -> tuple[list[Message], Tools]:
-    """Return messages of this shape, and a tool. A call has its turn's word in its name, and each result answers one."""
+    """Return messages of this shape, and a tool. A call has its turn's word in its name, and a result answers one."""
     messages: list[Message] = []
     unanswered: list[str] = []
     for position, turn in enumerate(shape):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import product, takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, content_of
@@ -115,7 +115,7 @@ class TurnFinder:
         self._header = _FROM_THOUGHT_ON.sub("", _shared_start([prompt, *(before for before, _ in frames)]))
         self._prefill = prompt.removeprefix(self._header)
         if not self._header.strip() or self._prefill.lstrip()[:1] not in ("", "<"):
-            self._header = self._prefill = ""  # the prompt is not the header, so take all that precedes an answer
+            self._header = self._prefill = ""  # they do not match, so all that precedes an answer is header
         self._has_ending = bool(frames[-1][1].strip() or frames[0][1].strip())
         self._tails = list(filter(str.strip, (self._tail(after) for _, after in frames)))
         self._learn_headers(shape, False, DIALECTS[0])

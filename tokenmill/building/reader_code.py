@@ -17,7 +17,6 @@ from functools import cached_property, partial
 from importlib.machinery import PathFinder
 from pathlib import Path, PurePath
 from types import BuiltinMethodType, CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 

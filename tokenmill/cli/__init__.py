@@ -4,7 +4,6 @@ import atexit
 import gc
 import os
 import signal
-from typing import Any
 
 import click
 

@@ -24,13 +24,15 @@ from tokenmill.writers.store.identity import BuildIdentity, ShardRange
 from tokenmill.writers.store.manifest import Layout
 from tokenmill.writers.store.parts import part_path
 
+Flags = dict[str, Any]  # of `tokenmill build`, by name
+
 _MAX_LISTED_CHANGES = 10
 
 
 class CheckedBuild:
     """A build whose flags, reader and inputs have been checked. `identity` is what all its shards have in common."""
 
-    def __init__(self, flags: dict[str, Any], count: int) -> None:
+    def __init__(self, flags: Flags, count: int) -> None:
         if flags.get("shard") or flags.get("append"):
             raise UsageError("submit chooses each task's --shard itself, and shards cannot --append.")
         self.flags, self.count, self.store = flags, count, Path(flags["output"])

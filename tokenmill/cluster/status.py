@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenmill.building.heartbeat import read_heartbeat
 from tokenmill.cluster.submissions import Submissions

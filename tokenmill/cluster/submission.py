@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Any
 
 from tokenmill.building.sharding import check_layout
 from tokenmill.cluster import slurm
-from tokenmill.cluster.checking import CheckedBuild
+from tokenmill.cluster.checking import CheckedBuild, Flags
 from tokenmill.cluster.status import describe_status, read_status
 from tokenmill.cluster.submissions import Submissions
 from tokenmill.cluster.task_files import TaskFiles
@@ -31,7 +30,7 @@ class Submission:
     def __init__(
         self,
         build: CheckedBuild,
-        as_arguments: Callable[[dict[str, Any]], list[str]],
+        as_arguments: Callable[[Flags], list[str]],
         sbatch_options: Sequence[str],
         max_running: int | None,
     ) -> None:

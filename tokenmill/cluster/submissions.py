@@ -26,7 +26,7 @@ class Submissions:
         self._tasks: dict[str, str] = saved.get("tasks", {})
 
     def comment(self, first_shard: int) -> str:
-        """Return the comment for an array. It shows in the queue whose a task is, even if we die before recording it."""
+        """Return the comment for an array. It tells whose a queued task is, even if we die before recording it."""
         return f"{self._tag}{first_shard}"
 
     def in_queue(self) -> dict[int, str]:

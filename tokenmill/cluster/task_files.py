@@ -6,9 +6,8 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from tokenmill.cluster.checking import CheckedBuild
+from tokenmill.cluster.checking import CheckedBuild, Flags
 from tokenmill.cluster.script import batch_script
 from tokenmill.workers.filters.language import language_model_file
 from tokenmill.workers.tokenizers.bundle import bundle_path, save_bundle
@@ -22,7 +21,7 @@ _INPUTS, _SCRIPT = "inputs.json", "build.sbatch"
 class TaskFiles:
     """The batch script, and the copies of the tokenizer, the language model and the list of inputs that it names."""
 
-    def __init__(self, build: CheckedBuild, folder: Path, as_arguments: Callable[[dict[str, Any]], list[str]]) -> None:
+    def __init__(self, build: CheckedBuild, folder: Path, as_arguments: Callable[[Flags], list[str]]) -> None:
         self._build = build
         self._folder = folder
         model_name = build.flags.get("lang_model")

@@ -3,15 +3,15 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tokenmill.core.console import Progress, say
 from tokenmill.core.errors import UsageError, writing
+from tokenmill.core.settings import JsonObject
 from tokenmill.exporting.boundary_tokens import Vocabulary
 from tokenmill.exporting.summary import describe_boundary_tokens, summarize, warnings
 from tokenmill.writers.export.exporter import Export
 from tokenmill.writers.export.formats.format import Format
-from tokenmill.writers.plan.settings import ExportSettings, BoundaryTokens
+from tokenmill.writers.plan.settings import BoundaryTokens, ExportSettings
 from tokenmill.writers.store.parts import StoreParts
 
 
@@ -24,7 +24,7 @@ def run_export(
     boundaries: BoundaryTokens,
     vocabulary: Vocabulary,
     quiet: bool = False,
-) -> dict[str, Any]:
+) -> JsonObject:
     started = time.monotonic()
     output = output.resolve() if output.is_symlink() else output
     if output.name in ("", ".."):

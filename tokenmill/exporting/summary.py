@@ -2,20 +2,18 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from tokenmill.core.phrases import counted, printable
+from tokenmill.core.settings import JsonObject
 from tokenmill.exporting.boundary_tokens import Vocabulary
 from tokenmill.writers.export.formats.format import Format
-from tokenmill.writers.plan.settings import ExportSettings, BoundaryTokens
+from tokenmill.writers.plan.settings import BoundaryTokens, ExportSettings
 
 _MIX_TOLERANCE = 0.01
 _FATES = {"split": "split", "truncate": "truncated", "drop": "dropped"}
 
 
-def describe_boundary_tokens(
-    boundaries: BoundaryTokens, vocabulary: Vocabulary, report: dict[str, Any]
-) -> Iterator[str]:
+def describe_boundary_tokens(boundaries: BoundaryTokens, vocabulary: Vocabulary, report: JsonObject) -> Iterator[str]:
     def named(token: int) -> str:
         text = vocabulary.found_tokens.get(token)
         return f"id {token}" if text is None else f"{printable(text)} (id {token})"
@@ -30,7 +28,7 @@ def describe_boundary_tokens(
         yield f"Padding: {named(boundaries.pad)}"
 
 
-def summarize(report: dict[str, Any], settings: ExportSettings, started: float) -> Iterator[str]:
+def summarize(report: JsonObject, settings: ExportSettings, started: float) -> Iterator[str]:
     for account in report["splits"]:
         line = f"{counted(account['samples'], 'sample')} in {counted(account['rows'], 'row')}"
         tokens = account["tokens"]
@@ -50,7 +48,7 @@ def summarize(report: dict[str, Any], settings: ExportSettings, started: float) 
     yield f"\nWrote {printable(written)} in {time.monotonic() - started:.1f} s."
 
 
-def warnings(report: dict[str, Any], format: Format, settings: ExportSettings, has_masks: bool) -> Iterator[str]:
+def warnings(report: JsonObject, format: Format, settings: ExportSettings, has_masks: bool) -> Iterator[str]:
     if has_masks and not format.keeps_masks:
         yield (
             f"the {format.name} format cannot hold loss masks, so prompts and other untrained tokens will be trained "
@@ -70,7 +68,7 @@ def warnings(report: dict[str, Any], format: Format, settings: ExportSettings, h
                 )
 
 
-def _mix_table(mix: list[dict[str, Any]]) -> str:
+def _mix_table(mix: list[JsonObject]) -> str:
     from tabulate import tabulate
 
     total = sum(each["taken"] for each in mix)

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any
 
 import click
 from tqdm import tqdm
@@ -18,7 +17,7 @@ from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import counted, printable, printable_lines
 from tokenmill.core.samples import SampleDict
-from tokenmill.core.settings import Settings, StrPath
+from tokenmill.core.settings import JsonObject, Settings, StrPath
 from tokenmill.corpora.base import DataReader
 from tokenmill.inspection.decoding import decode
 from tokenmill.inspection.samples import size_of
@@ -48,7 +47,7 @@ def dry_run(
     tokenizer: object,
     corpus: str | type[DataReader],
     settings: Settings,
-) -> dict[str, Any]:
+) -> JsonObject:
     rule, inputs = prepare(named, corpus, tokenizer, replace(settings, max_bad_rows="all"))
     run, total_bytes, quiet = Run(rule, inputs), inputs.total_bytes, settings.quiet
     if not quiet:
@@ -100,7 +99,7 @@ def _problems(result: Result, paths: Sequence[str]) -> Iterator[tuple[str, str]]
             yield reject.reason, f"a row of {path} is bad ({reject.reason}): {printable_lines(reject.problem)}"
 
 
-def _describe(estimate: dict[str, Any], rows_read: int, workers: int) -> Iterator[str]:
+def _describe(estimate: JsonObject, rows_read: int, workers: int) -> Iterator[str]:
     rows, about = estimate["rows"], "about " if estimate["covers"] == "estimate" else ""
     yield f"A dry run of {_COVERAGE[estimate['covers']].format(counted(rows_read, 'row'))}. Nothing was written."
     yield f"Rows:    {about}{rows['read']:,}, of which {rows['kept'] / max(rows['read'], 1):.1%} are kept"
@@ -131,7 +130,7 @@ class Tally:
         self._batches.append((result.input_bytes, counts))
         self.rows_read += rows.read
 
-    def estimate(self, total_bytes: int | None, elapsed_s: float) -> dict[str, Any]:
+    def estimate(self, total_bytes: int | None, elapsed_s: float) -> JsonObject:
         """Return the estimates for `total_bytes` of input or, if that is unknown, the counts of what was read."""
         batches = [(size, counts) for size, counts in self._batches if size or not total_bytes]
         weights = [total_bytes / len(batches) / size if total_bytes else 1 for size, _ in batches]

@@ -1,11 +1,12 @@
 """The figures that `tokenmill stats` and the report add to a store's counts."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.phrases import printable
+from tokenmill.core.settings import JsonObject
 from tokenmill.workers.summary import MAX_TABLE_SOURCES
 from tokenmill.writers.store.parts import StoreParts
 
@@ -47,18 +48,18 @@ def lengths_by_source(store: StoreParts) -> tuple[Lengths, dict[str, Lengths]]:
     return _tally(values, counts), each
 
 
-def _tally(values: NDArray[Any], counts: NDArray[np.int64]) -> Lengths:
+def _tally(values: NDArray[np.int64], counts: NDArray[np.int64]) -> Lengths:
     distinct, positions = np.unique(values, return_inverse=True)
     return Lengths(distinct, np.bincount(positions, counts).astype(np.int64))
 
 
-def statistics_with_figures(store: StoreParts) -> tuple[dict[str, Any], Lengths]:
+def statistics_with_figures(store: StoreParts) -> tuple[JsonObject, Lengths]:
     statistics, (whole, by_source) = store.head.statistics.to_json(), lengths_by_source(store)
     sources = {name: {**counts, **_figures(counts, by_source[name])} for name, counts in statistics["sources"].items()}
     return {**statistics, **_figures(statistics, whole), "sources": sources}, whole
 
 
-def figure_rows(statistics: dict[str, Any]) -> list[list[str]]:
+def figure_rows(statistics: JsonObject) -> list[list[str]]:
     """Return the rows under HEADERS: for the largest sources, and then for all."""
     sources = sorted(statistics["sources"].items(), key=lambda item: -item[1]["tokens"])
     rows = [_row(*item) for item in sources[:MAX_TABLE_SOURCES]]
@@ -67,14 +68,14 @@ def figure_rows(statistics: dict[str, Any]) -> list[list[str]]:
     return [*rows, _row("total", statistics)] if len(sources) > 1 else rows
 
 
-def figure_table(statistics: dict[str, Any]) -> str:
+def figure_table(statistics: JsonObject) -> str:
     from tabulate import tabulate
 
     table = tabulate(figure_rows(statistics), HEADERS, disable_numparse=True, colalign=["left", *["right"] * 7])
     return f"Lengths of samples, in {'tokens' if statistics['tokens'] else 'bytes'}:\n\n{table}"
 
 
-def _figures(counts: dict[str, Any], lengths: Lengths) -> dict[str, Any]:
+def _figures(counts: JsonObject, lengths: Lengths) -> JsonObject:
     def per_token(name: str) -> float | None:
         return counts[name] / counts["tokens"] if counts["tokens"] else None
 
@@ -89,7 +90,7 @@ def _figures(counts: dict[str, Any], lengths: Lengths) -> dict[str, Any]:
     }
 
 
-def _row(name: str, figures: dict[str, Any]) -> list[str]:
+def _row(name: str, figures: JsonObject) -> list[str]:
     layouts = dict.fromkeys(["mean_length", "median_length", "p99_length", "max_length"], ",.0f")
     layouts |= {"bytes_per_token": ".2f", "trained_share": ".1%", "unknown_rate": ".3%"}
     return [

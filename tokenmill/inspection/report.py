@@ -4,13 +4,13 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from tokenmill.core.console import scaled
 from tokenmill.core.errors import UsageError, writing
 from tokenmill.core.phrases import printable_lines
+from tokenmill.core.settings import JsonObject
 from tokenmill.inspection import charts, figures, samples
 from tokenmill.inspection.decoding import tokenizer_of
 from tokenmill.inspection.figures import Lengths
@@ -44,8 +44,8 @@ def write_report(stores: Sequence[StoreParts], output: Path, seed: int) -> None:
 
 
 def _view(
-    name: str, whole: StoreParts, statistics: dict[str, Any], lengths: Lengths, longest: int, seed: int
-) -> dict[str, Any]:
+    name: str, whole: StoreParts, statistics: JsonObject, lengths: Lengths, longest: int, seed: int
+) -> JsonObject:
     store = Store(whole.path)
     head, rows, tokenizer = whole.head, statistics["rows"], tokenizer_of(store)
     size, unit = ("tokens", "tokens") if head.identity.tokenizer else ("text_bytes", "bytes")

@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.samples import SampleDict
+from tokenmill.core.settings import JsonObject
 from tokenmill.inspection.decoding import decode
 from tokenmill.writers.store.folder import is_glm_store
 from tokenmill.writers.store.parts import StoreParts
@@ -36,13 +37,13 @@ def pick(store: Store, source: str | None, indices: Sequence[int], count: int, s
     return [positions[rank] for rank in ranks]
 
 
-def describe(store: Store, index: int, tokenizer: object, whole: bool) -> dict[str, Any]:
+def describe(store: Store, index: int, tokenizer: object, whole: bool) -> JsonObject:
     sample, is_built = store[index], not is_glm_store(store.path)
     origin = {key: getattr(store.origin(index), key) for key in ("source", "file", "row")} if is_built else {}
     return {"index": index, **origin, **sample, "spans": decode(sample, tokenizer, whole)}
 
 
-def heading(described: dict[str, Any]) -> str:
+def heading(described: JsonObject) -> str:
     origin = " ({source}), from {file}, row {row}".format_map(described) if "row" in described else ""
     return f"Sample {described['index']}{origin}: {size_of(cast(SampleDict, described))}"
 

@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 import click
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from tokenmill.exporting.boundary_tokens import Vocabulary, choose_boundary_toke
 from tokenmill.exporting.exporter import run_export
 from tokenmill.jobs.texts import temporary_store
 from tokenmill.writers.export.formats.format import Target
-from tokenmill.writers.export.rows import Rows, OutputFile
+from tokenmill.writers.export.rows import OutputFile, Rows
 from tokenmill.writers.plan.catalog import common_tokenizer
 from tokenmill.writers.plan.settings import ExportSettings
 from tokenmill.writers.store.store import open_all

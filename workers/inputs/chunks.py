@@ -9,7 +9,7 @@ import tarfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 from backports import zstd
 from isal import igzip, isal_zlib
@@ -21,7 +21,8 @@ class Malformed(Exception):
     """An error for a file that is not in the format that its first bytes show."""
 
 
-READ_ERRORS = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, Malformed)
+_GZIP_ERROR = cast(type[Exception], isal_zlib.error)  # its stub says an instance
+READ_ERRORS = (OSError, EOFError, _GZIP_ERROR, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, Malformed)
 
 Chunks = Iterator[bytes]
 

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 from xxhash import xxh3_64
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.settings import StrPath
+from tokenmill.core.settings import JsonObject, StrPath
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, ChunkReader
 from tokenmill.workers.inputs.remote import RemoteFile, base_name, is_http, is_url, list_remote
 from tokenmill.writers.store.folder import is_store
@@ -91,10 +91,10 @@ class Inputs:
     shard_range: ShardRange | None = None  # if these are one shard's files
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Inputs":
+    def from_json(cls, saved: JsonObject) -> "Inputs":
         return cls([InputFile(*file) for file in saved["files"]], saved["skipped"])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return {_FIXED_LIST_KEY: 1, "files": list(map(list, self.files)), "skipped": self.skipped}
 
     @property

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, cast
 
 from threadpoolctl import threadpool_limits
 
@@ -15,7 +15,6 @@ from tokenmill.workers.pool.load import Activity, Load
 from tokenmill.workers.pool.messages import End, Failure, Parcel, Started, receive, send
 from tokenmill.workers.pool.slots import Slots
 from tokenmill.workers.pool.supervisor import Supervisor
-
 
 Batch = TypeVar("Batch", contravariant=True)
 Output = TypeVar("Output", covariant=True)
@@ -121,7 +120,7 @@ class Pool(Generic[Batch, Output]):
             return send(outbox, Failure.of(Supervisor.AT_ONCE, error, "The reader's setup()"))
         while True:
             with self._tasks_lock:
-                parcel = receive(self._tasks_in)
+                parcel = cast(Parcel, receive(self._tasks_in))
             send(outbox, self._process(parcel, outbox))
 
     def _process(self, parcel: Parcel, outbox: Connection) -> Parcel | Failure:

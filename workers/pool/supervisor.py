@@ -79,7 +79,7 @@ class Supervisor:
             self._report_death(child)
         if isinstance(message, Started):
             self._working_on[child] = message.label, time.monotonic()
-        elif message.number == self.AT_ONCE:
+        elif isinstance(message, Failure) and message.number == self.AT_ONCE:
             raise message.error
         else:
             self._working_on.pop(child, None)

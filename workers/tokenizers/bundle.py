@@ -2,10 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from tokenmill.core.settings import JsonObject
 from tokenmill.workers.tokenizers.references import TransformersReference
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.files import PARTIAL_SUFFIX
@@ -37,11 +37,11 @@ def save_bundle(tokenizer: Tokenizer, home: Path) -> None:
     partial.rename(folder)
 
 
-def read_origin(path: Path) -> dict[str, Any]:
+def read_origin(path: Path) -> JsonObject:
     """Return the `name` and `chat_template` of the tokenizer that a bundle copies, or nothing for another path."""
     file = (path if path.is_dir() else path.parent) / _ORIGIN_FILE
     return json.loads(file.read_bytes()) if path.exists() and file.exists() else {}
 
 
-def _origin(tokenizer: Tokenizer) -> dict[str, Any]:
+def _origin(tokenizer: Tokenizer) -> JsonObject:
     return {"name": tokenizer.name, "chat_template": tokenizer.chat_template}

@@ -7,11 +7,11 @@ from contextlib import suppress
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import jiter
 from xxhash import xxh3_64_hexdigest
 
+from tokenmill.core.settings import JsonObject
 from tokenmill.workers.tokenizers.cache_files import cache_path, write_cache_file
 
 _LAYOUT_VERSION = 4  # raise it with any change to what an entry holds, or to how that is worked out
@@ -26,7 +26,7 @@ class CacheEntry:
         versions = repr([_LAYOUT_VERSION, *map(version, libraries)]).encode()
         self._path = cache_path("tokenizers", chain([versions], contents))
 
-    def read(self) -> dict[str, Any] | None:
+    def read(self) -> JsonObject | None:
         with suppress(OSError):
             checksum, _, contents = self._path.read_bytes().partition(b"\n")
             if checksum == xxh3_64_hexdigest(contents).encode():

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from itertools import filterfalse
-from typing import Any
 from unicodedata import category
 
 import numpy as np

@@ -67,7 +67,7 @@ class Locator:
 
     @staticmethod
     def _by_bytes(text: str, ids: TokenIds, spans: Sequence[Span], token_bytes: NDArray[np.int64]) -> list[Span] | None:
-        """Locate spans by adding up the tokens' lengths, since the fast engine gives no offsets. None if they differ."""
+        """Locate spans by the tokens' lengths, if those add up to the text's. The fast engine gives no offsets."""
         edges = [*chain.from_iterable(spans), len(text)]
         if not text.isascii():
             if not unicodedata.is_normalized("NFC", text):
@@ -115,7 +115,7 @@ class Locator:
         return backend
 
     @cached_property
-    def _backend_with_aliases(self) -> tuple["Backend", dict[int, int]]:
+    def _backend_with_aliases(self) -> tuple["Backend", dict[int | None, int]]:
         """A backend that takes special strings as text, and knows each special token by an alias of equal length."""
         from tokenizers import AddedToken
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from xxhash import xxh3_128_hexdigest
 
+from tokenmill.core.settings import JsonObject
 from tokenmill.workers.tokenizers.engine import Engine, require_unicode
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class TokenizersReference(Engine):
         # The vocabulary and the merges come last, and parsing them here would add 0.2 s to every start.
         settings, _, self._tables = definition.partition('"vocab":')
         self._settings = json.loads(settings + '"vocab":null}}')
-        self.model_settings: dict[str, Any] = self._settings["model"]
+        self.model_settings: JsonObject = self._settings["model"]
         added = self._settings["added_tokens"]
         self.added_tokens = [token["content"] for token in added]
         self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
@@ -109,7 +110,7 @@ class TokenizersReference(Engine):
         kinds = {step["type"] for step in self.steps("pre_tokenizer")}
         return self.model_settings["type"] == "BPE" and bool(kinds & {"ByteLevel", "Split"})
 
-    def steps(self, stage: str) -> list[dict[str, Any]]:
+    def steps(self, stage: str) -> list[JsonObject]:
         """Return the steps of the `normalizer` or the `pre_tokenizer`."""
         return _flattened(self._settings[stage])
 
@@ -159,13 +160,14 @@ class TokenizersReference(Engine):
         return self._backend.token_to_id(token)
 
 
-def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+def _flattened(step: JsonObject | None) -> list[JsonObject]:
     if step and step["type"] == "Sequence":
-        return [inner for part in step.get("normalizers", step.get("pretokenizers", [])) for inner in _flattened(part)]
+        parts = step.get("normalizers") or step.get("pretokenizers") or []
+        return [inner for part in parts for inner in _flattened(part)]
     return [step] if step else []
 
 
-def _without_defaults(step: dict[str, Any] | None) -> dict[str, Any]:
+def _without_defaults(step: JsonObject | None) -> JsonObject:
     return {key: value for key, value in (step or {}).items() if value and key != "trim_offsets"}
 
 

@@ -3,11 +3,10 @@
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from isal.isal_zlib import crc32
 from msgspec import Struct
-from numpy.typing import NDArray
 
 _BACKGROUND_SYNC_BYTES = 8 << 20
 
@@ -40,7 +39,7 @@ class GrowingFile:
     def checksum(self) -> Checksum:
         return Checksum(self.size, f"{self.crc32:08x}")
 
-    def append(self, data: bytes | NDArray[Any]) -> None:
+    def append(self, data: bytes | np.ndarray) -> None:
         buffer = data if isinstance(data, bytes) else data.data
         self.size += self._file.write(buffer)
         self.crc32 = crc32(buffer, self.crc32)

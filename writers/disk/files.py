@@ -8,11 +8,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 from msgspec import convert, to_builtins
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from tokenmill.core.errors import TokenmillError
 
@@ -48,7 +48,7 @@ def read_json(path: Path, kind: type[Saved]) -> Saved:
     return convert(json.loads(path.read_bytes()), kind)
 
 
-def map_array(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:
     """Map the file's whole items as a read-only array, which indexes several times faster than `np.memmap`."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size

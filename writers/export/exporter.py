@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.settings import JsonObject
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import RowLayout, output_files
 from tokenmill.writers.export.staging import check_replaceable, staged
 from tokenmill.writers.plan.catalog import Catalog
 from tokenmill.writers.plan.choosing import Choice, choose
 from tokenmill.writers.plan.packing import Plan, kept_lengths, pack
-from tokenmill.writers.plan.settings import ExportSettings, BoundaryTokens
+from tokenmill.writers.plan.settings import BoundaryTokens, ExportSettings
 from tokenmill.writers.store.parts import StoreParts
 
 
@@ -28,7 +28,7 @@ class Account:
     rows: int
     shards: int
     tokens: dict[str, int]
-    mix: list[dict[str, Any]]
+    mix: list[JsonObject]
 
 
 class Export:
@@ -60,7 +60,7 @@ class Export:
         passes = 1 if self._layout.is_sequential else 2
         return passes * sum(account.tokens["out"] - account.tokens["padded"] for _, account in self._splits)
 
-    def write(self, output: Path, advance: Callable[[int], None]) -> dict[str, Any]:
+    def write(self, output: Path, advance: Callable[[int], None]) -> JsonObject:
         """Write the files, and return their paths and the accounts."""
         format, is_sharded = self._format, self._settings.shards is not None
         places = [format.place(output, account.split, is_sharded) for _, account in self._splits]

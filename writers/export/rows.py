@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import Column, bounds_of, repeated, steps, suffixed
+from tokenmill.core.columns import Column, Integers, bounds_of, repeated, steps, suffixed
 from tokenmill.writers.export.buckets import read_through_buckets
 from tokenmill.writers.plan.catalog import Catalog
 from tokenmill.writers.plan.packing import Plan
@@ -62,7 +62,7 @@ def output_files(
     scratch: Path,
     advance: Callable[[int], None],
 ) -> list[OutputFile]:
-    """Divide the rows among `count` files of about as many tokens, or rows. `advance` gets the counts of tokens read."""
+    """Divide the rows among `count` files of about as many tokens, or rows. `advance` counts the tokens read."""
     row_tokens = bounds_of(plan.lengths)[plan.row_bounds]
     edges = _file_edges(row_tokens, count, by_rows)
     cuts = np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges)
@@ -100,7 +100,7 @@ def _file_edges(row_tokens: NDArray[np.int64], count: int, by_rows: bool) -> NDA
     return np.maximum.accumulate(ideal - numbers).clip(max=rows - count) + numbers  # a row or more for each
 
 
-def _rows(plan: Plan, row_bounds: NDArray[np.int64], segments: Column, layout: RowLayout) -> Rows:
+def _rows(plan: Plan, row_bounds: Integers, segments: Column, layout: RowLayout) -> Rows:
     ids = Column(segments.data, np.diff(bounds_of(segments.lengths)[row_bounds - row_bounds[0]]))
     if layout.pad_to:
         ids = suffixed(ids, repeated(~layout.pad if layout.with_masks else layout.pad, layout.pad_to - ids.lengths))

@@ -41,7 +41,7 @@ class Differences(Sequence[int]):
         for start in range(0, len(self), _ITEMS_PER_STEP):
             yield from self[start : start + _ITEMS_PER_STEP]
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._ends - self._starts, dtype)
 
     def __eq__(self, other: object) -> bool:

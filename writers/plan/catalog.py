@@ -11,7 +11,17 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import Column, bounds_of, gathered, lengths_of, places_within, prefixed, repeated, suffixed
+from tokenmill.core.columns import (
+    Column,
+    Integers,
+    bounds_of,
+    gathered,
+    lengths_of,
+    places_within,
+    prefixed,
+    repeated,
+    suffixed,
+)
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.writers.plan.settings import BoundaryTokens
 from tokenmill.writers.store.field import Field
@@ -43,7 +53,7 @@ class Catalog:
         self.lengths = np.concatenate([part.read_lengths() for part in self._parts])
         self.lengths += self.added
 
-    def classify(self, label: Callable[[Part, NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
+    def classify(self, label: Callable[[Part, NDArray[np.void]], Integers]) -> Integers:
         """Return a label for each sample. `label` is given a part and some of its origins."""
         return np.concatenate([label(part, origins) for part in self._parts for origins in part.read_origins()])
 
@@ -51,7 +61,7 @@ class Catalog:
         for part in self._parts:
             part.check_unchanged()
 
-    def read(self, samples: NDArray[Any], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
+    def read(self, samples: Integers, starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
         """Return the ids of one slice of each sample. The reads are long if the samples are in order."""
         owners = self._bounds.searchsorted(samples, "right") - 1
         columns = [
@@ -120,7 +130,7 @@ def _sizes(field: Field | None, samples: NDArray[np.int64]) -> NDArray[np.int64]
 
 
 def _ids(
-    field: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any], dtype: np.dtype
+    field: Field, samples: NDArray[np.int64], skipped: Integers, taken: NDArray[np.int64], dtype: np.dtype
 ) -> Column:
     ids = gathered(field.data, field.offsets[samples] + skipped, taken).data
     if ids.min(initial=0) < 0:
@@ -128,7 +138,7 @@ def _ids(
     return Column(ids.astype(dtype, copy=False), taken)
 
 
-def _mask(masks: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken: NDArray[Any]) -> NDArray[np.int8]:
+def _mask(masks: Field, samples: NDArray[np.int64], skipped: Integers, taken: NDArray[np.int64]) -> NDArray[np.int8]:
     """Return, for each token of these slices of the texts, 0 if it is trained and otherwise all ones."""
     runs, counts = gathered(masks.data, masks.offsets[samples], _sizes(masks, samples))
     bounds = bounds_of(runs)
@@ -138,7 +148,7 @@ def _mask(masks: Field, samples: NDArray[np.int64], skipped: NDArray[Any], taken
     return np.repeat((places_within(counts) % 2 - 1).astype(np.int8), overlaps)
 
 
-def _mask_of_last(masks: Field, samples: NDArray[np.int64], sizes: NDArray[Any]) -> NDArray[np.int8]:
+def _mask_of_last(masks: Field, samples: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.int8]:
     mask = np.full(len(samples), -1, np.int8)
     mask[sizes > 0] = _mask(masks, samples, sizes - 1, sizes.clip(max=1))
     return mask

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import index_type
+from tokenmill.core.columns import Integers, index_type
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.writers.plan.catalog import Catalog
@@ -31,12 +31,12 @@ class Choice(NamedTuple):
     """The samples of one split, in order, and what they were drawn from."""
 
     split: str | None
-    samples: NDArray[Any]
+    samples: Integers
     ingredients: list[Ingredient]
 
 
 def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings) -> Iterator[Choice]:
-    """Yield each split's samples. Splitting comes before mixing, so that no repeat of a sample lands in another split."""
+    """Yield each split's samples. Splitting comes before mixing, so that a sample's repeats stay in its split."""
     sizes = kept_lengths(catalog.lengths, settings)
     names, pool_of = _pools(catalog, settings.source)
     weights = list(settings.source.values()) or store_weights
@@ -66,7 +66,7 @@ def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: Ex
         yield Choice(split, samples, list(map(Ingredient, names, available, wanted, taken)))
 
 
-def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], NDArray[Any]]:
+def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], Integers]:
     """Return the names of the stores or sources that are mixed, and for each sample which of them it is from."""
     if not sources:
         numbers = np.arange(len(catalog.stores), dtype=np.min_scalar_type(len(catalog.stores)))
@@ -78,20 +78,20 @@ def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], N
         raise UsageError(f"--source names {min(unknown)!r}, which no sample has. The sources are: {listing}.")
     number_of = {name: number for number, name in enumerate(sources)}
 
-    def label(part: Part, origins: NDArray[Any]) -> NDArray[Any]:
+    def label(part: Part, origins: NDArray[np.void]) -> Integers:
         numbers = [number_of.get(name, len(sources)) for name in part.head.layout.source_names]
         return np.array(numbers, np.min_scalar_type(len(sources)))[origins["source"]]
 
     return list(sources), catalog.classify(label)
 
 
-def _splits(catalog: Catalog, shares: Mapping[Any, Fraction]) -> NDArray[np.uint8]:
+def _splits(catalog: Catalog, shares: Mapping[Any, Fraction]) -> Integers:
     """Return each sample's split. The splits divide the range of the hash in the order of their names."""
     ends = np.array([int(end * 2**64) for end in accumulate(map(shares.__getitem__, sorted(shares)))][:-1], np.uint64)
     return catalog.classify(lambda _, origins: ends.searchsorted(origins["hash"], "right").astype(np.uint8))
 
 
-def _members(is_member: NDArray[np.bool_]) -> NDArray[Any]:
+def _members(is_member: NDArray[np.bool_]) -> Integers:
     return np.flatnonzero(is_member).astype(index_type(len(is_member)))
 
 
@@ -112,8 +112,8 @@ def _wanted(available: list[int], weights: Sequence[float] | None, total: Fracti
 
 
 def _draw(
-    sizes: NDArray[np.int32], random: np.random.RandomState, pool: NDArray[Any], available: int, wanted: int
-) -> NDArray[Any]:
+    sizes: NDArray[np.int32], random: np.random.RandomState, pool: Integers, available: int, wanted: int
+) -> Integers:
     """Return as many whole passes over the pool as fit, and then a random part of it."""
     passes, missing = divmod(wanted, available) if available else (1, 0)
     candidates = random.permutation(pool[sizes[pool] > 0]) if missing else pool[:0]

@@ -2,12 +2,12 @@
 
 import os
 from bisect import bisect_left, insort
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import bounds_of, index_type, places_within
+from tokenmill.core.columns import Integers, bounds_of, index_type, places_within
 from tokenmill.core.errors import UsageError
 from tokenmill.writers.plan.settings import ExportSettings
 
@@ -17,16 +17,16 @@ PEAK_BYTES_PER_SEGMENT = 50
 class Plan(NamedTuple):
     """The rows of an export, as segments: `lengths` tokens from `starts` in `samples`, grouped by `row_bounds`."""
 
-    samples: NDArray[Any]
+    samples: Integers
     starts: NDArray[np.int32]
     lengths: NDArray[np.int32]
-    row_bounds: NDArray[Any]
+    row_bounds: Integers
 
     @property
     def row_count(self) -> int:
         return len(self.row_bounds) - 1
 
-    def segments(self, which: slice | NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int32], NDArray[np.int32]]:
+    def segments(self, which: slice | Integers) -> tuple[Integers, NDArray[np.int32], NDArray[np.int32]]:
         return self.samples[which], self.starts[which], self.lengths[which]
 
 
@@ -46,16 +46,17 @@ def kept_lengths(lengths: NDArray[np.int32], settings: ExportSettings) -> NDArra
     return np.where(lengths <= settings.seq_len, lengths, settings.seq_len if settings.overflow == "truncate" else 0)
 
 
-def pack(samples: NDArray[Any], lengths: NDArray[np.int32], settings: ExportSettings) -> Plan:
+def pack(samples: Integers, lengths: NDArray[np.int32], settings: ExportSettings) -> Plan:
     """Plan the rows of samples, of which `lengths` tokens are kept. With `--seq-len`, an empty sample gets no row."""
     seq_len = settings.seq_len
     if seq_len is None:
         return Plan(samples, np.zeros_like(lengths), lengths, _one_a_row(len(samples)))
     if settings.pack == "concat":
-        *segments, ends_row = _cut(samples, lengths, seq_len, (bounds_of(lengths)[:-1] % seq_len).astype(np.int32))
+        indents = (bounds_of(lengths)[:-1] % seq_len).astype(np.int32)
+        samples, starts, lengths, ends_row = _cut(samples, lengths, seq_len, indents)
+        del indents
         row_bounds = np.append(0, np.flatnonzero(ends_row) + 1)
-        samples, starts, lengths = (column[: row_bounds[-1]] for column in segments)
-        return Plan(samples, starts, lengths, row_bounds)
+        return Plan(samples[: row_bounds[-1]], starts[: row_bounds[-1]], lengths[: row_bounds[-1]], row_bounds)
     samples, starts, lengths, _ = _cut(samples, lengths, seq_len, np.zeros_like(lengths))
     if settings.pack is None:
         return Plan(samples, starts, lengths, _one_a_row(len(samples)))
@@ -65,13 +66,13 @@ def pack(samples: NDArray[Any], lengths: NDArray[np.int32], settings: ExportSett
     return Plan(samples[order], starts[order], lengths[order], row_bounds)
 
 
-def _one_a_row(segments: int) -> NDArray[Any]:
+def _one_a_row(segments: int) -> Integers:
     return np.arange(segments + 1, dtype=index_type(segments))
 
 
 def _cut(
-    samples: NDArray[Any], lengths: NDArray[np.int32], seq_len: int, indents: NDArray[np.int32]
-) -> tuple[NDArray[Any], NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]:
+    samples: Integers, lengths: NDArray[np.int32], seq_len: int, indents: NDArray[np.int32]
+) -> tuple[Integers, NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]:
     """Return the segments of samples that begin `indents` tokens into a row, and whether each reaches its row's end."""
     counts = ((lengths - 1 + indents) // seq_len + 1) * (lengths > 0)
     check_size(int(counts.sum(dtype=np.int64)))
@@ -80,7 +81,7 @@ def _cut(
     return np.repeat(samples, counts), starts, rest.clip(max=seq_len) - (starts - row_starts), rest >= seq_len
 
 
-def best_fit(lengths: NDArray[np.int32], seq_len: int) -> NDArray[Any]:
+def best_fit(lengths: NDArray[np.int32], seq_len: int) -> Integers:
     """Return the row of each segment: from the longest down, each goes where it leaves the least room.
 
     Segments of one length are placed together, so the steps are far fewer than the segments. Rows are numbered in the
@@ -110,19 +111,19 @@ class _OpenRows:
 
     def __init__(self) -> None:
         self._rooms: list[int] = []
-        self._rows: dict[int, list[NDArray[Any]]] = {}
+        self._rows: dict[int, list[Integers]] = {}
 
     def tightest(self, size: int) -> int | None:
         position = bisect_left(self._rooms, size)
         return self._rooms[position] if position < len(self._rooms) else None
 
-    def add(self, room: int, rows: NDArray[Any]) -> None:
+    def add(self, room: int, rows: Integers) -> None:
         if room and len(rows):
             if room not in self._rows:
                 insort(self._rooms, room)
             self._rows.setdefault(room, []).append(rows)
 
-    def take(self, room: int, at_most: int) -> NDArray[Any]:
+    def take(self, room: int, at_most: int) -> Integers:
         groups, taken = self._rows[room], []
         while groups and at_most:
             group = groups.pop()

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -59,7 +59,7 @@ class Field:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __getitem__(self, index: SupportsIndex) -> NDArray[Any]:
+    def __getitem__(self, index: SupportsIndex) -> np.ndarray:
         position = checked_index(index, len(self))
         return self.data[self.offsets[position] : self.offsets[position + 1]]
 

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from enum import Flag, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct, convert, to_builtins
 from msgspec.structs import replace
 
 from tokenmill.core.phrases import printable
-from tokenmill.core.settings import RECORDED_SETTINGS, Settings, flag_of
+from tokenmill.core.settings import RECORDED_SETTINGS, JsonObject, Settings, flag_of
 
 _MAX_NAMED_FILES = 5
 
@@ -88,12 +88,12 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
     inputs: list[InputRecord] = []
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "BuildIdentity":
+    def from_json(cls, saved: JsonObject) -> "BuildIdentity":
         # The settings' types are not checked, since they are recorded as a caller gave them: 1e6 for a count, say.
         recorded = {name: value for name, value in saved["settings"].items() if name in RECORDED_SETTINGS}
         return replace(convert({**saved, "settings": {}}, cls), settings=Settings(**recorded))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         recorded = {name: getattr(self.settings, name) for name in RECORDED_SETTINGS}
         return {**to_builtins(replace(self, settings=None)), "settings": recorded}
 
@@ -137,7 +137,7 @@ def differences(before: BuildIdentity, now: BuildIdentity, aspects: Aspect) -> l
 
 
 def _range_differences(before: ShardRange | None, now: ShardRange | None) -> Iterator[str]:
-    """Describe how two shard ranges fail to fit. Those of one shard must be equal, and those of neighbours must meet."""
+    """Describe how two shard ranges fail to fit. One shard's must be equal, and neighbours' must meet."""
     if before is None or now is None:
         if before is not now:
             yield "only one of the two builds is a shard"

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,7 @@ def length_pickle_chunks(offsets: NDArray[np.int64]) -> Iterator[bytes]:
     yield pickle.STOP
 
 
-def pickled_ints(values: NDArray[Any]) -> NDArray[Any]:
+def pickled_ints(values: np.ndarray) -> np.ndarray:
     items = np.empty(len(values), _PICKLED_INT)
     items["opcode"], items["value"] = pickle.BININT, values
     return items

@@ -4,13 +4,13 @@ import json
 import re
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 from isal.isal_zlib import crc32
 from msgspec import Struct, convert, field, to_builtins
 
 from tokenmill.core.counts import FileCounts, Statistics
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.settings import JsonObject
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import MALFORMED, replacing
 from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_unfinished
@@ -54,7 +54,7 @@ class Manifest(Struct):
     run: RunRecord = field(default_factory=RunRecord)
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Manifest":
+    def from_json(cls, saved: JsonObject) -> "Manifest":
         return cls(
             convert(saved, Layout),
             BuildIdentity.from_json(saved),
@@ -63,7 +63,7 @@ class Manifest(Struct):
             convert(saved.get("run", {}), RunRecord),
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         identity = self.identity.to_json()
         inputs = zip(identity.pop("inputs", []), to_builtins(self.files), strict=True)
         return {

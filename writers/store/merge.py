@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from isal.isal_zlib import crc32
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.columns import named_type
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.samples import ORIGIN
+from tokenmill.core.settings import JsonObject
 from tokenmill.writers.disk.files import read_json, write_json
 from tokenmill.writers.store.folder import (
     CHECKPOINT,
@@ -85,7 +85,7 @@ def size_of(part: Part) -> int:
 def _append(
     part: Part, placement: Placement, layout: Layout, writer: StoreWriter, advance: Callable[[int], None]
 ) -> None:
-    def read(name: str, dtype: DTypeLike) -> Iterator[NDArray[Any]]:
+    def read(name: str, dtype: DTypeLike) -> Iterator[np.ndarray]:
         for chunk in _checked_chunks(part, name, np.dtype(dtype)):
             yield chunk
             advance(chunk.nbytes)
@@ -120,7 +120,7 @@ def _append(
         writer.add_reject({**reject, "input": reject["input"] + placement.first_input, "row": row})
 
 
-def _checked_chunks(part: Part, name: str, dtype: np.dtype) -> Iterator[NDArray[Any]]:
+def _checked_chunks(part: Part, name: str, dtype: np.dtype) -> Iterator[np.ndarray]:
     """Yield a file's chunks, each valid until the next, and raise at the end if its checksum is wrong."""
     checksum = part.head.layout.checksums.get(name)
     if not checksum:
@@ -135,7 +135,7 @@ def _checked_chunks(part: Part, name: str, dtype: np.dtype) -> Iterator[NDArray[
         raise TokenmillError(f"{part.path / name} does not match its checksum. Copy or build that part again.")
 
 
-def _rejects(part: Part) -> Iterator[dict[str, Any]]:
+def _rejects(part: Part) -> Iterator[JsonObject]:
     if REJECTS in part.head.layout.checksums:
         with (part.path / REJECTS).open("rb") as file:
             yield from map(json.loads, islice(file, part.head.statistics.rows.bad_count))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -60,7 +60,7 @@ class Part:
     def read_lengths(self) -> NDArray[np.int32]:
         return np.fromfile(self.path / "lengths", np.int32, len(self))
 
-    def read_origins(self) -> Iterator[NDArray[Any]]:
+    def read_origins(self) -> Iterator[NDArray[np.void]]:
         """Yield the origins in steps. Files and sources are numbered as in this part's own manifest."""
         with (self.path / "origins").open("rb") as file:
             for left in range(len(self), 0, -_ORIGINS_PER_STEP):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsIndex
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.samples import FIELD_NAMES, ORIGIN, SampleDict, sample_from_fields
-from tokenmill.core.settings import StrPath
+from tokenmill.core.settings import JsonObject, StrPath
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import Field, checked_index
 from tokenmill.writers.store.folder import is_glm_store
@@ -94,12 +94,12 @@ class Store:
         return np.concatenate([part.read_lengths() for part in self._whole.parts if len(part)])
 
     @cached_property
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> JsonObject:
         """The whole manifest. For a sharded store, it is the one that a single run would have written."""
         return self._whole.manifest.to_json()
 
     @property
-    def statistics(self) -> dict[str, Any]:
+    def statistics(self) -> JsonObject:
         """The counts that `tokenmill stats --json` prints. Those of each file are in the manifest's `inputs`."""
         return self._whole.head.statistics.to_json()
 

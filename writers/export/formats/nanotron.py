@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.columns import bounds_of
 from tokenmill.writers.export.formats.format import Format, Target, appending
-from tokenmill.writers.export.rows import Rows, OutputFile
+from tokenmill.writers.export.rows import OutputFile, Rows
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:

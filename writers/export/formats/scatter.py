@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.core.columns import Column, bounds_of
 from tokenmill.writers.export.formats.format import Format, Target
-from tokenmill.writers.export.rows import Rows, OutputFile
+from tokenmill.writers.export.rows import OutputFile, Rows
 from tokenmill.writers.glm.lazy_writer import LazyWriter
 
 
