@@ -169,7 +169,7 @@ class TurnFinder:
         return self._render(dialect.messages(messages, self._form), tools if has_tools else None)
 
     def _render_turn_by_turn(self, messages: list[Message], tools: Tools) -> Rendered:
-        """Render with a template that cannot be traced. An answer is what it adds to the text of the turns before it."""
+        """Render with a template that cannot be traced. An answer is what it adds to the turns before it."""
         text, turns, eos = self._template.render(messages, tools).text, {}, self._roles.get("eos", "")
         for at, message in enumerate(messages):
             if message["role"] == "assistant":
