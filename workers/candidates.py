@@ -1,7 +1,8 @@
 """The samples of one batch, on their way from the rule through the filters and the tokenizer."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -18,32 +19,35 @@ class Candidates:
     """The samples that no filter has dropped yet, as columns, and the fate of every row of the batch.
 
     `samples`, `texts` and `rows` have an item for each candidate, and so have `fields` once they are encoded.
+    Sources and reasons are numbers in `source_numbers` and `reason_numbers`, so that NumPy can count them.
     """
 
     def __init__(self, outcomes: Sequence[Verdict], default_source: str) -> None:
-        self.row_sources = [default_source] * len(outcomes)
-        self._row_reasons = np.full(len(outcomes), None)  # why the rule dropped each row
+        self.source_numbers = defaultdict(count(1).__next__, {default_source: 0})
+        self.reason_numbers = defaultdict[str | None, int](count(1).__next__, {None: 0})  # 0 is for what is kept
+        self.row_sources = np.zeros(len(outcomes), np.intp)
+        self._row_reasons = np.zeros(len(outcomes), np.intp)  # why the rule dropped each row
         self.unjudged: list[int] = []  # the blank lines and the bad rows
         self.samples: list[Any] = []
         self._are_bare = set(map(type, outcomes)) == {str}
         if self._are_bare:
             self.samples, self.rows = list(outcomes), np.arange(len(outcomes))
         else:
-            self.rows = np.fromiter(self._unpack(outcomes), np.intp)
+            self.rows = self._unpack(outcomes)
             self._are_bare = set(map(type, self.samples)) <= {str}
         self.texts: list[Any] = self.samples if self._are_bare else [_text_of(sample) for sample in self.samples]
         self.fields: dict[str, Column] = {}
         self.is_cut = np.zeros(len(self.samples), bool)
         self._all_rows = self.rows
-        self._all_reasons = np.full(len(self.samples), None)  # why a filter dropped each sample that the rule gave
+        self._all_reasons = np.zeros_like(self.rows)  # why a filter dropped each sample that the rule gave
         self._positions = np.arange(len(self.samples))
 
     def __len__(self) -> int:
         return len(self.samples)
 
     @property
-    def sources(self) -> list[str]:
-        return list(map(self.row_sources.__getitem__, self.rows.tolist()))
+    def sources(self) -> NDArray[np.intp]:
+        return self.row_sources[self.rows]
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -62,9 +66,10 @@ class Candidates:
     def keep(self, is_kept: NDArray[np.bool_], reason: str) -> None:
         """Drop the other samples for that reason."""
         if not is_kept.all():
-            self._all_reasons[self._positions[~is_kept]] = reason
-            flags, kept = is_kept.tolist(), np.flatnonzero(is_kept)
-            self.samples, self.texts = list(compress(self.samples, flags)), list(compress(self.texts, flags))
+            self._all_reasons[self._positions[~is_kept]] = self.reason_numbers[reason]
+            kept = np.flatnonzero(is_kept)
+            self.samples = list(map(self.samples.__getitem__, kept.tolist()))
+            self.texts = self.samples if self._are_bare else list(map(self.texts.__getitem__, kept.tolist()))
             self.rows, self.is_cut, self._positions = self.rows[kept], self.is_cut[kept], self._positions[kept]
             self.fields = {name: reordered(column, kept) for name, column in self.fields.items()}
 
@@ -88,8 +93,8 @@ class Candidates:
             for name in names
         }
 
-    def settle(self) -> tuple[list[str | None], list[str]]:
-        """Return why each row was dropped, or None; and the reasons of the samples that were dropped from kept rows.
+    def settle(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Return the reason of each row, and the reasons of the samples that were dropped from kept rows.
 
         A row is kept if any of its samples is. Otherwise it has the reason of its first sample.
         """
@@ -99,24 +104,26 @@ class Candidates:
         decides = ~in_kept_row & (np.diff(self._all_rows, prepend=-1) > 0)
         self._row_reasons[self._all_rows[decides]] = self._all_reasons[decides]
         in_kept_row[self._positions] = False
-        return self._row_reasons.tolist(), self._all_reasons[in_kept_row].tolist()
+        return self._row_reasons, self._all_reasons[in_kept_row]
 
-    def _unpack(self, outcomes: Sequence[Verdict]) -> Iterable[int]:
-        """Gather the samples, sources and reasons, and yield the row of each sample."""
+    def _unpack(self, outcomes: Sequence[Verdict]) -> NDArray[np.intp]:
+        """Gather the samples, sources and reasons, and return the row of each sample."""
+        sample_counts, sources, reasons = ([0] * len(outcomes) for _ in range(3))
         for row, outcome in enumerate(outcomes):
             if type(outcome) is str:
                 self.samples.append(outcome)
-                yield row
+                sample_counts[row] = 1
             elif type(outcome) is Kept:
-                self.row_sources[row] = outcome.source or self.row_sources[row]
-                for sample in outcome.samples:
-                    self.samples.append(sample)
-                    yield row
+                self.samples += outcome.samples
+                sample_counts[row] = len(outcome.samples)
+                sources[row] = self.source_numbers[outcome.source] if outcome.source else 0
             elif type(outcome) is Dropped:
-                self.row_sources[row] = outcome.source or self.row_sources[row]
-                self._row_reasons[row] = outcome.reason
+                reasons[row] = self.reason_numbers[outcome.reason]
+                sources[row] = self.source_numbers[outcome.source] if outcome.source else 0
             else:
                 self.unjudged.append(row)
+        self.row_sources[:], self._row_reasons[:] = sources, reasons
+        return np.repeat(np.arange(len(outcomes)), np.array(sample_counts, np.intp))
 
 
 def _text_of(sample: str | Sample) -> str | None:

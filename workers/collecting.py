@@ -1,6 +1,5 @@
 """Turns a batch's outcomes into its result. The worker does all counting and hashing, so that the consumer need not."""
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from typing import cast
@@ -37,53 +36,64 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     statistics = Statistics(cut_samples=int(candidates.is_cut.sum()))
     bounds = bounds_of(lengths_of([piece.outcomes for piece in pieces]))
     sample_counts = np.diff(candidates.rows.searchsorted(bounds))
-    reports = _count_rows(pieces, candidates, bounds.tolist(), statistics)
+    reports = _count_rows(pieces, candidates, bounds, statistics)
     for report, count in zip(reports, sample_counts.tolist(), strict=True):
         report.samples = count
 
     origins = np.empty(len(candidates), ORIGIN)
     if not candidates:
         return Result(Samples({}, np.empty(0, np.int32), origins, [], -1), statistics, reports)
-    contents, sources = candidates.contents(), candidates.sources
-    source_numbers = {name: number for number, name in enumerate(dict.fromkeys(sources))}
+    contents = candidates.contents()
     origins["hash"] = np.fromiter(map(xxh3_64_intdigest, contents), np.uint64, len(contents))
     origins["row"] = candidates.rows + 1 - np.repeat(bounds[:-1], sample_counts)
     origins["file"] = np.repeat([piece.place.file for piece in pieces], sample_counts)
-    origins["source"] = list(map(source_numbers.__getitem__, sources)) if len(source_numbers) > 1 else 0
+    source_names, origins["source"] = _in_order_of_appearance(candidates.sources, list(candidates.source_numbers))
 
     dtype, tokens = named_type(rule.settings.dtype), {**candidates.fields}
     tokens.pop("mask", None)
     fields = candidates.fields | {name: _narrowed(column, dtype) for name, column in tokens.items()}
     largest_id = -1 if dtype == UTF8 else max(int(column.data.max(initial=-1)) for column in tokens.values())
-    samples = Samples(fields, candidates.lengths.astype(np.int32), origins, list(source_numbers), largest_id)
+    samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id)
     _count_samples(samples, candidates.texts, lengths_of(contents), rule, statistics)
     return Result(samples, statistics, reports)
 
 
 def _count_rows(
-    pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: list[int], statistics: Statistics
+    pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: NDArray[np.int64], statistics: Statistics
 ) -> list[PieceReport]:
-    reasons, lost_samples = candidates.settle()
-    statistics.samples_dropped_from_kept_rows = dict(Counter(lost_samples))
-    reports, unjudged = [], candidates.unjudged
-    for piece, start, stop in zip(pieces, bounds, bounds[1:], strict=False):
-        report = PieceReport(piece.place, lines=stop - start)
-        fates = Counter(zip(candidates.row_sources[start:stop], reasons[start:stop], strict=True))
-        counts = []
-        for row in unjudged[bisect_left(unjudged, start) : bisect_left(unjudged, stop)]:
-            source, outcome = candidates.row_sources[row], piece.outcomes[row - start]
-            fates[source, None] -= 1
-            if isinstance(outcome, BadRow):
-                content = piece.format.show(piece.rows[row - start])
-                report.rejects.append(Reject(row - start + 1, outcome.reason, outcome.problem, content))
-                counts.append((source, RowCounts(1, bad={outcome.reason: 1})))
-        for (source, reason), count in (+fates).items():
-            counts.append((source, RowCounts(count, count) if reason is None else RowCounts(count, 0, {reason: count})))
-        for source, rows in counts:
-            report.rows.add(rows)
-            statistics.count_rows(source, rows)
-        reports.append(report)
+    reports = [PieceReport(piece.place, lines=len(piece.outcomes)) for piece in pieces]
+    sources, reasons = list(candidates.source_numbers), list(candidates.reason_numbers)
+    row_reasons, lost_samples = candidates.settle()
+    statistics.samples_dropped_from_kept_rows = dict(Counter(str(reasons[lost]) for lost in lost_samples.tolist()))
+
+    def book(number: int, source: str, rows: RowCounts) -> None:
+        reports[number].rows.add(rows)
+        statistics.count_rows(source, rows)
+
+    owners, shape = np.repeat(np.arange(len(pieces)), np.diff(bounds)), (len(pieces), len(sources), len(reasons))
+    fates = np.ravel_multi_index((owners, candidates.row_sources, row_reasons), shape)
+    fates, counts = np.unique(np.delete(fates, candidates.unjudged), return_counts=True)
+    for number, source, reason, count in np.column_stack([*np.unravel_index(fates, shape), counts]).tolist():
+        rows = RowCounts(count, dropped={str(reasons[reason]): count}) if reason else RowCounts(count, kept=count)
+        book(number, sources[source], rows)
+
+    owners = owners[candidates.unjudged]
+    for number, row in np.column_stack([owners, np.array(candidates.unjudged, np.intp) - bounds[owners]]).tolist():
+        piece, outcome = pieces[number], pieces[number].outcomes[row]
+        if isinstance(outcome, BadRow):
+            content = piece.format.show(piece.rows[row])
+            reports[number].rejects.append(Reject(row + 1, outcome.reason, outcome.problem, content))
+            book(number, sources[0], RowCounts(1, bad={outcome.reason: 1}))
     return reports
+
+
+def _in_order_of_appearance(numbers: NDArray[np.intp], names: list[str]) -> tuple[list[str], NDArray[np.intp]]:
+    """Return the names that occur, in the order in which they first do, and the numbers as indices into those."""
+    used, firsts = np.unique(numbers, return_index=True)
+    used = used[firsts.argsort()]
+    renumbered = np.empty(len(names), np.intp)
+    renumbered[used] = np.arange(len(used))
+    return [names[number] for number in used.tolist()], renumbered[numbers]
 
 
 def _count_samples(

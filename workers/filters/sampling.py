@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from tokenmill.workers.filters.filter import Filter, Phase
 
 
 class DownSample(Filter):
-    """`--sample`: keeps a share of each named source."""
+    """`--sample`: keeps a fraction of each named source."""
 
     phase, reason = Phase.TEXT, "downsampled"
 
@@ -21,8 +22,10 @@ class DownSample(Filter):
         self._seed = seed
 
     def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:
-        rates, samples = self._rates, zip(candidates.sources, candidates.contents(), strict=True)
-        return np.array([source not in rates or is_drawn(text, rates[source], self._seed) for source, text in samples])
+        draws = np.fromiter(map(xxh3_64_intdigest, candidates.contents(), repeat(_salt(self._seed))), np.uint64)
+        rates = np.array([self._rates.get(name, 1) for name in candidates.source_numbers], float)[candidates.sources]
+        # As integers, or NumPy would round the draws and disagree with `is_drawn`.
+        return (rates == 1) | (draws < np.ceil(rates % 1 * 2.0**64).astype(np.uint64))
 
 
 def is_drawn(content: bytes, rate: float, seed: int) -> bool:
