@@ -79,6 +79,8 @@ class DocumentRule(ReaderRule):
         result = self.reader.document(row)
         if type(result) is str and result:
             return result
+        if type(result) is tuple and len(result) == 2 and type(result[0]) is type(result[1]) is str and result[0]:
+            return Kept(result[:1], result[1])  # the usual text and source, without the checks below
         text, source = split_document(self.reader, result)
         if text is None:
             notes, self._state.notes = self._state.notes, RowNotes()
@@ -86,7 +88,23 @@ class DocumentRule(ReaderRule):
         return Kept((text,), str(source) if source else None)
 
 
-def can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
+class TextKeyRule(DocumentRule):
+    """Takes the usual row of the `text` corpus without asking the reader, which saves 3% on short rows."""
+
+    def apply(self, row: Row) -> Outcome:
+        text = row.get(self.settings.text_key or "text") if type(row) is dict else None
+        return text if type(text) is str and text else super().apply(row)
+
+
+def rule_class_for(reader: Reader, dtype: np.dtype) -> type[ReaderRule]:
+    """Return the fastest rule that does what the reader's `process_line` would."""
+    if not _can_skip_process_line(reader, dtype):
+        return ReaderRule
+    takes_text_key = "text_key" in traits_of(type(reader)).flags and not overrides(reader, "document")
+    return TextKeyRule if takes_text_key and not state_of(reader).settings.source_key else DocumentRule
+
+
+def _can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
     """Tell whether a `DocumentRule` can run the reader: nothing of a user's lies between `document` and the ids."""
     if traits_of(type(reader)).gives != "documents" or overrides(reader, "process_line", "process_sample"):
         return False

@@ -8,7 +8,7 @@ import numpy as np
 from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import UsageError
 from tokenmill.corpora.glm_hooks import HOOKS, HookRule
-from tokenmill.corpora.rules import DocumentRule, ReaderRule, can_skip_process_line
+from tokenmill.corpora.rules import ReaderRule, rule_class_for
 from tokenmill.corpora.state import Reader, overrides, traits_of
 from tokenmill.workers.inputs.discovery import find_inputs
 from tokenmill.workers.results import Result
@@ -19,9 +19,7 @@ from tokenmill.writers.glm.lazy_writer import LazyWriter
 
 def make_rule(reader: Reader, name: str, dtype: np.dtype) -> ReaderRule:
     """Return the rule for a reader that goes by `name`, and whose samples are stored as `dtype`."""
-    if _uses_hooks(reader):
-        return HookRule(reader, name, dtype)
-    return (DocumentRule if can_skip_process_line(reader, dtype) else ReaderRule)(reader, name, dtype)
+    return (HookRule if _uses_hooks(reader) else rule_class_for(reader, dtype))(reader, name, dtype)
 
 
 def process_into_writers(reader: Reader, name: str) -> None:

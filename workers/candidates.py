@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any
+from operator import countOf
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,20 +23,20 @@ class Candidates:
     Sources and reasons are numbers in `source_numbers` and `reason_numbers`, so that NumPy can count them.
     """
 
-    def __init__(self, outcomes: Sequence[Verdict], default_source: str) -> None:
+    def __init__(self, outcomes: list[Verdict], default_source: str) -> None:
         self.source_numbers = defaultdict(count(1).__next__, {default_source: 0})
         self.reason_numbers = defaultdict[str | None, int](count(1).__next__, {None: 0})  # 0 is for what is kept
         self.row_sources = np.zeros(len(outcomes), np.intp)
         self._row_reasons = np.zeros(len(outcomes), np.intp)  # why the rule dropped each row
         self.unjudged: list[int] = []  # the blank lines and the bad rows
         self.samples: list[Any] = []
-        self._are_bare = set(map(type, outcomes)) == {str}
-        if self._are_bare:
-            self.samples, self.rows = list(outcomes), np.arange(len(outcomes))
+        self.are_bare = countOf(map(type, outcomes), str) == len(outcomes)  # each sample is a string
+        if self.are_bare:
+            self.samples, self.rows = cast(list[str], outcomes), np.arange(len(outcomes))
         else:
             self.rows = self._unpack(outcomes)
-            self._are_bare = set(map(type, self.samples)) <= {str}
-        self.texts: list[Any] = self.samples if self._are_bare else [_text_of(sample) for sample in self.samples]
+            self.are_bare = countOf(map(type, self.samples), str) == len(self.samples)
+        self.texts: list[Any] = self.samples if self.are_bare else list(map(_text_of, self.samples))
         self.fields: dict[str, Column] = {}
         self.is_cut = np.zeros(len(self.samples), bool)
         self._all_rows = self.rows
@@ -56,7 +57,7 @@ class Candidates:
 
     def contents(self) -> list[bytes]:
         """Return what is hashed of each sample: its text if that is known, and otherwise its ids."""
-        if self._are_bare:
+        if self.are_bare:
             return list(map(str.encode, self.texts))
         return [
             sample.prompt.tobytes() + sample.text.tobytes() if text is None else text.encode()
@@ -69,13 +70,13 @@ class Candidates:
             self._all_reasons[self._positions[~is_kept]] = self.reason_numbers[reason]
             kept = np.flatnonzero(is_kept)
             self.samples = list(map(self.samples.__getitem__, kept.tolist()))
-            self.texts = self.samples if self._are_bare else list(map(self.texts.__getitem__, kept.tolist()))
+            self.texts = self.samples if self.are_bare else list(map(self.texts.__getitem__, kept.tolist()))
             self.rows, self.is_cut, self._positions = self.rows[kept], self.is_cut[kept], self._positions[kept]
             self.fields = {name: reordered(column, kept) for name, column in self.fields.items()}
 
     def encode(self, encode_batch: Callable[[list[str]], Column]) -> None:
         """Make the fields, with one call for all the text that the rule has left unencoded."""
-        if self._are_bare:
+        if self.are_bare:
             ids = encode_batch(self.samples)
             self.fields = {"prompt": Column(ids.data[:0], np.zeros_like(ids.lengths)), "text": ids}
             return

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 from msgspec import Struct
@@ -54,7 +53,7 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     fields = candidates.fields | {name: _narrowed(column, dtype) for name, column in tokens.items()}
     largest_id = -1 if dtype == UTF8 else max(int(column.data.max(initial=-1)) for column in tokens.values())
     samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id)
-    _count_samples(samples, candidates.texts, lengths_of(contents), rule, statistics)
+    _count_samples(samples, candidates, lengths_of(contents), rule, statistics)
     return Result(samples, statistics, reports)
 
 
@@ -97,10 +96,11 @@ def _in_order_of_appearance(numbers: NDArray[np.intp], names: list[str]) -> tupl
 
 
 def _count_samples(
-    samples: Samples, texts: list[str | None], content_bytes: NDArray[np.int64], rule: Rule, statistics: Statistics
+    samples: Samples, candidates: Candidates, content_bytes: NDArray[np.int64], rule: Rule, statistics: Statistics
 ) -> None:
     tokenizer, fields, has_ids = rule.tokenizer, samples.fields, samples.fields["text"].data.dtype != UTF8
-    known_texts = [text for text in texts if text is not None] if None in texts else cast(list[str], texts)
+    texts = candidates.texts
+    known_texts = texts if candidates.are_bare else [text for text in texts if text is not None]
     text_bytes = content_bytes if known_texts is texts else content_bytes * [text is not None for text in texts]
     trained = trained_lengths(fields["mask"]) if "mask" in fields else fields["text"].lengths
     amounts: list[ArrayLike] = [np.ones_like(trained), samples.lengths * has_ids, trained * has_ids, text_bytes]

@@ -5,6 +5,7 @@ rows ─▶ rule ─▶ text filters ─▶ encode, one call a batch ─▶ toke
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -77,15 +78,15 @@ class Worker:
 
     def _result(self, pieces: list[JudgedPiece]) -> Result:
         try:
-            candidates = self._filter_and_encode([outcome for piece in pieces for outcome in piece.outcomes])
+            candidates = self._filter_and_encode(_outcomes_of(pieces))
         except (TokenmillError, MemoryError):
             raise
         except Exception:  # some row's text is at fault, and trying each row alone shows which
             pieces = self._revised(pieces, self._tried_alone)
-            candidates = self._filter_and_encode([outcome for piece in pieces for outcome in piece.outcomes])
+            candidates = self._filter_and_encode(_outcomes_of(pieces))
         return collect(pieces, candidates, self._rule)
 
-    def _filter_and_encode(self, outcomes: Sequence[Verdict]) -> Candidates:
+    def _filter_and_encode(self, outcomes: list[Verdict]) -> Candidates:
         candidates = Candidates(outcomes, self._rule.settings.corpus)
         self._filter(candidates, Phase.TEXT)
         candidates.encode(self._encode_batch)
@@ -131,6 +132,10 @@ class Worker:
             if self._stops_at_bad_row and piece.outcomes and isinstance(piece.outcomes[-1], BadRow):
                 break
         return taken
+
+
+def _outcomes_of(pieces: list[JudgedPiece]) -> list[Verdict]:
+    return list(chain.from_iterable(piece.outcomes for piece in pieces))
 
 
 def _unless_bad(outcome: Row) -> Row:

@@ -15,12 +15,12 @@ class Text(DocumentReader):
     COLUMNS = ("text",)
 
     def document(self, row: Row) -> Document:
+        if isinstance(row, str):
+            return row
         settings = state_of(self).settings
         key = settings.text_key or "text"
         text = row.get(key) if type(row) is dict else None
         if type(text) is not str:  # the usual row needs none of these calls
-            if isinstance(row, str):
-                return row
             text = as_text(required(row, key, "Name the text's key with --text-key."), key)
         return (text, source_of(row, settings.source_key)) if settings.source_key else text
 
