@@ -8,6 +8,9 @@ import sys
 import pytest
 from helpers import ROOT, run
 
+import tokenmill
+from tokenmill.core.settings import ROW_SETTINGS
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -23,6 +26,13 @@ def test_examples(tmp_path, gpt2):
         run(*shlex.split(command), cwd=tmp_path)
     subprocess.run([sys.executable, "-c", "\n".join(blocks("python"))], cwd=tmp_path, check=True)
     assert (tmp_path / "report.html").exists() and (ROOT / "examples/recipes.py").read_text() in blocks("python")
+
+
+def test_the_api_reference_has_every_public_name_and_keyword():
+    named = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    packages = [tokenmill, tokenmill.corpora, tokenmill.workers, tokenmill.writers]
+    keywords = [*tokenmill.build.__kwdefaults__, *tokenmill.export.__kwdefaults__, *ROW_SETTINGS]
+    assert {*keywords, *(name for package in packages for name in package.__all__)} - named == set()
 
 
 def test_links():
