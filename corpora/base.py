@@ -7,7 +7,7 @@ from dataclasses import replace
 from queue import Queue
 from typing import Any, SupportsIndex, cast
 
-from tokenmill.core.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.settings import ROW_SETTINGS
 from tokenmill.corpora.fields import punctuation_standardization
 from tokenmill.corpora.glm_hooks import Writer, parsed_rows
@@ -73,7 +73,7 @@ class DataReader:
 
     def process_line(self, data: Row, tokenizer: Any, tokenize: bool) -> Any:
         """Return the samples of one row, in the form that the subclass describes."""
-        raise NotImplementedError
+        raise UsageError(f"{type(self).__name__} must define process_line(self, data, tokenizer, tokenize).")
 
     def drop(self, reason: str, source: str | None = None) -> Any:
         """Name why this row gives nothing, and return the empty result: `return self.drop("too_short")`."""
@@ -161,7 +161,7 @@ class DocumentReader(PromptReader):
 
     def document(self, row: Row) -> Document:
         """Return the row's text, or the text and its source, or `self.drop(reason)`. An empty text is dropped."""
-        raise NotImplementedError
+        raise UsageError(f"{type(self).__name__} must define document(self, row).")
 
     def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
         text, source = split_document(self, self.document(data))

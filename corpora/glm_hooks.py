@@ -52,7 +52,10 @@ class HookRule(ReaderRule):
     def __init__(self, reader: Reader, name: str, dtype: np.dtype, writers: Mapping[str, Writer] | None = None) -> None:
         super().__init__(reader, name, dtype)
         if self._traits.gives == "anything" and not all(overrides(reader, hook) for hook in HOOKS[:2]):
-            raise UsageError(f"{name} must subclass PromptReader, or define both tokenize_worker and write_result.")
+            raise UsageError(
+                f"{name} must subclass PromptReader, DocumentReader or MaskReader, "
+                "or define both tokenize_worker and write_result."
+            )
         if writers is not None and self.filters:
             raise UsageError("Filters cannot see what this reader gives its writers. Run it with tokenmill.build.")
         self._writers = writers
@@ -178,10 +181,12 @@ def parsed_rows(reader: Reader, input: queue.Queue[Row]) -> Iterator[Row]:
     state = state_of(reader)
     for item in iter(input.get, "STOP"):
         given, unparsed = state.last_given
-        if item is given:
+        if not reader.split_row:  # the item is parsed already, and a hook may have changed it
+            yield item
+        elif item is given:
             yield state.context.format.parse(unparsed)
         else:  # the queue is the caller's own
-            yield JSON.parse(item.encode()) if reader.split_row and reader.is_json else item
+            yield JSON.parse(item.encode()) if reader.is_json else item
 
 
 class _InputQueue:

@@ -1,16 +1,18 @@
 """Checks what a reader returned, and makes samples of it."""
 
+import reprlib
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 from tokenmill.core.errors import BadRow, TokenmillError
-from tokenmill.corpora.state import Reader, traits_of
+from tokenmill.corpora.state import Reader, overrides, traits_of
 from tokenmill.workers.outcomes import Sample
 from tokenmill.workers.tokenizers.deferred_ids import DeferredIds
 from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import IntArray, TokenIds
 
 _LISTS = (tuple, list)
+_MAX_RUNS_OF_ONE = 8  # a longer mask of only ones was meant to have an item for each token
 
 
 def split_prompts(reader: Reader, result: object) -> tuple[Sequence[Sized], Sequence[Sized], object]:
@@ -39,7 +41,7 @@ def split_document(reader: Reader, result: object) -> tuple[str, object] | tuple
         if text or traits_of(type(reader)).keeps_empty:
             return str.__str__(text), source  # a plain string, even if this one is of a subclass
         return None, reader.drop("empty", source)
-    if isinstance(result, _LISTS) and tuple(result[:2]) == ([], []):
+    if isinstance(result, _LISTS) and (tuple(result[:2]) == ([], []) or overrides(reader, "drop")):
         return None, result
     raise BadRow(
         "invalid_result",
@@ -93,9 +95,12 @@ class SampleMaker:
         if self._stores_text:
             raise TokenmillError("This corpus writes loss masks, which count tokens. It needs a tokenizer.")
         ids, runs = _ids(text), _ids(mask)
-        if sum(runs) != len(ids) or min(runs, default=0) < 0:
-            problem = f"its mask's runs, {runs!r:.80}, must add up to the length of its text, {len(ids)}."
-            raise BadRow("invalid_result", problem)
+        if sum(runs) != len(ids) or min(runs, default=0) < 0 or _MAX_RUNS_OF_ONE < len(runs) == runs.count(1):
+            raise BadRow(
+                "invalid_result",
+                f"its mask is {reprlib.repr(runs.tolist())}. A mask has run lengths, not an item for each token. They "
+                f"must add up to the length of its text: [0, {len(ids)}] would train on all of it.",
+            )
         return Sample(IntArray("i"), IntArray("i", ids), IntArray("i", runs), _source_text(ids))
 
     def _text_or_ids(self, value: object) -> str | TokenIds:
@@ -125,7 +130,10 @@ def _ids(value: Any) -> TokenIds:
     try:
         return TokenIds.of(iter(value))
     except (TypeError, OverflowError):
-        raise BadRow("invalid_result", f"the reader gave {value!r:.60} where int32 ids were expected.") from None
+        raise BadRow(
+            "invalid_result",
+            f"the reader gave {value!r:.60} where int32 ids were expected. process_sample makes ids only of a string.",
+        ) from None
 
 
 def _string(value: object) -> str:

@@ -2,13 +2,13 @@
 
 import random
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Set
 from dataclasses import replace
 
 import numpy as np
 
 from tokenmill.core.columns import UTF8, type_name
-from tokenmill.core.errors import UsageError
+from tokenmill.core.console import say
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.fields import punctuation_standardization
 from tokenmill.corpora.results import SampleMaker, split_document, split_masks, split_prompts
@@ -47,14 +47,14 @@ class ReaderRule(Rule):
         self.prepare_text = None if type(reader).reserve_punct else punctuation_standardization
         self._samples = SampleMaker(dtype == UTF8, tokenizer, self.prepare_text)
         self._gives_masks = self._traits.gives == "masks"
-        self._may_draw = not is_ours(type(reader)) or type(tokenizer) not in (Tokenizer, type(None))
+        self._may_draw = not isinstance(self, DocumentRule) or not is_ours(type(reader))
 
     def setup(self) -> None:
         self.reader.setup()
 
     def begin(self, context: Context) -> Callable[[Row], Row]:
         self._state.context = context
-        if self._may_draw:  # seeding is a fifth of the work on a file of one row
+        if self._may_draw:  # our document corpora never do, and seeding is a fifth of the work on a one-row file
             random.seed(context.seed)
             np.random.seed([context.seed >> 32, context.seed & 0xFFFFFFFF])
         return context.format.parse
@@ -106,7 +106,7 @@ def rule_class_for(reader: Reader, dtype: np.dtype) -> type[ReaderRule]:
 
 def _can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
     """Tell whether a `DocumentRule` can run the reader: nothing of a user's lies between `document` and the ids."""
-    if traits_of(type(reader)).gives != "documents" or overrides(reader, "process_line", "process_sample"):
+    if traits_of(type(reader)).gives != "documents" or overrides(reader, "process_line", "process_sample", "drop"):
         return False
     return type(reader.tokenizer) is Tokenizer if reader.tokenize else dtype == UTF8
 
@@ -123,20 +123,21 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
         max_row_bytes=settings.max_row_bytes,
         cut_rule=CutRule(piece_bytes=pieces.PIECE_BYTES, columns=() if is_built_in else columns),
         is_built_in=is_built_in,
+        reports_columns=is_set_by_user(reader, "COLUMNS"),
+        quiet=settings.quiet,
     )
 
 
 def _columns(reader: Reader, settings: Settings) -> tuple[str, ...]:
     """Return the keys that the reader takes of a table's rows, or none for all."""
-    columns: Sequence[str] = reader.COLUMNS or ()
-    if (
-        not isinstance(columns, Collection)
-        or isinstance(columns, str)
-        or not all(isinstance(key, str) for key in columns)
-    ):
-        raise UsageError(f"{type(reader).__name__}.COLUMNS is {columns!r}. Make it a list of names, such as ['text'].")
-    # A built-in corpus's list says nothing about what the methods of a subclass read.
-    if not columns or (overrides(reader, *_ROW_METHODS) and not is_set_by_user(reader, "COLUMNS")):
+    columns = sorted(reader.COLUMNS, key=str) if isinstance(reader.COLUMNS, Set) else reader.COLUMNS
+    if not (isinstance(columns, list | tuple) and all(isinstance(key, str) for key in columns)):
+        if columns is not None:  # which is no error, since a reader may have had such an attribute before we did
+            say(f"Warning: {type(reader).__name__}.COLUMNS is not a list of names, so all columns are read.")
         return ()
-    keys = [settings.text_key or key if key == "text" else key for key in columns]
-    return (*(sorted(keys) if isinstance(columns, set | frozenset) else keys), *filter(None, [settings.source_key]))
+    # A built-in corpus's list says nothing about what the methods of a subclass read.
+    if not columns or (overrides(reader, *_ROW_METHODS, "process_sample") and not is_set_by_user(reader, "COLUMNS")):
+        return ()
+    flags = traits_of(type(reader)).flags
+    text_key, source_key = (getattr(settings, name) if name in flags else None for name in ("text_key", "source_key"))
+    return *(text_key or key if key == "text" else key for key in columns), *filter(None, [source_key])

@@ -25,7 +25,7 @@ class KeyReader(MaskReader):
         if len(keys) != len(contents):
             raise BadRow("wrong_type", f"it has {len(keys)} keys and {len(contents)} contents, which must pair up.")
         end_of_piece = tokenizer.get_command("eop").Id
-        encode = partial(encode_with, tokenizer, parse_special_tokens=self.parse_special_tokens)
+        encode = partial(encode_with, tokenizer, parse_special_tokens=type(self).parse_special_tokens)
         summary, text = encode("Summary: "), TokenIds.of(())
         prefix_length = len(summary)
         text_mask = []

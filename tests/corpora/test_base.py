@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +13,17 @@ from helpers import answer, documents, question, rejects, stock_template, tokens
 from xxhash import xxh3_64_intdigest
 
 import tokenmill
-from tokenmill.corpora import NAMED_CORPORA, BadRow, DocumentReader, MaskReader, Pile, PromptReader
+from tokenmill.corpora import (
+    NAMED_CORPORA,
+    BadRow,
+    DocumentReader,
+    MaskReader,
+    Pile,
+    PromptReader,
+    Stories,
+    WuDaoCorpus,
+)
+from tokenmill.writers import LazyLoader, LazyWriter
 
 Text = NAMED_CORPORA["text"]
 
@@ -81,6 +94,61 @@ def test_a_mask_reader(build, encode):
         assert [store.origin(index).source for index in range(2)] == ["faq", "Answers"]
 
 
+@pytest.mark.parametrize("mask", [[1] * 9, [0] * 4 + [1] * 5])
+def test_a_mask_with_an_item_for_each_token_is_refused(mask, build):
+    reader = type("Mine", (MaskReader,), {"process_line": lambda *_: [(range(9), mask)]})
+    with pytest.raises(tokenmill.TokenmillError, match=r"run lengths, not an item for each token.*\[0, 9\]"):
+        build(documents(["a"]), corpus=reader)
+
+
+@pytest.mark.parametrize(
+    ("base", "members", "cure"),
+    [
+        (DocumentReader, {}, "define document"),
+        (PromptReader, {}, "define process_line"),
+        (MaskReader, {}, "define process_line"),
+        (Stories, {"__init__": lambda self, **kwargs: None}, "call super"),
+    ],
+)
+def test_an_unfinished_reader_is_not_taken_for_bad_rows(base, members, cure, build):
+    with pytest.raises(tokenmill.TokenmillError, match=f"^Mine.* must {cure}"):
+        build(documents(["a"]), corpus=type("Mine", (base,), members), max_bad_rows="all")
+
+
+def test_a_subclass_decides_what_a_drop_comes_to(build):
+    class Lenient(NAMED_CORPORA["cc-news"]):
+        def drop(self, reason, source=None):
+            return ([""], [reason]) if reason == "too_short" else ([], [], "blank")
+
+    store = build([{"maintext": "a"}, {"maintext": ""}], corpus=Lenient, tokenize=False)
+    assert tokens(store) == ["too_short"] and store.statistics["rows_by_source"]["blank"]["read"] == 1
+
+
+def test_a_hook_may_change_a_record_on_its_way(build):
+    class Retitled(WuDaoCorpus):
+        def tokenize_worker(self, input, *others):
+            def get():
+                record = input.get()
+                if record != "STOP":
+                    record["title"] = "New"
+                return record
+
+            super().tokenize_worker(SimpleNamespace(get=get), *others)
+
+    store = build([{"title": "Old", "content": "a" * 100}], corpus=Retitled, tokenize=False)
+    assert tokens(store) == ["New " + "a" * 100]
+
+
+def test_a_template_that_draws_is_repeatable(build):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt else range(10) | random }}"
+    )
+    rows = [{"messages": [question("a"), answer("b")]}] * 20
+    first, second = (tokens(build(rows, corpus="chat", chat_template=template)) for _ in range(2))
+    assert first == second and len(set(map(tuple, first))) > 1
+
+
 class TestColumns:
     def test_any_reader_may_set_them(self, table, build):
         class Keys(PromptReader):
@@ -90,8 +158,26 @@ class TestColumns:
                 return [""], [" ".join(sorted(data))]
 
         assert set(tokens(build(table, corpus=Keys, tokenize=False))) == {"dump score"}
-        with pytest.raises(tokenmill.UsageError, match="Make it a list"):
-            build(table, corpus=type("Keys", (Keys,), {"COLUMNS": "dump"}))
+
+    @pytest.mark.parametrize("columns", ["text", 2, {"text": 0}])
+    def test_an_attribute_of_another_kind_is_reported_and_ignored(self, columns, build, capsys):
+        reader = type("Mine", (Stories,), {"COLUMNS": columns})
+        assert tokens(build(documents(["a"]), corpus=reader, tokenize=False)) == ["a"]
+        assert "Mine.COLUMNS is not a list of names" in capsys.readouterr().err
+
+    def test_what_is_missing_or_left_unread_is_said_once(self, table, build, capfd):
+        reader = type("Mine", (Stories,), {"COLUMNS": ["text", "scoer", "dump"]})
+        build([table, Path(shutil.copy(table, table.with_stem("copy")))], corpus=reader, quiet=False)
+        said = capfd.readouterr().err
+        assert said.count("Warning: COLUMNS names 'scoer', but a table has only text, score, dump, other.") == 1
+        assert said.count("Not reading score, other,") == 1
+
+    def test_a_keyword_that_the_corpus_ignores_does_not_choose_them(self, table, tmp_path):
+        writers = {name: LazyWriter(tmp_path / "out", name) for name in ("prompt", "text")}
+        Stories(writers, path=table, text_key="dump", source_key="other").process()
+        for writer in writers.values():
+            writer.close()
+        assert LazyLoader(tmp_path / "out", "text")[:] == ["“a”", "b", "d", "e"]
 
     def test_a_subclass_that_reads_no_row_itself_inherits_them(self, table, build):
         assert len(build(table, corpus=type("Mine", (Text,), {}), source_key="dump")) == 4

@@ -135,3 +135,9 @@ def test_the_text_follows_sums_and_is_forgotten_when_it_no_longer_fits():
     assert question[:].text == "Why? "
     assert not TokenIds.of(range(9), "long")[:5].knows_its_text
     assert not (question + [7, 8, 9] + answer).knows_its_text
+
+
+def test_repeating_them_in_place_repeats_their_text():
+    ids = deferred([1])
+    ids *= 2
+    assert ids == [1, 1] and ids.text == "texttext"

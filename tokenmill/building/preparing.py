@@ -71,6 +71,8 @@ def prepare_rule(
         raise
     except Exception as error:
         raise TokenmillError(f"{name}.__init__ failed:\n{users_traceback(error)}") from None
+    if not (hasattr(reader, "tokenizer") and hasattr(reader, "tokenize")):
+        raise UsageError(f"{name}.__init__ must call super().__init__(*args, **kwargs).")
     return make_rule(reader, name, _stored_type(reader, settings.dtype))
 
 

@@ -34,14 +34,22 @@ from tokenmill.cli.flags import given, parse_pairs
 @click.option("--chat-template", metavar="FILE", help="A Jinja template in place of the tokenizer's own.")
 @click.option("--chat-date", metavar="YYYY-MM-DD", help="For a template that writes the date.  [default: today]")
 @click.option("--train-on", type=click.Choice(["assistant", "last"]), help="Answers to train on.  [default: assistant]")
-@click.option("--dtype", type=click.Choice(["int32", "uint16"]), help="GLM reads only int32.  [default: int32]")
+@click.option(
+    "--dtype",
+    type=click.Choice(["int32", "uint16"]),
+    help="The type of the stored ids. GLM reads only int32.  [default: int32]",
+)
 @click.option("--no-tokenize", is_flag=True, help="Store the text itself.")
 @click.option(
     "--special-tokens",
     type=click.Choice(["text", "parse"]),
     help="Whether <|endoftext|> in a document stays text or becomes its id.  [default: text]",
 )
-@click.option("--engine", type=click.Choice(["auto", "reference"]), help="reference turns the fast engine off.")
+@click.option(
+    "--engine",
+    type=click.Choice(["auto", "reference"]),
+    help="reference encodes with the tokenizer's own library, and not on a fast engine.",
+)
 @click.option("--max-bad-rows", metavar="N|P%|all", help="Set this many bad rows aside in rejects.jsonl.  [default: 0]")
 @click.option("--max-row-mb", type=float, metavar="N", help="A larger row is bad.  [default: 64]")
 @click.option("--skip-bad-files", is_flag=True, help="Keep what can be read of a damaged file, and go on.")
@@ -50,7 +58,7 @@ from tokenmill.cli.flags import given, parse_pairs
 @click.option("--shard", metavar="I/N", help="Build only shard I of N, with I from 0, as a part of STORE.")
 @click.option("--append", is_flag=True, help="Add to a finished store the files that it does not hold yet.")
 @click.option("--overwrite", is_flag=True, help="Replace the store that is at STORE.")
-@click.option("--dry-run", is_flag=True, help="Try a sample of the input, estimate the whole, and write nothing.")
+@click.option("--dry-run", is_flag=True, help="Try some of the input, estimate the whole, and write nothing.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 def build(inputs: tuple[str, ...], no_tokenize: bool, **flags: Any) -> None:
     """Tokenize a corpus into a store.

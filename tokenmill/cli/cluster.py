@@ -102,7 +102,7 @@ def status(store: Path, as_json: bool) -> None:
 def merge(**flags: Any) -> None:
     """Copy a store's parts, or several stores, into one.
 
-    Only GLM's loader needs that: every command reads the parts as they are. After a kill, the same command resumes.
+    Only GLM's loader and --append need that. After a kill, the same command resumes.
 
     \b
     Example:

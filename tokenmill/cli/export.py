@@ -52,9 +52,11 @@ def _parse_split(context: click.Context, parameter: click.Parameter, value: str 
     callback=parse_pairs,
     help="Mix these sources by tokens, and leave out the others. Repeatable.",
 )
-@click.option("--tokens", metavar="N", help="The size of the mix, such as 10B.  [default: all that repeats nothing]")
+@click.option(
+    "--tokens", metavar="N", help="The size of the mix, such as 10B.  [default: the largest that repeats no sample]"
+)
 @click.option("--shards", type=int, metavar="N", help="Write this many files.")
-@click.option("--json", "as_json", is_flag=True, help="Print the accounts as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the counts of samples and tokens as JSON.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 def export(as_json: bool, **flags: Any) -> None:
     """Write stores in a trainer's format.

@@ -137,7 +137,7 @@ def report(stores: tuple[str, ...], output: Path, seed: int) -> None:
 
 @click.command()
 @click.argument("store")
-@click.option("--deep", is_flag=True, help="Also tokenize a sample of the input again with the reference, and compare.")
+@click.option("--deep", is_flag=True, help="Also tokenize some of the input again with the reference, and compare.")
 @click.option("--corpus", metavar="NAME", help="For --deep, the reader of your own that built the store.")
 @click.option("-t", "--tokenizer", metavar="NAME", help="For --deep, a tokenizer in place of the store's copy.")
 def verify(store: str, deep: bool, corpus: str | None, tokenizer: str | None) -> None:

@@ -18,6 +18,8 @@ class InputOptions(NamedTuple):
     max_row_bytes: int
     cut_rule: CutRule
     is_built_in: bool  # the corpus is one of ours, whose columns follow from the settings
+    reports_columns: bool = False  # a user has named them, and is told which are missing or left unread
+    quiet: bool = False
 
     @property
     def cut_columns(self) -> Sequence[str]:

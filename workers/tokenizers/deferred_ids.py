@@ -100,7 +100,7 @@ def _forwarding(name: str) -> Callable[..., object]:
 # Python looks special methods up on the class, past `__getattr__`.
 for _name in (
     *("len", "iter", "contains", "getitem", "setitem", "delitem", "repr", "copy", "deepcopy", "reduce_ex"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "add", "iadd", "mul", "rmul", "imul"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "add", "iadd", "mul", "rmul"),
 ):
     setattr(DeferredIds, f"__{_name}__", _forwarding(f"__{_name}__"))
 MutableSequence.register(DeferredIds)

@@ -128,7 +128,7 @@ def differences(before: BuildIdentity, now: BuildIdentity, aspects: Aspect) -> l
                 "the chat template has changed" if is_long else f"{flag_of(name)} was {was!r}, and is now {value!r}"
             )
     if Aspect.CODE in aspects and before.reader_code != now.reader_code:
-        found.append("the reader's code has changed (--force-resume accepts that)")
+        found.append("the reader's code has changed (--force-resume accepts that in a store that is still being built)")
     if Aspect.SHARD_RANGE in aspects:
         found += _range_differences(before.shard_range, now.shard_range)
     if Aspect.INPUTS in aspects:

@@ -5,11 +5,14 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.core.console import say
+from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.chunks import Chunks, Malformed
 from tokenmill.workers.inputs.formats.format import Format, Row, Unreadable
 from tokenmill.workers.inputs.options import InputOptions
@@ -21,6 +24,7 @@ _READ_BYTES = 1 << 20
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
+_say_once = cache(say)  # once a run, since each run has a new producer
 
 
 class Slice(NamedTuple):
@@ -129,18 +133,30 @@ def _arrow_streams(file: BinaryIO, file_bytes: int) -> Iterator[pa.RecordBatch]:
 
 def _columns_to_read(schema: pa.Schema, options: InputOptions) -> list[str]:
     wanted = _columns_with(schema, options.columns)
-    return wanted + [name for name in _columns_with(schema, options.cut_columns) if name not in wanted]
+    wanted += [name for name in _columns_with(schema, options.cut_columns) if name not in wanted]
+    if options.reports_columns:
+        for key in options.columns:
+            if not _holders(schema, key):
+                _say_once(f"Warning: COLUMNS names {key!r}, but a table has only {_names(schema.names)}.")
+        unread = [name for name in schema.names if name not in wanted]
+        if unread and not options.quiet:
+            _say_once(f"Not reading {_names(unread)}, which COLUMNS leaves out.")
+    return wanted
 
 
 def _columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
     """Return the columns that hold these keys; or all, if the first is missing, so that the error can list them."""
-
-    def holders(key: str) -> list[str]:
-        return [name for name in schema.names if name in (key, key.partition(".")[0])]
-
-    if not (keys and holders(keys[0])):
+    if not (keys and _holders(schema, keys[0])):
         return schema.names
-    return list(dict.fromkeys(name for key in keys for name in holders(key)))
+    return list(dict.fromkeys(name for key in keys for name in _holders(schema, key)))
+
+
+def _holders(schema: pa.Schema, key: str) -> list[str]:
+    return [name for name in schema.names if name in (key, key.partition(".")[0])]
+
+
+def _names(columns: list[str]) -> str:
+    return printable(", ".join(columns), 200)
 
 
 def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
