@@ -25,6 +25,11 @@ ENGLISH = "The wheel of the old mill turns slowly all day, and the stones behind
 GERMAN = "Das Rad der alten Mühle dreht sich den ganzen Tag, und die Steine dahinter mahlen den Weizen zu feinem Mehl."
 
 
+def mostly_heavy(values):
+    """Parameters of which `scripts/test` runs every third, and `scripts/test --all` the others too."""
+    return [pytest.param(value, marks=pytest.mark.heavy if index % 3 else ()) for index, value in enumerate(values)]
+
+
 def sample_file(name):
     path = ROOT.parent / "shared" / "samples" / name
     if not path.exists():

@@ -16,6 +16,7 @@ from helpers import (
     contents,
     documents,
     jsonl,
+    mostly_heavy,
     random_texts,
     run,
     started,
@@ -73,7 +74,7 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize("compress", [bytes, pytest.param(gzip.compress, marks=pytest.mark.heavy)])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", mostly_heavy(FORMATS))
 def test_it_goes_on_in_the_middle_of_any_file(name, compress, interrupt, build, out, tmp_path):
     write_jsonl(tmp_path / "in/0.jsonl", documents(TEXTS[:50]))
     (tmp_path / "in" / name).write_bytes(compress(FORMATS[name](documents(TEXTS[50:]))))

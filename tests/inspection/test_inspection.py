@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
-from helpers import documents, jsonl, random_texts, run, tar, write_jsonl
+from helpers import documents, jsonl, mostly_heavy, random_texts, run, tar, write_jsonl
 
 from tokenmill.cli import cli
 from tokenmill.workers.inputs import chunks, files
@@ -27,7 +27,7 @@ def command(*arguments):
     return outcome.stdout
 
 
-@pytest.mark.parametrize("form", ["one file", "parquet", "gzip files", "small files", "tar files"])
+@pytest.mark.parametrize("form", mostly_heavy(["one file", "parquet", "gzip files", "small files", "tar files"]))
 def test_a_dry_run_samples_the_whole_input(build, tmp_path, small_pieces, monkeypatch, form):
     """The second half is unlike the first: Chinese, of which every other row is empty."""
     monkeypatch.setattr(files, "HEAD_BYTES", 1000)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import sentencepiece
-from helpers import BERT, BYTE_LEVEL, T5, documents, reference_ids, sample_file, tokens
+from helpers import BERT, BYTE_LEVEL, T5, documents, mostly_heavy, reference_ids, sample_file, tokens
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,7 +36,7 @@ def unicode_texts(*more_fragments):
     return st.lists(fragments | st.characters(exclude_categories=["Cs"]), max_size=30).map("".join)
 
 
-@pytest.mark.parametrize("name", [*BYTE_LEVEL, BERT, T5])
+@pytest.mark.parametrize("name", mostly_heavy([*BYTE_LEVEL, BERT, T5]))
 def test_ids_equal_the_references_over_all_of_unicode(name, auto_tokenizer):
     reference = auto_tokenizer(name)
     tokenmill.load_tokenizer(name, engine="reference")
@@ -55,7 +55,7 @@ def test_ids_equal_the_references_over_all_of_unicode(name, auto_tokenizer):
 
 
 @pytest.mark.parametrize("step", [97, pytest.param(1, marks=pytest.mark.heavy)])
-@pytest.mark.parametrize("name", BYTE_LEVEL)
+@pytest.mark.parametrize("name", mostly_heavy(BYTE_LEVEL))
 def test_every_code_point_in_context_through_the_workers(name, step, auto_tokenizer, build):
     characters = [chr(point) for point in range(0, sys.maxunicode + 1, step) if not 0xD800 <= point <= 0xDFFF]
     contexts = [f"a{char}'s {char}1{char}  \n{char}\u0301" for char in characters]

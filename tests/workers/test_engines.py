@@ -10,7 +10,7 @@ from unicodedata import category
 
 import pytest
 import sentencepiece
-from helpers import ROOT, documents, random_texts, run, sample_file, tokens
+from helpers import ROOT, documents, mostly_heavy, random_texts, run, sample_file, tokens
 from tokenizers import Regex, Tokenizer, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
 
@@ -103,7 +103,7 @@ def todays_model(name):
     return backend
 
 
-@pytest.mark.parametrize("name", TODAYS_MODELS)
+@pytest.mark.parametrize("name", mostly_heavy(TODAYS_MODELS))
 def test_todays_models_take_the_fast_path(name, check, tmp_path):
     backend = todays_model(name)
     check(saved(backend, tmp_path), "fastokens", ids_of(backend))
@@ -168,7 +168,7 @@ def test_mistrals_own_model(check):
     check(path, "fastokens", sentencepiece_ids(path), TEXTS + runs)
 
 
-@pytest.mark.parametrize("form", ["first", "always", "legacy", "Gemma"])
+@pytest.mark.parametrize("form", mostly_heavy(["first", "always", "legacy", "Gemma"]))
 def test_llama_style_as_json(form, check, tmp_path):
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre.Metaspace()
@@ -192,7 +192,9 @@ def test_llama_style_as_json(form, check, tmp_path):
     check(saved(backend, tmp_path), "fastokens", ids_of(backend))
 
 
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-bert/bert-base-cased", "google-t5/t5-small"])
+@pytest.mark.parametrize(
+    "name", mostly_heavy(["google-bert/bert-base-uncased", "google-bert/bert-base-cased", "google-t5/t5-small"])
+)
 def test_the_word_cache(name, auto_tokenizer, check):
     live = auto_tokenizer(name)
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from backports import zstd
-from helpers import documents, jsonl, random_texts, rejects, run, sample_file, tar, tokens
+from helpers import documents, jsonl, mostly_heavy, random_texts, rejects, run, sample_file, tar, tokens
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from input_formats import FORMATS, arrow, delimited, parquet
@@ -39,7 +39,7 @@ def read(build, tmp_path):
     return read
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", mostly_heavy(FORMATS))
 def test_any_rows_in_any_format_cut_anywhere_give_the_same_tokens(name, read, encode, monkeypatch):
     characters = st.sampled_from('",;\t\r\n\\[{ a') | st.characters(exclude_categories=["Cs"], exclude_characters="\0")
 

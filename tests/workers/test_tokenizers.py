@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import tokenizers
-from helpers import BERT, BYTE_LEVEL, ROBERTA, T5, documents, random_texts, reference_ids, tokens
+from helpers import BERT, BYTE_LEVEL, ROBERTA, T5, documents, mostly_heavy, random_texts, reference_ids, tokens
 
 import tokenmill
 from tokenmill.workers.tokenizers import guard
@@ -34,7 +34,7 @@ def test_unigram_ties_break_as_in_the_live_tokenizer(auto_tokenizer):
     assert [cached.encode(text) for text in texts] == reference_ids(auto_tokenizer(T5), texts)
 
 
-@pytest.mark.parametrize("name", [*BYTE_LEVEL, BERT, T5])
+@pytest.mark.parametrize("name", mostly_heavy([*BYTE_LEVEL, BERT, T5]))
 def test_a_special_string_stays_text_and_is_counted(name, auto_tokenizer, build):
     reference = auto_tokenizer(name)
     marker = reference.eos_token or reference.sep_token
