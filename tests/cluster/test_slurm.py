@@ -136,7 +136,8 @@ def test_a_warned_task_requeues_itself(job):
     slurm("scancel", "--full", "--signal=TERM", second)  # as on preemption
     wait_until(lambda: states() == ["pending", "pending"])
     Path("hold").unlink()
-    slurm("scontrol", "update", f"JobId={first},{second}", "StartTime=now")
+    # Not at once: a node refuses a job that starts in the second in which its last attempt was ended.
+    slurm("scontrol", "update", f"JobId={first},{second}", "StartTime=now+2")
     run("submit", "--tasks", 2, "--wait", *job)
     for log in Path(STORE, "slurm").glob("*.log"):
         assert "attempt 2" in log.read_text() and "Resuming" in log.read_text()
