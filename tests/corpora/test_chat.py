@@ -106,6 +106,7 @@ def test_a_template_that_trims_and_has_no_header(build, tmp_path):
 def test_reasoning_that_the_template_rewrites(chat, live):
     messages = [question("a"), answer("<think>\nold\n</think>\n\nb"), question("c"), answer("d", reasoning="new")]
     store = chat([messages], chat_template=stock_template("qwen3"))
+    messages[-1] = answer("d", reasoning_content="new")  # the name that the template reads
     assert tokens(store) == [reference(live, messages, stock_template("qwen3"))]
     assert said(live, store) == [["b<|im_end|>", "<think>\nnew\n</think>\n\nd<|im_end|>"]]
 

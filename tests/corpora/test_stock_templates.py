@@ -34,10 +34,16 @@ TAKE_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")
 OWN_SPELLING_OF_CALLS = ("deepseekv3", "deepseek_r1")
 
 
+def with_both_names_for_reasoning(message):
+    """Recent releases of transformers do this themselves, but the last one for Python 3.10 does not."""
+    reasoning = message.get("reasoning_content") or message.get("thinking")
+    return {**message, "reasoning_content": reasoning, "thinking": reasoning} if reasoning else message
+
+
 def rendered(path, messages, tools):
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    source = path.read_text()
+    source, messages = path.read_text(), list(map(with_both_names_for_reasoning, messages))
     (text,), spans = render_jinja_template(
         [messages], tools, chat_template=source, return_assistant_tokens_mask="_training" in path.name, **TOKENS
     )
