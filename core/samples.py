@@ -1,7 +1,7 @@
 """Samples as columns, which is how they travel and are stored, and as the dicts that a trainer takes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import numpy as np
@@ -29,6 +29,7 @@ class Samples:
     origins: NDArray[np.void]
     source_names: list[str]
     largest_id: int
+    crc32s: dict[str, int] = field(default_factory=dict)  # of the fields' data, where a worker has computed them
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -29,7 +29,7 @@ def process_into_writers(reader: Reader, name: str) -> None:
     def write(result: Result) -> None:
         run.warn_of_losses(result)
         for field, column in result.samples.fields.items():
-            writers[field].field_writer.extend(column)
+            writers[field].field_writer.extend(column, result.samples.crc32s.get(field), result.lease)
 
     try:
         if reader.tokenize and reader.tokenizer is None:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from isal.isal_zlib import crc32
 from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
 from xxhash import xxh3_64_intdigest
@@ -52,7 +53,8 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     tokens.pop("mask", None)
     fields = candidates.fields | {name: _narrowed(column, dtype) for name, column in tokens.items()}
     largest_id = -1 if dtype == UTF8 else max(int(column.data.max(initial=-1)) for column in tokens.values())
-    samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id)
+    crc32s = {name: crc32(column.data.data) for name, column in fields.items()}
+    samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id, crc32s)
     _count_samples(samples, candidates, lengths_of(contents), rule, statistics)
     return Result(samples, statistics, reports)
 

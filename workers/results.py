@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenmill.core.counts import FileCounts, RowCounts, Statistics
+from tokenmill.core.lease import Lease
 from tokenmill.core.samples import Samples
 from tokenmill.workers.inputs.pieces import Place
 
@@ -45,6 +46,7 @@ class Result:
     samples: Samples
     statistics: Statistics
     pieces: list[PieceReport]
+    lease: Lease | None = None  # a sink holds it to keep the arrays past the next result
 
     @property
     def input_bytes(self) -> int:

@@ -3,23 +3,25 @@
 producer ──bounded queue──▶ N workers ──bounded queues──▶ one consumer ──▶ sink
 """
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from tokenmill.core.console import Progress, say, scaled
 from tokenmill.core.counts import Ledger, Position
+from tokenmill.core.lease import Lease
 from tokenmill.core.phrases import counted, listed, printable
+from tokenmill.workers.collecting import JudgedPiece
 from tokenmill.workers.consumer import Consumer, Sink
 from tokenmill.workers.inputs.discovery import Inputs
 from tokenmill.workers.inputs.formats.format import Row
-from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import name_of_row
 from tokenmill.workers.pool.load import Load
 from tokenmill.workers.pool.pool import Pool
 from tokenmill.workers.pool.resources import default_worker_count
-from tokenmill.workers.producer import batched, batches_of_callers_input, batches_of_files
+from tokenmill.workers.producer import tasks_of_callers_input, tasks_of_files
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Rule
 from tokenmill.workers.summary import describe_losses, summarize
@@ -43,6 +45,7 @@ class Run:
         self.workers = rule.settings.workers or default_worker_count()
         self.load: Load | None = None  # known once files have been read to the end
         self._source = source
+        self._said: set[str] = set()
         self._start = self.inputs.shard_range.start if self.inputs.shard_range else Cut()
         if self._start.piece and self.inputs.files:
             self.ledger.position = max(self.ledger.position, Position(0, self._start.piece))
@@ -55,16 +58,23 @@ class Run:
 
         `chosen`, which the producer iterates, takes the place of all the files' pieces.
         """
-        rule, source, worker = self.rule, self._source, Worker(self.rule, self.paths, self._start.file)
+        rule, source, worker = self.rule, self._source, Worker(self.rule, self.inputs, self.paths)
         window = min(2 * self.workers + 2, rule.max_batches_in_flight)  # two keep a worker busy while the sink writes
         with Pool(worker, self.workers, window) as pool:
             if chosen is not None:
                 processed = pool.map(batched(chosen))
             elif isinstance(source, Inputs):
-                processed = pool.map(batches_of_files(source, rule.input_options, self.ledger.position, self.workers))
+                tasks = tasks_of_files(source, rule.input_options, self.ledger.position, self.workers)
+                processed = _without_what_follows_damage(pool.map(tasks))
             else:
-                processed = pool.map_local(batches_of_callers_input(source, rule.input_options))
-            yield from map(worker.finish, processed)
+                processed = pool.map_local(tasks_of_callers_input(source, rule.input_options))
+            for each, lease in processed:
+                result = worker.finish(each)
+                result.lease = lease
+                for piece in result.pieces:
+                    for note in piece.place.notes:
+                        self.say_once(note)
+                yield result
             self.load = pool.load
         rule.close()
 
@@ -81,6 +91,11 @@ class Run:
                 self.consumer.take(result, sink)
                 progress.advance(result.input_bytes, result.statistics.tokens)
         self.consumer.check_totals()
+
+    def say_once(self, note: str) -> None:
+        if note not in self._said:
+            self._said.add(note)
+            say(note)
 
     def warn_of_losses(self, result: Result) -> None:
         """Print each bad row and damaged file of a booked result, for a run that has no store to record them in."""
@@ -106,6 +121,19 @@ class Run:
         losses = describe_losses(statistics.rows, files, rejects_path)
         if losses:
             say(losses)
+
+
+_Processed = tuple[Result | list[JudgedPiece], Lease]
+
+
+def _without_what_follows_damage(processed: Iterator[_Processed]) -> Iterator[_Processed]:
+    """Drop the row groups that workers have read past a damaged one. A file ends at its damage, whoever reads it."""
+    ended_file = None
+    for batch, lease in processed:
+        pieces = batch.pieces if isinstance(batch, Result) else batch
+        if pieces and pieces[0].place.file != ended_file:
+            ended_file = pieces[-1].place.file if pieces[-1].place.is_last else None
+            yield batch, lease
 
 
 def opening_lines(rule: Rule, inputs: Inputs, workers: int) -> str:

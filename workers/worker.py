@@ -4,7 +4,7 @@ rows ─▶ rule ─▶ text filters ─▶ encode, one call a batch ─▶ toke
 """
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -16,8 +16,10 @@ from tokenmill.core.phrases import printable
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.collecting import JudgedPiece, collect
 from tokenmill.workers.filters.filter import Phase
+from tokenmill.workers.inputs.discovery import Inputs
 from tokenmill.workers.inputs.formats.format import BLANK, Row
-from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.inputs.pieces import Piece, batched
+from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Context, Rule
@@ -27,21 +29,29 @@ from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 class Worker:
     """Runs a rule and its filters. `process` runs in each worker process, and `finish` in the consumer.
 
-    `paths` are the inputs of this run, and `first_input` is how many inputs earlier shards have before them.
+    `paths` name the inputs, also where those are a caller's own rows.
     """
 
-    def __init__(self, rule: Rule, paths: Sequence[str], first_input: int) -> None:
+    def __init__(self, rule: Rule, inputs: Inputs, paths: Sequence[str]) -> None:
         self._rule = rule
+        self._inputs = inputs
         self._paths = paths
-        self._first_input = first_input
+        self._first_input = inputs.shard_range.start.file if inputs.shard_range else 0
         self._stops_at_bad_row = not rule.settings.max_bad_count
 
     def setup(self) -> None:
         self._rule.setup()
 
-    def describe(self, batch: list[Piece]) -> str:
-        others = f" and {len(batch) - 1} more pieces" if len(batch) > 1 else ""
-        return f"{printable(self._paths[batch[0].place.file])}, piece {batch[0].place.number + 1}{others}"
+    def batches(self, task: Task) -> Iterator[list[Piece]]:
+        """Yield a task's batches, reading what the producer has only named. There is one even if that is nothing."""
+        found = batched(pieces_of(task, self._inputs, self._rule.input_options))
+        return chain([next(found, [])], found)
+
+    def describe(self, task: Task) -> str:
+        if not task:
+            return ""
+        (file, number), others = task[0].position, f" and {len(task) - 1} more" if len(task) > 1 else ""
+        return f"{printable(self._paths[file])}, piece {number + 1}{others}"
 
     def process(self, batch: list[Piece]) -> Result | list[JudgedPiece]:
         pieces = self._up_to_a_stop(map(self._judge, batch))

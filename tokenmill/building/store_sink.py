@@ -62,7 +62,7 @@ class StoreSink:
 
     def _take(self, result: Result) -> None:
         self._disk_space.count(result)
-        self._writer.append(result.samples)
+        self._writer.append(result.samples, result.lease)
         for piece in result.pieces:
             for reject in piece.rejects:
                 self._writer.add_reject(self._record_of(piece.place, reject))

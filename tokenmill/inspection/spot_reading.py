@@ -12,9 +12,8 @@ from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.discovery import InputFile
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.options import InputOptions
-from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import divisible_format, piece_at
-from tokenmill.workers.producer import batched
 
 _SPOT_BITS = 6
 SPOTS = 1 << _SPOT_BITS

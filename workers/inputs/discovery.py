@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from xxhash import xxh3_64
 
+from tokenmill.core.counts import Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.settings import JsonObject, StrPath
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, ChunkReader
@@ -96,6 +97,13 @@ class Inputs:
 
     def to_json(self) -> JsonObject:
         return {_FIXED_LIST_KEY: 1, "files": list(map(list, self.files)), "skipped": self.skipped}
+
+    @property
+    def stop(self) -> Position:
+        """The position at which reading ends, which for a shard may lie within its last file."""
+        if not self.shard_range:
+            return Position(len(self.files))
+        return Position(self.shard_range.stop.file - self.shard_range.start.file, self.shard_range.stop.piece)
 
     @property
     def total_bytes(self) -> int | None:

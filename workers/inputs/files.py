@@ -1,7 +1,8 @@
-"""Reads input files as pieces, choosing each one's format. This runs in the producer."""
+"""Reads input files as pieces, choosing each one's format."""
 
 import os
 import re
+import sys
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,7 +28,7 @@ from tokenmill.workers.inputs.formats.format import RECORDS, Format
 from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_lines
 from tokenmill.workers.inputs.formats.lines import JSON, TEXT
 from tokenmill.workers.inputs.options import InputOptions
-from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut
+from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut, require_size
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 
 _SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz))?$")
@@ -39,51 +40,46 @@ _NOT_TEXT = {
     re.compile(rb"PK\x03\x04"): "it is a zip archive. Unpack it first",
     re.compile(rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.", re.S): "it is not UTF-8. If it is UTF-16, add --encoding utf-16",
 }
+END = sys.maxsize  # a number past every piece
 
 
-def read_pieces(
-    files: Sequence[InputFile | OpenFile], options: InputOptions, start: Position, workers: int = 1
-) -> Iterator[Piece]:
-    """Yield the files' pieces from `start` on."""
-    ahead = ReadAhead(workers)
-
-    def source(index: int) -> tuple[Iterator[Piece], int]:
-        file, first_number = files[index], start.piece if index == start.file else 0
-        return _FileReader(index, file, options, first_number, ahead).pieces(), 0 if _is_plain(file) else file.size or 0
-
-    return ahead.chain(map(source, range(start.file, len(files))))
+def read_pieces(files: Sequence[InputFile | OpenFile], options: InputOptions, start: Position) -> Iterator[Piece]:
+    """Yield the files' pieces from `start` on, all in this thread."""
+    ahead = ReadAhead(workers=1)
+    for index in range(start.file, len(files)):
+        numbers = range(start.piece if index == start.file else 0, END)
+        yield from FileReader(index, files[index], options, numbers, ahead).pieces()
 
 
-def _is_plain(file: InputFile | OpenFile) -> bool:
-    """Guess whether the workers will read the file for themselves. A wrong guess costs only time."""
-    return file.is_local and file.name.endswith((".jsonl", ".ndjson", ".txt"))
+class FileReader:
+    """Reads one file as pieces. Those before `numbers` are passed over unread where the format allows.
 
-
-class _FileReader:
-    """Reads one file as pieces. Those before `first_number` are passed over unread where the format allows."""
+    `numbers` may stop before `END` only between the row groups of a local Parquet file.
+    """
 
     def __init__(
-        self, index: int, file: InputFile | OpenFile, options: InputOptions, first_number: int, ahead: ReadAhead
+        self, index: int, file: InputFile | OpenFile, options: InputOptions, numbers: range, ahead: ReadAhead
     ) -> None:
         self._ahead = ahead
         self._index = index
         self._file = file
         self._options = options
-        self._first_number = first_number
+        self._numbers = numbers
         self._tally = Tally(iter(()))
         self._member: str | None = None
         self._member_base = self._next_number = 0
 
     def pieces(self) -> Iterator[Piece]:
-        """Yield at least one piece. The last has `is_last` set, so that a resume need not open the file again."""
-        wanted = (piece for piece in self._read_file() if piece.place.number >= self._first_number)
-        held = next(wanted, None if self._first_number else Piece(Place(self._index, 0)))
+        """Yield at least one piece. The file's last has `is_last` set, so that a resume need not open it again."""
+        wanted = (piece for piece in self._read_file() if piece.place.number >= self._numbers.start)
+        held = next(wanted, None if self._numbers.start else Piece(Place(self._index, 0)))
         if held is None:
             return
         for piece in wanted:
             yield held
             held = piece
-        yield replace(held, place=held.place._replace(is_last=True))
+        is_last = self._numbers.stop == END or held.place.damage is not None
+        yield replace(held, place=held.place._replace(is_last=is_last))
 
     def _read_file(self) -> Iterator[Piece]:
         try:
@@ -122,10 +118,12 @@ class _FileReader:
     def _read_table(self, head: bytes, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
         from tokenmill.workers.inputs.formats.tables import TABLE, table_slices
 
-        first_row = self._first_number if self._member is None else 0
+        rows = self._numbers if self._member is None else range(END)
         path = self._file.path if seekable and self._file.is_local else None
-        for row, fraction, data in table_slices(head, chunks, seekable, self._options, first_row, self._ahead, path):
-            place = self._place(row)
+        if seekable and path:
+            require_size(seekable, path, self._file.size or 0)
+        for row, fraction, data, notes in table_slices(head, chunks, seekable, self._options, rows, self._ahead, path):
+            place = self._place(row)._replace(notes=notes)
             if seekable and self._file.size:
                 place = place._replace(input_bytes=round(fraction * self._file.size))
             yield Piece(place, TABLE, PickleBuffer(data), len(data))
@@ -162,7 +160,7 @@ class _FileReader:
 
     def _byte_ranges(self, format: Format, file_bytes: int) -> Iterator[Piece]:
         path, step = os.path.abspath(self._file.path), self._options.cut_rule.piece_bytes
-        for start in range(self._first_number * step, file_bytes, step):
+        for start in range(self._numbers.start * step, file_bytes, step):
             size = min(step, file_bytes - start)
             place = self._place(start // step)._replace(input_bytes=size)
             yield Piece(place, format, ByteRange(path, file_bytes, start, start + size), size)
@@ -170,7 +168,7 @@ class _FileReader:
     def _damage(self, error: Exception) -> Piece:
         problem = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
         # Pieces that a resume passes over are not counted, and the report of damage must not be passed over too.
-        number = self._next_number if self._member else max(self._next_number, self._first_number)
+        number = self._next_number if self._member else max(self._next_number, self._numbers.start)
         return Piece(self._place(number - self._member_base)._replace(damage=problem))
 
     def _place(self, number_in_member: int) -> Place:

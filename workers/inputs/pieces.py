@@ -5,18 +5,22 @@ The cuts depend on nothing else, so neither workers, compression nor a resume ca
 
 import os
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pickle import PickleBuffer
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from tokenmill.core.counts import Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.inputs.chunks import Chunks
 from tokenmill.workers.inputs.formats.format import RECORDS, Format, Row
+from tokenmill.workers.inputs.read_ahead import Item
 
 PIECE_BYTES = 1 << 20
 # A row is cut off this far past the limit, so that it is still over without its BOM and line end.
 _OVER_BYTES = 8
+# Tiny files share a batch, but not so many that a small input leaves workers idle.
+_MAX_PIECES_PER_BATCH = 256
 
 
 class Place(NamedTuple):
@@ -30,6 +34,7 @@ class Place(NamedTuple):
     is_last: bool = False  # of its file
     damage: str | None = None
     skipped: str | None = None
+    notes: tuple[str, ...] = ()  # for the user, who is told each once in a run
 
 
 class ByteRange(NamedTuple):
@@ -43,8 +48,7 @@ class ByteRange(NamedTuple):
     def read(self, max_row_bytes: int) -> bytes:
         try:
             with open(self.path, "rb") as file:
-                if os.fstat(file.fileno()).st_size != self.file_bytes:
-                    raise TokenmillError(f"{self.path} changed while it was read. Run again when it is complete.")
+                require_size(file, self.path, self.file_bytes)
                 if self.start:
                     file.seek(self.start - 1)
                     file.readline(self.stop - self.start + 1)  # the end of a row that an earlier piece has
@@ -67,12 +71,36 @@ class Piece:
     content: ByteRange | PickleBuffer | bytes | list[Row] = field(default_factory=list)
     size: int = 0
 
+    @property
+    def position(self) -> Position:
+        return Position(self.place.file, self.place.number)
+
     def rows(self, max_row_bytes: int) -> list[Row]:
         """Return the unparsed rows, blank lines included."""
         if isinstance(self.content, list):
             return self.content
         data = self.content.read(max_row_bytes) if isinstance(self.content, ByteRange) else bytes(self.content)
         return self.format.split(data.removeprefix(BOM_UTF8) if self.place.is_first else data, max_row_bytes)
+
+
+def batched(found: Iterable[Item]) -> Iterator[list[Item]]:
+    """Group pieces into batches. A batch is one piece of a large file, or the pieces of many small ones."""
+    batch: list[Item] = []
+    size = 0
+    for piece in found:
+        batch.append(piece)
+        size += piece.size
+        if size >= PIECE_BYTES // 2 or len(batch) == _MAX_PIECES_PER_BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def require_size(file: BinaryIO, path: str, size: int) -> None:
+    """Require that a file which is opened once for each of its parts is still the same."""
+    if os.fstat(file.fileno()).st_size != size:
+        raise TokenmillError(f"{path} changed while it was read. Run again when it is complete.")
 
 
 def cut(chunks: Chunks, piece_bytes: int, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:

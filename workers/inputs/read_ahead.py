@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from tokenmill.workers.pool.resources import READ_AHEAD_BYTES
+from tokenmill.workers.pool.resources import WAITING_BYTES
 
 MAX_THREADS = 16
 # A file or a row group with fewer bytes is read sooner than a thread is started.
@@ -42,7 +42,7 @@ class ReadAhead:
 
     def __init__(self, workers: int) -> None:
         self._threads = min(workers, MAX_THREADS)
-        self._spare_bytes = workers * READ_AHEAD_BYTES
+        self._spare_bytes = workers * WAITING_BYTES
         self._changed = threading.Condition()
         self._wanting_budget: set[tuple[int, ...]] = set()
         self._thread = threading.local()

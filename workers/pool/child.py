@@ -3,10 +3,14 @@
 import ctypes
 import fcntl
 import gc
+import mmap
 import os
 import signal
+import struct
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 import multiprocess
@@ -21,16 +25,42 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _PARENTS_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
+class Notice:
+    """What a child is working on, and since when. It lies in shared memory, so posting it wakes nobody."""
+
+    _HEAD = struct.Struct("dI")  # the time, and the length of the label that follows
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, mmap.PAGESIZE)
+
+    @contextmanager
+    def showing(self, label: str) -> Iterator[None]:
+        text = label.encode(errors="replace")[: len(self._memory) - self._HEAD.size]
+        self._memory[: self._HEAD.size + len(text)] = self._HEAD.pack(time.monotonic(), len(text)) + text
+        try:
+            yield
+        finally:
+            self._HEAD.pack_into(self._memory, 0, 0, 0)
+
+    def read(self) -> tuple[str, float]:
+        """Return the label, which is empty while the child waits, and for how many seconds it has been shown."""
+        since, length = self._HEAD.unpack_from(self._memory)
+        return self._memory[self._HEAD.size :][:length].decode(errors="replace"), time.monotonic() - since
+
+
 class Child:
-    """A process that runs `main(outbox)` until it is killed. So if `inbox`, the pipe's other end, closes, it has died.
+    """A process that runs `main(outbox, notice)` until it is killed. So if `inbox` closes, it has died.
 
     The pipe is the child's own: with a shared one, a child killed in mid-message would leave its reader waiting.
     """
 
-    def __init__(self, role: str, main: Callable[[Connection], None]) -> None:
+    def __init__(self, role: str, main: Callable[[Connection, Notice], None]) -> None:
         self.role = role
+        self.notice = Notice()
         self.inbox, outbox = FORK.Pipe(duplex=False)
-        self.process = FORK.Process(target=_run, args=(main, outbox), name=f"tokenmill {role}", daemon=True)
+        self.process = FORK.Process(
+            target=_run, args=(main, outbox, self.notice), name=f"tokenmill {role}", daemon=True
+        )
         # Held back until the child has dropped the parent's handlers.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
         try:
@@ -49,7 +79,7 @@ class Child:
         return f"{who} was killed by {names.get(-code, f'signal {-code}')}"
 
 
-def _run(main: Callable[[Connection], None], outbox: Connection) -> None:
+def _run(main: Callable[[Connection, Notice], None], outbox: Connection, notice: Notice) -> None:
     _die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -60,7 +90,7 @@ def _run(main: Callable[[Connection], None], outbox: Connection) -> None:
     gc.freeze()  # collecting inherited objects would copy every page that they lie on
     gc.set_threshold(100_000)  # a batch holds its samples to the end, so frequent collections find nothing
     _keep_freed_memory()
-    main(outbox)
+    main(outbox, notice)
     while True:
         signal.pause()
 

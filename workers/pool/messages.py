@@ -1,4 +1,4 @@
-"""What the processes tell each other. A batch or a result travels as a `Parcel`."""
+"""What the processes tell each other. A task or a result travels as a `Parcel`."""
 
 import pickle
 from multiprocessing.connection import Connection
@@ -6,31 +6,28 @@ from typing import NamedTuple
 
 from tokenmill.core.errors import TokenmillError, users_traceback
 
+# A pickle, and where in shared memory each of its large buffers starts and stops.
+Packed = tuple[bytes, list[tuple[int, int]]]
+
 
 class Parcel(NamedTuple):
-    """A pickled value whose large buffers lie, at `spans`, in the slot of batch `number`. It took `busy_s` to make."""
+    """Task `number`, or one of its results, which took `busy_s` to make."""
 
     number: int
-    pickled: bytes
-    spans: list[slice]
+    packed: Packed
+    is_last: bool = True
     busy_s: float = 0
 
 
-class Started(NamedTuple):
-    """A message that a worker has begun the batch that `label` describes."""
-
-    label: str
-
-
 class End(NamedTuple):
-    """A message that the input ends before batch `number`. Reading the input took `busy_s`."""
+    """A message that the input ends before task `number`. Reading the input took `busy_s`."""
 
     number: int
     busy_s: float
 
 
 class Failure(NamedTuple):
-    """An error in place of the result of batch `number`, so that the same input always fails in the same place."""
+    """An error in place of the next result of task `number`, so that an input always fails in the same place."""
 
     number: int
     error: TokenmillError
@@ -42,7 +39,7 @@ class Failure(NamedTuple):
         return cls(number, error)
 
 
-Message = Parcel | Started | End | Failure
+Message = Parcel | End | Failure
 
 
 # A connection's own `send` goes through dill, whose pickler is written in Python.

@@ -3,57 +3,68 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Generic, Protocol, TypeVar, cast
 
 from threadpoolctl import threadpool_limits
 
-from tokenmill.workers.pool.child import FORK, Child
+from tokenmill.core.lease import Lease
+from tokenmill.workers.pool.child import FORK, Child, Notice
 from tokenmill.workers.pool.load import Activity, Load
-from tokenmill.workers.pool.messages import End, Failure, Parcel, Started, receive, send
-from tokenmill.workers.pool.slots import Slots
+from tokenmill.workers.pool.messages import End, Failure, Parcel, receive, send
+from tokenmill.workers.pool.shared_memory import Arena, Slots
 from tokenmill.workers.pool.supervisor import Supervisor
 
-Batch = TypeVar("Batch", contravariant=True)
-Output = TypeVar("Output", covariant=True)
+Task = TypeVar("Task")
+Batch = TypeVar("Batch")
+Output = TypeVar("Output")
+_Task = TypeVar("_Task", contravariant=True)
+_Output = TypeVar("_Output", covariant=True)
 
 
-class Work(Protocol[Batch, Output]):
+class Work(Protocol[_Task, Batch, _Output]):
     """All that the pool knows of its work. Workers inherit it over fork, so it need not pickle."""
 
     def setup(self) -> None:
         """Get ready, once in each worker."""
 
-    def describe(self, batch: Batch) -> str:
-        """Name a batch for a message."""
+    def batches(self, task: _Task) -> Iterator[Batch]:
+        """Yield a task's batches, of which there is at least one."""
 
-    def process(self, batch: Batch) -> Output: ...
+    def describe(self, task_or_batch: _Task | Batch) -> str:
+        """Name a task or a batch for a message."""
+
+    def process(self, batch: Batch) -> _Output: ...
 
 
-class Pool(Generic[Batch, Output]):
-    """Maps `work.process` over batches, once. Leaving the `with` block ends every process.
+class Pool(Generic[Task, Batch, Output]):
+    """Maps `work.process` over the batches of some tasks, once. Leaving the `with` block ends every process.
 
-    At most `window` batches are in flight: one starts only when an earlier one has been consumed, so memory is
-    bounded even while a slow batch holds up the order. A result's arrays last until the next is taken.
+    At most `window` tasks are in flight: one starts only when an earlier one has been consumed, so memory is
+    bounded even while a slow task holds up the order. A result's arrays last until the next is taken or, if the
+    caller holds the lease that comes with them, until it releases that.
     """
 
-    def __init__(self, work: Work[Batch, Output], workers: int, window: int) -> None:
+    def __init__(self, work: Work[Task, Batch, Output], workers: int, window: int) -> None:
         self._work = work
         self._workers = workers
         self._window = window
         self._slots = Slots(window)
+        self._arenas: dict[Child, Arena] = {}
         self._credits = FORK.Semaphore(window)
         self._tasks_in, self._tasks_out = FORK.Pipe(duplex=False)
         self._tasks_lock = FORK.Lock()
         self._supervisor = Supervisor()
-        # A batch that outgrew its slot can fill the pipe, and the consumer must never wait on that.
+        # A task that outgrew its slot can fill the pipe, and the consumer must never wait on that.
         self._sender = ThreadPoolExecutor(max_workers=1)
         self._owner = os.getpid()
+        self._working_s = 0.0
         self.load: Load | None = None  # known at the end of `map`
 
-    def __enter__(self) -> "Pool[Batch, Output]":
+    def __enter__(self) -> "Pool[Task, Batch, Output]":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -63,49 +74,63 @@ class Pool(Generic[Batch, Output]):
             self._sender.shutdown(cancel_futures=True)
             self._tasks_out.close()
 
-    def map(self, batches: Iterable[Batch]) -> Iterator[Output]:
-        """Yield the batches' results. A producer process iterates `batches`."""
+    def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, Lease]]:
+        """Yield the tasks' results. A producer process iterates `tasks`."""
         started = time.monotonic()
-        self._supervisor.watch(Child("producer", lambda outbox: self._produce(batches, outbox)))
+        self._supervisor.watch(Child("producer", lambda outbox, _: self._produce(tasks, outbox)))
         self._start_workers()
-        number, working_s = 0, 0.0
         self._supervisor.activity.restart()  # forking is not writing
-        while isinstance(message := self._supervisor.wait_for(number), Parcel):
-            yield self._slots.unpack(message)
+        number = 0
+        while not (end := (yield from self._results_of(number))):
             self._credits.release()
             number += 1
-            working_s += message.busy_s
         elapsed_s = time.monotonic() - started
-        busy_s = message.busy_s, working_s / self._workers, self._supervisor.activity.busy_s
+        busy_s = end.busy_s, self._working_s / self._workers, self._supervisor.activity.busy_s
         self.load = Load(*(round(min(seconds / elapsed_s, 1), 3) for seconds in busy_s))
 
-    def map_local(self, batches: Iterable[Batch]) -> Iterator[Output]:
-        """Yield the batches' results. This thread iterates `batches`, as a caller's generator or cursor needs."""
+    def map_local(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, Lease]]:
+        """Yield the tasks' results. This thread iterates `tasks`, as a caller's generator or cursor needs."""
         self._start_workers()
         sent = taken = 0
-        for batch in batches:
-            self._sender.submit(send, self._tasks_out, self._slots.pack(sent, batch))
+        for task in tasks:
+            self._sender.submit(send, self._tasks_out, Parcel(sent, self._slots.pack(sent, task)))
             sent += 1
             while sent - taken == self._window or self._supervisor.has(taken):
-                yield self._slots.unpack(self._supervisor.result(taken))
+                yield from self._results_of(taken)
                 taken += 1
         for number in range(taken, sent):
-            yield self._slots.unpack(self._supervisor.result(number))
+            yield from self._results_of(number)
+
+    def _results_of(self, number: int) -> Generator[tuple[Output, Lease], None, End | None]:
+        """Yield a task's results, or return the message that there is no such task."""
+        while True:
+            sender, message = self._supervisor.wait_for(number)
+            if isinstance(message, End):
+                return message
+            result, lease = self._arenas[sender].lend(message.packed)
+            yield result, lease
+            lease.release()
+            self._working_s += message.busy_s
+            if message.is_last:
+                return None
 
     def _start_workers(self) -> None:
         # Limited before the fork, because in a child the very call would start OpenBLAS's threads.
         with threadpool_limits(1):
             for _ in range(self._workers):
-                self._supervisor.watch(Child("worker", self._serve))
+                arena = Arena()
+                worker = Child("worker", partial(self._serve, arena))
+                self._supervisor.watch(worker)
+                self._arenas[worker] = arena
         self._tasks_in.close()
 
-    def _produce(self, batches: Iterable[Batch], outbox: Connection) -> None:
+    def _produce(self, tasks: Iterable[Task], outbox: Connection) -> None:
         number, activity = 0, Activity()
         try:
-            for batch in batches:
+            for task in tasks:
                 with activity.idle():
                     self._credits.acquire()
-                parcel = self._slots.pack(number, batch)
+                parcel = Parcel(number, self._slots.pack(number, task))
                 with activity.idle():
                     send(self._tasks_out, parcel)
                 number += 1
@@ -113,7 +138,7 @@ class Pool(Generic[Batch, Output]):
         except Exception as error:
             send(outbox, Failure.of(number, error, "Reading the input"))
 
-    def _serve(self, outbox: Connection) -> None:
+    def _serve(self, arena: Arena, outbox: Connection, notice: Notice) -> None:
         try:
             self._work.setup()
         except Exception as error:
@@ -121,15 +146,27 @@ class Pool(Generic[Batch, Output]):
         while True:
             with self._tasks_lock:
                 parcel = cast(Parcel, receive(self._tasks_in))
-            send(outbox, self._process(parcel, outbox))
+            try:
+                for result in self._process(parcel, arena, notice):
+                    send(outbox, result)
+            except Exception as error:
+                send(outbox, Failure.of(parcel.number, error, "A worker"))
 
-    def _process(self, parcel: Parcel, outbox: Connection) -> Parcel | Failure:
-        try:
-            batch, started = self._slots.unpack(parcel), time.monotonic()
-            send(outbox, Started(self._work.describe(batch)))
-            result = self._slots.pack(parcel.number, self._work.process(batch))
-            return result._replace(busy_s=time.monotonic() - started)
-        except Exception as error:
-            return Failure.of(parcel.number, error, "A worker")
-        finally:
-            sys.stdout.flush()  # workers end by being killed, and what a reader prints must not be lost
+    def _process(self, parcel: Parcel, arena: Arena, notice: Notice) -> Iterator[Parcel]:
+        work, started = self._work, time.monotonic()
+        task = self._slots.unpack(parcel.number, parcel.packed)
+        with notice.showing(work.describe(task)):
+            batches = work.batches(task)
+            batch: Batch | None = next(batches)
+        while batch is not None:
+            with notice.showing(work.describe(batch)):
+                try:
+                    result = work.process(batch)
+                finally:
+                    sys.stdout.flush()  # workers end by being killed, and what a reader prints must not be lost
+                batch = next(batches, None)
+            busy_s = time.monotonic() - started
+            packed = arena.pack(parcel.number, result)
+            del result  # before the next is made
+            started = time.monotonic()
+            yield Parcel(parcel.number, packed, batch is None, busy_s)

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-# For each worker, the producer may hold this much of the files that come next.
-READ_AHEAD_BYTES = 64 << 20
-# Measured: a worker with its engine's caches full and its two slots, and all that is shared.
-WORKER_BYTES = (140 << 20) + READ_AHEAD_BYTES
+# For each worker, this much may wait for its turn: its own results, or what the producer has decoded ahead.
+WAITING_BYTES = 64 << 20
+# Measured: a worker with its engine's caches full and its batches in flight, and all that is shared.
+WORKER_BYTES = (140 << 20) + WAITING_BYTES
 SHARED_BYTES = 300 << 20
 
 

@@ -3,13 +3,14 @@
 import selectors
 import signal
 import time
+from collections import defaultdict, deque
 from typing import NoReturn
 
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.pool.child import Child
 from tokenmill.workers.pool.load import Activity
-from tokenmill.workers.pool.messages import End, Failure, Parcel, Started, receive
+from tokenmill.workers.pool.messages import End, Failure, Message, Parcel, receive
 
 POLL_INTERVAL_S = 0.5
 STALL_WARNING_S = 120.0
@@ -18,13 +19,12 @@ STALL_WARNING_S = 120.0
 class Supervisor:
     """Watches the child processes, and holds their messages until each one's turn."""
 
-    AT_ONCE = -1  # the number of a failure that belongs to no batch
+    AT_ONCE = -1  # the number of a failure that belongs to no task
 
     def __init__(self) -> None:
         self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
-        self._arrived: dict[int, Parcel | End | Failure] = {}
-        self._working_on: dict[Child, tuple[str, float]] = {}
+        self._arrived: defaultdict[int, deque[tuple[Child, Message]]] = defaultdict(deque)
         self.activity = Activity()
 
     def watch(self, child: Child) -> None:
@@ -35,22 +35,20 @@ class Supervisor:
         self._receive(timeout_s=0)
         return number in self._arrived
 
-    def wait_for(self, number: int) -> Parcel | End:
+    def wait_for(self, number: int) -> tuple[Child, Parcel | End]:
+        """Return the next message about a task, and its sender."""
         warn_at = time.monotonic() + STALL_WARNING_S
         while number not in self._arrived:
             self._receive(POLL_INTERVAL_S)
             if time.monotonic() > warn_at:
                 self._warn_of_stalls()
                 warn_at = time.monotonic() + STALL_WARNING_S
-        message = self._arrived.pop(number)
+        sender, message = self._arrived[number].popleft()
+        if not self._arrived[number]:
+            del self._arrived[number]
         if isinstance(message, Failure):
             raise message.error
-        return message
-
-    def result(self, number: int) -> Parcel:
-        message = self.wait_for(number)
-        assert isinstance(message, Parcel), "only a producer sends End"
-        return message
+        return sender, message
 
     def kill_all(self) -> None:
         for child in self._children:
@@ -77,24 +75,20 @@ class Supervisor:
             message = receive(child.inbox)
         except (EOFError, OSError):
             self._report_death(child)
-        if isinstance(message, Started):
-            self._working_on[child] = message.label, time.monotonic()
-        elif isinstance(message, Failure) and message.number == self.AT_ONCE:
+        if isinstance(message, Failure) and message.number == self.AT_ONCE:
             raise message.error
-        else:
-            self._working_on.pop(child, None)
-            self._arrived[message.number] = message
+        self._arrived[message.number].append((child, message))
 
     def _report_death(self, child: Child) -> NoReturn:
-        message = child.cause_of_death()
-        if child in self._working_on:
-            message += f" while it worked on {self._working_on[child][0]}"
+        message, (label, _) = child.cause_of_death(), child.notice.read()
+        if label:
+            message += f" while it worked on {label}"
         if child.process.exitcode == -signal.SIGKILL:
             message += ". If memory ran out, allow more or use fewer --workers"
         raise TokenmillError(message + ".") from None
 
     def _warn_of_stalls(self) -> None:
-        for child, (label, since) in self._working_on.items():
-            busy_s = time.monotonic() - since
-            if busy_s >= STALL_WARNING_S:
+        for child in self._children:
+            label, busy_s = child.notice.read()
+            if label and busy_s >= STALL_WARNING_S:
                 say(f"Warning: worker {child.process.pid} has been on {label} for {busy_s:.0f} s.")

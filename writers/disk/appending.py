@@ -1,14 +1,17 @@
 """Files that are only ever appended to."""
 
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from isal.isal_zlib import crc32
+from isal.isal_zlib import crc32, crc32_combine
 from msgspec import Struct
 
-_BACKGROUND_SYNC_BYTES = 8 << 20
+from tokenmill.core.lease import Lease
+from tokenmill.writers.disk.blocks import ALIGNMENT, MAX_BLOCK_BYTES, Block, BlockWriter
+
+HELD_BYTES = 1 << 20  # small appends are gathered until there are this many
+_MIN_LENT_BYTES = 1 << 17  # fewer are copied sooner than they are handed to a thread
 
 
 class Checksum(Struct):
@@ -19,49 +22,56 @@ class Checksum(Struct):
 
 
 class GrowingFile:
-    """A file that is only ever appended to, and that knows its size and checksum."""
+    """A file that is only ever appended to, and that knows its size and checksum.
+
+    Threads write it, so it holds just what was appended only after `sync` or `close`. Those raise if a write failed.
+    """
 
     def __init__(self, path: Path, checksum: Checksum | None = None) -> None:
         """Start the file anew or, given a `checksum` that it once had, cut it back to that point."""
         self.path = path
         self.size = checksum.bytes if checksum else 0
-        self.crc32 = int(checksum.crc32, 16) if checksum else 0
+        self._crc32 = int(checksum.crc32, 16) if checksum else 0
         if checksum:
             os.truncate(path, self.size)
         else:
             path.unlink(missing_ok=True)  # a fresh inode: emptying the old one would crash whoever has it mapped
-        self._file = path.open("ab")
-        self._background = ThreadPoolExecutor(max_workers=1)
-        self._syncing: Future[None] | None = None
-        self._synced_bytes = self.size
+        self._writer = BlockWriter(path)
+        self._is_closed = False
+        # The file's last bytes, which no thread has been given. They begin at an aligned offset.
+        self._held_at = self.size - self.size % ALIGNMENT
+        self._held = bytearray(os.pread(self._writer.descriptor, self.size - self._held_at, self._held_at))
 
     @property
     def checksum(self) -> Checksum:
-        return Checksum(self.size, f"{self.crc32:08x}")
+        return Checksum(self.size, f"{self._crc32:08x}")
 
-    def append(self, data: bytes | np.ndarray) -> None:
-        buffer = data if isinstance(data, bytes) else data.data
-        self.size += self._file.write(buffer)
-        self.crc32 = crc32(buffer, self.crc32)
-        if self.size - self._synced_bytes >= _BACKGROUND_SYNC_BYTES and (not self._syncing or self._syncing.done()):
-            # Left to the end, waiting for the disk was a seventh of a run.
-            self._await_background_sync()
-            self._syncing, self._synced_bytes = self._background.submit(self._write_out), self.size
+    def append(self, data: bytes | np.ndarray, data_crc32: int | None = None, lease: Lease | None = None) -> None:
+        """Append the data. With its CRC-32 and a lease on it, the calling thread need not read it at all."""
+        if self._is_closed:
+            raise ValueError(f"{self.path} is closed.")
+        rest = memoryview(data if isinstance(data, bytes) else data.data).cast("B")
+        self.size += len(rest)
+        self._crc32 = (
+            crc32(rest, self._crc32) if data_crc32 is None else crc32_combine(self._crc32, data_crc32, len(rest))
+        )
+        while len(self._held) + len(rest) >= HELD_BYTES or (lease and len(rest) >= _MIN_LENT_BYTES):
+            size = min(len(self._held) + len(rest), MAX_BLOCK_BYTES) // ALIGNMENT * ALIGNMENT
+            body, rest = rest[: size - len(self._held)], rest[size - len(self._held) :]
+            self._writer.submit(Block(self._held_at, self._held, body if lease else bytes(body), lease))
+            self._held_at, self._held = self._held_at + size, bytearray()
+        self._held += rest
 
     def sync(self) -> None:
-        self._file.flush()
-        self._await_background_sync()
-        os.fsync(self._file.fileno())
-
-    def _write_out(self) -> None:
-        os.fsync(self._file.fileno())
-        if hasattr(os, "posix_fadvise"):  # the same few pages then serve the whole run, and the input stays cached
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-    def _await_background_sync(self) -> None:
-        if self._syncing:
-            self._syncing.result()  # the kernel reports a failed write to one caller only
+        """Wait until all that was appended is on the disk."""
+        self._writer.settle(self._held, self._held_at, sync=True)
+        whole = len(self._held) // ALIGNMENT * ALIGNMENT
+        self._held_at, self._held = self._held_at + whole, self._held[whole:]
 
     def close(self) -> None:
-        self._background.shutdown()
-        self._file.close()
+        if not self._is_closed:
+            self._is_closed = True
+            try:
+                self._writer.settle(self._held, self._held_at, sync=False)
+            finally:
+                self._writer.close()

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.core.columns import Column, type_name
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.lease import Lease
 from tokenmill.writers.disk.appending import GrowingFile
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.length_pickle import is_foreign, length_pickle_path, read_offsets, write_length_pickle
@@ -30,8 +31,8 @@ class FieldWriter:
         if not self._offsets.size:
             self._offsets.append(np.zeros(1, np.int64))
 
-    def extend(self, column: Column) -> None:
-        self._data.append(column.data)
+    def extend(self, column: Column, crc32: int | None = None, lease: Lease | None = None) -> None:
+        self._data.append(column.data, crc32, lease)
         self._offsets.append(column.lengths.cumsum() + self._end)
         self._end += len(column.data)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenmill.core.columns import type_name
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.lease import Lease
 from tokenmill.core.samples import ORIGIN, Samples
 from tokenmill.writers.disk.appending import GrowingFile
 from tokenmill.writers.store.field import FieldWriter
@@ -42,14 +43,15 @@ class StoreWriter:
             with suppress(OSError):  # a full disk has been reported by the write that met it
                 file.close()
 
-    def append(self, samples: Samples) -> None:
+    def append(self, samples: Samples, lease: Lease | None = None) -> None:
+        """Append the samples. Given a lease on their arrays, threads read the tokens from there."""
         if not len(samples):
             return
         if not self._fields:  # the first samples decide, since a reader's own `write_result` declares no fields
             self._types = {name: type_name(column.data.dtype) for name, column in samples.fields.items()}
             self._fields = {name: FieldWriter(self.folder / name, self._file) for name in self._types}
         for name, column in samples.fields.items():
-            self._fields[name].extend(column)
+            self._fields[name].extend(column, samples.crc32s.get(name), lease)
         numbers = [self._source_numbers.setdefault(name, len(self._source_numbers)) for name in samples.source_names]
         origins = samples.origins.view(np.uint8).copy()  # ten times faster than field by field
         origins.view(ORIGIN)["source"] = np.array(numbers, np.uint32).take(samples.origins["source"])

@@ -1,17 +1,18 @@
-"""Parquet and Arrow. The producer decodes slices of rows, and the workers make Python objects of them."""
+"""Parquet and Arrow, which are decoded in slices of rows."""
 
 import io
 import os
 import tempfile
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.core.console import say
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.chunks import Chunks, Malformed
 from tokenmill.workers.inputs.formats.format import Format, Row, Unreadable
@@ -24,7 +25,6 @@ _READ_BYTES = 1 << 20
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
-_say_once = cache(say)  # once a run, since each run has a new producer
 
 
 class Slice(NamedTuple):
@@ -33,10 +33,43 @@ class Slice(NamedTuple):
     row: int
     fraction: float
     data: pa.Buffer
+    notes: tuple[str, ...]  # about the table's columns
 
     @property
     def size(self) -> int:
         return len(self.data)
+
+
+class Footer(NamedTuple):
+    """A Parquet file's index. `starts` has each row group's first row and then the end, and `sizes` their bytes."""
+
+    metadata: pq.FileMetaData
+    schema: pa.Schema
+    starts: list[int]
+    sizes: list[int]
+    total_bytes: int
+
+    @classmethod
+    def read(cls, file: pa.NativeFile | BinaryIO) -> "Footer":
+        parquet = pq.ParquetFile(file)
+        groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+        starts, sizes = [0, *accumulate(group.num_rows for group in groups)], [g.total_byte_size for g in groups]
+        return cls(parquet.metadata, parquet.schema_arrow, starts, sizes, sum(sizes))
+
+
+def local_footer(path: str) -> Footer:
+    """Return a local file's footer. The last is kept, because a worker comes back to a file for many row groups."""
+    status = os.stat(path)
+    try:
+        return _last_footer(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+    except pa.ArrowInvalid as error:
+        raise Malformed(str(error)) from None
+
+
+@lru_cache(maxsize=1)
+def _last_footer(path: str, version: object) -> Footer:
+    with pa.OSFile(os.fsencode(path)) as file:
+        return Footer.read(file)
 
 
 def table_slices(
@@ -44,11 +77,14 @@ def table_slices(
     chunks: Chunks,
     seekable: BinaryIO | None,
     options: InputOptions,
-    first_row: int,
+    rows: range,
     ahead: ReadAhead,
     local_path: str | None,
 ) -> Iterator[Slice]:
-    """Yield a table's slices. The row groups of a Parquet file with a `local_path` are decoded `ahead`, on threads."""
+    """Yield a table's slices. Of Parquet, only the row groups that hold some of `rows` are read.
+
+    The row groups of a file with a `local_path` are decoded `ahead`, on threads.
+    """
     with ExitStack() as stack:
         if seekable is None:  # Parquet has its index at the end
             seekable = stack.enter_context(tempfile.TemporaryFile())
@@ -58,9 +94,11 @@ def table_slices(
             if head[:4] != b"PAR1":
                 yield from _arrow(seekable, head, options)
             elif local_path:
-                yield from ahead.chain(_row_groups(pa.OSFile(os.fsencode(local_path)), options, first_row))
+                file = pa.OSFile(os.fsencode(local_path))
+                yield from ahead.chain(_row_groups(file, local_footer(local_path), options, rows))
             else:  # a Python file has one position, and threads would move it under each other
-                for slices, _ in _row_groups(pa.PythonFile(seekable, mode="r"), options, first_row):
+                file = pa.PythonFile(seekable, mode="r")
+                for slices, _ in _row_groups(file, Footer.read(file), options, rows):
                     yield from slices
         except pa.ArrowException as error:
             if isinstance(error, MemoryError):
@@ -68,31 +106,24 @@ def table_slices(
             raise Malformed(str(error)) from None
 
 
-def _row_groups(file: pa.NativeFile, options: InputOptions, first_row: int) -> Iterator[tuple[Iterator[Slice], int]]:
-    whole = pq.ParquetFile(file)
-    metadata, wanted = whole.metadata, _columns_to_read(whole.schema_arrow, options)
+def _row_groups(
+    file: pa.NativeFile, footer: Footer, options: InputOptions, rows: range
+) -> Iterator[tuple[Iterator[Slice], int]]:
+    starts, (wanted, notes) = footer.starts, _columns_to_read(footer.schema, options)
 
-    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
-    all_bytes = max(sum(group.total_byte_size for group in groups), 1)
-
-    def slices(index: int, row: int) -> Iterator[Slice]:
+    def slices(index: int) -> Iterator[Slice]:
         # Buffered, or one huge row group would be read whole.
         parquet = pq.ParquetFile(
-            file, metadata=metadata, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
+            file, metadata=footer.metadata, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        group = groups[index]
-        step = min(
-            group.num_rows * options.cut_rule.piece_bytes // max(group.total_byte_size, 1) + 1, _MAX_ROWS_PER_DECODE
-        )
+        row, count, size = starts[index], starts[index + 1] - starts[index], footer.sizes[index]
+        step = min(count * options.cut_rule.piece_bytes // max(size, 1) + 1, _MAX_ROWS_PER_DECODE)
         for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
-            yield from _slices_of(batch, row, len(batch) / group.num_rows * group.total_byte_size / all_bytes, options)
+            yield from _slices_of(batch, row, len(batch) / count * size / max(footer.total_bytes, 1), options, notes)
             row += len(batch)
 
-    row = 0
-    for index, group in enumerate(groups):
-        if row + group.num_rows > first_row:
-            yield slices(index, row), group.total_byte_size
-        row += group.num_rows
+    for index in range(bisect_right(starts, rows.start) - 1, min(bisect_left(starts, rows.stop), len(footer.sizes))):
+        yield slices(index), footer.sizes[index]
 
 
 def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice]:
@@ -102,11 +133,14 @@ def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice
     for batch in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file, file_bytes):
         batch.validate()
         fraction, position = max(file.tell() - position, 0) / file_bytes, file.tell()
-        yield from _slices_of(batch.select(_columns_to_read(batch.schema, options)), row, fraction, options)
+        wanted, notes = _columns_to_read(batch.schema, options)
+        yield from _slices_of(batch.select(wanted), row, fraction, options, notes)
         row += len(batch)
 
 
-def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
+def _slices_of(
+    batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions, notes: tuple[str, ...]
+) -> Iterator[Slice]:
     measured = _columns_with(batch.schema, options.cut_columns)
     size = sum(
         column.nbytes for name, column in zip(batch.schema.names, batch.columns, strict=True) if name in measured
@@ -114,7 +148,7 @@ def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputO
     step = max(1, len(batch) // max(1, round(size / options.cut_rule.piece_bytes)))
     for start in range(0, len(batch), step):
         part = batch.slice(start, step)
-        yield Slice(row + start, fraction * len(part) / len(batch), _serialize(part))
+        yield Slice(row + start, fraction * len(part) / len(batch), _serialize(part), notes)
 
 
 def _arrow_file(file: BinaryIO) -> Iterator[pa.RecordBatch]:
@@ -131,17 +165,18 @@ def _arrow_streams(file: BinaryIO, file_bytes: int) -> Iterator[pa.RecordBatch]:
             raise Malformed("its Arrow stream has no end-of-stream marker, so it is cut short")
 
 
-def _columns_to_read(schema: pa.Schema, options: InputOptions) -> list[str]:
+def _columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str], tuple[str, ...]]:
+    """Return the columns to read, and what the user should know about that choice."""
     wanted = _columns_with(schema, options.columns)
     wanted += [name for name in _columns_with(schema, options.cut_columns) if name not in wanted]
-    if options.reports_columns:
-        for key in options.columns:
-            if not _holders(schema, key):
-                _say_once(f"Warning: COLUMNS names {key!r}, but a table has only {_names(schema.names)}.")
-        unread = [name for name in schema.names if name not in wanted]
-        if unread and not options.quiet:
-            _say_once(f"Not reading {_names(unread)}, which COLUMNS leaves out.")
-    return wanted
+    if not options.reports_columns:
+        return wanted, ()
+    missing = [key for key in options.columns if not _holders(schema, key)]
+    notes = [f"Warning: COLUMNS names {key!r}, but a table has only {_names(schema.names)}." for key in missing]
+    unread = [name for name in schema.names if name not in wanted]
+    if unread and not options.quiet:
+        notes.append(f"Not reading {_names(unread)}, which COLUMNS leaves out.")
+    return wanted, tuple(notes)
 
 
 def _columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
@@ -195,11 +230,10 @@ def _table_row(row: pa.RecordBatch, max_row_bytes: int) -> Row:
 
 def parquet_row_at(file: BinaryIO, fraction: float) -> int:
     """Return the row before which about that fraction of the file's bytes lie."""
-    metadata = pq.read_metadata(file)
-    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    left, row = round(fraction * sum(group.total_byte_size for group in groups)), 0
-    for group in groups:
-        if left < group.total_byte_size:
-            return row + group.num_rows * left // group.total_byte_size
-        left, row = left - group.total_byte_size, row + group.num_rows
-    return row
+    footer = Footer.read(file)
+    left = round(fraction * footer.total_bytes)
+    for (start, stop), size in zip(pairwise(footer.starts), footer.sizes, strict=True):
+        if left < size:
+            return start + (stop - start) * left // size
+        left -= size
+    return footer.starts[-1]

@@ -1,0 +1,126 @@
+"""Decides who reads what. The producer only names small files and Parquet row groups, and a worker reads them.
+
+The pieces are the same whoever reads them, so these choices can cost time but cannot change a store.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from typing import NamedTuple
+
+from tokenmill.core.counts import Position
+from tokenmill.workers.inputs import pieces
+from tokenmill.workers.inputs.chunks import READ_ERRORS, decompressed
+from tokenmill.workers.inputs.discovery import InputFile, Inputs
+from tokenmill.workers.inputs.files import END, FileReader
+from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.inputs.read_ahead import ReadAhead
+
+# A portion's results wait in its worker's arena for their turn. If they did not fit, workers would take turns too.
+MAX_PORTION_BYTES = 40 << 20
+SMALL_FILE_BYTES = 2 << 20  # the producer does not even open these
+# With fewer portions left for each worker, some workers would idle while the others finish.
+MIN_PORTIONS_PER_WORKER = 2
+_SAMPLED_BYTES = 1 << 17
+
+
+class Portion(NamedTuple):
+    """What a worker reads and cuts for itself: the pieces of one file that have these `numbers`."""
+
+    file: int
+    numbers: range
+    size: int
+    is_row_groups: bool = False
+
+    @property
+    def position(self) -> Position:
+        return Position(self.file, self.numbers.start)
+
+
+Task = Sequence[Piece | Portion]
+
+
+def pieces_and_portions(
+    inputs: Inputs, options: InputOptions, start: Position, workers: int
+) -> Iterator[Piece | Portion]:
+    """Yield the input from `start` on, in the producer. What is not left to the workers is decoded on threads."""
+    ahead = ReadAhead(workers)
+
+    def sources() -> Iterator[tuple[Iterator[Piece | Portion], int]]:
+        bytes_left = sum(file.size or 0 for file in inputs.files[start.file :])
+        for index in range(start.file, len(inputs.files)):
+            file, numbers = inputs.files[index], range(start.piece if index == start.file else 0, END)
+            if portions := _portions(index, file, numbers, bytes_left, workers):
+                yield iter(portions), 0
+            else:
+                yield (
+                    FileReader(index, file, options, numbers, ahead).pieces(),
+                    0 if _is_plain(file) else file.size or 0,
+                )
+            bytes_left -= file.size or 0
+
+    return ahead.chain(sources())
+
+
+def pieces_of(task: Task, inputs: Inputs, options: InputOptions) -> Iterator[Piece]:
+    """Yield a task's pieces, in a worker."""
+    ahead, stop = ReadAhead(workers=1), inputs.stop
+    for item in task:
+        if isinstance(item, Piece):
+            yield item
+        else:
+            found = FileReader(item.file, inputs.files[item.file], options, item.numbers, ahead).pieces()
+            yield from takewhile(lambda piece: piece.position < stop, found)
+
+
+def _portions(index: int, file: InputFile, numbers: range, bytes_left: int, workers: int) -> list[Portion]:
+    """Return the file as portions, or none if the producer is to read it."""
+    if not (file.size and file.is_local):
+        return []
+    largest_share = bytes_left / (MIN_PORTIONS_PER_WORKER * workers) / file.size
+    whole = [Portion(index, numbers, file.size)] if largest_share >= 1 else []
+    if file.size <= SMALL_FILE_BYTES and whole:
+        return whole
+    if _is_plain(file):
+        return []
+    with suppress(*READ_ERRORS):  # the producer meets the damage again, and reports it
+        with file.open() as opened:
+            head = opened.read(_SAMPLED_BYTES)
+        if head.startswith(b"PAR1"):
+            return _row_groups(index, file, numbers.start, largest_share)
+        if whole and _expands_little(head, MAX_PORTION_BYTES / file.size):
+            return whole
+    return []
+
+
+def _row_groups(index: int, file: InputFile, first_row: int, largest_share: float) -> list[Portion]:
+    """Return portions of whole row groups, if none is too large. Arrow cannot enter a row group in its middle."""
+    from tokenmill.workers.inputs.formats.tables import local_footer
+
+    footer = local_footer(file.path)
+    if max(footer.sizes, default=0) > min(MAX_PORTION_BYTES, largest_share * footer.total_bytes):
+        return []
+    portions, start, size = [], first_row, 0
+    for stop, group_bytes in zip(footer.starts[1:], footer.sizes, strict=True):
+        size += group_bytes if stop > start else 0
+        if size >= pieces.PIECE_BYTES // 2 and stop < footer.starts[-1]:
+            portions.append(Portion(index, range(start, stop), size, is_row_groups=True))
+            start, size = stop, 0
+    return [*portions, Portion(index, range(start, END), size, is_row_groups=True)]
+
+
+def _expands_little(head: bytes, max_ratio: float) -> bool:
+    """Judge by a file's first bytes whether decoding it makes it at most that many times larger."""
+    decoded_bytes = 0
+    with suppress(*READ_ERRORS):  # the head is cut short
+        for chunk in decompressed(iter([head]))[0] if max_ratio >= 1 else ():
+            decoded_bytes += len(chunk)
+            if decoded_bytes > max_ratio * len(head):
+                return False
+    return decoded_bytes > 0
+
+
+def _is_plain(file: InputFile) -> bool:
+    """Guess whether the file is plain lines on a disk, which the producer cuts into byte ranges without reading."""
+    return file.is_local and file.name.endswith((".jsonl", ".ndjson", ".txt"))

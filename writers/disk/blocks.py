@@ -1,0 +1,174 @@
+"""Writes a file in aligned blocks, on threads, with direct I/O where the file system takes it.
+
+Direct I/O costs a fraction of the CPU time of the page cache, and leaves that cache to the input.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.core.lease import Lease
+
+ALIGNMENT = mmap.PAGESIZE
+MAX_BLOCK_BYTES = 2 << 20
+MAX_THREADS = 8  # a direct write waits for the disk, so a fast disk needs several at once
+
+_MAX_RESERVED_BYTES = 128 << 20
+_WRITE_OUT_BYTES = 8 << 20
+# `os.posix_fallocate` falls back on writing zeros, which could land on what another thread has written.
+_fallocate = getattr(ctypes.CDLL(None), "fallocate", lambda *arguments: -1)
+
+
+class Block(NamedTuple):
+    """The bytes to write at `offset`, in two parts. `lease` is released as soon as they have been copied."""
+
+    offset: int
+    head: bytearray
+    body: bytes | memoryview
+    lease: Lease | None
+
+
+class BlockWriter:
+    """An open file, and the threads that write to it. After any failure, every later call raises that error."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._path = path.absolute()
+        self._direct: int | None = None
+        self._is_direct = hasattr(os, "O_DIRECT")
+        self._error: Exception | None = None
+        self._reserving = threading.Lock()
+        self._reserved_bytes = 0
+        self._forget_threads()
+
+    def submit(self, block: Block) -> None:
+        """Hand a block to a thread, waiting if all are busy. Its offset and its size must be aligned."""
+        while self._in_flight == MAX_THREADS or not self._done.empty():
+            self._done.get()
+            self._in_flight -= 1
+        self._raise_failure()
+        if self._in_flight == len(self._threads):
+            self._start_thread()
+        if block.lease:
+            block.lease.hold()
+        self._in_flight += 1
+        self._blocks.put(block)
+
+    def settle(self, tail: bytearray, offset: int, sync: bool) -> None:
+        """Wait for all blocks, and end the file with `tail` at `offset`. With `sync`, wait for the disk too."""
+        self._end_threads()
+        self._raise_failure()
+        try:
+            _write_all(self.descriptor, memoryview(bytes(tail)), offset)
+            if self._reserved_bytes:
+                os.ftruncate(self.descriptor, offset + len(tail))
+                self._reserved_bytes = 0
+            if sync:
+                os.fsync(self.descriptor)
+        except OSError as error:
+            self._error = error  # the kernel reports a lost write once, and a second fsync would succeed
+            raise
+
+    def close(self) -> None:
+        self._end_threads()
+        if self._direct is not None:
+            os.close(self._direct)
+        os.close(self.descriptor)
+
+    def _raise_failure(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _start_thread(self) -> None:
+        if self._is_direct and self._direct is None:
+            try:
+                self._direct = os.open(self._path, os.O_WRONLY | os.O_DIRECT)
+            except OSError:
+                self._is_direct = False
+        thread = threading.Thread(target=self._serve, args=(self._blocks, self._done), daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _end_threads(self) -> None:
+        self._blocks.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._forget_threads()
+
+    def _forget_threads(self) -> None:
+        # Plain queues, because an executor's futures would take a good part of the consumer's time.
+        self._blocks: SimpleQueue[Block | None] = SimpleQueue()
+        self._done: SimpleQueue[None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._in_flight = 0
+
+    def _serve(self, blocks: SimpleQueue[Block | None], done: SimpleQueue[None]) -> None:
+        buffer = _aligned_buffer()
+        while block := blocks.get():
+            try:
+                self._write(_gathered(block, buffer), block.offset)
+            except Exception as error:
+                self._error = self._error or error
+            del block  # or its bytes would be kept until the next one comes
+            done.put(None)
+        blocks.put(None)  # for the next thread
+
+    def _write(self, data: memoryview, offset: int) -> None:
+        end = offset + len(data)
+        if self._is_direct and self._direct is not None:
+            self._reserve(offset, end)
+            try:
+                return _write_all(self._direct, data, offset)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._is_direct = False  # some file systems take the flag, and then refuse the write
+        _write_all(self.descriptor, data, offset)
+        if end // _WRITE_OUT_BYTES > offset // _WRITE_OUT_BYTES:  # or a checkpoint would wait for all of it at once
+            os.fsync(self.descriptor)
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _reserve(self, offset: int, end: int) -> None:
+        """Allocate space ahead, since ext4 runs direct writes that extend a file one at a time. This may fail."""
+        with self._reserving:
+            if end > self._reserved_bytes:
+                self._reserved_bytes = end + min(end // 4, _MAX_RESERVED_BYTES)
+                _fallocate(self.descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(self._reserved_bytes - offset))
+
+
+def _aligned_buffer() -> np.ndarray:
+    """Return room for one block. As a huge page, it is one page for the kernel to pin and one segment for the disk."""
+    pages = mmap.mmap(-1, 2 * MAX_BLOCK_BYTES, mmap.MAP_PRIVATE)
+    with suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    buffer = np.frombuffer(pages, np.uint8)
+    return buffer[-buffer.ctypes.data % MAX_BLOCK_BYTES :][:MAX_BLOCK_BYTES]
+
+
+def _gathered(block: Block, buffer: np.ndarray) -> memoryview:
+    middle = len(block.head)
+    end = middle + len(block.body)
+    _copy(block.head, buffer[:middle])
+    _copy(block.body, buffer[middle:end])
+    if block.lease:
+        block.lease.release()
+    return buffer.data[:end]
+
+
+def _copy(source: bytes | bytearray | memoryview, target: np.ndarray) -> None:
+    target[:] = np.frombuffer(source, np.uint8)  # NumPy lets go of the GIL
+
+
+def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
