@@ -1,7 +1,7 @@
 """The command line, with a clock on each serial stage: timed_stages.py REPORT.json build ...
 
-The report has CPU seconds. `gil` is all that the consumer's other threads spend outside the calls that let go of
-the GIL, so it is an upper bound on how long they hold it.
+The report has CPU seconds, from finding the inputs to the summary, without loading the tokenizer. `gil` is all that
+the consumer's other threads spend outside the calls that let go of the GIL, so it is an upper bound on their hold.
 """
 
 import json
@@ -15,53 +15,57 @@ from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+from tokenmill.building import builder, preparing
 from tokenmill.cli import main
 from tokenmill.workers.pool import pool
 from tokenmill.writers.disk import blocks
 
 report = Path(sys.argv.pop(1))
-producer_s = mmap.mmap(-1, 8)
-without_gil_s: list[float] = []
-other_threads_at_start_s: list[float] = []
-real_end, real_map = pool.End, pool.Pool.map
+producer_s = mmap.mmap(-1, 8)  # shared with the producer
+deciding_s, consumer_s, writing_s = [], [], []
 
 
-def other_threads_s():
-    return time.process_time() - time.thread_time()
-
-
-def timed(call):
-    def timed_call(*arguments):
-        started = time.thread_time()
+def in_deciding_thread(call):
+    def timed(*arguments):
+        thread_before, process_before = time.thread_time(), time.process_time()
         result = call(*arguments)
-        if threading.current_thread() is not threading.main_thread():
-            without_gil_s.append(time.thread_time() - started)
+        deciding_s.append(time.thread_time() - thread_before)
+        consumer_s.append(time.process_time() - process_before)
         return result
 
-    return timed_call
+    return timed
 
 
-def produce(*arguments):
-    pool.End = lambda *fields: struct.pack_into("d", producer_s, 0, time.process_time()) or real_end(*fields)
-    real_produce(*arguments)
+def without_gil(call):
+    def timed(*arguments):
+        before = time.thread_time()
+        result = call(*arguments)
+        if threading.current_thread() is not threading.main_thread():
+            writing_s.append(time.thread_time() - before)
+        return result
+
+    return timed
 
 
-def map_(*arguments):
-    other_threads_at_start_s.append(other_threads_s())  # one has loaded the tokenizer
-    return real_map(*arguments)
+def produce(self, tasks, outbox, real=pool.Pool._produce):
+    def timed_tasks():
+        yield from tasks
+        struct.pack_into("d", producer_s, 0, time.process_time())  # of all its threads
+
+    real(self, timed_tasks(), outbox)
 
 
-real_produce, pool.Pool._produce, pool.Pool.map = pool.Pool._produce, produce, map_
-os.pwrite, os.fsync, blocks._copy, blocks._fallocate = map(
-    timed, [os.pwrite, os.fsync, blocks._copy, blocks._fallocate]
-)
+pool.Pool._produce = produce
+preparing.find_inputs, builder.build_store = map(in_deciding_thread, [preparing.find_inputs, builder.build_store])
+os.pwrite, os.fsync = map(without_gil, [os.pwrite, os.fsync])
+blocks._copy, blocks._fallocate = map(without_gil, [blocks._copy, blocks._fallocate])
 try:
     main()
 finally:
     seconds = {
         "producer": struct.unpack("d", producer_s)[0],
-        "deciding": time.thread_time(),
-        "gil": other_threads_s() - sum(other_threads_at_start_s) - sum(without_gil_s),
-        "writing": sum(without_gil_s),
+        "deciding": sum(deciding_s),
+        "gil": sum(consumer_s) - sum(deciding_s) - sum(writing_s),
+        "writing": sum(writing_s),
     }
     report.write_text(json.dumps(seconds))
