@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from tokenmill.core.counts import FileCounts, Ledger, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable, printable_lines
@@ -78,17 +76,17 @@ class Consumer:
 
     def _book(self, result: Result) -> None:
         """Count a result that has been checked, and turn its row numbers from the piece's into the file's."""
-        ledger, first_rows = self.ledger, []
+        ledger, rows, start = self.ledger, result.samples.origins["row"], 0
         for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
             place = piece.place
-            first_rows.append(ledger.files[place.file].lines)
+            if earlier_rows := ledger.files[place.file].lines:
+                rows[start : start + piece.samples] += earlier_rows
+            start += piece.samples
             piece.rejects = [reject._replace(row=lines_before + reject.row) for reject in piece.rejects]
             ledger.files[place.file].add(piece.counts)
             ledger.lines_of_member = lines_before + piece.lines
             ledger.input_bytes += place.input_bytes
             ledger.position = Position(place.file + 1) if place.is_last else Position(place.file, place.number + 1)
-        counts = [piece.samples for piece in result.pieces]
-        result.samples.origins["row"] += np.repeat(np.array(first_rows, np.uint64), counts)
         ledger.statistics.add(result.statistics)
 
     def _lines_before(self, result: Result) -> list[int]:

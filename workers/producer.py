@@ -2,25 +2,34 @@
 
 import pickle
 from collections.abc import Iterable, Iterator
-from itertools import groupby, takewhile
+from itertools import groupby
 
-from tokenmill.core.counts import Position
+from tokenmill.core.counts import Ledger, Position
 from tokenmill.workers.inputs.discovery import Inputs, OpenFile
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.formats.format import RECORDS, Row
 from tokenmill.workers.inputs.options import InputOptions
-from tokenmill.workers.inputs.pieces import Piece, Place, batched
+from tokenmill.workers.inputs.pieces import Piece, Place, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Portion, Task, pieces_and_portions
 
 _MAX_OWN_ROWS = 256
 _MAX_OWN_BYTES = 1 << 19
 
 
-def tasks_of_files(inputs: Inputs, options: InputOptions, start: Position, workers: int) -> Iterator[Task]:
+def tasks_of_files(inputs: Inputs, options: InputOptions, start: Ledger, workers: int) -> Iterator[Task]:
     """Yield the files' tasks from `start` to their end or, for a shard, to the end of its range."""
-    found, stop = pieces_and_portions(inputs, options, start, workers), inputs.stop
-    for are_alone, items in groupby(takewhile(lambda item: item.position < stop, found), _needs_own_task):
-        yield from ([item] for item in items) if are_alone else batched(items)
+    bytes_left, stop = (inputs.total_bytes or 0) - start.input_bytes, inputs.stop
+
+    def in_range() -> Iterator[Piece | Portion]:
+        nonlocal bytes_left
+        for item in pieces_and_portions(inputs, options, start.position, bytes_left, workers):
+            if item.position >= stop:
+                return
+            bytes_left -= item.input_bytes
+            yield item
+
+    for _, items in groupby(in_range(), _needs_own_task):
+        yield from batched(items, lambda last: 0 if _needs_own_task(last) else batch_bytes(bytes_left, workers))
 
 
 def tasks_of_callers_input(source: Iterable[Row], options: InputOptions) -> Iterator[Task]:

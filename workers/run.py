@@ -59,12 +59,12 @@ class Run:
         `chosen`, which the producer iterates, takes the place of all the files' pieces.
         """
         rule, source, worker = self.rule, self._source, Worker(self.rule, self.inputs, self.paths)
-        window = min(2 * self.workers + 2, rule.max_batches_in_flight)  # two keep a worker busy while the sink writes
+        window = min(2 * self.workers + 1, rule.max_batches_in_flight)
         with Pool(worker, self.workers, window) as pool:
             if chosen is not None:
                 processed = pool.map(batched(chosen))
             elif isinstance(source, Inputs):
-                tasks = tasks_of_files(source, rule.input_options, self.ledger.position, self.workers)
+                tasks = tasks_of_files(source, rule.input_options, self.ledger, self.workers)
                 processed = _without_what_follows_damage(pool.map(tasks))
             else:
                 processed = pool.map_local(tasks_of_callers_input(source, rule.input_options))

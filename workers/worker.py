@@ -18,7 +18,7 @@ from tokenmill.workers.collecting import JudgedPiece, collect
 from tokenmill.workers.filters.filter import Phase
 from tokenmill.workers.inputs.discovery import Inputs
 from tokenmill.workers.inputs.formats.format import BLANK, Row
-from tokenmill.workers.inputs.pieces import Piece, batched
+from tokenmill.workers.inputs.pieces import Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
 from tokenmill.workers.results import Result
@@ -44,7 +44,7 @@ class Worker:
 
     def batches(self, task: Task) -> Iterator[list[Piece]]:
         """Yield a task's batches, reading what the producer has only named. There is one even if that is nothing."""
-        found = batched(pieces_of(task, self._inputs, self._rule.input_options))
+        found = batched(pieces_of(task, self._inputs, self._rule.input_options), lambda _: batch_bytes())
         return chain([next(found, [])], found)
 
     def describe(self, task: Task) -> str:

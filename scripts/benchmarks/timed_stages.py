@@ -19,6 +19,7 @@ from tokenmill.building import builder, preparing
 from tokenmill.cli import main
 from tokenmill.workers.pool import pool
 from tokenmill.writers.disk import blocks
+from tokenmill.writers.store import length_pickle
 
 report = Path(sys.argv.pop(1))
 producer_s = mmap.mmap(-1, 8)  # shared with the producer
@@ -59,6 +60,7 @@ pool.Pool._produce = produce
 preparing.find_inputs, builder.build_store = map(in_deciding_thread, [preparing.find_inputs, builder.build_store])
 os.pwrite, os.fsync = map(without_gil, [os.pwrite, os.fsync])
 blocks._copy, blocks._fallocate = map(without_gil, [blocks._copy, blocks._fallocate])
+length_pickle._one_append = without_gil(length_pickle._one_append)  # a few NumPy calls on 65,536 items
 try:
     main()
 finally:

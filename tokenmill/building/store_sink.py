@@ -13,12 +13,14 @@ from tokenmill.workers.inputs.pieces import Place
 from tokenmill.workers.results import Reject, Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.store.checkpoint import Checkpoint, CheckpointWriter
 from tokenmill.writers.store.folder import ROW_IN_SHARD
 from tokenmill.writers.store.manifest import Manifest, RunRecord
 from tokenmill.writers.store.writer import StoreWriter
 
 CHECKPOINT_INTERVAL_S = 5.0
+_WORKERS_PER_WRITING_THREAD = 4
 
 
 class StoreSink:
@@ -30,7 +32,7 @@ class StoreSink:
         self._identity = start.identity
         # The checkpoints' folder comes first: it tells readers that the files may be longer than the manifest says.
         self._checkpoints = CheckpointWriter(folder, start)
-        self._writer = StoreWriter(folder, start.layout)
+        self._writer = StoreWriter(folder, start.layout, max(run.workers // _WORKERS_PER_WRITING_THREAD, MIN_THREADS))
         self._started = self._saved_at = time.monotonic()
         self._bytes_before = run.ledger.input_bytes
         self._disk_space = DiskSpaceWatch(

@@ -3,9 +3,10 @@
 The cuts depend on nothing else, so neither workers, compression nor a resume can change what a piece holds.
 """
 
+import math
 import os
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pickle import PickleBuffer
 from typing import BinaryIO, NamedTuple
@@ -19,6 +20,8 @@ from tokenmill.workers.inputs.read_ahead import Item
 PIECE_BYTES = 1 << 20
 # A row is cut off this far past the limit, so that it is still over without its BOM and line end.
 _OVER_BYTES = 8
+# The consumer's work is mostly for each batch, and a worker's memory grows with the batch.
+_PIECES_PER_BATCH = 3
 # Tiny files share a batch, but not so many that a small input leaves workers idle.
 _MAX_PIECES_PER_BATCH = 256
 
@@ -75,6 +78,10 @@ class Piece:
     def position(self) -> Position:
         return Position(self.place.file, self.place.number)
 
+    @property
+    def input_bytes(self) -> int:
+        return self.place.input_bytes
+
     def rows(self, max_row_bytes: int) -> list[Row]:
         """Return the unparsed rows, blank lines included."""
         if isinstance(self.content, list):
@@ -83,14 +90,21 @@ class Piece:
         return self.format.split(data.removeprefix(BOM_UTF8) if self.place.is_first else data, max_row_bytes)
 
 
-def batched(found: Iterable[Item]) -> Iterator[list[Item]]:
-    """Group pieces into batches. A batch is one piece of a large file, or the pieces of many small ones."""
+def batch_bytes(bytes_left: float = math.inf, workers: int = 1) -> int:
+    """Return the size at which a batch is full. Near the input's end it shrinks, so that workers finish together."""
+    return int(min(max(bytes_left / workers / 4, PIECE_BYTES / 2), _PIECES_PER_BATCH * PIECE_BYTES - PIECE_BYTES / 2))
+
+
+def batched(
+    found: Iterable[Item], full_bytes: Callable[[Item], int] = lambda last: batch_bytes(0)
+) -> Iterator[list[Item]]:
+    """Group pieces into batches: the smallest ones, unless `full_bytes` says more for a batch that ends in a piece."""
     batch: list[Item] = []
     size = 0
     for piece in found:
         batch.append(piece)
         size += piece.size
-        if size >= PIECE_BYTES // 2 or len(batch) == _MAX_PIECES_PER_BATCH:
+        if size >= full_bytes(piece) or len(batch) == _MAX_PIECES_PER_BATCH:
             yield batch
             batch, size = [], 0
     if batch:

@@ -9,12 +9,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tokenmill.core.counts import Position
-from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.chunks import READ_ERRORS, decompressed
 from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.inputs.files import END, FileReader
 from tokenmill.workers.inputs.options import InputOptions
-from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.inputs.pieces import Piece, batch_bytes
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 
 # A portion's results wait in its worker's arena for their turn. If they did not fit, workers would take turns too.
@@ -23,6 +22,7 @@ SMALL_FILE_BYTES = 2 << 20  # the producer does not even open these
 # With fewer portions left for each worker, some workers would idle while the others finish.
 MIN_PORTIONS_PER_WORKER = 2
 _SAMPLED_BYTES = 1 << 17
+_USUAL_COMPRESSION = 3
 
 
 class Portion(NamedTuple):
@@ -30,7 +30,8 @@ class Portion(NamedTuple):
 
     file: int
     numbers: range
-    size: int
+    input_bytes: int
+    size: int  # roughly, once it is decoded
     is_row_groups: bool = False
 
     @property
@@ -42,13 +43,13 @@ Task = Sequence[Piece | Portion]
 
 
 def pieces_and_portions(
-    inputs: Inputs, options: InputOptions, start: Position, workers: int
+    inputs: Inputs, options: InputOptions, start: Position, bytes_left: int, workers: int
 ) -> Iterator[Piece | Portion]:
     """Yield the input from `start` on, in the producer. What is not left to the workers is decoded on threads."""
     ahead = ReadAhead(workers)
 
     def sources() -> Iterator[tuple[Iterator[Piece | Portion], int]]:
-        bytes_left = sum(file.size or 0 for file in inputs.files[start.file :])
+        nonlocal bytes_left
         for index in range(start.file, len(inputs.files)):
             file, numbers = inputs.files[index], range(start.piece if index == start.file else 0, END)
             if portions := _portions(index, file, numbers, bytes_left, workers):
@@ -58,7 +59,7 @@ def pieces_and_portions(
                     FileReader(index, file, options, numbers, ahead).pieces(),
                     0 if _is_plain(file) else file.size or 0,
                 )
-            bytes_left -= file.size or 0
+            bytes_left -= 0 if numbers.start else file.size or 0  # of a begun file, an unknown part is counted
 
     return ahead.chain(sources())
 
@@ -78,43 +79,47 @@ def _portions(index: int, file: InputFile, numbers: range, bytes_left: int, work
     """Return the file as portions, or none if the producer is to read it."""
     if not (file.size and file.is_local):
         return []
-    largest_share = bytes_left / (MIN_PORTIONS_PER_WORKER * workers) / file.size
-    whole = [Portion(index, numbers, file.size)] if largest_share >= 1 else []
-    if file.size <= SMALL_FILE_BYTES and whole:
-        return whole
+    max_input_bytes = bytes_left // (MIN_PORTIONS_PER_WORKER * workers)
+    whole = Portion(index, numbers, file.size, file.size * (1 if _is_plain(file) else _USUAL_COMPRESSION))
+    if file.size <= min(SMALL_FILE_BYTES, max_input_bytes):
+        return [whole]
     if _is_plain(file):
         return []
     with suppress(*READ_ERRORS):  # the producer meets the damage again, and reports it
         with file.open() as opened:
             head = opened.read(_SAMPLED_BYTES)
         if head.startswith(b"PAR1"):
-            return _row_groups(index, file, numbers.start, largest_share)
-        if whole and _expands_little(head, MAX_PORTION_BYTES / file.size):
-            return whole
+            return _row_groups(whole, file.path, max_input_bytes, batch_bytes(bytes_left, workers))
+        if file.size <= min(MAX_PORTION_BYTES, max_input_bytes) and _expands_at_most(
+            head, MAX_PORTION_BYTES / file.size
+        ):
+            return [whole]
     return []
 
 
-def _row_groups(index: int, file: InputFile, first_row: int, largest_share: float) -> list[Portion]:
-    """Return portions of whole row groups, if none is too large. Arrow cannot enter a row group in its middle."""
+def _row_groups(whole: Portion, path: str, max_input_bytes: int, min_bytes: int) -> list[Portion]:
+    """Cut a Parquet file between its row groups, unless one is too large. Arrow cannot enter one in its middle."""
     from tokenmill.workers.inputs.formats.tables import local_footer
 
-    footer = local_footer(file.path)
-    if max(footer.sizes, default=0) > min(MAX_PORTION_BYTES, largest_share * footer.total_bytes):
+    footer = local_footer(path)
+    on_disk, largest = whole.input_bytes / max(footer.total_bytes, 1), max(footer.sizes, default=0)
+    if largest > MAX_PORTION_BYTES or largest * on_disk > max_input_bytes:
         return []
-    portions, start, size = [], first_row, 0
+    parts, start, size = [], whole.numbers.start, 0
     for stop, group_bytes in zip(footer.starts[1:], footer.sizes, strict=True):
         size += group_bytes if stop > start else 0
-        if size >= pieces.PIECE_BYTES // 2 and stop < footer.starts[-1]:
-            portions.append(Portion(index, range(start, stop), size, is_row_groups=True))
+        if size >= min_bytes and stop < footer.starts[-1]:
+            parts.append((range(start, stop), size))
             start, size = stop, 0
-    return [*portions, Portion(index, range(start, END), size, is_row_groups=True)]
+    parts.append((range(start, END), size))
+    return [Portion(whole.file, rows, round(size * on_disk), size, is_row_groups=True) for rows, size in parts]
 
 
-def _expands_little(head: bytes, max_ratio: float) -> bool:
+def _expands_at_most(head: bytes, max_ratio: float) -> bool:
     """Judge by a file's first bytes whether decoding it makes it at most that many times larger."""
     decoded_bytes = 0
     with suppress(*READ_ERRORS):  # the head is cut short
-        for chunk in decompressed(iter([head]))[0] if max_ratio >= 1 else ():
+        for chunk in decompressed(iter([head]))[0]:
             decoded_bytes += len(chunk)
             if decoded_bytes > max_ratio * len(head):
                 return False

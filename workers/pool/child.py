@@ -95,6 +95,12 @@ def _run(main: Callable[[Connection, Notice], None], outbox: Connection, notice:
         signal.pause()
 
 
+def release_freed_memory() -> None:
+    """Return to the kernel what loading a tokenizer has freed, or each child would copy those pages to use them."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def _keep_freed_memory() -> None:
     """Stop glibc from returning each batch's buffers to the kernel, which would clear the same pages for the next."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):

@@ -12,7 +12,7 @@ from typing import Generic, Protocol, TypeVar, cast
 from threadpoolctl import threadpool_limits
 
 from tokenmill.core.lease import Lease
-from tokenmill.workers.pool.child import FORK, Child, Notice
+from tokenmill.workers.pool.child import FORK, Child, Notice, release_freed_memory
 from tokenmill.workers.pool.load import Activity, Load
 from tokenmill.workers.pool.messages import End, Failure, Parcel, receive, send
 from tokenmill.workers.pool.shared_memory import Arena, Slots
@@ -61,6 +61,7 @@ class Pool(Generic[Task, Batch, Output]):
         # A task that outgrew its slot can fill the pipe, and the consumer must never wait on that.
         self._sender = ThreadPoolExecutor(max_workers=1)
         self._owner = os.getpid()
+        release_freed_memory()
         self._working_s = 0.0
         self.load: Load | None = None  # known at the end of `map`
 

@@ -8,9 +8,10 @@ from isal.isal_zlib import crc32, crc32_combine
 from msgspec import Struct
 
 from tokenmill.core.lease import Lease
-from tokenmill.writers.disk.blocks import ALIGNMENT, MAX_BLOCK_BYTES, Block, BlockWriter
+from tokenmill.writers.disk.blocks import ALIGNMENT, MIN_THREADS, Block, BlockWriter
 
 HELD_BYTES = 1 << 20  # small appends are gathered until there are this many
+_MAX_BLOCK_BYTES = 8 << 20
 _MIN_LENT_BYTES = 1 << 17  # fewer are copied sooner than they are handed to a thread
 
 
@@ -27,7 +28,7 @@ class GrowingFile:
     Threads write it, so it holds just what was appended only after `sync` or `close`. Those raise if a write failed.
     """
 
-    def __init__(self, path: Path, checksum: Checksum | None = None) -> None:
+    def __init__(self, path: Path, checksum: Checksum | None = None, threads: int = MIN_THREADS) -> None:
         """Start the file anew or, given a `checksum` that it once had, cut it back to that point."""
         self.path = path
         self.size = checksum.bytes if checksum else 0
@@ -36,7 +37,7 @@ class GrowingFile:
             os.truncate(path, self.size)
         else:
             path.unlink(missing_ok=True)  # a fresh inode: emptying the old one would crash whoever has it mapped
-        self._writer = BlockWriter(path)
+        self._writer = BlockWriter(path, threads)
         self._is_closed = False
         # The file's last bytes, which no thread has been given. They begin at an aligned offset.
         self._held_at = self.size - self.size % ALIGNMENT
@@ -56,7 +57,7 @@ class GrowingFile:
             crc32(rest, self._crc32) if data_crc32 is None else crc32_combine(self._crc32, data_crc32, len(rest))
         )
         while len(self._held) + len(rest) >= HELD_BYTES or (lease and len(rest) >= _MIN_LENT_BYTES):
-            size = min(len(self._held) + len(rest), MAX_BLOCK_BYTES) // ALIGNMENT * ALIGNMENT
+            size = min(len(self._held) + len(rest), _MAX_BLOCK_BYTES) // ALIGNMENT * ALIGNMENT
             body, rest = rest[: size - len(self._held)], rest[size - len(self._held) :]
             self._writer.submit(Block(self._held_at, self._held, body if lease else bytes(body), lease))
             self._held_at, self._held = self._held_at + size, bytearray()

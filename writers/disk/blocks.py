@@ -16,19 +16,21 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.lease import Lease
+from tokenmill.writers.disk.files import write_all
 
 ALIGNMENT = mmap.PAGESIZE
-MAX_BLOCK_BYTES = 2 << 20
-MAX_THREADS = 8  # a direct write waits for the disk, so a fast disk needs several at once
+MIN_THREADS = 2  # a direct write waits for the disk, so one thread copies while another waits
 
+_BUFFER_BYTES = 2 << 20  # a huge page
 _MAX_RESERVED_BYTES = 128 << 20
 _WRITE_OUT_BYTES = 8 << 20
 # `os.posix_fallocate` falls back on writing zeros, which could land on what another thread has written.
 _fallocate = getattr(ctypes.CDLL(None), "fallocate", lambda *arguments: -1)
+_spare_buffers: list[np.ndarray] = []  # shared by all files, since few of them are written at any moment
 
 
 class Block(NamedTuple):
-    """The bytes to write at `offset`, in two parts. `lease` is released as soon as they have been copied."""
+    """The bytes to write at `offset`, in two parts. `lease` is released once `body` is no longer needed."""
 
     offset: int
     head: bytearray
@@ -39,9 +41,10 @@ class Block(NamedTuple):
 class BlockWriter:
     """An open file, and the threads that write to it. After any failure, every later call raises that error."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, max_threads: int) -> None:
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         self._path = path.absolute()
+        self._max_threads = max_threads
         self._direct: int | None = None
         self._is_direct = hasattr(os, "O_DIRECT")
         self._error: Exception | None = None
@@ -51,7 +54,7 @@ class BlockWriter:
 
     def submit(self, block: Block) -> None:
         """Hand a block to a thread, waiting if all are busy. Its offset and its size must be aligned."""
-        while self._in_flight == MAX_THREADS or not self._done.empty():
+        while self._in_flight == self._max_threads or not self._done.empty():
             self._done.get()
             self._in_flight -= 1
         self._raise_failure()
@@ -67,7 +70,7 @@ class BlockWriter:
         self._end_threads()
         self._raise_failure()
         try:
-            _write_all(self.descriptor, memoryview(bytes(tail)), offset)
+            write_all(self.descriptor, memoryview(bytes(tail)), offset)
             if self._reserved_bytes:
                 os.ftruncate(self.descriptor, offset + len(tail))
                 self._reserved_bytes = 0
@@ -111,27 +114,43 @@ class BlockWriter:
         self._in_flight = 0
 
     def _serve(self, blocks: SimpleQueue[Block | None], done: SimpleQueue[None]) -> None:
-        buffer = _aligned_buffer()
         while block := blocks.get():
             try:
-                self._write(_gathered(block, buffer), block.offset)
+                self._write_block(block)
             except Exception as error:
                 self._error = self._error or error
+            if block.lease:
+                block.lease.release()
             del block  # or its bytes would be kept until the next one comes
             done.put(None)
         blocks.put(None)  # for the next thread
+
+    def _write_block(self, block: Block) -> None:
+        """Write a block through an aligned buffer, which direct I/O needs."""
+        try:
+            buffer = _spare_buffers.pop()
+        except IndexError:
+            buffer = _aligned_buffer()
+        filled, rest, offset = len(block.head), memoryview(block.body), block.offset
+        _copy(block.head, buffer[:filled])
+        while rest:
+            end = min(filled + len(rest), len(buffer))
+            _copy(rest[: end - filled], buffer[filled:end])
+            self._write(buffer.data[:end], offset)
+            filled, rest, offset = 0, rest[end - filled :], offset + end
+        _spare_buffers.append(buffer)
 
     def _write(self, data: memoryview, offset: int) -> None:
         end = offset + len(data)
         if self._is_direct and self._direct is not None:
             self._reserve(offset, end)
             try:
-                return _write_all(self._direct, data, offset)
+                return write_all(self._direct, data, offset)
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
                 self._is_direct = False  # some file systems take the flag, and then refuse the write
-        _write_all(self.descriptor, data, offset)
+        write_all(self.descriptor, data, offset)
         if end // _WRITE_OUT_BYTES > offset // _WRITE_OUT_BYTES:  # or a checkpoint would wait for all of it at once
             os.fsync(self.descriptor)
             if hasattr(os, "posix_fadvise"):
@@ -146,29 +165,13 @@ class BlockWriter:
 
 
 def _aligned_buffer() -> np.ndarray:
-    """Return room for one block. As a huge page, it is one page for the kernel to pin and one segment for the disk."""
-    pages = mmap.mmap(-1, 2 * MAX_BLOCK_BYTES, mmap.MAP_PRIVATE)
+    """Return a buffer for direct I/O. A huge page is pinned at once, and is one segment for the disk."""
+    pages = mmap.mmap(-1, 2 * _BUFFER_BYTES, mmap.MAP_PRIVATE)
     with suppress(OSError, AttributeError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     buffer = np.frombuffer(pages, np.uint8)
-    return buffer[-buffer.ctypes.data % MAX_BLOCK_BYTES :][:MAX_BLOCK_BYTES]
-
-
-def _gathered(block: Block, buffer: np.ndarray) -> memoryview:
-    middle = len(block.head)
-    end = middle + len(block.body)
-    _copy(block.head, buffer[:middle])
-    _copy(block.body, buffer[middle:end])
-    if block.lease:
-        block.lease.release()
-    return buffer.data[:end]
+    return buffer[-buffer.ctypes.data % _BUFFER_BYTES :][:_BUFFER_BYTES]
 
 
 def _copy(source: bytes | bytearray | memoryview, target: np.ndarray) -> None:
     target[:] = np.frombuffer(source, np.uint8)  # NumPy lets go of the GIL
-
-
-def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
-    while data:
-        written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written

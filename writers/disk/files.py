@@ -37,6 +37,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+
+
 # The text goes through the standard library, because msgspec's JSON refuses a file name that is not UTF-8.
 def write_json(path: Path, value: object) -> None:
     with replacing(path) as file:

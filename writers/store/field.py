@@ -33,7 +33,9 @@ class FieldWriter:
 
     def extend(self, column: Column, crc32: int | None = None, lease: Lease | None = None) -> None:
         self._data.append(column.data, crc32, lease)
-        self._offsets.append(column.lengths.cumsum() + self._end)
+        self._offsets.append(
+            column.lengths.cumsum() + self._end if len(column.data) else np.full(len(column.lengths), self._end)
+        )
         self._end += len(column.data)
 
     def write_length_pickle(self) -> None:

@@ -12,6 +12,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lease import Lease
 from tokenmill.core.samples import ORIGIN, Samples
 from tokenmill.writers.disk.appending import GrowingFile
+from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.store.field import FieldWriter
 from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, TOKENIZER_FOLDER, remove_unfinished_flag
 from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
@@ -20,8 +21,9 @@ from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
 class StoreWriter:
     """Appends samples to a store's files. It goes on from `layout`, which `flush` once returned or a manifest holds."""
 
-    def __init__(self, folder: Path, layout: Layout) -> None:
+    def __init__(self, folder: Path, layout: Layout, threads: int = MIN_THREADS) -> None:
         self.folder = folder
+        self._threads = threads
         self._origins_path, self._lengths_path = folder / "origins", folder / "lengths"
         self.largest_id = layout.largest_id
         self._types = dict(layout.fields)
@@ -32,7 +34,7 @@ class StoreWriter:
                     f"{folder / name} has lost data that was written to it. Start again with --overwrite."
                 )
         self._files = {
-            folder / name: GrowingFile(folder / name, checksum) for name, checksum in layout.checksums.items()
+            folder / name: GrowingFile(folder / name, checksum, threads) for name, checksum in layout.checksums.items()
         }
         if folder / REJECTS not in self._files:
             (folder / REJECTS).unlink(missing_ok=True)  # begun after the checkpoint
@@ -53,9 +55,11 @@ class StoreWriter:
         for name, column in samples.fields.items():
             self._fields[name].extend(column, samples.crc32s.get(name), lease)
         numbers = [self._source_numbers.setdefault(name, len(self._source_numbers)) for name in samples.source_names]
-        origins = samples.origins.view(np.uint8).copy()  # ten times faster than field by field
-        origins.view(ORIGIN)["source"] = np.array(numbers, np.uint32).take(samples.origins["source"])
-        self._file(self._origins_path).append(origins)
+        origins = samples.origins.view(np.uint8)
+        if numbers != list(range(len(numbers))):
+            origins = origins.copy()  # as bytes, ten times faster than field by field
+            origins.view(ORIGIN)["source"] = np.array(numbers, np.uint32).take(samples.origins["source"])
+        self._file(self._origins_path).append(origins, lease=lease)
         self._file(self._lengths_path).append(samples.lengths)
         self.largest_id = max(self.largest_id, samples.largest_id)
 
@@ -94,5 +98,5 @@ class StoreWriter:
 
     def _file(self, path: Path) -> GrowingFile:
         if path not in self._files:
-            self._files[path] = GrowingFile(path)
+            self._files[path] = GrowingFile(path, threads=self._threads)
         return self._files[path]
