@@ -15,6 +15,7 @@ from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.running import make_rule
 from tokenmill.corpora.state import new_reader, traits_of
 from tokenmill.workers.inputs.discovery import Inputs, find_inputs, read_file_list
+from tokenmill.workers.inputs.files import import_formats
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
 
 _OWNERS = {
@@ -34,6 +35,7 @@ def prepare(
     found = _named_inputs(inputs, settings)
     if not (found or reader_class.PATH or reader_class.__init__ is not DataReader.__init__):
         raise UsageError("Name the input: a file, a folder, a glob, or - for stdin.")
+    import_formats(found.files if found else [])  # while another thread may be loading the engine
     rule = prepare_rule(reader_class, tokenizer, settings, has_input=found is not None)
     return rule, found or find_inputs([rule.reader.PATH], settings.exclude)
 

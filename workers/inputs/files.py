@@ -51,6 +51,12 @@ def read_pieces(files: Sequence[InputFile | OpenFile], options: InputOptions, st
         yield from FileReader(index, files[index], options, numbers, ahead).pieces()
 
 
+def import_formats(files: Sequence[InputFile]) -> None:
+    """Import Arrow if the files' names call for it. Before the fork, that is done once, and its pages are shared."""
+    if any(file.name.endswith((".parquet", ".arrow")) for file in files):
+        import tokenmill.workers.inputs.formats.tables  # noqa: F401
+
+
 class FileReader:
     """Reads one file as pieces. Those before `numbers` are passed over unread where the format allows.
 

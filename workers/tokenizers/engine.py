@@ -33,6 +33,7 @@ class Engine(Protocol):
 
     name: str
     min_chars: int = 0  # a single text with fewer is done sooner by the reference
+    chars_per_call: int = 1 << 20  # a larger batch is given to it in parts
 
     def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
         """Return the ids with nothing added at either end, as a list or as the bytes of an int32 array."""

@@ -20,6 +20,7 @@ class Fastokens(Engine):
     """The fastokens library. If the model's pattern has no Unicode classes, it `knows_all_characters`."""
 
     name = "fastokens"
+    chars_per_call = 1 << 16  # its copies of the text and the ids then stay in the core's cache
 
     def __init__(self, loaded: Tokenizer, knows_all_characters: bool = False) -> None:
         self._encode_flat = loaded.encode_batch_flat

@@ -71,17 +71,23 @@ class Guard(Engine):
             return self._reference.encode(text, parse_special)
 
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
+        chars = sum(map(len, texts))
+        step = len(texts) * self._fast.chars_per_call // max(chars, 1) + 1
+        starts = range(0, max(len(texts), 1), step)
+        parts = [self._encode_some(texts[start : start + step], parse_special) for start in starts]
+        self._chars_until_check -= chars
+        if self._chars_until_check < 0 and texts:
+            self._spot_check(texts[len(texts) // 2], parse_special)
+        return parts[0] if len(parts) == 1 else Column.joined(parts)
+
+    def _encode_some(self, texts: Sequence[str], parse_special: bool) -> Column:
         if len(texts) < 2:
             return super().encode_batch(texts, parse_special)
-        middle = len(texts) // 2
         try:
-            ids = self._fast.encode_batch(texts, parse_special)
+            return self._fast.encode_batch(texts, parse_special)
         except ValueError:  # halving finds the few texts at fault
-            return Column.joined([self.encode_batch(half, parse_special) for half in (texts[:middle], texts[middle:])])
-        self._chars_until_check -= sum(map(len, texts))
-        if self._chars_until_check < 0:
-            self._spot_check(texts[middle], parse_special)
-        return ids
+            middle = len(texts) // 2
+            return Column.joined([self._encode_some(half, parse_special) for half in (texts[:middle], texts[middle:])])
 
     def _spot_check(self, text: str, parse_special: bool) -> None:
         self._chars_until_check = CHARS_BETWEEN_SPOT_CHECKS

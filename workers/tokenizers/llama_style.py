@@ -25,6 +25,7 @@ class LlamaStyle(Engine):
     """The engine for Llama-style BPE. It refuses a text with an added token, after which encoding starts anew."""
 
     name = Fastokens.name
+    chars_per_call = Fastokens.chars_per_call
 
     def __init__(
         self, model: ByteLevelBPE, normalize: Callable[[str], str], matched_tokens: Callable[[bool], list[str]]
