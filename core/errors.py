@@ -17,13 +17,13 @@ class UsageError(TokenmillError, ValueError):
 
 @contextmanager
 def writing(path: Path, then: str) -> Iterator[None]:
-    """Turn a failure of the disk into a clear error. `then` is what the user should do after freeing space."""
+    """Turn a failure of the disk into a clear error. `then` is what the user should do once the disk is in order."""
     try:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise TokenmillError(f"The disk of {path} is full. Make room, and {then}.") from None
-        raise TokenmillError(f"Cannot write {path}: {error.strerror or error}.") from None
+        raise TokenmillError(f"Cannot write {path}: {error.strerror or error}. Mend that, and {then}.") from None
 
 
 class BadRow(Exception):

@@ -23,6 +23,8 @@ from tokenmill.writers.store.store import Store, StoreLike, open_all
 if TYPE_CHECKING:
     from tokenmill.corpora.base import DataReader
 
+MAX_SHARDS_SIDE_BY_SIDE = 256  # each takes three processes and a few file descriptors
+
 
 def build(
     inputs: StrPath | Iterable[StrPath] | None,
@@ -38,6 +40,7 @@ def build(
     engine: EngineName = "auto",
     workers: int | None = None,
     shard: str | tuple[int, int] | None = None,
+    shards: int | None = None,
     append: bool = False,
     overwrite: bool = False,
     force_resume: bool = False,
@@ -52,6 +55,7 @@ def build(
     `options` are text_key, source_key, sample, min_tokens, max_tokens, seed, lang, lang_model, lang_chars,
     chat_template, chat_date, train_on, encoding, max_row_mb, max_bad_rows and skip_bad_files.
     With `shard`, as "3/8" or (3, 8), the result is that shard's part alone; `load` opens the whole.
+    With `shards`, that many shards run side by side here and share the `workers`; the result is the whole.
     With `dry_run`, it writes nothing, and the result is a dict of estimates for the whole input.
     Every keyword means what the flag of its name does in `tokenmill build --help`.
     """
@@ -61,7 +65,13 @@ def build(
 
     if output is None and not dry_run:
         raise UsageError("Name the store to write with -o.")
-    if append and shard:
+    if shards is not None and (shard or not 1 <= operator.index(shards) <= MAX_SHARDS_SIDE_BY_SIDE):
+        raise UsageError(
+            "Choose one of --shard and --shards."
+            if shard
+            else f"--shards is from 1 to {MAX_SHARDS_SIDE_BY_SIDE}. For more, use `tokenmill submit` or --shard."
+        )
+    if append and (shard or shards):
         raise UsageError("A shard cannot --append. Build the new files as a store of their own, and merge the two.")
     index_and_count = None if shard is None else parse_shard(shard)
     settings = Settings(
@@ -84,6 +94,11 @@ def build(
         if shard or append or (output and is_store(Path(output))):
             say("Note: a dry run tries the whole input, whatever --shard, --append or the store at -o would leave out.")
         return estimate(inputs, Path(output) if output else None, tokenizer, corpus, settings)
+    if shards:
+        from tokenmill.building.side_by_side import build_side_by_side
+
+        build_side_by_side(Path(output), *prepare(inputs, corpus, tokenizer, settings), operator.index(shards))
+        return Store(output)
     return Store(build_store(Path(output), *prepare(inputs, corpus, tokenizer, settings), index_and_count))
 
 

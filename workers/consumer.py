@@ -39,11 +39,7 @@ class Consumer:
     def check_totals(self) -> None:
         """Check the whole run at its end. A resumed run is held to its own flags, not to those of the run before."""
         rows, settings = self.ledger.statistics.rows, self._settings
-        if rows.bad_count > min(settings.max_bad_count, settings.max_bad_percent * rows.read / 100):
-            raise TokenmillError(
-                f"{rows.bad_count:,} of {rows.read:,} rows are bad ({rows.bad_count / rows.read:.2%}), "
-                "which is more than --max-bad-rows allows. Raise it to accept them."
-            )
+        require_few_bad_rows(rows.bad_count, rows.read, settings)
         for path, counts in zip(self.paths, self.ledger.files, strict=True):
             if counts.damage and not settings.skip_bad_files:
                 raise TokenmillError(
@@ -109,4 +105,12 @@ class Consumer:
         return TokenmillError(
             f"{self._name(place)}, {row} is bad ({reject.reason}): {problem}\n"
             f"The row: {printable(reject.content, 200)}\n{cure} --max-bad-rows N|P%|all."
+        )
+
+
+def require_few_bad_rows(bad: int, read: int, settings: Settings) -> None:
+    if bad > min(settings.max_bad_count, settings.max_bad_percent * read / 100):
+        raise TokenmillError(
+            f"{bad:,} of {read:,} rows are bad ({bad / read:.2%}), "
+            "which is more than --max-bad-rows allows. Raise it to accept them."
         )

@@ -8,7 +8,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from tokenmill.core.console import Progress, say, scaled
+from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import Ledger, Position
 from tokenmill.core.lease import Lease
 from tokenmill.core.phrases import counted, listed, printable
@@ -24,8 +24,9 @@ from tokenmill.workers.pool.resources import default_worker_count
 from tokenmill.workers.producer import tasks_of_callers_input, tasks_of_files
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Rule
-from tokenmill.workers.summary import describe_losses, summarize
+from tokenmill.workers.summary import describe_losses, describe_unused_flags, summarize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.workers.watcher import Watcher
 from tokenmill.workers.worker import Worker
 from tokenmill.writers.store.identity import Cut
 
@@ -36,8 +37,11 @@ class Run:
     It goes on from `ledger`, if an earlier run has left one.
     """
 
-    def __init__(self, rule: Rule, source: Inputs | Iterable[Row], ledger: Ledger | None = None) -> None:
+    def __init__(
+        self, rule: Rule, source: Inputs | Iterable[Row], ledger: Ledger | None = None, watcher: Watcher | None = None
+    ) -> None:
         self.rule = rule
+        self.watcher = watcher or Watcher(rule.settings.quiet)
         self.inputs = source if isinstance(source, Inputs) else Inputs()
         self.paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
         self.ledger = ledger or Ledger()
@@ -45,7 +49,6 @@ class Run:
         self.workers = rule.settings.workers or default_worker_count()
         self.load: Load | None = None  # known once files have been read to the end
         self._source = source
-        self._said: set[str] = set()
         self._start = self.inputs.shard_range.start if self.inputs.shard_range else Cut()
         if self._start.piece and self.inputs.files:
             self.ledger.position = max(self.ledger.position, Position(0, self._start.piece))
@@ -73,29 +76,22 @@ class Run:
                 result.lease = lease
                 for piece in result.pieces:
                     for note in piece.place.notes:
-                        self.say_once(note)
+                        self.watcher.note(note)
                 yield result
             self.load = pool.load
         rule.close()
 
     def into(self, sink: Sink) -> None:
         """Run over files to the end, showing progress."""
-        quiet = self.rule.settings.quiet
-        if not quiet:
+        watcher = self.watcher
+        if not watcher.quiet:
             say(opening_lines(self.rule, self.inputs, self.workers))
-        with (
-            Progress(self.inputs.total_bytes, self.ledger.input_bytes, quiet) as progress,
-            closing(self.results()) as results,
-        ):
+        with watcher.showing(self.inputs.total_bytes, self.ledger.input_bytes), closing(self.results()) as results:
             for result in results:
                 self.consumer.take(result, sink)
-                progress.advance(result.input_bytes, result.statistics.tokens)
+                watcher.advance(result.input_bytes, result.statistics.tokens)
         self.consumer.check_totals()
-
-    def say_once(self, note: str) -> None:
-        if note not in self._said:
-            self._said.add(note)
-            say(note)
+        watcher.end(self.ledger.statistics.rows)
 
     def warn_of_losses(self, result: Result) -> None:
         """Print each bad row and damaged file of a booked result, for a run that has no store to record them in."""
@@ -111,13 +107,12 @@ class Run:
         settings, statistics = self.rule.settings, self.ledger.statistics
         files = list(zip(self.paths, self.ledger.files, strict=True))
         if not settings.quiet:
-            lines = [summarize(statistics, files), self.load.describe() if self.load else "", closing_line]
+            shards = self.inputs.shard_range.shards if self.inputs.shard_range else 1
+            verdict = self.load.describe(self.workers * shards, shards) if self.load else ""
+            lines = [summarize(statistics, files), verdict, closing_line]
             say("\n".join(["", *filter(None, lines)]))
-        if not self.inputs.shard_range:  # a shard may well lack a source
-            for source in settings.sample.keys() - statistics.rows_by_source.keys():
-                say(f"Warning: --sample names the source {source!r}, which no row has.")
-        if settings.source_key and statistics.sources.keys() == {"unknown"}:
-            say(f"Warning: no row has the --source-key {settings.source_key!r}.")
+        for warning in describe_unused_flags(settings, statistics, is_whole=not self.inputs.shard_range):
+            say(warning)
         losses = describe_losses(statistics.rows, files, rejects_path)
         if losses:
             say(losses)
@@ -136,13 +131,14 @@ def _without_what_follows_damage(processed: Iterator[_Processed]) -> Iterator[_P
             yield batch, lease
 
 
-def opening_lines(rule: Rule, inputs: Inputs, workers: int) -> str:
+def opening_lines(rule: Rule, inputs: Inputs, workers: int, shards: int | None = None) -> str:
     """Return what a run says before it starts: what it reads, on which engine, and which files it skips."""
     size = "" if inputs.total_bytes is None else f" ({scaled(inputs.total_bytes, 'B')})"
     shard = f"shard {inputs.shard_range.shard} of {inputs.shard_range.shards}, from " if inputs.shard_range else ""
+    division = f" in {counted(shards, 'shard')}" if shards else ""
     first = (
         f"Reading {shard}{counted(len(inputs.files), 'file')}{size} as {rule.settings.corpus} "
-        f"with {counted(workers, 'worker')}; {_describe_engine(rule.tokenizer)}."
+        f"with {counted(workers, 'worker')}{division}; {_describe_engine(rule.tokenizer)}."
     )
     return "\n".join([first, *listed([f"Skipping {path} ({reason})." for path, reason in inputs.skipped.items()])])
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
 from tokenmill.core.phrases import counted, listed, printable, reasons
-from tokenmill.core.settings import StrPath
+from tokenmill.core.settings import Settings, StrPath
 from tokenmill.writers.store.parts import StoreParts
 
 MAX_TABLE_SOURCES = 50
@@ -45,6 +45,15 @@ def describe_losses(rows: RowCounts, files: Sequence[tuple[str, FileCounts]], re
     if damaged:
         lines += [f"WARNING: {counted(len(damaged), 'damaged file')}, read only in part:", *listed(damaged)]
     return "\n".join(["", "!" * 79, *lines, "!" * 79]) if lines else ""
+
+
+def describe_unused_flags(settings: Settings, statistics: Statistics, is_whole: bool = True) -> list[str]:
+    """Return a warning for each flag that matched nothing. One shard of the whole may well lack a source."""
+    absent = sorted(settings.sample.keys() - statistics.rows_by_source.keys()) if is_whole else []
+    warnings = [f"Warning: --sample names the source {source!r}, which no row has." for source in absent]
+    if settings.source_key and statistics.sources.keys() == {"unknown"}:
+        warnings.append(f"Warning: no row has the --source-key {settings.source_key!r}.")
+    return warnings
 
 
 def summarize_store(store: StoreParts, name: StrPath, remark: str) -> str:

@@ -24,7 +24,7 @@ from threadpoolctl import threadpool_info
 
 import tokenmill
 from tokenmill.corpora import PromptReader
-from tokenmill.workers.pool import slots, supervisor
+from tokenmill.workers.pool import shared_memory, supervisor
 from tokenmill.workers.pool.resources import default_worker_count
 
 TEXTS = random_texts(1500)
@@ -39,7 +39,8 @@ def reader_that(action):
 
 
 def test_a_batch_that_outgrows_its_slot_still_works(build, encode, monkeypatch, tmp_path, gpt2):
-    monkeypatch.setattr(slots, "SLOT_BYTES", 4096)
+    monkeypatch.setattr(shared_memory, "SLOT_BYTES", 4096)
+    monkeypatch.setattr(shared_memory, "ARENA_BYTES", 4096)
     texts = [" ".join(TEXTS), "small"] * 4
     (tmp_path / "rows.gz").write_bytes(gzip.compress(jsonl(documents(texts))))
     expected = list(map(encode, texts[:2])) * 4

@@ -28,7 +28,7 @@ class Item(NamedTuple):
 class TestReadAhead:
     @pytest.fixture(autouse=True)
     def small_budget(self, monkeypatch):
-        monkeypatch.setattr(read_ahead, "READ_AHEAD_BYTES", 100)
+        monkeypatch.setattr(read_ahead, "WAITING_BYTES", 100)
 
     def test_sources_run_at_once_and_come_in_order(self):
         all_running = threading.Barrier(4, timeout=30)
@@ -79,7 +79,7 @@ class TestReadAhead:
 @pytest.mark.parametrize("workers", [5, pytest.param(64, marks=pytest.mark.heavy)])
 def test_threads_and_workers_change_no_byte(workers, build, encode, small_pieces, monkeypatch, tmp_path):
     monkeypatch.setattr(read_ahead, "MIN_BYTES_FOR_A_THREAD", 1)
-    monkeypatch.setattr(read_ahead, "READ_AHEAD_BYTES", 4000)
+    monkeypatch.setattr(read_ahead, "WAITING_BYTES", 4000)
     (folder := tmp_path / "in").mkdir()
     texts = [random_texts(300, seed) for seed in range(8)]
     for number, some in enumerate(texts):
@@ -109,7 +109,7 @@ def test_threads_share_one_parquet_file(build, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "method", "verdict"),
     [
-        (files._FileReader, "_place", "Reading held"),
+        (files.FileReader, "_place", "Reading held"),
         (PromptReader, "setup", None),
         (StoreWriter, "append", "Writing held"),
     ],

@@ -15,50 +15,62 @@ from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.run import Run
 from tokenmill.workers.summary import describe_losses
+from tokenmill.workers.watcher import Watcher
 from tokenmill.writers.store.folder import REJECTS, claimed, clear, remove_unfinished_flag
 from tokenmill.writers.store.manifest import read_manifest
+from tokenmill.writers.store.parts import part_path
 
 
 def build_store(folder: Path, rule: ReaderRule, inputs: Inputs, shard: tuple[int, int] | None) -> Path:
-    """Build, resume or append to a store, or one shard's part of it. Return the folder that was written."""
-    started, settings = time.monotonic(), rule.settings
+    """Build, resume or append to a store, or one shard's part of it, and report. Return the folder that was written."""
+    started, quiet = time.monotonic(), rule.settings.quiet
     require_outside(inputs, folder)
     if shard:
         inputs = inputs_of_shard(folder, rule, inputs, *shard)
-    wanted = identify(rule, inputs)
+    written = write_store(folder, rule, inputs, Watcher(quiet))
+    folder = part_path(folder, *shard) if shard else folder
+    if isinstance(written, StoreSink):
+        elapsed_s = time.monotonic() - started
+        rate = scaled(written.bytes_read / elapsed_s, "B/s")
+        written.run.report(f"Wrote {folder} in {elapsed_s:.1f} s ({rate}).", folder / REJECTS)
+    else:
+        manifest = read_manifest(folder)
+        losses = describe_losses(manifest.statistics.rows, manifest.counts_by_file, folder / REJECTS)
+        if losses or not quiet:
+            say(written + losses)
+    return folder
+
+
+def write_store(folder: Path, rule: ReaderRule, inputs: Inputs, watcher: Watcher) -> StoreSink | str:
+    """Finish the store or, if the inputs are a shard's, its part. Return the sink, or why there was nothing to do."""
+    wanted, shard_range = identify(rule, inputs), inputs.shard_range
     with writing(folder, "run the same command to resume"):
-        if shard:
-            folder = prepare_part(folder, *shard, settings.overwrite)
+        if shard_range:
+            folder = prepare_part(folder, shard_range.shard, shard_range.shards, rule.settings.overwrite)
         with claimed(folder):
             start, message, is_new = choose_start(folder, wanted, rule.input_options.cut_rule)
             if start is None:
-                _leave_finished(folder, message, settings.quiet)
-                return folder
-            if message and not settings.quiet:
+                _remove_stale_checkpoint(folder)
+                return message
+            if message and not watcher.quiet:
                 say(message)
-            if any(file.is_pipe for file in inputs.files) and not settings.quiet:
+            if any(file.is_pipe for file in inputs.files) and not watcher.quiet:
                 say("Note: stdin and pipes cannot resume. If this run stops, it must start again.")
             rule.input_options = rule.input_options.cut_by(start.cut_rule)
             files = list(map(InputFile.recorded_as, start.identity.inputs))
-            run = Run(rule, replace(inputs, files=files), start.ledger)
+            run = Run(rule, replace(inputs, files=files), start.ledger, watcher)
             if is_new:
                 clear(folder)
             sink = StoreSink(folder, run, start)
             sink.fill()
-
-    elapsed_s = time.monotonic() - started
-    run.report(f"Wrote {folder} in {elapsed_s:.1f} s ({scaled(sink.bytes_read / elapsed_s, 'B/s')}).", folder / REJECTS)
-    return folder
+            return sink
 
 
-def _leave_finished(folder: Path, message: str, quiet: bool) -> None:
-    manifest = read_manifest(folder)
-    # A build that was killed just after its manifest has left its checkpoint. An append under way keeps its own.
-    if all((folder / name).stat().st_size == checksum.bytes for name, checksum in manifest.layout.checksums.items()):
+def _remove_stale_checkpoint(folder: Path) -> None:
+    """A build that was killed just after its manifest has left its checkpoint. An append under way keeps its own."""
+    checksums = read_manifest(folder, with_inputs=False).layout.checksums
+    if all((folder / name).stat().st_size == checksum.bytes for name, checksum in checksums.items()):
         remove_unfinished_flag(folder)
-    losses = describe_losses(manifest.statistics.rows, manifest.counts_by_file, folder / REJECTS)
-    if losses or not quiet:
-        say(message + losses)
 
 
 def require_outside(inputs: Inputs, folder: Path) -> None:

@@ -19,13 +19,18 @@ _MAX_PARTS_ASKED = 8  # of what may be thousands, by each of as many shards
 
 
 def inputs_of_shard(store: Path, rule: ReaderRule, inputs: Inputs, shard: int, count: int) -> Inputs:
-    """Return the shard's range of the inputs. The rule takes on the cut rule that the store was begun with."""
-    rule.input_options = rule.input_options.cut_by(_begun_rule(store, rule, shard, count))
-    division = Division(inputs, rule.input_options, count)
+    """Return the shard's range of the inputs."""
+    division = divide(store, rule, inputs, shard, count)
     idle = division.why_idle(shard)
     if idle:
         say(f"Warning: this shard is idle. {idle}")
     return division.inputs_of(shard)
+
+
+def divide(store: Path, rule: ReaderRule, inputs: Inputs, shard: int, count: int) -> Division:
+    """Divide the inputs as this shard sees them. The rule takes on the cut rule that the store was begun with."""
+    rule.input_options = rule.input_options.cut_by(_begun_rule(store, rule, shard, count))
+    return Division(inputs, rule.input_options, count)
 
 
 def _begun_rule(store: Path, rule: ReaderRule, shard: int, count: int) -> CutRule:

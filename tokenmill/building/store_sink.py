@@ -28,29 +28,28 @@ class StoreSink:
 
     def __init__(self, folder: Path, run: Run, start: Checkpoint) -> None:
         self._folder = folder
-        self._run = run
+        self.run = run
         self._identity = start.identity
         # The checkpoints' folder comes first: it tells readers that the files may be longer than the manifest says.
         self._checkpoints = CheckpointWriter(folder, start)
         self._writer = StoreWriter(folder, start.layout, max(run.workers // _WORKERS_PER_WRITING_THREAD, MIN_THREADS))
         self._started = self._saved_at = time.monotonic()
         self._bytes_before = run.ledger.input_bytes
-        self._disk_space = DiskSpaceWatch(
-            folder, run.inputs.total_bytes and run.inputs.total_bytes - self._bytes_before
-        )
+        unread_bytes = run.inputs.total_bytes and run.inputs.total_bytes - self._bytes_before
+        self._disk_space = DiskSpaceWatch(folder, run.watcher.bytes_to_come(unread_bytes))
 
     @property
     def bytes_read(self) -> int:
         """How much input this run has read, without what earlier runs did."""
-        return self._run.ledger.input_bytes - self._bytes_before
+        return self.run.ledger.input_bytes - self._bytes_before
 
     def fill(self) -> None:
         """Run to the end and finish the store, or leave it so that the same call goes on."""
-        tokenizer = self._run.rule.tokenizer
+        tokenizer = self.run.rule.tokenizer
         with closing(self._writer), closing(self._checkpoints):
             self._checkpoint()
             try:
-                self._run.into(self._take)
+                self.run.into(self._take)
                 self._require_samples()
             except BaseException as error:
                 self._save_what_there_is(error)
@@ -84,12 +83,12 @@ class StoreSink:
         }
 
     def _checkpoint(self) -> None:
-        self._checkpoints.save(self._writer.flush(), self._run.ledger)
+        self._checkpoints.save(self._writer.flush(), self.run.ledger)
         self._saved_at = time.monotonic()
         self._beat()
 
     def _beat(self, error: str | None = None) -> None:
-        beat(self._folder, self._run.ledger.input_bytes, self._run.inputs.total_bytes, self._bytes_per_s, error)
+        beat(self._folder, self.run.ledger.input_bytes, self.run.inputs.total_bytes, self._bytes_per_s, error)
 
     @property
     def _bytes_per_s(self) -> int:
@@ -97,27 +96,27 @@ class StoreSink:
 
     def _save_what_there_is(self, error: BaseException) -> None:
         with suppress(OSError):
-            if isinstance(error, TokenmillError) and not self._run.consumer.has_seen_samples:
+            if isinstance(error, TokenmillError) and not self.run.consumer.has_seen_samples:
                 self._checkpoints.discard()  # as after a wrong --text-key: the next run may then use other settings
-            elif self._run.consumer.is_between_results:
+            elif self.run.consumer.is_between_results:
                 self._checkpoint()
 
     def _require_samples(self) -> None:
-        statistics = self._run.ledger.statistics
+        statistics = self.run.ledger.statistics
         if not (statistics.samples or self._identity.shard_range):
             raise TokenmillError(f"No sample was kept. {statistics.rows}. Check the corpus and the filters.")
 
     def _manifest(self, tokenizer: object) -> Manifest:
-        layout, ledger, record = self._writer.flush(), self._run.ledger, self._identity.tokenizer
+        layout, ledger, record = self._writer.flush(), self.run.ledger, self._identity.tokenizer
         if record:  # GLM's command tokens lie past the vocabulary, and a model needs embeddings for those stored
             record.vocab_size = max(record.vocab_size, layout.largest_id + 1)
         run = RunRecord(
             tokenmill=__version__,
             command=sys.argv,
             engine=tokenizer.engine.name if isinstance(tokenizer, Tokenizer) else None,
-            workers=self._run.workers,
+            workers=self.run.workers,
             seconds=round(time.monotonic() - self._started, 2),
             bytes_per_s=self._bytes_per_s,
-            busy=self._run.load._asdict() if self._run.load else None,
+            busy=self.run.load._asdict() if self.run.load else None,
         )
         return Manifest(layout, self._identity, ledger.statistics, ledger.files, run)

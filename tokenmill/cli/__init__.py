@@ -13,6 +13,7 @@ from tokenmill.cli.cluster import merge, status, submit
 from tokenmill.cli.export import export
 from tokenmill.cli.inspect import corpora, report, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
+from tokenmill.core.allocator import keep_freed_memory
 
 _MAIN = [build, export, show, stats, report, verify, submit, status, merge, corpora]
 _JOBS = [train_tokenizer, clean_chat, merge_p3, text_to_mindrecord, wiki_to_pickle]
@@ -64,4 +65,5 @@ def main() -> None:
     # Collections during the imports and at exit take 0.1 s together, and find next to nothing.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    keep_freed_memory()
     cli(prog_name="tokenmill")

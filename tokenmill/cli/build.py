@@ -56,6 +56,7 @@ from tokenmill.cli.flags import given, parse_pairs
 @click.option("--force-resume", is_flag=True, help="Resume although the reader's code has changed.")
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="[default: as cores and memory allow]")
 @click.option("--shard", metavar="I/N", help="Build only shard I of N, with I from 0, as a part of STORE.")
+@click.option("--shards", type=int, metavar="N", help="Build N shards side by side here, sharing the workers.")
 @click.option("--append", is_flag=True, help="Add to a finished store the files that it does not hold yet.")
 @click.option("--overwrite", is_flag=True, help="Replace the store that is at STORE.")
 @click.option("--dry-run", is_flag=True, help="Try some of the input, estimate the whole, and write nothing.")

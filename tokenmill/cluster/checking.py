@@ -33,8 +33,8 @@ class CheckedBuild:
     """A build whose flags, reader and inputs have been checked. `identity` is what all its shards have in common."""
 
     def __init__(self, flags: Flags, count: int) -> None:
-        if flags.get("shard") or flags.get("append"):
-            raise UsageError("submit chooses each task's --shard itself, and shards cannot --append.")
+        if flags.get("shard") or "shards" in flags or flags.get("append"):
+            raise UsageError("submit chooses each task's --shard itself: --tasks is their number. None can --append.")
         self.flags, self.count, self.store = flags, count, Path(flags["output"])
         self.parts = [part_path(self.store, shard, count) for shard in range(count)]
         require_own(self.store)

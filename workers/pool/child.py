@@ -1,6 +1,5 @@
 """A forked process that dies with its parent and keeps to one core."""
 
-import ctypes
 import fcntl
 import gc
 import mmap
@@ -9,11 +8,13 @@ import signal
 import struct
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 import multiprocess
+
+from tokenmill.core.allocator import keep_freed_memory
 
 FORK = multiprocess.get_context("fork")
 
@@ -21,7 +22,6 @@ _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
     **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON", "NUMEXPR")},
 }
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _PARENTS_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
@@ -54,12 +54,12 @@ class Child:
     The pipe is the child's own: with a shared one, a child killed in mid-message would leave its reader waiting.
     """
 
-    def __init__(self, role: str, main: Callable[[Connection, Notice], None]) -> None:
+    def __init__(self, role: str, main: Callable[[Connection, Notice], None], has_children: bool = False) -> None:
         self.role = role
         self.notice = Notice()
         self.inbox, outbox = FORK.Pipe(duplex=False)
         self.process = FORK.Process(
-            target=_run, args=(main, outbox, self.notice), name=f"tokenmill {role}", daemon=True
+            target=_run, args=(main, outbox, self.notice), name=f"tokenmill {role}", daemon=not has_children
         )
         # Held back until the child has dropped the parent's handlers.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
@@ -79,6 +79,15 @@ class Child:
         return f"{who} was killed by {names.get(-code, f'signal {-code}')}"
 
 
+def kill_all(children: Sequence[Child]) -> None:
+    for child in children:
+        child.process.kill()
+    for child in children:
+        child.process.join()
+        child.process.close()
+        child.inbox.close()
+
+
 def _run(main: Callable[[Connection, Notice], None], outbox: Connection, notice: Notice) -> None:
     _die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it
@@ -89,23 +98,10 @@ def _run(main: Callable[[Connection, Notice], None], outbox: Connection, notice:
         torch.set_num_threads(1)  # or it waits for ever on a pool whose threads stayed in the parent
     gc.freeze()  # collecting inherited objects would copy every page that they lie on
     gc.set_threshold(100_000)  # a batch holds its samples to the end, so frequent collections find nothing
-    _keep_freed_memory()
+    keep_freed_memory()
     main(outbox, notice)
     while True:
         signal.pause()
-
-
-def release_freed_memory() -> None:
-    """Return to the kernel what loading a tokenizer has freed, or each child would copy those pages to use them."""
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        malloc_trim(0)
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each batch's buffers to the kernel, which would clear the same pages for the next."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _die_with_parent() -> None:

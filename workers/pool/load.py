@@ -2,23 +2,24 @@
 
 import operator
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 _SCHEDULER_TIMES = Path("/proc/thread-self/schedstat")
 _VERDICTS = {
-    "reading": "Reading held the run back: smaller compressed files, or several shards at once, would help.",
+    "reading": "Reading held the run back: try {shards}. A compressed file stays whole, so cut a lone one up first.",
     "workers": "The workers held the run back: more cores would help.",
-    "writing": "Writing held the run back: more cores would not help, but a faster disk or several shards might.",
+    "writing": "Writing held the run back: try {shards}, or a faster disk.",
 }
 _NO_VERDICT = "No stage held the run back: there were too few batches to keep them all at work."
 _MIN_SHARE = 0.55
 
+Returned = TypeVar("Returned")
+
 
 class Activity:
-    """A clock of how long this thread has had work. Each wait for another stage goes inside `idle`."""
+    """A clock of how long this thread has had work. Each wait for another stage goes through `wait`."""
 
     def __init__(self) -> None:
         self.restart()
@@ -27,11 +28,11 @@ class Activity:
         self._began = _clocks()
         self._idle_s = 0.0
 
-    @contextmanager
-    def idle(self) -> Iterator[None]:
+    def wait(self, call: Callable[..., Returned], *arguments: object) -> Returned:
         started = time.monotonic()
-        yield
+        returned = call(*arguments)
         self._idle_s += time.monotonic() - started
+        return returned
 
     @property
     def busy_s(self) -> float:
@@ -52,8 +53,11 @@ class Load(NamedTuple):
     workers: float
     writing: float
 
-    def describe(self) -> str:
+    def describe(self, workers: int, shards: int) -> str:
+        """Return the shares, and what would help a build of that many workers in all, in that many shards."""
         shares = self._asdict()
         busy = ", ".join(f"{stage} {share:.0%}" for stage, share in shares.items())
         verdict = _VERDICTS[max(shares, key=shares.__getitem__)] if max(self) >= _MIN_SHARE else _NO_VERDICT
-        return f"Busy: {busy}. {verdict}"
+        enough = max(min(round(shards / max(self.workers, 0.01)), workers), shards + 1)  # to keep the workers busy
+        advice = f"a build with --shards {enough}" if shards == 1 else f"{enough} shards next time"
+        return f"Busy: {busy}. {verdict.format(shards=advice)}"

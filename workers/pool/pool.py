@@ -11,8 +11,9 @@ from typing import Generic, Protocol, TypeVar, cast
 
 from threadpoolctl import threadpool_limits
 
+from tokenmill.core.allocator import release_freed_memory
 from tokenmill.core.lease import Lease
-from tokenmill.workers.pool.child import FORK, Child, Notice, release_freed_memory
+from tokenmill.workers.pool.child import FORK, Child, Notice
 from tokenmill.workers.pool.load import Activity, Load
 from tokenmill.workers.pool.messages import End, Failure, Parcel, receive, send
 from tokenmill.workers.pool.shared_memory import Arena, Slots
@@ -61,7 +62,7 @@ class Pool(Generic[Task, Batch, Output]):
         # A task that outgrew its slot can fill the pipe, and the consumer must never wait on that.
         self._sender = ThreadPoolExecutor(max_workers=1)
         self._owner = os.getpid()
-        release_freed_memory()
+        release_freed_memory()  # what loading a tokenizer has left, or each child would copy those pages to use them
         self._working_s = 0.0
         self.load: Load | None = None  # known at the end of `map`
 
@@ -129,11 +130,8 @@ class Pool(Generic[Task, Batch, Output]):
         number, activity = 0, Activity()
         try:
             for task in tasks:
-                with activity.idle():
-                    self._credits.acquire()
-                parcel = Parcel(number, self._slots.pack(number, task))
-                with activity.idle():
-                    send(self._tasks_out, parcel)
+                activity.wait(self._credits.acquire)
+                activity.wait(send, self._tasks_out, Parcel(number, self._slots.pack(number, task)))
                 number += 1
             send(outbox, End(number, activity.busy_s))
         except Exception as error:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.pool.child import Child
+from tokenmill.workers.pool.child import Child, kill_all
 from tokenmill.workers.pool.load import Activity
 from tokenmill.workers.pool.messages import End, Failure, Message, Parcel, receive
 
@@ -51,17 +51,11 @@ class Supervisor:
         return sender, message
 
     def kill_all(self) -> None:
-        for child in self._children:
-            child.process.kill()
-        for child in self._children:
-            child.process.join()
-            child.process.close()
-            child.inbox.close()
+        kill_all(self._children)
         self._selector.close()
 
     def _receive(self, timeout_s: float) -> None:
-        with self.activity.idle():
-            ready = self._selector.select(timeout_s)
+        ready = self.activity.wait(self._selector.select, timeout_s)
         for key, _ in ready:
             self._receive_from(key.data)
         if not ready and timeout_s:
