@@ -106,6 +106,17 @@ def started(*arguments, **options):
                 process.kill()
 
 
+@contextmanager
+def mounted(folder, *arguments):
+    folder.mkdir()
+    if subprocess.run(["mount", *arguments, folder], capture_output=True).returncode:
+        pytest.skip("this file system cannot be mounted here; that needs root")
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
 def wait_until(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):

@@ -1,15 +1,17 @@
-"""How fast the two serial stages could go if the workers cost nothing."""
+"""The CPU seconds that each serial stage spends on a gigabyte. One over that is the stage's ceiling in GB/s."""
 
 import json
-import os
 import shutil
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from backports import zstd
@@ -17,85 +19,99 @@ from isal import igzip
 from measure import build, seconds
 from tabulate import tabulate
 
-import tokenmill
+from tokenmill.core.lease import Lease
+from tokenmill.writers.disk.appending import GrowingFile
 
-PLAIN_BYTES = 2 << 30
-SHARD_BYTES, SHARDS = 32 << 20, 32
-COMPRESSORS = {"zst": zstd.compress, "gz": igzip.compress}
-RAM_DISK = Path("/dev/shm")
+TARGET_S_PER_GB = 0.3
+LARGE_COPIES = 7
+DISK_TEST_BYTES = 4 << 30
+
+Maker = Callable[[Path, Path, int], None]  # writes, from the corpora, that many copies of one into a new folder
 
 
-def measure_ceilings(folder: Path, rounds: int) -> str:
-    with tempfile.TemporaryDirectory(dir=folder) as on_disk, tempfile.TemporaryDirectory(dir=RAM_DISK) as in_memory:
-        places = folder, Path(on_disk), Path(in_memory)
-        plain, compressed = list(_plain(*places, rounds)), list(_compressed(*places, rounds))
-    return "\n\n".join(
-        [
-            tabulate(plain, ["Stage", "Rows", "GB/s of input (range)", "Bare writes"], tablefmt="github"),
-            tabulate(compressed, ["Input", "GB/s of JSONL, 1 thread", "2 threads"], tablefmt="github"),
-        ]
+def plain(corpus: str, corpora: Path, folder: Path, copies: int) -> None:
+    (folder / "rows.jsonl").write_bytes((corpora / f"{corpus}.jsonl").read_bytes() * copies)
+
+
+def parquet(rows_per_group: int, corpora: Path, folder: Path, copies: int) -> None:
+    pq.write_table(
+        pa.concat_tables([pq.read_table(corpora / "mixed.fineweb")] * copies), folder / "rows.parquet", rows_per_group
     )
 
 
-def _plain(corpora: Path, disk: Path, memory: Path, rounds: int) -> Iterator[list[str]]:
-    """A stage's rate is over the time in which it was busy."""
-    stages = [
-        ("Producer", "reading", memory),
-        ("Consumer, RAM disk", "writing", memory),
-        ("Consumer, disk", "writing", disk),
-    ]
-    for corpus in ("mixed", "short"):
-        source = Path(shutil.copy(corpora / f"{corpus}.jsonl", disk))
-        os.truncate(source, PLAIN_BYTES)  # only the first piece is read, so the rest can be a hole
-        for name, stage, output in stages:
-            ours, bare = [], []
-            if stage == "writing":  # a virtual machine's first use of a page is slow, and would count against one side
-                _bare_writes_s(output / "bare", 2 * PLAIN_BYTES)
-            for _ in range(rounds):
-                run, written = _run("full" if stage == "writing" else "empty", source, output, workers=1)
-                ours.append(PLAIN_BYTES / (run["seconds"] * run["busy"][stage]))
-                bare += [PLAIN_BYTES / _bare_writes_s(output / "bare", written)] if stage == "writing" else []
-            yield [name, corpus, _in_gigabytes(ours), _in_gigabytes(bare) if bare else ""]
+def compressed(compress: Callable[[bytes], bytes], file_bytes: int, corpora: Path, folder: Path, copies: int) -> None:
+    with (corpora / "mixed.jsonl").open("rb") as rows:
+        files = [compress(b"".join(lines)) for lines in iter(partial(rows.readlines, file_bytes), [])]
+    for number, data in enumerate(files * copies):
+        (folder / f"{number:05}").write_bytes(data)
 
 
-def _compressed(corpora: Path, disk: Path, memory: Path, rounds: int) -> Iterator[list[str]]:
-    """These rates are the whole run's, in which the producer's threads share two cores with all else."""
-    with (corpora / "mixed.jsonl").open("rb") as file:
-        shard = b"".join(file.readlines(SHARD_BYTES))
-    inputs = {f"{SHARDS} .{suffix} files": disk / suffix for suffix in COMPRESSORS}
-    for suffix, compress in COMPRESSORS.items():
-        (disk / suffix).mkdir()
-        data = compress(shard)
-        for number in range(SHARDS):
-            (disk / suffix / f"{number}.jsonl.{suffix}").write_bytes(data)
-    table = pa.Table.from_pylist(list(map(json.loads, shard.splitlines())))
-    inputs["1 Parquet file"] = disk / "one.parquet"
-    pq.write_table(pa.concat_tables([table] * SHARDS), disk / "one.parquet", row_group_size=1000)
-    for name, source in inputs.items():
-        turns = [[_run("empty", source, memory, workers)[0]["seconds"] for workers in (1, 2)] for _ in range(rounds)]
-        yield [name, *(_in_gigabytes([SHARDS * len(shard) / s for s in side]) for side in zip(*turns, strict=True))]
+def one_stream(corpora: Path, folder: Path, copies: int) -> None:
+    (folder / "rows.zst").write_bytes((corpora / "mixed.jsonl.zst").read_bytes() * copies)
 
 
-def _run(results: str, source: Path, output: Path, workers: int) -> tuple[dict, int]:
-    """The manifest's notes on the run, and the bytes that it wrote."""
-    arguments = build(source, output / "store", "--workers", str(workers))[1:]
-    seconds([sys.executable, Path(__file__).with_name("idle_workers.py"), results, *arguments])
-    manifest = tokenmill.load(output / "store").manifest
-    shutil.rmtree(output / "store")
-    return manifest["run"], sum(checksum["bytes"] for checksum in manifest["checksums"].values())
+INPUTS: dict[str, tuple[str, Maker]] = {
+    "JSONL, long rows": ("mixed", partial(plain, "mixed")),
+    "JSONL, short rows": ("short", partial(plain, "short")),
+    "Parquet, row groups of 4 MB": ("mixed", partial(parquet, 1000)),
+    "gzip files of 0.25 MB": ("mixed", partial(compressed, igzip.compress, 1 << 18)),
+    "zstd files of 16 MB": ("mixed", partial(compressed, zstd.compress, 16 << 20)),
+    "Parquet, row groups of 120 MB": ("mixed", partial(parquet, 30_000)),
+    "One zstd file": ("mixed", one_stream),
+}
 
 
-def _bare_writes_s(path: Path, size: int) -> float:
-    """What the machine itself takes to have that many bytes written by one process."""
-    block, started = os.urandom(1 << 20), time.perf_counter()
-    with path.open("wb", buffering=0) as file:
-        for _ in range(size >> 20):
-            file.write(block)
-        os.fsync(file.fileno())
+def measure_ceilings(corpora: Path, rounds: int) -> str:
+    lines = []
+    for name, (corpus, make) in INPUTS.items():
+        gigabytes = (LARGE_COPIES - 1) * (corpora / f"{corpus}.jsonl").stat().st_size / 1e9
+        slopes = [
+            {stage: (large[stage] - small[stage]) / gigabytes for stage in small}
+            for small, large in _pairs(corpora, make, rounds)
+        ]
+        for each in slopes:
+            each["consumer"] = each["deciding"] + each["gil"]
+        lines.append(
+            [name, *(_spread([each[stage] for each in slopes]) for stage in ("producer", "consumer", "gil", "writing"))]
+        )
+        print(*lines[-1], sep=" | ", file=sys.stderr)
+    headers = ["Input", "Producer", "Consumer", "Of that, other threads' GIL", "Writing threads, without the GIL"]
+    rates = [_disk_bytes_per_s(corpora / "bare") / 1e9 for _ in range(rounds)]
+    return (
+        f"CPU seconds for a GB of JSONL (target for the producer and the consumer: {TARGET_S_PER_GB}):\n\n"
+        f"{tabulate(lines, headers, tablefmt='github')}\n\nThis disk takes {_spread(rates)} GB/s."
+    )
+
+
+def _pairs(corpora: Path, make: Maker, rounds: int) -> list[list[dict[str, float]]]:
+    """The stages' seconds on a small and a large input, in turns. Start-up drops out of their difference."""
+    with tempfile.TemporaryDirectory(dir=corpora) as scratch:
+        sources = [Path(scratch, "small"), Path(scratch, "large")]
+        for source, copies in zip(sources, (1, LARGE_COPIES), strict=True):
+            source.mkdir()
+            make(corpora, source, copies)
+        return [[_stage_seconds(source) for source in sources] for _ in range(rounds)]
+
+
+def _stage_seconds(source: Path) -> dict[str, float]:
+    report, store = source.with_name("report.json"), source.with_name("store")
+    seconds([sys.executable, Path(__file__).with_name("timed_stages.py"), report, *build(source, store)[1:]])
+    shutil.rmtree(store)
+    return json.loads(report.read_bytes())
+
+
+def _disk_bytes_per_s(path: Path) -> float:
+    """The rate of a build's writing threads when nothing else runs."""
+    block, lease = np.random.default_rng(0).integers(1 << 16, size=1 << 20, dtype=np.int32), Lease(lambda: None)
+    started = time.perf_counter()
+    with closing(GrowingFile(path, threads=8)) as file:
+        while file.size < DISK_TEST_BYTES:
+            file.append(block, 0, lease)
+        file.sync()
     elapsed_s = time.perf_counter() - started
     path.unlink()
-    return elapsed_s
+    return DISK_TEST_BYTES / elapsed_s
 
 
-def _in_gigabytes(rates: list[float]) -> str:
-    return f"{statistics.median(rates) / 1e9:.2f} ({min(rates) / 1e9:.2f} to {max(rates) / 1e9:.2f})"
+def _spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"

@@ -14,6 +14,7 @@ from limits import measure_limits
 from make_corpora import make_conversations, make_corpora, make_encodings
 from measure import build, peak_memory_bytes, seconds
 from races import RACES, Track
+from scaling import measure_scaling
 from tabulate import tabulate
 
 CORES = 2
@@ -55,7 +56,7 @@ PARTS = {
     "start": lambda given: scale.start_up(given.folder, given.rounds),
     "memory": lambda given: memory(given.folder),
     "safety": lambda given: cost_of_safety(given.folder, given.rounds),
-    "ceilings": lambda given: measure_ceilings(given.folder, given.slow_rounds),
+    "ceilings": lambda given: measure_ceilings(given.folder, given.rounds),
     "workers": lambda given: scale.many_workers(given.folder),
     "long": lambda given: scale.long_runs(given.folder),
     "reading": lambda given: scale.reading_back(given.folder),
@@ -71,11 +72,25 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--race", default="", help="only the races with this in their WORK/PEER")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--slow-rounds", type=int, default=3, help="for the slow peers and the ceilings")
+    parser.add_argument("--slow-rounds", type=int, default=3, help="for the slow peers")
     parser.add_argument("--sentencepiece-model", type=Path, help="in place of one that is trained on the corpus")
+    parser.add_argument(
+        "--scaling",
+        nargs="?",
+        const="",
+        metavar="INPUT",
+        help="only run 1, 2, 4 and so on up to all cores, on `big` or on a file or folder of your own",
+    )
     parser.add_argument("--peers-python", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
+    if arguments.scaling is not None:
+        if not arguments.scaling:
+            make_corpora(arguments.folder)
+        elif not os.path.exists(arguments.scaling):
+            parser.error(f"{arguments.scaling} does not exist")
+        arguments.folder.mkdir(parents=True, exist_ok=True)
+        return print(measure_scaling(arguments.folder, Path(arguments.scaling or arguments.folder / "big.jsonl")))
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     make_corpora(arguments.folder)
     make_encodings(arguments.folder)

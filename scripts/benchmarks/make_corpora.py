@@ -10,6 +10,7 @@ import json
 import random
 import subprocess
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def make_corpora(folder: Path) -> None:
 
 
 def make_encodings(folder: Path) -> None:
-    """`mixed` compressed and as Parquet, each with its tool's default settings; and with a column of embeddings."""
+    """`mixed` compressed and as Parquet, each with its tool's default settings; and with other columns."""
     if not (folder / "mixed.parquet").exists():
         data = (folder / "mixed.jsonl").read_bytes()
         (folder / "mixed.jsonl.gz").write_bytes(gzip.compress(data, compresslevel=6))
@@ -62,6 +63,30 @@ def make_encodings(folder: Path) -> None:
         values = np.random.default_rng(0).random(len(table) * EMBEDDING_SIZE, np.float32)
         table = table.append_column("embedding", pa.FixedSizeListArray.from_arrays(values, EMBEDDING_SIZE))
         pq.write_table(table, folder / "mixed.embedded.parquet", 1000)
+    if not (folder / "mixed.fineweb" / "1.parquet").exists():
+        table = _with_fineweb_columns(pq.read_table(folder / "mixed.parquet")["text"])
+        (folder / "mixed.fineweb").mkdir(exist_ok=True)
+        for number, half in enumerate([table[: len(table) // 2], table[len(table) // 2 :]]):
+            pq.write_table(half, folder / "mixed.fineweb" / f"{number}.parquet", 1000)
+
+
+def _with_fineweb_columns(texts: pa.ChunkedArray) -> pa.Table:
+    """FineWeb's nine columns, with made-up values of about the real sizes."""
+    draw, rows = random.Random(0), range(len(texts))
+    crawl = "CC-MAIN-2024-10"
+    return pa.table(
+        {
+            "text": texts,
+            "id": [f"<urn:uuid:{uuid.UUID(bytes=draw.randbytes(16))}>" for _ in rows],
+            "dump": [crawl] * len(rows),
+            "url": [f"https://{draw.randbytes(6).hex()}.example/{draw.randbytes(24).hex()}" for _ in rows],
+            "date": [f"2024-02-{draw.randint(10, 29)}T{draw.randint(10, 23)}:{draw.randint(10, 59)}:00Z" for _ in rows],
+            "file_path": [f"s3://crawl-data/{crawl}/segments/warc/{row // 100:090}.warc.gz" for row in rows],
+            "language": ["en"] * len(rows),
+            "language_score": [draw.uniform(0.65, 1) for _ in rows],
+            "token_count": [draw.randint(50, 3000) for _ in rows],
+        }
+    )
 
 
 def llama_style_model(folder: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Runs one peer on the benchmark's job, with every core: peers.py PEER INPUT.jsonl TOKENIZER OUT_DIR"""
+"""Runs one peer on the benchmark's job, with every core: peers.py PEER INPUT TOKENIZER OUT_DIR"""
 
 import json
 import sys
@@ -7,14 +7,17 @@ from pathlib import Path
 
 
 def datatrove(source: Path, tokenizer: Path, out: Path) -> None:
-    """What people use today. It gives a file to one task, and the tokenizer's threads then fill the cores."""
+    """What people use today. It gives each file to one task, and the tokenizer's threads fill any idle core."""
     from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.readers import JsonlReader, ParquetReader
     from datatrove.pipeline.tokens import DocumentTokenizer
 
-    read = JsonlReader(str(source.parent), glob_pattern=source.name, recursive=False)
+    if source.is_dir():
+        read, tasks = ParquetReader(str(source), read_metadata=False), len(list(source.iterdir()))
+    else:
+        read, tasks = JsonlReader(str(source.parent), glob_pattern=source.name, recursive=False), 1
     write = DocumentTokenizer(str(out), tokenizer_name_or_path=str(tokenizer), eos_token=None, shuffle_documents=False)
-    LocalPipelineExecutor([read, write], tasks=1, logging_dir=str(out / "logs"), skip_completed=False).run()
+    LocalPipelineExecutor([read, write], tasks=tasks, logging_dir=str(out / "logs"), skip_completed=False).run()
 
 
 def gigatoken(source: Path, tokenizer: Path, out: Path) -> None:

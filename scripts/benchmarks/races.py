@@ -44,6 +44,7 @@ RACES = [
     Race("GPT-2, big", "gigatoken", 1.1, input="big.jsonl"),
     Race("GPT-2, short", "gigatoken", 1.0, input="short.jsonl"),
     Race("GPT-2", "datatrove", 20),
+    Race("GPT-2, FineWeb's Parquet", "datatrove", 20, input="mixed.fineweb", peer_input="mixed.fineweb"),
     *(Race(name, "datatrove", target, name) for name, target in [("NeoX", 15), ("SmolLM2", 8), ("BERT", 8), ("T5", 3)]),
     Race("Llama-style", "sentencepiece", 6, "Llama-style"),
     Race("SmolLM2, chat", "datasets", 5, "SmolLM2", "chat.jsonl", ("--corpus", "chat")),
@@ -101,14 +102,13 @@ class Track:
         return build(self._folder / race.input, self._store, "-t", self._tokenizer(race), *race.flags)
 
     def _theirs(self, race: Race) -> Command:
+        source = self._folder / race.peer_input if race.peer_input else self._plain_input(race)
         if race.peer == ITSELF:
-            return build(
-                self._folder / race.peer_input if race.peer_input else self._plain_input(race), self._peer_output
-            )
+            return build(source, self._peer_output)
         shutil.rmtree(self._peer_output, ignore_errors=True)
         name = self._tokenizer(race)
         file = name if isinstance(name, Path) else hf_hub_download(name, "tokenizer.json")
-        return [self._peers_python, HERE / "peers.py", race.peer, self._plain_input(race), file, self._peer_output]
+        return [self._peers_python, HERE / "peers.py", race.peer, source, file, self._peer_output]
 
     def _check_tokens(self, race: Race) -> None:
         ours = tokenmill.load(self._store)
@@ -133,8 +133,9 @@ class Track:
     def _peer_tokens(self, peer: str) -> tuple[np.ndarray, np.ndarray]:
         folder = self._peer_output
         if peer == "datatrove":
-            (data,) = folder.glob("*.ds")
-            return np.fromfile(data, np.uint16), np.fromfile(f"{data}.index", np.int64)
+            files = sorted(folder.glob("*.ds"))
+            lengths = np.concatenate([np.diff(np.fromfile(f"{file}.index", np.int64), prepend=0) for file in files])
+            return np.concatenate([np.fromfile(file, np.uint16) for file in files]), lengths.cumsum()
         lengths = np.fromfile(folder / "lengths", np.int32 if peer == ITSELF else np.int64)
         return np.asarray(np.memmap(folder / "text", np.int32, "r")), lengths.cumsum()
 

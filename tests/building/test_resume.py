@@ -1,22 +1,27 @@
 """Resuming and appending, after failures and after kills."""
 
+import errno
 import gzip
+import itertools
 import json
 import os
 import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import types
 
 import numpy as np
 import pytest
 from helpers import (
+    assert_looks_unfinished,
     contents,
     documents,
     jsonl,
     mostly_heavy,
+    mounted,
     random_texts,
     run,
     started,
@@ -32,6 +37,7 @@ from tokenmill.building.reader_code import hash_reader_code
 from tokenmill.corpora import PromptReader
 from tokenmill.workers.inputs import pieces
 from tokenmill.writers import LazyLoader
+from tokenmill.writers.disk import blocks
 
 TEXTS = random_texts(600)
 
@@ -322,19 +328,36 @@ def test_a_second_build_is_refused(out, tmp_path):
 
 @pytest.mark.parametrize("free_kb", [40, 200, 330])
 def test_a_full_disk(free_kb, build, tmp_path, monkeypatch, small_pieces):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", f"size={free_kb}k", "tmpfs", disk], capture_output=True
-    ).returncode:
-        pytest.skip("mounting a small file system needs root")
     monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", 0)
     rows = documents(random_texts(1200))
-    try:
+    with mounted(tmp_path / "disk", "-t", "tmpfs", "-o", f"size={free_kb}k", "tmpfs") as disk:
         with pytest.raises(tokenmill.TokenmillError, match="is full"):
             build(rows, output=disk / "out")
         assert not (disk / "out/manifest.json").exists()
         subprocess.run(["mount", "-o", "remount,size=20m", disk], check=True)
         assert contents(build(rows, output=disk / "out").path) == contents(build(rows).path)
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.parametrize("interval_s", [0, 1000])
+@pytest.mark.parametrize(("code", "message"), [(errno.EIO, "Input/output error"), (errno.ENOSPC, "is full")])
+def test_one_failed_write_in_a_thread(code, message, interval_s, build, out, monkeypatch, small_pieces):
+    writes, real = itertools.count(), os.pwrite
+
+    def pwrite(*arguments):
+        if threading.current_thread() is not threading.main_thread() and next(writes) == 9:
+            raise OSError(code, os.strerror(code))
+        return real(*arguments)
+
+    rows = documents(random_texts(1200))
+    monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", interval_s)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    with pytest.raises(tokenmill.TokenmillError, match=f"{message}.*the same command to resume"):
+        build(rows, output=out)
+    assert_looks_unfinished(out)
+    assert contents(build(rows, output=out).path) == contents(build(rows).path)
+
+
+def test_a_slow_disk_gets_the_tokens_that_it_was_given(build, encode, monkeypatch, small_pieces):
+    real = blocks.BlockWriter._write_block
+    monkeypatch.setattr(blocks.BlockWriter, "_write_block", lambda *arguments: time.sleep(0.01) or real(*arguments))
+    assert tokens(build(documents(TEXTS))) == list(map(encode, TEXTS))

@@ -14,6 +14,7 @@ from helpers import (
     documents,
     is_gone,
     jsonl,
+    mostly_heavy,
     random_texts,
     run,
     started,
@@ -28,13 +29,21 @@ import tokenmill
 
 TEXTS = random_texts(1500)
 KILLABLE_READER = """
-import random, time
+import os, random, threading, time
 from tokenmill.building import store_sink
 from tokenmill.corpora import PromptReader
 from tokenmill.workers.inputs import pieces
+from tokenmill.writers.disk import appending
 
 store_sink.CHECKPOINT_INTERVAL_S = 0.005
 pieces.PIECE_BYTES = 3000
+appending.HELD_BYTES = appending.MIN_LENT_BYTES = 4096
+
+def slow_pwrite(*arguments, pwrite=os.pwrite):  # so that most kills strike while writes are in flight
+    time.sleep(0 if threading.current_thread() is threading.main_thread() else 0.01)
+    return pwrite(*arguments)
+
+os.pwrite = slow_pwrite
 
 class Slow(PromptReader):
     def process_line(self, data, tokenizer, tokenize):
@@ -94,6 +103,53 @@ def test_kills_at_random_moments(seed, tmp_path, sentencepiece_model):
                 shutil.rmtree(out)
     run(*arguments, cwd=tmp_path)
     assert contents(out) == contents(tmp_path / "clean")
+
+
+STUCK_WRITE = """
+import itertools, os, pathlib, threading, time
+from tokenmill.building import store_sink
+from tokenmill.corpora import DocumentReader
+from tokenmill.workers.inputs import pieces
+from tokenmill.writers.disk import appending
+
+store_sink.CHECKPOINT_INTERVAL_S = float(os.environ["INTERVAL_S"])
+pieces.PIECE_BYTES = 3000
+appending.HELD_BYTES = appending.MIN_LENT_BYTES = 4096
+writes = itertools.count()
+
+def pwrite(*arguments, real=os.pwrite):
+    if threading.current_thread() is not threading.main_thread() and next(writes) == 9 and os.path.exists("hold"):
+        pathlib.Path("stuck").touch()
+        while os.path.exists("hold"):
+            time.sleep(0.01)
+    return real(*arguments)
+
+os.pwrite = pwrite
+
+class Plain(DocumentReader):
+    def document(self, row):
+        return row["text"]
+"""
+
+
+@pytest.mark.parametrize("case", mostly_heavy([(signal.SIGKILL, 0), (signal.SIGKILL, 9), (signal.SIGINT, 9)]))
+def test_a_kill_while_one_write_lags_behind_the_others(case, tmp_path, monkeypatch):
+    number, interval_s = case
+    monkeypatch.setenv("INTERVAL_S", str(interval_s))
+    write_jsonl(tmp_path / "rows.jsonl", documents(TEXTS))
+    (tmp_path / "stuck.py").write_text(STUCK_WRITE)
+    (tmp_path / "hold").touch()
+    arguments = ["build", "rows.jsonl", "-o", "out", "--no-tokenize", "--corpus", "stuck.py:Plain"]
+    with started(*arguments, cwd=tmp_path) as parent:
+        wait_until((tmp_path / "stuck").exists)
+        time.sleep(0.3)  # for later writes, and for a checkpoint that did not wait
+        parent.send_signal(number)
+        time.sleep(0.1)
+        (tmp_path / "hold").unlink()
+        assert parent.wait(timeout=20) != 0 and "Traceback" not in parent.stderr.read()
+    run(*arguments, cwd=tmp_path)
+    tokenmill.verify(tmp_path / "out")
+    assert tokens(tokenmill.load(tmp_path / "out")) == TEXTS
 
 
 def kill(parent, child_position, number, after_s):

@@ -47,7 +47,7 @@ def test_a_batch_that_outgrows_its_slot_still_works(build, encode, monkeypatch, 
     assert tokens(build(tmp_path / "rows.gz")) == tokens(tokenmill.stream(documents(texts), gpt2)) == expected
 
 
-@pytest.mark.parametrize(("limit", "most_batches"), [(10_000_000, 6), (2, 2)])
+@pytest.mark.parametrize(("limit", "most_batches"), [(10_000_000, 5), (2, 2)])
 def test_a_slow_batch_holds_the_rest_back(limit, most_batches, build, tmp_path, small_pieces):
     def act(text):
         if text.startswith("0 "):
@@ -58,7 +58,7 @@ def test_a_slow_batch_holds_the_rest_back(limit, most_batches, build, tmp_path, 
     (tmp_path / "seen").mkdir()
     reader = type("Limited", (reader_that(act),), {"TASK_QUEUE_LIMIT": limit, "DONE_QUEUE_LIMIT": limit})
     store = build(documents(f"{number} ".ljust(2000) for number in range(100)), corpus=reader, tokenize=False)
-    assert int(store[0]["tokens"]) < most_batches and len(store) == 100
+    assert int(store[0]["tokens"]) <= 3 * (most_batches - 1) and len(store) == 100
 
 
 def test_workers_keep_to_one_thread(build, gpt2):

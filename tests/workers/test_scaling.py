@@ -109,9 +109,9 @@ def test_threads_share_one_parquet_file(build, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "method", "verdict"),
     [
-        (files.FileReader, "_place", "Reading held"),
+        (files.FileReader, "_place", "Reading held the run back: try a build with --shards 2"),
         (PromptReader, "setup", None),
-        (StoreWriter, "append", "Writing held"),
+        (StoreWriter, "append", "Writing held the run back: try a build with --shards 2"),
     ],
 )
 def test_the_summary_names_the_slowest_stage(owner, method, verdict, build, small_pieces, monkeypatch, capfd):

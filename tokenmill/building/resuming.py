@@ -30,16 +30,17 @@ def choose_start(folder: Path, wanted: BuildIdentity, cut_rule: CutRule) -> Star
         return from_nothing
     if is_sharded(folder):
         raise TokenmillError(
-            f"{folder} is built in shards. Give --shards or --shard, or replace it with --overwrite. To append, merge it first."
+            f"{folder} is built in shards. Give --shards or --shard, or replace it with --overwrite. "
+            "To append, merge it first."
         )
     if is_glm_store(folder):
         raise TokenmillError(f"{folder} is a store from GLM or a LazyWriter. Choose another -o, or add --overwrite.")
     if is_unfinished(folder):
         checkpoint = read_checkpoint(folder)
+        if not checkpoint:
+            return from_nothing
         # A shard may have been stopped before its first row, because another met the wrong --text-key first.
-        if not checkpoint or (
-            wanted.shard_range and not checkpoint.ledger.input_bytes and checkpoint.conflicts(wanted)
-        ):
+        if wanted.shard_range and not checkpoint.ledger.input_bytes and checkpoint.conflicts(wanted, Aspect.SETTINGS):
             return from_nothing
         return _resume(folder, checkpoint, wanted, Aspect.ALL)
 

@@ -161,6 +161,8 @@ def _build_shard(
         try:
             write_store(store, rule, inputs, new_watcher(outbox))
             _send(outbox, None)
+        except KeyboardInterrupt:
+            _send(outbox, TokenmillError("A shard was interrupted. The same command resumes."))
         except Exception as error:
             _send(outbox, Failure.of(0, error, "A shard").error)
         sys.stdout.flush()

@@ -12,7 +12,7 @@ from tokenmill.writers.disk.blocks import ALIGNMENT, MIN_THREADS, Block, BlockWr
 
 HELD_BYTES = 1 << 20  # small appends are gathered until there are this many
 _MAX_BLOCK_BYTES = 8 << 20
-_MIN_LENT_BYTES = 1 << 17  # fewer are copied sooner than they are handed to a thread
+MIN_LENT_BYTES = 1 << 17  # fewer are copied sooner than they are handed to a thread
 
 
 class Checksum(Struct):
@@ -56,7 +56,7 @@ class GrowingFile:
         self._crc32 = (
             crc32(rest, self._crc32) if data_crc32 is None else crc32_combine(self._crc32, data_crc32, len(rest))
         )
-        while len(self._held) + len(rest) >= HELD_BYTES or (lease and len(rest) >= _MIN_LENT_BYTES):
+        while len(self._held) + len(rest) >= HELD_BYTES or (lease and len(rest) >= MIN_LENT_BYTES):
             size = min(len(self._held) + len(rest), _MAX_BLOCK_BYTES) // ALIGNMENT * ALIGNMENT
             body, rest = rest[: size - len(self._held)], rest[size - len(self._held) :]
             self._writer.submit(Block(self._held_at, self._held, body if lease else bytes(body), lease))

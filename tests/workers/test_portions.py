@@ -1,0 +1,128 @@
+"""Small files and row groups, which the workers read for themselves."""
+
+import gzip
+import os
+import random
+
+import multiprocess
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from backports import zstd
+from helpers import contents, documents, jsonl, random_texts, rejects, tokens
+from input_formats import FORMATS
+
+import tokenmill
+from tokenmill.corpora import DocumentReader
+from tokenmill.workers.inputs import files, portions
+from tokenmill.workers.pool import shared_memory
+
+TEXTS = random_texts(1200)
+pytestmark = pytest.mark.usefixtures("small_pieces")
+
+
+class Drawing(DocumentReader):
+    """Its draws show any change in how a file is cut."""
+
+    COLUMNS = ("text", "absent")
+
+    def document(self, row):
+        return f"{row['text']} {random.random()}"
+
+
+@pytest.fixture
+def readers(monkeypatch, tmp_path):
+    """Gives, for the number of each input, the kinds of process that have read it."""
+    real = files.FileReader._read_file
+
+    def read_file(reader):
+        with (tmp_path / "readers").open("a") as log:
+            print(reader._index, multiprocess.current_process().name.split()[-1], file=log)
+        return real(reader)
+
+    def readers():
+        lines = [line.split() for line in (tmp_path / "readers").read_text().splitlines()]
+        return {int(index): {who for other, who in lines if other == index} for index, _ in lines}
+
+    monkeypatch.setattr(files.FileReader, "_read_file", read_file)
+    return readers
+
+
+def by_the_producer(build, monkeypatch, source, **settings):
+    with monkeypatch.context() as patch:
+        patch.setattr(portions, "MIN_PORTIONS_PER_WORKER", 10**12)
+        return build(source, **settings)
+
+
+def write_parquet(path, texts, row_group_size=40):
+    path.parent.mkdir(exist_ok=True)
+    pq.write_table(pa.table({"text": texts}), path, row_group_size=row_group_size, write_page_checksum=True)
+    return path
+
+
+def damage(path, row_group):
+    at = pq.read_metadata(path).row_group(row_group).column(0).dictionary_page_offset + 100
+    path.write_bytes(path.read_bytes()[:at] + bytes(20) + path.read_bytes()[at + 20 :])
+
+
+def test_who_reads_a_file_changes_no_byte(build, readers, monkeypatch, tmp_path, capfd):
+    (folder := tmp_path / "in").mkdir()
+    rows = documents(TEXTS[:60])
+    for name, write in FORMATS.items():
+        (folder / name).write_bytes(write(rows))
+        (folder / f"b-{name}.zst").write_bytes(zstd.compress(write(rows)))
+    (folder / "c.gz").write_bytes(gzip.compress(jsonl(rows) + b"\n{torn\n" + jsonl(rows))[:-100])
+    write_parquet(folder / "d.parquet", TEXTS, 7)
+    (folder / "z.jsonl").write_bytes(jsonl(documents(TEXTS)))
+    settings = {"corpus": Drawing, "max_bad_rows": 1, "skip_bad_files": True}
+    store = build(folder, **settings)
+    assert [readers()[index] for index in range(2 * len(FORMATS) + 2)] == [{"worker"}] * (2 * len(FORMATS) + 2)
+    assert capfd.readouterr().err.count("COLUMNS names 'absent', but a table has only text.") == 1
+    assert [reject["row"] for reject in rejects(store)] == [62]
+    assert contents(store.path) == contents(by_the_producer(build, monkeypatch, folder, **settings).path)
+
+
+@pytest.mark.parametrize("row_group_size", [3, 40])
+@pytest.mark.parametrize("damaged", [0, 5])
+def test_a_damaged_row_group_ends_its_file(row_group_size, damaged, build, readers, monkeypatch, tmp_path):
+    path = write_parquet(tmp_path / "in/a.parquet", [*TEXTS[:500], "x" * 2000, *TEXTS[500:]], row_group_size)
+    damage(path, damaged)
+    write_parquet(tmp_path / "in/b.parquet", TEXTS[:3])
+    settings = {"tokenize": False, "skip_bad_files": True, "max_row_mb": 0.001, "workers": 4}
+    store = build(path.parent, **settings)  # the row that is too large is lost, and so is not bad
+    assert readers()[0] == {"worker"}
+    assert tokens(store) == TEXTS[: damaged * row_group_size] + TEXTS[:3]
+    assert contents(store.path) == contents(by_the_producer(build, monkeypatch, path.parent, **settings).path)
+
+
+def test_large_things_and_the_last_few_stay_with_the_producer(build, readers, monkeypatch, tmp_path):
+    monkeypatch.setattr(portions, "SMALL_FILE_BYTES", 100)
+    monkeypatch.setattr(portions, "MAX_PORTION_BYTES", 30_000)
+    write_parquet(tmp_path / "in/0.parquet", TEXTS[:400], 400)
+    for name, texts in {"1": TEXTS[:300], **dict.fromkeys("23456789", TEXTS[:100])}.items():
+        (tmp_path / f"in/{name}.gz").write_bytes(gzip.compress(jsonl(documents(texts))))
+    build(tmp_path / "in", tokenize=False)
+    assert [readers()[index] for index in range(10)] == [{"producer"}] * 2 + [{"worker"}] * 5 + [{"producer"}] * 3
+
+
+def test_a_small_file_may_give_far_more_than_a_worker_can_hold(build, readers, monkeypatch, tmp_path):
+    monkeypatch.setattr(shared_memory, "ARENA_BYTES", 30_000)
+    monkeypatch.setattr(shared_memory, "WAITING_BYTES", 15_000)
+    (folder := tmp_path / "in").mkdir()
+    for number in range(8):
+        (folder / f"{number}.gz").write_bytes(gzip.compress(jsonl(documents(TEXTS[number : number + 2] * 300))))
+    expected = [text for number in range(8) for text in TEXTS[number : number + 2] * 300]
+    assert tokens(build(folder, tokenize=False)) == expected and readers()[0] == {"worker"}
+
+
+def test_a_parquet_file_that_is_replaced_meanwhile(build, tmp_path):
+    class Replacing(DocumentReader):
+        def document(self, row):
+            if row["text"] == TEXTS[0]:
+                os.replace(tmp_path / "new.parquet", path)
+            return row["text"]
+
+    path = write_parquet(tmp_path / "a.parquet", TEXTS)
+    write_parquet(tmp_path / "new.parquet", TEXTS[::2])
+    with pytest.raises(tokenmill.TokenmillError, match="changed while it was read"):
+        build(path, corpus=Replacing, workers=1)
