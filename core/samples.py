@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from pickle import PickleBuffer
+from typing import Any, SupportsIndex, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.core.columns import UTF8, Column, bounds_of, places_within
 
@@ -34,10 +35,39 @@ class Samples:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Travel as bare buffers. Unpickling NumPy's own arrays and types would take a tenth of the consumer's time."""
+        if int(protocol) < 5:
+            return super().__reduce_ex__(protocol)
+        fields = {
+            name: (_bare(data), data.dtype.str, _bare(lengths, np.int64))
+            for name, (data, lengths) in self.fields.items()
+        }
+        return _from_buffers, (
+            fields,
+            _bare(self.lengths, np.int32),
+            _bare(self.origins),
+            self.source_names,
+            self.largest_id,
+            self.crc32s,
+        )
+
     def __iter__(self) -> Iterator[SampleDict]:
         items = (np.split(column.data, column.lengths.cumsum())[:-1] for column in self.fields.values())
         for values in zip(*items, strict=True):
             yield sample_from_fields(dict(zip(self.fields, values, strict=True)))
+
+
+def _bare(array: np.ndarray, dtype: DTypeLike | None = None) -> PickleBuffer:
+    return PickleBuffer(np.ascontiguousarray(array, dtype).data)
+
+
+def _from_buffers(fields: dict[str, tuple[bytes, str, bytes]], lengths: bytes, origins: bytes, *rest: Any) -> Samples:
+    columns = {
+        name: Column(np.frombuffer(data, dtype), np.frombuffer(sizes, np.int64))
+        for name, (data, dtype, sizes) in fields.items()
+    }
+    return Samples(columns, np.frombuffer(lengths, np.int32), np.frombuffer(origins, ORIGIN), *rest)
 
 
 def sample_from_fields(items: Mapping[str, np.ndarray]) -> SampleDict:

@@ -44,7 +44,9 @@ class Worker:
 
     def batches(self, task: Task) -> Iterator[list[Piece]]:
         """Yield a task's batches, reading what the producer has only named. There is one even if that is nothing."""
-        found = batched(pieces_of(task, self._inputs, self._rule.input_options), lambda _: batch_bytes())
+        is_small = sum(item.size for item in task) < 2 * batch_bytes()  # and so is not worth a second result
+        full_bytes = batch_bytes() * (2 if is_small else 1)
+        found = batched(pieces_of(task, self._inputs, self._rule.input_options), lambda _: full_bytes)
         return chain([next(found, [])], found)
 
     def describe(self, task: Task) -> str:

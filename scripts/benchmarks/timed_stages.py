@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from queue import SimpleQueue
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -23,6 +24,7 @@ from tokenmill.writers.store import length_pickle
 
 report = Path(sys.argv.pop(1))
 producer_s = mmap.mmap(-1, 8)  # shared with the producer
+deciding_thread = threading.get_ident()
 deciding_s, consumer_s, writing_s = [], [], []
 
 
@@ -41,7 +43,7 @@ def without_gil(call):
     def timed(*arguments):
         before = time.thread_time()
         result = call(*arguments)
-        if threading.current_thread() is not threading.main_thread():
+        if threading.get_ident() != deciding_thread:
             writing_s.append(time.thread_time() - before)
         return result
 
@@ -60,6 +62,7 @@ pool.Pool._produce = produce
 preparing.find_inputs, builder.build_store = map(in_deciding_thread, [preparing.find_inputs, builder.build_store])
 os.pwrite, os.fsync = map(without_gil, [os.pwrite, os.fsync])
 blocks._copy, blocks._fallocate = map(without_gil, [blocks._copy, blocks._fallocate])
+blocks.SimpleQueue = type("TimedQueue", (SimpleQueue,), {"get": without_gil(SimpleQueue.get)})
 length_pickle._one_append = without_gil(length_pickle._one_append)  # a few NumPy calls on 65,536 items
 try:
     main()

@@ -118,7 +118,7 @@ def test_wrong_usage(wrong, build, corpus):
 )
 def test_a_signal_ends_every_process_and_the_same_command_resumes(case, tmp_path, out):
     victim, number, message = case
-    texts = random_texts(7000, max_words=250)
+    texts = random_texts(7000, max_words=160)
     write_jsonl(tmp_path / "rows.jsonl", documents(texts))
     (tmp_path / "slow.py").write_text(SLOW_READER.replace("[[]]", "['']"))
     (tmp_path / "hold").touch()

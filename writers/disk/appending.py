@@ -12,7 +12,7 @@ from tokenmill.writers.disk.blocks import ALIGNMENT, MIN_THREADS, Block, BlockWr
 
 HELD_BYTES = 1 << 20  # small appends are gathered until there are this many
 _MAX_BLOCK_BYTES = 8 << 20
-MIN_LENT_BYTES = 1 << 17  # fewer are copied sooner than they are handed to a thread
+MIN_LENT_BYTES = 1 << 19  # fewer are copied sooner than they are handed to a thread
 
 
 class Checksum(Struct):
