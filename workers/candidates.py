@@ -1,7 +1,7 @@
 """The samples of one batch, on their way from the rule through the filters and the tokenizer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from operator import countOf
 from typing import Any, cast
@@ -55,14 +55,14 @@ class Candidates:
         """The length of each encoded sample, prompt included."""
         return self.fields["text"].lengths + (self.fields["prompt"].lengths if "prompt" in self.fields else 0)
 
-    def contents(self) -> list[bytes]:
-        """Return what is hashed of each sample: its text if that is known, and otherwise its ids."""
+    def contents(self) -> Iterator[bytes]:
+        """Yield what is hashed of each sample: its text if that is known, and otherwise its ids."""
         if self.are_bare:
-            return list(map(str.encode, self.texts))
-        return [
+            return map(str.encode, self.texts)
+        return (
             sample.prompt.tobytes() + sample.text.tobytes() if text is None else text.encode()
             for sample, text in zip(self.samples, self.texts, strict=True)
-        ]
+        )
 
     def keep(self, is_kept: NDArray[np.bool_], reason: str) -> None:
         """Drop the other samples for that reason."""

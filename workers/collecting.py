@@ -1,7 +1,9 @@
 """Turns a batch's outcomes into its result. The worker does all counting and hashing, so that the consumer need not."""
 
+from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -20,6 +22,8 @@ from tokenmill.workers.outcomes import Verdict
 from tokenmill.workers.results import PieceReport, Reject, Result
 from tokenmill.workers.rule import Rule
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+
+_HASHED_AT_ONCE = 64  # so that the texts' bytes stay in the cache, and are not a second copy of the batch
 
 
 class JudgedPiece(Struct):
@@ -43,8 +47,7 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     origins = np.empty(len(candidates), ORIGIN)
     if not candidates:
         return Result(Samples({}, np.empty(0, np.int32), origins, [], -1), statistics, reports)
-    contents = candidates.contents()
-    origins["hash"] = np.fromiter(map(xxh3_64_intdigest, contents), np.uint64, len(contents))
+    origins["hash"], content_bytes = _hashes_and_sizes(candidates.contents())
     origins["row"] = candidates.rows + 1 - np.repeat(bounds[:-1], sample_counts)
     origins["file"] = np.repeat([piece.place.file for piece in pieces], sample_counts)
     source_names, origins["source"] = _in_order_of_appearance(candidates.sources, list(candidates.source_numbers))
@@ -55,8 +58,16 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     largest_id = -1 if dtype == UTF8 else max(int(column.data.max(initial=-1)) for column in tokens.values())
     crc32s = {name: crc32(column.data.data) for name, column in fields.items()}
     samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id, crc32s)
-    _count_samples(samples, candidates, lengths_of(contents), rule, statistics)
+    _count_samples(samples, candidates, content_bytes, rule, statistics)
     return Result(samples, statistics, reports)
+
+
+def _hashes_and_sizes(contents: Iterator[bytes]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+    hashes, sizes = array("Q"), array("q")
+    while some := list(islice(contents, _HASHED_AT_ONCE)):
+        hashes.fromlist(list(map(xxh3_64_intdigest, some)))
+        sizes.fromlist(list(map(len, some)))
+    return np.frombuffer(hashes, np.uint64), np.frombuffer(sizes, np.int64)
 
 
 def _count_rows(

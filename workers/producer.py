@@ -9,7 +9,7 @@ from tokenmill.workers.inputs.discovery import Inputs, OpenFile
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.formats.format import RECORDS, Row
 from tokenmill.workers.inputs.options import InputOptions
-from tokenmill.workers.inputs.pieces import Piece, Place, batch_bytes, batched
+from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Portion, Task, pieces_and_portions
 
 _MAX_OWN_ROWS = 256
@@ -28,8 +28,14 @@ def tasks_of_files(inputs: Inputs, options: InputOptions, start: Ledger, workers
             bytes_left -= item.input_bytes
             yield item
 
+    def full_bytes(last: Piece | Portion) -> int:
+        if _needs_own_task(last):
+            return 0
+        is_carried = isinstance(last, Piece) and not isinstance(last.content, ByteRange)  # and so fills a slot too
+        return min(batch_bytes(bytes_left, workers), batch_bytes() // (2 if is_carried else 1))
+
     for _, items in groupby(in_range(), _needs_own_task):
-        yield from batched(items, lambda last: 0 if _needs_own_task(last) else batch_bytes(bytes_left, workers))
+        yield from batched(items, full_bytes)
 
 
 def tasks_of_callers_input(source: Iterable[Row], options: InputOptions) -> Iterator[Task]:

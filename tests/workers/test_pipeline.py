@@ -58,7 +58,7 @@ def test_a_slow_batch_holds_the_rest_back(limit, most_batches, build, tmp_path, 
     (tmp_path / "seen").mkdir()
     reader = type("Limited", (reader_that(act),), {"TASK_QUEUE_LIMIT": limit, "DONE_QUEUE_LIMIT": limit})
     store = build(documents(f"{number} ".ljust(2000) for number in range(100)), corpus=reader, tokenize=False)
-    assert int(store[0]["tokens"]) <= 3 * (most_batches - 1) and len(store) == 100
+    assert int(store[0]["tokens"]) <= 4 * (most_batches - 1) and len(store) == 100
 
 
 def test_workers_keep_to_one_thread(build, gpt2):

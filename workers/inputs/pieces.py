@@ -21,7 +21,7 @@ PIECE_BYTES = 1 << 20
 # A row is cut off this far past the limit, so that it is still over without its BOM and line end.
 _OVER_BYTES = 8
 # The consumer's work is mostly for each batch, and a worker's memory grows with the batch.
-_PIECES_PER_BATCH = 3
+_PIECES_PER_BATCH = 4
 # Tiny files share a batch, but not so many that a small input leaves workers idle.
 _MAX_PIECES_PER_BATCH = 256
 

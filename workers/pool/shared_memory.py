@@ -82,7 +82,8 @@ class Arena:
         for room in sorted(self._rooms):
             if room.start - start >= size:
                 break
-            start = room.stop
+            # With some slack, a gap also takes a next result that is a little larger.
+            start = room.stop + (room.stop - room.start) // 8 // _ALIGNMENT * _ALIGNMENT
         limit = WAITING_BYTES if self._rooms and self._rooms[0].task != task else ARENA_BYTES
         return start if start + size <= limit and len(self._rooms) < _MAX_WAITING_RESULTS else None
 
