@@ -17,7 +17,7 @@ from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.core.samples import ORIGIN, Samples, trained_lengths
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.inputs.formats.format import Format, Row
-from tokenmill.workers.inputs.pieces import Place
+from tokenmill.workers.inputs.pieces import Piece, Place
 from tokenmill.workers.outcomes import Verdict
 from tokenmill.workers.results import PieceReport, Reject, Result
 from tokenmill.workers.rule import Rule
@@ -27,12 +27,20 @@ _HASHED_AT_ONCE = 64  # so that the texts' bytes stay in the cache, and are not 
 
 
 class JudgedPiece(Struct):
-    """A piece's unparsed rows, and the outcome of each. The outcomes end early if a bad row ends the run."""
+    """A piece's unparsed rows, or the piece to read them from again, and the outcome of each.
+
+    The outcomes end early if a bad row ends the run.
+    """
 
     place: Place
     format: Format
-    rows: list[Row]
+    rows: list[Row] | Piece
     outcomes: list[Verdict]
+
+    def show(self, row: int, max_row_bytes: int) -> str:
+        if isinstance(self.rows, Piece):
+            self.rows = self.rows.rows(max_row_bytes)
+        return self.format.show(self.rows[row])
 
 
 def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -> Result:
@@ -40,7 +48,7 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     statistics = Statistics(cut_samples=int(candidates.is_cut.sum()))
     bounds = bounds_of(lengths_of([piece.outcomes for piece in pieces]))
     sample_counts = np.diff(candidates.rows.searchsorted(bounds))
-    reports = _count_rows(pieces, candidates, bounds, statistics)
+    reports = _count_rows(pieces, candidates, bounds, rule, statistics)
     for report, count in zip(reports, sample_counts.tolist(), strict=True):
         report.samples = count
 
@@ -71,7 +79,7 @@ def _hashes_and_sizes(contents: Iterator[bytes]) -> tuple[NDArray[np.uint64], ND
 
 
 def _count_rows(
-    pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: NDArray[np.int64], statistics: Statistics
+    pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: NDArray[np.int64], rule: Rule, statistics: Statistics
 ) -> list[PieceReport]:
     reports = [PieceReport(piece.place, lines=len(piece.outcomes)) for piece in pieces]
     sources, reasons = list(candidates.source_numbers), list(candidates.reason_numbers)
@@ -93,7 +101,7 @@ def _count_rows(
     for number, row in np.column_stack([owners, np.array(candidates.unjudged, np.intp) - bounds[owners]]).tolist():
         piece, outcome = pieces[number], pieces[number].outcomes[row]
         if isinstance(outcome, BadRow):
-            content = piece.format.show(piece.rows[row])
+            content = piece.show(row, rule.input_options.max_row_bytes)
             reports[number].rejects.append(Reject(row + 1, outcome.reason, outcome.problem, content))
             book(number, sources[0], RowCounts(1, bad={outcome.reason: 1}))
     return reports

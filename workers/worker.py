@@ -18,7 +18,7 @@ from tokenmill.workers.collecting import JudgedPiece, collect
 from tokenmill.workers.filters.filter import Phase
 from tokenmill.workers.inputs.discovery import Inputs
 from tokenmill.workers.inputs.formats.format import BLANK, Row
-from tokenmill.workers.inputs.pieces import Piece, batch_bytes, batched
+from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
 from tokenmill.workers.results import Result
@@ -72,7 +72,8 @@ class Worker:
         rows = piece.rows(rule.input_options.max_row_bytes)
         outcomes = self._each_row(rows, parse, rule.apply)
         rule.end()
-        return JudgedPiece(place, piece.format, rows, outcomes)
+        # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
+        return JudgedPiece(place, piece.format, piece if isinstance(piece.content, ByteRange) else rows, outcomes)
 
     def _each_row(
         self, rows: Iterable[Row], parse: Callable[[Row], Row], apply: Callable[[Row], Outcome]
