@@ -5,6 +5,7 @@ Spot checks stop the run on any other difference.
 """
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tokenmill.core.columns import Column
@@ -31,7 +32,10 @@ def choose_engine(reference: Reference) -> EngineChoice:
         fast = _fast_engine(reference)
     except ValueError as error:
         return EngineChoice(reference, f"no fast engine can run it: {error}")
-    differing = first_disagreement(fast, reference, probe_texts(reference.added_tokens), modes=(False, True))
+    # fastokens keeps a cache for each thread. This one's ends with it, and is not left behind in the consumer.
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        probes = probe_texts(reference.added_tokens)
+        differing = thread.submit(first_disagreement, fast, reference, probes, modes=(False, True)).result()
     if differing is not None:
         return EngineChoice(reference, f"the fast engine gives other ids for {differing[:40]!r}")
     return EngineChoice(Guard(fast, reference), None)
