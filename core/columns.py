@@ -1,6 +1,6 @@
 """Columns: items of varying length, kept in one array so that moving them takes no Python work for each token."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,19 @@ class Column(NamedTuple):
     @classmethod
     def joined(cls, columns: Sequence["Column"]) -> "Column":
         return cls(*map(np.concatenate, zip(*columns, strict=True)))
+
+    @classmethod
+    def filled(cls, columns: Iterable["Column"], room: np.ndarray, count: int) -> "Column":
+        """Join columns of `count` items in all as they come, in `room` while it lasts, so none need be kept."""
+        lengths, size, items = np.empty(count, np.int64), 0, 0
+        for column in columns:
+            if size + len(column.data) > len(room):
+                room, full = np.empty(2 * (size + len(column.data)), room.dtype), room
+                room[:size] = full[:size]
+            room[size : size + len(column.data)] = column.data
+            lengths[items : items + len(column.lengths)] = column.lengths
+            size, items = size + len(column.data), items + len(column.lengths)
+        return cls(room[:size], lengths)
 
     def items(self) -> Iterator[memoryview]:
         """Yield a view of each item."""

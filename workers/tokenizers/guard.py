@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
+
 from tokenmill.core.columns import Column
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers import head_start, llama_style
@@ -77,12 +79,12 @@ class Guard(Engine):
     def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
         chars = sum(map(len, texts))
         step = len(texts) * self._fast.chars_per_call // max(chars, 1) + 1
-        starts = range(0, max(len(texts), 1), step)
-        parts = [self._encode_some(texts[start : start + step], parse_special) for start in starts]
+        parts = (self._encode_some(texts[start : start + step], parse_special) for start in range(0, len(texts), step))
+        ids = Column.filled(parts, np.empty(chars // 2, np.int32), len(texts))
         self._chars_until_check -= chars
         if self._chars_until_check < 0 and texts:
             self._spot_check(texts[len(texts) // 2], parse_special)
-        return parts[0] if len(parts) == 1 else Column.joined(parts)
+        return ids
 
     def _encode_some(self, texts: Sequence[str], parse_special: bool) -> Column:
         if len(texts) < 2:
