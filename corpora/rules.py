@@ -91,8 +91,12 @@ class DocumentRule(ReaderRule):
 class TextKeyRule(DocumentRule):
     """Takes the usual row of the `text` corpus without asking the reader, which saves 3% on short rows."""
 
+    def __init__(self, reader: Reader, name: str, dtype: np.dtype) -> None:
+        super().__init__(reader, name, dtype)
+        self._key = self.settings.text_key or "text"
+
     def apply(self, row: Row) -> Outcome:
-        text = row.get(self.settings.text_key or "text") if type(row) is dict else None
+        text = row.get(self._key) if type(row) is dict else None
         return text if type(text) is str and text else super().apply(row)
 
 

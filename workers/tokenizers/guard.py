@@ -40,6 +40,7 @@ def choose_engine(reference: Reference) -> EngineChoice:
         differing = thread.submit(first_disagreement, fast, reference, probes, modes=(False, True)).result()
     if differing is not None:
         return EngineChoice(reference, f"the fast engine gives other ids for {differing[:40]!r}")
+    head_start.keep_until_exit(fast, reference)
     return EngineChoice(Guard(fast, reference), None)
 
 

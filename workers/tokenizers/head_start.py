@@ -21,6 +21,7 @@ class _Guess(NamedTuple):
 
 
 _guesses: list[_Guess] = []
+_never_freed: list[object] = []
 
 
 def begin_for(name: str) -> None:
@@ -30,6 +31,13 @@ def begin_for(name: str) -> None:
         definition = guess.path.read_bytes().decode()
         guess = _Guess(guess.path, definition, _start(definition))
     _guesses.append(guess)
+    _never_freed.append(_never_freed)  # a cycle, and the command line collects none at exit
+
+
+def keep_until_exit(*engines: object) -> None:
+    """Under the command line, leave these for the kernel to free. Freeing their tables would take 0.1 s."""
+    if _never_freed:
+        _never_freed.extend(engines)
 
 
 def loading(definition: str) -> Future[Tokenizer]:
