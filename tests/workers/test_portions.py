@@ -95,6 +95,29 @@ def test_a_damaged_row_group_ends_its_file(row_group_size, damaged, build, reade
     assert contents(store.path) == contents(by_the_producer(build, monkeypatch, path.parent, **settings).path)
 
 
+@pytest.mark.parametrize("workers", [1, 16])
+def test_damage_at_a_shards_edge_is_reported_once(workers, build, tmp_path):
+    texts = [f"{number:04}" * 25 for number in range(320)]
+    damage(path := write_parquet(tmp_path / "a.parquet", texts), 4)
+    for shard in (0, 1):
+        build(path, output=tmp_path / "out", shard=(shard, 2), tokenize=False, skip_bad_files=True, workers=workers)
+    store = tokenmill.load(tmp_path / "out")
+    assert tokens(store) == texts[:160] and len(store.manifest["inputs"][0]["damage"]) == 1
+
+
+def test_a_reader_may_change_its_folder(build, readers, monkeypatch, tmp_path):
+    class Wandering(DocumentReader):
+        def setup(self):
+            os.chdir("in")
+
+        def document(self, row):
+            return row["text"]
+
+    monkeypatch.chdir(tmp_path)
+    write_parquet(tmp_path / "in/a.parquet", TEXTS)
+    assert tokens(build("in", corpus=Wandering, tokenize=False)) == TEXTS and readers()[0] == {"worker"}
+
+
 def test_large_things_and_the_last_few_stay_with_the_producer(build, readers, monkeypatch, tmp_path):
     monkeypatch.setattr(portions, "SMALL_FILE_BYTES", 100)
     monkeypatch.setattr(portions, "MAX_PORTION_BYTES", 30_000)

@@ -81,6 +81,15 @@ def test_the_bulk_is_written_directly(tmp_path, monkeypatch):
     assert (sum(written[True]), sum(written[False])) == (5 << 20, 7)
 
 
+def test_reserved_space_leaves_room_for_other_files(tmp_path):
+    with mounted(tmp_path / "disk", "-t", "tmpfs", "-o", "size=33m", "none") as disk:
+        with closing(GrowingFile(disk / "first", threads=1)) as first, closing(GrowingFile(disk / "second")) as second:
+            for file, megabytes in [(first, 24), (first, 1), (second, 7)]:
+                file.append(bytes(megabytes << 20))
+            second.sync()
+        assert [(disk / name).stat().st_size >> 20 for name in ("first", "second")] == [25, 7]
+
+
 def test_a_failed_sync_is_not_forgotten(tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError(errno.EIO, "Input/output error")

@@ -128,13 +128,15 @@ def _take_stock(store: Path, rule: ReaderRule, shards: Sequence[Inputs], board: 
     for shard, inputs in enumerate(shards):
         part = part_path(store, shard, len(shards))
         begun = read_progress(part)
-        if begun and begun.ledger.statistics.rows.read:
-            if not is_checked:  # before a shard that has nothing to compare could begin with other settings
-                choose_start(part, identify(rule, inputs), rule.input_options.cut_rule)
-                is_checked = True
-            if has_manifest(part):
-                board.note_end(shard, begun.ledger.statistics.rows)
-            done_bytes += (inputs.total_bytes or 0) if has_manifest(part) else begun.ledger.input_bytes
+        if not begun:
+            continue
+        rows = begun.ledger.statistics.rows
+        if rows.read and not is_checked:  # before a shard that has nothing to compare could begin with other settings
+            choose_start(part, identify(rule, inputs), rule.input_options.cut_rule)
+            is_checked = True
+        if has_manifest(part):
+            board.note_end(shard, rows)
+        done_bytes += (inputs.total_bytes or 0) if has_manifest(part) else begun.ledger.input_bytes
     return done_bytes
 
 
@@ -154,6 +156,7 @@ def _build_shard(
 ) -> NoReturn:
     """Build one part, in its own process. The last message is the error, or None."""
     try:
+        sys.unraisablehook = _await_next_interrupt
         signal.signal(signal.SIGTERM, _interrupt_once)
         rule.settings = replace(rule.settings, workers=workers)
         if rule.settings.max_bad_count == math.inf:  # a share is of the whole input, and the board judges that
@@ -171,8 +174,16 @@ def _build_shard(
 
 
 def _interrupt_once(number: int, frame: object) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a signal to the whole group comes again from the parent
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the parent repeats its signal, and a checkpoint must go on
     raise KeyboardInterrupt
+
+
+def _await_next_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that is raised in a finalizer, and then the interrupt has to come again."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        signal.signal(signal.SIGTERM, _interrupt_once)
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 def _send(outbox: Connection, message: str | TokenmillError | None) -> None:
@@ -205,10 +216,10 @@ def _stop(children: Sequence[Child]) -> None:
     """End the shards, giving them time for a checkpoint unless the user interrupts again."""
     deadline = time.monotonic() + _MAX_STOPPING_S
     try:
-        for child in children:
-            child.process.terminate()
-        for child in children:
-            child.process.join(max(deadline - time.monotonic(), 0))
+        while time.monotonic() < deadline and (alive := [child for child in children if child.process.is_alive()]):
+            for child in alive:
+                child.process.terminate()
+            alive[0].process.join(_POLL_INTERVAL_S)
     finally:
         kill_all(children)
 

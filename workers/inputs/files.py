@@ -124,12 +124,16 @@ class FileReader:
     def _read_table(self, head: bytes, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
         from tokenmill.workers.inputs.formats.tables import TABLE, table_slices
 
-        rows = self._numbers if self._member is None else range(END)
+        wanted = self._numbers if self._member is None else range(END)
         path = self._file.path if seekable and self._file.is_local else None
         if seekable and path:
             require_size(seekable, path, self._file.size or 0)
-        for row, fraction, data, notes in table_slices(head, chunks, seekable, self._options, rows, self._ahead, path):
-            place = self._place(row)._replace(notes=notes)
+        for rows, fraction, data, notes in table_slices(
+            head, chunks, seekable, self._options, wanted, self._ahead, path
+        ):
+            place = self._place(rows.start)._replace(notes=notes)
+            if self._member is None:  # so damage has the number of the first lost row, and falls to that row's shard
+                self._next_number = rows.stop
             if seekable and self._file.size:
                 place = place._replace(input_bytes=round(fraction * self._file.size))
             yield Piece(place, TABLE, PickleBuffer(data), len(data))

@@ -6,6 +6,7 @@ The pieces are the same whoever reads them, so these choices can cost time but c
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
+from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.core.counts import Position
@@ -29,6 +30,7 @@ class Portion(NamedTuple):
     """What a worker reads and cuts for itself: the pieces of one file that have these `numbers`."""
 
     file: int
+    path: str  # absolute, since a reader may change the worker's folder
     numbers: range
     input_bytes: int
     size: int  # roughly, once it is decoded
@@ -55,10 +57,8 @@ def pieces_and_portions(
             if portions := _portions(index, file, numbers, bytes_left, workers):
                 yield iter(portions), 0
             else:
-                yield (
-                    FileReader(index, file, options, numbers, ahead).pieces(),
-                    0 if _is_plain(file) else file.size or 0,
-                )
+                bytes_to_decode = 0 if _is_plain(file) else file.size or 0
+                yield FileReader(index, file, options, numbers, ahead).pieces(), bytes_to_decode
             bytes_left -= 0 if numbers.start else file.size or 0  # of a begun file, an unknown part is counted
 
     return ahead.chain(sources())
@@ -71,7 +71,9 @@ def pieces_of(task: Task, inputs: Inputs, options: InputOptions) -> Iterator[Pie
         if isinstance(item, Piece):
             yield item
         else:
-            found = FileReader(item.file, inputs.files[item.file], options, item.numbers, ahead).pieces()
+            found = FileReader(
+                item.file, inputs.files[item.file]._replace(path=item.path), options, item.numbers, ahead
+            ).pieces()
             yield from takewhile(lambda piece: piece.position < stop, found)
 
 
@@ -80,7 +82,8 @@ def _portions(index: int, file: InputFile, numbers: range, bytes_left: int, work
     if not (file.size and file.is_local):
         return []
     max_input_bytes = bytes_left // (MIN_PORTIONS_PER_WORKER * workers)
-    whole = Portion(index, numbers, file.size, file.size * (1 if _is_plain(file) else _USUAL_COMPRESSION))
+    size = file.size * (1 if _is_plain(file) else _USUAL_COMPRESSION)
+    whole = Portion(index, str(Path(file.path).absolute()), numbers, file.size, size)
     if file.size <= min(SMALL_FILE_BYTES, max_input_bytes):
         return [whole]
     if _is_plain(file):
@@ -89,19 +92,17 @@ def _portions(index: int, file: InputFile, numbers: range, bytes_left: int, work
         with file.open() as opened:
             head = opened.read(_SAMPLED_BYTES)
         if head.startswith(b"PAR1"):
-            return _row_groups(whole, file.path, max_input_bytes, batch_bytes(bytes_left, workers))
-        if file.size <= min(MAX_PORTION_BYTES, max_input_bytes) and _expands_at_most(
-            head, MAX_PORTION_BYTES / file.size
-        ):
+            return _row_groups(whole, max_input_bytes, batch_bytes(bytes_left, workers))
+        if file.size <= min(MAX_PORTION_BYTES, max_input_bytes) and _decodes_small(head, file.size):
             return [whole]
     return []
 
 
-def _row_groups(whole: Portion, path: str, max_input_bytes: int, min_bytes: int) -> list[Portion]:
+def _row_groups(whole: Portion, max_input_bytes: int, min_bytes: int) -> list[Portion]:
     """Cut a Parquet file between its row groups, unless one is too large. Arrow cannot enter one in its middle."""
     from tokenmill.workers.inputs.formats.tables import local_footer
 
-    footer = local_footer(path)
+    footer = local_footer(whole.path)
     on_disk, largest = whole.input_bytes / max(footer.total_bytes, 1), max(footer.sizes, default=0)
     if largest > MAX_PORTION_BYTES or largest * on_disk > max_input_bytes:
         return []
@@ -112,16 +113,18 @@ def _row_groups(whole: Portion, path: str, max_input_bytes: int, min_bytes: int)
             parts.append((range(start, stop), size))
             start, size = stop, 0
     parts.append((range(start, END), size))
-    return [Portion(whole.file, rows, round(size * on_disk), size, is_row_groups=True) for rows, size in parts]
+    return [
+        Portion(whole.file, whole.path, rows, round(size * on_disk), size, is_row_groups=True) for rows, size in parts
+    ]
 
 
-def _expands_at_most(head: bytes, max_ratio: float) -> bool:
-    """Judge by a file's first bytes whether decoding it makes it at most that many times larger."""
+def _decodes_small(head: bytes, file_bytes: int) -> bool:
+    """Judge by a file's first bytes whether all of it, decoded, is small enough for a portion."""
     decoded_bytes = 0
     with suppress(*READ_ERRORS):  # the head is cut short
         for chunk in decompressed(iter([head]))[0]:
             decoded_bytes += len(chunk)
-            if decoded_bytes > max_ratio * len(head):
+            if decoded_bytes * file_bytes > MAX_PORTION_BYTES * len(head):
                 return False
     return decoded_bytes > 0
 

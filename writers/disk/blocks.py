@@ -160,7 +160,9 @@ class BlockWriter:
         """Allocate space ahead, since ext4 runs direct writes that extend a file one at a time. This may fail."""
         with self._reserving:
             if end > self._reserved_bytes:
-                self._reserved_bytes = end + min(end // 4, _MAX_RESERVED_BYTES)
+                disk = os.fstatvfs(self.descriptor)
+                spare_bytes = disk.f_bavail * disk.f_frsize // 1024  # other files and shards need the disk too
+                self._reserved_bytes = end + min(end // 4, _MAX_RESERVED_BYTES, spare_bytes)
                 _fallocate(self.descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(self._reserved_bytes - offset))
 
 

@@ -28,9 +28,9 @@ _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 class Slice(NamedTuple):
-    """The rows of one piece of a table: the index of the first, their fraction of the file, and their bytes."""
+    """The rows of one piece of a table: their indices, their fraction of the file, and their bytes."""
 
-    row: int
+    rows: range
     fraction: float
     data: pa.Buffer
     notes: tuple[str, ...]  # about the table's columns
@@ -148,7 +148,9 @@ def _slices_of(
     step = max(1, len(batch) // max(1, round(size / options.cut_rule.piece_bytes)))
     for start in range(0, len(batch), step):
         part = batch.slice(start, step)
-        yield Slice(row + start, fraction * len(part) / len(batch), _serialize(part), notes)
+        yield Slice(
+            range(row + start, row + start + len(part)), fraction * len(part) / len(batch), _serialize(part), notes
+        )
 
 
 def _arrow_file(file: BinaryIO) -> Iterator[pa.RecordBatch]:
