@@ -25,6 +25,8 @@ from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
+_MAX_ROWS_PER_BATCH = 1 << 15  # or tiny rows would take many times their bytes in memory; a piece stays whole
+
 
 class Worker:
     """Runs a rule and its filters. `process` runs in each worker process, and `finish` in the consumer.
@@ -38,6 +40,7 @@ class Worker:
         self._paths = paths
         self._first_input = inputs.shard_range.start.file if inputs.shard_range else 0
         self._stops_at_bad_row = not rule.settings.max_bad_count
+        self._bytes_per_row = 16  # in the last piece; a cautious guess until there is one
 
     def setup(self) -> None:
         self._rule.setup()
@@ -46,7 +49,8 @@ class Worker:
         """Yield a task's batches, reading what the producer has only named. There is one even if that is nothing."""
         is_small = sum(item.size for item in task) < 2 * batch_bytes()  # and so is not worth a second result
         full_bytes = batch_bytes() * (2 if is_small else 1)
-        found = batched(pieces_of(task, self._inputs, self._rule.input_options), lambda _: full_bytes)
+        pieces = pieces_of(task, self._inputs, self._rule.input_options)
+        found = batched(pieces, lambda _: min(full_bytes, _MAX_ROWS_PER_BATCH * self._bytes_per_row))
         return chain([next(found, [])], found)
 
     def describe(self, task: Task) -> str:
@@ -70,6 +74,7 @@ class Worker:
         seed = xxh3_64_intdigest(b"%d %d %d" % (rule.settings.seed, self._first_input + place.file, place.number))
         parse = rule.begin(Context(os.path.basename(place.member or self._paths[place.file]), piece.format, seed))
         rows = piece.rows(rule.input_options.max_row_bytes)
+        self._bytes_per_row = piece.size // len(rows) + 1 if rows else self._bytes_per_row
         outcomes = self._each_row(rows, parse, rule.apply)
         rule.end()
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
