@@ -30,7 +30,7 @@ _spare_buffers: list[np.ndarray] = []  # shared by all files, since few of them 
 
 
 class Block(NamedTuple):
-    """The bytes to write at `offset`, in two parts. `lease` is released once `body` is no longer needed."""
+    """The bytes to write at `offset`, in two parts. `lease` is released once `body` has been copied."""
 
     offset: int
     head: bytearray
