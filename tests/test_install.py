@@ -53,6 +53,6 @@ def test_install(source, clone, tmp_path, gpt2, encode):
     call(environment / "bin/tokenmill", "build", "rows.jsonl", "-o", "out", "-t", "gpt2", cwd=tmp_path)
     assert tokens(tokenmill.load(tmp_path / "out")) == [encode("Hello, mill.")]
     report = [environment / "bin/tokenmill", "report", "out", "-o", "out.html"]
-    assert "tokenmill[report]" in subprocess.run(report, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "matplotlib>=" in subprocess.run(report, cwd=tmp_path, capture_output=True, text=True).stderr
     assert list(environment.glob("lib/*/site-packages/tokenmill/inspection/report.html"))
     assert str(environment) in call(python, "-c", "import tokenmill.corpora as c; print(c.__file__)", cwd=tmp_path)

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from tokenmill.core.console import scaled
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.extras import install_hint
 from tokenmill.core.phrases import printable
 from tokenmill.inspection.figures import Lengths
 
@@ -19,7 +20,7 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 except ModuleNotFoundError:
-    raise TokenmillError("A report needs Matplotlib. Install it with: pip install 'tokenmill[report]'") from None
+    raise TokenmillError(f"A report needs Matplotlib. {install_hint('report')}") from None
 
 KEPT, DROPPED, BAD, READ = "#2a7f62", "#c98a1b", "#c2413b", "#7b8794"
 _WIDTH_INCHES = 4.6

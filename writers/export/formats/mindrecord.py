@@ -6,13 +6,14 @@ from itertools import chain
 import numpy as np
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.extras import install_hint
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import OutputFile
 
 try:
     from mindspore.mindrecord import FileWriter
 except ModuleNotFoundError:
-    raise TokenmillError("MindRecord needs MindSpore. Install it with: pip install 'tokenmill[mindrecord]'") from None
+    raise TokenmillError(f"MindRecord needs MindSpore. {install_hint('mindrecord')}") from None
 
 MAX_ROW_TOKENS = 4_000_000  # twice that many int32 fit in a page of 32 MB
 _SCHEMA = {name: {"type": "int32", "shape": [-1]} for name in ("input_ids", "labels")}
