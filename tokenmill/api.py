@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tokenmill.building.merging import merge_stores
@@ -11,6 +10,7 @@ from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
 from tokenmill.core.samples import SampleDict
 from tokenmill.core.settings import ROW_SETTINGS, EngineName, JsonObject, Settings, SpecialTokens, StrPath
+from tokenmill.core.urls import local_path
 from tokenmill.exporting.boundary_tokens import Vocabulary, choose_boundary_tokens
 from tokenmill.exporting.exporter import run_export
 from tokenmill.writers.export.formats import find_format
@@ -63,7 +63,8 @@ def build(
     from tokenmill.building.preparing import prepare
     from tokenmill.workers.inputs.shard_ranges import parse_shard
 
-    if output is None and not dry_run:
+    folder = None if output is None else local_path(output)
+    if folder is None and not dry_run:
         raise UsageError("Name the store to write with -o.")
     if shards is not None and (shard or not 1 <= operator.index(shards) <= MAX_SHARDS_SIDE_BY_SIDE):
         raise UsageError(
@@ -88,18 +89,18 @@ def build(
         quiet=quiet,
         **_row_settings(options),
     )
-    if dry_run or output is None:
+    if dry_run or folder is None:
         from tokenmill.inspection.dry_run import dry_run as estimate
 
-        if shard or append or (output and is_store(Path(output))):
+        if shard or append or (folder and is_store(folder)):
             say("Note: a dry run tries the whole input, whatever --shard, --append or the store at -o would leave out.")
-        return estimate(inputs, Path(output) if output else None, tokenizer, corpus, settings)
+        return estimate(inputs, folder, tokenizer, corpus, settings)
     if shards:
         from tokenmill.building.side_by_side import build_side_by_side
 
-        build_side_by_side(Path(output), *prepare(inputs, corpus, tokenizer, settings), operator.index(shards))
-        return Store(output)
-    return Store(build_store(Path(output), *prepare(inputs, corpus, tokenizer, settings), index_and_count))
+        build_side_by_side(folder, *prepare(inputs, corpus, tokenizer, settings), operator.index(shards))
+        return Store(folder)
+    return Store(build_store(folder, *prepare(inputs, corpus, tokenizer, settings), index_and_count))
 
 
 def stream(
@@ -151,6 +152,7 @@ def export(
     `stores` is one, a list, or a mapping from each to its weight. `bos_token` and `eos_token` may be ids.
     Every keyword means what the flag of its name does in `tokenmill export --help`.
     """
+    path = local_path(output)
     if bos not in (None, False, True) or eos not in (None, False, True):
         raise UsageError("bos and eos are True or False. To name a token, use bos_token or eos_token.")
     seq_len, shards = (None if count is None else operator.index(count) for count in (seq_len, shards))
@@ -180,15 +182,16 @@ def export(
         pads=chosen.pads and pack == "best-fit",
         eos_leads=chosen.eos_leads,
     )
-    return run_export(opened, weights, Path(output), chosen, settings, boundaries, vocabulary, quiet)
+    return run_export(opened, weights, path, chosen, settings, boundaries, vocabulary, quiet)
 
 
 def merge(
     stores: StoreLike | Iterable[StoreLike], output: StrPath, *, overwrite: bool = False, quiet: bool = False
 ) -> Store:
     """Copy the stores, in order, into the folder `output`, and open it. After any failure, the same call resumes."""
-    merge_stores(open_all(stores), Path(output), overwrite, quiet)
-    return Store(output)
+    folder = local_path(output)
+    merge_stores(open_all(stores), folder, overwrite, quiet)
+    return Store(folder)
 
 
 def verify(
@@ -199,12 +202,13 @@ def verify(
     `deep` also runs some pieces of the input again on the reference tokenizer, and compares. A `corpus` or a
     `tokenizer` of your own must then be given again. The result is the number of samples compared.
     """
-    require_sound(Path(path))
+    folder = local_path(path)
+    require_sound(folder)
     if not deep:
         return 0
     from tokenmill.inspection.verification import compare_with_input
 
-    return compare_with_input(Path(path), corpus, tokenizer)
+    return compare_with_input(folder, corpus, tokenizer)
 
 
 def _row_settings(options: dict[str, object]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 import tokenmill
+from tokenmill.core.urls import local_path
 
 
 @click.command()
@@ -131,7 +132,7 @@ def report(stores: tuple[str, ...], output: Path, seed: int) -> None:
     from tokenmill.inspection.report import write_report
     from tokenmill.writers.store.parts import StoreParts
 
-    write_report([StoreParts(Path(store)) for store in stores], output, seed)
+    write_report([StoreParts(Path(store)) for store in stores], local_path(output), seed)
     click.echo(f"Wrote {output}.", err=True)
 
 

@@ -1,22 +1,25 @@
 """The ready-made jobs. One that replaces a script takes that script's flags, under the same names."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from tokenmill.cli.flags import given
+from tokenmill.core.urls import local_path
 
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
 _SHOW_DEFAULTS = {"show_default": True}
+_output = partial(click.option, type=_PATH, callback=lambda context, option, path: local_path(path))
 _workers = click.option("--workers", type=_COUNT, metavar="N", help="[default: as cores and memory allow]")
 _max_bad_rows = click.option("--max-bad-rows", metavar="N|P%|all", help="Go on past this many bad rows.  [default: 0]")
 
 
 @click.command(context_settings=_SHOW_DEFAULTS)
 @click.option("--input_file_path", type=_PATH, default="AdvertiseGenTrain.jsonl", help="Rows of content and summary.")
-@click.option("--output_file", type=_PATH, default="AdvertiseGenTrain_text.mindrecord")
+@_output("--output_file", default="AdvertiseGenTrain_text.mindrecord")
 @click.option("--model_file", type=_PATH, default="./tokenizer.model", help="A SentencePiece model.")
 @click.option("--tokenizer", type=click.Choice(["llama"], case_sensitive=False), default="llama", expose_value=False)
 @click.option("--dataset_type", default="text", help="The schema's description.")
@@ -45,7 +48,7 @@ def text_to_mindrecord(batch_size: int | None, repeat: int | None, **flags: Any)
 
 @click.command(context_settings=_SHOW_DEFAULTS)
 @click.option("--input-file-path", type=_PATH, help="A WikiExtractor folder, or text with one article a line.")
-@click.option("--output-file-path", type=_PATH, required=True, help="The folder to write in.")
+@_output("--output-file-path", required=True, help="The folder to write in.")
 @click.option("--use-bpe", is_flag=True, help="Train a tokenizer on the articles, in place of GPT-2's.")
 @click.option("--min-length", type=click.IntRange(min=0), default=10, help="In tokens, with the end token.")
 @click.option("--seed", type=int, default=0, help="Seeds the shuffle.")
@@ -97,7 +100,7 @@ def train_tokenizer(**flags: Any) -> None:
 
 @click.command(context_settings=_SHOW_DEFAULTS)
 @click.option("--dataset_file", type=_PATH, required=True, help="NeMo, OpenAI, ShareGPT or Alpaca records.")
-@click.option("--output_file", type=_PATH, required=True, help="The JSONL to write.")
+@_output("--output_file", required=True, help="The JSONL to write.")
 @click.option("--library", type=click.Choice(["huggingface", "sentencepiece"]), default="huggingface")
 @click.option("--model_name", default="EleutherAI/gpt-neox-20b", help="For huggingface: a Hub name or a folder.")
 @click.option("--model_file", type=_PATH, help="For sentencepiece: the model.")
@@ -120,9 +123,7 @@ def clean_chat(**flags: Any) -> None:
 
 @click.command()
 @click.option("--p3_processed_train_dataset_path", "source", type=_PATH, required=True, help="A file for each prompt.")
-@click.option(
-    "--p3_processed_merged_train_dataset_path", "output", type=_PATH, required=True, help="The folder to write."
-)
+@_output("--p3_processed_merged_train_dataset_path", "output", required=True, help="The folder to write.")
 @_max_bad_rows
 @_workers
 def merge_p3(**flags: Any) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import counted
 from tokenmill.core.samples import Samples
+from tokenmill.core.urls import local_path
 from tokenmill.jobs.texts import read_texts
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level, train_sentencepiece
 from tokenmill.writers.disk.files import replacing
@@ -29,7 +29,7 @@ def train_tokenizer(
     kind: str | None = None,
     **settings: Any,
 ) -> None:
-    path = Path(output)
+    path = local_path(output)
     if path.is_dir() or output.endswith("/"):
         raise UsageError(f"{output} is a folder. Give -o a file, such as {path / 'tokenizer.json'}.")
     if not sample_mb > 0:

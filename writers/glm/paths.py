@@ -3,10 +3,11 @@
 import os
 
 from tokenmill.core.settings import StrPath
+from tokenmill.core.urls import local_path
 
 
 def get_lazy_path(path: StrPath) -> str:
-    return os.path.splitext(path)[0] + ".lazy"
+    return _stem(path) + ".lazy"
 
 
 def exists_lazy(path: StrPath, data_type: str = "data") -> bool:
@@ -15,8 +16,13 @@ def exists_lazy(path: StrPath, data_type: str = "data") -> bool:
 
 
 def get_scatter_path(path: StrPath, scatter_rank: int) -> str:
-    return os.path.join(os.path.splitext(path)[0] + ".scatter", str(scatter_rank))
+    return os.path.join(_stem(path) + ".scatter", str(scatter_rank))
 
 
 def exists_scatter(path: StrPath, scatter_num: int = 64, data_type: str = "data") -> bool:
     return all(exists_lazy(get_scatter_path(path, rank), data_type) for rank in range(scatter_num))
+
+
+def _stem(path: StrPath) -> str:
+    local_path(path)  # which refuses a URL
+    return os.path.splitext(path)[0]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.samples import FIELD_NAMES
+from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.files import LOCK, PARTIAL_SUFFIX, locked
 
 MANIFEST = "manifest.json"
@@ -80,7 +81,7 @@ def is_store(folder: Path) -> bool:
 
 def require_own(folder: Path) -> None:
     """Require that the folder is a store or holds nothing. Another shard may have just made empty folders in it."""
-    if folder.exists() and not folder.is_dir():
+    if local_path(folder).exists() and not folder.is_dir():
         raise TokenmillError(f"{folder} is a file, and a store is a folder. Choose another -o.")
     has_files = any(set(files) - {LOCK} for _, _, files in os.walk(folder))
     if (has_files or {entry.name for entry in folder.glob("*")} - {LOCK, PARTS, SLURM}) and not is_store(folder):

@@ -15,6 +15,7 @@ from tokenmill.core.counts import Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted, ranges
 from tokenmill.core.samples import ORIGIN
+from tokenmill.core.urls import local_path
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.folder import (
     PARTS,
@@ -86,7 +87,7 @@ class StoreParts:
     """A finished store as parts: its own folder, or one for each shard. `head` is its manifest without inputs."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+        self.path = local_path(path).absolute()
         self.is_sharded = is_sharded(self.path)
         self.parts = open_shards(self.path) if self.is_sharded else [Part(self.path)]
         self.head = joined_head(self.parts) if self.is_sharded else self.parts[0].head

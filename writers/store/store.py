@@ -16,6 +16,7 @@ from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.samples import FIELD_NAMES, ORIGIN, SampleDict, sample_from_fields
 from tokenmill.core.settings import JsonObject, StrPath
+from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import Field, checked_index
 from tokenmill.writers.store.folder import is_glm_store
@@ -43,7 +44,7 @@ class Store:
     """
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).absolute()
+        self.path = local_path(path).absolute()
         # The parts of a sharded store are mapped when they are read, and take at most half of the descriptors.
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._mapped = lru_cache(maxsize=max(descriptors // 2 // _FILES_PER_OPEN_PART, 1))(_MappedFolder)
