@@ -1,4 +1,4 @@
-"""Replacing, mapping and locking files, and reading and writing typed JSON."""
+"""Replacing, syncing, mapping and locking files, and reading and writing typed JSON."""
 
 import errno
 import fcntl
@@ -6,7 +6,7 @@ import json
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -22,10 +22,14 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading
 Saved = TypeVar("Saved")
 LOCK = ".lock"
 
+_LOST_WRITE = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
+_LOCK_IS_HELD = (errno.EWOULDBLOCK, errno.EACCES)  # the second where flock is made of record locks, as on SMB
+_MAX_LOCK_TRIES = 3
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
+    """Write a file that appears whole or not at all, and that a power cut cannot take back."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         with partial.open("wb") as file:
@@ -35,6 +39,38 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until the names in a folder are on the disk. Syncing a file does not cover its name."""
+    try:
+        _sync(folder)
+    except OSError as error:
+        if error.errno in _LOST_WRITE:  # any other says that this file system, or this user, cannot sync a folder
+            raise
+
+
+def sync_tree(folder: Path) -> None:
+    """Wait until a folder and everything in it are on the disk."""
+    for path in [*folder.rglob("*"), folder]:
+        (sync_folder if path.is_dir() else _sync)(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and its parents, where they are missing, and put their names on the disk."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in missing:
+        sync_folder(path.parent)
 
 
 def write_all(descriptor: int, data: memoryview, offset: int) -> None:
@@ -64,17 +100,28 @@ def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:
 
 @contextmanager
 def locked(folder: Path, refusal: str) -> Iterator[None]:
-    """Lock a folder, or raise `refusal`. The kernel releases the lock when its holder dies, so none goes stale."""
-    with (folder / LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A holder that finished just now has unlinked this file, and a third may have made a new one.
-            is_ours = os.path.samestat(os.fstat(lock.fileno()), os.stat(folder / LOCK))
-        except OSError as error:
-            is_ours = error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without flock
-        if not is_ours:
-            raise TokenmillError(refusal)
-        try:
-            yield
-        finally:
-            (folder / LOCK).unlink(missing_ok=True)
+    """Lock a folder, or raise `refusal` if another process holds it. On a file system without locks, just go on.
+
+    The kernel releases the lock when its holder dies, so none goes stale.
+    """
+    for tries_left in reversed(range(_MAX_LOCK_TRIES)):
+        with (folder / LOCK).open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # having no locks is ENOSYS on Lustre, ENOLCK on NFS, 524 on Cray's DVS ...
+                if error.errno in _LOCK_IS_HELD:
+                    raise TokenmillError(refusal) from None
+            # A holder that finished just now has unlinked this file. But some file systems have no stable inodes.
+            if tries_left and not _is_at(lock, folder / LOCK):
+                continue
+            try:
+                yield
+            finally:
+                (folder / LOCK).unlink(missing_ok=True)
+            return
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    return False

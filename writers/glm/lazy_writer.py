@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from tokenmill.core.columns import UTF8, Column
 from tokenmill.core.samples import FIELD_NAMES
 from tokenmill.core.settings import StrPath
+from tokenmill.writers.disk.files import make_folder
 from tokenmill.writers.glm.paths import get_lazy_path
 from tokenmill.writers.store.field import FieldWriter
 from tokenmill.writers.store.folder import MANIFEST, has_manifest, remove_unfinished_flag
@@ -22,7 +23,7 @@ class LazyWriter:
         self, path: StrPath, data_type: str, is_array: bool = False, array_data_type: DTypeLike = np.int32
     ) -> None:
         folder = Path(get_lazy_path(path))
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         if data_type in (*FIELD_NAMES, "lengths", "origins"):  # what a build said of this folder stops being true
             if has_manifest(folder):
                 (folder / MANIFEST).unlink()

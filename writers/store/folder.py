@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.samples import FIELD_NAMES
 from tokenmill.core.urls import local_path
-from tokenmill.writers.disk.files import LOCK, PARTIAL_SUFFIX, locked
+from tokenmill.writers.disk.files import LOCK, PARTIAL_SUFFIX, locked, make_folder, sync_folder
 
 MANIFEST = "manifest.json"
 # A folder for the checkpoints. It is made first and removed last, so that a store is known to be ours throughout.
@@ -92,7 +92,7 @@ def require_own(folder: Path) -> None:
 def claimed(folder: Path) -> Iterator[None]:
     """Hold the folder against other builds."""
     require_own(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     with locked(folder, f"Another build is writing {folder}. Wait for it, stop it, or choose another -o."):
         yield
 
@@ -103,6 +103,7 @@ def clear(folder: Path) -> None:
     _remove(folder / UNFINISHED, CHECKPOINT_FILES)
     _remove_data(folder)
     clear_parts(folder)
+    sync_folder(folder)  # or a power cut could bring the old manifest back, over new data
 
 
 def clear_flat(folder: Path) -> None:

@@ -13,6 +13,7 @@ from tokenmill.core.lease import Lease
 from tokenmill.core.samples import ORIGIN, Samples
 from tokenmill.writers.disk.appending import GrowingFile
 from tokenmill.writers.disk.blocks import MIN_THREADS
+from tokenmill.writers.disk.files import sync_folder
 from tokenmill.writers.store.field import FieldWriter
 from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, TOKENIZER_FOLDER, remove_unfinished_flag
 from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
@@ -27,6 +28,7 @@ class StoreWriter:
         self._origins_path, self._lengths_path = folder / "origins", folder / "lengths"
         self.largest_id = layout.largest_id
         self._types = dict(layout.fields)
+        self._unsynced_folders = {folder}  # those with a name that is not on the disk yet
         self._source_numbers = {name: number for number, name in enumerate(layout.source_names)}
         for name, checksum in layout.checksums.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size < checksum.bytes:
@@ -79,6 +81,8 @@ class StoreWriter:
         """Put everything on the disk, and return the layout that describes it."""
         for file in self._files.values():
             file.sync()
+        while self._unsynced_folders:
+            sync_folder(self._unsynced_folders.pop())
         checksums = {str(path.relative_to(self.folder)): file.checksum for path, file in sorted(self._files.items())}
         return Layout(self._types, list(self._source_numbers), self.largest_id, checksums)
 
@@ -99,4 +103,5 @@ class StoreWriter:
     def _file(self, path: Path) -> GrowingFile:
         if path not in self._files:
             self._files[path] = GrowingFile(path, threads=self._threads)
+            self._unsynced_folders |= {self.folder, path.parent}
         return self._files[path]
