@@ -1,10 +1,12 @@
 """Checks a store against its own manifest, in flat memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from isal.isal_zlib import crc32
+from isal.isal_zlib import crc32, crc32_combine
 from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.core.columns import named_type
@@ -14,13 +16,30 @@ from tokenmill.core.samples import ORIGIN
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import offsets_path
-from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_being_appended_to, is_sharded
+from tokenmill.writers.store.folder import (
+    MANIFEST,
+    REJECTS,
+    TOKENIZER_FOLDER,
+    has_manifest,
+    is_being_appended_to,
+    is_sharded,
+)
 from tokenmill.writers.store.length_pickle import length_pickle_chunks, length_pickle_path
 from tokenmill.writers.store.manifest import Manifest, read_manifest, sealed
-from tokenmill.writers.store.parts import open_shards
+from tokenmill.writers.store.parts import Part, StoreParts, open_shards
 
-_READ_BYTES = 1 << 22
+_READ_BYTES = 1 << 19  # stays in a core's cache
+_SPAN_BYTES = 1 << 26  # what one thread reads in a row
+_THREADS = 4
 _SAMPLES_PER_STEP = 1 << 20
+
+Checksums = dict[Path, Checksum]
+
+
+class _Span(NamedTuple):
+    path: Path
+    start: int
+    size: int
 
 
 def require_sound(store: Path) -> None:
@@ -31,35 +50,96 @@ def require_sound(store: Path) -> None:
             raise TokenmillError(f"{folder} is damaged:{bulleted(problems)}")
 
 
+def require_intact_description(store: StoreParts) -> None:
+    """Require that the manifests and the tokenizer's copy, which say what the ids mean, are as they were written."""
+    tokenizer_path = store.tokenizer_path
+    for part in store.parts:
+        if not _is_sealed(part.path):
+            raise damaged(part.path / MANIFEST)
+        if tokenizer_path and tokenizer_path.is_relative_to(part.path):  # the other parts' copies are never read
+            require_intact(_checksums(part, lambda name: name.startswith(TOKENIZER_FOLDER)))
+
+
+def sample_checksums(stores: Sequence[StoreParts]) -> Checksums:
+    """Return the checksums of the files that hold the stores' samples."""
+    checksums: Checksums = {}
+    for part in (part for store in stores for part in store.parts):
+        checksums |= _checksums(part, lambda name: not name.startswith((TOKENIZER_FOLDER, REJECTS)))
+    return checksums
+
+
+def require_intact(checksums: Checksums, advance: Callable[[int], None] = lambda size: None) -> None:
+    """Require that the files match their checksums. `advance` counts the bytes read."""
+    mismatches = _mismatches(checksums, advance)
+    if mismatches:
+        raise damaged(mismatches[0])
+
+
+def require_intact_store(folder: Path) -> None:
+    """Require that a store's samples, manifests and tokenizer are as they were written."""
+    store = StoreParts(folder)
+    require_intact_description(store)
+    require_intact(sample_checksums([store]))
+
+
+def damaged(path: Path) -> TokenmillError:
+    return TokenmillError(f"{path} is damaged: it does not match its checksum. Copy or build the store again.")
+
+
+def _checksums(part: Part, is_wanted: Callable[[str], bool]) -> Checksums:
+    return {part.path / name: checksum for name, checksum in part.head.layout.checksums.items() if is_wanted(name)}
+
+
+def _is_sealed(folder: Path) -> bool:
+    text = (folder / MANIFEST).read_bytes()
+    return has_manifest(folder) and b'"manifest_crc32": "' in text and sealed(text) == text
+
+
+def _mismatches(checksums: Checksums, advance: Callable[[int], None] = lambda size: None) -> list[Path]:
+    """Return the files that do not match their checksums. What an unfinished append has added is not read."""
+    spans = [
+        _Span(path, start, min(_SPAN_BYTES, checksum.bytes - start))
+        for path, checksum in checksums.items()
+        for start in range(0, checksum.bytes, _SPAN_BYTES)
+    ]
+    found = dict.fromkeys(checksums, 0)
+    threads = ThreadPoolExecutor(_THREADS)
+    try:
+        for span, value in zip(spans, threads.map(_crc32_of, spans), strict=True):
+            found[span.path] = crc32_combine(found[span.path], value, span.size)
+            advance(span.size)
+    finally:
+        threads.shutdown(cancel_futures=True)  # or Ctrl-C would wait for the whole store
+    return [path for path, checksum in checksums.items() if f"{found[path]:08x}" != checksum.crc32]
+
+
+def _crc32_of(span: _Span) -> int:
+    buffer, value = memoryview(bytearray(_READ_BYTES)), 0
+    with span.path.open("rb") as file:
+        file.seek(span.start)
+        for left in range(span.size, 0, -_READ_BYTES):
+            value = crc32(buffer[: file.readinto(buffer[:left])], value)
+    return value
+
+
 def _find_damage(folder: Path) -> Iterator[str]:
     """Yield a line for each fault, which starts with the name of the file that has it."""
-    if (folder / MANIFEST).is_file():
-        text = (folder / MANIFEST).read_bytes()
-        if not has_manifest(folder) or b'"manifest_crc32": "' not in text or sealed(text) != text:
-            yield f"{MANIFEST} does not match its own checksum"
-            return
+    if (folder / MANIFEST).is_file() and not _is_sealed(folder):
+        yield f"{MANIFEST} does not match its own checksum"
+        return
     manifest = read_manifest(folder)
-    problems: list[str] = []
+    problems, complete = [], {}
     for name, checksum in manifest.layout.checksums.items():
-        problems += _check_file(folder / name, name, checksum, may_be_longer=is_being_appended_to(folder))
+        size = (folder / name).stat().st_size if (folder / name).is_file() else None
+        if size is None:
+            problems.append(f"{name} is missing")
+        elif size < checksum.bytes or (size > checksum.bytes and not is_being_appended_to(folder)):
+            problems.append(f"{name} has {size:,} bytes, and should have {checksum.bytes:,}")
+        else:
+            complete[folder / name] = checksum
+    problems += [f"{path.relative_to(folder)} does not match its checksum" for path in _mismatches(complete)]
     # A checksum shows that these are the bytes that were written; what follows, that they were written right.
     yield from problems or dict.fromkeys(_check_samples(folder, manifest))
-
-
-def _check_file(path: Path, name: str, checksum: Checksum, may_be_longer: bool) -> Iterator[str]:
-    if not path.is_file():
-        yield f"{name} is missing"
-        return
-    size, expected = path.stat().st_size, checksum.bytes
-    if size < expected or (size > expected and not may_be_longer):
-        yield f"{name} has {size:,} bytes, and should have {expected:,}"
-        return
-    value = 0
-    with path.open("rb") as file:
-        for start in range(0, expected, _READ_BYTES):
-            value = crc32(file.read(min(_READ_BYTES, expected - start)), value)
-    if value != int(checksum.crc32, 16):
-        yield f"{name} does not match its checksum"
 
 
 def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:

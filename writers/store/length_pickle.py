@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.writers.disk.files import replacing, write_all
+from tokenmill.writers.disk.files import MALFORMED, replacing, write_all
 
 LIST_HEADER = pickle.PROTO + b"\x02" + pickle.EMPTY_LIST
+_FOREIGN_HEADERS = [pickle.PROTO + bytes([protocol]) for protocol in range(3, pickle.HIGHEST_PROTOCOL + 1)]
 _PICKLED_INT = np.dtype([("opcode", "S1"), ("value", "<i4")])
 _ITEMS_PER_APPEND = 1 << 16
 _APPEND_BYTES = len(pickle.MARK) + _ITEMS_PER_APPEND * _PICKLED_INT.itemsize + len(pickle.APPENDS)
@@ -63,9 +64,9 @@ def pickled_ints(values: np.ndarray) -> np.ndarray:
 
 
 def is_foreign(path: Path) -> bool:
-    """Tell whether GLM wrote this file. Its pickles use the default protocol, which is never 2 in Python 3."""
+    """Tell whether GLM wrote this file. Its pickles use the default protocol, which is over 2 in Python 3."""
     with path.open("rb") as file:
-        return file.read(len(LIST_HEADER)) != LIST_HEADER
+        return file.read(2) in _FOREIGN_HEADERS
 
 
 def read_offsets(path: Path) -> NDArray[np.int64]:
@@ -76,7 +77,7 @@ def read_offsets(path: Path) -> NDArray[np.int64]:
         if type(lengths) is not list or not all(type(length) is int and length >= 0 for length in lengths):
             raise pickle.UnpicklingError("it holds something else")
         return np.cumsum([0, *lengths], dtype=np.int64)
-    except (pickle.UnpicklingError, EOFError, ValueError, OverflowError, IndexError) as error:
+    except (pickle.UnpicklingError, EOFError, OverflowError, *MALFORMED) as error:
         raise TokenmillError(f"{path} is not a pickled list of lengths: {error}. Write the store again.") from None
 
 

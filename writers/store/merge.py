@@ -31,6 +31,7 @@ from tokenmill.writers.store.folder import (
     is_sharded,
     remove_unfinished_flag,
 )
+from tokenmill.writers.store.integrity import damaged
 from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
 from tokenmill.writers.store.parts import Part, Placement, joined_manifest
 from tokenmill.writers.store.writer import StoreWriter
@@ -132,7 +133,7 @@ def _checked_chunks(part: Part, name: str, dtype: np.dtype) -> Iterator[np.ndarr
             value = crc32(chunk.data, value)
             yield chunk.view(dtype)
     if value != int(checksum.crc32, 16):
-        raise TokenmillError(f"{part.path / name} does not match its checksum. Copy or build that part again.")
+        raise damaged(part.path / name)
 
 
 def _rejects(part: Part) -> Iterator[JsonObject]:

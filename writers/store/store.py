@@ -21,6 +21,7 @@ from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import Field, checked_index
 from tokenmill.writers.store.folder import is_glm_store
 from tokenmill.writers.store.identity import Aspect, differences
+from tokenmill.writers.store.integrity import require_intact_description
 from tokenmill.writers.store.length_pickle import length_pickle_path
 from tokenmill.writers.store.parts import Part, StoreParts
 
@@ -159,6 +160,8 @@ def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
     if not named:
         raise UsageError("Name at least one store.")
     first, *others = (StoreParts(each.path if isinstance(each, Store) else Path(each)) for each in named)
+    for store in (first, *others):
+        require_intact_description(store)
     for other in others:
         if changes := differences(first.head.identity, other.head.identity, Aspect.TOKENIZER):
             raise TokenmillError(
