@@ -240,10 +240,49 @@ def test_a_mix_is_by_tokens(two_sources, export, encode, by):
             assert set(Counter(own).values()) <= {np.floor(repeats), np.ceil(repeats)}
 
 
-def test_repeats_stay_within_their_split(two_sources, export):
-    parts, _ = export({two_sources["a"]: 1, two_sources["b"]: 1}, tokens=200_000, split={"train": 9, "val": 1})
-    assert not set(map(tuple, parts["train"])) & set(map(tuple, parts["val"]))
-    assert sum(map(len, parts["val"])) == pytest.approx(20_000, rel=0.01)
+def test_only_the_largest_split_repeats_samples(two_sources, export, capsys):
+    a, b, _ = two_sources.values()
+    held_out = [
+        store[i]["tokens"] for store in (a, b) for i in range(len(store)) if store.origin(i).hash >= 0.9 * 2**64
+    ]
+    parts, _ = export({a: 1, b: 1}, tokens=400_000, split={"val": 1, "train": 9})
+    assert parts["val"] == held_out
+    assert not set(map(tuple, parts["train"])) & set(map(tuple, held_out))
+    assert sum(map(len, parts["train"])) == pytest.approx(360_000, rel=0.01)
+    assert capsys.readouterr().err.count("of 20,000 tokens in val: it has no more there, and only the largest") == 2
+
+
+@pytest.mark.parametrize("size", [None, 100_000])
+def test_a_small_store_may_miss_a_split(two_sources, build, export, tmp_path, capsys, size):
+    texts = [text for text in random_texts(20, seed=5) if xxh3_64_intdigest(text.encode()) < 0.99 * 2**64][:12]
+    small = build(documents(texts), output=tmp_path / "small.lazy")
+    parts, _ = export({two_sources["a"]: 1, small: 1}, tokens=size, split={"train": 99, "val": 1})
+    assert all(sample in parts["train"] for sample in tokens(small))
+    assert parts["val"] and set(map(tuple, parts["val"])) <= set(map(tuple, tokens(two_sources["a"])))
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "small.lazy" in line]
+    assert warning.startswith("Warning: small.lazy gives 0 of") and "in val: none of its samples" in warning
+
+
+def test_a_store_with_nothing_for_any_split_cannot_be_mixed(two_sources, build, export):
+    long = build(documents(["mill " * 500]))
+    with pytest.raises(tokenmill.TokenmillError, match="has no tokens, so it cannot be mixed"):
+        export({two_sources["a"]: 1, long: 1}, seq_len=100, overflow="drop", split={"train": 9, "val": 1})
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        ({"format": "megatron", "tokens": 50_000}, True),
+        ({"format": "scatter", "tokens": 50_000}, True),
+        ({"format": "megatron"}, False),
+        ({"format": "megatron", "tokens": 50_000, "split": {"train": 9, "val": 1}}, False),
+        ({"format": "parquet", "tokens": 50_000}, False),
+    ],
+)
+def test_repeats_for_a_trainer_that_splits_draw_a_warning(two_sources, tmp_path, capsys, flags, warns):
+    tokenmill.export({two_sources["a"]: 1, two_sources["b"]: 1}, tmp_path / "out", quiet=True, **flags)
+    said = capsys.readouterr().err
+    assert ("Warning: samples of b.lazy are repeated" in said) == ("Add --split" in said) == warns
 
 
 def test_the_command_line_reports_marks_and_repeats(two_sources, tmp_path):

@@ -12,6 +12,7 @@ from tokenmill.exporting.summary import describe_boundary_tokens, summarize, war
 from tokenmill.writers.export.exporter import Export
 from tokenmill.writers.export.formats.format import Format
 from tokenmill.writers.plan.settings import BoundaryTokens, ExportSettings
+from tokenmill.writers.store.integrity import require_intact, sample_checksums
 from tokenmill.writers.store.parts import StoreParts
 
 
@@ -32,6 +33,9 @@ def run_export(
     for store in stores:
         if output.resolve().parent.is_relative_to(store.path.resolve()):
             raise UsageError(f"{output} lies in the store {store.path}. Choose another -o.")
+    checksums = sample_checksums(stores)
+    with Progress(sum(checksum.bytes for checksum in checksums.values()), 0, quiet) as progress:
+        require_intact(checksums, lambda size: progress.advance(size, 0))  # first, since the plan trusts the files
     planned = Export(stores, weights, format, settings, boundaries)
     progress = Progress(planned.tokens_to_move * 4, 0, quiet)
     with writing(output, "export again"), progress:
@@ -43,6 +47,6 @@ def run_export(
                 [*describe_boundary_tokens(boundaries, vocabulary, report), *summarize(report, settings, started)]
             )
         )
-    for warning in warnings(report, format, settings, planned.has_masks):
+    for warning in warnings(report, format, settings, planned.has_masks, planned.other_splits):
         say(f"Warning: {warning}")
     return report

@@ -1,7 +1,7 @@
 """What an export says when it is done."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.settings import JsonObject
@@ -43,12 +43,12 @@ def summarize(report: JsonObject, settings: ExportSettings, started: float) -> I
         )
         if len(account["mix"]) > 1 or settings.tokens or settings.source:
             yield _mix_table(account["mix"])
-    paths = report["paths"]
-    written = ", ".join(paths) if len(paths) <= 4 else f"{paths[0]} and {len(paths) - 1:,} more"
-    yield f"\nWrote {printable(written)} in {time.monotonic() - started:.1f} s."
+    yield f"\nWrote {_some(report['paths'])} in {time.monotonic() - started:.1f} s."
 
 
-def warnings(report: JsonObject, format: Format, settings: ExportSettings, has_masks: bool) -> Iterator[str]:
+def warnings(
+    report: JsonObject, format: Format, settings: ExportSettings, has_masks: bool, other_splits: Sequence[str]
+) -> Iterator[str]:
     if has_masks and not format.keeps_masks:
         yield (
             f"the {format.name} format cannot hold loss masks, so prompts and other untrained tokens will be trained "
@@ -60,12 +60,35 @@ def warnings(report: JsonObject, format: Format, settings: ExportSettings, has_m
         where = f" in {account['split']}" if account["split"] else ""
         if account["shards"] < (settings.shards or 1):
             yield f"there are rows for only {counted(account['shards'], 'output file')}{where}."
-        for each in account["mix"]:
-            if abs(each["taken"] - each["wanted"]) > _MIX_TOLERANCE * each["wanted"]:
-                yield (
-                    f"{printable(each['name'])} gives {each['taken']:,} of {each['wanted']:,} tokens{where}: "
-                    "its samples are too long to come closer."
-                )
+        yield from _shortfalls(account, where, may_repeat=account["split"] == settings.largest_split)
+        repeated = [each["name"] for each in account["mix"] if each["taken"] > each["available"]]
+        if repeated and format.trainer_splits and not account["split"]:
+            yield (
+                f"samples of {_some(repeated)} are repeated, so a validation set that the trainer cuts from these rows "
+                "would overlap its training data. Add --split train=99,val=1, and give the trainer both splits."
+            )
+    if other_splits:
+        yield (
+            f"this export did not write {_some(other_splits)}. A split of an earlier export may share samples with "
+            "the new ones: remove it, or name it in --split."
+        )
+
+
+def _shortfalls(account: JsonObject, where: str, may_repeat: bool) -> Iterator[str]:
+    """Yield a warning for each store or source that gives fewer tokens than its weight asks for."""
+    for each in account["mix"]:
+        if each["wanted"] - each["taken"] > _MIX_TOLERANCE * each["wanted"]:
+            if not each["available"]:
+                reason = "none of its samples falls into that split"
+            elif each["wanted"] > each["available"] and not may_repeat:
+                reason = "it has no more there, and only the largest split repeats samples"
+            else:
+                reason = "its samples are too long to come closer"
+            yield f"{printable(each['name'])} gives {each['taken']:,} of {each['wanted']:,} tokens{where}: {reason}."
+
+
+def _some(names: Sequence[str]) -> str:
+    return printable(", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1:,} more")
 
 
 def _mix_table(mix: list[JsonObject]) -> str:

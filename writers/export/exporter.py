@@ -10,7 +10,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.settings import JsonObject
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import RowLayout, output_files
-from tokenmill.writers.export.staging import check_replaceable, staged
+from tokenmill.writers.export.staging import check_replaceable, files_of_other_splits, staged
 from tokenmill.writers.plan.catalog import Catalog
 from tokenmill.writers.plan.choosing import Choice, choose
 from tokenmill.writers.plan.packing import Plan, kept_lengths, pack
@@ -53,6 +53,7 @@ class Export:
             pad_to=settings.seq_len if settings.pack == "best-fit" and format.pads else None,
             pad=boundaries.pad,
         )
+        self.other_splits: list[str] = []  # the files of an earlier export that `write` has left in place
         self._splits = list(map(self._plan, choose(self._catalog, weights, settings)))
 
     @property
@@ -68,7 +69,7 @@ class Export:
             for name in {place.parts[0] for place in places}:
                 check_replaceable(output.with_name(name), [output.parent / place for place in places], format.own_files)
         has_mask_field = any("mask" in store.head.layout.fields for store in self._catalog.stores)
-        with staged(output, is_sharded) as stage:
+        with staged(output, places) as stage:
             for place, (plan, account) in zip(places, self._splits, strict=True):
                 (stage / place if format.is_folder(is_sharded) else stage).mkdir(parents=True, exist_ok=True)
                 count, by_rows = account.shards, format.divides_by_rows
@@ -77,6 +78,9 @@ class Export:
                 target = Target(stage / place, is_sharded, name, vocab_size, self.has_masks, has_mask_field)
                 format.write(target, outputs)
             self._catalog.check_unchanged()
+            if self._settings.split:
+                prefix = format.split_prefix(output)
+                self.other_splits = files_of_other_splits(stage, output.parent, prefix)
             paths = [str(output.with_name(entry.name)) for entry in sorted(stage.iterdir())]
         return {"paths": paths, "splits": [asdict(account) for _, account in self._splits]}
 

@@ -9,18 +9,23 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.writers.disk.files import PARTIAL_SUFFIX, locked
+from tokenmill.writers.disk.files import PARTIAL_SUFFIX, locked, make_folder, sync_folder, sync_tree
+from tokenmill.writers.disk.moving import move_together
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(|\.[a-z]+)")
 _INDEX_SUFFIXES = (".idx", ".db")  # a reader needs these, so they go first and come last
 
 
 @contextmanager
-def staged(output: Path, is_sharded: bool) -> Iterator[Path]:
-    """Yield a folder to write in. If all goes well, its files then replace those of the same names beside `output`."""
+def staged(output: Path, places: Sequence[Path]) -> Iterator[Path]:
+    """Yield a folder to write in. If all goes well, its files then replace those of the same names beside `output`.
+
+    `places` are where the splits go. A file that is not named as one of them is one of a numbered series.
+    """
     work = output.with_name(f".{output.name}{PARTIAL_SUFFIX}")
     new, old = work / "new", work / "old"
-    work.mkdir(parents=True, exist_ok=True)
+    make_folder(output.parent)
+    work.mkdir(exist_ok=True)
     try:
         with locked(work, f"Another export is writing {output}. Wait for it, stop it, or choose another -o."):
             try:
@@ -28,7 +33,7 @@ def staged(output: Path, is_sharded: bool) -> Iterator[Path]:
                     shutil.rmtree(folder, ignore_errors=True)  # what a killed export left
                     folder.mkdir()
                 yield new
-                _publish(new, output.parent, old, is_sharded)
+                _publish(new, output.parent, old, {place.parts[0] for place in places})
             finally:
                 for folder in (new, old):
                     shutil.rmtree(folder, ignore_errors=True)
@@ -49,26 +54,45 @@ def check_replaceable(folder: Path, places: Sequence[Path], own_files: str) -> N
             )
 
 
-def _publish(new: Path, home: Path, old: Path, is_sharded: bool) -> None:
-    for file in filter(Path.is_file, new.rglob("*")):
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
-    names = sorted(os.listdir(new), key=lambda name: name.endswith(_INDEX_SUFFIXES))
+def _publish(new: Path, home: Path, old: Path, unnumbered: set[str]) -> None:
+    """Move all of the earlier export out, and then the new one in, so that the two are never there together.
+
+    A series goes from its end and comes from its start. So a kill leaves no gap, and the next export finds all of it.
+    """
+    sync_tree(new)
+    names = sorted(os.listdir(new))
     for name in names:
         if (new / name).is_file() and (home / name).is_dir():
             raise TokenmillError(f"{home / name} is a folder, and this export writes a file there. Choose another -o.")
-    stale = list(_further_files(home, set(names))) if is_sharded else []
-    for name in [*reversed(names), *stale]:
-        with suppress(FileNotFoundError):
-            (home / name).rename(old / name)
-    for name in names:
-        (new / name).rename(home / name)
+    numbered = {name for name in names if name.removesuffix(".db") not in unnumbered}
+    earlier = [name for name in names if os.path.lexists(home / name)] + list(_further_files(home, numbered))
+    if len(names) == 1 and earlier in ([], names) and not (new / names[0]).is_dir():
+        (new / names[0]).replace(home / names[0])  # one step, which not even a kill can split
+        return sync_folder(home)
+    out = [[(home / name, old / name) for name in reversed(stage)] for stage in reversed(_data_and_indexes(earlier))]
+    move_together(out + [[(new / name, home / name) for name in stage] for stage in _data_and_indexes(names)])
+
+
+def _data_and_indexes(names: Sequence[str]) -> list[list[str]]:
+    return [[name for name in names if name.endswith(_INDEX_SUFFIXES) == is_index] for is_index in (False, True)]
 
 
 def _further_files(home: Path, names: set[str]) -> Iterator[str]:
     """Yield the higher-numbered files of the export that is replaced, which a trainer's glob would find too."""
-    for name in names:
+    for name in sorted(names):
         if (home / name).is_file() and (match := _NUMBERED.fullmatch(name)):
             stem, number, end = match.groups()
             following = (f"{stem}{later:0{len(number)}}{end}" for later in count(int(number) + 1))
             yield from takewhile(lambda later: later not in names and (home / later).is_file(), following)
+
+
+def files_of_other_splits(stage: Path, home: Path, prefix: str) -> list[str]:
+    """Return the files that seem to be further splits of the export that is about to be replaced.
+
+    Nothing shows that they are, so they cannot be removed. Every split's name follows `prefix`.
+    """
+    parse = re.compile(rf"{re.escape(prefix)}([^\W\d_]+)(.*)").fullmatch
+    found = [match for match in map(parse, sorted(os.listdir(home))) if match]
+    replaced = [match for match in found if (stage / match[0]).exists()]
+    own, endings = {match[1] for match in replaced}, {match[2] for match in replaced}
+    return [str(home / match[0]) for match in found if match[1] not in own and match[2] in endings]

@@ -36,7 +36,10 @@ class Choice(NamedTuple):
 
 
 def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings) -> Iterator[Choice]:
-    """Yield each split's samples. Splitting comes before mixing, so that a sample's repeats stay in its split."""
+    """Yield each split's samples. Splitting comes before mixing, so that a sample's repeats stay in its split.
+
+    Only the largest split repeats samples: a sample that is evaluated twice tells nothing new.
+    """
     sizes = kept_lengths(catalog.lengths, settings)
     names, pool_of = _pools(catalog, settings.source)
     weights = list(settings.source.values()) or store_weights
@@ -46,18 +49,18 @@ def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: Ex
         in_split = True if split is None else split_of == sorted(shares).index(split)
         pools = [_members((pool_of == number) & in_split) for number in range(len(names))]
         available = [int(sizes[pool].sum(dtype=np.int64)) for pool in pools]
-        for name, tokens, weight in zip(names, available, weights or (), strict=False):
-            if weight and not tokens:
-                where = f" in the split {split}" if split else ""
-                raise TokenmillError(f"{printable(name)} has no tokens{where}, so it cannot be mixed. Leave it out.")
+        for number, weight in enumerate(weights or ()):
+            if weight and not available[number] and not sizes[pool_of == number].any():
+                raise TokenmillError(f"{printable(names[number])} has no tokens, so it cannot be mixed. Leave it out.")
         wanted = _wanted(available, weights, settings.tokens and settings.tokens * share)
+        allowed = wanted if split == settings.largest_split else list(map(min, wanted, available))
         check_size(
-            sum(len(pool) * want // max(has, 1) for pool, want, has in zip(pools, wanted, available, strict=True))
+            sum(len(pool) * want // max(has, 1) for pool, want, has in zip(pools, allowed, available, strict=True))
         )
 
         # This generator's stream is the same in every release of NumPy.
         random = np.random.RandomState(divmod(settings.seed % 2**64, 2**32))
-        pools = list(map(partial(_draw, sizes, random), pools, available, wanted))
+        pools = list(map(partial(_draw, sizes, random), pools, available, allowed))
         taken = [int(sizes[pool].sum(dtype=np.int64)) for pool in pools]
         samples = np.concatenate(pools)
         del pools
@@ -107,7 +110,8 @@ def _wanted(available: list[int], weights: Sequence[float] | None, total: Fracti
     if not any(available):
         return available
     shares = list(_shares(dict(enumerate(weights or available))).values())
-    total = total or min(tokens / share for tokens, share in zip(available, shares, strict=True) if share)
+    limits = [tokens / share for tokens, share in zip(available, shares, strict=True) if tokens and share]
+    total = total or min(limits, default=0)
     return [round(total * share) for share in shares]
 
 

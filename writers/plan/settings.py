@@ -59,6 +59,11 @@ class ExportSettings:
         if len(self.split) > MAX_SPLITS or not all(re.fullmatch(r"\w[\w-]*", name) for name in self.split):
             raise UsageError(f"--split takes up to {MAX_SPLITS} names of letters, digits, - and _: they name files.")
 
+    @property
+    def largest_split(self) -> str | None:
+        """The one split that may repeat samples. Of equal ones, it is the first that was named."""
+        return max(self.split, key=self.split.__getitem__, default=None)
+
 
 def check_weights(weights: Mapping[str, float], where: str) -> None:
     if not isinstance(weights, Mapping):

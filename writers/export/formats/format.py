@@ -46,6 +46,7 @@ class Format:
     eos_leads: bool = False
     max_shards: int = 1_000_000
     divides_by_rows: bool = False
+    trainer_splits: bool = False  # its trainer cuts a validation set from the rows, unless it is given one
     suffixes: tuple[str, ...] = ()
     folder: Literal["never", "if sharded", "always", "for each split"] = "never"
     own_files: str = ""  # a pattern of the files in its folder, to recognize an earlier export
@@ -71,8 +72,14 @@ class Format:
             return Path(output.name)
         if self.is_folder(is_sharded) and self.folder != "for each split":
             return Path(output.name, split)
-        suffix = output.suffix if output.suffix in self.suffixes else ""
-        return Path(f"{output.name.removesuffix(suffix)}_{split}{suffix}")
+        return Path(self.split_prefix(output) + split + self._suffix(output))
+
+    def split_prefix(self, output: Path) -> str:
+        """Return what stands before a split's name, where that is part of a file's name."""
+        return output.name.removesuffix(self._suffix(output)) + "_"
+
+    def _suffix(self, output: Path) -> str:
+        return output.suffix if output.suffix in self.suffixes else ""
 
 
 def appending(path: Path) -> closing[GrowingFile]:

@@ -34,4 +34,4 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
             index.append(np.arange(output.row_count + 1, dtype="<i8"))
 
 
-FORMAT = Format("megatron", write, separates="rows", suffixes=(".bin",))
+FORMAT = Format("megatron", write, separates="rows", trainer_splits=True, suffixes=(".bin",))

@@ -47,6 +47,7 @@ FORMAT = Format(
     keeps_masks=True,
     packs=False,
     divides_by_rows=True,
+    trainer_splits=True,
     suffixes=(".scatter",),
     folder="for each split",
     own_files=r"\d+\.lazy/(prompt|text|mask)(\.offsets|\.len\.pkl)?",

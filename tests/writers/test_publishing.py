@@ -1,0 +1,138 @@
+"""An export's move into place, under real signals at each of its renames."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import documents, random_texts, write_jsonl
+
+import tokenmill
+from tokenmill.writers.export.staging import staged
+
+SPLIT = {"train": 3, "val": 1}
+# The flags of the earlier export, and of the one that replaces it.
+CHANGES = [
+    ({"format": "megatron", "shards": 2, "split": SPLIT}, {"shards": 1}),
+    ({"format": "megatron"}, {}),
+    ({"format": "flat", "shards": 2}, {"shards": 4}),
+    ({"format": "flat", "shards": 5}, {"shards": 1}),
+    ({"format": "scatter", "shards": 3, "split": SPLIT}, {"shards": 2}),
+    ({"format": "nanotron", "shards": 3, "split": SPLIT}, {"shards": 2}),
+]
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory, gpt2):
+    folder = tmp_path_factory.mktemp("stores")
+    rows = [write_jsonl(folder / f"{seed}.jsonl", documents(random_texts(60, seed))) for seed in (1, 2)]
+    return [tokenmill.build(path, path.with_suffix(".lazy"), gpt2, quiet=True) for path in rows]
+
+
+def export(store, folder, **flags):
+    tokenmill.export(store, folder / "out", eos=False, quiet=True, **flags)
+    return visible(folder)
+
+
+def visible(folder):
+    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    return {name: path.read_bytes() for name, path in files.items() if not name.startswith(".")}
+
+
+def disturbed(work, rename, disturb):
+    """Run `work` in a child that calls `disturb` just before that rename, and return its exit code."""
+    if not (child := os.fork()):
+        status, numbers = 1, itertools.count()
+        try:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            sys.addaudithook(lambda event, _: event == "os.rename" and next(numbers) == rename and disturb())
+            work()
+            status = 0
+        except KeyboardInterrupt:
+            status = 2
+        except tokenmill.TokenmillError:
+            status = 3
+        finally:
+            os._exit(status)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+class Replacement:
+    """One export in place of another, again and again."""
+
+    def __init__(self, stores, tmp_path, flags, change):
+        self.folder, self._earlier = tmp_path / "place", tmp_path / "old"
+        self._store, self._flags = stores[1], flags | change
+        self.old = export(stores[0], self._earlier, **flags)
+        self.new = export(self._store, tmp_path / "new", **self._flags)
+
+    def run(self):
+        return export(self._store, self.folder, **self._flags)
+
+    def outcomes(self, disturb):
+        """Yield the exit code and the files after a disturbance at each rename."""
+        for rename in itertools.count():
+            shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.copytree(self._earlier, self.folder)
+            status = disturbed(self.run, rename, disturb)
+            if not status:
+                assert rename and visible(self.folder) == self.new
+                return
+            yield status, visible(self.folder)
+
+
+@pytest.fixture(params=[CHANGES[0], *(pytest.param(each, marks=pytest.mark.heavy) for each in CHANGES[1:])])
+def replacement(request, stores, tmp_path):
+    return Replacement(stores, tmp_path, *request.param)
+
+
+@pytest.mark.parametrize(("number", "expected"), [(signal.SIGINT, 2), (signal.SIGTERM, -signal.SIGTERM)])
+def test_a_signal_leaves_one_export_whole(replacement, number, expected):
+    for status, files in replacement.outcomes(lambda: os.kill(os.getpid(), number)):
+        assert status == expected and files in (replacement.old, replacement.new)
+
+
+def test_a_failed_rename_puts_the_old_export_back(replacement):
+    def fail():
+        raise OSError(errno.EIO, "Input/output error")
+
+    for outcome in replacement.outcomes(fail):
+        assert outcome == (3, replacement.old)
+
+
+def test_a_kill_never_mixes_two_exports_and_the_same_command_mends_it(replacement):
+    for status, files in replacement.outcomes(lambda: os.kill(os.getpid(), signal.SIGKILL)):
+        assert status == -signal.SIGKILL
+        assert files.items() <= replacement.old.items() or files.items() <= replacement.new.items()
+        assert all(name.replace(".idx", ".bin") in files for name in files)
+        assert replacement.run() == replacement.new
+        assert not list(replacement.folder.glob(".*"))
+
+
+def test_a_kill_never_takes_an_export_of_one_file_away(stores, tmp_path):
+    replacement = Replacement(stores, tmp_path, {"format": "flat"}, {})
+    outcomes = replacement.outcomes(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    assert list(outcomes) == [(-signal.SIGKILL, replacement.old)]
+
+
+def test_a_split_that_only_the_earlier_export_had_is_named(stores, tmp_path, capsys):
+    tokenmill.export(stores[0], tmp_path / "out_code", "megatron", split=SPLIT, quiet=True)
+    for _ in range(2):
+        export(stores[0], tmp_path, format="megatron", split={**SPLIT, "test": 1})
+    assert not capsys.readouterr().err
+    assert "out_test.bin" in export(stores[0], tmp_path, format="megatron", split=SPLIT)
+    assert f"did not write {tmp_path}/out_test.bin, {tmp_path}/out_test.idx. " in capsys.readouterr().err
+
+
+def test_a_number_in_the_name_of_a_lone_file_begins_no_series(tmp_path):
+    """MindRecord gives no number to the one file of `--shards 1`."""
+    for name in ("part2.mindrecord", "part1.mindrecord", "part1.mindrecord"):
+        with staged(tmp_path / name, [Path(name)]) as stage:
+            for end in ("", ".db"):
+                (stage / (name + end)).touch()
+    assert sorted(visible(tmp_path)) == [f"part{number}.mindrecord{end}" for number in (1, 2) for end in ("", ".db")]
