@@ -2,79 +2,43 @@
 
 import json
 import os
-import shutil
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SLOW_READER, contents, documents, random_texts, run, wait_until, write_jsonl
+from helpers import (
+    ROOT,
+    SLOW_READER,
+    contents,
+    documents,
+    is_gone,
+    random_texts,
+    run,
+    started,
+    tokens,
+    wait_until,
+    write_jsonl,
+)
+from slurm_daemons import one_cluster, slurm, two_clusters
 
 import tokenmill
+from tokenmill.cluster.slurm import queued_tasks
 
 pytestmark = pytest.mark.heavy
 
-CONFIGURATION = """
-ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-AuthInfo=socket={folder}/munge.sock,cred_expire=5
-SlurmUser=root
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SlurmdParameters=config_overrides
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
-MaxArraySize=3
-NodeName={host} NodeAddr=127.0.0.1 CPUs=4
-PartitionName=main Nodes=ALL Default=YES
-"""
 STORE = 'it\'s a "store" 100% $HOME'
-
-
-def slurm(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True).stdout.strip()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    if os.getuid() or not shutil.which("slurmctld"):
-        pytest.skip("Slurm's daemons need root, with which scripts/test --all installs them")
-    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:  # a socket's path must be short
-        folder, host = Path(name), socket.gethostname().partition(".")[0]
-        (folder / "key").write_bytes(os.urandom(128))
-        (folder / "slurm.conf").write_text(
-            CONFIGURATION.format(host=host, folder=folder, ports=[free_port(), free_port()])
-        )
-        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-        files = {"socket": "munge.sock", "key-file": "key", "pid-file": "munged.pid", "seed-file": "seed"}
-        daemons = [subprocess.Popen(["munged", "-Ff", *(f"--{flag}={folder / file}" for flag, file in files.items())])]
-        try:
-            wait_until((folder / "munge.sock").exists)
-            daemons += [subprocess.Popen([daemon, "-D"]) for daemon in ("slurmctld", "slurmd")]
-            wait_until(lambda: slurm("sinfo", "--noheader", "--format=%t") == "idle")
-            yield
-        finally:
-            slurm("scancel", "--partition=main")
-            for daemon in reversed(daemons):
-                daemon.terminate()
-                daemon.wait()
+    with one_cluster() as configuration, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", configuration)
+        yield
 
 
 @pytest.fixture
@@ -90,8 +54,12 @@ def job(cluster, tmp_path, gpt2, monkeypatch):
     return [*arguments, "-o", STORE]
 
 
+def statuses():
+    return json.loads(run("status", STORE, "--json").stdout)
+
+
 def states():
-    return [status["state"] for status in json.loads(run("status", STORE, "--json").stdout)]
+    return [status["state"] for status in statuses()]
 
 
 def held_tasks(count):
@@ -133,7 +101,7 @@ def test_a_warned_task_requeues_itself(job):
     assert states() == ["running", "running"]
     assert "2 in the queue" in run("submit", "--tasks", 2, *job).stderr
     slurm("scancel", "--batch", "--signal=USR1", first)  # as before the time limit
-    slurm("scancel", "--full", "--signal=TERM", second)  # as on preemption
+    slurm("scancel", "--full", "--signal=TERM", second)
     wait_until(lambda: states() == ["pending", "pending"])
     Path("hold").unlink()
     # Not at once: a node refuses a job that starts in the second in which its last attempt was ended.
@@ -144,6 +112,39 @@ def test_a_warned_task_requeues_itself(job):
     assert_same_as_a_single_run()
 
 
+def preempt(job, partition, state):
+    """Runs one task until a job of a higher tier takes its node, and returns that job."""
+    Path("hold").touch()
+    run("submit", "--tasks", 1, "--partition", partition, *job)
+    held_tasks(1)
+    urgent = slurm("sbatch", "--parsable", "--partition=urgent", "--exclusive", "--wrap=sleep 300")
+    wait_until(lambda: states() == [state])
+    Path("hold").unlink()
+    return urgent
+
+
+@pytest.mark.parametrize("partition", ["requeue", "requeue-with-grace"])
+def test_preemption_that_requeues(job, partition):
+    urgent = preempt(job, partition, "pending")
+    assert "Preempted and requeued" in run("status", STORE).stdout
+    slurm("scancel", urgent)
+    assert "1 in the queue" in run("submit", "--tasks", 1, "--wait", *job).stderr
+    (status,) = statuses()
+    assert "Resuming" in Path(status["log"]).read_text().partition("attempt 2")[2] and not status["preempted"]
+    assert_same_as_a_single_run()
+
+
+@pytest.mark.parametrize("partition", ["cancel", "cancel-with-grace"])
+def test_preemption_that_cancels(job, partition):
+    urgent = preempt(job, partition, "failed")
+    assert "It was preempted, and Slurm did not requeue it" in run("status", STORE).stdout
+    assert statuses()[0]["preempted"] and not slurm("squeue", "--noheader", f"--partition={partition}")
+    slurm("scancel", urgent)
+    run("submit", "--tasks", 1, "--wait", *job)
+    assert "Resuming" in Path(statuses()[0]["log"]).read_text()
+    assert_same_as_a_single_run()
+
+
 def test_killed_and_cancelled_tasks_are_submitted_again(job):
     Path("hold").touch()
     run("submit", "--tasks", 2, *job)
@@ -151,6 +152,8 @@ def test_killed_and_cancelled_tasks_are_submitted_again(job):
     os.kill(int(slurm("ps", "-o", "ppid=", worker)), signal.SIGKILL)
     slurm("scancel", second)
     wait_until(lambda: states() == ["failed", "failed"])
+    killed, cancelled = statuses()
+    assert killed["error"].startswith("It was killed") and cancelled["error"] == "It was cancelled."
     Path("hold").unlink()
     run(*job, "--shard", "0/2")
     assert "shards 1 of 2" in run("submit", "--tasks", 2, "--wait", *job).stderr
@@ -160,7 +163,7 @@ def test_killed_and_cancelled_tasks_are_submitted_again(job):
 def test_a_real_error_is_shown_and_not_retried(job):
     process = run("submit", "--tasks", 2, "--wait", *job, "--max-bad-rows", 0, status=1)
     assert "row 7001 is bad" in process.stderr and "1 shard failed: 1" in process.stderr
-    _, failed = json.loads(run("status", STORE, "--json").stdout)
+    _, failed = statuses()
     assert "row 7001 is bad" in failed["error"] and Path(failed["log"]).read_text().count(", attempt ") == 1
     assert "invalid partition" in run("submit", "--tasks", 2, "--partition", "absent", *job, status=1).stderr
 
@@ -181,3 +184,86 @@ def test_the_plain_sbatch_example(job, monkeypatch):
     script = (ROOT / "examples/shards.sbatch").read_text().replace("0-3", "0-2").replace("/4", "/3")  # MaxArraySize
     subprocess.run(["sbatch", "--wait", "/dev/stdin", "in.jsonl", STORE, "gpt2"], input=script.encode(), check=True)
     assert_same_as_a_single_run()
+
+
+def test_a_full_queue_is_told_while_sbatch_waits(job, monkeypatch):
+    with one_cluster("MaxJobCount=2") as configuration:
+        monkeypatch.setenv("SLURM_CONF", configuration)
+        slurm("sbatch", "--hold", "--wrap=true")
+        with started("submit", "--tasks", 2, *job) as process:
+            assert any("sleeping and retrying" in line for line in process.stderr)
+            (sbatch,) = process.children()
+            process.terminate()
+            assert process.wait() == 1 and is_gone(sbatch)
+        assert states() == ["not started", "not started"]
+
+
+def test_every_task_of_a_scattered_array_is_seen(monkeypatch):
+    with one_cluster(max_array_size=1000) as configuration:
+        monkeypatch.setenv("SLURM_CONF", configuration)
+        for indices in ([*range(0, 999, 3)], [number for number in range(999) if number % 7 in (0, 1, 4)]):
+            array = slurm("sbatch", "--parsable", "--hold", f"--array={','.join(map(str, indices))}%5", "--wrap=true")
+            for _ in range(2):
+                tasks = [task for task in queued_tasks(os.getuid(), "test") if task.job.id == int(array)]
+                assert sorted(task.array_index for task in tasks) == indices
+                slurm("scontrol", "update", f"JobId={array}_21", "TimeLimit=5")  # which gives it a record of its own
+
+
+def test_another_cluster(job, monkeypatch):
+    with two_clusters() as (home, other):
+        monkeypatch.setenv("SLURM_CONF", home)
+        assert "No cluster 'absent'" in run("submit", "--tasks", 3, "-M", "absent", *job, status=1).stderr
+        # Its arrays are smaller than those of the cluster that submits.
+        submitted = run("submit", "--tasks", 3, "-M", "other", "--hold", *job).stderr
+        assert "on cluster other: shards 0-1 of 3" in submitted and not slurm("squeue", "--noheader")
+        assert [(status["state"], status["cluster"]) for status in statuses()] == [("pending", "other")] * 3
+        assert "3 in the queue" in run("submit", "--tasks", 3, *job).stderr
+        cancel = run("submit", "--tasks", 3, *job, "--overwrite", status=1).stderr.partition("first, with: ")[2]
+        assert f"To cancel: {cancel}" in run("status", STORE).stdout
+        subprocess.run(cancel, shell=True, check=True)
+        assert states() == ["failed"] * 3
+
+        run("submit", "--tasks", 3, "--max-running", 2, "--hold", *job)
+        monkeypatch.setenv("SLURM_CONF", other)  # as on its login node, where squeue cannot expand so long an array
+        assert [status["cluster"] for status in statuses()] == ["home"] * 3
+        subprocess.run(run("status", STORE).stdout.partition("To cancel: ")[2], shell=True, check=True)
+
+        monkeypatch.setenv("SLURM_CONF", home)
+        Path("hold").touch()
+        run("submit", "--tasks", 2, *job, "--overwrite", env={**os.environ, "SLURM_CLUSTERS": "other"})
+        (task, _), _ = held_tasks(2)
+        slurm("scancel", "--clusters=other", "--batch", "--signal=USR1", task)
+        wait_until(lambda: "Requeuing" in Path(STORE, "slurm", f"{task}.log").read_text())
+        after = f"--dependency=afterok:{statuses()[1]['job']}"
+        slurm("sbatch", "--clusters=other", after, "--wrap", f"{sys.executable} -m tokenmill merge ./it* -o after")
+        Path("hold").unlink()
+        run("submit", "--tasks", 2, "--wait", *job)
+        wait_until(Path("after/manifest.json").exists)
+        assert tokens(tokenmill.load("after")) == tokens(tokenmill.load("single"))
+
+
+@pytest.fixture
+def signed_url(tmp_path):
+    """A URL whose server refuses any other signature, and whose file has a bad row."""
+    (tmp_path / "rows.jsonl").write_text('{"text": "Grain."}\nbroken\n')
+
+    class Handler(SimpleHTTPRequestHandler):
+        def send_head(self):
+            return super().send_head() if self.path.endswith("?Signature=s3cret") else self.send_error(403)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}/rows.jsonl?Signature=s3cret"
+        server.shutdown()
+
+
+def test_a_urls_secret_reaches_the_tasks_and_nobody_else(cluster, signed_url, tmp_path, gpt2, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    submit = ["submit", "--tasks", 1, "--wait", "build", signed_url, "-t", "gpt2", "-o", STORE]
+    failed = [run(*submit, "--dry-run"), run(*submit, status=1), run("status", STORE), run("status", STORE, "--json")]
+    assert "row 2 is bad" in failed[-1].stdout
+    for process in [*failed, run(*submit, "--max-bad-rows", 1)]:
+        assert "s3cret" not in process.stdout + process.stderr
+    holders = [path for path in Path(STORE).glob("slurm/*.json") if b"s3cret" in path.read_bytes()]
+    assert {path.name: path.stat().st_mode & 0o777 for path in holders} == {"inputs.json": 0o600}
+    assert Path(STORE, "slurm/build.sbatch").stat().st_mode & 0o777 == 0o600

@@ -12,7 +12,7 @@ from tokenmill.cli.build import build
 from tokenmill.cli.flags import given
 
 # Options of sbatch whose value may well be the word "build".
-_TAKES_A_NAME = re.compile(r"-[pJAqC]|--(partition|job-name|account|qos|constraint|reservation)")
+_TAKES_A_NAME = re.compile(r"-[pJAqCM]|--(clusters?|partition|job-name|account|qos|constraint|reservation)")
 _SET_BY_US = re.compile(r"--(array|output|error|comment|wrap)(=.*)?|-[aoe].*")
 
 

@@ -22,7 +22,7 @@ restarts=${{SLURM_RESTART_COUNT:-0}}
 echo "Shard $shard of {shards} on $HOSTNAME, attempt $((restarts + 1))."
 cd {folder} || exit
 
-# USR1 warns of the time limit, and TERM of preemption. On TERM, the build writes a checkpoint and exits.
+# USR1 warns of the time limit, and TERM comes with preemption and scancel. On TERM, the build checkpoints and exits.
 trap 'warned=yes; kill -TERM $! 2>/dev/null' USR1 TERM
 {command} \\
     --shard="$shard/{shards}" &
@@ -32,7 +32,7 @@ status=$?
 
 trap '' USR1 TERM
 wait $! && exit
-# scancel sends TERM too. Only a task whose state is still RUNNING has been warned.
+# A task that is no longer RUNNING was cancelled or preempted, and whether it runs again is for Slurm to say.
 [ "$(squeue --noheader --jobs="$task" --format=%T)" = RUNNING ] || exit 1
 if ((restarts >= {max_requeues})); then
     echo "Error: requeued {max_requeues} times, and still not done. Submit again, perhaps with a longer --time."

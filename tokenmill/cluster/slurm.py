@@ -2,51 +2,109 @@
 
 import os
 import re
+import shlex
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.urls import without_secrets
 
 DEFAULT_MAX_ARRAY_SIZE = 1001
 # The user's squeue filters would hide our tasks, and the tasks would inherit the limits of a Slurm job that we run in.
-_NOT_INHERITED = re.compile(r"SQUEUE_.*|SBATCH_(ARRAY_INX|WAIT|NO_REQUEUE|SIGNAL)|SLURM_(CPUS_.*|MEM_PER_.*)")
+# A choice of cluster is passed as an option, so that it cannot misdirect a task's own squeue and scontrol.
+_NOT_INHERITED = re.compile(
+    r"SQUEUE_.*|SBATCH_(ARRAY_INX|WAIT|NO_REQUEUE|SIGNAL|CLUSTERS)|SLURM_(CPUS_.*|MEM_PER_.*|CLUSTERS)"
+)
+_CLUSTERS_OPTION = re.compile(r"(?:-M|--clusters?(?:=|$))(.*)")
+_JOB_ID = re.compile(r"(\d+)(?:;(\S+))?")
+
+
+class Job(NamedTuple):
+    """A job array. Its id means something only on its cluster."""
+
+    id: int
+    cluster: str
+
+    def __str__(self) -> str:
+        return f"job {self.id}" if self.cluster == local_cluster() else f"job {self.id} on cluster {self.cluster}"
 
 
 class Task(NamedTuple):
     """One task of a job array, as `squeue` lists it."""
 
-    array: int
+    job: Job
     array_index: int
     state: str
     comment: str
 
 
-def submit(arguments: Sequence[str]) -> int:
-    """Submit a Slurm job, and return its id."""
-    answer = _run("sbatch", "--parsable", *arguments)
-    match = re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)
-    if not match:
-        raise TokenmillError(f"sbatch gave no job id, but: {answer.strip()!r}. Check its options.")
-    return int(match[1])
+def submit(arguments: Sequence[str]) -> Job:
+    """Submit a Slurm job. sbatch's messages are shown as they come, since it may wait minutes for room in the queue."""
+    job = None
+    for line in _run("sbatch", "--parsable", *arguments, show=_show).splitlines():
+        if match := _JOB_ID.fullmatch(line):
+            job = Job(int(match[1]), match[2] or local_cluster())
+        else:
+            _show(line)
+    if not job:
+        raise TokenmillError("sbatch gave no job id. Check its options.")
+    return job
 
 
 def check_options(options: Sequence[str]) -> None:
     _run("sbatch", "--test-only", *options, "--wrap=true")
 
 
-def queued_tasks(user_id: int) -> list[Task]:
+def with_clusters_option(options: Sequence[str]) -> list[str]:
+    """Return sbatch's options, with the choice of cluster that the environment makes if they make none."""
+    names = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
+    return [f"--clusters={names}", *options] if names and not named_clusters(options) else list(options)
+
+
+def named_clusters(options: Sequence[str]) -> list[str]:
+    """Return the clusters among which these options let sbatch choose. `all` is a name too."""
+    names = ""
+    for option, following in zip(options, [*options[1:], ""], strict=False):
+        if match := _CLUSTERS_OPTION.fullmatch(option):
+            names = match[1] or following
+    return list(filter(None, names.split(",")))
+
+
+def local_cluster() -> str:
+    """Return the name of the cluster that Slurm's commands reach from here when they are given none."""
+    return "".join(re.findall(r"^ClusterName\s*= (\S+)", _configuration(), re.MULTILINE))
+
+
+def queued_tasks(user_id: int, cluster: str) -> list[Task]:
     """Return the user's array tasks that wait, run or are being ended."""
-    listing = _run("squeue", "--noheader", "--all", "--array", f"--user={user_id}", "--format=%F %K %T %k")
-    found = re.findall(r"^(\d+) (\d+) (\S+) (.*)$", listing, re.MULTILINE)
-    return [Task(int(array), int(index), state, comment) for array, index, state, comment in found]
+    # Not with --array, which silently leaves out another cluster's array if it would be too long for this one.
+    listing = _run("squeue", *_reaching(cluster), "--all", f"--user={user_id}", "--format=%F %K %T %k")
+    tasks = []
+    for line in listing.splitlines():
+        if line.startswith("CLUSTER: "):
+            cluster = line.removeprefix("CLUSTER: ")
+        elif match := re.fullmatch(r"(\d+) (\d\S*) (\S+) (.*)", line):
+            tasks += [Task(Job(int(match[1]), cluster), index, match[3], match[4]) for index in _indices(match[2])]
+    return tasks
 
 
-def max_array_size() -> int:
-    """Return the limit that every index of an array must be under, or the site's limit on its tasks if lower."""
-    configuration = _run("scontrol", "show", "config")
-    limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", configuration, re.MULTILINE)
+def cancel_command(jobs: Iterable[Job]) -> str:
+    ids: dict[str, list[str]] = {}
+    for job in sorted(set(jobs)):
+        ids.setdefault(job.cluster, []).append(str(job.id))
+    return "; ".join(shlex.join(["scancel", *_reaching(cluster), *ids[cluster]]) for cluster in ids)
+
+
+def max_array_size(clusters: Sequence[str]) -> int:
+    """Return the limit that every index of an array must be under, or a site's limit on its tasks if lower."""
+    # scontrol asks one cluster at a time, so this one stands for `all`.
+    configurations = [_configuration(*_reaching(name)) for name in clusters if name != "all"] or [_configuration()]
+    limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", "".join(configurations), re.MULTILINE)
     limit = min(map(int, limits), default=DEFAULT_MAX_ARRAY_SIZE)
     if limit == 0:
         raise TokenmillError("This cluster allows no job arrays. Submit a job for each `tokenmill build --shard I/N`.")
@@ -59,16 +117,49 @@ def log_pattern(folder: Path) -> str:
     return str(folder).replace("%", "%%") + "/%A_%a.log"
 
 
-def _run(*command: str) -> str:
+def _indices(ranges: str) -> Iterator[int]:
+    """Expand squeue's list of an array's tasks, such as "3,7-9%4" or "0-8:2"."""
+    for first, last, step in re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", ranges.partition("%")[0]):
+        yield from range(int(first), int(last or first) + 1, int(step or 1))
+
+
+def _reaching(cluster: str) -> list[str]:
+    """Return the options that send a command to a cluster. They need a database that a lone cluster may not have."""
+    return [] if cluster == local_cluster() else [f"--clusters={cluster}"]
+
+
+@cache
+def _configuration(*options: str) -> str:
+    return _run("scontrol", *options, "show", "config")
+
+
+def _show(message: str) -> None:
+    say(without_secrets(message.rstrip()))
+
+
+def _run(*command: str, show: Callable[[str], None] | None = None) -> str:
+    """Return a command's output. Each line of its messages goes to `show`, or else into the error if it fails."""
     environment = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", env=environment, stdin=subprocess.DEVNULL
-        )
-    except FileNotFoundError:
-        raise TokenmillError(
-            f"There is no {command[0]} here. Run this on a Slurm login node, or use `tokenmill build --shard I/N`."
-        ) from None
-    if done.returncode:
-        raise TokenmillError(f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
+    environment["SLURM_BITSTR_LEN"] = "0"  # or a long list of an array's tasks is cut short
+    messages: list[str] = []
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        try:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE, env=environment
+            )
+        except FileNotFoundError:
+            raise TokenmillError(
+                f"There is no {command[0]} here. Run this on a Slurm login node, or use `tokenmill build --shard I/N`."
+            ) from None
+        with process:
+            try:
+                for line in process.stderr or ():
+                    (show or messages.append)(line.decode(errors="replace"))
+            except BaseException:
+                process.kill()  # or a waiting sbatch would submit after we are gone
+                raise
+        if process.returncode:
+            reason = without_secrets("".join(messages).strip())
+            raise TokenmillError(f"{command[0]} failed" + (", for the reason above." if show else f": {reason}"))
+        output.seek(0)
+        return output.read()

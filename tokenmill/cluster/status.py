@@ -1,20 +1,21 @@
 """How far each shard of a build is, from its files and, if it was submitted, from Slurm's queue."""
 
-import os
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.building.heartbeat import read_heartbeat
+from tokenmill.cluster.logs import failure_in, was_preempted
+from tokenmill.cluster.slurm import Job, Task, cancel_command
 from tokenmill.cluster.submissions import Submissions
 from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.phrases import printable
+from tokenmill.core.phrases import printable, ranges
+from tokenmill.core.urls import without_secrets
 from tokenmill.writers.store.folder import has_manifest, is_being_appended_to, is_flat_store
 from tokenmill.writers.store.manifest import read_manifest
 from tokenmill.writers.store.parts import open_shards, part_path, shard_count
 
-_LOG_TAIL_BYTES = 1 << 13
 _MAX_SHOWN_ERRORS = 10
 
 
@@ -28,6 +29,9 @@ class ShardStatus(NamedTuple):
     bytes_per_s: float | None = None
     error: str | None = None
     log: str | None = None
+    preempted: bool = False  # its last attempt was, and no other has begun
+    job: int | None = None  # with its cluster, while the shard is in Slurm's queue
+    cluster: str | None = None
 
 
 def read_status(store: Path) -> list[ShardStatus]:
@@ -43,7 +47,7 @@ def read_status(store: Path) -> list[ShardStatus]:
         try:
             open_shards(store)
         except TokenmillError as error:
-            say(f"Warning: {error}")
+            say(without_secrets(f"Warning: {error}"))
     if submissions.shard_count != count:  # those were of a build that has been overwritten
         return [_status(shard, path, None, None) for shard, path in enumerate(paths)]
     try:  # first, or a task that ends meanwhile would seem to have failed
@@ -54,7 +58,7 @@ def read_status(store: Path) -> list[ShardStatus]:
     return [_status(shard, path, queue.get(shard), submissions.log_of(shard)) for shard, path in enumerate(paths)]
 
 
-def _status(shard: int | None, folder: Path, slurm_state: str | None, log: Path | None) -> ShardStatus:
+def _status(shard: int | None, folder: Path, task: Task | None, log: Path | None) -> ShardStatus:
     heartbeat, log_name = read_heartbeat(folder), str(log) if log else None
     if has_manifest(folder) and not (heartbeat and is_being_appended_to(folder)):
         manifest = read_manifest(folder)
@@ -65,26 +69,20 @@ def _status(shard: int | None, folder: Path, slurm_state: str | None, log: Path 
     if heartbeat:
         status = status._replace(done_bytes=heartbeat.done_bytes, total_bytes=heartbeat.total_bytes)
     is_alive = heartbeat and heartbeat.is_alive
-    if slurm_state and slurm_state != "RUNNING":
-        return status._replace(state="running" if slurm_state == "COMPLETING" else "pending")
+    if task:
+        status = status._replace(job=task.job.id, cluster=task.job.cluster)
+    if task and task.state == "COMPLETING":
+        return status._replace(state="running")
+    if task and task.state != "RUNNING":
+        return status._replace(state="pending", preempted=bool(log and was_preempted(log)))
     # A task that has left the queue is dead, however fresh its last beat. But the shard may now be run by hand.
-    if slurm_state or (heartbeat and is_alive and not (log and heartbeat.in_slurm)):
+    if task or (heartbeat and is_alive and not (log and heartbeat.in_slurm)):
         return status._replace(state="running", bytes_per_s=heartbeat.bytes_per_s if heartbeat and is_alive else None)
     if log:
-        return status._replace(state="failed", error=_error_in_log(log))
+        return status._replace(state="failed", error=failure_in(log), preempted=was_preempted(log))
     if heartbeat and heartbeat.error:
-        return status._replace(state="failed", error=heartbeat.error)
+        return status._replace(state="failed", error=without_secrets(heartbeat.error))
     return status
-
-
-def _error_in_log(log: Path) -> str:
-    if not log.exists():
-        return "It left the queue and wrote no log: it was cancelled, or the nodes cannot write to the store."
-    with log.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
-        attempt = file.read().decode(errors="replace").rpartition(", attempt ")[2].partition("\n")[2]
-    _, found, message = f"\n{attempt}".partition("\nError: ")
-    return message.strip() if found else "It was killed. Its log ends:\n" + "\n".join(attempt.splitlines()[-3:])
 
 
 def describe_status(statuses: list[ShardStatus]) -> str:
@@ -98,6 +96,10 @@ def describe_status(statuses: list[ShardStatus]) -> str:
     )
     counts = Counter(status.state for status in statuses)
     lines = [table, "", ", ".join(f"{count:,} {state}" for state, count in counts.most_common()) + "."]
+    if requeued := [status.shard or 0 for status in statuses if status.preempted and status.state == "pending"]:
+        lines.append(f"Preempted and requeued, to go on from a checkpoint: shards {ranges(requeued)}.")
+    if jobs := {Job(status.job, status.cluster) for status in statuses if status.job and status.cluster}:
+        lines.append(f"In the queue: {', '.join(map(str, sorted(jobs)))}. To cancel: {cancel_command(jobs)}")
     for status in [status for status in statuses if status.error][:_MAX_SHOWN_ERRORS]:
         lines += ["", f"{'The build' if status.shard is None else f'Shard {status.shard}'} failed:"]
         lines += [f"  {printable(line)}" for line in str(status.error).splitlines()]

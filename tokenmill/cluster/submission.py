@@ -10,11 +10,12 @@ from tokenmill.building.sharding import check_layout
 from tokenmill.cluster import slurm
 from tokenmill.cluster.checking import CheckedBuild, Flags
 from tokenmill.cluster.status import describe_status, read_status
-from tokenmill.cluster.submissions import Submissions
+from tokenmill.cluster.submissions import Queue, Submissions
 from tokenmill.cluster.task_files import TaskFiles
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, writing
 from tokenmill.core.phrases import counted, ranges
+from tokenmill.core.urls import without_secrets
 from tokenmill.workers.summary import summarize_store
 from tokenmill.writers.disk.files import locked
 from tokenmill.writers.store.folder import clear_flat, clear_parts, has_manifest
@@ -36,7 +37,8 @@ class Submission:
     ) -> None:
         self._build = build
         self._store, self._count, self._overwrite = build.store, build.count, build.flags["overwrite"]
-        self._sbatch_options = sbatch_options
+        self._sbatch_options = slurm.with_clusters_option(sbatch_options)
+        self._clusters = slurm.named_clusters(self._sbatch_options)
         self._throttle = f"%{max_running}" if max_running else ""
         self._submissions = Submissions(build.store)
         self._task_files = TaskFiles(build, self._submissions.folder, as_arguments)
@@ -44,13 +46,13 @@ class Submission:
     def show(self) -> str:
         limit, queue = slurm.DEFAULT_MAX_ARRAY_SIZE, {}
         with suppress(TokenmillError):  # a script may be read where there is no Slurm
-            limit, queue = slurm.max_array_size(), self._submissions.in_queue()
+            limit, queue = slurm.max_array_size(self._clusters), self._submissions.in_queue()
         arrays = self._arrays(self._to_do(queue), limit)
         calls = [shlex.join(["sbatch", *arguments]) for _, _, arguments in arrays]
-        return "\n".join([self._task_files.script, "# It would be submitted so:", *calls])
+        return without_secrets("\n".join([self._task_files.script, "# It would be submitted so:", *calls]))
 
     def submit(self) -> None:
-        limit, submissions = slurm.max_array_size(), self._submissions
+        limit, submissions = slurm.max_array_size(self._clusters), self._submissions
         with writing(self._store, "submit again"):
             submissions.folder.mkdir(parents=True, exist_ok=True)
             with locked(submissions.folder, f"Another submit is at work on {self._store}."):
@@ -63,11 +65,11 @@ class Submission:
                     return say(
                         f"Nothing to submit: {self._count - len(queue):,} finished, and {len(queue):,} in the queue."
                     )
-                self._stage()
+                self._stage(queue)
                 for first, indices, arguments in self._arrays(shards, limit):
-                    array = slurm.submit(arguments)
-                    submissions.record(self._count, {first + index: f"{array}_{index}" for index in indices})
-                    say(f"Submitted job {array}: shards {ranges(first + index for index in indices)} of {self._count}.")
+                    job = slurm.submit(arguments)
+                    submissions.record(job, first, indices)
+                    say(f"Submitted {job}: shards {ranges(first + index for index in indices)} of {self._count}.")
         say(f"The script and the logs are in {submissions.folder}.")
         say(f"Follow it with: tokenmill status {shlex.quote(str(self._store))}")
 
@@ -91,10 +93,11 @@ class Submission:
             raise TokenmillError(f"{counted(len(failed), 'shard')} failed: {ranges(failed)}.")
         say("\n" + summarize_store(StoreParts(self._store), self._store, f"{self._store} is finished."))
 
-    def _to_do(self, queue: dict[int, str]) -> list[int]:
+    def _to_do(self, queue: Queue) -> list[int]:
         if queue and (self._overwrite or self._submissions.shard_count not in (None, self._count)):
             raise TokenmillError(
-                f"Shards {ranges(sorted(queue))} of {self._store} are in the queue. Cancel them first."
+                f"Shards {ranges(sorted(queue))} of {self._store} are in the queue. Cancel them first, with: "
+                + slurm.cancel_command(task.job for task in queue.values())
             )
         check_layout(self._store, self._count, self._overwrite)
         if self._overwrite:
@@ -102,10 +105,12 @@ class Submission:
         self._build.require_unchanged(self._task_files.last_identity() if queue else None)
         return [shard for shard, part in enumerate(self._build.parts) if shard not in queue and not has_manifest(part)]
 
-    def _stage(self) -> None:
+    def _stage(self, queue: Queue) -> None:
         if self._overwrite:
             slurm.check_options(self._sbatch_options)  # before anything is removed, in case they are wrong
-        self._submissions.record(self._count, {}, anew=self._overwrite or self._submissions.shard_count != self._count)
+        clusters = [*(self._clusters or [slurm.local_cluster()]), *(task.job.cluster for task in queue.values())]
+        anew = self._overwrite or self._submissions.shard_count != self._count
+        self._submissions.begin(self._count, clusters, anew)
         if self._overwrite:
             clear_flat(self._store)
             clear_parts(self._store)

@@ -11,7 +11,7 @@ from tokenmill.cluster.checking import CheckedBuild, Flags
 from tokenmill.cluster.script import batch_script
 from tokenmill.workers.filters.language import language_model_file
 from tokenmill.workers.tokenizers.bundle import bundle_path, save_bundle
-from tokenmill.writers.disk.files import read_json, replacing
+from tokenmill.writers.disk.files import PARTIAL_SUFFIX, read_json, replacing
 from tokenmill.writers.store.folder import IDENTITY
 from tokenmill.writers.store.identity import BuildIdentity
 
@@ -48,8 +48,16 @@ class TaskFiles:
                 shutil.copyfileobj(model, copy)
         inputs, identity = json.dumps(self._build.inputs.to_json()), json.dumps(self._build.identity.to_json())
         for name, contents in {_INPUTS: inputs, IDENTITY: identity, _SCRIPT: self.script}.items():
-            with replacing(self._folder / name) as file:
-                file.write(os.fsencode(contents))
+            _write_for_owner(self._folder / name, contents)
 
     def last_identity(self) -> BuildIdentity:
         return BuildIdentity.from_json(read_json(self._folder / IDENTITY, dict))
+
+
+def _write_for_owner(path: Path, contents: str) -> None:
+    """Write a file that nobody else can open at any moment, since the tasks need URLs with their secrets."""
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    partial.unlink(missing_ok=True)
+    partial.touch(mode=0o600)
+    with replacing(path) as file:
+        file.write(os.fsencode(contents))
