@@ -6,7 +6,7 @@ import sys
 from importlib.util import find_spec
 
 # As in setup.cfg. tokenmill is on no index, so a command that named it would find nothing, or a stranger's package.
-EXTRAS = {"mindrecord": "mindspore>=2.10,<3", "report": "matplotlib>=3.8", "s3": "s3fs"}
+EXTRAS = {"mindrecord": "mindspore>=2.10,<3", "report": "matplotlib>=3.8", "s3": "s3fs>=2025.3.2"}
 
 
 def install_hint(extra: str) -> str:

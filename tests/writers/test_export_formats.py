@@ -150,7 +150,7 @@ def test_masks_are_never_lost_in_silence(prompted, plain, tmp_path, capsys, name
 def test_a_missing_extra_is_named(plain, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "tokenmill.writers.export.formats.mindrecord", raising=False)
     monkeypatch.setitem(sys.modules, "mindspore.mindrecord", None)
-    with pytest.raises(tokenmill.TokenmillError, match=r"install 'mindspore>="):
+    with pytest.raises(tokenmill.TokenmillError, match=r"pip .*install .*'mindspore>="):
         tokenmill.export(plain, tmp_path / "out", "mindrecord")
 
 

@@ -13,7 +13,9 @@ from tokenmill.writers.export.rows import OutputFile
 try:
     from mindspore.mindrecord import FileWriter
 except ModuleNotFoundError:
-    raise TokenmillError(f"MindRecord needs MindSpore. {install_hint('mindrecord')}") from None
+    raise TokenmillError(
+        f"MindRecord needs MindSpore, and Python 3.12 or older. {install_hint('mindrecord')}"
+    ) from None
 
 MAX_ROW_TOKENS = 4_000_000  # twice that many int32 fit in a page of 32 MB
 _SCHEMA = {name: {"type": "int32", "shape": [-1]} for name in ("input_ids", "labels")}
