@@ -19,7 +19,8 @@ class Masker:
     """Renders records, tokenizes them and finds the trained tokens. Only NeMo's records need no `templates`."""
 
     def __init__(self, tokenizer: Tokenizer, settings: Settings, templates: TemplateChoice | None) -> None:
-        self._locator = Locator(tokenizer)
+        self._locator = Locator(tokenizer, templates.examples if templates else ())
+        self.skips_space_after_marker = self._locator.skips_space_after_marker
         self._parses_markers = tokenizer.parse_special_tokens
         self._only_last = settings.train_on == "last"
         self._templates = templates

@@ -72,3 +72,12 @@ def parser_of(reader_class: type) -> Callable[[Row], Record] | None:
     if issubclass(reader_class, Chat):
         return from_alpaca if issubclass(reader_class, Alpaca) else from_chat
     return NemoRecord.of if issubclass(reader_class, NemoChat) else None
+
+
+def ids_differ_from_first_release(reader: DataReader) -> bool:
+    """Tell whether the first release gave other ids for a prepared reader's rows, with the same tokenizer.
+
+    With a SentencePiece model, it doubled the space that a chat template writes after a special token.
+    """
+    masker = state_of(reader).prepared
+    return isinstance(masker, Masker) and masker.skips_space_after_marker

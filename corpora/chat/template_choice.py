@@ -46,6 +46,7 @@ class TemplateChoice:
         self._finders = {
             name: TurnFinder(Template(source, variables, today), tokenizer.roles) for name, source in sources.items()
         }
+        self.examples = [finder.example for finder in self._finders.values()]  # a made-up conversation, from each
 
     def finder_for(self, conversation: Conversation) -> "TurnFinder":
         return self._finders["tool_use" if conversation.tools and "tool_use" in self._finders else "default"]

@@ -110,6 +110,7 @@ class TurnFinder:
     def _learn_frame(self, shape: Shape) -> None:
         """Learn what stands around every answer. A generation prompt is the header, and perhaps a prefilled thought."""
         rendered = self._stand_in(shape, False, DIALECTS[0])
+        self.example = rendered.text
         frames = [_around(rendered, at) for at in range(1, len(shape), 2)]
         prompt = self._generation_prompt()
         self._header = _FROM_THOUGHT_ON.sub("", _shared_start([prompt, *(before for before, _ in frames)]))

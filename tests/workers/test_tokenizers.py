@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -8,10 +9,13 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 from helpers import BERT, BYTE_LEVEL, ROBERTA, T5, documents, mostly_heavy, random_texts, reference_ids, tokens
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tokenmill
 from tokenmill.workers.tokenizers import guard
 from tokenmill.workers.tokenizers.fast import Fastokens
+from tokenmill.workers.tokenizers.references import pattern_of
 
 
 @pytest.mark.parametrize("name", [BYTE_LEVEL[2], T5])
@@ -120,6 +124,9 @@ def test_commands_have_glms_ids(name, expected, auto_tokenizer, tmp_path):
 def test_the_rest_of_glms_protocol(gpt2):
     assert gpt2.DecodeIds([15496, 50260, 995, 50258]) == "Hello[MASK] world<|endofpiece|>"
     assert gpt2.IdToToken(15496) == "Hello"
+    assert list(map(gpt2.TokenToId, ["Hello", "[MASK]", gpt2.get_command("eop")])) == [15496, 50260, 50258]
+    with pytest.raises(KeyError):
+        gpt2.TokenToId("no such token")
     assert gpt2("hello", process_fn=str.title).tokenization == [15496]
     assert pickle.loads(pickle.dumps(gpt2)).encode("Hello") == [15496]
 
@@ -136,6 +143,12 @@ def test_what_is_no_tokenizer_is_refused(tmp_path, auto_tokenizer):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(tokenmill.TokenmillError, match="-t"):
         tokenmill.load_tokenizer(tmp_path)
+
+
+@given(st.lists(st.text("<|a.]", min_size=1, max_size=4), max_size=8), st.text("<|a.]"))
+def test_the_longest_special_token_is_matched(special, text):
+    flat = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)"
+    assert pattern_of(special).split(text) == re.split(f"({flat})", text)
 
 
 class TestGuard:

@@ -23,14 +23,28 @@ def _parse_split(context: click.Context, parameter: click.Parameter, value: str 
     return parse_pairs(context, parameter, map(str.strip, value.split(",")) if value else [])
 
 
+def _parse_token(context: click.Context, parameter: click.Parameter, value: str | None) -> str | int | None:
+    return int(value) if value and value.isascii() and value.isdigit() else value
+
+
 @click.command()
 @click.argument("stores", nargs=-1, required=True, metavar="STORE[=WEIGHT]...", callback=_parse_stores)
 @click.option("-o", "--output", required=True, metavar="PATH", help="A file, a prefix or a folder, by the format.")
 @click.option("--format", required=True, metavar="FORMAT", help=f"One of {_FORMATS}.")
 @click.option("--bos", is_flag=True, help="Begin each sample with the start token.")
 @click.option("--eos/--no-eos", default=None, help="End each sample with the end token, or do not.")
-@click.option("--bos-token", metavar="TEXT", help="In place of the tokenizer's start token. Implies --bos.")
-@click.option("--eos-token", metavar="TEXT", help="In place of the tokenizer's end token. Implies --eos.")
+@click.option(
+    "--bos-token",
+    metavar="TEXT|ID",
+    callback=_parse_token,
+    help="In place of the tokenizer's start token. Implies --bos.",
+)
+@click.option(
+    "--eos-token",
+    metavar="TEXT|ID",
+    callback=_parse_token,
+    help="In place of the tokenizer's end token. Implies --eos.",
+)
 @click.option("--seq-len", type=int, metavar="N", help="The most tokens that a row may have.")
 @click.option(
     "--pack",

@@ -12,11 +12,12 @@ from tokenmill.writers.store.identity import TokenizerRecord
 if TYPE_CHECKING:
     from tokenmill.workers.tokenizers.references import Reference
 
+_DEEPSEEK_TOKEN = "<\uff5c{}\u2581of\u2581sentence\uff5c>"
 # A role's stand-in, as BERT has them; and its usual tokens, for a bare tokenizer.json, which names no roles.
 _STAND_INS = {"bos": "cls", "eos": "sep"}
 _USUAL_TOKENS = {
-    "bos": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]"),
-    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"),
+    "bos": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]", _DEEPSEEK_TOKEN.format("begin")),
+    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", _DEEPSEEK_TOKEN.format("end")),
     "pad": ("<pad>", "[PAD]"),
     "unk": ("<unk>", "[UNK]"),
 }
@@ -30,6 +31,7 @@ class Vocabulary:
         self.size = record.vocab_size
         self._roles = record.roles
         self._path = path
+        self.has_tokens = path is not None
         self.found_tokens: dict[int, str] = {}
 
     def id_of(self, token: str) -> int | None:
@@ -42,6 +44,11 @@ class Vocabulary:
         if found is not None:
             self.found_tokens[found] = token
         return found
+
+    def look_up(self, token_id: int) -> None:
+        """Note the token of an id that was given as a number, so that the summary shows what it stands for."""
+        if self._reference and token_id < self._reference.vocab_size:
+            self.found_tokens[token_id] = self._reference.id_to_token(token_id)
 
     def id_of_role(self, *roles: str) -> int | None:
         """Return the id of the first of these roles that the tokenizer has a token for."""
@@ -78,9 +85,17 @@ def _boundary_id(vocabulary: Vocabulary, role: str, wanted: bool | int | str) ->
     if wanted is True:
         found = vocabulary.id_of_role(role)
         if found is None:
-            raise UsageError(f"The tokenizer {vocabulary.name} names no {role.upper()}. Give one with --{role}-token.")
+            raise UsageError(
+                f"The tokenizer {vocabulary.name} names no {role.upper()}. Give its text or its id with --{role}-token."
+            )
         return found
     found = vocabulary.id_of(wanted) if isinstance(wanted, str) else operator.index(wanted)
     if found is None or not 0 <= found < vocabulary.size:
-        raise UsageError(f"--{role}-token {wanted!r} is not one token of {vocabulary.name}. Give the token's text.")
+        either = "the token's text, or its id" if vocabulary.has_tokens else "an id, since the store has no copy of it"
+        raise UsageError(
+            f"--{role}-token {wanted!r} is not one token of {vocabulary.name}, whose ids are 0 to "
+            f"{vocabulary.size - 1}. Give {either}."
+        )
+    if not isinstance(wanted, str):
+        vocabulary.look_up(found)
     return found

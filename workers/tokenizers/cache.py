@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from tokenmill.core.settings import JsonObject
 from tokenmill.workers.tokenizers.cache_files import cache_path, write_cache_file
 
-_LAYOUT_VERSION = 4  # raise it with any change to what an entry holds, or to how that is worked out
+_LAYOUT_VERSION = 5  # raise it with any change to what an entry holds, or to how that is worked out
 # Anything larger in a model's folder is weights.
 _MAX_FILE_BYTES = 64 << 20
 
@@ -42,20 +42,25 @@ def json_entry(contents: bytes) -> CacheEntry:
     return CacheEntry([contents], libraries=["tokenizers"])
 
 
-def byte_level_entry(model: bytes) -> CacheEntry:
-    """Return the entry of a Llama-style model that is restated over bytes."""
+def restated_entry(model: bytes) -> CacheEntry:
+    """Return the entry of a model that is restated as BPE over bytes."""
     return CacheEntry([model], libraries=[])
 
 
 def model_entry(name: str) -> CacheEntry | None:
     """Return the entry for a model's files as they are on this machine, so that a known name needs no network."""
-    folder = Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
+    folder = model_folder(name)
     if folder is None:
         return None
     entries = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
     files = [file for file in entries if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES]
     contents = (os.fsencode(file.name) + file.read_bytes() for file in files)
     return CacheEntry(contents, libraries=["transformers", "tokenizers"])
+
+
+def model_folder(name: str) -> Path | None:
+    """Return the folder that has a model's files on this machine, if any has."""
+    return Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
 
 
 def _downloaded_snapshot(name: str) -> Path | None:

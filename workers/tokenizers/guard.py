@@ -15,6 +15,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers import head_start, llama_style
 from tokenmill.workers.tokenizers.engine import Engine, first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.fast import Fastokens
+from tokenmill.workers.tokenizers.preparing import PreparingEngine, PreparingReference
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference
 from tokenmill.workers.tokenizers.word_cache import WordCache
 from tokenmill.workers.tokenizers.word_rules import splits_at_whitespace
@@ -53,7 +54,8 @@ def _fast_engine(reference: Reference) -> Engine:
     if reference.is_split_bpe:
         loading = head_start.loading(reference.definition)
         reference.encode("", False)  # loads the reference meanwhile
-        return Fastokens(loading.result())
+        engine = Fastokens(loading.result())
+        return PreparingEngine(engine, reference.prepare) if isinstance(reference, PreparingReference) else engine
     return WordCache(reference) if splits_at_whitespace(reference) else llama_style.of_tokenizer_json(reference)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.core.columns import Column, lengths_of
 from tokenmill.workers.tokenizers import head_start
 from tokenmill.workers.tokenizers.byte_level import ByteLevelBPE, CharacterBPE, over_bytes
-from tokenmill.workers.tokenizers.cache import byte_level_entry
+from tokenmill.workers.tokenizers.cache import restated_entry
 from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.fast import Fastokens
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
@@ -93,7 +93,7 @@ def of_tokenizer_json(reference: TokenizersReference) -> LlamaStyle:
 
 
 def _restated(source: bytes, read: Callable[[], CharacterBPE]) -> ByteLevelBPE:
-    entry = byte_level_entry(source)
+    entry = restated_entry(source)
     if cached := entry.read():
         return ByteLevelBPE(**cached)
     model = over_bytes(read())

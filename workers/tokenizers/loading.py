@@ -10,18 +10,23 @@ from tokenmill.core.settings import EngineName, SpecialTokens
 from tokenmill.workers.tokenizers.bundle import read_origin
 from tokenmill.workers.tokenizers.cache import json_entry
 from tokenmill.workers.tokenizers.engine import require_unicode
+from tokenmill.workers.tokenizers.folders import chat_template_in, load_vocabulary, lone_file, lone_word_list
 from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.workers.tokenizers.makers import is_ranks_file, is_tekken_file, load_ranks, load_tekken
 from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.folder import ROLES_FILE
 
+_FILE_SUFFIXES = (".json", ".model", ".tiktoken", ".txt")
+
 
 def load_tokenizer(
     name: str | os.PathLike[str], *, engine: EngineName = "auto", special_tokens: SpecialTokens = "text"
 ) -> Tokenizer:
-    """Load a tokenizer from a Hub name, a model folder, a `tokenizer.json` or a SentencePiece model.
+    """Load a tokenizer from a Hub name, a model's folder or a file.
 
+    The file is a `tokenizer.json`, a SentencePiece model, Meta's `tokenizer.model`, `qwen.tiktoken` or `tekken.json`.
     A special token's string in a text stays text, unless `special_tokens` is "parse".
     `engine="reference"` turns the fast engine off.
     """
@@ -29,10 +34,10 @@ def load_tokenizer(
     name = os.fspath(name)
     if os.path.isfile(name):
         (reference, roles), chat_template = load_reference(Path(name)), None
-    elif not os.path.isdir(name) and (name.startswith((".", "/")) or name.endswith((".json", ".model"))):
+    elif not os.path.isdir(name) and (name.startswith((".", "/")) or name.endswith(_FILE_SUFFIXES)):
         raise TokenmillError(f"The tokenizer {name} does not exist. Check the path given to -t.")
     else:
-        reference, roles, chat_template = load_pretrained(name)
+        reference, roles, chat_template = _load_model(name)
     origin = read_origin(Path(name))
     name, chat_template = origin.get("name", name), origin.get("chat_template", chat_template)
     return Tokenizer(name, reference, roles, engine == "auto", special_tokens == "parse", chat_template)
@@ -77,10 +82,26 @@ def _check_choices(engine: str, special_tokens: str) -> None:
         raise UsageError(f"special_tokens is 'text' or 'parse', not {special_tokens!r}.")
 
 
+def _load_model(name: str) -> tuple[Reference, dict[str, str], str | dict[str, str] | None]:
+    """Load a Hub name or a folder. Return the reference, its special tokens by role, and its chat template."""
+    if os.path.isdir(name):
+        folder = Path(name)
+        file = lone_file(folder)
+        if loaded := load_reference(file) if file else load_vocabulary(folder):
+            return *loaded, chat_template_in(folder)
+    return load_pretrained(name)
+
+
 def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:
+    """Load a tokenizer that is one file, whatever its name. Return it with its special tokens by role."""
     contents = path.read_bytes()
+    if is_ranks_file(contents):
+        return load_ranks(path, contents)
+    if is_tekken_file(contents):
+        return load_tekken(path, contents)
+    is_json = contents.lstrip().startswith(b"{")
     try:
-        if contents.lstrip().startswith(b"{"):
+        if is_json:
             roles = path.with_name(ROLES_FILE)
             if roles.exists():  # a store's copy: saving it again would alter it
                 return TokenizersReference(contents.decode()), json.loads(roles.read_bytes())
@@ -88,9 +109,13 @@ def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:
         reference = SentencePieceReference(contents)
         return reference, reference.roles
     except Exception as error:  # `tokenizers` raises the base class
+        if contents.startswith(b"version https://git-lfs"):
+            raise TokenmillError(f"{path} is only a pointer of Git LFS. Fetch the file with `git lfs pull`.") from None
+        if path.name.endswith("vocab.txt"):
+            raise lone_word_list(path) from None
+        what = f"not a tokenizer.json: {error}" if is_json else "neither JSON, a SentencePiece model nor a ranks file"
         raise TokenmillError(
-            f"{path} is neither a tokenizer.json nor a SentencePiece model: {error}\n"
-            "If it is one of a model's several files, give -t their folder."
+            f"{path} is {what}.\nIf it is one of a model's several files, give -t their folder."
         ) from None
 
 

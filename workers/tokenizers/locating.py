@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.workers.tokenizers.preparing import PreparingReference
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
@@ -25,9 +26,12 @@ _ALIAS = "\ufdd0"  # Unicode keeps this code point for a program's own use
 
 
 class Locator:
-    """Finds spans of characters among a text's tokens. A marker is a special token that a chat template put there."""
+    """Finds spans of characters among a text's tokens. A marker is a special token that a chat template put there.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    `examples` are texts that the chat templates wrote.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, examples: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
         self.special_pattern = pattern_of(tokenizer.reference.special_tokens)
         reference = tokenizer.reference
@@ -37,6 +41,14 @@ class Locator:
                 "text, so no mask can be established. Give -t its tokenizer.json or its .model."
             )
         self._reference = reference
+        # SentencePiece puts a space before the text after each marker. Mistral's templates write that space out.
+        self.skips_space_after_marker = (
+            isinstance(reference, SentencePieceReference)
+            and reference.doubles_first_space
+            and any(
+                text.startswith(" ", found.end()) for text in examples for found in self.special_pattern.finditer(text)
+            )
+        )
         self._added_tokens = set(reference.added_tokens)
         is_fast = tokenizer.why_not_fast is None
         self._token_bytes = _token_bytes(reference) if is_fast and isinstance(reference, TokenizersReference) else None
@@ -46,7 +58,9 @@ class Locator:
     ) -> tuple[TokenIds, list[Span]]:
         """Return the ids, and for each span those that overlap it. Given `markers`, other special strings stay text."""
         require_unicode(text)
-        if self._token_bytes is not None and markers is None:
+        # A maker's class cuts each long message by itself, so its cuts in a whole conversation would mean nothing.
+        is_whole = not isinstance(self._reference, PreparingReference) or len(self._reference.prepare(text)) == 1
+        if self._token_bytes is not None and markers is None and is_whole:
             ids = self._tokenizer.encode(text, True)
             located = self._by_bytes(text, ids, spans, self._token_bytes)
             if located is not None:
@@ -99,6 +113,8 @@ class Locator:
         markers = [match.span() for match in self.special_pattern.finditer(text)] if markers is None else markers
         ids, offsets = [], []
         for position, (start, end) in enumerate(pairwise([0, *chain.from_iterable(markers), len(text)])):
+            if self.skips_space_after_marker and position and position % 2 == 0 and text.startswith(" ", start, end):
+                start += 1
             part = text[start:end]
             own_ids, own = (
                 ([reference.special_tokens[part]], [(0, len(part))]) if position % 2 else reference.locate(part)

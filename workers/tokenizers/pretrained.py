@@ -1,18 +1,25 @@
 """Resolves a Hub name or a model folder through `AutoTokenizer`, once: importing transformers takes seconds."""
 
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.cache import model_entry
 from tokenmill.workers.tokenizers.engine import first_disagreement, probe_texts
+from tokenmill.workers.tokenizers.folders import has_config
+from tokenmill.workers.tokenizers.own_file import compare_with_own_file, warn_of_difference
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
+
+_MAX_REASON_CHARS = 500
 
 
 def load_pretrained(name: str) -> tuple[Reference, dict[str, str], str | dict[str, str] | None]:
     """Return the reference for `name`, the strings of its special tokens by role, and its chat template."""
     entry = model_entry(name)
     if entry and (cached := entry.read()):
+        warn_of_difference(name, cached["difference"])
         return TokenizersReference(cached["definition"]), dict(cached["roles"]), cached["chat_template"]
 
     live = _auto_tokenizer(name)
@@ -21,9 +28,22 @@ def load_pretrained(name: str) -> tuple[Reference, dict[str, str], str | dict[st
         for key, token in live.special_tokens_map.items()
         if token and key.endswith("_token")
     }
+    reference = _reference_for(live)
+    difference = compare_with_own_file(name, reference)
+    warn_of_difference(name, difference)
+    entry = model_entry(name)  # the download may have added files
+    if entry and isinstance(reference, TokenizersReference):
+        entry.write(
+            definition=reference.definition, roles=roles, chat_template=live.chat_template, difference=difference
+        )
+    return reference, roles, live.chat_template
+
+
+def _reference_for(live: Any) -> Reference:
+    """Return the backend of a live tokenizer if that alone gives its ids, and otherwise the live one."""
     reference = TransformersReference(live)
-    if not live.is_fast:
-        return reference, roles, live.chat_template
+    if not getattr(live, "is_fast", False):
+        return reference
     saved = TokenizersReference(serialize(live.backend_tokenizer))
     # Added tokens are compared as parsed only: as text, a Unigram model differs on purpose.
     if (
@@ -31,25 +51,34 @@ def load_pretrained(name: str) -> tuple[Reference, dict[str, str], str | dict[st
         or first_disagreement(saved, reference, probe_texts(saved.added_tokens), modes=[True]) is not None
     ):
         reference.files = saved.files
-        return reference, roles, live.chat_template
-    if entry := model_entry(name):  # the download may have added files
-        entry.write(definition=saved.definition, roles=roles, chat_template=live.chat_template)
-    return saved, roles, live.chat_template
+        return reference
+    return saved
 
 
 def _auto_tokenizer(name: str) -> Any:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found" is no news here
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    # transformers 4 refuses a folder that names no class, where 5 takes this one.
+    loader: Any = PreTrainedTokenizerFast if os.path.isdir(name) and not has_config(Path(name)) else AutoTokenizer
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = loader.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # it raises a dozen types
-        reason = str(error).strip().partition("\n")[0]
         raise TokenmillError(
-            f"Cannot load the tokenizer {name!r}: {reason}\n"
-            "Give -t a Hub name, a model folder, a tokenizer.json or a SentencePiece .model."
+            f"Cannot load the tokenizer {name!r}: {_whole_sentences(str(error))}\n"
+            "Give -t a Hub name, a model's folder, or a file such as tokenizer.json or tokenizer.model."
         ) from None
     # Given only a config.json, transformers makes a tokenizer that knows nothing but its special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise TokenmillError(f"{name} holds no vocabulary. Give -t a model that has its tokenizer's files.")
     return tokenizer
+
+
+def _whole_sentences(message: str) -> str:
+    """Return a message on one line, without the later sentences of a long one, which may list every known model."""
+    kept, *others = re.split(r"(?<=[.!?]) ", " ".join(message.split()))
+    for sentence in others:
+        if len(kept) + len(sentence) > _MAX_REASON_CHARS:
+            break
+        kept += f" {sentence}"
+    return kept

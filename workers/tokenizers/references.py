@@ -4,6 +4,9 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
+from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -230,6 +233,8 @@ class SentencePieceReference(Engine):
         self.special_tokens = {self.id_to_token(token_id): token_id for token_id in special_ids}
         self.added_tokens = list(self.special_tokens)
         self._special_pattern = pattern_of(self.special_tokens)
+        # Whether it puts a space before every text, even before one that begins with a space.
+        self.doubles_first_space = self.normalize(" a") == "\u2581\u2581a"
         role_ids = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id()}
         role_ids["pad"] = processor.pad_id()
         self.roles = {role: self.id_to_token(token_id) for role, token_id in role_ids.items() if token_id >= 0}
@@ -261,4 +266,15 @@ class SentencePieceReference(Engine):
 
 def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Return a pattern that matches, and captures, the longest of the tokens."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+    return re.compile(f"({_alternatives(sorted(set(tokens))) or '(?!)'})")
+
+
+def _alternatives(tokens: list[str]) -> str:
+    """Return a pattern for sorted tokens, as a tree. `re` would try a flat list of thousands at every `<`."""
+    branches = []
+    for _, group in groupby(filter(None, tokens), key=itemgetter(0)):
+        alike = list(group)
+        shared = commonprefix(alike)  # noqa: RUF071
+        rest = _alternatives([token[len(shared) :] for token in alike])
+        branches.append(re.escape(shared) + (rest and f"(?:{rest}){'?' * (alike[0] == shared)}"))
+    return "|".join(branches)

@@ -95,6 +95,12 @@ class Tokenizer:
             return self.reference.id_to_token(int(Id))
         return {command.Id: command.token for command in self._commands.values()}[Id]
 
+    def TokenToId(self, token: str | CommandToken) -> int:
+        if isinstance(token, CommandToken):
+            return token.Id
+        found = self.reference.token_to_id(token)
+        return {command.token: command.Id for command in self._commands.values()}[token] if found is None else found
+
     def get_command(self, name: str) -> CommandToken:
         return self._commands[name]
 

@@ -1,0 +1,164 @@
+"""The files that Meta, Qwen and Mistral ship for tiktoken, and what their own classes add to them."""
+
+import re
+from base64 import b64decode
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jiter
+from xxhash import xxh3_128_hexdigest
+
+from tokenmill.core.errors import TokenmillError
+from tokenmill.workers.tokenizers.cache import restated_entry
+from tokenmill.workers.tokenizers.preparing import (
+    Preparation,
+    PreparingReference,
+    cut_as_meta_does,
+    normalize_as_qwen_does,
+)
+from tokenmill.workers.tokenizers.ranks import define
+from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
+
+_BOM = b"\xef\xbb\xbf"
+_RANK_LINES = re.compile(rb"\s*(?:[A-Za-z0-9+/]+=* \d+\s+){2}")
+_TEKKEN_KEY = re.compile(rb'"(?:token_bytes|default_num_special_tokens)"\s*:\s*["\d]')
+
+# fastokens has a scanner of its own for each of these patterns, but only if it is spelled just so.
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA_3_PATTERN = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_QWEN_PATTERN = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_LLAMA_4_PATTERN = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    rf"|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+)
+
+# Special tokens in the order of their ids, without `<|` and `|>`. `name_2..4` stands for three of them.
+_LLAMA_3_SPECIAL = """
+    begin_of_text end_of_text reserved_special_token_0..1 finetune_right_pad_id step_id start_header_id end_header_id
+    eom_id eot_id python_tag image reserved_special_token_2..245
+"""
+_LLAMA_4_SPECIAL = """
+    begin_of_text end_of_text fim_prefix fim_middle fim_suffix header_start header_end eom eot step
+    text_post_train_reserved_special_token_0..5 python_start python_end finetune_right_pad
+    text_post_train_reserved_special_token_8..68 image_start image_end vision_reserved_special_token_0..1
+    tile_x_separator tile_y_separator vision_reserved_special_token_2..5 image vision_reserved_special_token_6 patch
+    vision_reserved_special_token_7..1047 reasoning_reserved_special_token_0..7
+    reasoning_thinking_start reasoning_thinking_end reserved_special_token_0..903
+"""
+_QWEN_SPECIAL = "endoftext im_start im_end extra_0..204"
+_LLAMA_ROLES = {"bos": "<|begin_of_text|>", "eos": "<|end_of_text|>"}
+
+# Up to version 7, a tekken file may leave its special tokens unsaid, and then has these.
+_LAST_TEKKEN_VERSION_WITH_DEFAULTS = 7
+_TEKKEN_SPECIAL = """
+    <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS]
+    [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]
+"""
+_TEKKEN_ROLES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
+
+
+class _Model(NamedTuple):
+    """All that a ranks file leaves to its maker's code."""
+
+    file: str
+    pattern: str
+    special_names: str
+    roles: dict[str, str]
+    prepare: Preparation
+
+
+# By a hash of the file's words, so that its line ends do not matter.
+_MODELS = {
+    "1f1f03cde6fa7f3efd1154877c8d4386": _Model(
+        "tokenizer.model",
+        _LLAMA_3_PATTERN,
+        _LLAMA_3_SPECIAL,
+        {**_LLAMA_ROLES, "pad": "<|finetune_right_pad_id|>"},
+        cut_as_meta_does,
+    ),
+    "f9c6a13f3ee9339305cc4dd13bb758d4": _Model(
+        "tokenizer.model",
+        _LLAMA_4_PATTERN,
+        _LLAMA_4_SPECIAL,
+        {**_LLAMA_ROLES, "pad": "<|finetune_right_pad|>"},
+        cut_as_meta_does,
+    ),
+    "3a2cdd0bf06a7b45e1caaebcb062e0a4": _Model(
+        "qwen.tiktoken", _QWEN_PATTERN, _QWEN_SPECIAL, {"eos": "<|endoftext|>"}, normalize_as_qwen_does
+    ),
+}
+
+
+def is_ranks_file(contents: bytes) -> bool:
+    """Tell whether a file that begins so has a token in base64 and its rank on each line."""
+    return bool(_RANK_LINES.match(contents[:1024].removeprefix(_BOM)))
+
+
+def is_tekken_file(contents: bytes) -> bool:
+    return (
+        contents[:1024].lstrip().startswith(b"{") and bool(_TEKKEN_KEY.search(contents)) and b'"merges"' not in contents
+    )
+
+
+def load_ranks(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
+    words = contents.removeprefix(_BOM).split()
+    model = _MODELS.get(xxh3_128_hexdigest(b" ".join(words)))
+    if model is None:
+        raise TokenmillError(
+            f"{path} is a tiktoken ranks file, but not that of Llama 3, Llama 4 or Qwen. Such a file names neither its "
+            "pattern nor its special tokens, and a guess would give wrong ids. Give -t the model's tokenizer.json. "
+            "If it has none, pass `tokenmill.build` an object whose EncodeAsIds calls the maker's own tokenizer."
+        )
+
+    def restate() -> str:
+        ranked = list(map(b64decode, words[::2]))
+        special = {f"<|{name}|>": len(ranked) + n for n, name in enumerate(_spelled_out(model.special_names))}
+        return define(ranked, model.pattern, special, nfc=model.prepare is normalize_as_qwen_does)
+
+    return PreparingReference(_cached(contents, restate), model.prepare, {model.file: contents}), dict(model.roles)
+
+
+def load_tekken(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
+    try:
+        reference = TokenizersReference(_cached(contents, lambda: _restate_tekken(contents)))
+    except (ValueError, LookupError, TypeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise TokenmillError(f"{path} is not a whole tekken file: {reason}. Download it again.") from None
+    return reference, {role: token for role, token in _TEKKEN_ROLES.items() if token in reference.special_tokens}
+
+
+def _restate_tekken(contents: bytes) -> str:
+    tekken = jiter.from_json(contents)
+    config = tekken["config"]
+    first_id, size = config["default_num_special_tokens"], config["default_vocab_size"]
+    if tekken.get("special_tokens") is not None:
+        special = {token["token_str"]: token["rank"] for token in tekken["special_tokens"]}
+    elif int(config["version"].removeprefix("v")) <= _LAST_TEKKEN_VERSION_WITH_DEFAULTS:
+        special = {token: rank for rank, token in enumerate(_TEKKEN_SPECIAL.split())}
+    else:
+        raise KeyError("special_tokens")
+    special |= {f"<SPECIAL_{rank}>": rank for rank in range(len(special), first_id)}
+    vocabulary = tekken["vocab"][: size - first_id]  # the file has more tokens than the models use
+    if [*sorted(special.values()), *(first_id + token["rank"] for token in vocabulary)] != list(range(size)):
+        raise ValueError(f"its ranks do not count up to its size of {size:,}")
+    return define([b64decode(token["token_bytes"]) for token in vocabulary], config["pattern"], special, first_id)
+
+
+def _spelled_out(names: str) -> list[str]:
+    spelled = []
+    for name in names.split():
+        series = re.fullmatch(r"(.*_)(\d+)\.\.(\d+)", name)
+        spelled += [f"{series[1]}{n}" for n in range(int(series[2]), int(series[3]) + 1)] if series else [name]
+    return spelled
+
+
+def _cached(contents: bytes, restate: Callable[[], str]) -> str:
+    entry = restated_entry(contents)
+    if cached := entry.read():
+        return str(cached["definition"])
+    definition = restate()
+    entry.write(definition=definition)
+    return definition
