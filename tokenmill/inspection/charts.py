@@ -37,9 +37,7 @@ _STYLE: Any = {
 
 def bars(labels: Sequence[str], values: Sequence[int], total: int, colours: Sequence[str] | str = KEPT) -> Markup:
     with _chart(0.27 * len(labels) + 0.15) as (axes, svg):
-        drawn = axes.barh(
-            range(len(labels)), values, 0.72, color=list(colours)
-        )  # a pair would be a colour and its alpha
+        drawn = axes.barh(range(len(labels)), values, 0.72, color=colours)
         axes.bar_label(
             drawn, [f"{_short(value)} · {value / max(total, 1):.1%}" for value in values], padding=4, fontsize=9
         )

@@ -66,7 +66,7 @@ def _view(
         "size": statistics[size],
         "statistics": statistics,
         "source_chart": charts.bars(list(sources), list(sources.values()), statistics[size]),
-        "row_chart": charts.bars(labels, counts, rows["read"], colours),
+        "row_chart": charts.bars(labels, counts, rows["read"], list(colours)),  # Matplotlib 3.8 misreads a pair
         "length_chart": charts.histogram(lengths, longest, unit),
         "fits": {label: lengths.shares_within(limit) for label, limit in CONTEXT_LENGTHS.items()},
         "figures": figures.figure_rows(statistics),
