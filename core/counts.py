@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec import Struct, field, to_builtins
+from msgspec.structs import replace
 
 from tokenmill.core.phrases import reasons
 from tokenmill.core.settings import JsonObject
@@ -25,6 +26,10 @@ class RowCounts(Struct):
     @property
     def bad_count(self) -> int:
         return sum(self.bad.values())
+
+    @property
+    def judged_count(self) -> int:
+        return self.read - self.bad_count
 
     def __str__(self) -> str:
         fates = {"dropped": self.dropped, "bad": self.bad}
@@ -89,8 +94,20 @@ class Statistics(SampleCounts):
         return {"rows": None, **to_builtins(self, order="deterministic")}
 
 
+class Notice(Struct, omit_defaults=True, frozen=True):
+    """Something that a user should know about some rows of a file: how many they are, and which is the first."""
+
+    rows: int
+    first_row: int = 1
+    detail: str = ""
+    member: str | None = None  # of an archive
+
+
+Notices = dict[str, Notice]  # by kind and subject, as in "unread:body"
+
+
 class FileCounts(Struct, omit_defaults=True):
-    """What one input file gave. `lines` counts blank lines too, as row numbers do."""
+    """What one input file gave. `lines` counts blank lines and lost rows too, as row numbers do."""
 
     lines: int
     pieces: int
@@ -98,12 +115,17 @@ class FileCounts(Struct, omit_defaults=True):
     rows: RowCounts
     damage: list[str] = []
     skipped_members: list[str] = []
+    notices: Notices = {}
 
     @classmethod
     def zero(cls) -> "FileCounts":
         return cls(0, 0, 0, RowCounts())
 
     def add(self, other: "FileCounts") -> None:
+        """Add the counts of the rows that come next in the file."""
+        for name, later in other.notices.items():
+            first = self.notices.get(name) or replace(later, rows=0, first_row=self.lines + later.first_row)
+            self.notices[name] = replace(first, rows=first.rows + later.rows)
         self.lines += other.lines
         self.pieces += other.pieces
         self.samples += other.samples
@@ -119,14 +141,25 @@ class Position(NamedTuple):
     piece: int = 0
 
 
+class BegunFile(Struct):
+    """A file that is read in part: its version, and the sum of the hashes of its pieces from `first_piece` on."""
+
+    version: int | str | None
+    first_piece: int
+    digest: int = 0
+
+    def add(self, digest: int) -> None:
+        self.digest = (self.digest + digest) % 2**64
+
+
 class Ledger(Struct):
     """How far a run has read, and what it has counted. With the store's files, it is all that a resume needs."""
 
     statistics: Statistics = field(default_factory=Statistics)
     position: Position = Position()
     input_bytes: int = 0
-    stopped_by_file: int | None = None  # the damaged file that ended the run
     lines_of_member: int = 0  # read so far of the current file or, in an archive, of its current member
+    begun_file: BegunFile | None = None
     files: list[FileCounts] = field(default_factory=list, name="unfinished_files")  # a checkpoint journals the others
 
 

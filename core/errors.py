@@ -1,10 +1,13 @@
 """The errors that every layer raises."""
 
 import errno
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_ADDRESS = re.compile(r" at 0x[0-9a-f]*")  # in an object's repr. It differs from run to run, and a store must not
 
 
 class TokenmillError(Exception):
@@ -51,7 +54,7 @@ def as_bad_row(error: Exception) -> BadRow:
     if isinstance(error, TokenmillError | MemoryError):
         raise error
     if isinstance(error, BadRow):
-        return BadRow(error.reason, error.problem)  # without the traceback, which would keep its frames alive
+        return BadRow(error.reason, _ADDRESS.sub("", str(error.problem)))  # a traceback would keep its frames alive
     if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
         return BadRow("lone_surrogate", "it has half of a surrogate pair, which is not text.")
-    return BadRow("reader_error", f"the reader raised an error.\n{users_traceback(error)}")
+    return BadRow("reader_error", "the reader raised an error.\n" + _ADDRESS.sub("", users_traceback(error)))

@@ -14,6 +14,8 @@ StrPath = str | os.PathLike[str]
 JsonObject = dict[str, Any]
 EngineName = Literal["auto", "reference"]
 SpecialTokens = Literal["text", "parse"]
+TEXT_FORMATS = ("lines", "paragraphs", "files")  # whose rows are bare texts
+READ_AS = ("jsonl", "json", "csv", "tsv", *TEXT_FORMATS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,8 @@ class Settings:
     chat_date: str | None = None
     train_on: str | None = None
     encoding: str | None = None
+    read_as: str | None = None
+    records_key: str | None = None
     max_row_mb: float = 64
     special_tokens: SpecialTokens = "text"
     dtype: str = "int32"
@@ -81,10 +85,20 @@ class Settings:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"There is no encoding {self.encoding!r}. Try a name such as utf-16 or gb18030.") from None
+        self._check_format()
         if self.workers is not None and self.workers < 1:
             raise UsageError("--workers must be at least 1.")
         if self.append and self.overwrite:
             raise UsageError("Choose one of --append and --overwrite.")
+
+    def _check_format(self) -> None:
+        if self.read_as not in (None, *READ_AS):
+            raise UsageError(f"read_as is one of {', '.join(READ_AS)}; not {self.read_as!r}.")
+        if self.records_key and self.read_as not in (None, "json", "jsonl"):
+            raise UsageError(f"--records-key names a list in JSON, so it cannot go with --read-as {self.read_as}.")
+        if self.read_as in TEXT_FORMATS and (self.text_key or self.source_key):
+            flag = "--text-key" if self.text_key else "--source-key"
+            raise UsageError(f"With --read-as {self.read_as}, a row is a text and has no keys. Leave out {flag}.")
 
     @property
     def max_row_bytes(self) -> int:

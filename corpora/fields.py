@@ -1,5 +1,7 @@
 """Takes values out of a parsed row, or says exactly what is wrong with it."""
 
+import shlex
+from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.core.errors import BadRow
@@ -27,8 +29,19 @@ def required(data: Row, key: str, cure: str = "Check that the file is of this co
     value = lookup(data, key, _MISSING)
     if value is _MISSING:
         keys = ", ".join(map(repr, list(data)[:30])) or "none"
+        if records := next(_lists_of_rows(data, key), None):
+            cure = f"If its {records!r} holds the rows, add --records-key {shlex.quote(records)}."
         raise BadRow("missing_key", f"it has no {key!r}. Its keys are: {keys}. {cure}")
     return value
+
+
+def _lists_of_rows(data: dict[str, Row], key: str) -> Iterator[str]:
+    """Yield the dotted key of each list in the object whose first element has `key`."""
+    for name, value in data.items():
+        if isinstance(value, dict):
+            yield from (f"{name}.{inner}" for inner in _lists_of_rows(value, key))
+        elif isinstance(value, list) and value and isinstance(value[0], dict) and lookup(value[0], key) is not None:
+            yield str(name)
 
 
 def as_text(value: object, key: str) -> str:
@@ -37,6 +50,11 @@ def as_text(value: object, key: str) -> str:
         return value
     if value is None:
         return ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise BadRow("invalid_utf8", f"its {key!r} has bytes that are not UTF-8.") from None
     raise BadRow("wrong_type", f"its {key!r} is {describe(value)}, not a string.")
 
 
@@ -52,6 +70,7 @@ def source_of(data: Row, key: str) -> str:
     source = lookup(data, key)
     if isinstance(source, dict | list):
         raise BadRow("wrong_type", f"its {key!r} is {describe(source)}. Point --source-key at a name, as in a.b.")
+    source = as_text(source, key) if isinstance(source, bytes) else source
     return "unknown" if source is None or source == "" else str(source)
 
 

@@ -56,7 +56,7 @@ class HookRule(ReaderRule):
                 f"{name} must subclass PromptReader, DocumentReader or MaskReader, "
                 "or define both tokenize_worker and write_result."
             )
-        if writers is not None and self.filters:
+        if writers is not None and self.has_own_filters:
             raise UsageError("Filters cannot see what this reader gives its writers. Run it with tokenmill.build.")
         self._writers = writers
         self._wants_info = overrides(reader, "print_info")

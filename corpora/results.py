@@ -1,7 +1,8 @@
 """Checks what a reader returned, and makes samples of it."""
 
 import reprlib
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, Sized
+from operator import countOf
 from typing import Any
 
 from tokenmill.core.errors import BadRow, TokenmillError
@@ -127,13 +128,24 @@ def _ids(value: Any) -> TokenIds:
         return _ids(value["text"])
     if isinstance(value, str | bytes) and value:
         raise BadRow("invalid_result", f"the reader gave the text {value!r:.60}. Pass it through self.process_sample.")
+    if isinstance(value, Mapping | Set):
+        raise BadRow("invalid_result", f"the reader gave a {type(value).__name__} where a list of ids was expected.")
+    items = list(value) if isinstance(value, Iterator) else value
+    if _has_booleans(items):
+        raise BadRow("invalid_result", "the reader gave booleans where ids or run lengths were expected.")
     try:
-        return TokenIds.of(iter(value))
+        return TokenIds.of(iter(items))
     except (TypeError, OverflowError):
         raise BadRow(
             "invalid_result",
             f"the reader gave {value!r:.60} where int32 ids were expected. process_sample makes ids only of a string.",
         ) from None
+
+
+def _has_booleans(items: object) -> bool:
+    if isinstance(items, _LISTS):
+        return countOf(map(type, items), bool) > 0
+    return str(getattr(items, "dtype", "")).endswith("bool")  # of NumPy or torch
 
 
 def _string(value: object) -> str:

@@ -14,13 +14,15 @@ from tokenmill.corpora.fields import punctuation_standardization
 from tokenmill.corpora.results import SampleMaker, split_document, split_masks, split_prompts
 from tokenmill.corpora.state import Reader, RowNotes, is_ours, is_set_by_user, overrides, state_of, traits_of
 from tokenmill.workers.filters import filters_for
+from tokenmill.workers.filters.length import NoTokens
 from tokenmill.workers.inputs import pieces
+from tokenmill.workers.inputs.discovery import skip_rule
 from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.outcomes import Kept, Outcome
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.store.identity import CutRule
+from tokenmill.writers.store.identity import CUT_VERSION, CutRule
 
 _ROW_METHODS = ("process_line", "document", "tokenize_worker")  # those that are given rows
 
@@ -40,13 +42,20 @@ class ReaderRule(Rule):
         tokenizer = self._tokenizer if reader.tokenize else None
         settings = replace(state.settings, corpus=name, dtype=type_name(dtype))
         filters = filters_for(settings, tokenizer, with_language=not self._traits.filters_language) + state.filters
-        super().__init__(settings, tokenizer, _input_options(reader, settings), filters)
+        self.has_own_filters = bool(filters)
+        self.keeps_empty = self._traits.keeps_empty
+        super().__init__(
+            settings, tokenizer, _input_options(reader, settings), filters + [NoTokens()] * (not self.keeps_empty)
+        )
 
         limits = [reader.TASK_QUEUE_LIMIT, reader.DONE_QUEUE_LIMIT]
         self.max_batches_in_flight = min((limit for limit in limits if limit and limit > 0), default=sys.maxsize)
         self.prepare_text = None if type(reader).reserve_punct else punctuation_standardization
         self._samples = SampleMaker(dtype == UTF8, tokenizer, self.prepare_text)
         self._gives_masks = self._traits.gives == "masks"
+        if tokenizer is not None and self.prepare_text and _changes_punctuation_unasked(reader):
+            cure = "" if is_ours(type(reader)) else " To keep them, set reserve_punct = True in the class."
+            self.remark = f"Curly quotes and en dashes were made ASCII, as in GLM.{cure}"
         self._may_draw = not isinstance(self, DocumentRule) or not is_ours(type(reader))
 
     def setup(self) -> None:
@@ -115,9 +124,18 @@ def _can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
     return type(reader.tokenizer) is Tokenizer if reader.tokenize else dtype == UTF8
 
 
+def _changes_punctuation_unasked(reader: Reader) -> bool:
+    """Tell whether the reader's text goes through `process_sample`, with no word of a user's on `reserve_punct`."""
+    if is_set_by_user(reader, "reserve_punct"):
+        return False
+    return traits_of(type(reader)).gives != "masks" or overrides(reader, "process_line")
+
+
 def _input_options(reader: Reader, settings: Settings) -> InputOptions:
     own_traits, is_built_in = traits_of(type(reader)), is_ours(type(reader))
-    columns = _columns(reader, settings)
+    columns, has_own_columns = _columns(reader, settings), is_set_by_user(reader, "COLUMNS")
+    # Without the key of its text, a row of the `text` corpus is bad, and --source-key has a warning of its own.
+    optional = columns if "text_key" in own_traits.flags else own_traits.optional_keys
     return InputOptions(
         json=reader.is_json or not reader.split_row,
         text="text_key" in own_traits.flags and not (settings.text_key or settings.source_key),
@@ -125,10 +143,15 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
         columns=columns,
         encoding=settings.encoding,
         max_row_bytes=settings.max_row_bytes,
-        cut_rule=CutRule(piece_bytes=pieces.PIECE_BYTES, columns=() if is_built_in else columns),
+        cut_rule=CutRule(CUT_VERSION, pieces.PIECE_BYTES, () if is_built_in else columns),
         is_built_in=is_built_in,
-        reports_columns=is_set_by_user(reader, "COLUMNS"),
+        reports_columns=has_own_columns,
         quiet=settings.quiet,
+        read_as=settings.read_as,
+        records_key=settings.records_key,
+        source_key=settings.source_key,
+        expected_keys=None if has_own_columns or not columns else [key for key in columns if key not in optional],
+        skip_rule=skip_rule(settings),
     )
 
 

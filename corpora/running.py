@@ -38,7 +38,7 @@ def process_into_writers(reader: Reader, name: str) -> None:
             reader.tokenizer = load_tokenizer(reader.tokenizer)
         dtype = None if _uses_hooks(reader) else _column_type(reader, writers)
         rule = HookRule(reader, name, UTF8, writers) if dtype is None else make_rule(reader, name, dtype)
-        run = Run(rule, find_inputs([reader.PATH]))
+        run = Run(rule, find_inputs([reader.PATH], rule.settings))
         run.into(write)
     except BaseException:
         for writer in writers.values():

@@ -22,6 +22,7 @@ class Traits(NamedTuple):
     flags: tuple[str, ...] = ()  # the settings that mean something for this corpus and not for all
     reads_arrays: bool = False  # a row may be a JSON array
     keeps_empty: bool = False  # an empty document is a sample
+    optional_keys: tuple[str, ...] = ()  # of its COLUMNS, those that a whole corpus may lack
     filters_language: bool = False  # it applies --lang itself
     prepare: Callable[[Reader], None] | None = None  # runs after `__init__`, before any work
 

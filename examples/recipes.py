@@ -2,6 +2,8 @@ from tokenmill.corpora import PromptReader
 
 
 class Recipes(PromptReader):
+    reserve_punct = True  # or curly quotes become ASCII, as in GLM
+
     def process_line(self, data, tokenizer, tokenize):
         methods = [method for method in data["methods"] if method.strip()]
         if not methods:

@@ -53,7 +53,7 @@ def build(
     `inputs` are files, folders, globs, URLs or "-" for stdin. With none, the corpus's `PATH` is read.
     `tokenizer` is anything that `load_tokenizer` takes, or an object with `EncodeAsIds`.
     `options` are text_key, source_key, sample, min_tokens, max_tokens, seed, lang, lang_model, lang_chars,
-    chat_template, chat_date, train_on, encoding, max_row_mb, max_bad_rows and skip_bad_files.
+    chat_template, chat_date, train_on, encoding, read_as, records_key, max_row_mb, max_bad_rows and skip_bad_files.
     With `shard`, as "3/8" or (3, 8), the result is that shard's part alone; `load` opens the whole.
     With `shards`, that many shards run side by side here and share the `workers`; the result is the whole.
     With `dry_run`, it writes nothing, and the result is a dict of estimates for the whole input.
@@ -98,9 +98,9 @@ def build(
     if shards:
         from tokenmill.building.side_by_side import build_side_by_side
 
-        build_side_by_side(folder, *prepare(inputs, corpus, tokenizer, settings), operator.index(shards))
+        build_side_by_side(folder, *prepare(inputs, corpus, tokenizer, settings, folder), operator.index(shards))
         return Store(folder)
-    return Store(build_store(folder, *prepare(inputs, corpus, tokenizer, settings), index_and_count))
+    return Store(build_store(folder, *prepare(inputs, corpus, tokenizer, settings, folder), index_and_count))
 
 
 def stream(
@@ -116,8 +116,8 @@ def stream(
 ) -> Generator[SampleDict, None, None]:
     """Yield the samples that `build` would store, in order, and write nothing.
 
-    `rows` is a path, a list of paths, an open file, or any other iterable of what `process_line` takes. That may
-    be endless: it is read a few batches ahead of the samples taken. Closing the generator ends its processes.
+    `rows` is a path, a list of paths, an open file, a DataFrame, or any other iterable of what `process_line` takes.
+    That may be endless: it is read a few batches ahead of the samples taken. Closing the generator ends its processes.
     """
     from tokenmill.building.streaming import stream_samples
 

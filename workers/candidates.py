@@ -55,6 +55,11 @@ class Candidates:
         """The length of each encoded sample, prompt included."""
         return self.fields["text"].lengths + (self.fields["prompt"].lengths if "prompt" in self.fields else 0)
 
+    @property
+    def lowest_id(self) -> int:
+        """The lowest id of the encoded samples, if that is below 0, and otherwise 0."""
+        return min(int(column.data.min(initial=0)) for column in self.fields.values())
+
     def contents(self) -> Iterator[bytes]:
         """Yield what is hashed of each sample: its text if that is known, and otherwise its ids."""
         if self.are_bare:

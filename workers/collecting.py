@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.columns import UTF8, Column, bounds_of, lengths_of, named_type
-from tokenmill.core.counts import RowCounts, SampleCounts, Statistics
+from tokenmill.core.counts import Notices, RowCounts, SampleCounts, Statistics
 from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.core.samples import ORIGIN, Samples, trained_lengths
 from tokenmill.workers.candidates import Candidates
@@ -36,6 +36,8 @@ class JudgedPiece(Struct):
     format: Format
     rows: list[Row] | Piece
     outcomes: list[Verdict]
+    notices: Notices
+    digest: int
 
     def show(self, row: int, max_row_bytes: int) -> str:
         if isinstance(self.rows, Piece):
@@ -81,7 +83,12 @@ def _hashes_and_sizes(contents: Iterator[bytes]) -> tuple[NDArray[np.uint64], ND
 def _count_rows(
     pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: NDArray[np.int64], rule: Rule, statistics: Statistics
 ) -> list[PieceReport]:
-    reports = [PieceReport(piece.place, lines=len(piece.outcomes)) for piece in pieces]
+    reports = [
+        PieceReport(
+            piece.place, len(piece.outcomes) + piece.place.lost_rows, notices=piece.notices, digest=piece.digest
+        )
+        for piece in pieces
+    ]
     sources, reasons = list(candidates.source_numbers), list(candidates.reason_numbers)
     row_reasons, lost_samples = candidates.settle()
     statistics.samples_dropped_from_kept_rows = dict(Counter(str(reasons[lost]) for lost in lost_samples.tolist()))

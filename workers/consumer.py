@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from tokenmill.core.counts import FileCounts, Ledger, Position
+from tokenmill.core.counts import BegunFile, FileCounts, Ledger, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable, printable_lines
 from tokenmill.core.settings import Settings
+from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.workers.inputs.pieces import Place
 from tokenmill.workers.results import Reject, Result
 
@@ -17,15 +18,15 @@ Sink = Callable[[Result], None]  # a store, the caller's writers, or whatever el
 class Consumer:
     """Books each result in the ledger and hands it to a sink. It stops at bad input that the settings do not allow."""
 
-    def __init__(self, paths: Sequence[str], settings: Settings, ledger: Ledger) -> None:
+    def __init__(self, paths: Sequence[str], files: Sequence[InputFile], settings: Settings, ledger: Ledger) -> None:
         self.paths = paths
         self.ledger = ledger
         self.name_row_of_first_file: Callable[[int], str] = "row {}".format  # a shard may begin within that file
         self.has_seen_samples = bool(ledger.statistics.samples)
         self.is_between_results = True  # so the ledger and the sink agree, and a checkpoint may be taken
+        self._files = files  # none, if the rows are a caller's own
         self._settings = settings
         ledger.files += [FileCounts.zero() for _ in paths[len(ledger.files) :]]
-        ledger.stopped_by_file = None
 
     def take(self, result: Result, sink: Sink) -> None:
         """Take the next result in input order."""
@@ -52,7 +53,6 @@ class Consumer:
         bad_rows = ledger.statistics.rows.bad_count
         for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
             if piece.place.damage and not self._settings.skip_bad_files:
-                ledger.stopped_by_file = piece.place.file
                 is_untouched = ledger.position <= Position(piece.place.file)
                 cure = "Replace the file and run again, or add" if is_untouched else "Add"
                 raise TokenmillError(
@@ -83,6 +83,11 @@ class Consumer:
             ledger.lines_of_member = lines_before + piece.lines
             ledger.input_bytes += place.input_bytes
             ledger.position = Position(place.file + 1) if place.is_last else Position(place.file, place.number + 1)
+            if place.is_last:
+                ledger.begun_file = None
+            elif self._files:
+                ledger.begun_file = ledger.begun_file or BegunFile(self._files[place.file].version, place.number)
+                ledger.begun_file.add(piece.digest)
         ledger.statistics.add(result.statistics)
 
     def _lines_before(self, result: Result) -> list[int]:

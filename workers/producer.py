@@ -2,12 +2,11 @@
 
 import pickle
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 from tokenmill.core.counts import Ledger, Position
-from tokenmill.workers.inputs.discovery import Inputs, OpenFile
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.formats.format import RECORDS, Row
+from tokenmill.workers.inputs.input_file import Inputs, OpenFile
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Portion, Task, pieces_and_portions
@@ -29,25 +28,33 @@ def tasks_of_files(inputs: Inputs, options: InputOptions, start: Ledger, workers
             yield item
 
     def full_bytes(last: Piece | Portion) -> int:
-        if _needs_own_task(last):
-            return 0
         is_carried = isinstance(last, Piece) and not isinstance(last.content, ByteRange)  # and so fills a slot too
         return min(batch_bytes(bytes_left, workers), batch_bytes() // (2 if is_carried else 1))
 
-    for _, items in groupby(in_range(), _needs_own_task):
-        yield from batched(items, full_bytes)
+    return batched(in_range(), full_bytes)
 
 
 def tasks_of_callers_input(source: Iterable[Row], options: InputOptions) -> Iterator[Task]:
-    """Yield the tasks of what a caller gave to `stream` in place of paths: an open file, or any iterable of rows."""
+    """Yield the tasks of what a caller gave to `stream` in place of paths: a table, an open file, or any rows."""
+    if _is_frame(source):
+        return batched(_pieces_of_frame(source, options))
     if hasattr(source, "read"):
         return batched(read_pieces([OpenFile(source)], options, Position()))
     return ([Piece(Place(0, number), RECORDS, rows, size)] for number, (rows, size) in enumerate(_groups(source)))
 
 
-def _needs_own_task(item: Piece | Portion) -> bool:
-    """Row groups do, so that those which follow a damaged one can be discarded whole."""
-    return isinstance(item, Portion) and item.is_row_groups
+def _is_frame(source: object) -> bool:
+    """Tell whether this is a table of pandas, Polars or Arrow, to iterate over which gives columns and not rows."""
+    kind = type(source)
+    return hasattr(kind, "iterrows") or (hasattr(kind, "__arrow_c_stream__") and hasattr(kind, "schema"))
+
+
+def _pieces_of_frame(frame: object, options: InputOptions) -> Iterator[Piece]:
+    from tokenmill.workers.inputs.formats.tables import Table, frame_slices
+
+    for each in frame_slices(frame, options):
+        place = Place(0, each.rows.start, notes=each.notes, notices=each.notices)
+        yield Piece(place, Table(decodes_bytes=options.is_built_in), each.data.to_pybytes(), each.size)
 
 
 def _groups(rows: Iterable[Row]) -> Iterator[tuple[list[Row], int]]:

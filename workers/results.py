@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenmill.core.counts import FileCounts, RowCounts, Statistics
+from msgspec.structs import replace
+
+from tokenmill.core.counts import FileCounts, Notice, Notices, RowCounts, Statistics
 from tokenmill.core.lease import Lease
 from tokenmill.core.samples import Samples
 from tokenmill.workers.inputs.pieces import Place
@@ -27,11 +29,17 @@ class PieceReport:
     samples: int = 0
     rows: RowCounts = field(default_factory=RowCounts)
     rejects: list[Reject] = field(default_factory=list)
+    notices: Notices = field(default_factory=dict)
+    digest: int = 0  # of what the piece held
 
     @property
     def counts(self) -> FileCounts:
         """What the piece adds to its file's counts."""
         place, counts = self.place, FileCounts(self.lines, 1, self.samples, self.rows)
+        for name, notice in self.notices.items():
+            counts.notices[name] = replace(notice, member=place.member)
+        for name, detail in place.notices if self.rows.judged_count else ():
+            counts.notices[name] = Notice(self.rows.judged_count, 1, detail, place.member)
         if place.damage:
             counts.damage.append(f"{place.member}: {place.damage}" if place.member else place.damage)
         if place.skipped:

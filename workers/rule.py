@@ -28,6 +28,7 @@ class Rule:
     # An ordered rule's outcomes are provisional: the consumer passes each to `finish`, in input order.
     is_ordered = False
     max_batches_in_flight = sys.maxsize
+    remark = ""  # for the summary, about what the rule does to text
 
     def __init__(
         self, settings: Settings, tokenizer: object, input_options: InputOptions, filters: Sequence[Filter]

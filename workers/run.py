@@ -3,28 +3,27 @@
 producer ──bounded queue──▶ N workers ──bounded queues──▶ one consumer ──▶ sink
 """
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import Ledger, Position
-from tokenmill.core.lease import Lease
 from tokenmill.core.phrases import counted, listed, printable
-from tokenmill.workers.collecting import JudgedPiece
 from tokenmill.workers.consumer import Consumer, Sink
-from tokenmill.workers.inputs.discovery import Inputs
 from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import name_of_row
+from tokenmill.workers.oversights import Files, describe_oversights
 from tokenmill.workers.pool.load import Load
 from tokenmill.workers.pool.pool import Pool
 from tokenmill.workers.pool.resources import default_worker_count
 from tokenmill.workers.producer import tasks_of_callers_input, tasks_of_files
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Rule
-from tokenmill.workers.summary import describe_losses, describe_unused_flags, summarize
+from tokenmill.workers.summary import describe_losses, summarize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.workers.watcher import Watcher
 from tokenmill.workers.worker import Worker
@@ -45,7 +44,7 @@ class Run:
         self.inputs = source if isinstance(source, Inputs) else Inputs()
         self.paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
         self.ledger = ledger or Ledger()
-        self.consumer = Consumer(self.paths, rule.settings, self.ledger)
+        self.consumer = Consumer(self.paths, self.inputs.files, rule.settings, self.ledger)
         self.workers = rule.settings.workers or default_worker_count()
         self.load: Load | None = None  # known once files have been read to the end
         self._source = source
@@ -68,7 +67,7 @@ class Run:
                 processed = pool.map(batched(chosen))
             elif isinstance(source, Inputs):
                 tasks = tasks_of_files(source, rule.input_options, self.ledger, self.workers)
-                processed = _without_what_follows_damage(pool.map(tasks))
+                processed = pool.map(tasks)
             else:
                 processed = pool.map_local(tasks_of_callers_input(source, rule.input_options))
             for each, lease in processed:
@@ -102,33 +101,24 @@ class Run:
             if piece.place.damage:
                 say(f"Warning: {path} is damaged: {printable(piece.place.damage)}.")
 
+    @property
+    def counts_by_file(self) -> Files:
+        return list(zip(self.paths, self.ledger.files, strict=True))
+
+    def oversights(self) -> list[str]:
+        """Return the warnings about flags that matched nothing, and text that was not read."""
+        return describe_oversights(self.rule.settings, self.inputs, self.ledger.statistics, self.counts_by_file)
+
     def report(self, closing_line: str = "", rejects_path: Path | None = None) -> None:
         """Print the summary. What went wrong comes last, and even a quiet run prints that."""
-        settings, statistics = self.rule.settings, self.ledger.statistics
-        files = list(zip(self.paths, self.ledger.files, strict=True))
-        if not settings.quiet:
+        statistics, files = self.ledger.statistics, self.counts_by_file
+        if not self.rule.settings.quiet:
             shards = self.inputs.shard_range.shards if self.inputs.shard_range else 1
             verdict = self.load.describe(self.workers * shards, shards) if self.load else ""
-            lines = [summarize(statistics, files), verdict, closing_line]
+            lines = [summarize(statistics, files, self.inputs.skipped), self.rule.remark, verdict, closing_line]
             say("\n".join(["", *filter(None, lines)]))
-        for warning in describe_unused_flags(settings, statistics, is_whole=not self.inputs.shard_range):
+        for warning in filter(None, [*self.oversights(), describe_losses(statistics.rows, files, rejects_path)]):
             say(warning)
-        losses = describe_losses(statistics.rows, files, rejects_path)
-        if losses:
-            say(losses)
-
-
-_Processed = tuple[Result | list[JudgedPiece], Lease]
-
-
-def _without_what_follows_damage(processed: Iterator[_Processed]) -> Iterator[_Processed]:
-    """Drop the row groups that workers have read past a damaged one. A file ends at its damage, whoever reads it."""
-    ended_file = None
-    for batch, lease in processed:
-        pieces = batch.pieces if isinstance(batch, Result) else batch
-        if pieces and pieces[0].place.file != ended_file:
-            ended_file = pieces[-1].place.file if pieces[-1].place.is_last else None
-            yield batch, lease
 
 
 def opening_lines(rule: Rule, inputs: Inputs, workers: int, shards: int | None = None) -> str:

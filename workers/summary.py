@@ -1,18 +1,19 @@
 """The table that ends a run, and that `tokenmill stats` prints again."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
+from tokenmill.core.counts import RowCounts, SampleCounts, Statistics
 from tokenmill.core.phrases import counted, listed, printable, reasons
-from tokenmill.core.settings import Settings, StrPath
+from tokenmill.core.settings import StrPath
+from tokenmill.workers.oversights import Files, describe_notices
 from tokenmill.writers.store.parts import StoreParts
 
 MAX_TABLE_SOURCES = 50
 
 
-def summarize(statistics: Statistics, files: Sequence[tuple[str, FileCounts]]) -> str:
-    """Return the table of sources, and the account of the rows."""
+def summarize(statistics: Statistics, files: Files, skipped: Mapping[str, str]) -> str:
+    """Return the table of sources, and the account of the rows and of the files that were `skipped`."""
     rows = statistics.rows
     lines = [
         _table(statistics) + "\n" if statistics.sources else f"Rows dropped: {reasons(rows.dropped) or 'none'}",
@@ -26,11 +27,14 @@ def summarize(statistics: Statistics, files: Sequence[tuple[str, FileCounts]]) -
         lines.append(f"Special tokens' strings that stayed text: {strings:,}{where} (see --special-tokens)")
     if statistics.cut_samples:
         lines.append(f"Samples cut at --max-tokens: {statistics.cut_samples:,}")
+    if skipped:
+        path, reason = next(iter(skipped.items()))
+        lines.append(f"Files and folders skipped: {len(skipped):,}; the first is {printable(path)} ({reason})")
     lines += listed([f"Skipped in {path}: {name}" for path, counts in files for name in counts.skipped_members])
     return "\n".join(lines)
 
 
-def describe_losses(rows: RowCounts, files: Sequence[tuple[str, FileCounts]], rejects_path: StrPath | None) -> str:
+def describe_losses(rows: RowCounts, files: Files, rejects_path: StrPath | None) -> str:
     """Return a warning about bad rows and damaged files that cannot be overlooked, or nothing if there are none."""
     lines = []
     if rows.bad:
@@ -47,20 +51,12 @@ def describe_losses(rows: RowCounts, files: Sequence[tuple[str, FileCounts]], re
     return "\n".join(["", "!" * 79, *lines, "!" * 79]) if lines else ""
 
 
-def describe_unused_flags(settings: Settings, statistics: Statistics, is_whole: bool = True) -> list[str]:
-    """Return a warning for each flag that matched nothing. One shard of the whole may well lack a source."""
-    absent = sorted(settings.sample.keys() - statistics.rows_by_source.keys()) if is_whole else []
-    warnings = [f"Warning: --sample names the source {source!r}, which no row has." for source in absent]
-    if settings.source_key and statistics.sources.keys() == {"unknown"}:
-        warnings.append(f"Warning: no row has the --source-key {settings.source_key!r}.")
-    return warnings
-
-
 def summarize_store(store: StoreParts, name: StrPath, remark: str) -> str:
     """Return the summary of a finished store, then the remark, and last any losses. `name` is the user's path to it."""
     statistics, files = store.manifest.statistics, store.manifest.counts_by_file
     losses = describe_losses(statistics.rows, files, os.path.join(name, store.rejects_name))
-    return f"{summarize(statistics, files)}\n{remark}{losses}"
+    summary = summarize(statistics, files, store.head.identity.skipped)
+    return "\n".join([summary, remark, *describe_notices(files)]) + losses
 
 
 def _table(statistics: Statistics) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.columns import UTF8, Column, named_type
@@ -16,14 +17,15 @@ from tokenmill.core.phrases import printable
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.collecting import JudgedPiece, collect
 from tokenmill.workers.filters.filter import Phase
-from tokenmill.workers.inputs.discovery import Inputs
 from tokenmill.workers.inputs.formats.format import BLANK, Row
-from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
+from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched, digest_of
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.workers.unread_text import notices_about
 
 _MAX_ROWS_PER_BATCH = 1 << 15  # or tiny rows would take many times their bytes in memory; a piece stays whole
 
@@ -73,12 +75,21 @@ class Worker:
         rule, place = self._rule, piece.place
         seed = xxh3_64_intdigest(b"%d %d %d" % (rule.settings.seed, self._first_input + place.file, place.number))
         parse = rule.begin(Context(os.path.basename(place.member or self._paths[place.file]), piece.format, seed))
-        rows = piece.rows(rule.input_options.max_row_bytes)
+        rows, digest = self._read(piece)
         self._bytes_per_row = piece.size // len(rows) + 1 if rows else self._bytes_per_row
         outcomes = self._each_row(rows, parse, rule.apply)
         rule.end()
+        notices = notices_about(rows, outcomes, piece.format, rule.input_options)
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
-        return JudgedPiece(place, piece.format, piece if isinstance(piece.content, ByteRange) else rows, outcomes)
+        kept = piece if isinstance(piece.content, ByteRange) else rows
+        return JudgedPiece(place, piece.format, kept, outcomes, notices, digest)
+
+    def _read(self, piece: Piece) -> tuple[list[Row], int]:
+        """Return a piece's rows and, if a resume may begin after it within its file, its digest."""
+        max_row_bytes = self._rule.input_options.max_row_bytes
+        loaded = piece.load(max_row_bytes)
+        digest = digest_of(loaded) if self._inputs.files and not piece.place.is_last else 0
+        return piece.split(loaded, max_row_bytes), digest
 
     def _each_row(
         self, rows: Iterable[Row], parse: Callable[[Row], Row], apply: Callable[[Row], Outcome]
@@ -108,6 +119,9 @@ class Worker:
         candidates = Candidates(outcomes, self._rule.settings.corpus)
         self._filter(candidates, Phase.TEXT)
         candidates.encode(self._encode_batch)
+        if not candidates.are_bare and (lowest := candidates.lowest_id) < 0:
+            problem = f"the reader gave the id {lowest}. To leave tokens untrained, use a prompt or a MaskReader."
+            raise BadRow("invalid_result", problem)
         self._filter(candidates, Phase.TOKENS)
         self._filter(candidates, Phase.LANGUAGE)
         return candidates
@@ -129,7 +143,7 @@ class Worker:
     def _tried_alone(self, outcome: Outcome) -> Outcome:
         try:
             self._filter_and_encode([outcome])
-        except (TokenmillError, MemoryError, UnicodeEncodeError):
+        except (TokenmillError, BadRow, MemoryError, UnicodeEncodeError):
             raise
         except Exception as error:
             raise BadRow("reader_error", f"its text cannot be tokenized or filtered: {error}") from None
@@ -138,8 +152,7 @@ class Worker:
     def _revised(self, pieces: list[JudgedPiece], revise: Callable[[Row], Outcome]) -> list[JudgedPiece]:
         """Put the pieces' outcomes through the loop again. A bad row stays bad."""
         return self._up_to_a_stop(
-            JudgedPiece(piece.place, piece.format, piece.rows, self._each_row(piece.outcomes, _unless_bad, revise))
-            for piece in pieces
+            replace(piece, outcomes=self._each_row(piece.outcomes, _unless_bad, revise)) for piece in pieces
         )
 
     def _up_to_a_stop(self, pieces: Iterable[JudgedPiece]) -> list[JudgedPiece]:

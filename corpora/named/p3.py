@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from tokenmill.corpora.base import Prompted, PromptReader
 from tokenmill.corpora.fields import optional_text, required_text
-from tokenmill.corpora.state import state_of
+from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.format import Row
 
 TASKS = """
@@ -22,6 +22,7 @@ def task_of(file_name: str) -> str | None:
     return max(filter(file_name.startswith, TASKS), key=len, default=None)
 
 
+@traits(optional_keys=("task_name_with_prompt",))
 class P3(PromptReader):
     """`input`, untrained, and `output`. The source is the task."""
 

@@ -98,9 +98,11 @@ def test_what_is_done_is_not_read_again(interrupt, build, out, tmp_path):
     plain = write_jsonl(tmp_path / "b.jsonl", documents(texts[2000:]))
     interrupt([finished, plain], 5000)
     for path in (finished, plain):
+        modified_ns = path.stat().st_mtime_ns
         with path.open("r+b") as file:
             file.seek(100_000)
             file.write(b"\xff" * 100)
+        os.utime(path, ns=(modified_ns, modified_ns))
     assert len(build([finished, plain], corpus=Fragile, output=out)) == len(texts)
 
 
@@ -223,7 +225,7 @@ def test_a_resume_cuts_the_input_as_the_first_run_did(name, interrupt, build, ou
     assert contents(build(tmp_path / name, corpus=Fragile, output=out).path) == expected
 
 
-@pytest.mark.parametrize("change", [{"version": 2}, {"cut_rule": {"version": 2}}])
+@pytest.mark.parametrize("change", [{"version": 2}, {"cut_rule": {"version": 3}}])
 def test_a_later_releases_checkpoint_is_refused(change, interrupt, build, out):
     interrupt(documents(TEXTS), 300)
     path = out / "UNFINISHED/checkpoint.json"

@@ -82,10 +82,10 @@ def test_the_limit_on_bad_rows_is_for_all_shards_together(too_few, enough, build
 def test_a_shard_without_rows_does_not_lift_that_limit(build, tmp_path, out, monkeypatch):
     monkeypatch.setattr(files, "HEAD_BYTES", 3000)
     (tmp_path / "rows.jsonl").write_bytes(jsonl(documents(["a", "b " * 9000, "c"])) + b"{\n")
+    build(tmp_path / "rows.jsonl", output=out, shard=(1, 3))
     for _ in range(2):
         with pytest.raises(tokenmill.TokenmillError, match="1 of 4 rows are bad"):
             build(tmp_path / "rows.jsonl", output=out, shards=3, max_bad_rows="1%")
-        build(tmp_path / "rows.jsonl", output=out, shard=(1, 3))
 
 
 def test_a_wrong_key_may_be_corrected(build, out):

@@ -305,8 +305,9 @@ def test_the_template_and_its_date_belong_to_the_builds_identity(chat, live, tmp
     first = contents(chat(rows, chat_date="2024-02-29", **settings).path)
     assert "29 Feb 2024" in live.decode(tokenmill.load(tmp_path / "out").tokens(0))
     assert tokenmill.verify(tmp_path / "out", deep=True)
+    assert contents(chat(rows, **settings).path) == first  # a date that is not given is the store's
     with pytest.raises(tokenmill.TokenmillError, match="--chat-date was '2024-02-29'"):
-        chat(rows, **settings)
+        chat(rows, chat_date="2024-03-01", **settings)
     with pytest.raises(tokenmill.TokenmillError, match="the chat template has changed"):
         chat(rows, output=tmp_path / "out")
 

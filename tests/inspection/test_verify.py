@@ -5,9 +5,11 @@ import zlib
 import numpy as np
 import pytest
 from helpers import ROOT, documents, random_texts, run, write_jsonl
+from input_formats import FORMATS
 
 import tokenmill
-from tokenmill.corpora import PromptReader
+from tokenmill.building import resuming
+from tokenmill.corpora import DocumentReader, PromptReader
 from tokenmill.writers import LazyLoader
 from tokenmill.writers.store.manifest import Manifest, write_manifest
 
@@ -73,6 +75,24 @@ def test_deep_finds_a_missing_sample(build):
         tokenmill.verify(store.path, deep=True)
 
 
+@pytest.mark.parametrize("shards", [None, 3])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.tar"])
+def test_deep_compares_both_ways(name, shards, build, tmp_path, small_pieces):
+    def reader(ending):
+        class Choosy(DocumentReader):
+            def document(self, row):
+                return self.drop("unwanted") if row["text"].split()[0].endswith(ending) else row["text"]
+
+        return Choosy
+
+    (tmp_path / name).write_bytes(FORMATS[name](ROWS))
+    store = build(tmp_path / name, corpus=reader("3"), shards=shards)
+    assert tokenmill.verify(store.path, deep=True, corpus=reader("3"))
+    for ending, problem in [(("3", "4"), "5 no longer gives"), ("", "no longer gives"), ("x", "lacks a sample")]:
+        with pytest.raises(tokenmill.TokenmillError, match=problem):
+            tokenmill.verify(store.path, deep=True, corpus=reader(ending))
+
+
 def test_deep_samples_many_files_and_needs_a_users_reader_named(build, tmp_path, small_pieces):
     class Drawing(PromptReader):
         def process_line(self, data, tokenizer, tokenize):
@@ -98,8 +118,9 @@ def test_format_version_1_is_sound():
     assert "is sound" in run("verify", ROOT / "tests/stores/version-1").stdout
 
 
-def test_offsets_past_32_bits(build, tmp_path, encode):
+def test_offsets_past_32_bits(build, tmp_path, encode, monkeypatch):
     """A store of 2^32 tokens, nearly all a hole in a sparse file, is appended to and read."""
+    monkeypatch.setattr(resuming, "require_intact_store", lambda folder: None)  # which would read all 16 GB
     store = build(documents(["a", "b", "c"]), output=tmp_path / "huge.lazy")
     manifest, lengths = json.loads(json.dumps(store.manifest)), [2**31 - 1, 2**31 - 1, 5]
     with (store.path / "text").open("r+b") as file:

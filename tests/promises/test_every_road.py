@@ -75,6 +75,8 @@ def write_in_every_format(folder, rows):
 
 def outcome(store):
     files, manifest = contents(store.path)
+    for file in manifest["inputs"]:
+        file.pop("notices", None)  # which keys a reader with methods of its own reads is not known
     return files, manifest["source_names"], manifest["statistics"], manifest["inputs"]
 
 

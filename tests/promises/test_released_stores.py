@@ -44,6 +44,13 @@ def assert_whole(store):
     tokenmill.verify(store.path)
 
 
+def without_notices(path):
+    """The first release did not note that the table's padding was left unread."""
+    files, manifest = contents(path)
+    manifest["inputs"][0].pop("notices", None)
+    return files, manifest
+
+
 def test_the_same_command_writes_the_same_bytes():
     assert contents(finish("lines", "new").path) == contents(Path("lines-finished"))
 
@@ -61,7 +68,7 @@ def test_a_half_built_store_resumes(kind, capsys):
     store = finish(kind, f"{kind}-half-built")
     assert "Resuming" in capsys.readouterr().err
     assert_whole(store)
-    assert contents(store.path) == contents(Path(f"{kind}-finished"))
+    assert without_notices(store.path) == contents(Path(f"{kind}-finished"))
 
 
 @pytest.mark.parametrize("second_part", ["half-built", "not begun"])
@@ -71,4 +78,4 @@ def test_a_store_in_parts_is_completed(kind, second_part):
         shutil.rmtree(f"{kind}-in-parts/parts/1-of-2")
     finish(kind, f"{kind}-in-parts", shard="1/2")
     assert_whole(tokenmill.load(f"{kind}-in-parts"))
-    assert contents(tokenmill.merge(f"{kind}-in-parts", "merged").path) == contents(Path(f"{kind}-finished"))
+    assert without_notices(tokenmill.merge(f"{kind}-in-parts", "merged").path) == contents(Path(f"{kind}-finished"))

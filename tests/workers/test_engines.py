@@ -64,9 +64,11 @@ def check(build, small_pieces):
     def check(path, engine, reference, texts=TEXTS):
         tokenizer = tokenmill.load_tokenizer(path)
         assert (tokenizer.engine.name, tokenizer.why_not_fast) == (engine, None)
-        assert tokens(build(documents(texts), tokenizer=tokenizer)) == [reference(text, False) for text in texts]
+        assert tokens(build(documents(texts), tokenizer=tokenizer)) == [
+            ids for text in texts if (ids := reference(text, False))
+        ]
         parsed = build(documents(texts[:500]), tokenizer=tokenizer, special_tokens="parse")
-        assert tokens(parsed) == [reference(text, True) for text in texts[:500]]
+        assert tokens(parsed) == [ids for text in texts[:500] if (ids := reference(text, True))]
         for parse in (False, True):
             for text in ["", *texts[:100], *texts[-20:]]:
                 assert tokenizer.encode(text, parse) == reference(text, parse), text

@@ -58,7 +58,9 @@ class TestFilters:
 
         draw = random.Random(0)
         rows = [[draw.choices(range(5), k=draw.randrange(6)) for _ in range(2)] for _ in range(200)]
-        masks = [[at % 2 for at, run in enumerate(runs) for _ in range(run)] for row in rows for runs in row]
+        masks = [
+            [at % 2 for at, run in enumerate(runs) for _ in range(run)] for row in rows for runs in row if any(runs)
+        ]
         expected = [mask[:limit] for mask in masks if len(mask) <= limit or any(mask[:limit])]
         store = build(rows, corpus=Runs, max_tokens=limit)
         assert list(store) == [{"tokens": list(range(len(mask))), "loss_masks": mask} for mask in expected]

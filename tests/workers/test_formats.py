@@ -1,14 +1,10 @@
-"""Tables, archives, encodings and URLs."""
+"""Tables, archives and encodings."""
 
 import bz2
 import gzip
-import http.server
 import json
 import lzma
-import random
-import re
 import tarfile
-import threading
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,7 +17,7 @@ from input_formats import FORMATS, arrow, delimited, parquet
 
 import tokenmill
 from tokenmill.corpora import PromptReader
-from tokenmill.workers.inputs import pieces, remote
+from tokenmill.workers.inputs import pieces
 
 TEXTS = random_texts(400)
 ROWS = documents(TEXTS)
@@ -194,69 +190,3 @@ class TestRealFiles:
         article = json.loads((folder / "cc_news_article.json").read_bytes())
         assert store.statistics["rows"]["read"] == 3
         assert store[0]["tokens"].startswith(article["title"]) and store[0]["tokens"].endswith(article["maintext"])
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.respond()
-
-    def do_GET(self):
-        body = self.respond()
-        if len(body) > 100_000 and self.server.drops:
-            self.server.drops -= 1
-            body = body[: len(body) // 2]
-        self.wfile.write(body)
-
-    def respond(self):
-        body = self.server.files.get(self.path.partition("?")[0])
-        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if self.server.has_ranges else None
-        self.send_response(404 if body is None else 206 if span else 200)
-        body = (body or b"")[int(span[1]) : int(span[2]) + 1] if span else body or b""
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return body
-
-    def log_message(self, *details):
-        pass
-
-
-class TestUrls:
-    TEXTS = [random.Random(number).randbytes(500).hex() for number in range(1500)]
-
-    @pytest.fixture
-    def server(self, monkeypatch):
-        monkeypatch.setattr(remote, "RETRY_DELAYS_S", (0.01,) * 5)
-        with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-            rows = documents(self.TEXTS)
-            server.files = {"/a.jsonl": jsonl(rows), "/a.gz": gzip.compress(jsonl(rows)), "/a.parquet": parquet(rows)}
-            server.has_ranges, server.drops, server.handle_error = True, 0, lambda *details: None
-            server.url = f"http://127.0.0.1:{server.server_port}"
-            threading.Thread(target=server.serve_forever, args=[0.01]).start()
-            yield server
-            server.shutdown()
-
-    @pytest.mark.parametrize("has_ranges", [True, False])
-    @pytest.mark.parametrize("name", ["a.jsonl", "a.gz?token=1", "a.parquet"])
-    def test_a_connection_that_drops_half_way_loses_nothing(self, name, has_ranges, server, build):
-        server.has_ranges, server.drops = has_ranges, 3
-        assert tokens(build(f"{server.url}/{name}", tokenize=False)) == self.TEXTS
-        assert server.drops == 0
-
-    def test_a_lasting_failure_is_not_a_bad_file(self, server, build, tmp_path):
-        server.drops = 1000
-        with pytest.raises(tokenmill.TokenmillError, match=r"Cannot read http.*a\.jsonl"):
-            build(f"{server.url}/a.jsonl", tokenize=False, skip_bad_files=True, output=tmp_path / "out")
-        server.drops = 0
-        assert tokens(build(f"{server.url}/a.jsonl", tokenize=False, output=tmp_path / "out")) == self.TEXTS
-
-    def test_a_missing_file(self, server, build):
-        with pytest.raises(tokenmill.TokenmillError, match="404"):
-            build(f"{server.url}/missing")
-
-    def test_folders_and_globs(self, build):
-        import fsspec
-
-        files = {"/bucket/b.jsonl": jsonl(ROWS[1:2]), "/bucket/a/a.jsonl": jsonl(ROWS[:1]), "/bucket/README.md": b"?"}
-        fsspec.filesystem("memory").pipe(files)
-        assert tokens(build("memory://bucket", tokenize=False)) == TEXTS[:2]
-        assert tokens(build("memory://bucket/*.jsonl", tokenize=False)) == TEXTS[1:2]

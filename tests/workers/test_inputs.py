@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenmill
+from tokenmill.workers.inputs.file_state import FileState
 from tokenmill.workers.inputs.formats.json_layouts import as_json_lines
 from tokenmill.workers.inputs.pieces import ByteRange, cut
 
@@ -81,7 +82,9 @@ def test_a_stream_and_a_plain_file_are_cut_alike(tmp_path, lines, tail, data):
     assert {number: piece for number, piece in cut(chunks, piece_bytes, 100) if piece} == expected
     (tmp_path / "file").write_bytes(contents)
     starts = range(0, len(contents), piece_bytes)
-    ranges = [ByteRange(str(tmp_path / "file"), len(contents), start, start + piece_bytes) for start in starts]
+    ranges = [
+        ByteRange(str(tmp_path / "file"), FileState(len(contents)), start, start + piece_bytes) for start in starts
+    ]
     assert {number: piece for number, piece in enumerate(piece.read(100) for piece in ranges) if piece} == expected
 
 

@@ -84,25 +84,30 @@ def test_who_reads_a_file_changes_no_byte(build, readers, monkeypatch, tmp_path,
 
 @pytest.mark.parametrize("row_group_size", [3, 40])
 @pytest.mark.parametrize("damaged", [0, 5])
-def test_a_damaged_row_group_ends_its_file(row_group_size, damaged, build, readers, monkeypatch, tmp_path):
-    path = write_parquet(tmp_path / "in/a.parquet", [*TEXTS[:500], "x" * 2000, *TEXTS[500:]], row_group_size)
+def test_a_damaged_row_group_costs_only_its_own_rows(row_group_size, damaged, build, readers, monkeypatch, tmp_path):
+    path = write_parquet(tmp_path / "in/a.parquet", TEXTS, row_group_size)
     damage(path, damaged)
     write_parquet(tmp_path / "in/b.parquet", TEXTS[:3])
-    settings = {"tokenize": False, "skip_bad_files": True, "max_row_mb": 0.001, "workers": 4}
-    store = build(path.parent, **settings)  # the row that is too large is lost, and so is not bad
+    settings = {"tokenize": False, "skip_bad_files": True, "workers": 4}
+    store = build(path.parent, **settings)
     assert readers()[0] == {"worker"}
-    assert tokens(store) == TEXTS[: damaged * row_group_size] + TEXTS[:3]
+    lost = range(damaged * row_group_size, (damaged + 1) * row_group_size)
+    kept = [row for row in range(len(TEXTS)) if row not in lost]
+    assert tokens(store) == [TEXTS[row] for row in kept] + TEXTS[:3]
+    assert [store.origin(index).row - 1 for index in range(len(kept))] == kept
     assert contents(store.path) == contents(by_the_producer(build, monkeypatch, path.parent, **settings).path)
 
 
-@pytest.mark.parametrize("workers", [1, 16])
-def test_damage_at_a_shards_edge_is_reported_once(workers, build, tmp_path):
+@pytest.mark.parametrize(("damaged", "workers"), [(1, 1), (3, 16), (4, 1), (4, 16)])
+def test_shards_keep_the_rows_of_a_damaged_table_that_one_run_does(damaged, workers, build, tmp_path):
     texts = [f"{number:04}" * 25 for number in range(320)]
-    damage(path := write_parquet(tmp_path / "a.parquet", texts), 4)
+    damage(path := write_parquet(tmp_path / "a.parquet", texts), damaged)
     for shard in (0, 1):
         build(path, output=tmp_path / "out", shard=(shard, 2), tokenize=False, skip_bad_files=True, workers=workers)
     store = tokenmill.load(tmp_path / "out")
-    assert tokens(store) == texts[:160] and len(store.manifest["inputs"][0]["damage"]) == 1
+    assert tokens(store) == texts[: 40 * damaged] + texts[40 * (damaged + 1) :]
+    whole = build(path, tokenize=False, skip_bad_files=True)
+    assert contents(tokenmill.merge(store, tmp_path / "merged").path) == contents(whole.path)
 
 
 def test_a_reader_may_change_its_folder(build, readers, monkeypatch, tmp_path):

@@ -91,7 +91,7 @@ def test_threads_and_workers_change_no_byte(workers, build, encode, small_pieces
     damaged = folder / "3.parquet"
     at = pq.read_metadata(damaged).row_group(2).column(0).dictionary_page_offset + 200
     damaged.write_bytes(damaged.read_bytes()[:at] + bytes(20) + damaged.read_bytes()[at + 20 :])
-    del texts[3][80:]
+    del texts[3][80:120]
 
     one, many = (build(folder, workers=n, max_bad_rows=4, skip_bad_files=True) for n in (1, workers))
     assert [sample["tokens"] for sample in many] == [encode(text) for some in texts for text in some]

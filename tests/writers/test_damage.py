@@ -66,3 +66,13 @@ def test_a_flipped_bit_in_a_length_pickles_header_never_changes_an_export(build,
         with flipped(store / "text.len.pkl", bit):
             tokenmill.export(store, tmp_path / "out.pkl", "pickle", quiet=True)
         assert (tmp_path / "out.pkl").read_bytes() == (tmp_path / "right.pkl").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["text", "text.offsets"])
+def test_a_damaged_store_is_not_appended_to(build, tmp_path, name):
+    store = build(documents(["the mill", "the wheel"])).path
+    more = write_jsonl(tmp_path / "more.jsonl", documents(["flour"]))
+    with flipped(store / name, 65), pytest.raises(tokenmill.TokenmillError, match=f"/{name} is damaged"):
+        build(more, output=store, append=True)
+    assert not (store / "UNFINISHED").exists()
+    assert len(build(more, output=store, append=True)) == 3

@@ -5,18 +5,22 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from tokenmill.building.appending import require_new_rows
 from tokenmill.building.identity import identify
 from tokenmill.building.resuming import choose_start
 from tokenmill.building.sharding import inputs_of_shard, prepare_part
+from tokenmill.building.stale_rows import require_same_beginning
 from tokenmill.building.store_sink import StoreSink
 from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import UsageError, writing
 from tokenmill.corpora.rules import ReaderRule
-from tokenmill.workers.inputs.discovery import InputFile, Inputs
+from tokenmill.workers.inputs.input_file import InputFile, Inputs
+from tokenmill.workers.oversights import describe_oversights
 from tokenmill.workers.run import Run
 from tokenmill.workers.summary import describe_losses
 from tokenmill.workers.watcher import Watcher
 from tokenmill.writers.store.folder import REJECTS, claimed, clear, remove_unfinished_flag
+from tokenmill.writers.store.identity import BuildIdentity
 from tokenmill.writers.store.manifest import read_manifest
 from tokenmill.writers.store.parts import part_path
 
@@ -36,8 +40,9 @@ def build_store(folder: Path, rule: ReaderRule, inputs: Inputs, shard: tuple[int
     else:
         manifest = read_manifest(folder)
         losses = describe_losses(manifest.statistics.rows, manifest.counts_by_file, folder / REJECTS)
-        if losses or not quiet:
-            say(written + losses)
+        warnings = describe_oversights(rule.settings, inputs, manifest.statistics, manifest.counts_by_file)
+        if losses or warnings or not quiet:
+            say("\n".join([written, *warnings]) + losses)
     return folder
 
 
@@ -48,22 +53,32 @@ def write_store(folder: Path, rule: ReaderRule, inputs: Inputs, watcher: Watcher
         if shard_range:
             folder = prepare_part(folder, shard_range.shard, shard_range.shards, rule.settings.overwrite)
         with claimed(folder):
-            start, message, is_new = choose_start(folder, wanted, rule.input_options.cut_rule)
+            start, message, is_new, namesakes = choose_start(folder, wanted, rule, inputs)
             if start is None:
                 _remove_stale_checkpoint(folder)
                 return message
+            rule.input_options = rule.input_options.cut_by(start.cut_rule)
+            files = _files_of(start.identity, wanted, inputs)
+            require_same_beginning(folder, start, files, rule.input_options)
+            require_new_rows(folder, rule, files, namesakes)
             if message and not watcher.quiet:
                 say(message)
             if any(file.is_pipe for file in inputs.files) and not watcher.quiet:
                 say("Note: stdin and pipes cannot resume. If this run stops, it must start again.")
-            rule.input_options = rule.input_options.cut_by(start.cut_rule)
-            files = list(map(InputFile.recorded_as, start.identity.inputs))
             run = Run(rule, replace(inputs, files=files), start.ledger, watcher)
             if is_new:
                 clear(folder)
             sink = StoreSink(folder, run, start)
             sink.fill()
             return sink
+
+
+def _files_of(identity: BuildIdentity, wanted: BuildIdentity, inputs: Inputs) -> list[InputFile]:
+    """Return the file behind each of the store's inputs. One that an append is not given is known by its record."""
+    named = dict(zip(map(id, wanted.inputs), inputs.files, strict=True))
+    return [
+        named[id(each)].with_version() if id(each) in named else InputFile.recorded_as(each) for each in identity.inputs
+    ]
 
 
 def _remove_stale_checkpoint(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """`merge`: one flat store from the parts of a sharded one, or from several stores."""
 
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from tokenmill.core.phrases import counted
 from tokenmill.version import __version__
 from tokenmill.workers.summary import summarize_store
 from tokenmill.writers.store.identity import Aspect, differences
-from tokenmill.writers.store.manifest import Manifest
+from tokenmill.writers.store.manifest import Manifest, recorded_command
 from tokenmill.writers.store.merge import merge_parts, size_of
 from tokenmill.writers.store.parts import StoreParts
 
@@ -32,7 +31,7 @@ def merge_stores(opened: Sequence[StoreParts], folder: Path, overwrite: bool, qu
 
     def complete(manifest: Manifest) -> None:
         run, identity = manifest.run, manifest.identity
-        run.tokenmill, run.command, run.seconds = __version__, sys.argv, round(time.monotonic() - started, 2)
+        run.tokenmill, run.command, run.seconds = __version__, recorded_command(), round(time.monotonic() - started, 2)
         aspects = Aspect.ALL & ~(Aspect.INPUTS | Aspect.SHARD_RANGE)
         if any(differences(first.head.identity, store.head.identity, aspects) for store in opened):
             # This name keeps anything from being appended to the store, and any build from being repeated from it.

@@ -2,6 +2,10 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
@@ -14,9 +18,13 @@ from tokenmill.corpora.registry import find_corpus
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.running import make_rule
 from tokenmill.corpora.state import new_reader, traits_of
-from tokenmill.workers.inputs.discovery import Inputs, find_inputs, read_file_list
+from tokenmill.workers.inputs.discovery import find_inputs, read_file_list
 from tokenmill.workers.inputs.files import import_formats
+from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
+from tokenmill.writers.store.checkpoint import read_progress
+from tokenmill.writers.store.folder import part_numbers
+from tokenmill.writers.store.parts import part_path
 
 _OWNERS = {
     "text_key": "text",
@@ -28,23 +36,40 @@ _OWNERS = {
 
 
 def prepare(
-    inputs: StrPath | Iterable[StrPath] | None, corpus: str | type[DataReader], tokenizer: object, settings: Settings
+    inputs: StrPath | Iterable[StrPath] | None,
+    corpus: str | type[DataReader],
+    tokenizer: object,
+    settings: Settings,
+    store: Path | None = None,
 ) -> tuple[ReaderRule, Inputs]:
-    """Return the rule and its inputs, which are the reader's `PATH` if none is named."""
+    """Return the rule and its inputs, which are the reader's `PATH` if none is named. `store` is to be written."""
     reader_class = find_corpus(corpus)
     found = _named_inputs(inputs, settings)
+    if found:  # a submitted build's list has the patterns, for the members of its archives
+        settings = replace(settings, exclude=list(found.exclude))
+    if store and "chat_date" in traits_of(reader_class).flags and not (settings.chat_date or settings.overwrite):
+        settings = replace(settings, chat_date=_begun_chat_date(store))
     if not (found or reader_class.PATH or reader_class.__init__ is not DataReader.__init__):
         raise UsageError("Name the input: a file, a folder, a glob, or - for stdin.")
     import_formats(found.files if found else [])  # while another thread may be loading the engine
     rule = prepare_rule(reader_class, tokenizer, settings, has_input=found is not None)
-    return rule, found or find_inputs([rule.reader.PATH], settings.exclude)
+    return rule, found or find_inputs([rule.reader.PATH], settings)
+
+
+def _begun_chat_date(store: Path) -> str | None:
+    """Return the date that a store's chat template has written so far. A run on a later day must write the same."""
+    for folder in chain([store], (part_path(store, *numbers) for numbers in part_numbers(store))):
+        with suppress(TokenmillError, OSError):  # which the build reports, if that folder is its own
+            if begun := read_progress(folder):
+                return begun.identity.settings.chat_date
+    return None
 
 
 def _named_inputs(inputs: StrPath | Iterable[StrPath] | None, settings: Settings) -> Inputs | None:
     arguments = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs or ())
     listed = read_file_list(settings.files_from) if settings.files_from else []
     if not isinstance(listed, Inputs):
-        return find_inputs(arguments + listed, settings.exclude) if arguments or settings.files_from else None
+        return find_inputs(arguments + listed, settings) if arguments or settings.files_from else None
     if arguments or settings.exclude:
         raise UsageError(
             f"{settings.files_from} is a submitted build's fixed list. Name no other input, and no --exclude."

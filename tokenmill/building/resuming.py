@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokenmill.building.identity import with_new_inputs
-from tokenmill.core.counts import Ledger, Position
+from tokenmill.building.appending import with_new_inputs
+from tokenmill.building.stale_rows import require_current_rows
+from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted, counted
+from tokenmill.corpora.rules import ReaderRule
+from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.writers.store.checkpoint import Checkpoint, read_checkpoint
 from tokenmill.writers.store.folder import is_glm_store, is_sharded, is_store, is_unfinished
 from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, ForcedResume, differences
+from tokenmill.writers.store.integrity import require_intact_store
 from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
 
 
@@ -21,10 +25,12 @@ class Start(NamedTuple):
     checkpoint: Checkpoint | None
     message: str = ""
     is_new: bool = False  # whatever is in the folder is to be cleared
+    namesakes: dict[int, list[int]] = {}  # of the files that an append adds
 
 
-def choose_start(folder: Path, wanted: BuildIdentity, cut_rule: CutRule) -> Start:
-    """Compare the build with whatever is at its output. `cut_rule` is for any input that no run has begun."""
+def choose_start(folder: Path, wanted: BuildIdentity, rule: ReaderRule, inputs: Inputs) -> Start:
+    """Compare the build with whatever is at its output. The rule's cut is for any input that no run has begun."""
+    cut_rule = rule.input_options.cut_rule
     from_nothing = Start(Checkpoint(wanted, Layout(), Ledger(), cut_rule), is_new=True)
     if wanted.settings.overwrite or not is_store(folder):
         return from_nothing
@@ -42,14 +48,17 @@ def choose_start(folder: Path, wanted: BuildIdentity, cut_rule: CutRule) -> Star
         # A shard may have been stopped before its first row, because another met the wrong --text-key first.
         if wanted.shard_range and not checkpoint.ledger.input_bytes and checkpoint.conflicts(wanted, Aspect.SETTINGS):
             return from_nothing
+        require_current_rows(folder, checkpoint, rule, inputs)
         return _resume(folder, checkpoint, wanted, Aspect.ALL)
 
     manifest = read_manifest(folder)
     if manifest.identity.shard_range and not manifest.files:  # an idle shard has nothing to lose
         return from_nothing
+    end = Checkpoint.at_end_of(manifest)
+    require_current_rows(folder, (wanted.settings.append and read_checkpoint(folder)) or end, rule, inputs)
     if wanted.settings.append:
         return _append(folder, manifest, wanted, cut_rule)
-    changes = Checkpoint.at_end_of(manifest).conflicts(wanted, Aspect.ALL & ~Aspect.CODE)
+    changes = end.conflicts(wanted, Aspect.ALL & ~Aspect.CODE)
     changes += differences(manifest.identity, wanted, Aspect.CODE)  # which --force-resume cannot mend any more
     _refuse(
         f"{folder} is a finished store of another build", changes, "Add new files to it with --append, or replace it"
@@ -58,8 +67,10 @@ def choose_start(folder: Path, wanted: BuildIdentity, cut_rule: CutRule) -> Star
 
 
 def _append(folder: Path, manifest: Manifest, named: BuildIdentity, cut_rule: CutRule) -> Start:
-    wanted, held = with_new_inputs(manifest, named), len(manifest.files)
+    (wanted, namesakes), held = with_new_inputs(manifest, named), len(manifest.files)
     added = len(wanted.inputs) - held
+    if added:
+        require_intact_store(folder)
     # An interrupted append of other files is given up, since the store does not need it.
     interrupted = read_checkpoint(folder)
     if added and interrupted:
@@ -74,17 +85,12 @@ def _append(folder: Path, manifest: Manifest, named: BuildIdentity, cut_rule: Cu
     message = (
         f"Appending {counted(added, 'file')} to {folder}, and skipping {len(named.inputs) - added:,} that it holds."
     )
-    return Start(_continued_as(end, wanted), message)
+    return Start(_continued_as(end, wanted), message, namesakes=namesakes)
 
 
 def _resume(folder: Path, checkpoint: Checkpoint, wanted: BuildIdentity, aspects: Aspect) -> Start:
-    # The damaged file that stopped the run may have been fetched again, if nothing of it is in the store.
-    ledger, inputs = checkpoint.ledger, checkpoint.identity.inputs
-    damaged = ledger.stopped_by_file
-    if damaged is not None and ledger.position <= Position(damaged) and len(inputs) == len(wanted.inputs):
-        inputs[damaged] = replace(wanted.inputs[damaged], name=inputs[damaged].name)
     _refuse(f"Cannot resume {folder}", checkpoint.conflicts(wanted, aspects), "Undo that, or start again")
-    message = f"Resuming {folder} after {counted(ledger.statistics.rows.read, 'row')}."
+    message = f"Resuming {folder} after {counted(checkpoint.ledger.statistics.rows.read, 'row')}."
     return Start(_continued_as(checkpoint, wanted), message)
 
 

@@ -1,15 +1,18 @@
 """One shard of a build: its inputs, and its part of a store that other shards may be writing at the same moment."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
 from tokenmill.building.identity import identify
+from tokenmill.building.stale_rows import require_current_rows
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError
 from tokenmill.corpora.rules import ReaderRule
-from tokenmill.workers.inputs.discovery import Inputs
+from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.shard_ranges import Division
+from tokenmill.writers.disk.files import make_folder
 from tokenmill.writers.store.checkpoint import read_progress
 from tokenmill.writers.store.folder import UNFINISHED, clear_flat, clear_parts, is_flat_store, part_numbers, require_own
 from tokenmill.writers.store.identity import Aspect, CutRule
@@ -21,10 +24,24 @@ _MAX_PARTS_ASKED = 8  # of what may be thousands, by each of as many shards
 def inputs_of_shard(store: Path, rule: ReaderRule, inputs: Inputs, shard: int, count: int) -> Inputs:
     """Return the shard's range of the inputs."""
     division = divide(store, rule, inputs, shard, count)
+    for index in islice(_other_parts(store, shard, count), 0 if rule.settings.overwrite else _MAX_PARTS_ASKED):
+        _require_current_sibling(part_path(store, index, count), rule, inputs)
     idle = division.why_idle(shard)
     if idle:
         say(f"Warning: this shard is idle. {idle}")
     return division.inputs_of(shard)
+
+
+def _other_parts(store: Path, shard: int, count: int) -> Iterator[int]:
+    return (index for index, of in part_numbers(store) if of == count and index != shard)
+
+
+def _require_current_sibling(part: Path, rule: ReaderRule, inputs: Inputs) -> None:
+    begun = None
+    with suppress(TokenmillError, OSError):  # its shard may be clearing it
+        begun = read_progress(part)
+    if begun:
+        require_current_rows(part, begun, rule, inputs)
 
 
 def divide(store: Path, rule: ReaderRule, inputs: Inputs, shard: int, count: int) -> Division:
@@ -36,7 +53,7 @@ def divide(store: Path, rule: ReaderRule, inputs: Inputs, shard: int, count: int
 def _begun_rule(store: Path, rule: ReaderRule, shard: int, count: int) -> CutRule:
     """Return the cut rule of the shard's own part, or else of another part, which an earlier release may have begun."""
     wanted = identify(rule, Inputs())
-    others = (index for index, of in part_numbers(store) if of == count and index != shard)
+    others = _other_parts(store, shard, count)
     for index in islice(chain([] if rule.settings.overwrite else [shard], others), _MAX_PARTS_ASKED):
         with suppress(TokenmillError, OSError):  # its shard may be clearing it
             begun = read_progress(part_path(store, index, count))
@@ -61,7 +78,7 @@ def prepare_part(store: Path, shard: int, count: int, overwrite: bool) -> Path:
     part = part_path(store, shard, count)
     require_own(part)
     if not is_flat_store(part):  # first, so that the others take the folder for a store while it is cleared
-        (part / UNFINISHED).mkdir(parents=True, exist_ok=True)
+        make_folder(part / UNFINISHED)
     if is_flat_store(store):
         clear_flat(store)
     clear_parts(store, but_of=count)

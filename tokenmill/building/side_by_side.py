@@ -24,6 +24,7 @@ from tokenmill.building.builder import require_outside, write_store
 from tokenmill.building.identity import identify
 from tokenmill.building.resuming import choose_start
 from tokenmill.building.sharding import check_layout, divide
+from tokenmill.building.stale_rows import require_current_rows
 from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import RowCounts
 from tokenmill.core.errors import TokenmillError
@@ -31,13 +32,14 @@ from tokenmill.core.phrases import counted
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.consumer import require_few_bad_rows
-from tokenmill.workers.inputs.discovery import Inputs
+from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.oversights import describe_oversights
 from tokenmill.workers.pool.child import FORK, Child, Notice, kill_all
 from tokenmill.workers.pool.load import Load
 from tokenmill.workers.pool.messages import Failure
 from tokenmill.workers.pool.resources import default_worker_count
 from tokenmill.workers.run import opening_lines
-from tokenmill.workers.summary import describe_losses, describe_unused_flags, summarize
+from tokenmill.workers.summary import describe_losses, summarize
 from tokenmill.workers.watcher import Watcher
 from tokenmill.writers.store.checkpoint import read_progress
 from tokenmill.writers.store.folder import has_manifest
@@ -119,7 +121,7 @@ def build_side_by_side(store: Path, rule: ReaderRule, inputs: Inputs, count: int
             _wait_for(children, board, console)
     finally:
         _stop(children)
-    _report(store, settings, busy, int(board.input_bytes.sum()), time.monotonic() - started)
+    _report(store, rule, inputs, busy, int(board.input_bytes.sum()), time.monotonic() - started)
 
 
 def _take_stock(store: Path, rule: ReaderRule, shards: Sequence[Inputs], board: _Board) -> int:
@@ -132,8 +134,10 @@ def _take_stock(store: Path, rule: ReaderRule, shards: Sequence[Inputs], board: 
             continue
         rows = begun.ledger.statistics.rows
         if rows.read and not is_checked:  # before a shard that has nothing to compare could begin with other settings
-            choose_start(part, identify(rule, inputs), rule.input_options.cut_rule)
+            choose_start(part, identify(rule, inputs), rule, inputs)
             is_checked = True
+        else:
+            require_current_rows(part, begun, rule, inputs)
         if has_manifest(part):
             board.note_end(shard, rows)
         done_bytes += (inputs.total_bytes or 0) if has_manifest(part) else begun.ledger.input_bytes
@@ -224,8 +228,10 @@ def _stop(children: Sequence[Child]) -> None:
         kill_all(children)
 
 
-def _report(store: Path, settings: Settings, busy: Sequence[int], bytes_read: int, elapsed_s: float) -> None:
-    whole = StoreParts(store)
+def _report(
+    store: Path, rule: ReaderRule, inputs: Inputs, busy: Sequence[int], bytes_read: int, elapsed_s: float
+) -> None:
+    whole, settings = StoreParts(store), rule.settings
     counts, files = whole.manifest.statistics, whole.manifest.counts_by_file
     if busy and not settings.quiet:
         runs = [whole.parts[shard].head.run for shard in busy]
@@ -234,9 +240,9 @@ def _report(store: Path, settings: Settings, busy: Sequence[int], bytes_read: in
         verdict = load.describe(sum(run.workers or 0 for run in runs), len(whole.parts))
         rate = scaled(bytes_read / elapsed_s, "B/s")
         closing = f"Wrote {store} as {counted(len(whole.parts), 'part')} in {elapsed_s:.1f} s ({rate})."
-        say(f"\n{summarize(counts, files)}\n{verdict}\n{closing}")
+        say("\n".join(["", *filter(None, [summarize(counts, files, inputs.skipped), rule.remark, verdict, closing])]))
     elif not settings.quiet:
         say(f"{store} is finished, and its inputs and settings are unchanged. Nothing to do.")
     losses = describe_losses(counts.rows, files, store / whole.rejects_name)
-    for warning in filter(None, [*describe_unused_flags(settings, counts), losses]):
+    for warning in filter(None, [*describe_oversights(settings, inputs, counts, files), losses]):
         say(warning)

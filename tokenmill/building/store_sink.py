@@ -1,6 +1,5 @@
 """Puts a run's results into a store, with a checkpoint every few seconds."""
 
-import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.store.checkpoint import Checkpoint, CheckpointWriter
 from tokenmill.writers.store.folder import ROW_IN_SHARD
-from tokenmill.writers.store.manifest import Manifest, RunRecord
+from tokenmill.writers.store.manifest import REVISION, Manifest, RunRecord, recorded_command
 from tokenmill.writers.store.writer import StoreWriter
 
 CHECKPOINT_INTERVAL_S = 5.0
@@ -104,7 +103,8 @@ class StoreSink:
     def _require_samples(self) -> None:
         statistics = self.run.ledger.statistics
         if not (statistics.samples or self._identity.shard_range):
-            raise TokenmillError(f"No sample was kept. {statistics.rows}. Check the corpus and the filters.")
+            problem = f"No sample was kept. {statistics.rows}. Check the corpus and the filters."
+            raise TokenmillError("\n".join([problem, *self.run.oversights()]))
 
     def _manifest(self, tokenizer: object) -> Manifest:
         layout, ledger, record = self._writer.flush(), self.run.ledger, self._identity.tokenizer
@@ -112,11 +112,12 @@ class StoreSink:
             record.vocab_size = max(record.vocab_size, layout.largest_id + 1)
         run = RunRecord(
             tokenmill=__version__,
-            command=sys.argv,
+            command=recorded_command(),
             engine=tokenizer.engine.name if isinstance(tokenizer, Tokenizer) else None,
             workers=self.run.workers,
             seconds=round(time.monotonic() - self._started, 2),
             bytes_per_s=self._bytes_per_s,
             busy=self.run.load._asdict() if self.run.load else None,
+            revision=REVISION,
         )
         return Manifest(layout, self._identity, ledger.statistics, ledger.files, run)

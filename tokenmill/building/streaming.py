@@ -5,13 +5,15 @@ from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 
 from tokenmill.building.preparing import prepare_rule
+from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.samples import SampleDict
 from tokenmill.core.settings import Settings, StrPath
 from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.registry import find_corpus
-from tokenmill.workers.inputs.discovery import Inputs, find_inputs
+from tokenmill.workers.inputs.discovery import find_inputs
 from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.run import Run
 
 
@@ -24,7 +26,7 @@ def stream_samples(
     source: Inputs | Iterable[Row] = [rows] if isinstance(rows, str | os.PathLike) else rows
     if isinstance(source, list | tuple) and source and all(isinstance(path, str | os.PathLike) for path in source):
         try:
-            source = find_inputs(source)
+            source = find_inputs(source, settings)
         except TokenmillError as error:
             raise TokenmillError(f"{error} A list of strings names paths: to stream texts, pass iter(texts).") from None
     return _samples(Run(prepare_rule(find_corpus(corpus), tokenizer, settings), source))
@@ -36,3 +38,5 @@ def _samples(run: Run) -> Generator[SampleDict, None, None]:
             yield from result.samples  # before booking, which raises at a bad row: those ahead of it are good
             run.consumer.take(result, run.warn_of_losses)
     run.consumer.check_totals()
+    for warning in run.oversights():
+        say(warning)

@@ -11,11 +11,19 @@ from tokenmill.cli.flags import given, parse_pairs
 @click.command()
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
 @click.option("-o", "--output", metavar="STORE", help="The folder to write, usually NAME.lazy.")
-@click.option("-t", "--tokenizer", metavar="NAME", help="A Hub name, a folder, a tokenizer.json or a .model file.")
+@click.option("-t", "--tokenizer", metavar="NAME", help="A Hub name, a folder, or a tokenizer's file.")
 @click.option("--corpus", metavar="NAME", help="A built-in name, FILE.py:Class or module:Class.  [default: text]")
 @click.option("--files-from", metavar="LIST", help="Read more inputs from this file, one a line.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out matching files and folders. Repeatable.")
+@click.option(
+    "--exclude", multiple=True, metavar="GLOB", help="Leave out matching files, folders and members. Repeatable."
+)
 @click.option("--encoding", metavar="NAME", help="Text files' encoding, such as gb18030.  [default: utf-8]")
+@click.option(
+    "--read-as",
+    type=click.Choice(["jsonl", "json", "csv", "tsv", "lines", "paragraphs", "files"]),
+    help="The format of text files. With files, each is one document.  [default: by contents and name]",
+)
+@click.option("--records-key", metavar="a.b", help="Where a JSON file has its list of rows.")
 @click.option("--text-key", metavar="a.b", help="Where the text corpus finds a row's text.  [default: text]")
 @click.option("--source-key", metavar="a.b", help="Where a row of text or chat names its source.")
 @click.option(

@@ -8,11 +8,14 @@ import click
 
 import tokenmill
 from tokenmill.cli.flags import given, parse_pairs
+from tokenmill.core.urls import local_path
 
 _FORMATS = "megatron, nanotron, flat, llmc, parquet, mindrecord, pickle or scatter"
 
 
 def _parse_stores(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> object:
+    for value in values:
+        local_path(value)  # first, or a URL's query would be taken for a weight, and shown
     is_weighted = {"=" in os.path.basename(value) and not os.path.exists(value) for value in values}
     if len(is_weighted) > 1:
         raise click.BadParameter("give every store a weight, or none.")

@@ -1,6 +1,5 @@
 """Checks a build once, before it is submitted, for all that its tasks would find wrong after waiting in the queue."""
 
-import dataclasses
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -11,13 +10,15 @@ from msgspec.structs import replace
 from tokenmill.building.builder import require_outside
 from tokenmill.building.identity import identify
 from tokenmill.building.preparing import prepare
+from tokenmill.building.stale_rows import require_current_rows
 from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import bulleted, counted
 from tokenmill.core.settings import SETTING_NAMES, Settings
-from tokenmill.workers.inputs.discovery import Inputs
+from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.shard_ranges import Division
+from tokenmill.workers.oversights import describe_inputs
 from tokenmill.writers.store.checkpoint import Checkpoint, read_progress
 from tokenmill.writers.store.folder import require_own
 from tokenmill.writers.store.identity import BuildIdentity, ShardRange
@@ -42,9 +43,8 @@ class CheckedBuild:
             tokenize=not flags["no_tokenize"], **{name: flags[name] for name in flags.keys() & SETTING_NAMES}
         )
         begun = None if settings.overwrite else next(self._begun_parts(), None)
-        if begun and not settings.chat_date:  # shards that are submitted on a later day must write the same date
-            settings = dataclasses.replace(settings, chat_date=begun.identity.settings.chat_date)
-        rule, self.inputs = prepare(flags["inputs"], settings.corpus, flags.get("tokenizer"), settings)
+        rule, self.inputs = prepare(flags["inputs"], settings.corpus, flags.get("tokenizer"), settings, self.store)
+        self._rule = rule
         require_outside(self.inputs, self.store)
         self.tokenizer = rule.reader.tokenizer
         options = rule.input_options.cut_by(begun.cut_rule) if begun else rule.input_options
@@ -56,9 +56,14 @@ class CheckedBuild:
         say(f"{counted(len(self.inputs.files), 'file')} ({size}) in {counted(self.count, 'shard')}.")
         if reasons := list(filter(None, map(self._division.why_idle, range(self.count)))):
             say(f"Warning: {len(reasons):,} of the shards will be idle. {reasons[0]}")
+        for warning in describe_inputs(self.inputs.for_a_part([])):
+            say(warning)
 
     def require_unchanged(self, queued: BuildIdentity | None) -> None:
         """Require that this is the build that its parts were begun with, and that any `queued` tasks wait to begin."""
+        for part in self.parts:
+            if begun := read_progress(part):
+                require_current_rows(part, begun, self._rule, self.inputs)
         earlier = chain([Checkpoint(queued, Layout(), Ledger())] if queued else [], self._begun_parts())
         changes = (change for begun in earlier for change in begun.conflicts(self._identity_like(begun.identity)))
         listing = bulleted(list(dict.fromkeys(islice(changes, _MAX_LISTED_CHANGES))))

@@ -11,7 +11,7 @@ from tokenmill.cluster.submissions import Submissions
 from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable, ranges
-from tokenmill.core.urls import without_secrets
+from tokenmill.core.urls import local_path, without_secrets
 from tokenmill.writers.store.folder import has_manifest, is_being_appended_to, is_flat_store
 from tokenmill.writers.store.manifest import read_manifest
 from tokenmill.writers.store.parts import open_shards, part_path, shard_count
@@ -35,7 +35,7 @@ class ShardStatus(NamedTuple):
 
 
 def read_status(store: Path) -> list[ShardStatus]:
-    if is_flat_store(store):
+    if is_flat_store(local_path(store)):
         return [_status(None, store, None, None)]
     submissions = Submissions(store)
     count = shard_count(store) or submissions.shard_count

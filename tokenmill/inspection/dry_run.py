@@ -24,6 +24,7 @@ from tokenmill.inspection.samples import size_of
 from tokenmill.inspection.spot_reading import spot_pieces
 from tokenmill.inspection.terminal import LEGEND, draw, wants_colour
 from tokenmill.workers.inputs import pieces
+from tokenmill.workers.oversights import describe_inputs, describe_notices
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run, opening_lines
 
@@ -59,6 +60,8 @@ def dry_run(
     with closing(run.results(spot_pieces(inputs.files, rule.input_options) if is_sampled else None)) as results:
         for result in results:
             tally.add(result)
+            for piece in result.pieces:
+                run.ledger.files[piece.place.file].add(piece.counts)
             problems = dict(_problems(result, run.paths)) | problems
             if len(result.samples) and len(firsts) < _SHOWN_SAMPLES:
                 files = (run.paths[file] for file in result.samples.origins["file"])
@@ -78,6 +81,9 @@ def dry_run(
         )
     for problem in islice(problems.values(), _MAX_WARNINGS):
         say(f"Warning: {problem}")
+    seen = inputs if covers == "all" else inputs.for_a_part([])
+    for warning in [*describe_inputs(seen, run.counts_by_file), *describe_notices(run.counts_by_file)]:
+        say(warning)
     if any(kind.startswith(_DAMAGE) for kind in problems) and not settings.skip_bad_files:
         say("Warning: the build would stop at the first damaged file. See --skip-bad-files.")
     if estimate["rows"]["bad"] and not settings.max_bad_count:

@@ -1,7 +1,8 @@
 """`verify --deep`: compares a store with what the reference tokenizer gives for some of its input."""
 
+import glob
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -9,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from tokenmill.building.identity import identify
 from tokenmill.building.preparing import prepare_rule
@@ -19,9 +21,11 @@ from tokenmill.core.samples import SampleDict
 from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.registry import NAMED_CORPORA, find_corpus
 from tokenmill.corpora.rules import ReaderRule
-from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.inputs.files import read_pieces
+from tokenmill.workers.inputs.input_file import InputFile, Inputs
+from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.inputs.skipping import excluded_members
 from tokenmill.workers.run import Run
 from tokenmill.writers.store.identity import Aspect, InputRecord, differences
 from tokenmill.writers.store.manifest import Manifest
@@ -30,42 +34,67 @@ from tokenmill.writers.store.store import Store
 
 DEEP_PIECES = 16
 
+Place = tuple[int, int]  # of a row: its input, and its number there
+
 
 def compare_with_input(path: Path, corpus: str | type[DataReader] | None, tokenizer: object) -> int:
-    """Run some pieces of the input again, require that the store has their samples, and return how many those are."""
+    """Run some pieces of the input again, require that the store has just their samples, and count those."""
     store, whole = Store(path), StoreParts(path)
     rule, records = _rule_of(whole, corpus, tokenizer), whole.manifest.identity.inputs
-    chosen = _choose_pieces(whole.manifest)
-    for index in chosen:
+    files = list(map(InputFile.recorded_as, records))  # each keeps its position, which seeds a reader's own draws
+    chosen: list[tuple[Piece, range]] = []
+    for index, wanted in _choose_pieces(whole.manifest).items():
         _require_unchanged(records[index])
+        chosen += _pieces_with_rows(files[: index + 1], wanted, _options_for(whole.manifest, index, rule))
 
-    # Every input keeps its position, which seeds a reader's own draws.
-    inputs = list(map(InputFile.recorded_as, records))
-
-    def chosen_pieces() -> Iterator[Piece]:
-        for file, wanted in chosen.items():
-            in_file = islice(read_pieces(inputs[: file + 1], rule.input_options, Position(file)), max(wanted) + 1)
-            yield from (piece for position, piece in enumerate(in_file) if position in wanted)
-
-    run = Run(rule, Inputs(inputs))
-    expected: dict[tuple[int, int], int] = {}
-    with closing(run.results(chosen_pieces())) as results:
+    made, distinct = defaultdict[Place, list[tuple[int, int]]](list), set()
+    first_rows = (rows.start for _, rows in chosen)
+    with closing(Run(rule, Inputs(files)).results(piece for piece, _ in chosen)) as results:
         for result in results:
-            keys = result.samples.origins[["file", "hash"]].tolist()
-            expected.update(zip(keys, map(_digest, result.samples), strict=True))
+            samples = zip(result.samples.origins[["file", "row", "hash"]].tolist(), result.samples, strict=True)
+            for report, first_row in zip(result.pieces, first_rows, strict=False):
+                for (file, row, text_hash), sample in islice(samples, report.samples):
+                    made[file, first_row + row - 1].append((text_hash, _digest(sample)))
+                    distinct.add((file, text_hash))
 
-    stored = _stored_positions(whole, expected)
-    for (file, text_hash), digest in expected.items():
-        positions = stored[file, text_hash]
-        if not positions:
-            raise TokenmillError(f"{store.path} lacks a sample that {printable(inputs[file].path)} gives now.")
-        if all(_digest(store[position]) != digest for position in positions):
-            origin = store.origin(positions[0])
-            raise TokenmillError(
-                f"Sample {positions[0]:,} of {store.path} is not what the reference tokenizer gives for "
-                f"{printable(origin.file)}, row {origin.row}. Build again with --engine reference --overwrite."
-            )
-    return len(expected)
+    stored = _stored_positions(whole, [(piece.place.file, rows) for piece, rows in chosen])
+    for file, row in sorted(made.keys() | stored.keys()):
+        expected, positions, origin = made[file, row], stored[file, row], f"{printable(files[file].path)}, row {row}"
+        if Counter(text_hash for text_hash, _ in expected) - Counter(store.origin(each).hash for each in positions):
+            raise TokenmillError(f"{store.path} lacks a sample that {origin} gives now.")
+        if len(positions) > len(expected):
+            raise TokenmillError(f"{store.path} has a sample that {origin} no longer gives: sample {positions[-1]:,}.")
+        for position, (_, digest) in zip(positions, expected, strict=True):
+            if _digest(store[position]) != digest:
+                raise TokenmillError(
+                    f"Sample {position:,} of {store.path} is not what the reference tokenizer gives for {origin}. "
+                    "Build again with --engine reference --overwrite."
+                )
+    return len(distinct)
+
+
+def _options_for(manifest: Manifest, index: int, rule: ReaderRule) -> InputOptions:
+    """Return how the build read that input: without the members that it excluded, and cut as its release did."""
+    options, path = rule.input_options, manifest.identity.inputs[index].path
+    exclude = [glob.escape(f"{path}/{member}") for member in excluded_members(manifest.files[index])]
+    cut_rule = options.cut_rule if manifest.run.revision > 1 else structs.replace(options.cut_rule, version=1)
+    return options._replace(skip_rule=options.skip_rule._replace(exclude=exclude), cut_rule=cut_rule)
+
+
+def _pieces_with_rows(
+    files: list[InputFile], wanted: list[int], options: InputOptions
+) -> Iterator[tuple[Piece, range]]:
+    """Yield the wanted pieces of the last file, each with the numbers of its rows."""
+    first_row = 1
+    for position, piece in enumerate(islice(read_pieces(files, options, Position(len(files) - 1)), max(wanted) + 1)):
+        if piece.format.is_table and piece.place.member is None:  # its number is that of its first row
+            first_row = piece.place.number + 1
+            if position not in wanted:
+                continue
+        rows = range(first_row, first_row + len(piece.rows(options.max_row_bytes)) + piece.place.lost_rows)
+        if position in wanted:
+            yield piece, rows
+        first_row = rows.stop
 
 
 def _digest(sample: SampleDict) -> int:
@@ -116,15 +145,17 @@ def _require_unchanged(recorded: InputRecord) -> None:
         )
 
 
-def _stored_positions(store: StoreParts, keys: dict[tuple[int, int], int]) -> dict[tuple[int, int], list[int]]:
-    hashes = np.array([text_hash for _, text_hash in keys], np.uint64)
-    positions, start = defaultdict(list), 0
+def _stored_positions(store: StoreParts, stretches: list[tuple[int, range]]) -> defaultdict[Place, list[int]]:
+    """Return the samples that the store has of each row in these stretches of its inputs."""
+    positions, start = defaultdict[Place, list[int]](list), 0
     for part, placement in zip(store.parts, store.placements, strict=True):
         for origins in part.read_origins() if len(part) else ():
-            hits = np.flatnonzero(np.isin(origins["hash"], hashes))
-            for position, (file, text_hash) in zip(
-                (hits + start).tolist(), origins[["file", "hash"]][hits].tolist(), strict=True
-            ):
-                positions[placement.first_input + file, text_hash].append(position)
+            files = origins["file"].astype(np.int64) + placement.first_input
+            rows = origins["row"].astype(np.int64) + (origins["file"] == 0) * placement.rows_before
+            is_wanted = np.any(
+                [(files == file) & (rows >= own.start) & (rows < own.stop) for file, own in stretches], 0
+            )
+            for hit in np.flatnonzero(is_wanted).tolist():
+                positions[int(files[hit]), int(rows[hit])].append(start + hit)
             start += len(origins)
     return positions

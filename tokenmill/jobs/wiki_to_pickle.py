@@ -54,7 +54,9 @@ def _write_articles(source: Path, lines: Path, settings: dict[str, Any]) -> None
             file.write(suffixed(texts, repeated(ord("\n"), np.full_like(texts.lengths, 2))).data.data)
 
         own_files = [f"{lines.stem}.*", _TOKENIZER]  # the output may lie in the input
-        read_texts([source], corpus, write, exclude=own_files, **settings).report()
+        run = read_texts([source], corpus, write, exclude=own_files, **settings)
+        run.inputs.exclude.clear()  # the user has not given these, and so is not warned of them
+        run.report()
         if not file.tell():
             raise TokenmillError(f"{source} has no article with any text. Check --input-file-path.")
 

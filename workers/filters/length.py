@@ -9,6 +9,15 @@ from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.filters.filter import Filter, Phase
 
 
+class NoTokens(Filter):
+    """Drops a sample that has no token at all, as when a tokenizer's normalizer removes all of its text."""
+
+    phase, reason = Phase.TOKENS, "empty"
+
+    def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:
+        return candidates.lengths > 0
+
+
 class MinTokens(Filter):
     """`--min-tokens`: drops shorter samples."""
 

@@ -6,10 +6,14 @@ import io
 import lzma
 import re
 import tarfile
+import tempfile
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 from backports import zstd
 from isal import igzip, isal_zlib
@@ -22,7 +26,10 @@ class Malformed(Exception):
 
 
 _GZIP_ERROR = cast(type[Exception], isal_zlib.error)  # its stub says an instance
-READ_ERRORS = (OSError, EOFError, _GZIP_ERROR, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, Malformed)
+READ_ERRORS = (
+    *(OSError, EOFError, Malformed),
+    *(_GZIP_ERROR, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile),
+)
 
 Chunks = Iterator[bytes]
 
@@ -56,6 +63,10 @@ class Tally(Iterator[bytes]):
         self._bytes += len(chunk)
         return chunk
 
+    def add(self, count: int) -> None:
+        """Count bytes that were read past the stream."""
+        self._bytes += count
+
     def take(self) -> int:
         count, self._bytes = self._bytes, 0
         return count
@@ -80,6 +91,17 @@ def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
     return b"".join(held)[:size], chain(held, chunks)
 
 
+@contextmanager
+def spooled(chunks: Chunks, seekable: BinaryIO | None) -> Iterator[BinaryIO]:
+    """Give the stream as a file, for a format that has its index at the end: `seekable`, or else a temporary copy."""
+    if seekable:
+        yield seekable
+    else:
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(chunks)
+            yield copy
+
+
 def _raising(error: Exception) -> Chunks:
     yield from ()
     raise error
@@ -88,6 +110,13 @@ def _raising(error: Exception) -> Chunks:
 def _gunzipped(chunks: Chunks) -> Chunks:
     file = igzip.open(io.BufferedReader(ChunkReader(chunks)))  # type: ignore[no-untyped-call]
     return chunks_of(file, first_bytes=512)
+
+
+def _lz4_frames(chunks: Chunks) -> Chunks:
+    import pyarrow as pa
+
+    file = pa.CompressedInputStream(pa.PythonFile(io.BufferedReader(ChunkReader(chunks)), mode="r"), "lz4")
+    return iter(partial(file.read, 1 << 16), b"")
 
 
 def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
@@ -112,6 +141,8 @@ _DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Chunks], Chunks]] = {
     re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"): partial(_members, _zstd_frame),
     re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"): partial(_members, bz2.BZ2Decompressor),
     re.compile(rb"\xfd7zXZ\x00"): partial(_members, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)),
+    re.compile(rb"\x5d\0\0.[\0-\x60]", re.S): partial(_members, partial(lzma.LZMADecompressor, lzma.FORMAT_ALONE)),
+    re.compile(rb"\x04\x22\x4d\x18"): _lz4_frames,
 }
 
 

@@ -1,45 +1,44 @@
 """Reads input files as pieces, choosing each one's format."""
 
-import os
 import re
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pickle import PickleBuffer
 from typing import BinaryIO
 
 from tokenmill.core.counts import Position
+from tokenmill.core.settings import TEXT_FORMATS
 from tokenmill.workers.inputs.chunks import (
     READ_ERRORS,
     Chunks,
-    Malformed,
     Tally,
     chunks_of,
     decompressed,
     peek,
+    spooled,
     transcoded,
 )
-from tokenmill.workers.inputs.discovery import InputFile, OpenFile
-from tokenmill.workers.inputs.formats.archives import is_tar, tar_members
+from tokenmill.workers.inputs.formats.archives import Members, is_tar, is_zip, tar_members, zip_members
 from tokenmill.workers.inputs.formats.articles import ARTICLE_START, ARTICLES, article_lines
 from tokenmill.workers.inputs.formats.delimited import delimited_rows
-from tokenmill.workers.inputs.formats.format import RECORDS, Format
-from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_lines
+from tokenmill.workers.inputs.formats.foreign import refuse_foreign, refuse_pointer, refuse_utf16
+from tokenmill.workers.inputs.formats.format import RECORDS, Format, Partition
+from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_lines, lines_under_key
 from tokenmill.workers.inputs.formats.lines import JSON, TEXT
+from tokenmill.workers.inputs.formats.prose import PARAGRAPHS, WHOLE_FILES, paragraph_lines, whole_file
+from tokenmill.workers.inputs.input_file import InputFile, OpenFile
+from tokenmill.workers.inputs.layouts import partition_columns
 from tokenmill.workers.inputs.options import InputOptions
-from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut, require_size
+from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 
-_SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz))?$")
+_SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz|lzma|lz4))?$")
 # An object, or an array of objects or strings, perhaps after the tail of a broken row.
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?((\[\s*)?{\s*"|\[\s*"([^"\\]|\\.)*"\s*[,\]])')
 _TABLE_MAGIC = (b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff")
-_NOT_TEXT = {
-    re.compile(rb"version https://git-lfs"): "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
-    re.compile(rb"PK\x03\x04"): "it is a zip archive. Unpack it first",
-    re.compile(rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.", re.S): "it is not UTF-8. If it is UTF-16, add --encoding utf-16",
-}
 END = sys.maxsize  # a number past every piece
 
 
@@ -84,33 +83,58 @@ class FileReader:
         for piece in wanted:
             yield held
             held = piece
-        is_last = self._numbers.stop == END or held.place.damage is not None
-        yield replace(held, place=held.place._replace(is_last=is_last))
+        yield replace(held, place=held.place._replace(is_last=self._numbers.stop == END))
 
     def _read_file(self) -> Iterator[Piece]:
+        file = self._file
         try:
-            with self._file.open() as stream:
+            with file.open() as stream:
                 self._tally = Tally(chunks_of(stream))
-                yield from self._read(self._file.name, self._tally, stream if self._file.size else None)
+                found = self._read(file.name, self._tally, stream if file.size else None)
+                yield from self._while_unchanged(found, stream) if file.size and file.is_local else found
         except READ_ERRORS as error:
             yield self._damage(error)
 
+    def _while_unchanged(self, found: Iterator[Piece], stream: BinaryIO) -> Iterator[Piece]:
+        """Pass on each piece that was read from the file as it was found. Nor is a change taken for damage."""
+        check = partial(self._file.state.require_of, stream.fileno(), self._file.path)
+        try:
+            for piece in found:
+                check()
+                yield piece
+        except READ_ERRORS:
+            check()
+            raise
+        check()
+
     def _read(self, name: str, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
         """Yield the pieces of a file or a member. `seekable` is the file itself, if `chunks` are its own bytes."""
+        options, is_document = self._options, self._options.read_as == "files"
         chunks, was_compressed = decompressed(chunks)
         head, chunks = peek(chunks, HEAD_BYTES)
-        seekable = None if was_compressed else seekable
+        seekable = seekable if getattr(seekable, "has_ranges", True) and not was_compressed else None
+        local = seekable if self._file.is_local else None
+        why_skipped = partial(options.skip_rule.of_member, self._file.path)
         if is_tar(head):
-            yield from self._read_tar(chunks)
-        elif head.startswith(_TABLE_MAGIC) and b"\0" in head:
-            yield from self._read_table(head, chunks, seekable)
-        elif self._options.encoding:
-            yield from self._read_text(name, transcoded(chunks, self._options.encoding), in_place=False)
+            yield from self._read_members(tar_members(chunks, why_skipped))
+        elif is_zip(head) and (name.lower().endswith(".zip") or not is_document):  # a .jar or a .docx is a zip too
+            with spooled(chunks, local) as file:
+                yield from self._read_members(zip_members(file, why_skipped, self._tally if local else None))
+        elif head.startswith(_TABLE_MAGIC) and b"\0" in head and not is_document:
+            with spooled(chunks, seekable) as file:
+                yield from self._read_table(head, file, is_in_place=seekable is not None)
         else:
-            yield from self._read_text(name, chunks, in_place=seekable is not None and self._file.is_local)
+            refuse_pointer(head)
+            if not is_document:
+                refuse_foreign(name, head)
+            chunks = transcoded(chunks, options.encoding) if options.encoding else chunks
+            if is_document:
+                yield self._piece(0, WHOLE_FILES, whole_file(chunks, options.max_row_bytes))
+            else:
+                yield from self._read_text(name, chunks, in_place=local is not None and not options.encoding)
 
-    def _read_tar(self, chunks: Chunks) -> Iterator[Piece]:
-        for name, contents in tar_members(chunks):
+    def _read_members(self, members: Members) -> Iterator[Piece]:
+        for name, contents in members:
             self._member, self._member_base = name, self._next_number
             if isinstance(contents, str):
                 yield Piece(self._place(0)._replace(skipped=contents))
@@ -121,70 +145,115 @@ class FileReader:
                     yield self._damage(error)
             self._member = None
 
-    def _read_table(self, head: bytes, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
-        from tokenmill.workers.inputs.formats.tables import TABLE, table_slices
+    def _read_table(self, head: bytes, file: BinaryIO, is_in_place: bool) -> Iterator[Piece]:
+        from tokenmill.workers.inputs.formats.tables import Table, table_slices
 
+        options = self._options._replace(folder_keys=self._folder_columns())
+        format = self._with_folder_columns(Table(decodes_bytes=options.is_built_in))
+        ignored = _ignored(options, "read_as", "records_key", "encoding")
         wanted = self._numbers if self._member is None else range(END)
-        path = self._file.path if seekable and self._file.is_local else None
-        if seekable and path:
-            require_size(seekable, path, self._file.size or 0)
-        for rows, fraction, data, notes in table_slices(
-            head, chunks, seekable, self._options, wanted, self._ahead, path
+        path = self._file.absolute_path if is_in_place and self._file.is_local else None
+        for rows, fraction, data, notes, notices, damage in table_slices(
+            head, file, options, wanted, self._ahead, path
         ):
-            place = self._place(rows.start)._replace(notes=notes)
+            place = self._place(rows.start)._replace(notes=notes, notices=notices + ignored)
             if self._member is None:  # so damage has the number of the first lost row, and falls to that row's shard
                 self._next_number = rows.stop
-            if seekable and self._file.size:
-                place = place._replace(input_bytes=round(fraction * self._file.size))
-            yield Piece(place, TABLE, PickleBuffer(data), len(data))
+            if is_in_place:
+                place = place._replace(input_bytes=round(fraction * (self._file.size or 0)))
+            if damage:
+                yield Piece(place._replace(damage=damage, lost_rows=len(rows)))
+            else:
+                yield Piece(place, format, PickleBuffer(data), len(data))
 
     def _read_text(self, name: str, chunks: Chunks, in_place: bool) -> Iterator[Piece]:
         head, chunks = peek(chunks, HEAD_BYTES)
-        for pattern, problem in _NOT_TEXT.items():
-            if pattern.match(head):
-                raise Malformed(problem)
+        refuse_utf16(head)
         options = self._options
-        suffix = _suffix(name, is_pipe=self._file.is_pipe and not self._member)
-        looks_like_json = _JSON_START.match(head)
-        if options.json and not looks_like_json and suffix in (".csv", ".tsv"):
-            records = delimited_rows(chunks, suffix, options)
-            for number, (rows, size) in enumerate(records):
-                yield Piece(self._place(number), RECORDS, rows, size)
+        kind = options.read_as or _guess(head, _suffix(name, is_pipe=self._file.is_pipe and not self._member), options)
+        if kind in ("csv", "tsv"):
+            format, ignored = self._with_folder_columns(RECORDS), _ignored(options, "records_key")
+            for number, (rows, size) in enumerate(delimited_rows(chunks, f".{kind}", options)):
+                yield Piece(self._place(number)._replace(notices=ignored), format, rows, size)
             return
-        # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.
-        is_text = options.text and not looks_like_json and suffix in (".txt", ".text")
-        format: Format = TEXT if is_text or not options.json else JSON
-        # A file of one line that is an array may be one row or many, and only its name can tell.
-        is_one_row = options.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip()
-        was_rewritten = False
-        if options.json and head.removeprefix(BOM_UTF8).lstrip().startswith(ARTICLE_START):
-            format, chunks, was_rewritten = ARTICLES, article_lines(chunks), True
-        elif format is JSON and not is_one_row:
-            chunks, was_rewritten = as_json_lines(chunks)
+        format, chunks, was_rewritten = _as_lines(kind, chunks, options)
+        format = format if kind in TEXT_FORMATS else self._with_folder_columns(format)
         if in_place and not was_rewritten and (self._file.size or 0) > HEAD_BYTES:
             yield from self._byte_ranges(format, self._file.size or 0)
         else:
             for number, data in cut(chunks, options.cut_rule.piece_bytes, options.max_row_bytes):
-                content = PickleBuffer(data) if len(data) > HEAD_BYTES else data  # only a large one is worth a slot
-                yield Piece(self._place(number), format, content, len(data))
+                yield self._piece(number, format, data)
+
+    def _folder_columns(self) -> dict[str, str | None]:
+        """Return the columns that the file's folders give. Those above the input count only if they are asked for."""
+        member, asked = f"/{self._member}" if self._member else "", {*self._options.columns, self._options.source_key}
+        columns = partition_columns(self._file.absolute_path + member)
+        if columns and not self._options.columns:
+            asked |= partition_columns(self._file.name + member).keys()
+        return {key: value for key, value in columns.items() if key in asked}
+
+    def _with_folder_columns(self, format: Format) -> Format:
+        columns = self._folder_columns()
+        return Partition(format, columns) if columns else format
+
+    def _piece(self, number: int, format: Format, data: bytes) -> Piece:
+        content = PickleBuffer(data) if len(data) > HEAD_BYTES else data  # only a large one is worth a slot
+        return Piece(self._place(number), format, content, len(data))
 
     def _byte_ranges(self, format: Format, file_bytes: int) -> Iterator[Piece]:
-        path, step = os.path.abspath(self._file.path), self._options.cut_rule.piece_bytes
+        path, step = self._file.absolute_path, self._options.cut_rule.piece_bytes
         for start in range(self._numbers.start * step, file_bytes, step):
             size = min(step, file_bytes - start)
             place = self._place(start // step)._replace(input_bytes=size)
-            yield Piece(place, format, ByteRange(path, file_bytes, start, start + size), size)
+            yield Piece(place, format, ByteRange(path, self._file.state, start, start + size), size)
 
     def _damage(self, error: Exception) -> Piece:
         problem = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
         # Pieces that a resume passes over are not counted, and the report of damage must not be passed over too.
         number = self._next_number if self._member else max(self._next_number, self._numbers.start)
-        return Piece(self._place(number - self._member_base)._replace(damage=problem))
+        lost_rows = 0 if self._numbers.stop == END else self._numbers.stop - number  # other row groups follow
+        return Piece(self._place(number - self._member_base)._replace(damage=problem, lost_rows=lost_rows))
 
     def _place(self, number_in_member: int) -> Place:
         number = self._member_base + number_in_member
         self._next_number = number + 1
         return Place(self._index, number, self._tally.take(), self._member, is_first=number_in_member == 0)
+
+
+def _guess(head: bytes, suffix: str | None, options: InputOptions) -> str:
+    """Return the format of a text file, under the name that `--read-as` has for it, or "articles"."""
+    looks_like_json = _JSON_START.match(head)
+    if not (options.json or options.records_key):
+        return "lines"
+    if suffix in (".csv", ".tsv") and not looks_like_json:
+        return suffix[1:]
+    if options.records_key:
+        return "json"
+    if head.removeprefix(BOM_UTF8).lstrip().startswith(ARTICLE_START):
+        return "articles"
+    # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.
+    if options.text and suffix in (".txt", ".text") and not looks_like_json:
+        return "lines"
+    # A file of one line that is an array may be one row or many, and only its name can tell.
+    return "jsonl" if options.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip() else "json"
+
+
+def _as_lines(kind: str, chunks: Chunks, options: InputOptions) -> tuple[Format, Chunks, bool]:
+    """Return the format of the rows, the stream with one on each line, and whether it was rewritten for that."""
+    if options.records_key:
+        return JSON, lines_under_key(chunks, options.records_key), True
+    if kind == "json":
+        return JSON, *as_json_lines(chunks)
+    if kind == "articles":
+        return ARTICLES, article_lines(chunks), True
+    if kind == "paragraphs":
+        return PARAGRAPHS, paragraph_lines(chunks), True
+    return TEXT if kind == "lines" else JSON, chunks, False
+
+
+def _ignored(options: InputOptions, *settings: str) -> tuple[tuple[str, str], ...]:
+    """Return a notice for each of these settings that was given, and means nothing for the format at hand."""
+    return tuple((f"ignored:{name}", "") for name in settings if getattr(options, name))
 
 
 def _suffix(name: str, is_pipe: bool) -> str | None:

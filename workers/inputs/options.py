@@ -1,10 +1,13 @@
 """How input files are to be read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.workers.inputs.skipping import SkipRule
 from tokenmill.writers.store.identity import CutRule
+
+MIN_UNREAD_CHARS = 200  # a shorter string that a corpus does not read is taken for metadata
 
 
 class InputOptions(NamedTuple):
@@ -20,6 +23,12 @@ class InputOptions(NamedTuple):
     is_built_in: bool  # the corpus is one of ours, whose columns follow from the settings
     reports_columns: bool = False  # a user has named them, and is told which are missing or left unread
     quiet: bool = False
+    read_as: str | None = None
+    records_key: str | None = None
+    source_key: str | None = None
+    expected_keys: Sequence[str] | None = None  # if the corpus is known to read only `columns`: those that it expects
+    skip_rule: SkipRule = SkipRule()  # for the members of an archive
+    folder_keys: Collection[str] = ()  # the columns that the path of the file at hand gives
 
     @property
     def cut_columns(self) -> Sequence[str]:

@@ -9,11 +9,14 @@ from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pickle import PickleBuffer
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.inputs.chunks import Chunks
+from tokenmill.workers.inputs.file_state import FileState
 from tokenmill.workers.inputs.formats.format import RECORDS, Format, Row
 from tokenmill.workers.inputs.read_ahead import Item
 
@@ -38,29 +41,32 @@ class Place(NamedTuple):
     damage: str | None = None
     skipped: str | None = None
     notes: tuple[str, ...] = ()  # for the user, who is told each once in a run
+    notices: tuple[tuple[str, str], ...] = ()  # that hold for all of its rows, each with its detail
+    lost_rows: int = 0  # to the damage, if that is known; the file then goes on after them
 
 
 class ByteRange(NamedTuple):
     """A piece of a plain file, which the worker reads for itself."""
 
     path: str
-    file_bytes: int
+    state: FileState
     start: int
     stop: int
 
     def read(self, max_row_bytes: int) -> bytes:
         try:
             with open(self.path, "rb") as file:
-                require_size(file, self.path, self.file_bytes)
                 if self.start:
                     file.seek(self.start - 1)
                     file.readline(self.stop - self.start + 1)  # the end of a row that an earlier piece has
                 start = file.tell()
-                if start >= self.stop:
-                    return b""
-                file.seek(self.stop - 1)
-                stop = self.stop - 1 + len(file.readline(max_row_bytes + _OVER_BYTES + 1))
-                return os.pread(file.fileno(), stop - start, start)
+                data = b""
+                if start < self.stop:
+                    file.seek(self.stop - 1)
+                    stop = self.stop - 1 + len(file.readline(max_row_bytes + _OVER_BYTES + 1))
+                    data = os.pread(file.fileno(), stop - start, start)
+                self.state.require_of(file.fileno(), self.path)
+                return data
         except OSError as error:
             raise TokenmillError(f"Cannot read {self.path}: {error.strerror}.") from None
 
@@ -84,10 +90,22 @@ class Piece:
 
     def rows(self, max_row_bytes: int) -> list[Row]:
         """Return the unparsed rows, blank lines included."""
-        if isinstance(self.content, list):
-            return self.content
-        data = self.content.read(max_row_bytes) if isinstance(self.content, ByteRange) else bytes(self.content)
-        return self.format.split(data.removeprefix(BOM_UTF8) if self.place.is_first else data, max_row_bytes)
+        return self.split(self.load(max_row_bytes), max_row_bytes)
+
+    def load(self, max_row_bytes: int) -> bytes | list[Row]:
+        if isinstance(self.content, ByteRange):
+            return self.content.read(max_row_bytes)
+        return self.content if isinstance(self.content, list) else bytes(self.content)
+
+    def split(self, loaded: bytes | list[Row], max_row_bytes: int) -> list[Row]:
+        if isinstance(loaded, list):
+            return loaded
+        return self.format.split(loaded.removeprefix(BOM_UTF8) if self.place.is_first else loaded, max_row_bytes)
+
+
+def digest_of(loaded: bytes | list[Row]) -> int:
+    """Hash what a piece holds, so that a resume can tell whether the file still has it."""
+    return xxh3_64_intdigest(loaded if isinstance(loaded, bytes) else repr(loaded).encode())
 
 
 def batch_bytes(bytes_left: float = math.inf, workers: int = 1) -> int:
@@ -109,12 +127,6 @@ def batched(
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def require_size(file: BinaryIO, path: str, size: int) -> None:
-    """Require that a file which is opened once for each of its parts is still the same."""
-    if os.fstat(file.fileno()).st_size != size:
-        raise TokenmillError(f"{path} changed while it was read. Run again when it is complete.")
 
 
 def cut(chunks: Chunks, piece_bytes: int, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:

@@ -3,16 +3,16 @@
 The pieces are the same whoever reads them, so these choices can cost time but cannot change a store.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.core.counts import Position
 from tokenmill.workers.inputs.chunks import READ_ERRORS, decompressed
-from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.inputs.files import END, FileReader
+from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece, batch_bytes
 from tokenmill.workers.inputs.read_ahead import ReadAhead
@@ -30,11 +30,10 @@ class Portion(NamedTuple):
     """What a worker reads and cuts for itself: the pieces of one file that have these `numbers`."""
 
     file: int
-    path: str  # absolute, since a reader may change the worker's folder
+    folder: str  # the working folder, which a reader may change in a worker
     numbers: range
     input_bytes: int
     size: int  # roughly, once it is decoded
-    is_row_groups: bool = False
 
     @property
     def position(self) -> Position:
@@ -48,13 +47,13 @@ def pieces_and_portions(
     inputs: Inputs, options: InputOptions, start: Position, bytes_left: int, workers: int
 ) -> Iterator[Piece | Portion]:
     """Yield the input from `start` on, in the producer. What is not left to the workers is decoded on threads."""
-    ahead = ReadAhead(workers)
+    ahead, folder = ReadAhead(workers), os.getcwd()
 
     def sources() -> Iterator[tuple[Iterator[Piece | Portion], int]]:
         nonlocal bytes_left
         for index in range(start.file, len(inputs.files)):
             file, numbers = inputs.files[index], range(start.piece if index == start.file else 0, END)
-            if portions := _portions(index, file, numbers, bytes_left, workers):
+            if portions := _portions(index, file, folder, numbers, bytes_left, workers):
                 yield iter(portions), 0
             else:
                 bytes_to_decode = 0 if _is_plain(file) else file.size or 0
@@ -71,19 +70,18 @@ def pieces_of(task: Task, inputs: Inputs, options: InputOptions) -> Iterator[Pie
         if isinstance(item, Piece):
             yield item
         else:
-            found = FileReader(
-                item.file, inputs.files[item.file]._replace(path=item.path), options, item.numbers, ahead
-            ).pieces()
+            file = inputs.files[item.file]._replace(folder=item.folder)
+            found = FileReader(item.file, file, options, item.numbers, ahead).pieces()
             yield from takewhile(lambda piece: piece.position < stop, found)
 
 
-def _portions(index: int, file: InputFile, numbers: range, bytes_left: int, workers: int) -> list[Portion]:
+def _portions(index: int, file: InputFile, folder: str, numbers: range, bytes_left: int, workers: int) -> list[Portion]:
     """Return the file as portions, or none if the producer is to read it."""
     if not (file.size and file.is_local):
         return []
     max_input_bytes = bytes_left // (MIN_PORTIONS_PER_WORKER * workers)
     size = file.size * (1 if _is_plain(file) else _USUAL_COMPRESSION)
-    whole = Portion(index, str(Path(file.path).absolute()), numbers, file.size, size)
+    whole = Portion(index, folder, numbers, file.size, size)
     if file.size <= min(SMALL_FILE_BYTES, max_input_bytes):
         return [whole]
     if _is_plain(file):
@@ -92,17 +90,17 @@ def _portions(index: int, file: InputFile, numbers: range, bytes_left: int, work
         with file.open() as opened:
             head = opened.read(_SAMPLED_BYTES)
         if head.startswith(b"PAR1"):
-            return _row_groups(whole, max_input_bytes, batch_bytes(bytes_left, workers))
+            return _row_groups(file.absolute_path, whole, max_input_bytes, batch_bytes(bytes_left, workers))
         if file.size <= min(MAX_PORTION_BYTES, max_input_bytes) and _decodes_small(head, file.size):
             return [whole]
     return []
 
 
-def _row_groups(whole: Portion, max_input_bytes: int, min_bytes: int) -> list[Portion]:
+def _row_groups(path: str, whole: Portion, max_input_bytes: int, min_bytes: int) -> list[Portion]:
     """Cut a Parquet file between its row groups, unless one is too large. Arrow cannot enter one in its middle."""
     from tokenmill.workers.inputs.formats.tables import local_footer
 
-    footer = local_footer(whole.path)
+    footer = local_footer(path)
     on_disk, largest = whole.input_bytes / max(footer.total_bytes, 1), max(footer.sizes, default=0)
     if largest > MAX_PORTION_BYTES or largest * on_disk > max_input_bytes:
         return []
@@ -113,9 +111,7 @@ def _row_groups(whole: Portion, max_input_bytes: int, min_bytes: int) -> list[Po
             parts.append((range(start, stop), size))
             start, size = stop, 0
     parts.append((range(start, END), size))
-    return [
-        Portion(whole.file, whole.path, rows, round(size * on_disk), size, is_row_groups=True) for rows, size in parts
-    ]
+    return [Portion(whole.file, whole.folder, rows, round(size * on_disk), size) for rows, size in parts]
 
 
 def _decodes_small(head: bytes, file_bytes: int) -> bool:

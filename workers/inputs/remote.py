@@ -4,52 +4,91 @@ import io
 import posixpath
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import printable
+from tokenmill.core.urls import is_http, without_secrets
+from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
+from tokenmill.workers.inputs.file_state import FileState, changed
 
 RETRY_DELAYS_S = (0.2, 0.5, 1, 2, 4)
-_URL = re.compile(r"[a-z][a-z0-9+]+://")
+MAX_TOLD_WAIT_S = 3600.0  # in all, for one request to a server that says when to come back
+_FIRST_REQUEST_BYTES = 1 << 16  # which show the format: of Parquet, no more of the start may be needed
+_MIN_REQUEST_BYTES, _REQUEST_BYTES = 1 << 13, 16 << 20
+_OVERLAP_BYTES = 1 << 10
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime")
+
+Answer = TypeVar("Answer")
 
 
-def is_url(path: str) -> bool:
-    return bool(_URL.match(path))
+class Listed(NamedTuple):
+    """A remote file. `name` is relative to the folder or glob that gave it, and None if it was named itself."""
+
+    url: str
+    name: str | None
+    state: FileState
 
 
-def is_http(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
-
-
-def list_remote(url: str) -> list[tuple[str, str | None, int | None]]:
-    """Return the URL and size of each file, with its relative name if it came from a folder or a glob."""
+def list_remote(url: str) -> list[Listed]:
+    """Return the files that a URL names. An HTTP URL is one: its `?` starts a query, and its folders are only pages."""
     with _explained(url):
+        if is_http(url):
+            return [Listed(url, None, _with_retries(_source(url).state, url))]
         system, path = _file_system(url)
-        # An HTTP URL is one file: its `?` starts a query, and its folders are only pages of links.
-        is_glob = not is_http(url) and re.search(r"[*?[]", path)
-        if not is_glob and (info := system.info(path))["type"] != "directory":
-            return [(url, None, info["size"])]
-        root = posixpath.dirname(path[: is_glob.start()]) if is_glob else path
-        found = system.glob(path, detail=True) if is_glob else system.find(path, detail=True)
+        wildcard = None if "://" in path else re.search(r"[*?[]", path)
+        if wildcard and not system.exists(path):
+            root, found = posixpath.dirname(path[: wildcard.start()]), system.glob(path, detail=True)
+        elif (info := system.info(path))["type"] == "directory":
+            root, found = path, system.find(path, detail=True)
+        else:
+            return [Listed(url, None, _state_in(info))]
         files = sorted((name for name in found if found[name]["type"] == "file"), key=lambda name: name.split("/"))
-        return [(system.unstrip_protocol(name), posixpath.relpath(name, root), found[name]["size"]) for name in files]
+        return [
+            Listed(_url_of(name, url, path, system), posixpath.relpath(f"/{name}", f"/{root}"), _state_in(found[name]))
+            for name in files
+        ]
+
+
+def _url_of(name: str, url: str, path: str, system: Any) -> str:
+    """Put a listed name in the place of the URL's path. fsspec's own way loses the host, and the rest of a chain."""
+    if not path.strip("/"):
+        first, link, rest = url.partition("::")
+        return f"{first.removesuffix('/')}/{name.lstrip('/')}{link}{rest}"
+    before, found, after = url.rpartition(path.strip("/"))
+    return before + name.lstrip("/") + after.lstrip("/") if found else str(system.unstrip_protocol(name))
 
 
 def base_name(url: str) -> str:
-    return posixpath.basename(urlsplit(url).path if is_http(url) else url)
+    return posixpath.basename(urlsplit(url).path if is_http(url) else without_secrets(url))
 
 
-class RemoteFile(io.RawIOBase):
-    """A remote file that reads on after a dropped connection. A lasting failure ends the run, and is no damage."""
+class RemoteFile(io.BufferedIOBase):
+    """A remote file that reads on after a dropped connection. A lasting failure ends the run, and is no damage.
 
-    def __init__(self, url: str, size: int | None, block_bytes: int) -> None:
+    `read` fetches just the bytes that it is asked for, and `read1` fetches ahead.
+    """
+
+    def __init__(self, url: str, state: FileState) -> None:
+        self.state = state
         self._url = url
-        self._size = size
-        self._block_bytes = block_bytes
+        self._source = _source(url)
         self._position = 0
-        self._file: Any = None
+        self._request = ExitStack()
+        self._chunks: Chunks = iter(())
+        self._held = memoryview(b"")
+        self._last_bytes = b""  # those just before the position
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether reading can begin anywhere, without fetching all that lies before. It is known after a first read."""
+        return self._source.has_ranges
 
     def readable(self) -> bool:
         return True
@@ -58,45 +97,109 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size or 0)[whence]
-        return self._position
+        position = offset + (0, self._position, self.state.size or 0)[whence]
+        if position != self._position:
+            self._hang_up()
+            self._position, self._last_bytes = position, b""
+        return position
 
-    def readinto(self, buffer: Any) -> int:
-        if self._size is not None and self._position >= self._size:
-            return 0
-        with _explained(self._url):
-            data = self._read_with_retries(len(buffer))
-        buffer[: len(data)] = data
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return b"".join(iter(self.read1, b""))
+        parts = []
+        while size and (part := self._read_some(size, size)):
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
+
+    def read1(self, size: int = CHUNK_BYTES) -> bytes:
+        return self._read_some(size, _REQUEST_BYTES if self._position else _FIRST_REQUEST_BYTES)
+
+    def close(self) -> None:
+        self._hang_up()
+        self._source.close()
+        super().close()
+
+    def _read_some(self, size: int, request_bytes: int) -> bytes:
+        if self.state.size is not None and self._position >= self.state.size:
+            return b""
+        if not self._held:
+            # A client may drop what it has buffered when a connection breaks, so each try asks for less.
+            sizes = (max(request_bytes >> 3 * tries, min(request_bytes, _MIN_REQUEST_BYTES)) for tries in count())
+            with _explained(self._url):
+                self._held = memoryview(_with_retries(lambda: self._next_chunk(next(sizes)), self._url))
+        data, self._held = bytes(self._held[:size]), self._held[size:]
         self._position += len(data)
-        return len(data)
-
-    def _read_with_retries(self, count: int) -> bytes:
-        for delay_s in RETRY_DELAYS_S:
-            try:
-                return self._read(count)
-            except Exception as error:  # each protocol's client has its own types
-                self._file = None
-                if isinstance(error, ValueError) and is_http(self._url):
-                    self._block_bytes = 0  # the server has no ranges, so fsspec must stream
-                else:
-                    time.sleep(delay_s)
-        return self._read(count)
-
-    def _read(self, count: int) -> bytes:
-        if self._file is None:
-            system, path = _file_system(self._url)
-            self._file = system.open(path, block_size=self._block_bytes)
-        if self._block_bytes:
-            self._file.seek(self._position)
-        elif self._file.tell() > self._position:
-            self._file = None
-            return self._read(count)
-        while (gap := self._position - self._file.tell()) and self._file.read(min(gap, 1 << 20)):
-            pass
-        data = self._file.read(count)
-        if not data and (gap or self._size is not None):
-            raise ConnectionError(f"it ended after {self._position:,} bytes")
+        self._last_bytes = (self._last_bytes + data[-_OVERLAP_BYTES:])[-_OVERLAP_BYTES:]
         return data
+
+    def _next_chunk(self, request_bytes: int) -> bytes:
+        chunks, self._chunks = self._chunks, iter(())  # so that a try after a failure makes a new request
+        chunk = next(chunks, b"")
+        if not chunk and self._position != self.state.size:
+            chunks = self._fetch(request_bytes)
+            chunk = next(chunks, b"")
+            if not chunk and self._position != self.state.size:
+                raise ConnectionError(f"it ended after {self._position:,} bytes")
+        self._chunks = chunks
+        return chunk
+
+    def _fetch(self, request_bytes: int) -> Chunks:
+        """Yield the bytes from the position on. Some are fetched again: not every server says that a file changed."""
+        self._hang_up()
+        known, size = self._last_bytes, self.state.size
+        stop = None if size is None else min(self._position + request_bytes, size)
+        state, chunks = self._request.enter_context(self._source.fetch(self._position - len(known), stop))
+        self.state.require(state, self._url)
+        self.state = FileState(size, self.state.version or state.version)
+        for chunk in chunks:
+            if chunk[: len(known)] != known[: len(chunk)]:
+                raise changed(self._url)
+            chunk, known = chunk[len(known) :], known[len(chunk) :]
+            if chunk:
+                yield chunk
+        if size is None:
+            self.state = self.state._replace(size=self._position)
+
+    def _hang_up(self) -> None:
+        self._request.close()
+        self._chunks, self._held = iter(()), memoryview(b"")
+
+
+class _StoredFile:
+    """A file of any fsspec file system but HTTP's."""
+
+    has_ranges = True
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._file: Any = None
+
+    @contextmanager
+    def fetch(self, start: int, stop: int | None) -> Iterator[tuple[FileState, Chunks]]:
+        file, self._file = self._file, None  # after a failure, it is opened anew
+        if file is None:
+            system, path = _file_system(self._url)
+            system.invalidate_cache(path)
+            self._state = _state_in(system.info(path))
+            file = system.open(path, "rb", cache_type="none")
+        if start != file.tell():
+            file.seek(start)
+        chunks = iter(partial(file.read, CHUNK_BYTES), b"") if stop is None else iter([file.read(stop - start)])
+        self._file = file if stop else None
+        yield self._state, chunks
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+def _source(url: str) -> Any:
+    if not is_http(url):
+        return _StoredFile(url)
+    from tokenmill.workers.inputs.web import WebFile
+
+    return WebFile(url)
 
 
 def _file_system(url: str) -> tuple[Any, str]:
@@ -105,14 +208,40 @@ def _file_system(url: str) -> tuple[Any, str]:
     return fsspec.core.url_to_fs(url)  # cached by process: a file system does not work after a fork
 
 
+def _state_in(info: dict[str, Any]) -> FileState:
+    return FileState(info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
+
+
+def _with_retries(request: Callable[[], Answer], url: str) -> Answer:
+    delays_s, told_s = list(RETRY_DELAYS_S), 0.0
+    while True:
+        try:
+            return request()
+        except (TokenmillError, ImportError, PermissionError, FileNotFoundError):
+            raise
+        except Exception as error:  # each protocol's client has its own types
+            wait_s = getattr(error, "wait_s", None)
+            told_s += wait_s or 0
+            if told_s > MAX_TOLD_WAIT_S or not (wait_s or delays_s):
+                raise
+            if wait_s and wait_s > RETRY_DELAYS_S[-1]:
+                say(f"Waiting {wait_s:,.0f} s for {printable(without_secrets(url))}, as its server asks.")
+            time.sleep(wait_s or delays_s.pop(0))
+
+
 @contextmanager
 def _explained(url: str) -> Iterator[None]:
     try:
         yield
-    except ImportError as error:
-        cure = " Install it with `pip install s3fs`, or tokenmill's `s3` extra." if url.startswith("s3") else ""
-        raise TokenmillError(f"Cannot read {url}: {str(error).rstrip('.')}.{cure}") from None
+    except TokenmillError:
+        raise
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-        problem = f"{type(cause).__name__}: {cause}".partition("\n")[0]
-        raise TokenmillError(f"Cannot read {url} ({problem}). Check the URL, the network and your access.") from None
+        problem, cure = str(error).partition("\n")[0].rstrip("."), "Check the URL, the network and your access."
+        if isinstance(error, ImportError):
+            cure = "Install it with `pip install s3fs`." if "s3" in problem.lower() else ""
+        elif isinstance(error, FileNotFoundError):
+            problem = "there is no such file"
+        elif isinstance(error, TimeoutError):
+            problem = "the server has stopped answering"
+        message = f"Cannot read {without_secrets(url)} ({without_secrets(problem) or type(error).__name__}). {cure}"
+        raise TokenmillError(printable(message.rstrip())) from None

@@ -12,9 +12,9 @@ from xxhash import xxh3_64_hexdigest
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
-from tokenmill.workers.inputs.discovery import InputFile, Inputs
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.formats.format import Format
+from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import ByteRange
 from tokenmill.writers.store.identity import Cut, CutRule, ShardRange
@@ -56,7 +56,7 @@ class Division:
             digest=self.digest,
             cut_rule=self._cut_rule,
         )
-        return Inputs(files, self._inputs.skipped, shard_range)
+        return self._inputs.for_a_part(files, shard_range)
 
     def why_idle(self, index: int) -> str | None:
         """Explain why a shard has nothing to do, if the cause is a file that cannot be divided."""

@@ -8,7 +8,7 @@ from xxhash import xxh3_64_hexdigest
 from tokenmill.core.settings import JsonObject
 from tokenmill.workers.tokenizers.references import TransformersReference
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.disk.files import PARTIAL_SUFFIX
+from tokenmill.writers.disk.files import PARTIAL_SUFFIX, sync_folder, sync_tree
 from tokenmill.writers.store.folder import ROLES_FILE
 
 _ORIGIN_FILE = "tokenmill_origin.json"
@@ -34,7 +34,9 @@ def save_bundle(tokenizer: Tokenizer, home: Path) -> None:
         for name, contents in {**tokenizer.reference.files, ROLES_FILE: json.dumps(tokenizer.roles).encode()}.items():
             (partial / name).write_bytes(contents)
     (partial / _ORIGIN_FILE).write_text(json.dumps(_origin(tokenizer)))
+    sync_tree(partial)
     partial.rename(folder)
+    sync_folder(home)
 
 
 def read_origin(path: Path) -> JsonObject:

@@ -15,8 +15,8 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.disk.appending import Checksum, GrowingFile
 from tokenmill.writers.disk.files import MALFORMED, read_json, write_json
 from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
-from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, differences
-from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
+from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, InputRecord, differences
+from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, read_manifest
 
 CHECKPOINT_VERSION = 1
 
@@ -29,15 +29,15 @@ class Checkpoint(Struct):
     ledger: Ledger
     cut_rule: CutRule = CutRule()
     journal: Checksum | None = None
+    revision: int = 1
 
     @classmethod
     def at_end_of(cls, manifest: Manifest) -> "Checkpoint":
         identity = manifest.identity
         input_bytes = sum(file.size or 0 for file in identity.inputs)
         ledger = Ledger(manifest.statistics, Position(len(manifest.files)), input_bytes, files=manifest.files)
-        return cls(
-            identity, manifest.layout, ledger, identity.shard_range.cut_rule if identity.shard_range else CutRule()
-        )
+        cut_rule = identity.shard_range.cut_rule if identity.shard_range else CutRule()
+        return cls(identity, manifest.layout, ledger, cut_rule, revision=manifest.run.revision)
 
     def conflicts(self, wanted: BuildIdentity, aspects: Aspect = Aspect.ALL) -> list[str]:
         """Describe what would make the rest of the store unlike its beginning, if the build went on as `wanted`."""
@@ -45,7 +45,18 @@ class Checkpoint(Struct):
         is_raised = wanted.settings.max_row_mb > self.identity.settings.max_row_mb
         if is_raised and "too_large" not in self.ledger.statistics.rows.bad:
             aspects &= ~Aspect.ROW_LIMIT
-        return differences(self.identity, wanted, aspects & ~Aspect.CODE if wanted.settings.force_resume else aspects)
+        if wanted.settings.force_resume:
+            aspects &= ~Aspect.CODE
+        return differences(replace(self.identity, inputs=self._inputs_beside(wanted.inputs)), wanted, aspects)
+
+    def _inputs_beside(self, wanted: list[InputRecord]) -> list[InputRecord]:
+        """Return the inputs, with each of which nothing is stored taken as it is now, since such a file may change."""
+        position = self.ledger.position
+        begun = position.file + (position.piece > 0)
+        inputs = list(self.identity.inputs)
+        for index in range(begun, min(len(inputs), len(wanted))):
+            inputs[index] = wanted[index] if wanted[index].name == inputs[index].name else inputs[index]
+        return inputs
 
 
 def read_checkpoint(store: Path) -> Checkpoint | None:
@@ -96,6 +107,7 @@ class CheckpointWriter:
         self._journal.sync()
         saved = {
             "version": CHECKPOINT_VERSION,
+            "revision": REVISION,
             "cut_rule": self._cut_rule,
             "layout": layout,
             "ledger": replace(ledger, files=ledger.files[current : current + 1]),

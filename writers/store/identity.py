@@ -10,8 +10,12 @@ from msgspec.structs import replace
 
 from tokenmill.core.phrases import printable
 from tokenmill.core.settings import RECORDED_SETTINGS, JsonObject, Settings, flag_of
+from tokenmill.core.urls import without_secrets
+
+CUT_VERSION = 2  # 1 sized a table's slice by the buffers that it shares with others, and 2 by its own rows
 
 _MAX_NAMED_FILES = 5
+_RECORDED_IF_SET = ("read_as", "records_key")  # so that a build without them writes the first release's bytes
 
 
 class CutRule(Struct, frozen=True):
@@ -64,6 +68,10 @@ class InputRecord(Struct):
     size: int | None
     hash: str | None
 
+    def __post_init__(self) -> None:
+        if "://" in self.path:  # the first release recorded a URL whole
+            self.path = without_secrets(self.path)
+
 
 class ForcedResume(Struct):
     """The place from which a changed reader ran, after `--force-resume`."""
@@ -83,6 +91,7 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
     lang_model_hash: str | None
     forced_resumes: list[ForcedResume]
     skipped: dict[str, str]  # the files that were passed over, with the reason
+    exclude: list[str] = []
     shard_range: ShardRange | None = None
     accepts_other_code: bool = False  # in the store's other parts
     inputs: list[InputRecord] = []
@@ -94,7 +103,8 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
         return replace(convert({**saved, "settings": {}}, cls), settings=Settings(**recorded))
 
     def to_json(self) -> JsonObject:
-        recorded = {name: getattr(self.settings, name) for name in RECORDED_SETTINGS}
+        values = ((name, getattr(self.settings, name)) for name in RECORDED_SETTINGS)
+        recorded = {name: value for name, value in values if value or name not in _RECORDED_IF_SET}
         return {**to_builtins(replace(self, settings=None)), "settings": recorded}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from itertools import takewhile
 from pathlib import Path
 
@@ -11,12 +12,15 @@ from msgspec import Struct, convert, field, to_builtins
 from tokenmill.core.counts import FileCounts, Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.settings import JsonObject
+from tokenmill.core.urls import without_secrets
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import MALFORMED, replacing
 from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_unfinished
 from tokenmill.writers.store.identity import BuildIdentity
 
 FORMAT_VERSION = 1
+# Rises when a correction changes the rows that some command stores, so that old rows and new are not mixed.
+REVISION = 2
 
 _SEAL = re.compile(rb'(\n  "manifest_crc32": ")[0-9a-f]{8}')
 
@@ -41,7 +45,15 @@ class RunRecord(Struct):
     bytes_per_s: int | None = None
     busy: dict[str, float] | None = None
     merged_from: str | None = None  # a hash of the parts, if a merge wrote the store
+    revision: int = 1
     manifest_crc32: str = "00000000"
+
+    def __post_init__(self) -> None:
+        self.command = list(map(without_secrets, self.command))  # the first release recorded a URL whole
+
+
+def recorded_command() -> list[str]:
+    return list(map(without_secrets, sys.argv))
 
 
 class Manifest(Struct):

@@ -141,7 +141,8 @@ def joined_head(parts: Sequence[Part]) -> Manifest:
         accepts_other_code=False,
         inputs=[],
     )
-    return Manifest(layout, identity, statistics, [], heads[0].run)
+    revision = min(head.run.revision for head in heads)
+    return Manifest(layout, identity, statistics, [], replace(heads[0].run, revision=revision))
 
 
 def joined_manifest(parts: Sequence[Part]) -> tuple[Manifest, list[Placement]]:

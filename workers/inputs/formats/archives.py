@@ -1,37 +1,66 @@
-"""Reads a tar archive's members in place, as a stream."""
+"""Reads the members of an archive in place: those of a tar as a stream, and those of a zip by its index."""
 
 import io
+import stat
 import tarfile
-from collections.abc import Iterator
-from typing import Any
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
 
-from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed, chunks_of
-from tokenmill.workers.inputs.discovery import why_not_data
+from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed, Tally, chunks_of
 
 # Small, because `tarfile` gives nothing of a read that runs into the end of a truncated archive.
 _READ_BYTES = 1 << 16
+
+# Each member's name, with its contents or the reason to skip it. Contents last until the next member.
+Members = Iterator[tuple[str, Chunks | str]]
+WhySkipped = Callable[[str], str | None]
 
 
 def is_tar(head: bytes) -> bool:
     return head[257:265] in (b"ustar\x0000", b"ustar  \x00")
 
 
-def tar_members(chunks: Chunks) -> Iterator[tuple[str, Chunks | str]]:
-    """Yield each member's name, with its contents or the reason to skip it. Contents last until the next member."""
+def is_zip(head: bytes) -> bool:
+    return head.startswith(b"PK\x03\x04")
+
+
+def tar_members(chunks: Chunks, why_skipped: WhySkipped) -> Members:
     stream = io.BufferedReader(ChunkReader(chunks))
     with tarfile.open(fileobj=stream, mode="r|", bufsize=_READ_BYTES, ignore_zeros=True, tarinfo=_StrictHeader) as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # or they would all be kept
             if member.isdir():
                 continue
-            reasons = (why_not_data(part) for part in member.name.split("/") if part not in (".", ".."))
-            reason = next(filter(None, reasons), None)
-            if reason:
+            if reason := why_skipped(member.name):
                 yield member.name, reason
             elif not (member.isfile() and member.size):
                 yield member.name, "empty" if member.isfile() else "a link"
             else:
                 yield member.name, chunks_of(tar.extractfile(member), _READ_BYTES)
+
+
+def zip_members(file: BinaryIO, why_skipped: WhySkipped, tally: Tally | None) -> Members:
+    with zipfile.ZipFile(file) as archive:
+        if "[Content_Types].xml" in archive.namelist():
+            raise Malformed("it is an Office document, which is not read. Save it as CSV or as text")
+        for member in archive.infolist():
+            if tally:
+                tally.add(member.compress_size)
+            if not member.is_dir():
+                is_link = stat.S_ISLNK(member.external_attr >> 16)
+                reason = why_skipped(member.filename) or ("a link" if is_link else "" if member.file_size else "empty")
+                yield member.filename, reason or _unzipped(archive, member)
+
+
+def _unzipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Chunks:
+    if member.flag_bits & 1:
+        raise Malformed("it is encrypted. Unpack the zip archive first")
+    try:
+        with archive.open(member) as contents:
+            yield from chunks_of(contents)
+    except NotImplementedError as error:
+        raise Malformed(f"{error}. Unpack the zip archive first") from None
 
 
 class _StrictHeader(tarfile.TarInfo):

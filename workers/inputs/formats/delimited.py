@@ -6,13 +6,14 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed
 from tokenmill.workers.inputs.formats.format import BLANK, Row, Unreadable
 from tokenmill.workers.inputs.options import InputOptions
 
 _EXCEL_HINT = re.compile(r"sep=(.)\r?\n")
+_MAX_TITLE_LINES = 50
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -110,15 +111,28 @@ class _Records:
             self._is_spaced = 0 < first.count(self._delimiter) == first.count(self._delimiter + " ")
             header = [name.strip() for name in next(self._parse(chain([first], lines)), [])]
         except (_TooLarge, csv.Error):
-            raise Malformed("its first line is not a header of column names") from None
+            problem = "its first line is not a header of column names. If it is plain text, add --read-as lines"
+            raise Malformed(problem) from None
         if _ESCAPED_BYTE.search(first):
             raise Malformed("its header is not UTF-8. Name its encoding with --encoding")
         absent = {key.lower(): key for key in self._keys if key not in header}
         header = [absent.get(name.lower(), name) for name in header]  # a spreadsheet's `Text` serves for `text`
+        if self._keys and self._keys[0].partition(".")[0] not in header and self._keys[0] not in header:
+            self._refuse_title_lines()
         repeated = [name for position, name in enumerate(header) if name and name in header[:position]]
         if repeated:
             raise Malformed(f"its header has the column {repeated[0]!r} twice")
         return header
+
+    def _refuse_title_lines(self) -> None:
+        """Look for the header in the next lines, since the first lacks the corpus's key."""
+        self._waiting += list(islice(iter(self._next_line, ""), _MAX_TITLE_LINES))
+        key = re.compile(rf"""(^|[,;|\t])\s*"?{re.escape(self._keys[0])}"?\s*([,;|\t]|$)""", re.I)
+        for number, line in enumerate(self._waiting, len(self._taken) + 1):
+            if key.search(line):
+                raise Malformed(
+                    f"its header seems to be on line {number}. Remove the lines above it, as `tail -n +{number}` does"
+                )
 
     def _row(self, header: list[str], cells: list[str]) -> Row:
         if len(self._taken) == 1 and self._taken[0].isspace():

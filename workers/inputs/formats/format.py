@@ -1,6 +1,8 @@
 """What a worker needs to know of a format: how to split a piece into rows, and how to parse one."""
 
 import json
+import re
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -28,6 +30,8 @@ class Unreadable(NamedTuple):
     @classmethod
     def too_large(cls, content: bytes, max_row_bytes: int) -> "Unreadable":
         problem = f"it is over {max_row_bytes / 2**20:g} MB. If it really is one document, raise --max-row-mb."
+        if re.match(rb'\s*{.*?"\s*:\s*\[\s*{', content[:_KEPT_OF_A_LARGE_ROW_BYTES]):
+            problem += " If it holds a list of rows, name that with --records-key."
         return cls("too_large", problem, content[:_KEPT_OF_A_LARGE_ROW_BYTES])
 
     @classmethod
@@ -61,3 +65,19 @@ class Format:
 
 
 RECORDS = Format()
+
+
+class Partition(Format):
+    """Another format's rows, with the columns that their file's folders give. A row's own key comes first."""
+
+    def __init__(self, format: Format, columns: Mapping[str, str | None]) -> None:
+        self._format = format
+        self._columns = columns
+        self.is_table = format.is_table
+
+    def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
+        return self._format.split(data, max_row_bytes)
+
+    def parse(self, row: Row) -> Row:
+        parsed = self._format.parse(row)
+        return {**parsed, **self._columns, **parsed} if type(parsed) is dict else parsed

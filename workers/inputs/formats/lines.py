@@ -51,10 +51,16 @@ class JsonLines(TextLines):
         try:
             json.loads(text)
         except (ValueError, RecursionError):
-            raise BadRow("invalid_json", f"{problem}. Mend it, or check that the file is of this corpus.") from None
+            raise BadRow("invalid_json", f"{problem}. {_why_not_json(text)}") from None
         if "hex escape" in problem:
             raise BadRow("lone_surrogate", f"it has half of a surrogate pair, which is not text: {problem}.")
         raise BadRow("invalid_json", f"{problem}.")
+
+
+def _why_not_json(line: str) -> str:
+    if line.lstrip().startswith('{"'):
+        return "Mend it, or check that the file is of this corpus."
+    return "If the file is not JSONL, give --read-as lines, or paragraphs, files, json, csv or tsv."
 
 
 TEXT, JSON = TextLines(), JsonLines()

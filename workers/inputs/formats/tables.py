@@ -2,26 +2,36 @@
 
 import io
 import os
-import tempfile
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
-from tokenmill.workers.inputs.chunks import Chunks, Malformed
+from tokenmill.workers.inputs.chunks import Malformed
+from tokenmill.workers.inputs.formats.arrow_types import (
+    Converter,
+    has_shared_buffers,
+    is_string,
+    row_converter,
+    unshared_slices,
+    within,
+)
 from tokenmill.workers.inputs.formats.format import Format, Row, Unreadable
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.options import MIN_UNREAD_CHARS, InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 
 # A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
 _MAX_ROWS_PER_DECODE = 1024
-_READ_BYTES = 1 << 20
+_READ_BYTES, _REMOTE_READ_BYTES = 1 << 20, 8 << 20
+_COLUMN_OVERHEAD_BYTES = 400  # a page's header holds the least and the greatest value
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -33,7 +43,9 @@ class Slice(NamedTuple):
     rows: range
     fraction: float
     data: pa.Buffer
-    notes: tuple[str, ...]  # about the table's columns
+    notes: tuple[str, ...] = ()  # about the table's columns
+    notices: tuple[tuple[str, str], ...] = ()
+    damage: str | None = None  # to which these rows are lost
 
     @property
     def size(self) -> int:
@@ -51,7 +63,7 @@ class Footer(NamedTuple):
 
     @classmethod
     def read(cls, file: pa.NativeFile | BinaryIO) -> "Footer":
-        parquet = pq.ParquetFile(file)
+        parquet = pq.ParquetFile(file, arrow_extensions_enabled=True)
         groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         starts, sizes = [0, *accumulate(group.num_rows for group in groups)], [g.total_byte_size for g in groups]
         return cls(parquet.metadata, parquet.schema_arrow, starts, sizes, sum(sizes))
@@ -73,57 +85,72 @@ def _last_footer(path: str, version: object) -> Footer:
 
 
 def table_slices(
-    head: bytes,
-    chunks: Chunks,
-    seekable: BinaryIO | None,
-    options: InputOptions,
-    rows: range,
-    ahead: ReadAhead,
-    local_path: str | None,
+    head: bytes, file: BinaryIO, options: InputOptions, rows: range, ahead: ReadAhead, local_path: str | None
 ) -> Iterator[Slice]:
     """Yield a table's slices. Of Parquet, only the row groups that hold some of `rows` are read.
 
     The row groups of a file with a `local_path` are decoded `ahead`, on threads.
     """
-    with ExitStack() as stack:
-        if seekable is None:  # Parquet has its index at the end
-            seekable = stack.enter_context(tempfile.TemporaryFile())
-            seekable.writelines(chunks)
-        seekable.seek(0)
-        try:
-            if head[:4] != b"PAR1":
-                yield from _arrow(seekable, head, options)
-            elif local_path:
-                file = pa.OSFile(os.fsencode(local_path))
-                yield from ahead.chain(_row_groups(file, local_footer(local_path), options, rows))
-            else:  # a Python file has one position, and threads would move it under each other
-                file = pa.PythonFile(seekable, mode="r")
-                for slices, _ in _row_groups(file, Footer.read(file), options, rows):
-                    yield from slices
-        except pa.ArrowException as error:
-            if isinstance(error, MemoryError):
-                raise
-            raise Malformed(str(error)) from None
+    file.seek(0)
+    try:
+        if head[:4] != b"PAR1":
+            yield from _arrow(file, head, options)
+        elif local_path:
+            opened = pa.OSFile(os.fsencode(local_path))
+            yield from ahead.chain(_row_groups(opened, local_footer(local_path), options, rows, _READ_BYTES))
+        else:  # a Python file has one position, and threads would move it under each other
+            opened = pa.PythonFile(file, mode="r")
+            for slices, _ in _row_groups(opened, Footer.read(opened), options, rows, _REMOTE_READ_BYTES):
+                yield from slices
+    except pa.ArrowException as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise Malformed(str(error)) from None
 
 
 def _row_groups(
-    file: pa.NativeFile, footer: Footer, options: InputOptions, rows: range
+    file: pa.NativeFile, footer: Footer, options: InputOptions, rows: range, read_bytes: int
 ) -> Iterator[tuple[Iterator[Slice], int]]:
+    """Yield each row group's slices. Damage costs the rest of its group alone, since a shard may begin at any other."""
     starts, (wanted, notes) = footer.starts, _columns_to_read(footer.schema, options)
 
     def slices(index: int) -> Iterator[Slice]:
-        # Buffered, or one huge row group would be read whole.
         parquet = pq.ParquetFile(
-            file, metadata=footer.metadata, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
+            file,
+            metadata=footer.metadata,
+            buffer_size=read_bytes,  # or one huge row group would be read whole
+            pre_buffer=False,
+            page_checksum_verification=True,
+            arrow_extensions_enabled=True,
         )
-        row, count, size = starts[index], starts[index + 1] - starts[index], footer.sizes[index]
+        row, stop, size = starts[index], starts[index + 1], footer.sizes[index]
+        count, row_fraction = stop - row, size / max(footer.total_bytes, 1) / max(stop - row, 1)
+        notices = _notices(footer.schema, count, options, lambda: _column_sizes(footer, index))
         step = min(count * options.cut_rule.piece_bytes // max(size, 1) + 1, _MAX_ROWS_PER_DECODE)
-        for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
-            yield from _slices_of(batch, row, len(batch) / count * size / max(footer.total_bytes, 1), options, notes)
-            row += len(batch)
+        try:
+            for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
+                for each in _slices_of(batch, row, len(batch) * row_fraction, options):
+                    yield each._replace(notes=notes, notices=notices)
+                row += len(batch)
+            problem = "a row group has fewer rows than the file's index says"
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError) as error:
+            problem = str(error).partition("\n")[0].rstrip(". ")
+        if row < stop:
+            damage = f"rows {row + 1:,} to {stop:,} are lost ({problem})"
+            yield Slice(range(row, stop), (stop - row) * row_fraction, pa.py_buffer(b""), damage=damage)
 
     for index in range(bisect_right(starts, rows.start) - 1, min(bisect_left(starts, rows.stop), len(footer.sizes))):
         yield slices(index), footer.sizes[index]
+
+
+def _column_sizes(footer: Footer, row_group: int) -> Counter[str]:
+    group, sizes = footer.metadata.row_group(row_group), Counter[str]()
+    for column in map(group.column, range(group.num_columns)):
+        path = column.path_in_schema
+        sizes[path if path in footer.schema.names else path.partition(".")[0]] += column.total_uncompressed_size
+    return sizes
 
 
 def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice]:
@@ -133,24 +160,44 @@ def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice
     for batch in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file, file_bytes):
         batch.validate()
         fraction, position = max(file.tell() - position, 0) / file_bytes, file.tell()
-        wanted, notes = _columns_to_read(batch.schema, options)
-        yield from _slices_of(batch.select(wanted), row, fraction, options, notes)
+        yield from _wanted_slices(batch, row, fraction, options)
         row += len(batch)
 
 
-def _slices_of(
-    batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions, notes: tuple[str, ...]
-) -> Iterator[Slice]:
-    measured = _columns_with(batch.schema, options.cut_columns)
-    size = sum(
-        column.nbytes for name, column in zip(batch.schema.names, batch.columns, strict=True) if name in measured
-    )
-    step = max(1, len(batch) // max(1, round(size / options.cut_rule.piece_bytes)))
-    for start in range(0, len(batch), step):
-        part = batch.slice(start, step)
-        yield Slice(
-            range(row + start, row + start + len(part)), fraction * len(part) / len(batch), _serialize(part), notes
-        )
+def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
+    """Yield the slices of a table in memory, such as one of pandas, Polars or Arrow."""
+    row = 0
+    try:
+        for batch in pa.RecordBatchReader.from_stream(frame if hasattr(frame, "schema") else pa.table(frame)):
+            yield from _wanted_slices(batch, row, 0, options)
+            row += len(batch)
+    except (pa.ArrowException, ValueError) as error:
+        problem = printable("; ".join(map(str, error.args)))
+        raise UsageError(
+            f"Cannot read the table: {problem}. Leave that column out, or pass its rows as dicts."
+        ) from None
+
+
+def _wanted_slices(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
+    wanted, notes = _columns_to_read(batch.schema, options)
+    notices = _notices(batch.schema, len(batch), options, partial(_sizes_in, batch))
+    for each in _slices_of(batch.select(wanted), row, fraction, options):
+        yield each._replace(notes=notes, notices=notices)
+
+
+def _sizes_in(batch: pa.RecordBatch) -> dict[str, int]:
+    return {name: column.nbytes for name, column in zip(batch.schema.names, batch.columns, strict=True)}
+
+
+def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
+    # The size of shared buffers says nothing of that of the rows.
+    is_shared = options.cut_rule.version > 1 and has_shared_buffers(batch.schema)
+    measured, row_fraction = _columns_with(batch.schema, options.cut_columns), fraction / max(len(batch), 1)
+    for whole in unshared_slices(batch, _MAX_ROWS_PER_DECODE) if is_shared else [batch]:
+        size = sum(size for name, size in _sizes_in(whole).items() if name in measured)
+        for part in unshared_slices(whole, max(1, len(whole) // max(1, round(size / options.cut_rule.piece_bytes)))):
+            yield Slice(range(row, row + len(part)), row_fraction * len(part), _serialize(part))
+            row += len(part)
 
 
 def _arrow_file(file: BinaryIO) -> Iterator[pa.RecordBatch]:
@@ -173,12 +220,28 @@ def _columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str
     wanted += [name for name in _columns_with(schema, options.cut_columns) if name not in wanted]
     if not options.reports_columns:
         return wanted, ()
-    missing = [key for key in options.columns if not _holders(schema, key)]
+    missing = [key for key in options.columns if not (_holders(schema, key) or key in options.folder_keys)]
     notes = [f"Warning: COLUMNS names {key!r}, but a table has only {_names(schema.names)}." for key in missing]
     unread = [name for name in schema.names if name not in wanted]
     if unread and not options.quiet:
         notes.append(f"Not reading {_names(unread)}, which COLUMNS leaves out.")
     return wanted, tuple(notes)
+
+
+def _notices(
+    schema: pa.Schema, rows: int, options: InputOptions, measure: Callable[[], Mapping[str, int]]
+) -> tuple[tuple[str, str], ...]:
+    """Return a notice for each expected column that is absent, and each of text that outweighs those that are read."""
+    if options.expected_keys is None:
+        return ()
+    absent = [key for key in options.expected_keys if not (_holders(schema, key) or key in options.folder_keys)]
+    notices = [(f"absent:{key}", _names(schema.names)) for key in absent]
+    read = {name for key in options.columns for name in _holders(schema, key)}
+    if unread := [field.name for field in schema if field.name not in read and is_string(field.type)]:
+        sizes = measure()
+        limit = max(sum(sizes[name] for name in read), rows * MIN_UNREAD_CHARS) + _COLUMN_OVERHEAD_BYTES
+        notices += [(f"unread:{name}", "") for name in unread if sizes[name] > limit]
+    return tuple(notices)
 
 
 def _columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
@@ -204,30 +267,41 @@ def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
 
 
 class Table(Format):
-    """A slice of a Parquet or Arrow file, in Arrow's stream format."""
+    """A slice of a Parquet or Arrow file, in Arrow's stream format. A built-in corpus takes its bytes for text."""
 
     is_table = True
 
+    def __init__(self, decodes_bytes: bool) -> None:
+        self._decodes_bytes = decodes_bytes
+
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
         batch = pa.ipc.open_stream(data).read_next_batch()
+        convert = row_converter(batch.schema, self._decodes_bytes)
         if len(data) <= max_row_bytes:
             with suppress(ValueError, OverflowError):  # one row's fault, which must not cost the others
-                return batch.to_pylist(maps_as_pydicts="lossy")
-        return [_table_row(batch.slice(index, 1), max_row_bytes) for index in range(len(batch))]
+                rows = batch.to_pylist(maps_as_pydicts="lossy")
+                return list(map(convert, rows)) if convert else rows
+        return [_table_row(batch.slice(index, 1), convert, max_row_bytes) for index in range(len(batch))]
 
 
-TABLE = Table()
-
-
-def _table_row(row: pa.RecordBatch, max_row_bytes: int) -> Row:
-    if row.nbytes > max_row_bytes:
-        return Unreadable.too_large(row.to_string().encode(errors="replace"), max_row_bytes)
+def _table_row(batch: pa.RecordBatch, convert: Converter | None, max_row_bytes: int) -> Row:
+    if batch.nbytes > max_row_bytes:
+        return Unreadable.too_large(batch.to_string().encode(errors="replace"), max_row_bytes)
     try:
-        return row.to_pylist(maps_as_pydicts="lossy")[0]
+        (row,) = batch.to_pylist(maps_as_pydicts="lossy")
     except UnicodeDecodeError as error:
         return Unreadable("invalid_utf8", "one of its strings is not UTF-8.", error.object)
     except (ValueError, OverflowError) as error:
-        return Unreadable("wrong_type", f"it has a value that Python cannot hold: {error}", row.to_string().encode())
+        return Unreadable("wrong_type", f"it has a value that Python cannot hold: {error}", batch.to_string().encode())
+    try:
+        return convert(row) if convert else row
+    except ValueError as error:
+        return Unreadable("invalid_json", f"a cell of the type JSON does not parse: {error}.", repr(row).encode())
+
+
+def types_in(data: object) -> list[pa.DataType]:
+    """Return the types of a slice's columns, and all the types that those are made of."""
+    return list(within(pa.struct(pa.ipc.open_stream(data).schema)))
 
 
 def parquet_row_at(file: BinaryIO, fraction: float) -> int:

@@ -1,0 +1,172 @@
+"""A store is never a mix of two versions: of an input, of `--exclude`, or of tokenmill."""
+
+import gzip
+import json
+import os
+import shutil
+
+import pyarrow as pa
+import pytest
+from helpers import BERT, contents, documents, jsonl, random_texts, tar, tokens, write_jsonl
+from input_formats import FORMATS, parquet
+
+import tokenmill
+from tokenmill.building import store_sink
+from tokenmill.corpora import DocumentReader, rules
+from tokenmill.workers.filters.length import MinTokens
+
+TEXTS = [f"{number:05} {'grain ' * 20}" for number in range(3000)]
+EDITED = [text.replace("grain", "flour") if 1000 < number < 2000 else text for number, text in enumerate(TEXTS)]
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def stop_at(build, out, small_pieces, monkeypatch):
+    """Builds into `out` with a reader that fails once at a text, and returns a function that runs again."""
+
+    class Stopping(DocumentReader):
+        def document(self, row):
+            if row["text"] == os.environ.get("STOP_AT"):
+                raise tokenmill.TokenmillError("stopped")
+            return row["text"]
+
+    def stop_at(source, text):
+        settings = {"output": out, "corpus": Stopping, "tokenize": False, "workers": 1}
+        with monkeypatch.context() as patch, pytest.raises(tokenmill.TokenmillError, match="stopped"):
+            patch.setenv("STOP_AT", text)
+            build(source, **settings)
+        return lambda: build(source, **settings)
+
+    return stop_at
+
+
+WRITERS = {
+    "a.jsonl": jsonl,
+    "a.gz": lambda rows: gzip.compress(jsonl(rows), 0, mtime=0)[:-8] + bytes(8),
+    "a.csv": FORMATS["a.csv"],
+    "a.parquet": lambda rows: parquet(rows, compression="none", row_group_size=100, write_statistics=False),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_an_input_that_is_rewritten_at_the_same_size_during_the_build(name, build, tmp_path, small_pieces):
+    class Rewriting(DocumentReader):
+        def document(self, row):
+            if row["text"] == TEXTS[0]:
+                with path.open("r+b") as file:
+                    file.write(WRITERS[name](documents(EDITED * 4)))
+            return row["text"]
+
+    (path := tmp_path / name).write_bytes(WRITERS[name](documents(TEXTS * 4)))
+    os.utime(path, (1, 1))
+    with pytest.raises(tokenmill.TokenmillError, match="changed while it was read"):
+        build(path, corpus=Rewriting, workers=1, tokenize=False, skip_bad_files=True, max_bad_rows="all")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_a_resume_sees_an_edit_in_the_middle_of_what_is_stored(name, stop_at, tmp_path):
+    (path := tmp_path / name).write_bytes(WRITERS[name](documents(TEXTS)))
+    again = stop_at(path, TEXTS[2500])
+    path.write_bytes(WRITERS[name](documents(EDITED)))
+    with pytest.raises(tokenmill.TokenmillError, match="has changed in the part that is stored"):
+        again()
+    path.write_bytes(WRITERS[name](documents(TEXTS)))
+    assert tokens(again()) == TEXTS
+
+
+def test_a_file_of_which_nothing_is_stored_may_change_between_runs(stop_at, build, tmp_path):
+    files = [write_jsonl(tmp_path / name, documents(TEXTS[:500])) for name in "ab"]
+    again = stop_at(files, TEXTS[400])
+    write_jsonl(files[1], documents(TEXTS[:600]))
+    store = again()
+    assert tokens(store) == TEXTS[:500] + TEXTS[:600] and store.manifest["inputs"][1]["size"] == files[1].stat().st_size
+
+
+class TestAppend:
+    TEXTS = random_texts(50)
+
+    @pytest.fixture
+    def moved(self, build, out, tmp_path):
+        build(write_jsonl(tmp_path / "in/a.jsonl", documents(self.TEXTS)).parent, output=out)
+        return (tmp_path / "in").rename(tmp_path / "moved")
+
+    @pytest.mark.parametrize("texts", [TEXTS[1:], TEXTS[:20] + TEXTS[21:], ["new", *TEXTS]])
+    def test_a_moved_and_edited_file_is_refused(self, texts, moved, build, out):
+        write_jsonl(moved / "a.jsonl", documents(texts))
+        before = contents(out)
+        with pytest.raises(tokenmill.TokenmillError, match=r"moved/a\.jsonl has changed"):
+            build(moved, output=out, append=True)
+        assert contents(out) == before
+
+    def test_so_is_one_that_was_compressed(self, moved, build, out):
+        (moved / "a.jsonl.gz").write_bytes(gzip.compress((moved / "a.jsonl").read_bytes()))
+        with pytest.raises(tokenmill.TokenmillError, match="has changed"):
+            build(moved / "a.jsonl.gz", output=out, append=True)
+
+    def test_a_renamed_file_is_held_and_other_rows_under_its_name_are_new(self, moved, build, out):
+        (moved / "a.jsonl").rename(moved / "b.jsonl")
+        write_jsonl(moved / "a.jsonl", documents([self.TEXTS[0], *random_texts(9, seed=1)]))
+        assert len(build(moved, output=out, append=True)) == 60
+
+
+def test_another_exclude_is_refused_if_it_changes_an_archives_members(build, out, tmp_path):
+    (path := tmp_path / "a.tar").write_bytes(tar({name: jsonl(documents([name])) for name in ("train", "valid")}))
+    build(path, output=out)
+    assert len(build(path, output=out, exclude=["test"])) == 2
+    with pytest.raises(tokenmill.TokenmillError, match=r"member valid \(excluded\) is now skipped"):
+        build(path, output=out, exclude=["val*"])
+
+
+def as_of_the_first_release(store):
+    """Take out what tells a store, or its parts, from one of the first release."""
+    for path in [*store.rglob("manifest.json"), *store.rglob("checkpoint.json")]:
+        saved = json.loads(path.read_text())
+        del saved.get("run", saved)["revision"]
+        path.write_text(json.dumps(saved))
+
+
+class TestRowsOfTheFirstRelease:
+    JSON_CELLS = parquet(pa.table({"text": pa.array(map(json.dumps, TEXTS), pa.json_())}), row_group_size=100)
+
+    @pytest.mark.parametrize("settings", [{}, {"append": True}, {"shards": 2}])
+    def test_cells_of_json(self, settings, build, out, tmp_path):
+        (path := tmp_path / "a.parquet").write_bytes(self.JSON_CELLS)
+        build(path, output=out, **settings)
+        as_of_the_first_release(out)
+        with pytest.raises(tokenmill.TokenmillError, match=r"(?s)earlier tokenmill.*cells of JSON.*--overwrite"):
+            build(path, output=out, **settings)
+        assert len(tokenmill.load(out)) == len(build(path, output=out, overwrite=True)) == len(TEXTS)
+
+    def test_a_half_built_store(self, stop_at, out, tmp_path, monkeypatch):
+        monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", 0)
+        again = stop_at(write_jsonl(tmp_path / "in/lang=en/a.jsonl", documents(TEXTS)).parents[1], TEXTS[2000])
+        as_of_the_first_release(out)
+        with pytest.raises(tokenmill.TokenmillError, match="names are now columns"):
+            again()
+
+    def test_a_shard_that_begins_beside_an_old_part(self, build, out, tmp_path):
+        (path := tmp_path / "a.parquet").write_bytes(self.JSON_CELLS)
+        build(path, output=out, shard=(0, 2))
+        as_of_the_first_release(out)
+        with pytest.raises(tokenmill.TokenmillError, match="0-of-2 holds rows that would now be different"):
+            build(path, output=out, shard=(1, 2))
+
+    def test_samples_of_no_tokens(self, build, out, monkeypatch):
+        rows = documents(["hello", "\u200b"])
+        with monkeypatch.context() as patch:
+            patch.setattr(rules, "NoTokens", lambda: MinTokens(0))
+            build(rows, output=out, tokenizer=BERT)
+        as_of_the_first_release(out)
+        with pytest.raises(tokenmill.TokenmillError, match="samples of no tokens"):
+            build(rows, output=out, tokenizer=BERT, append=True)
+
+    def test_a_file_that_is_now_skipped(self, build, out, tmp_path):
+        first = write_jsonl(tmp_path / "in/_temporary/part-0.jsonl", documents(["a"]))
+        build([first, shutil.copy(first, tmp_path / "in")], output=out)
+        as_of_the_first_release(out)
+        with pytest.raises(tokenmill.TokenmillError, match=r"_temporary/part-0\.jsonl is now skipped"):
+            build(tmp_path / "in", output=out, append=True)

@@ -1,0 +1,103 @@
+"""Tables as today's libraries write them."""
+
+import json
+
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from helpers import documents, jsonl, random_texts, rejects, stock_template, tar, tokens
+from input_formats import delimited, parquet
+
+import tokenmill
+from tokenmill.corpora import DocumentReader
+
+TEXTS = random_texts(50)
+
+
+class Whole(DocumentReader):
+    def document(self, row):
+        return json.dumps(row)
+
+
+def write(path, contents):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(contents)
+    return path
+
+
+def ipc(table):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def json_cells(values):
+    return pa.array([None if value is None else json.dumps(value) for value in values], pa.json_())
+
+
+@pytest.mark.parametrize("as_bytes", [parquet, ipc])
+def test_a_cell_of_json_is_its_value_at_any_depth(as_bytes, build, tmp_path):
+    values = ["a text", {"b": [1, None]}, None, 4]
+    nested = pa.ListArray.from_arrays(range(5), pa.StructArray.from_arrays([json_cells(values)], ["inner"]))
+    path = write(tmp_path / "table", as_bytes(pa.table({"top": json_cells(values), "nested": nested})))
+    rows = tokens(build(path, corpus=Whole, tokenize=False))
+    assert list(map(json.loads, rows)) == [{"top": value, "nested": [{"inner": value}]} for value in values]
+
+
+def test_a_conversation_in_cells_of_json(build, tmp_path):
+    turns = [{"role": "user", "content": "Is it “so”?"}, {"role": "assistant", "content": "It is."}]
+    path = write(
+        tmp_path / "a.parquet", parquet(pa.table({"messages": pa.ListArray.from_arrays([0, 2], json_cells(turns))}))
+    )
+    settings = {"corpus": "chat", "chat_template": stock_template("qwen2_5")}
+    assert list(build(path, **settings)) == list(build([{"messages": turns}], **settings))
+
+
+def test_a_built_in_corpus_reads_bytes_as_text(build, tmp_path):
+    table = pa.table({"text": [*map(str.encode, TEXTS), b"\xff"], "set": [b"web"] * (len(TEXTS) + 1)})
+    store = build(write(tmp_path / "a.parquet", parquet(table)), tokenize=False, source_key="set", max_bad_rows=1)
+    assert tokens(store) == TEXTS and store.origin(0).source == "web" and rejects(store)[0]["reason"] == "invalid_utf8"
+
+
+@pytest.mark.parametrize("kind", [pl.String, pl.Categorical])
+@pytest.mark.parametrize("writer", ["write_ipc", "write_ipc_stream", "write_parquet"])
+def test_a_row_is_not_as_large_as_the_buffers_that_it_shares(kind, writer, build, tmp_path):
+    texts = [f"{number:04}" * 250 for number in range(3000)]
+    getattr(pl.DataFrame({"text": texts}, {"text": kind}), writer)(tmp_path / "table")
+    store = build(tmp_path / "table", tokenize=False, max_row_mb=0.5)
+    assert tokens(store) == texts and store.manifest["inputs"][0]["pieces"] < 10
+
+
+@pytest.mark.parametrize(("name", "as_bytes"), [("a.parquet", parquet), ("a.jsonl", jsonl), ("a.csv", delimited)])
+def test_a_folder_of_a_key_and_a_value_is_a_column(name, as_bytes, build, tmp_path):
+    for value in ("en", "pt%2FBR", "__HIVE_DEFAULT_PARTITION__"):
+        write(tmp_path / f"run=1/in/lang={value}/year=2024/{name}", as_bytes(documents(["a"])))
+    folder = tmp_path / "run=1/in"
+    assert list(build(folder, source_key="lang").statistics["sources"]) == ["en", "pt/BR", "unknown"]
+    assert build(folder / "lang=en", source_key="lang").origin(0).source == "en"
+    # Where the input lies must not change the rows of a reader that takes all their keys.
+    row = json.loads(tokens(build(folder, corpus=Whole, tokenize=False))[1])
+    assert row == {"text": "a", "lang": "en", "year": "2024"}
+
+
+def test_a_rows_own_key_comes_before_a_folders(build, tmp_path):
+    members = {"lang=en/a.jsonl": jsonl([{"text": "a"}, {"text": "b", "lang": "de"}])}
+    assert list(build(write(tmp_path / "a.tar", tar(members)), source_key="lang").statistics["sources"]) == ["de", "en"]
+
+
+@pytest.mark.parametrize("frame_of", [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch])
+def test_a_frame_streams_its_rows(frame_of, gpt2, encode):
+    frame = frame_of({"read": range(len(TEXTS) + 1), "text": [None, *TEXTS]})
+    assert tokens(tokenmill.stream(frame, gpt2, workers=1)) == list(map(encode, TEXTS))
+
+
+@pytest.mark.parametrize("series_of", [pd.Series, pl.Series])
+def test_a_series_streams_its_texts(series_of):
+    assert tokens(tokenmill.stream(series_of(TEXTS), tokenize=False, workers=1)) == TEXTS
+
+
+def test_a_frame_that_is_no_table_is_refused():
+    with pytest.raises(tokenmill.TokenmillError, match=r"column odd.*as dicts"):
+        list(tokenmill.stream(pd.DataFrame({"text": ["a", "b"], "odd": [1, "b"]}), tokenize=False))

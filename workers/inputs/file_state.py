@@ -1,0 +1,31 @@
+"""A file's size and version, by which a run knows that it is still reading the file that it found."""
+
+import os
+from typing import NamedTuple
+
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import printable
+from tokenmill.core.urls import without_secrets
+
+
+class FileState(NamedTuple):
+    """`version` is a time of modification or an ETag. Either field is None where it cannot be known."""
+
+    size: int | None
+    version: int | str | None = None
+
+    def require(self, found: "FileState", path: str) -> None:
+        """Require that the file is as it was, as far as both states can tell."""
+        if found != self and any(None not in pair and pair[0] != pair[1] for pair in zip(self, found, strict=True)):
+            raise changed(path)
+
+    def require_of(self, descriptor: int, path: str) -> None:
+        status = os.fstat(descriptor)
+        self.require(FileState(status.st_size, status.st_mtime_ns), path)
+
+
+def changed(path: str) -> TokenmillError:
+    return TokenmillError(
+        f"{printable(without_secrets(path))} changed while it was read. Run again when it is complete. "
+        "If some of its rows are stored already, that may need --overwrite."
+    )

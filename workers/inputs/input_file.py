@@ -1,0 +1,150 @@
+"""An input file, and the list of those that a run reads."""
+
+import io
+import os
+import re
+from dataclasses import dataclass, field, replace
+from itertools import repeat, takewhile
+from typing import Any, BinaryIO, NamedTuple, cast
+
+from xxhash import xxh3_64_hexdigest
+
+from tokenmill.core.counts import Position
+from tokenmill.core.settings import JsonObject
+from tokenmill.core.urls import is_http, is_url, without_secrets
+from tokenmill.workers.inputs.chunks import CHUNK_BYTES, ChunkReader
+from tokenmill.workers.inputs.file_state import FileState
+from tokenmill.workers.inputs.remote import RemoteFile
+from tokenmill.writers.store.identity import InputRecord, ShardRange
+
+STDIN = "-"
+FIXED_LIST_KEY = "tokenmill_inputs"
+
+_END_BYTES = 1 << 16
+_ARCHIVE_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|zip)\b")
+
+
+class InputFile(NamedTuple):
+    """One input. `name` is relative to the folder or glob that gave the file, and a pipe has no `size`."""
+
+    path: str  # may be shown and recorded
+    name: str
+    size: int | None
+    version: int | str | None = None
+    url: str | None = None  # of a remote file, with any secrets
+    folder: str = ""  # that a relative path starts from, if that may not be the working folder
+
+    @classmethod
+    def at(cls, place: str, name: str, state: FileState) -> "InputFile":
+        return cls(without_secrets(place), name, *state, place) if is_url(place) else cls(place, name, *state)
+
+    @classmethod
+    def recorded_as(cls, record: InputRecord) -> "InputFile":
+        return cls.at(record.path, record.name, FileState(record.size))
+
+    def record(self) -> InputRecord:
+        return InputRecord(self.path, self.name, self.size, self.hash_of_ends())
+
+    @property
+    def state(self) -> FileState:
+        return FileState(self.size, self.version)
+
+    @property
+    def is_local(self) -> bool:
+        return self.url is None
+
+    @property
+    def absolute_path(self) -> str:
+        return self.path if self.url else os.path.join(self.folder or os.getcwd(), self.path)
+
+    @property
+    def is_pipe(self) -> bool:
+        return self.is_local and self.size is None
+
+    def open(self) -> BinaryIO:
+        if self.url:
+            return cast(BinaryIO, RemoteFile(self.url, self.state))
+        if self.path == STDIN:
+            return open(0, "rb", closefd=False)
+        return open(os.path.join(self.folder, self.path), "rb")
+
+    def with_version(self) -> "InputFile":
+        """Return the file with the version that it has now, if it is local and none is known."""
+        if self.version is None and self.is_local and self.size and os.path.exists(self.path):
+            return self._replace(version=os.stat(self.path).st_mtime_ns)
+        return self
+
+    def hash_of_ends(self) -> str | None:
+        """Hash the file's first and last bytes, which tells it from another in two reads. A stream has no hash."""
+        if self.size is None:
+            return None
+        try:
+            with self.open() if self.url else io.FileIO(self.path) as file:
+                ends = file.read(min(_END_BYTES, self.size))
+                if self.size > len(ends) and not is_http(self.path):  # a web server may not let us seek
+                    ends += file.read(self.size - file.seek(max(self.size - _END_BYTES, len(ends))))
+                return xxh3_64_hexdigest(ends)
+        except OSError:
+            return "unreadable"  # the error is reported when the file is read
+
+
+class OpenFile(NamedTuple):
+    """A caller's file object as an input, so that its format is detected as any other file's is."""
+
+    source: Any
+    path: str = "the stream"
+    absolute_path: str = ""
+    size: None = None
+    state: FileState = FileState(None)
+    is_local: bool = True
+    is_pipe: bool = True
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.source, "name", ""))
+
+    def open(self) -> BinaryIO:
+        parts = takewhile(bool, map(self.source.read, repeat(CHUNK_BYTES)))
+        chunks = (part.encode(errors="surrogateescape") if isinstance(part, str) else part for part in parts)
+        return io.BufferedReader(ChunkReader(chunks))
+
+
+@dataclass
+class Inputs:
+    """The files that a run reads, and why each other file was skipped."""
+
+    files: list[InputFile] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    shard_range: ShardRange | None = None  # if these are one shard's files
+    exclude: dict[str, bool] = field(default_factory=dict)  # each pattern, and whether it has matched a file
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, saved: JsonObject) -> "Inputs":
+        files = [InputFile.at(place, name, FileState(size)) for place, name, size in saved["files"]]
+        return cls(files, saved["skipped"], exclude=saved.get("exclude", {}))
+
+    def to_json(self) -> JsonObject:
+        """Return the list for a cluster's tasks, which need the URLs with their secrets."""
+        files = [[file.url or file.path, file.name, file.size] for file in self.files]
+        return {FIXED_LIST_KEY: 1, "files": files, "skipped": self.skipped, "exclude": self.exclude}
+
+    def for_a_part(self, files: list[InputFile], shard_range: ShardRange | None = None) -> "Inputs":
+        """Return the inputs of a run that reads only some of the input, and so not every member of an archive."""
+        has_archives = any(_ARCHIVE_NAME.search(file.name) for file in self.files if self.exclude)
+        exclude = {pattern: has_matched or has_archives for pattern, has_matched in self.exclude.items()}
+        return replace(self, files=files, shard_range=shard_range, exclude=exclude)
+
+    @property
+    def stop(self) -> Position:
+        """The position at which reading ends, which for a shard may lie within its last file."""
+        if not self.shard_range:
+            return Position(len(self.files))
+        return Position(self.shard_range.stop.file - self.shard_range.start.file, self.shard_range.stop.piece)
+
+    @property
+    def total_bytes(self) -> int | None:
+        if self.shard_range:
+            return self.shard_range.input_bytes
+        sizes = [file.size for file in self.files if file.size is not None]
+        return sum(sizes) if len(sizes) == len(self.files) else None

@@ -1,0 +1,83 @@
+"""Warnings about what a run may have got wrong without failing: a flag that matched nothing, or text left unread."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tokenmill.core.counts import FileCounts, Notice, Statistics
+from tokenmill.core.phrases import counted, printable
+from tokenmill.core.settings import Settings, flag_of
+from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.inputs.skipping import SkipRule, excluded_members
+
+Files = Sequence[tuple[str, FileCounts]]  # each input's path, and what it gave
+
+_MIN_UNREAD_SHARE = 0.01  # of all rows; below it, a long string beside a short text is taken for metadata
+_MIN_FILE_ROWS = 10  # fewer may lack a key by chance
+_MAX_UNREAD_KEYS = 10
+
+
+class _Finding(NamedTuple):
+    """A notice about one file. `is_of_all` says that it holds for every row of the file that is not bad."""
+
+    path: str
+    notice: Notice
+    is_of_all: bool
+
+
+def describe_oversights(settings: Settings, inputs: Inputs, statistics: Statistics, files: Files) -> list[str]:
+    """Return all the warnings of a run, other than those about bad rows and damaged files."""
+    return [*describe_inputs(inputs, files), *_unused_flags(settings, inputs, statistics), *describe_notices(files)]
+
+
+def describe_inputs(inputs: Inputs, files: Files = ()) -> list[str]:
+    """Return the warnings about the choice of inputs. A pattern may match a member of one of `files`."""
+    unmatched = [pattern for pattern, has_matched in inputs.exclude.items() if not has_matched]
+    for path, counts in files if unmatched else ():
+        for member in excluded_members(counts):
+            matching = SkipRule(unmatched).matching_patterns(f"{path}/{member}", member)
+            unmatched = [pattern for pattern in unmatched if pattern not in matching]
+    return [*inputs.warnings, *(f"Warning: --exclude {pattern!r} matches nothing." for pattern in unmatched)]
+
+
+def _unused_flags(settings: Settings, inputs: Inputs, statistics: Statistics) -> Iterator[str]:
+    if not inputs.shard_range:  # one shard may well lack a source
+        for source in sorted(settings.sample.keys() - statistics.rows_by_source.keys()):
+            yield f"Warning: --sample names the source {source!r}, which no row has."
+    if settings.source_key and statistics.sources.keys() == {"unknown"}:
+        yield f"Warning: no row has the --source-key {settings.source_key!r}."
+
+
+def describe_notices(files: Files) -> list[str]:
+    """Return a warning for each kind of notice that is more than a corpus's usual unevenness."""
+    findings = defaultdict[str, list[_Finding]](list)
+    for path, counts in files:
+        for name, notice in counts.notices.items():
+            findings[name].append(_Finding(path, notice, notice.rows >= counts.rows.judged_count))
+    all_rows = sum(counts.rows.judged_count for _, counts in files) if findings else 0
+    warnings, unread = [], []
+    for name, found in sorted(findings.items()):
+        kind, _, subject = name.partition(":")
+        rows = sum(each.notice.rows for each in found)
+        # A whole file may be of another shape than the corpus expects, however small it is among the others.
+        whole = [each for each in found if each.is_of_all and (each.notice.rows >= _MIN_FILE_ROWS or rows >= all_rows)]
+        if kind == "ignored" and rows >= all_rows:
+            warnings.append(f"Warning: {flag_of(subject)} means nothing for the format of {_place(found[0])}.")
+        elif kind == "absent" and whole:
+            where = "" if rows >= all_rows else f" of {counted(len(whole), 'file')}"
+            warnings.append(
+                f"Warning: no row{where} has the key {subject!r}, which the corpus reads. "
+                f"The first, in {_place(whole[0])}, has: {whole[0].notice.detail}."
+            )
+        elif kind == "unread" and (whole or rows >= all_rows * _MIN_UNREAD_SHARE):
+            unread.append(
+                f"Warning: in {counted(rows, 'row')}, the key {printable(subject, 80)!r} has more text than was read. "
+                f"The first is in {_place(found[0])}. Check --corpus and --text-key."
+            )
+    return warnings + unread[:_MAX_UNREAD_KEYS]
+
+
+def _place(finding: _Finding) -> str:
+    notice = finding.notice
+    within = f", member {notice.member}" if notice.member else f", row {notice.first_row}" * (notice.first_row > 1)
+    return printable(finding.path + within)
