@@ -11,7 +11,7 @@ from tokenmill.core.phrases import reasons
 from tokenmill.core.settings import JsonObject
 
 
-class RowCounts(Struct):
+class RowCounts(Struct, gc=False):
     """How many rows were read, and how many of them were kept, dropped and bad, by reason."""
 
     read: int = 0
@@ -38,7 +38,8 @@ class RowCounts(Struct):
     def add(self, other: "RowCounts") -> None:
         self.read += other.read
         self.kept += other.kept
-        self.dropped, self.bad = _summed(self.dropped, other.dropped), _summed(self.bad, other.bad)
+        if other.dropped or other.bad:
+            self.dropped, self.bad = _summed(self.dropped, other.dropped), _summed(self.bad, other.bad)
 
 
 class SampleCounts(Struct):
@@ -106,7 +107,7 @@ class Notice(Struct, omit_defaults=True, frozen=True):
 Notices = dict[str, Notice]  # by kind and subject, as in "unread:body"
 
 
-class FileCounts(Struct, omit_defaults=True):
+class FileCounts(Struct, omit_defaults=True, gc=False):
     """What one input file gave. `lines` counts blank lines and lost rows too, as row numbers do."""
 
     lines: int

@@ -26,7 +26,7 @@ from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 _HASHED_AT_ONCE = 64  # so that the texts' bytes stay in the cache, and are not a second copy of the batch
 
 
-class JudgedPiece(Struct):
+class JudgedPiece(Struct, gc=False):
     """A piece's unparsed rows, or the piece to read them from again, and the outcome of each.
 
     The outcomes end early if a bad row ends the run.
@@ -93,16 +93,19 @@ def _count_rows(
     row_reasons, lost_samples = candidates.settle()
     statistics.samples_dropped_from_kept_rows = dict(Counter(str(reasons[lost]) for lost in lost_samples.tolist()))
 
-    def book(number: int, source: str, rows: RowCounts) -> None:
-        reports[number].rows.add(rows)
-        statistics.count_rows(source, rows)
+    def tallied(fates: NDArray[np.intp]) -> Iterator[tuple[int, str, RowCounts]]:
+        distinct, counts = np.unique(fates, return_counts=True)
+        for number, source, reason, count in np.column_stack([*np.unravel_index(distinct, shape), counts]).tolist():
+            rows = RowCounts(count, dropped={str(reasons[reason]): count}) if reason else RowCounts(count, count)
+            yield number, sources[source], rows
 
     owners, shape = np.repeat(np.arange(len(pieces)), np.diff(bounds)), (len(pieces), len(sources), len(reasons))
     fates = np.ravel_multi_index((owners, candidates.row_sources, row_reasons), shape)
-    fates, counts = np.unique(np.delete(fates, candidates.unjudged), return_counts=True)
-    for number, source, reason, count in np.column_stack([*np.unravel_index(fates, shape), counts]).tolist():
-        rows = RowCounts(count, dropped={str(reasons[reason]): count}) if reason else RowCounts(count, kept=count)
-        book(number, sources[source], rows)
+    fates = np.delete(fates, candidates.unjudged)
+    for number, _, rows in tallied(fates):
+        reports[number].rows.add(rows)
+    for _, source, rows in tallied(fates % (len(sources) * len(reasons))):  # whichever piece they are of
+        statistics.count_rows(source, rows)
 
     owners = owners[candidates.unjudged]
     for number, row in np.column_stack([owners, np.array(candidates.unjudged, np.intp) - bounds[owners]]).tolist():
@@ -110,7 +113,8 @@ def _count_rows(
         if isinstance(outcome, BadRow):
             content = piece.show(row, rule.input_options.max_row_bytes)
             reports[number].rejects.append(Reject(row + 1, outcome.reason, outcome.problem, content))
-            book(number, sources[0], RowCounts(1, bad={outcome.reason: 1}))
+            reports[number].rows.add(rows := RowCounts(1, bad={outcome.reason: 1}))
+            statistics.count_rows(sources[0], rows)
     return reports
 
 

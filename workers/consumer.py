@@ -75,19 +75,23 @@ class Consumer:
         ledger, rows, start = self.ledger, result.samples.origins["row"], 0
         for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
             place = piece.place
-            if earlier_rows := ledger.files[place.file].lines:
-                rows[start : start + piece.samples] += earlier_rows
+            if (earlier := ledger.files[place.file]).pieces:
+                rows[start : start + piece.samples] += earlier.lines
+                earlier.add(piece.counts)
+            else:
+                ledger.files[place.file] = piece.counts
             start += piece.samples
-            piece.rejects = [reject._replace(row=lines_before + reject.row) for reject in piece.rejects]
-            ledger.files[place.file].add(piece.counts)
+            if piece.rejects:
+                piece.rejects = [reject._replace(row=lines_before + reject.row) for reject in piece.rejects]
             ledger.lines_of_member = lines_before + piece.lines
             ledger.input_bytes += place.input_bytes
-            ledger.position = Position(place.file + 1) if place.is_last else Position(place.file, place.number + 1)
             if place.is_last:
                 ledger.begun_file = None
             elif self._files:
                 ledger.begun_file = ledger.begun_file or BegunFile(self._files[place.file].version, place.number)
                 ledger.begun_file.add(piece.digest)
+        if result.pieces:
+            ledger.position = Position(place.file + 1) if place.is_last else Position(place.file, place.number + 1)
         ledger.statistics.add(result.statistics)
 
     def _lines_before(self, result: Result) -> list[int]:

@@ -53,7 +53,8 @@ def describe_notices(files: Files) -> list[str]:
     findings = defaultdict[str, list[_Finding]](list)
     for path, counts in files:
         for name, notice in counts.notices.items():
-            findings[name].append(_Finding(path, notice, notice.rows >= counts.rows.judged_count))
+            if notice.rows:
+                findings[name].append(_Finding(path, notice, notice.rows >= counts.rows.judged_count))
     all_rows = sum(counts.rows.judged_count for _, counts in files) if findings else 0
     warnings, unread = [], []
     for name, found in sorted(findings.items()):

@@ -1,8 +1,9 @@
 """What a worker hands the consumer for a batch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tokenmill.core.counts import FileCounts, Notice, Notices, RowCounts, Statistics
@@ -20,16 +21,15 @@ class Reject(NamedTuple):
     content: str
 
 
-@dataclass
-class PieceReport:
+class PieceReport(Struct, gc=False):
     """What became of a piece's rows. They are numbered within the piece, until the consumer renumbers them."""
 
     place: Place
     lines: int = 0
     samples: int = 0
     rows: RowCounts = field(default_factory=RowCounts)
-    rejects: list[Reject] = field(default_factory=list)
-    notices: Notices = field(default_factory=dict)
+    rejects: list[Reject] = []
+    notices: Notices = {}
     digest: int = 0  # of what the piece held
 
     @property
@@ -38,7 +38,7 @@ class PieceReport:
         place, counts = self.place, FileCounts(self.lines, 1, self.samples, self.rows)
         for name, notice in self.notices.items():
             counts.notices[name] = replace(notice, member=place.member)
-        for name, detail in place.notices if self.rows.judged_count else ():
+        for name, detail in place.notices:
             counts.notices[name] = Notice(self.rows.judged_count, 1, detail, place.member)
         if place.damage:
             counts.damage.append(f"{place.member}: {place.damage}" if place.member else place.damage)

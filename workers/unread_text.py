@@ -40,7 +40,7 @@ def notices_about(rows: Sequence[Row], outcomes: Sequence[Verdict], format: Form
 
 def _is_mostly_read(row: Row, outcome: Verdict) -> bool:
     """Tell, without parsing a row again, that nothing else in it can outweigh its text."""
-    return type(outcome) is str and type(row) in (bytes, str) and 2 * len(outcome) > len(row)
+    return type(row) is str or (type(outcome) is str and type(row) is bytes and 2 * len(outcome) > len(row))
 
 
 def _absent(row: dict[str, Row], options: InputOptions) -> Iterator[str]:

@@ -3,7 +3,6 @@
 rows ─▶ rule ─▶ text filters ─▶ encode, one call a batch ─▶ token filters ─▶ language ─▶ columns
 """
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
@@ -74,7 +73,7 @@ class Worker:
     def _judge(self, piece: Piece) -> JudgedPiece:
         rule, place = self._rule, piece.place
         seed = xxh3_64_intdigest(b"%d %d %d" % (rule.settings.seed, self._first_input + place.file, place.number))
-        parse = rule.begin(Context(os.path.basename(place.member or self._paths[place.file]), piece.format, seed))
+        parse = rule.begin(Context((place.member or self._paths[place.file]).rpartition("/")[2], piece.format, seed))
         rows, digest = self._read(piece)
         self._bytes_per_row = piece.size // len(rows) + 1 if rows else self._bytes_per_row
         outcomes = self._each_row(rows, parse, rule.apply)

@@ -15,6 +15,7 @@ from make_corpora import make_conversations, make_corpora, make_encodings
 from measure import build, peak_memory_bytes, seconds
 from races import RACES, Track
 from scaling import measure_scaling
+from small_files import measure_small_files
 from tabulate import tabulate
 
 CORES = 2
@@ -53,6 +54,7 @@ def cost_of_safety(folder: Path, rounds: int) -> str:
 
 PARTS = {
     "races": races,
+    "files": lambda given: measure_small_files(given.folder, given.rounds),
     "start": lambda given: scale.start_up(given.folder, given.rounds),
     "memory": lambda given: memory(given.folder),
     "safety": lambda given: cost_of_safety(given.folder, given.rounds),

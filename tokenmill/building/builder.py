@@ -90,6 +90,7 @@ def _remove_stale_checkpoint(folder: Path) -> None:
 
 def require_outside(inputs: Inputs, folder: Path) -> None:
     inside = os.path.join(os.path.abspath(folder), "")
-    own = next((file.path for file in inputs.files if os.path.abspath(file.path).startswith(inside)), None)
+    one_by_folder = {file.path.rpartition("/")[0]: file.path for file in reversed(inputs.files)}
+    own = next((path for path in one_by_folder.values() if os.path.abspath(path).startswith(inside)), None)
     if own:
         raise UsageError(f"The input {own} lies in {folder}, which is to be written. Choose another -o.")

@@ -146,6 +146,13 @@ _DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Chunks], Chunks]] = {
 }
 
 
+_ANY_COMPRESSION = re.compile(b"|".join(magic.pattern for magic in _DECOMPRESSORS), re.S)
+
+
+def is_compressed(head: bytes) -> bool:
+    return bool(_ANY_COMPRESSION.match(head))
+
+
 def decompressed(chunks: Chunks) -> tuple[Chunks, bool]:
     """Return the stream's contents, and whether they were compressed. A file's name is too often wrong to go by."""
     head, chunks = peek(chunks, 10)

@@ -21,7 +21,8 @@ class FileState(NamedTuple):
 
     def require_of(self, descriptor: int, path: str) -> None:
         status = os.fstat(descriptor)
-        self.require(FileState(status.st_size, status.st_mtime_ns), path)
+        if self != (status.st_size, status.st_mtime_ns):
+            self.require(FileState(status.st_size, status.st_mtime_ns), path)
 
 
 def changed(path: str) -> TokenmillError:

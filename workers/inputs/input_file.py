@@ -55,7 +55,7 @@ class InputFile(NamedTuple):
 
     @property
     def absolute_path(self) -> str:
-        return self.path if self.url else os.path.join(self.folder or os.getcwd(), self.path)
+        return self.path if self.url or self.path.startswith("/") else f"{self.folder or os.getcwd()}/{self.path}"
 
     @property
     def is_pipe(self) -> bool:
@@ -66,7 +66,18 @@ class InputFile(NamedTuple):
             return cast(BinaryIO, RemoteFile(self.url, self.state))
         if self.path == STDIN:
             return open(0, "rb", closefd=False)
-        return open(os.path.join(self.folder, self.path), "rb")
+        return open(self.absolute_path if self.folder else self.path, "rb")
+
+    def read_at_once(self, size: int, checks_state: bool = False) -> bytes:
+        """Return up to `size` bytes of a local file. For a small file, a file object would take as long again."""
+        descriptor = os.open(self.absolute_path if self.folder else self.path, os.O_RDONLY)
+        try:
+            data = os.read(descriptor, size)
+            if checks_state:
+                self.state.require_of(descriptor, self.path)
+            return data
+        finally:
+            os.close(descriptor)
 
     def with_version(self) -> "InputFile":
         """Return the file with the version that it has now, if it is local and none is known."""
@@ -79,7 +90,9 @@ class InputFile(NamedTuple):
         if self.size is None:
             return None
         try:
-            with self.open() if self.url else io.FileIO(self.path) as file:
+            if self.is_local and self.size <= _END_BYTES:
+                return xxh3_64_hexdigest(self.read_at_once(self.size))
+            with self.open() as file:
                 ends = file.read(min(_END_BYTES, self.size))
                 if self.size > len(ends) and not is_http(self.path):  # a web server may not let us seek
                     ends += file.read(self.size - file.seek(max(self.size - _END_BYTES, len(ends))))

@@ -71,7 +71,7 @@ class ByteRange(NamedTuple):
             raise TokenmillError(f"Cannot read {self.path}: {error.strerror}.") from None
 
 
-@dataclass
+@dataclass(slots=True)
 class Piece:
     """Some rows of one input, or where to read them. `size` is roughly how many bytes the rows have."""
 

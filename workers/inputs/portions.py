@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tokenmill.core.counts import Position
 from tokenmill.workers.inputs.chunks import READ_ERRORS, decompressed
-from tokenmill.workers.inputs.files import END, FileReader
+from tokenmill.workers.inputs.files import END, FileReader, plain_document
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece, batch_bytes
@@ -22,18 +22,21 @@ MAX_PORTION_BYTES = 40 << 20
 SMALL_FILE_BYTES = 2 << 20  # the producer does not even open these
 # With fewer portions left for each worker, some workers would idle while the others finish.
 MIN_PORTIONS_PER_WORKER = 2
+_TINY_FILE_BYTES, _TINY_FILES_PER_PORTION = 1 << 16, 32
+_BYTES_AS_DEAR_AS_A_FILE = 1 << 11
 _SAMPLED_BYTES = 1 << 17
 _USUAL_COMPRESSION = 3
 
 
 class Portion(NamedTuple):
-    """What a worker reads and cuts for itself: the pieces of one file that have these `numbers`."""
+    """What a worker reads and cuts for itself: the pieces that have these `numbers`, of one file or of several."""
 
     file: int
     folder: str  # the working folder, which a reader may change in a worker
     numbers: range
     input_bytes: int
     size: int  # roughly, once it is decoded
+    files: int = 1  # that follow each other, and are small
 
     @property
     def position(self) -> Position:
@@ -51,14 +54,20 @@ def pieces_and_portions(
 
     def sources() -> Iterator[tuple[Iterator[Piece | Portion], int]]:
         nonlocal bytes_left
-        for index in range(start.file, len(inputs.files)):
+        index = start.file
+        while index < len(inputs.files):
             file, numbers = inputs.files[index], range(start.piece if index == start.file else 0, END)
+            if not numbers.start and (tiny := _tiny_files(inputs.files, index, folder, bytes_left, workers)):
+                yield iter([tiny]), 0
+                index, bytes_left = index + tiny.files, bytes_left - tiny.input_bytes
+                continue
             if portions := _portions(index, file, folder, numbers, bytes_left, workers):
                 yield iter(portions), 0
             else:
                 bytes_to_decode = 0 if _is_plain(file) else file.size or 0
                 yield FileReader(index, file, options, numbers, ahead).pieces(), bytes_to_decode
             bytes_left -= 0 if numbers.start else file.size or 0  # of a begun file, an unknown part is counted
+            index += 1
 
     return ahead.chain(sources())
 
@@ -69,10 +78,27 @@ def pieces_of(task: Task, inputs: Inputs, options: InputOptions) -> Iterator[Pie
     for item in task:
         if isinstance(item, Piece):
             yield item
-        else:
-            file = inputs.files[item.file]._replace(folder=item.folder)
-            found = FileReader(item.file, file, options, item.numbers, ahead).pieces()
-            yield from takewhile(lambda piece: piece.position < stop, found)
+            continue
+        for index in range(item.file, item.file + item.files):
+            file = inputs.files[index]._replace(folder=item.folder)
+            if not item.numbers.start and (document := plain_document(index, file, options)):
+                yield document
+            else:
+                found = FileReader(index, file, options, item.numbers, ahead).pieces()
+                yield from takewhile(lambda piece: piece.position < stop, found)
+
+
+def _tiny_files(files: list[InputFile], first: int, folder: str, bytes_left: int, workers: int) -> Portion | None:
+    """Return the next few files as one portion, if they are tiny and enough input is left for the other workers."""
+    sizes = [file.size or 0 for file in takewhile(_is_tiny, files[first : first + _TINY_FILES_PER_PORTION])]
+    if not sizes or sum(sizes) > bytes_left // (MIN_PORTIONS_PER_WORKER * workers):
+        return None
+    size = sum(sizes) + len(sizes) * _BYTES_AS_DEAR_AS_A_FILE
+    return Portion(first, folder, range(END), sum(sizes), size, len(sizes))
+
+
+def _is_tiny(file: InputFile) -> bool:
+    return file.url is None and 0 < (file.size or 0) <= _TINY_FILE_BYTES
 
 
 def _portions(index: int, file: InputFile, folder: str, numbers: range, bytes_left: int, workers: int) -> list[Portion]:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tokenmill.core.counts import FileCounts, Ledger, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.disk.appending import Checksum, GrowingFile
-from tokenmill.writers.disk.files import MALFORMED, read_json, write_json
+from tokenmill.writers.disk.files import MALFORMED, joined_json, read_json, write_json
 from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
 from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, InputRecord, differences
 from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, read_manifest
@@ -102,7 +102,7 @@ class CheckpointWriter:
         """Swap in a new checkpoint. `layout` must describe data that is on the disk already."""
         current = ledger.position.file
         finished = to_builtins(ledger.files[self._journaled : current])
-        self._journal.append("".join(json.dumps(counts) + "\n" for counts in finished).encode())
+        self._journal.append((joined_json(finished, "\n") + "\n" * bool(finished)).encode())
         self._journaled = current
         self._journal.sync()
         saved = {

@@ -60,7 +60,7 @@ class TokenizerRecord(Struct):
     roles: dict[str, str] = {}
 
 
-class InputRecord(Struct):
+class InputRecord(Struct, gc=False):
     """What a store records of an input file. `hash` is of its two ends, and a stream has neither that nor a size."""
 
     path: str

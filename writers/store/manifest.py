@@ -14,7 +14,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.settings import JsonObject
 from tokenmill.core.urls import without_secrets
 from tokenmill.writers.disk.appending import Checksum
-from tokenmill.writers.disk.files import MALFORMED, replacing
+from tokenmill.writers.disk.files import MALFORMED, joined_json, replacing
 from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_unfinished
 from tokenmill.writers.store.identity import BuildIdentity
 
@@ -96,7 +96,7 @@ class Manifest(Struct):
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     saved = manifest.to_json()
     # One input a line is as easy to read, and many times faster to write for a million of them.
-    inputs = ",\n  ".join(map(json.dumps, saved.pop("inputs")))
+    inputs = joined_json(saved.pop("inputs"), ",\n  ")
     text = f'{json.dumps(saved, indent=1)[:-2]},\n "inputs": [\n  {inputs}\n ]\n}}\n'
     with replacing(folder / MANIFEST) as file:
         file.write(sealed(text.encode()))

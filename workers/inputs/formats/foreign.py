@@ -4,6 +4,8 @@ import re
 
 from tokenmill.workers.inputs.chunks import Malformed
 
+LFS_POINTER = b"version https://git-lfs"
+
 _UNPACK, _CONVERT = "Unpack it first", "Convert it to JSONL or Parquet"
 _FORMATS = [
     (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
@@ -29,7 +31,7 @@ _UTF16 = re.compile(rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.", re.S)
 
 
 def refuse_pointer(head: bytes) -> None:
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(LFS_POINTER):
         raise Malformed("it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
 
 
