@@ -264,6 +264,6 @@ def test_a_urls_secret_reaches_the_tasks_and_nobody_else(cluster, signed_url, tm
     assert "row 2 is bad" in failed[-1].stdout
     for process in [*failed, run(*submit, "--max-bad-rows", 1)]:
         assert "s3cret" not in process.stdout + process.stderr
-    holders = [path for path in Path(STORE).glob("slurm/*.json") if b"s3cret" in path.read_bytes()]
+    holders = [path for path in Path(STORE).rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
     assert {path.name: path.stat().st_mode & 0o777 for path in holders} == {"inputs.json": 0o600}
     assert Path(STORE, "slurm/build.sbatch").stat().st_mode & 0o777 == 0o600

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.extras import install_hint
 from tokenmill.core.phrases import printable
 from tokenmill.core.urls import is_http, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
@@ -238,7 +239,7 @@ def _explained(url: str) -> Iterator[None]:
     except Exception as error:
         problem, cure = str(error).partition("\n")[0].rstrip("."), "Check the URL, the network and your access."
         if isinstance(error, ImportError):
-            cure = "Install it with `pip install s3fs`." if "s3" in problem.lower() else ""
+            cure = install_hint("s3") if "s3" in problem.lower() else ""
         elif isinstance(error, FileNotFoundError):
             problem = "there is no such file"
         elif isinstance(error, TimeoutError):
