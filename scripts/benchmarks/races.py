@@ -3,6 +3,7 @@
 import json
 import shutil
 import statistics
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,11 @@ TOKENIZERS = {
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "BERT": "google-bert/bert-base-uncased",
     "T5": "google-t5/t5-small",
+}
+# The makers' own files, in the packages that scripts/benchmark installs.
+MAKERS_FILES = {
+    "Llama 3": ("llama-models", "llama_models/llama3/tokenizer.model"),
+    "Qwen": ("qwen-agent", "qwen_agent/utils/qwen.tiktoken"),
 }
 ITSELF = "tokenmill"  # with the `text` corpus and no flag
 SAMPLED_SHARE = 0.01
@@ -40,6 +46,9 @@ def own_reader(name: str) -> tuple[str, str]:
 
 
 RACES = [
+    *(Race(f"{name}, mixed", "gigatoken", 1.1, name) for name in MAKERS_FILES),
+    *(Race(f"{name}, big", "gigatoken", 1.1, name, "big.jsonl") for name in MAKERS_FILES),
+    *(Race(name, "datatrove", 15, name) for name in MAKERS_FILES),
     Race("GPT-2, mixed", "gigatoken", 1.1),
     Race("GPT-2, big", "gigatoken", 1.1, input="big.jsonl"),
     Race("GPT-2, short", "gigatoken", 1.0, input="short.jsonl"),
@@ -96,6 +105,9 @@ class Track:
         return self._folder / f"{race.input.partition('.')[0]}.jsonl"
 
     def _tokenizer(self, race: Race) -> str | Path:
+        if race.tokenizer in MAKERS_FILES:
+            package, file = MAKERS_FILES[race.tokenizer]
+            return Path(distribution(package).locate_file(file))
         return TOKENIZERS.get(race.tokenizer) or self._sentencepiece_model or llama_style_model(self._folder)
 
     def _ours(self, race: Race) -> Command:
@@ -106,13 +118,20 @@ class Track:
         if race.peer == ITSELF:
             return build(source, self._peer_output)
         shutil.rmtree(self._peer_output, ignore_errors=True)
+        return [self._peers_python, HERE / "peers.py", race.peer, source, self._peers_file(race), self._peer_output]
+
+    def _peers_file(self, race: Race) -> str | Path:
         name = self._tokenizer(race)
-        file = name if isinstance(name, Path) else hf_hub_download(name, "tokenizer.json")
-        return [self._peers_python, HERE / "peers.py", race.peer, source, file, self._peer_output]
+        if race.tokenizer not in MAKERS_FILES:
+            return name if isinstance(name, Path) else hf_hub_download(name, "tokenizer.json")
+        # Neither peer reads Meta's file. They get the definition that tokenmill runs, with its short list of merges.
+        file = self._folder / f"{race.tokenizer.replace(' ', '-')}.json"
+        file.write_text(tokenmill.load_tokenizer(name, engine="reference").reference.definition, encoding="utf-8")
+        return file
 
     def _check_tokens(self, race: Race) -> None:
         ours = tokenmill.load(self._store)
-        tokens, ends = self._peer_tokens(race.peer)
+        tokens, ends = self._peer_tokens(race)
         # datatrove adds what the tokenizer's file asks for around a document.
         before, after = {"BERT": (1, 1), "T5": (0, 1)}.get(race.tokenizer, (0, 0))
         starts = np.append(0, ends[:-1])
@@ -125,17 +144,18 @@ class Track:
         others = [i for i, start, end in spans if not np.array_equal(ours.tokens(i), tokens[start:end])]
         if race.peer == "datasets" and len(others) == ours.statistics["samples_with_special_token_strings"]:
             return  # a marker typed in a message stays text; see docs/chat.md
-        if others and race.peer != "datatrove":
+        if others and (race.peer != "datatrove" or race.tokenizer in MAKERS_FILES):
             raise SystemExit(f"Sample {others[0]} of {self._store} differs from {race.peer}'s in {self._peer_output}.")
         if others:
             self._check_with_transformers(race, others)
 
-    def _peer_tokens(self, peer: str) -> tuple[np.ndarray, np.ndarray]:
-        folder = self._peer_output
+    def _peer_tokens(self, race: Race) -> tuple[np.ndarray, np.ndarray]:
+        folder, peer = self._peer_output, race.peer
         if peer == "datatrove":
             files = sorted(folder.glob("*.ds"))
             lengths = np.concatenate([np.diff(np.fromfile(f"{file}.index", np.int64), prepend=0) for file in files])
-            return np.concatenate([np.fromfile(file, np.uint16) for file in files]), lengths.cumsum()
+            dtype = np.uint32 if race.tokenizer in MAKERS_FILES else np.uint16  # by the size of the vocabulary
+            return np.concatenate([np.fromfile(file, dtype) for file in files]), lengths.cumsum()
         lengths = np.fromfile(folder / "lengths", np.int32 if peer == ITSELF else np.int64)
         return np.asarray(np.memmap(folder / "text", np.int32, "r")), lengths.cumsum()
 

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import re
 import shutil
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenmill
+from tokenmill.workers.pool.resources import default_worker_count
 from tokenmill.workers.tokenizers import guard
 from tokenmill.workers.tokenizers.fast import Fastokens
 from tokenmill.workers.tokenizers.references import pattern_of
@@ -149,6 +151,14 @@ def test_what_is_no_tokenizer_is_refused(tmp_path, auto_tokenizer):
 def test_the_longest_special_token_is_matched(special, text):
     flat = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)"
     assert pattern_of(special).split(text) == re.split(f"({flat})", text)
+
+
+def test_the_default_worker_count_allows_for_a_large_vocabulary(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
+    (tmp_path / "cgroup").write_text("0::/")
+    (tmp_path / "memory.max").write_text(str(1200 << 20))  # four workers with Gemma were seen to take 1,302 MB
+    counts = [default_worker_count(tmp_path / "cgroup", tmp_path, vocab_size=size) for size in (0, 50_257, 262_145)]
+    assert counts == [4, 4, 2]
 
 
 class TestGuard:

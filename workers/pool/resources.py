@@ -10,9 +10,14 @@ WAITING_BYTES = 64 << 20
 # Measured: a worker with its engine's caches full and its batches in flight, and all that is shared.
 WORKER_BYTES = (140 << 20) + WAITING_BYTES
 SHARED_BYTES = 300 << 20
+# That covers a small vocabulary. The workers share a tokenizer's tables, but these grow with each further token.
+SMALL_VOCAB_SIZE = 1 << 16
+BYTES_PER_TOKEN = 2 << 10
 
 
-def default_worker_count(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
+def default_worker_count(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup"), *, vocab_size: int = 0
+) -> int:
     """Return the number of usable cores, or fewer where a container or a Slurm job limits CPU time or memory."""
     cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -29,7 +34,8 @@ def default_worker_count(membership: Path = Path("/proc/self/cgroup"), root: Pat
         *(n * math.ceil(cores) for n in _from_environment("SLURM_MEM_PER_CPU")),
     ]
     memory_bytes = min([memory_bytes, *(n << 20 for n in megabytes)])
-    return max(1, min(math.ceil(cores), (memory_bytes - SHARED_BYTES) // WORKER_BYTES))
+    shared_bytes = SHARED_BYTES + max(0, vocab_size - SMALL_VOCAB_SIZE) * BYTES_PER_TOKEN
+    return max(1, min(math.ceil(cores), (memory_bytes - shared_bytes) // WORKER_BYTES))
 
 
 def _from_environment(*names: str) -> list[int]:

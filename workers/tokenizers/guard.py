@@ -51,12 +51,17 @@ def _fast_engine(reference: Reference) -> Engine:
         return llama_style.of_sentencepiece(reference)
     if not isinstance(reference, TokenizersReference):
         raise ValueError("transformers runs Python code for it")
+    if isinstance(reference, PreparingReference):
+        return PreparingEngine(_fastokens(reference.definition_after_preparing, reference), reference.prepare)
     if reference.is_split_bpe:
-        loading = head_start.loading(reference.definition)
-        reference.encode("", False)  # loads the reference meanwhile
-        engine = Fastokens(loading.result())
-        return PreparingEngine(engine, reference.prepare) if isinstance(reference, PreparingReference) else engine
+        return _fastokens(reference.definition, reference)
     return WordCache(reference) if splits_at_whitespace(reference) else llama_style.of_tokenizer_json(reference)
+
+
+def _fastokens(definition: str, reference: Reference) -> Fastokens:
+    loading = head_start.loading(definition)
+    reference.encode("", False)  # loads the reference meanwhile
+    return Fastokens(loading.result())
 
 
 class Guard(Engine):

@@ -1,7 +1,9 @@
 """Turns what a user names into a tokenizer."""
 
 import json
+import operator
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +75,15 @@ def vocabulary_size(tokenizer: object) -> int:
     """Return the number of tokens, or 0 for an object that does not say."""
     size = getattr(tokenizer, "num_tokens", 0)
     return size if isinstance(size, int) else 0
+
+
+def command_ids(tokenizer: Any) -> dict[str, int]:
+    """Return the ids of the start, end and padding tokens, for those that an object names with GLM's `get_command`."""
+    ids = {}
+    for role, command in {"bos": "ENC", "eos": "eos", "pad": "pad"}.items():
+        with suppress(Exception):  # a user's own object may lack the method or the command, and say so in any way
+            ids[role] = operator.index(tokenizer.get_command(command).Id)
+    return {role: token_id for role, token_id in ids.items() if token_id >= 0}
 
 
 def _check_choices(engine: str, special_tokens: str) -> None:

@@ -52,6 +52,11 @@ class PreparingReference(TokenizersReference):
     def __reduce__(self) -> tuple[object, ...]:
         return PreparingReference, (self.definition, self.prepare, self.files)
 
+    @property
+    def definition_after_preparing(self) -> str:
+        """The definition without its NFC, which would take a tenth of the engine's time to find nothing left to do."""
+        return self.definition.replace('"normalizer":{"type":"NFC"}', '"normalizer":null', 1)
+
     def encode(self, text: str, parse_special: bool) -> list[int]:
         encode = super().encode
         return [token for segment in self.prepare(text) for token in encode(segment, parse_special)]
