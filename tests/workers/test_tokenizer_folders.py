@@ -125,6 +125,13 @@ def test_a_folder_with_one_file(sentencepiece_model, tmp_path):
         tokenmill.load_tokenizer(tmp_path / "b")
 
 
+@pytest.mark.heavy
+def test_a_folder_with_a_bare_sentencepiece_model_has_its_ids_whatever_transformers_makes_of_it(tmp_path):
+    shutil.copy(shipped("mistral_common", "data/tokenizer.model.v1"), tmp_path / "tokenizer.model")
+    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(TEXT)
+    assert tokenmill.load_tokenizer(tmp_path).encode(TEXT) == expected
+
+
 def test_an_error_of_transformers_ends_with_a_sentence(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"hidden_size": 8}))
     with pytest.raises(tokenmill.TokenmillError) as error:

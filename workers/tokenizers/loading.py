@@ -11,11 +11,11 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.settings import EngineName, SpecialTokens
 from tokenmill.workers.tokenizers.bundle import read_origin
 from tokenmill.workers.tokenizers.cache import json_entry
-from tokenmill.workers.tokenizers.engine import require_unicode
+from tokenmill.workers.tokenizers.engine import first_disagreement, probe_texts, require_unicode
 from tokenmill.workers.tokenizers.folders import chat_template_in, load_vocabulary, lone_file, lone_word_list
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.makers import is_ranks_file, is_tekken_file, load_ranks, load_tekken
-from tokenmill.workers.tokenizers.pretrained import load_pretrained
+from tokenmill.workers.tokenizers.pretrained import Model, load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.folder import ROLES_FILE
@@ -93,14 +93,24 @@ def _check_choices(engine: str, special_tokens: str) -> None:
         raise UsageError(f"special_tokens is 'text' or 'parse', not {special_tokens!r}.")
 
 
-def _load_model(name: str) -> tuple[Reference, dict[str, str], str | dict[str, str] | None]:
-    """Load a Hub name or a folder. Return the reference, its special tokens by role, and its chat template."""
+def _load_model(name: str) -> Model:
+    """Load a Hub name or a folder."""
     if os.path.isdir(name):
         folder = Path(name)
         file = lone_file(folder)
         if loaded := load_reference(file) if file else load_vocabulary(folder):
-            return *loaded, chat_template_in(folder)
+            is_sentencepiece = isinstance(loaded[0], SentencePieceReference) and file == folder / "tokenizer.model"
+            return (is_sentencepiece and _as_transformers_does(name, loaded[0])) or (*loaded, chat_template_in(folder))
     return load_pretrained(name)
+
+
+def _as_transformers_does(name: str, own: Reference) -> Model | None:
+    """Return what transformers makes of a folder, if it has the right ids: earlier stores have that fingerprint."""
+    with suppress(TokenmillError):
+        model = load_pretrained(name)
+        if first_disagreement(model[0], own, probe_texts([]), modes=[False]) is None:
+            return model
+    return None
 
 
 def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:

@@ -12,11 +12,13 @@ from tokenmill.workers.tokenizers.folders import has_config
 from tokenmill.workers.tokenizers.own_file import compare_with_own_file, warn_of_difference
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
 
+# A reference, the strings of its special tokens by role, and its chat template.
+Model = tuple[Reference, dict[str, str], str | dict[str, str] | None]
+
 _MAX_REASON_CHARS = 500
 
 
-def load_pretrained(name: str) -> tuple[Reference, dict[str, str], str | dict[str, str] | None]:
-    """Return the reference for `name`, the strings of its special tokens by role, and its chat template."""
+def load_pretrained(name: str) -> Model:
     entry = model_entry(name)
     if entry and (cached := entry.read()):
         warn_of_difference(name, cached["difference"])
