@@ -154,12 +154,9 @@ def _column_sizes(footer: Footer, row_group: int) -> Counter[str]:
 
 
 def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice]:
-    file_bytes = file.seek(0, io.SEEK_END)
-    file.seek(0)
-    row = position = 0
-    for batch in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file, file_bytes):
+    row = 0
+    for batch, fraction in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file):
         batch.validate()
-        fraction, position = max(file.tell() - position, 0) / file_bytes, file.tell()
         yield from _wanted_slices(batch, row, fraction, options)
         row += len(batch)
 
@@ -200,15 +197,19 @@ def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputO
             row += len(part)
 
 
-def _arrow_file(file: BinaryIO) -> Iterator[pa.RecordBatch]:
+def _arrow_file(file: BinaryIO) -> Iterator[tuple[pa.RecordBatch, float]]:
+    """Yield each batch with its fraction of the file."""
     reader = pa.ipc.open_file(file, options=_ONE_THREAD)
-    return map(reader.get_batch, range(reader.num_record_batches))
+    return ((reader.get_batch(index), 1 / reader.num_record_batches) for index in range(reader.num_record_batches))
 
 
-def _arrow_streams(file: BinaryIO, file_bytes: int) -> Iterator[pa.RecordBatch]:
+def _arrow_streams(file: BinaryIO) -> Iterator[tuple[pa.RecordBatch, float]]:
     """Yield the batches of every stream. Arrow alone stops silently after the first, or at a cut between batches."""
+    file_bytes, position = file.seek(0, io.SEEK_END), file.seek(0)
     while file.tell() < file_bytes:
-        yield from pa.ipc.open_stream(file, options=_ONE_THREAD)
+        for batch in pa.ipc.open_stream(file, options=_ONE_THREAD):
+            fraction, position = (file.tell() - position) / file_bytes, file.tell()
+            yield batch, fraction
         file.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
         if file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
             raise Malformed("its Arrow stream has no end-of-stream marker, so it is cut short")
