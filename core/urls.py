@@ -9,11 +9,13 @@ from tokenmill.core.errors import UsageError
 _SCHEME = r"([a-z][a-z0-9+]+::)*[a-z][a-z0-9+]+:"
 _URL = re.compile(_SCHEME + "//")
 _URL_AS_PATH = re.compile(_SCHEME + "/")  # `Path` drops the second slash
+_URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+]+://\S*[^\s'\".,:;)]")
 # Azure writes the container before an @, so only a web server's lone user name is taken for a token.
-_LOGIN = re.compile(r"(https?://)[^/\s]*@|(://)[^/\s:]*:[^/\s]*@")
-_QUERY = re.compile(r"(://[^\s?]*)\?((?:[^\s'\"]|['\"](?=[\w%&]))*=(?:[^\s'\"]|['\"](?=[\w%&]))*)")
+_LOGIN = re.compile(r"(https?://)[^/?]*@|(://)[^/:]*:[^/]*@")
+_SESSION = re.compile(r";\w*sess\w*=[^/]*", re.I)
 # A signature may go by any name, so it is the harmless parameters that are listed.
 _HARMLESS = re.compile(r"(alt|dl|download|export|format|raw|ref|versionId)=.*")
+_SIGNED = re.compile(r"(sig|token|key|secret|pass)[\w-]*=", re.I)
 
 
 def is_url(path: str) -> bool:
@@ -28,12 +30,15 @@ def without_secrets(text: str) -> str:
     """Return the text with no login in its URLs, and none of their query but what is known to be harmless."""
     if "://" not in text:
         return text
-    return _QUERY.sub(_with_harmless_query, _LOGIN.sub(r"\1\2", text))
+    return _without_secrets(text) if is_url(text) else _URL_IN_TEXT.sub(lambda url: _without_secrets(url[0]), text)
 
 
-def _with_harmless_query(match: re.Match[str]) -> str:
-    query = "&".join(filter(_HARMLESS.fullmatch, match[2].split("&")))
-    return f"{match[1]}?{query}" if query else match[1]
+def _without_secrets(url: str) -> str:
+    place, mark, query = _LOGIN.sub(r"\1\2", url).partition("?")
+    if not (re.search(r"https?://", place) or _SIGNED.search(query)):  # elsewhere, a ? is part of a name or a glob
+        return place + mark + query
+    query = "&".join(filter(_HARMLESS.fullmatch, query.split("&")))
+    return _SESSION.sub("", place) + ("?" + query if query else "")
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

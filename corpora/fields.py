@@ -31,6 +31,8 @@ def required(data: Row, key: str, cure: str = "Check that the file is of this co
         keys = ", ".join(map(repr, list(data)[:30])) or "none"
         if records := next(_lists_of_rows(data, key), None):
             cure = f"If its {records!r} holds the rows, add --records-key {shlex.quote(records)}."
+        elif texts := next((name for name, value in data.items() if isinstance(value, list) and value), None):
+            cure += f" If its {texts!r} holds the rows, add --records-key {shlex.quote(str(texts))}."
         raise BadRow("missing_key", f"it has no {key!r}. Its keys are: {keys}. {cure}")
     return value
 

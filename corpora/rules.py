@@ -55,7 +55,7 @@ class ReaderRule(Rule):
         self._gives_masks = self._traits.gives == "masks"
         if tokenizer is not None and self.prepare_text and _changes_punctuation_unasked(reader):
             cure = "" if is_ours(type(reader)) else " To keep them, set reserve_punct = True in the class."
-            self.remark = f"Curly quotes and en dashes were made ASCII, as in GLM.{cure}"
+            self.remark = f"{name} makes curly quotes and en dashes ASCII, as in GLM.{cure}"
         self._may_draw = not isinstance(self, DocumentRule) or not is_ours(type(reader))
 
     def setup(self) -> None:

@@ -8,6 +8,7 @@ from tokenmill.core.counts import FileCounts, Notice, Statistics
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.settings import Settings, flag_of
 from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.inputs.layouts import describe_splits
 from tokenmill.workers.inputs.skipping import SkipRule, excluded_members
 
 Files = Sequence[tuple[str, FileCounts]]  # each input's path, and what it gave
@@ -56,13 +57,15 @@ def describe_notices(files: Files) -> list[str]:
             if notice.rows:
                 findings[name].append(_Finding(path, notice, notice.rows >= counts.rows.judged_count))
     all_rows = sum(counts.rows.judged_count for _, counts in files) if findings else 0
-    warnings, unread = [], []
+    warnings, unread, splits = [], [], {}
     for name, found in sorted(findings.items()):
         kind, _, subject = name.partition(":")
         rows = sum(each.notice.rows for each in found)
         # A whole file may be of another shape than the corpus expects, however small it is among the others.
         whole = [each for each in found if each.is_of_all and (each.notice.rows >= _MIN_FILE_ROWS or rows >= all_rows)]
-        if kind == "ignored" and rows >= all_rows:
+        if kind == "split":
+            splits[subject] = counted(rows, "row")
+        elif kind == "ignored" and rows >= all_rows:
             warnings.append(f"Warning: {flag_of(subject)} means nothing for the format of {_place(found[0])}.")
         elif kind == "absent" and whole:
             where = "" if rows >= all_rows else f" of {counted(len(whole), 'file')}"
@@ -72,9 +75,12 @@ def describe_notices(files: Files) -> list[str]:
             )
         elif kind == "unread" and (whole or rows >= all_rows * _MIN_UNREAD_SHARE):
             unread.append(
-                f"Warning: in {counted(rows, 'row')}, the key {printable(subject, 80)!r} has more text than was read. "
-                f"The first is in {_place(found[0])}. Check --corpus and --text-key."
+                f"Warning: the key {printable(subject, 80)!r} has more text than was read, "
+                f"in {counted(rows, 'row')} or more. The first that was seen is in {_place(found[0])}. "
+                "Check --corpus and --text-key."
             )
+    if "train" in splits and len(splits) > 1:  # among the members of archives
+        warnings.append(describe_splits(splits))
     return warnings + unread[:_MAX_UNREAD_KEYS]
 
 

@@ -2,8 +2,10 @@
 
 import pickle
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 
 from tokenmill.core.counts import Ledger, Position
+from tokenmill.core.errors import UsageError
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.formats.format import RECORDS, Row
 from tokenmill.workers.inputs.input_file import Inputs, OpenFile
@@ -37,10 +39,21 @@ def tasks_of_files(inputs: Inputs, options: InputOptions, start: Ledger, workers
 def tasks_of_callers_input(source: Iterable[Row], options: InputOptions) -> Iterator[Task]:
     """Yield the tasks of what a caller gave to `stream` in place of paths: a table, an open file, or any rows."""
     if _is_frame(source):
-        return batched(_pieces_of_frame(source, options))
-    if hasattr(source, "read"):
+        return batched(_pieces_of_frames([source], options))
+    if hasattr(source, "read") and not type(source).__module__.startswith(("pandas.", "pyarrow.parquet")):
         return batched(read_pieces([OpenFile(source)], options, Position()))
-    return ([Piece(Place(0, number), RECORDS, rows, size)] for number, (rows, size) in enumerate(_groups(source)))
+    if not (isinstance(source, Iterable) or hasattr(source, "__getitem__")) or hasattr(type(source), "schema"):
+        raise UsageError(f"A {type(source).__name__} is not rows. Pass its path, a DataFrame, or an iterable of dicts.")
+    return _tasks_of_iterable(iter(source), options)
+
+
+def _tasks_of_iterable(items: Iterator[Row], options: InputOptions) -> Iterator[Task]:
+    first = list(islice(items, 1))
+    if first and _is_frame(first[0]):  # as pandas gives them with `chunksize`
+        yield from batched(_pieces_of_frames(chain(first, items), options))
+    else:
+        for number, (rows, size) in enumerate(_groups(chain(first, items))):
+            yield [Piece(Place(0, number), RECORDS, rows, size)]
 
 
 def _is_frame(source: object) -> bool:
@@ -49,11 +62,11 @@ def _is_frame(source: object) -> bool:
     return hasattr(kind, "iterrows") or (hasattr(kind, "__arrow_c_stream__") and hasattr(kind, "schema"))
 
 
-def _pieces_of_frame(frame: object, options: InputOptions) -> Iterator[Piece]:
+def _pieces_of_frames(frames: Iterable[object], options: InputOptions) -> Iterator[Piece]:
     from tokenmill.workers.inputs.formats.tables import Table, frame_slices
 
-    for each in frame_slices(frame, options):
-        place = Place(0, each.rows.start, notes=each.notes, notices=each.notices)
+    for number, each in enumerate(chain.from_iterable(frame_slices(frame, options) for frame in frames)):
+        place = Place(0, number, notes=each.notes, notices=each.notices)
         yield Piece(place, Table(decodes_bytes=options.is_built_in), each.data.to_pybytes(), each.size)
 
 
@@ -62,7 +75,12 @@ def _groups(rows: Iterable[Row]) -> Iterator[tuple[list[Row], int]]:
     held: list[Row] = []
     size, limit = 0, 1
     for row in rows:
-        pickled = pickle.dumps(row)
+        try:
+            pickled = pickle.dumps(row)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"A row cannot be sent to the workers: {error}. Pass plain values, such as dicts."
+            ) from None
         held.append(pickle.loads(pickled))  # a copy, since a generator may yield one object over and over
         size += len(pickled)
         if len(held) == limit or size >= _MAX_OWN_BYTES:

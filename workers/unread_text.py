@@ -1,10 +1,10 @@
 """Finds what a built-in corpus would pass over in silence: a key that no row has, and text under another key.
 
-One row of a piece is looked at, and the others only if that one is suspect. A table is judged by its columns instead.
+A few rows of each piece are looked at, and all of them only if those few are suspect.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -12,39 +12,52 @@ from tokenmill.core.counts import Notice, Notices
 from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.formats.format import BLANK, Format, Row
-from tokenmill.workers.inputs.options import MIN_UNREAD_CHARS, InputOptions
+from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, may_be_prose, strings_in
 from tokenmill.workers.outcomes import Verdict
+
+_PROBED_ROWS = 6
 
 
 def notices_about(rows: Sequence[Row], outcomes: Sequence[Verdict], format: Format, options: InputOptions) -> Notices:
     """Return the notices about a piece's unparsed rows, given their outcomes."""
-    if options.expected_keys is None or format.is_table or not outcomes:
+    if options.expected_keys is None or not outcomes or type(rows[0]) is str:
         return {}
-    if not options.expected_keys and _is_mostly_read(rows[0], outcomes[0]):
-        return {}
-    judged = (row for row, outcome in enumerate(outcomes) if not (outcome is BLANK or isinstance(outcome, BadRow)))
+    expected = () if format.is_table else options.expected_keys  # a table's absent columns are known from its schema
+
+    def findings(numbers: Iterable[int]) -> Iterator[tuple[int, Row, list[str]]]:
+        for number in numbers:
+            outcome = outcomes[number]
+            if outcome is BLANK or isinstance(outcome, BadRow):
+                continue
+            try:
+                row = None if not expected and _is_mostly_read(rows[number], outcome) else format.parse(rows[number])
+            except BadRow:  # GLM's hooks find that out later
+                continue
+            yield number, row, [*_absent(row, expected), *_unread(row, options.columns)] if type(row) is dict else []
+
+    probed = list(findings(range(0, len(outcomes), len(outcomes) // _PROBED_ROWS + 1))) or list(
+        findings(range(len(outcomes)))
+    )
+    hits = Counter(name for _, _, names in probed for name in names)
+    suspect = {
+        name for name, count in hits.items() if count >= min(len(probed), 2 if "unread:" in name else _PROBED_ROWS)
+    }
     notices: Notices = {}
-    for row in judged:
-        try:
-            parsed = format.parse(rows[row])
-        except BadRow:  # GLM's hooks find that out later
-            continue
-        names = list(chain(_absent(parsed, options), _unread(parsed, options))) if type(parsed) is dict else []
-        if not (names or notices):
-            break
-        for name in names:
-            first = notices.get(name) or Notice(0, row + 1, printable(", ".join(map(str, parsed)), 200))
+    for number, row, names in findings(range(len(outcomes))) if suspect else ():
+        for name in suspect.intersection(names):
+            first = notices.get(name) or Notice(0, number + 1, printable(", ".join(map(str, row)), 200))
             notices[name] = replace(first, rows=first.rows + 1)
-    return notices
+    return dict(sorted(notices.items()))
 
 
 def _is_mostly_read(row: Row, outcome: Verdict) -> bool:
     """Tell, without parsing a row again, that nothing else in it can outweigh its text."""
-    return type(row) is str or (type(outcome) is str and type(row) is bytes and 2 * len(outcome) > len(row))
+    return type(outcome) is str and type(row) is bytes and 2 * len(outcome) > len(row)
 
 
-def _absent(row: dict[str, Row], options: InputOptions) -> Iterator[str]:
-    for key in options.expected_keys or ():
+def _absent(row: dict[str, Row], keys: Sequence[str]) -> Iterator[str]:
+    for key in keys:
         value: Row = row
         for step in [key] if key in row else key.split("."):
             value = value.get(step, BLANK) if isinstance(value, dict) else BLANK
@@ -52,21 +65,26 @@ def _absent(row: dict[str, Row], options: InputOptions) -> Iterator[str]:
             yield f"absent:{key}"
 
 
-def _unread(row: dict[str, Row], options: InputOptions) -> Iterator[str]:
-    read = {name for key in options.columns for name in (key, key.partition(".")[0])}
-    read_chars = sum(len(text) for key in read for text in _strings(row.get(key)))
-    for key, value in row.items():
-        if key not in read and sum(map(len, filter(_is_prose, _strings(value)))) > read_chars:
+def _unread(row: dict[str, Row], read: Sequence[str]) -> Iterator[str]:
+    values = dict(_flattened(row, read))
+    read_chars = sum(len(text) for key in read for text in strings_in(values.get(key)))
+    for key, value in values.items():
+        if key not in read and _chars_of_text(value, read) > max(read_chars, MIN_UNREAD_CHARS):
             yield f"unread:{key}"
 
 
-def _strings(value: Row) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+def _flattened(row: dict[str, Row], read: Sequence[str], prefix: str = "") -> Iterator[tuple[str, Row]]:
+    """Yield the row's keys and values. An object of which only a part is read is taken apart."""
+    for name, value in row.items():
+        if isinstance(value, dict) and any(key.startswith(f"{prefix}{name}.") for key in read):
+            yield from _flattened(value, read, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
 
 
-def _is_prose(text: str) -> bool:
-    return len(text) > MIN_UNREAD_CHARS and not (text.startswith(('{"', "http://", "https://")) or text.isspace())
+def _chars_of_text(value: Row, read: Sequence[str]) -> int:
+    """Count the characters of long strings; or of all, in a list of strings or of rows like those of the corpus."""
+    first = value[0] if isinstance(value, list) and value else None
+    is_list_of_texts = (isinstance(first, str) and " " in first) or (isinstance(first, dict) and read[0] in first)
+    min_chars = 0 if is_list_of_texts else MIN_UNREAD_CHARS
+    return sum(len(text) for text in strings_in(value) if len(text) > min_chars and may_be_prose(text))

@@ -107,6 +107,15 @@ class TestAppend:
         with pytest.raises(tokenmill.TokenmillError, match="has changed"):
             build(moved / "a.jsonl.gz", output=out, append=True)
 
+    def test_so_is_one_that_was_renamed_and_has_grown_at_its_top(self, moved, build, out):
+        write_jsonl(moved / "b.jsonl", documents([*TEXTS[:500], *self.TEXTS]))
+        with pytest.raises(tokenmill.TokenmillError, match=r"b\.jsonl has changed"):
+            build(moved, output=out, append=True)
+
+    def test_a_link_to_a_held_file_is_held(self, moved, build, out, tmp_path):
+        (tmp_path / "current.jsonl").symlink_to(moved.rename(tmp_path / "in") / "a.jsonl")
+        assert len(build(tmp_path / "current.jsonl", output=out, append=True)) == 50
+
     def test_a_renamed_file_is_held_and_other_rows_under_its_name_are_new(self, moved, build, out):
         (moved / "a.jsonl").rename(moved / "b.jsonl")
         write_jsonl(moved / "a.jsonl", documents([self.TEXTS[0], *random_texts(9, seed=1)]))

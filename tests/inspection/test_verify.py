@@ -93,6 +93,11 @@ def test_deep_compares_both_ways(name, shards, build, tmp_path, small_pieces):
             tokenmill.verify(store.path, deep=True, corpus=reader(ending))
 
 
+def test_deep_takes_more_pieces_if_they_are_small(build, tmp_path):
+    files = [write_jsonl(tmp_path / f"{number}.jsonl", [row]) for number, row in enumerate(ROWS[:100])]
+    assert tokenmill.verify(build(files).path, deep=True) == 100
+
+
 def test_deep_samples_many_files_and_needs_a_users_reader_named(build, tmp_path, small_pieces):
     class Drawing(PromptReader):
         def process_line(self, data, tokenizer, tokenize):

@@ -56,15 +56,43 @@ class TestChoiceOfFiles:
         [
             (["dataset_dict.json", "fit/0.jsonl", "held/0.jsonl"], "fit (1 file), held (1 file)"),
             (["data/test-00000.jsonl", "data/train-00000.jsonl"], "test (1 file), train (1 file)"),
+            (["Test1.jsonl", "Train1.jsonl"], "test (1 file), train (1 file)"),
+            (["a.jsonl", "a.jsonl.gz"], "1 file may be read twice"),
+            (["blobs/a", "snapshots/1/a.jsonl", "snapshots/2/a.jsonl"], "all 2 revisions"),
             (["latest.jsonl", "train-0.jsonl", "train-1.jsonl"], None),
         ],
     )
-    def test_several_splits_draw_a_warning(self, names, splits, build, warnings, tmp_path):
+    def test_rows_that_may_not_be_wanted_draw_a_warning(self, names, splits, build, warnings, tmp_path):
         build(tree(tmp_path / "in", names), tokenize=False)
         assert [splits in line for line in warnings()] == [True] * bool(splits)
 
+    def test_an_archive_is_like_a_folder(self, build, warnings, tmp_path):
+        names = ["_tmp/part-0.json", "test/part-0.json", "train/part-0.json", "notice/a.json", "NOTICE"]
+        (tmp_path / "a.tar").write_bytes(tar({name: jsonl(documents([name])) for name in names}))
+        assert tokens(build(tmp_path / "a.tar", tokenize=False)) == names[1:4]
+        assert "the splits test (1 row), train (1 row)" in warnings()[0]
+
+    def test_a_folder_may_have_the_name_of_a_file_that_is_no_data(self, build, tmp_path):
+        names = ["citation/a.jsonl", "md5/a.jsonl"]
+        assert tokens(build(tree(tmp_path / "in", names), tokenize=False)) == names
+
 
 class TestUnreadText:
+    @pytest.mark.parametrize("as_bytes", [jsonl, parquet])
+    @pytest.mark.parametrize(
+        ("key", "make"),
+        [
+            ("doc.body", lambda body: {"doc": {"text": "A title", "body": body}}),
+            ("body", lambda body: {"doc": {"text": None}, "body": body}),
+            ("lines", lambda body: {"doc": {"text": "A title"}, "lines": body.split(".")}),
+        ],
+    )
+    def test_text_under_another_key_after_a_sound_row(self, key, make, as_bytes, build, warnings, tmp_path):
+        rows = [make("") | {"doc": {"text": BODY, "body": ""}}, *(make(text) for text in random_texts(60, 0, 400))]
+        (tmp_path / "a").write_bytes(as_bytes(rows))
+        build(tmp_path / "a", text_key="doc.text", tokenize=False)
+        assert [f"the key {key!r} has more text" in line for line in warnings()] == [True]
+
     @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "a.tar"])
     def test_a_key_that_no_row_has(self, name, build, warnings, tmp_path, small_pieces):
         (tmp_path / name).write_bytes(
@@ -73,7 +101,7 @@ class TestUnreadText:
         store = build(tmp_path / name, corpus="cc-news", tokenize=False)
         absent, unread = warnings()
         assert "no row has the key 'maintext'" in absent and absent.endswith("has: title, description, text.")
-        assert "in 20 rows, the key 'text' has more text than was read" in unread and name in unread
+        assert "the key 'text' has more text than was read, in 20 rows" in unread and name in unread
         assert absent in run("stats", store.path).stdout
 
     def test_one_odd_file_among_many_rows(self, build, warnings, tmp_path):
@@ -92,6 +120,9 @@ class TestUnreadText:
     @pytest.mark.parametrize("as_bytes", [jsonl, parquet])
     def test_metadata_and_keys_that_some_rows_lack_draw_none(self, as_bytes, build, warnings, tmp_path):
         rows = [{"maintext": BODY, "title": "A mill", "description": "It turns.", "summary": ENGLISH * 2}] * 20
+        rows = [
+            {**row, "url": f"https://{n}{BODY * 2}", "meta": json.dumps({n: BODY * 2})} for n, row in enumerate(rows)
+        ]
         (tmp_path / "a").write_bytes(as_bytes([*rows, {"maintext": BODY}]))
         (tmp_path / "b").write_bytes(as_bytes([{"maintext": BODY}]))
         build([tmp_path / "a", tmp_path / "b"], corpus="cc-news", quiet=False)
@@ -128,6 +159,17 @@ def test_what_is_not_ids_makes_its_row_bad(base, build):
     assert [(each["row"], each["reason"]) for each in rejects(store)] == [
         (row + 2, "invalid_result") for row in range(len(WRONG_IDS))
     ]
+
+
+def test_an_id_past_the_vocabulary_draws_a_warning_unless_it_is_a_command(build, warnings):
+    class Ending(PromptReader):
+        def process_line(self, data, tokenizer, tokenize):
+            return [[]], [[data or tokenizer.get_command("eop").Id]]
+
+    build([0], corpus=Ending)
+    assert not warnings()
+    build([10**6], corpus=Ending)
+    assert "the id 1,000,000" in warnings()[0]
 
 
 def test_a_reject_has_no_memory_address(build):

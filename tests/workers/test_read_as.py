@@ -130,7 +130,9 @@ def test_the_error_names_the_records_key(indent, read, small_pieces):
     contents = json.dumps({"other": [{"a": 1}], "page": {"data": ROWS, "next": None}}, indent=indent).encode()
     with pytest.raises(tokenmill.TokenmillError, match=r"--records-key page\.data\."):
         read("a.json", contents)
-    with pytest.raises(tokenmill.TokenmillError, match=r"no list under the --records-key 'data'.*other, page"):
+    with pytest.raises(
+        tokenmill.TokenmillError, match=r"no list under the --records-key 'data'.*other, page \(an object"
+    ):
         read("a.json", contents, records_key="data")
     assert tokens(read("a.json", contents, records_key="page.data")) == TEXTS
 

@@ -5,6 +5,8 @@ import json
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 import pytest
 from helpers import documents, jsonl, random_texts, rejects, stock_template, tar, tokens
 from input_formats import delimited, parquet
@@ -101,3 +103,15 @@ def test_a_series_streams_its_texts(series_of):
 def test_a_frame_that_is_no_table_is_refused():
     with pytest.raises(tokenmill.TokenmillError, match=r"column odd.*as dicts"):
         list(tokenmill.stream(pd.DataFrame({"text": ["a", "b"], "odd": [1, "b"]}), tokenize=False))
+
+
+def test_frames_in_chunks_stream_their_rows(tmp_path):
+    with pd.read_csv(write(tmp_path / "a.csv", delimited(documents(TEXTS))), chunksize=7) as chunks:
+        assert tokens(tokenmill.stream(chunks, tokenize=False, workers=1)) == TEXTS
+
+
+def test_what_only_describes_a_table_is_refused(tmp_path):
+    path = write(tmp_path / "a.parquet", parquet(documents(TEXTS)))
+    for source in (pq.ParquetFile(path), ds.dataset(path), pd.read_parquet(path).itertuples()):
+        with pytest.raises(tokenmill.UsageError, match="dicts"):
+            list(tokenmill.stream(source, tokenize=False, workers=1))

@@ -180,6 +180,9 @@ def test_a_secret_in_an_earlier_releases_store_is_not_shown(build, tmp_path):
     [
         ("https://a.org/b?X-Goog-Signature=1&alt=media", "https://a.org/b?alt=media"),
         ("https://hf_token@a.org/b", "https://a.org/b"),
+        ('http://me:a b@a.org/my file;jsessionid=1?name=a; b="c"&Signature=1', "http://a.org/my file"),
+        ("cannot open 'https://a.org/b?token', so", "cannot open 'https://a.org/b', so"),
+        ("s3://bucket/page?id=1.jsonl", "s3://bucket/page?id=1.jsonl"),
         ("ftp://me:p@ss@a.org/b", "ftp://a.org/b"),
         ("simplecache::s3://key:secret@bucket/b", "simplecache::s3://bucket/b"),
         ("abfs://container@account/b", "abfs://container@account/b"),
@@ -224,7 +227,7 @@ class TestS3:
         server.start()
         endpoint = "http://{}:{}".format(*server.get_host_and_port())
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        files = {"": b"", **self.FILES, "d/_temporary/0/part-0.parquet": parquet(ROWS[:1])}
+        files = {"": b"", "d": b"", **self.FILES, "d/_temporary/0/part-0.parquet": parquet(ROWS[:1])}
         for name, data in files.items():
             url, headers = f"{endpoint}/bucket/{urllib.parse.quote(name)}", {"Content-Type": "application/octet-stream"}
             opener.open(urllib.request.Request(url.rstrip("/"), data, headers, method="PUT")).close()
@@ -250,5 +253,6 @@ class TestS3:
     @pytest.mark.heavy
     def test_folders_globs_and_missing_files(self, read):
         assert read("s3://bucket") == read("simplecache::s3://bucket/") == read("s3://bucket/**") == TEXTS
+        assert read("s3://bucket/*") == TEXTS
         assert read("s3://bucket/*.jsonl") == TEXTS[:2]
         assert "no such file" in read("s3://bucket/b.jsonl", status=1)

@@ -4,19 +4,19 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from tokenmill.core.counts import Position
+from tokenmill.core.counts import FileCounts, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable
 from tokenmill.core.urls import is_http
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
+from tokenmill.workers.inputs.pieces import batched
 from tokenmill.workers.rule import Rule
 from tokenmill.workers.run import Run
 from tokenmill.writers.store.identity import BuildIdentity, InputRecord
@@ -24,17 +24,12 @@ from tokenmill.writers.store.manifest import Manifest
 from tokenmill.writers.store.parts import Part
 
 _COMPARED_SAMPLES = 256  # of each file
+_MAX_STRANGERS = 256  # files that are compared although no input of the store has their name
+_MIN_SHARED_SAMPLES = 10  # fewer may be shared with such a file by chance
 
 
-class Addition(NamedTuple):
-    """The identity of a store after an append, and for each new input the old ones that it may once have been."""
-
-    identity: BuildIdentity
-    namesakes: dict[int, list[int]]
-
-
-def with_new_inputs(manifest: Manifest, wanted: BuildIdentity) -> Addition:
-    """Return the store's own inputs, and then those that it does not hold yet."""
+def with_new_inputs(manifest: Manifest, wanted: BuildIdentity) -> BuildIdentity:
+    """Return the identity of an append: the store's own inputs, and then those that it does not hold yet."""
     old = manifest.identity.inputs
     unclaimed = defaultdict[tuple[int | None, str | None], list[int]](list)
     for index, file in enumerate(old):
@@ -53,46 +48,53 @@ def with_new_inputs(manifest: Manifest, wanted: BuildIdentity) -> Addition:
             raise _changed(file.path, "has changed since the store took it in")
         else:
             fresh.append(file)
-    by_stem, missing = defaultdict(list), {index for twins in unclaimed.values() for index in twins}
-    for index in missing.intersection(with_rows):
-        by_stem[_stem(old[index])].append(index)
-    namesakes = {index: by_stem[_stem(file)] for index, file in enumerate(fresh, len(old)) if file.hash}
-    for index, file in enumerate(fresh, len(old)):
-        if any(_has_grown(old[each], file) for each in namesakes.get(index, ())):
+    gone = defaultdict(list)
+    for index in {index for twins in unclaimed.values() for index in twins}.intersection(with_rows):
+        gone[_stem(old[index].name)].append(old[index])
+    for file in fresh:
+        if any(_has_grown(each, file) for each in gone[_stem(file.name)]):
             raise _changed(file.path, "has changed since the store took it in")
-    identity = replace(wanted, inputs=old + fresh, skipped=manifest.identity.skipped | wanted.skipped)
-    return Addition(identity, {index: found for index, found in namesakes.items() if found})
+    return replace(wanted, inputs=old + fresh, skipped=manifest.identity.skipped | wanted.skipped)
 
 
-def require_new_rows(folder: Path, rule: Rule, files: list[InputFile], namesakes: dict[int, list[int]]) -> None:
-    """Refuse a file if most of its first samples are in the store already, from an input of its name."""
-    if not namesakes or rule.settings.read_as == "files":  # an edited document is another document
-        return
-    firsts = (
-        piece
-        for index in namesakes
-        for piece in islice(
-            (each for each in read_pieces(files[: index + 1], rule.input_options, Position(index)) if each.size), 1
-        )
-    )
-    hashes = defaultdict[int, list[int]](list)
-    with closing(Run(rule, Inputs(files)).results(firsts)) as results:
-        for result in results:
-            for index, text_hash in result.samples.origins[["file", "hash"]].tolist():
-                hashes[index] += [text_hash] if len(hashes[index]) < _COMPARED_SAMPLES else []
-    holders = _inputs_with(Part(folder), [each for some in hashes.values() for each in some])
-    for index, own in hashes.items():
-        found = Counter(holder for each in own for holder in holders[each].intersection(namesakes[index]))
-        for holder, count in found.most_common(1):
-            if 2 * count >= len(own):
-                problem = f"has changed since the store took it in as {printable(files[holder].path)}"
+def require_new_rows(folder: Path, rule: Rule, files: list[InputFile], held: list[FileCounts]) -> None:
+    """Refuse a new file whose beginning shares half of its samples with an input of the store, or half of those."""
+    stems = {_stem(file.name) for file in files[: len(held)]}
+    is_comparable = rule.settings.read_as != "files"  # where an edited file is another document
+    new = [
+        index
+        for index, file in enumerate(files)
+        if index >= len(held) and file.size and (is_comparable or file.is_archive)
+    ]
+    chosen = sorted({*new[:_MAX_STRANGERS], *(index for index in new if _stem(files[index].name) in stems)})
+    beginnings = _beginnings(rule, files, chosen) if chosen else {}
+    holders = _inputs_with(Part(folder), [each for _, hashes in beginnings.values() for each in hashes])
+    for index, (samples, hashes) in beginnings.items():
+        for holder, hits in Counter(holder for each in hashes for holder in holders[each]).most_common(1):
+            is_namesake = _stem(files[holder].name) == _stem(files[index].name)
+            shared, fewer = hits * samples / len(hashes), min(samples, held[holder].samples)
+            if shared >= max(fewer / 2, min(2, fewer) if is_namesake else _MIN_SHARED_SAMPLES):
+                problem = f"has changed since the store took it in as {printable(files[holder].path)}, or is a copy"
                 raise _changed(files[index].path, problem)
+
+
+def _beginnings(rule: Rule, files: list[InputFile], chosen: list[int]) -> dict[int, tuple[int, list[int]]]:
+    """Return, for each chosen file, how many samples its first batch has, and the hashes of some of them."""
+    options, hashes = rule.input_options, defaultdict[int, list[np.ndarray]](list)
+    firsts = (next(batched(read_pieces(files[: index + 1], options, Position(index))), []) for index in chosen)
+    with closing(Run(rule, Inputs(files)).results(chain.from_iterable(firsts))) as results:
+        for result in results:
+            origins = result.samples.origins
+            for index in np.unique(origins["file"]).tolist():
+                hashes[index].append(origins["hash"][origins["file"] == index])
+    joined = ((index, np.concatenate(parts)) for index, parts in hashes.items())
+    return {index: (len(own), own[:: len(own) // _COMPARED_SAMPLES + 1].tolist()) for index, own in joined}
 
 
 def _inputs_with(store: Part, hashes: Sequence[int]) -> defaultdict[int, set[int]]:
     """Return, for each of the hashes, the inputs that gave the store a sample of it."""
     holders, wanted = defaultdict[int, set[int]](set), np.array(hashes, np.uint64)
-    for origins in store.read_origins():
+    for origins in store.read_origins() if hashes else ():
         for index, text_hash in np.unique(origins[np.isin(origins["hash"], wanted)][["file", "hash"]]).tolist():
             holders[text_hash].add(index)
     return holders
@@ -100,7 +102,9 @@ def _inputs_with(store: Part, hashes: Sequence[int]) -> defaultdict[int, set[int
 
 def _is_moved(old: InputRecord, new: InputRecord) -> bool:
     """Tell whether a file with the contents of an old input is that input, and not a copy that is meant to count."""
-    return os.path.basename(old.name) == os.path.basename(new.name) or not os.path.exists(old.path)
+    if os.path.basename(old.name) == os.path.basename(new.name) or not os.path.exists(old.path):
+        return True
+    return os.path.exists(new.path) and os.path.samefile(old.path, new.path)
 
 
 def _has_grown(old: InputRecord, new: InputRecord) -> bool:
@@ -108,13 +112,14 @@ def _has_grown(old: InputRecord, new: InputRecord) -> bool:
     return (old.size or 0) < (new.size or 0) and InputFile(new.path, new.name, old.size).hash_of_ends() == old.hash
 
 
-def _stem(file: InputRecord) -> str:
+def _stem(name: str) -> str:
     """Return the name without its folders and extensions, which stays if a file is compressed or converted."""
-    return os.path.basename(file.name).partition(".")[0]
+    return os.path.basename(name).partition(".")[0]
 
 
 def _changed(path: str, problem: str) -> TokenmillError:
     return TokenmillError(
         f"{printable(path)} {problem}, and appending it would repeat rows. "
-        "Put new rows in a file of another name and --exclude this one, or build again with --overwrite."
+        "Put new rows in a new file and --exclude this one, or build again with --overwrite. "
+        "If the repeats are meant, build it as a store of its own, and merge the two."
     )

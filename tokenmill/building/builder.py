@@ -53,14 +53,15 @@ def write_store(folder: Path, rule: ReaderRule, inputs: Inputs, watcher: Watcher
         if shard_range:
             folder = prepare_part(folder, shard_range.shard, shard_range.shards, rule.settings.overwrite)
         with claimed(folder):
-            start, message, is_new, namesakes = choose_start(folder, wanted, rule, inputs)
+            start, message, is_new, begins_append = choose_start(folder, wanted, rule, inputs)
             if start is None:
                 _remove_stale_checkpoint(folder)
                 return message
             rule.input_options = rule.input_options.cut_by(start.cut_rule)
             files = _files_of(start.identity, wanted, inputs)
             require_same_beginning(folder, start, files, rule.input_options)
-            require_new_rows(folder, rule, files, namesakes)
+            if begins_append:
+                require_new_rows(folder, rule, files, start.ledger.files)
             if message and not watcher.quiet:
                 say(message)
             if any(file.is_pipe for file in inputs.files) and not watcher.quiet:

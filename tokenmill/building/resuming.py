@@ -25,7 +25,7 @@ class Start(NamedTuple):
     checkpoint: Checkpoint | None
     message: str = ""
     is_new: bool = False  # whatever is in the folder is to be cleared
-    namesakes: dict[int, list[int]] = {}  # of the files that an append adds
+    begins_append: bool = False
 
 
 def choose_start(folder: Path, wanted: BuildIdentity, rule: ReaderRule, inputs: Inputs) -> Start:
@@ -67,7 +67,7 @@ def choose_start(folder: Path, wanted: BuildIdentity, rule: ReaderRule, inputs: 
 
 
 def _append(folder: Path, manifest: Manifest, named: BuildIdentity, cut_rule: CutRule) -> Start:
-    (wanted, namesakes), held = with_new_inputs(manifest, named), len(manifest.files)
+    wanted, held = with_new_inputs(manifest, named), len(manifest.files)
     added = len(wanted.inputs) - held
     if added:
         require_intact_store(folder)
@@ -85,7 +85,7 @@ def _append(folder: Path, manifest: Manifest, named: BuildIdentity, cut_rule: Cu
     message = (
         f"Appending {counted(added, 'file')} to {folder}, and skipping {len(named.inputs) - added:,} that it holds."
     )
-    return Start(_continued_as(end, wanted), message, namesakes=namesakes)
+    return Start(_continued_as(end, wanted), message, begins_append=True)
 
 
 def _resume(folder: Path, checkpoint: Checkpoint, wanted: BuildIdentity, aspects: Aspect) -> Start:

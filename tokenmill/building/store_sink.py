@@ -56,6 +56,7 @@ class StoreSink:
                 raise
             if isinstance(tokenizer, Tokenizer):
                 self._writer.add_tokenizer(tokenizer.reference.files, tokenizer.roles)
+                self._warn_of_unknown_id(tokenizer)
             self._checkpoint()  # or a resume could cut the data back behind the length files that come next
             self._checkpoints.close()  # NFS cannot remove a folder that has an open file
             self._writer.finish(self._manifest(tokenizer))
@@ -105,6 +106,16 @@ class StoreSink:
         if not (statistics.samples or self._identity.shard_range):
             problem = f"No sample was kept. {statistics.rows}. Check the corpus and the filters."
             raise TokenmillError("\n".join([problem, *self.run.oversights()]))
+
+    def _warn_of_unknown_id(self, tokenizer: Tokenizer) -> None:
+        largest = self._writer.largest_id
+        try:
+            tokenizer.IdToToken(max(largest, 0))
+        except LookupError:
+            self.run.watcher.note(
+                f"Warning: the reader gave the id {largest:,}, and {tokenizer.name} has only {len(tokenizer):,} "
+                "tokens. The model needs an embedding for each id."
+            )
 
     def _manifest(self, tokenizer: object) -> Manifest:
         layout, ledger, record = self._writer.flush(), self.run.ledger, self._identity.tokenizer

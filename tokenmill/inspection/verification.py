@@ -21,6 +21,7 @@ from tokenmill.core.samples import SampleDict
 from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.registry import NAMED_CORPORA, find_corpus
 from tokenmill.corpora.rules import ReaderRule
+from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.options import InputOptions
@@ -32,7 +33,8 @@ from tokenmill.writers.store.manifest import Manifest
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store
 
-DEEP_PIECES = 16
+DEEP_PIECES, MAX_DEEP_PIECES = 16, 4096  # the second if they are small
+_ROW_BITS = 36
 
 Place = tuple[int, int]  # of a row: its input, and its number there
 
@@ -125,12 +127,17 @@ def _rule_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer
 def _choose_pieces(manifest: Manifest) -> dict[int, list[int]]:
     """Return which pieces of which inputs to run: a seeded draw over the pieces of all files that gave samples."""
     files = zip(manifest.identity.inputs, manifest.files, strict=True)
-    counts = np.array([file.pieces if file.samples and record.hash else 0 for record, file in files])
+    counts = np.array([file.pieces if file.rows.read and record.hash else 0 for record, file in files])
     if not counts.any():
         raise TokenmillError("This store was read from a stream, so there is no input to compare it with.")
     ends = counts.cumsum()
+    # Compressed pieces are small on the disk, so the text that was kept is a measure too.
+    size = max(sum(record.size or 0 for record in manifest.identity.inputs), manifest.statistics.text_bytes)
+    wanted = min(
+        max(DEEP_PIECES * pieces.PIECE_BYTES * int(ends[-1]) // size, DEEP_PIECES), MAX_DEEP_PIECES, int(ends[-1])
+    )
     chosen = defaultdict(list)
-    for draw in sorted(random.Random(0).sample(range(ends[-1]), min(DEEP_PIECES, int(ends[-1])))):
+    for draw in sorted(random.Random(0).sample(range(ends[-1]), wanted)):
         index = int(ends.searchsorted(draw, side="right"))
         chosen[index].append(int(draw - ends[index] + counts[index]))
     return dict(chosen)
@@ -146,16 +153,17 @@ def _require_unchanged(recorded: InputRecord) -> None:
 
 
 def _stored_positions(store: StoreParts, stretches: list[tuple[int, range]]) -> defaultdict[Place, list[int]]:
-    """Return the samples that the store has of each row in these stretches of its inputs."""
+    """Return the samples that the store has of each row in these stretches of its inputs, which are in order."""
+    edges = np.array(
+        [file << _ROW_BITS | row for file, rows in stretches for row in (rows.start, rows.stop)], np.uint64
+    )
     positions, start = defaultdict[Place, list[int]](list), 0
     for part, placement in zip(store.parts, store.placements, strict=True):
         for origins in part.read_origins() if len(part) else ():
             files = origins["file"].astype(np.int64) + placement.first_input
             rows = origins["row"].astype(np.int64) + (origins["file"] == 0) * placement.rows_before
-            is_wanted = np.any(
-                [(files == file) & (rows >= own.start) & (rows < own.stop) for file, own in stretches], 0
-            )
-            for hit in np.flatnonzero(is_wanted).tolist():
+            is_within = edges.searchsorted(files.astype(np.uint64) << _ROW_BITS | rows.astype(np.uint64), "right") % 2
+            for hit in np.flatnonzero(is_within).tolist():
                 positions[int(files[hit]), int(rows[hit])].append(start + hit)
             start += len(origins)
     return positions

@@ -52,8 +52,6 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
     rule = skip_rule(settings)
     inputs, seen = Inputs(exclude=dict.fromkeys(rule.exclude, False)), set[Hashable]()
     for argument in [os.fspath(each) for each in arguments]:
-        taken_before = len(inputs.files)
-        skipped = {}
         for file, reason, identity in _expand(argument.removeprefix("file://"), rule):
             if rule.exclude and (patterns := rule.matching_patterns(file.path, file.name)):
                 reason = EXCLUDED
@@ -61,16 +59,14 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
             elif not reason and identity in seen:
                 reason = "named twice"
             if reason:
-                skipped[file.path] = reason
+                inputs.skipped[file.path] = reason
             else:
                 seen.add(identity)
                 inputs.files.append(file)
-        inputs.skipped |= skipped
-        if not rule.files_are_documents:
-            inputs.warnings += describe_layout(without_secrets(argument), inputs.files[taken_before:], skipped)
     if not inputs.files:
         listing = "".join(f"\n  skipped {printable(path)} ({why})" for path, why in list(inputs.skipped.items())[:10])
         raise TokenmillError(f"There is no input file to read. Check the inputs and --exclude.{listing}")
+    inputs.warnings = [] if rule.files_are_documents else list(describe_layout(inputs.files, inputs.skipped))
     return inputs
 
 
@@ -110,7 +106,7 @@ def _expand_glob(matches: Sequence[str], root: str, rule: SkipRule) -> Iterator[
             above = reversed(Path(match).parents[: name.count("/")])
             match = next(map(str, filter(is_passed_over, above)), match)
             folder, basename = os.path.split(match)
-            reason = rule.by_name(basename) or reasons_in(folder).get(basename)
+            reason = _by_name(rule, match, basename) or reasons_in(folder).get(basename)
             yield from _visit(match, "" if name == "." else name, reason, f"{real_path(folder)}/{basename}", rule, ())
             covered = (os.path.join(match, ""),)
 
@@ -125,7 +121,10 @@ def _expand_url(argument: str, rule: SkipRule) -> Iterator[_Found]:
             entries[folder].add(basename)
     reasons_in = {folder: rule.by_neighbours(names) for folder, names in entries.items()}
     for url, name, state in listing:
-        reasons = (rule.by_name(basename) or reasons_in[folder].get(basename) for folder, basename in _steps(name))
+        reasons = (
+            rule.by_name(basename, is_folder=os.path.join(folder, basename) != name) or reasons_in[folder].get(basename)
+            for folder, basename in _steps(name)
+        )
         reason = next(filter(None, reasons), "empty" if name and state.size == 0 else None)
         yield _Found(InputFile.at(url, name or base_name(url), state), reason, url)
 
@@ -141,8 +140,12 @@ def _walk(folder: str, name: str, rule: SkipRule, ancestors: tuple[str, ...]) ->
     reasons, ancestors = rule.by_neighbours(entries), (*ancestors, real_folder)
     folder, name = os.path.join(folder, ""), os.path.join(name, "")
     for entry in entries:
-        reason = rule.by_name(entry) or reasons.get(entry)
+        reason = _by_name(rule, folder + entry, entry) or reasons.get(entry)
         yield from _visit(folder + entry, name + entry, reason, f"{real_folder}/{entry}", rule, ancestors)
+
+
+def _by_name(rule: SkipRule, path: str, basename: str) -> str | None:
+    return rule.by_name(basename) and rule.by_name(basename, os.path.isdir(path))
 
 
 def _visit(

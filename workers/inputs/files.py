@@ -31,7 +31,7 @@ from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_li
 from tokenmill.workers.inputs.formats.lines import JSON, TEXT
 from tokenmill.workers.inputs.formats.prose import PARAGRAPHS, WHOLE_FILES, paragraph_lines, whole_file
 from tokenmill.workers.inputs.input_file import InputFile, OpenFile
-from tokenmill.workers.inputs.layouts import partition_columns
+from tokenmill.workers.inputs.layouts import partition_columns, split_of
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut
 from tokenmill.workers.inputs.read_ahead import ReadAhead
@@ -128,7 +128,7 @@ class FileReader:
         head, chunks = peek(chunks, HEAD_BYTES)
         seekable = seekable if getattr(seekable, "has_ranges", True) and not was_compressed else None
         local = seekable if self._file.is_local else None
-        why_skipped = partial(options.skip_rule.of_member, self._file.path)
+        why_skipped = partial(options.skip_rule.of_member, self._file.path, set())
         if is_tar(head):
             yield from self._read_members(tar_members(chunks, why_skipped))
         elif is_zip(head) and (name.lower().endswith(".zip") or not is_document):  # a .jar or a .docx is a zip too
@@ -154,7 +154,10 @@ class FileReader:
                 yield Piece(self._place(0)._replace(skipped=contents))
             else:
                 try:
-                    yield from self._read(name, contents, None)
+                    split = self._options.read_as != "files" and split_of(name)
+                    for piece in self._read(name, contents, None):
+                        notices = (*piece.place.notices, (f"split:{split}", ""))
+                        yield replace(piece, place=piece.place._replace(notices=notices)) if split else piece
                 except READ_ERRORS as error:
                     yield self._damage(error)
             self._member = None

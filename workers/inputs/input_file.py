@@ -58,6 +58,11 @@ class InputFile(NamedTuple):
         return self.path if self.url or self.path.startswith("/") else f"{self.folder or os.getcwd()}/{self.path}"
 
     @property
+    def is_archive(self) -> bool:
+        """Whether the file's name says so. Only its contents decide how it is read."""
+        return bool(_ARCHIVE_NAME.search(self.name))
+
+    @property
     def is_pipe(self) -> bool:
         return self.is_local and self.size is None
 
@@ -144,7 +149,7 @@ class Inputs:
 
     def for_a_part(self, files: list[InputFile], shard_range: ShardRange | None = None) -> "Inputs":
         """Return the inputs of a run that reads only some of the input, and so not every member of an archive."""
-        has_archives = any(_ARCHIVE_NAME.search(file.name) for file in self.files if self.exclude)
+        has_archives = any(file.is_archive for file in self.files if self.exclude)
         exclude = {pattern: has_matched or has_archives for pattern, has_matched in self.exclude.items()}
         return replace(self, files=files, shard_range=shard_range, exclude=exclude)
 

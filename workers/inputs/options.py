@@ -7,8 +7,6 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.inputs.skipping import SkipRule
 from tokenmill.writers.store.identity import CutRule
 
-MIN_UNREAD_CHARS = 200  # a shorter string that a corpus does not read is taken for metadata
-
 
 class InputOptions(NamedTuple):
     """How input files are to be read: what a rule can take as a row, and how the files are cut."""

@@ -46,8 +46,12 @@ def list_remote(url: str) -> list[Listed]:
         wildcard = None if "://" in path else re.search(r"[*?[]", path)
         if wildcard and not system.exists(path):
             root, found = posixpath.dirname(path[: wildcard.start()]), system.glob(path, detail=True)
-        elif (info := system.info(path))["type"] == "directory":
-            root, found = path, system.find(path, detail=True)
+            for name in [] if path.endswith("**") else [name for name in found if _may_be_folder(found[name])]:
+                found |= _files_in(system, name)
+        elif _may_be_folder(info := system.info(path)) and (
+            (found := _files_in(system, path)) or info["type"] != "file"
+        ):
+            root = path
         else:
             return [Listed(url, None, _state_in(info))]
         files = sorted((name for name in found if found[name]["type"] == "file"), key=lambda name: name.split("/"))
@@ -55,6 +59,15 @@ def list_remote(url: str) -> list[Listed]:
             Listed(_url_of(name, url, path, system), posixpath.relpath(f"/{name}", f"/{root}"), _state_in(found[name]))
             for name in files
         ]
+
+
+def _may_be_folder(info: dict[str, Any]) -> bool:
+    return info["type"] == "directory" or info.get("size") == 0  # some tools mark a folder with an empty object
+
+
+def _files_in(system: Any, folder: str) -> dict[str, Any]:
+    found = system.find(folder.rstrip("/") + "/", detail=True)
+    return {name: info for name, info in found.items() if name.strip("/") != folder.strip("/")}
 
 
 def _url_of(name: str, url: str, path: str, system: Any) -> str:

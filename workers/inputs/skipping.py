@@ -20,6 +20,10 @@ _NOT_DATA = re.compile(
 )
 _ALWAYS_SCRATCH = ("_temporary", "_spark_metadata", "_delta_log")
 _SAVED_BY_DATASETS = re.compile(r"state\.json|cache-\w+\.arrow")
+_TELLING = {
+    re.compile(r"part-"): "part-",
+    re.compile(r"dataset_info\.json|data-\d+-of-\d+\.arrow"): "dataset_info.json",
+}
 
 
 class SkipRule(NamedTuple):
@@ -28,12 +32,14 @@ class SkipRule(NamedTuple):
     exclude: Sequence[str] = ()
     files_are_documents: bool = False
 
-    def by_name(self, basename: str) -> str | None:
+    def by_name(self, basename: str, is_folder: bool = False) -> str | None:
         """Return why a file or a folder of this name is no data, wherever it lies."""
         match = _NOT_DATA.fullmatch(basename)
         if not match:
             return _SCRATCH if basename in _ALWAYS_SCRATCH else None
-        return None if self.files_are_documents and match.lastgroup == "documentation" else match.lastgroup
+        if match.lastgroup == "documentation" and self.files_are_documents:
+            return None
+        return None if is_folder and match.lastgroup != "hidden" else match.lastgroup
 
     def by_neighbours(self, names: Collection[str]) -> dict[str, str]:
         """Return the entries of one folder that the others show to be no data."""
@@ -46,11 +52,18 @@ class SkipRule(NamedTuple):
             reasons |= dict.fromkeys(("blobs", "refs"), "a Hub cache's own")
         return reasons
 
-    def of_member(self, archive: str, member: str) -> str | None:
-        """Return why a member of an archive is skipped. For `--exclude`, the archive is like a folder."""
+    def of_member(self, archive: str, telling: set[str], member: str) -> str | None:
+        """Return why a member of an archive is skipped. The archive is like a folder, but is read as a stream.
+
+        So of a member's neighbours only the earlier are known. `telling` gathers those of them that matter.
+        """
         if self.matching_patterns(f"{archive}/{member}", member):
             return EXCLUDED
-        return next(filter(None, (self.by_name(part) for part in member.split("/") if part not in (".", ".."))), None)
+        *folders, basename = parts = [part for part in member.split("/") if part not in (".", "..")] or [member]
+        telling |= {name for pattern, name in _TELLING.items() if pattern.match(basename)}
+        reasons = self.by_neighbours([*telling, *parts]) if telling else {}
+        by_name = [*(self.by_name(folder, is_folder=True) for folder in folders), self.by_name(basename)]
+        return next(filter(None, [*by_name, *map(reasons.get, parts)]), None)
 
     def matching_patterns(self, path: str, name: str) -> list[str]:
         return [pattern for pattern in self.exclude if _matches(path, name, pattern)]

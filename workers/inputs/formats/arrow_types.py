@@ -30,6 +30,10 @@ def is_binary(kind: pa.DataType) -> bool:
     return any(test(kind) for test in _IS_BINARY)
 
 
+def may_hold_text(kind: pa.DataType) -> bool:
+    return any(is_string(each) or is_binary(each) for each in within(kind))
+
+
 def is_json(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.JsonType)
 

@@ -161,13 +161,13 @@ class _Route:
             self._lists += is_list
             return True
         if len(self._other_keys) < 10:
-            self._other_keys[".".join([*self._steps[1:level], key])] = None
+            self._other_keys[".".join([*self._steps[1:level], key]) + " (an object)" * (not is_list)] = None
         return False
 
     def require_found(self) -> None:
         if self._lists < max(self._objects, 1):
             holder = f"{self._objects - self._lists:,} of its objects have" if self._lists else "it has"
-            others = f". It has lists or objects under: {', '.join(self._other_keys)}" if self._other_keys else ""
+            others = f". It has: {', '.join(self._other_keys)}" if self._other_keys else ""
             raise Malformed(f"{holder} no list under the --records-key {self._key!r}{others}")
 
 

@@ -2,12 +2,13 @@
 
 import io
 import os
+import sys
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
@@ -19,17 +20,19 @@ from tokenmill.workers.inputs.chunks import Malformed
 from tokenmill.workers.inputs.formats.arrow_types import (
     Converter,
     has_shared_buffers,
-    is_string,
+    may_hold_text,
     row_converter,
     unshared_slices,
     within,
 )
 from tokenmill.workers.inputs.formats.format import Format, Row, Unreadable
-from tokenmill.workers.inputs.options import MIN_UNREAD_CHARS, InputOptions
+from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
+from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, may_be_prose, strings_in
 
 # A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
 _MAX_ROWS_PER_DECODE = 1024
+_PROBED_ROWS = 8
 _READ_BYTES, _REMOTE_READ_BYTES = 1 << 20, 8 << 20
 _COLUMN_OVERHEAD_BYTES = 400  # a page's header holds the least and the greatest value
 
@@ -125,9 +128,13 @@ def _row_groups(
         )
         row, stop, size = starts[index], starts[index + 1], footer.sizes[index]
         count, row_fraction = stop - row, size / max(footer.total_bytes, 1) / max(stop - row, 1)
-        notices = _notices(footer.schema, count, options, lambda: _column_sizes(footer, index))
+
+        def head_of(column: str) -> pa.RecordBatch:
+            return next(parquet.iter_batches(_PROBED_ROWS, [index], [column], use_threads=False))
+
         step = min(count * options.cut_rule.piece_bytes // max(size, 1) + 1, _MAX_ROWS_PER_DECODE)
         try:
+            notices = _notices(footer.schema, count, options, partial(_column_sizes, footer, index), head_of)
             for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
                 for each in _slices_of(batch, row, len(batch) * row_fraction, options):
                     yield each._replace(notes=notes, notices=notices)
@@ -177,7 +184,7 @@ def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
 
 def _wanted_slices(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
     wanted, notes = _columns_to_read(batch.schema, options)
-    notices = _notices(batch.schema, len(batch), options, partial(_sizes_in, batch))
+    notices = _notices(batch.schema, len(batch), options, partial(_sizes_in, batch), lambda name: batch.select([name]))
     for each in _slices_of(batch.select(wanted), row, fraction, options):
         yield each._replace(notes=notes, notices=notices)
 
@@ -230,7 +237,11 @@ def _columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str
 
 
 def _notices(
-    schema: pa.Schema, rows: int, options: InputOptions, measure: Callable[[], Mapping[str, int]]
+    schema: pa.Schema,
+    rows: int,
+    options: InputOptions,
+    measure: Callable[[], Mapping[str, int]],
+    head_of: Callable[[str], pa.RecordBatch],
 ) -> tuple[tuple[str, str], ...]:
     """Return a notice for each expected column that is absent, and each of text that outweighs those that are read."""
     if options.expected_keys is None:
@@ -238,11 +249,22 @@ def _notices(
     absent = [key for key in options.expected_keys if not (_holders(schema, key) or key in options.folder_keys)]
     notices = [(f"absent:{key}", _names(schema.names)) for key in absent]
     read = {name for key in options.columns for name in _holders(schema, key)}
-    if unread := [field.name for field in schema if field.name not in read and is_string(field.type)]:
+    if unread := [field.name for field in schema if field.name not in read and may_hold_text(field.type)]:
         sizes = measure()
         limit = max(sum(sizes[name] for name in read), rows * MIN_UNREAD_CHARS) + _COLUMN_OVERHEAD_BYTES
-        notices += [(f"unread:{name}", "") for name in unread if sizes[name] > limit]
+        notices += [
+            (f"unread:{name}", "") for name in unread if rows and sizes[name] > limit and _is_text(head_of(name))
+        ]
     return tuple(notices)
+
+
+def _is_text(column: pa.RecordBatch) -> bool:
+    """Judge a column by its first values. URLs, JSON and images are no text."""
+    for part in islice(unshared_slices(column, _PROBED_ROWS), 1):
+        for row in Table(decodes_bytes=True).split(_serialize(part).to_pybytes(), sys.maxsize):
+            if any(map(may_be_prose, strings_in(row))):
+                return True
+    return False
 
 
 def _columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
