@@ -20,6 +20,7 @@ from tokenmill.workers.inputs.chunks import Malformed
 from tokenmill.workers.inputs.formats.arrow_types import (
     Converter,
     has_shared_buffers,
+    is_string,
     may_hold_text,
     row_converter,
     unshared_slices,
@@ -129,12 +130,14 @@ def _row_groups(
         row, stop, size = starts[index], starts[index + 1], footer.sizes[index]
         count, row_fraction = stop - row, size / max(footer.total_bytes, 1) / max(stop - row, 1)
 
-        def head_of(column: str) -> pa.RecordBatch:
-            return next(parquet.iter_batches(_PROBED_ROWS, [index], [column], use_threads=False))
+        def is_text(column: str) -> bool:
+            if isinstance(file, pa.PythonFile):  # which may be remote, and a look would fetch the whole column
+                return is_string(footer.schema.field(column).type)
+            return _is_text(next(parquet.iter_batches(_PROBED_ROWS, [index], [column], use_threads=False)))
 
         step = min(count * options.cut_rule.piece_bytes // max(size, 1) + 1, _MAX_ROWS_PER_DECODE)
         try:
-            notices = _notices(footer.schema, count, options, partial(_column_sizes, footer, index), head_of)
+            notices = _notices(footer.schema, count, options, partial(_column_sizes, footer, index), is_text)
             for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
                 for each in _slices_of(batch, row, len(batch) * row_fraction, options):
                     yield each._replace(notes=notes, notices=notices)
@@ -184,7 +187,9 @@ def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
 
 def _wanted_slices(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
     wanted, notes = _columns_to_read(batch.schema, options)
-    notices = _notices(batch.schema, len(batch), options, partial(_sizes_in, batch), lambda name: batch.select([name]))
+    notices = _notices(
+        batch.schema, len(batch), options, partial(_sizes_in, batch), lambda name: _is_text(batch.select([name]))
+    )
     for each in _slices_of(batch.select(wanted), row, fraction, options):
         yield each._replace(notes=notes, notices=notices)
 
@@ -241,7 +246,7 @@ def _notices(
     rows: int,
     options: InputOptions,
     measure: Callable[[], Mapping[str, int]],
-    head_of: Callable[[str], pa.RecordBatch],
+    is_text: Callable[[str], bool],
 ) -> tuple[tuple[str, str], ...]:
     """Return a notice for each expected column that is absent, and each of text that outweighs those that are read."""
     if options.expected_keys is None:
@@ -252,9 +257,7 @@ def _notices(
     if unread := [field.name for field in schema if field.name not in read and may_hold_text(field.type)]:
         sizes = measure()
         limit = max(sum(sizes[name] for name in read), rows * MIN_UNREAD_CHARS) + _COLUMN_OVERHEAD_BYTES
-        notices += [
-            (f"unread:{name}", "") for name in unread if rows and sizes[name] > limit and _is_text(head_of(name))
-        ]
+        notices += [(f"unread:{name}", "") for name in unread if rows and sizes[name] > limit and is_text(name)]
     return tuple(notices)
 
 
