@@ -24,6 +24,7 @@ from tokenmill.workers.producer import tasks_of_callers_input, tasks_of_files
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Rule
 from tokenmill.workers.summary import describe_losses, summarize
+from tokenmill.workers.tokenizers.loading import vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.workers.watcher import Watcher
 from tokenmill.workers.worker import Worker
@@ -45,7 +46,7 @@ class Run:
         self.paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
         self.ledger = ledger or Ledger()
         self.consumer = Consumer(self.paths, self.inputs.files, rule.settings, self.ledger)
-        self.workers = rule.settings.workers or default_worker_count()
+        self.workers = rule.settings.workers or default_worker_count(vocab_size=vocabulary_size(rule.tokenizer))
         self.load: Load | None = None  # known once files have been read to the end
         self._source = source
         self._start = self.inputs.shard_range.start if self.inputs.shard_range else Cut()

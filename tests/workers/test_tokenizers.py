@@ -7,6 +7,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tokenizers
 from helpers import BERT, BYTE_LEVEL, ROBERTA, T5, documents, mostly_heavy, random_texts, reference_ids, tokens
@@ -121,6 +122,19 @@ def test_commands_have_glms_ids(name, expected, auto_tokenizer, tmp_path):
         assert [tokenizer.get_command(command).Id for command in names] == expected
     with pytest.raises(KeyError):
         tokenizer.get_command("nothing")
+
+
+def test_an_objects_commands_are_its_boundary_tokens(build, tmp_path):
+    class Letters:
+        def EncodeAsIds(self, text):
+            return SimpleNamespace(tokenization=list(map(ord, text)))
+
+        def get_command(self, name):
+            return SimpleNamespace(Id={"eos": 70_000, "ENC": 300}[name])
+
+    store = build([{"text": "abc"}], tokenizer=Letters())
+    tokenmill.export(store.path, tmp_path / "flat.bin", format="flat", bos=True, eos=True, quiet=True)
+    assert np.fromfile(tmp_path / "flat.bin", np.uint32).tolist() == [300, 97, 98, 99, 70_000]
 
 
 def test_the_rest_of_glms_protocol(gpt2):

@@ -11,7 +11,7 @@ from tokenmill.core.settings import StrPath
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.filters.language import language_model_file
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
-from tokenmill.workers.tokenizers.loading import encode_with, vocabulary_size
+from tokenmill.workers.tokenizers.loading import command_ids, encode_with, vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.identity import BuildIdentity, TokenizerRecord
 
@@ -51,6 +51,8 @@ def _record_of(tokenizer: object) -> TokenizerRecord:
         file = next(iter(reference.files), None)
         return TokenizerRecord(tokenizer.name, len(tokenizer), reference.fingerprint, file, tokenizer.roles)
     record = TokenizerRecord(type(tokenizer).__name__, vocabulary_size(tokenizer), None)
+    if role_ids := command_ids(tokenizer):
+        record.role_ids, record.vocab_size = role_ids, max(record.vocab_size, max(role_ids.values()) + 1)
     with suppress(Exception):  # a user's own object can be known only by its answers
         record.fingerprint = xxh3_128_hexdigest(repr([record.name, encode_with(tokenizer, _PROBE)]).encode())
     return record

@@ -40,6 +40,7 @@ from tokenmill.workers.pool.messages import Failure
 from tokenmill.workers.pool.resources import default_worker_count
 from tokenmill.workers.run import opening_lines
 from tokenmill.workers.summary import describe_losses, summarize
+from tokenmill.workers.tokenizers.loading import vocabulary_size
 from tokenmill.workers.watcher import Watcher
 from tokenmill.writers.store.checkpoint import read_progress
 from tokenmill.writers.store.folder import has_manifest
@@ -99,7 +100,7 @@ def build_side_by_side(store: Path, rule: ReaderRule, inputs: Inputs, count: int
     shards, board = list(map(division.inputs_of, range(count))), _Board(count, settings)
     done_bytes = 0 if settings.overwrite else _take_stock(store, rule, shards, board)
     busy = [shard for shard in range(count) if shards[shard].files and not board.has_ended[shard]]
-    workers = _shared_out(settings.workers or default_worker_count(), busy)
+    workers = _shared_out(settings.workers or default_worker_count(vocab_size=vocabulary_size(rule.tokenizer)), busy)
 
     if busy and not settings.quiet:
         say(opening_lines(rule, inputs, sum(workers.values()), count))

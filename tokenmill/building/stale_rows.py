@@ -14,6 +14,7 @@ import numpy as np
 from tokenmill.core.counts import FileCounts, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted, printable
+from tokenmill.corpora.chat.readers import ids_differ_from_first_release
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.formats.format import Partition
@@ -62,6 +63,8 @@ def _reasons(folder: Path, begun: Checkpoint, rule: ReaderRule, inputs: Inputs) 
     is_old, ledger = begun.revision < REVISION, begun.ledger
     if is_old and not rule.keeps_empty and _has_empty_samples(folder, ledger.statistics.samples):
         yield "it has samples of no tokens, which are now dropped"
+    if is_old and ledger.statistics.samples and ids_differ_from_first_release(rule.reader):
+        yield "its conversations have an extra space symbol after special tokens"
     options, named = rule.input_options._replace(cut_rule=begun.cut_rule), {(f.name, f.size): f for f in inputs.files}
     for index, (record, counts) in enumerate(zip(begun.identity.inputs, ledger.files, strict=False)):
         file = named.get((record.name, record.size))

@@ -30,6 +30,7 @@ class Vocabulary:
         self.name = record.name
         self.size = record.vocab_size
         self._roles = record.roles
+        self._role_ids = record.role_ids or {}
         self._path = path
         self.has_tokens = path is not None
         self.found_tokens: dict[int, str] = {}
@@ -54,6 +55,8 @@ class Vocabulary:
         """Return the id of the first of these roles that the tokenizer has a token for."""
         special = self._reference.special_tokens if self._reference and not self._roles else {}
         for role in roles:
+            if role in self._role_ids:
+                return self._role_ids[role]
             named = [self._roles[name] for name in (role, _STAND_INS.get(role)) if name in self._roles]
             tokens = named or [token for token in _USUAL_TOKENS[role] if token in special]
             if tokens:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import Flag, auto
 from typing import NamedTuple
 
-from msgspec import Struct, convert, to_builtins
+from msgspec import UNSET, Struct, UnsetType, convert, to_builtins
 from msgspec.structs import replace
 
 from tokenmill.core.phrases import printable
@@ -58,6 +58,7 @@ class TokenizerRecord(Struct):
     fingerprint: str | None
     file: str | None = None
     roles: dict[str, str] = {}
+    role_ids: dict[str, int] | UnsetType = UNSET  # for a user's own object, of which the store has no copy
 
 
 class InputRecord(Struct, gc=False):

@@ -5,7 +5,7 @@ import os
 import sys
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate, islice, pairwise
@@ -21,21 +21,20 @@ from tokenmill.workers.inputs.formats.arrow_types import (
     Converter,
     has_shared_buffers,
     is_string,
-    may_hold_text,
     row_converter,
     unshared_slices,
     within,
 )
 from tokenmill.workers.inputs.formats.format import Format, Row, Unreadable
+from tokenmill.workers.inputs.formats.table_columns import column_notices, columns_to_read, columns_with
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
-from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, may_be_prose, strings_in
+from tokenmill.workers.inputs.texts import may_be_prose, strings_in
 
 # A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
 _MAX_ROWS_PER_DECODE = 1024
 _PROBED_ROWS = 8
 _READ_BYTES, _REMOTE_READ_BYTES = 1 << 20, 8 << 20
-_COLUMN_OVERHEAD_BYTES = 400  # a page's header holds the least and the greatest value
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -116,7 +115,7 @@ def _row_groups(
     file: pa.NativeFile, footer: Footer, options: InputOptions, rows: range, read_bytes: int
 ) -> Iterator[tuple[Iterator[Slice], int]]:
     """Yield each row group's slices. Damage costs the rest of its group alone, since a shard may begin at any other."""
-    starts, (wanted, notes) = footer.starts, _columns_to_read(footer.schema, options)
+    starts, (wanted, notes) = footer.starts, columns_to_read(footer.schema, options)
 
     def slices(index: int) -> Iterator[Slice]:
         parquet = pq.ParquetFile(
@@ -137,7 +136,7 @@ def _row_groups(
 
         step = min(count * options.cut_rule.piece_bytes // max(size, 1) + 1, _MAX_ROWS_PER_DECODE)
         try:
-            notices = _notices(footer.schema, count, options, partial(_column_sizes, footer, index), is_text)
+            notices = column_notices(footer.schema, count, options, partial(_column_sizes, footer, index), is_text)
             for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
                 for each in _slices_of(batch, row, len(batch) * row_fraction, options):
                     yield each._replace(notes=notes, notices=notices)
@@ -186,8 +185,8 @@ def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
 
 
 def _wanted_slices(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
-    wanted, notes = _columns_to_read(batch.schema, options)
-    notices = _notices(
+    wanted, notes = columns_to_read(batch.schema, options)
+    notices = column_notices(
         batch.schema, len(batch), options, partial(_sizes_in, batch), lambda name: _is_text(batch.select([name]))
     )
     for each in _slices_of(batch.select(wanted), row, fraction, options):
@@ -201,7 +200,7 @@ def _sizes_in(batch: pa.RecordBatch) -> dict[str, int]:
 def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
     # The size of shared buffers says nothing of that of the rows.
     is_shared = options.cut_rule.version > 1 and has_shared_buffers(batch.schema)
-    measured, row_fraction = _columns_with(batch.schema, options.cut_columns), fraction / max(len(batch), 1)
+    measured, row_fraction = columns_with(batch.schema, options.cut_columns), fraction / max(len(batch), 1)
     for whole in unshared_slices(batch, _MAX_ROWS_PER_DECODE) if is_shared else [batch]:
         size = sum(size for name, size in _sizes_in(whole).items() if name in measured)
         for part in unshared_slices(whole, max(1, len(whole) // max(1, round(size / options.cut_rule.piece_bytes)))):
@@ -227,40 +226,6 @@ def _arrow_streams(file: BinaryIO) -> Iterator[tuple[pa.RecordBatch, float]]:
             raise Malformed("its Arrow stream has no end-of-stream marker, so it is cut short")
 
 
-def _columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str], tuple[str, ...]]:
-    """Return the columns to read, and what the user should know about that choice."""
-    wanted = _columns_with(schema, options.columns)
-    wanted += [name for name in _columns_with(schema, options.cut_columns) if name not in wanted]
-    if not options.reports_columns:
-        return wanted, ()
-    missing = [key for key in options.columns if not (_holders(schema, key) or key in options.folder_keys)]
-    notes = [f"Warning: COLUMNS names {key!r}, but a table has only {_names(schema.names)}." for key in missing]
-    unread = [name for name in schema.names if name not in wanted]
-    if unread and not options.quiet:
-        notes.append(f"Not reading {_names(unread)}, which COLUMNS leaves out.")
-    return wanted, tuple(notes)
-
-
-def _notices(
-    schema: pa.Schema,
-    rows: int,
-    options: InputOptions,
-    measure: Callable[[], Mapping[str, int]],
-    is_text: Callable[[str], bool],
-) -> tuple[tuple[str, str], ...]:
-    """Return a notice for each expected column that is absent, and each of text that outweighs those that are read."""
-    if options.expected_keys is None:
-        return ()
-    absent = [key for key in options.expected_keys if not (_holders(schema, key) or key in options.folder_keys)]
-    notices = [(f"absent:{key}", _names(schema.names)) for key in absent]
-    read = {name for key in options.columns for name in _holders(schema, key)}
-    if unread := [field.name for field in schema if field.name not in read and may_hold_text(field.type)]:
-        sizes = measure()
-        limit = max(sum(sizes[name] for name in read), rows * MIN_UNREAD_CHARS) + _COLUMN_OVERHEAD_BYTES
-        notices += [(f"unread:{name}", "") for name in unread if rows and sizes[name] > limit and is_text(name)]
-    return tuple(notices)
-
-
 def _is_text(column: pa.RecordBatch) -> bool:
     """Judge a column by its first values. URLs, JSON and images are no text."""
     for part in islice(unshared_slices(column, _PROBED_ROWS), 1):
@@ -268,21 +233,6 @@ def _is_text(column: pa.RecordBatch) -> bool:
             if any(map(may_be_prose, strings_in(row))):
                 return True
     return False
-
-
-def _columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
-    """Return the columns that hold these keys; or all, if the first is missing, so that the error can list them."""
-    if not (keys and _holders(schema, keys[0])):
-        return schema.names
-    return list(dict.fromkeys(name for key in keys for name in _holders(schema, key)))
-
-
-def _holders(schema: pa.Schema, key: str) -> list[str]:
-    return [name for name in schema.names if name in (key, key.partition(".")[0])]
-
-
-def _names(columns: list[str]) -> str:
-    return printable(", ".join(columns), 200)
 
 
 def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
