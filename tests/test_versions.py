@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from environments import make_environment, requirements
-from helpers import ROOT
+from environments import call, make_environment, requirements
+from helpers import BERT, ROOT
 
 from tokenmill.core.extras import EXTRAS
 
@@ -71,6 +71,22 @@ def test_quick_tests_pass(version, packages, tests, tmp_path):
         (site_packages / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "PYTHON"))}
     variables["PYTHONPATH"] = str(ROOT)
+    build = [
+        python,
+        "-m",
+        "tokenmill",
+        "build",
+        ROOT / "examples/corpus.jsonl",
+        "-o",
+        "out",
+        "-t",
+        BERT,
+        "-q",
+        "--workers=2",
+    ]
+    first_use = {**variables, "TOKENMILL_CACHE": str(tmp_path / "cache")}
+    first_use.pop("TOKENIZERS_PARALLELISM", None)
+    assert call(*build, cwd=tmp_path, env=first_use, stderr=subprocess.STDOUT) == ""  # no library may warn
     options = ["-q", "--tb=short", "--timeout=120", "--show-capture=no", "-p", "no:cacheprovider"]
     command = [
         python,

@@ -48,6 +48,18 @@ class Notice:
         return self._memory[self._HEAD.size :][:length].decode(errors="replace"), time.monotonic() - since
 
 
+@contextmanager
+def _quiet_tokenizers() -> Iterator[None]:
+    """Keep tokenizers 0.22.0 from warning in a forked child. The caller's own forks keep that warning."""
+    is_unset = "TOKENIZERS_PARALLELISM" not in os.environ
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        yield
+    finally:
+        if is_unset:
+            del os.environ["TOKENIZERS_PARALLELISM"]
+
+
 class Child:
     """A process that runs `main(outbox, notice)` until it is killed. So if `inbox` closes, it has died.
 
@@ -64,7 +76,8 @@ class Child:
         # Held back until the child has dropped the parent's handlers.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
         try:
-            self.process.start()
+            with _quiet_tokenizers():
+                self.process.start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             outbox.close()
