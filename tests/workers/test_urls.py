@@ -219,7 +219,7 @@ def test_a_folder_keeps_its_host_and_its_chain(build, tmp_path):
 class TestS3:
     FILES = {"a1.jsonl": jsonl(ROWS[:1]), "a[1].jsonl": jsonl(ROWS[1:2]), "d/part-0.parquet": parquet(ROWS[2:])}
 
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def endpoint(self):
         from moto.server import ThreadedMotoServer
 

@@ -5,13 +5,14 @@ import fcntl
 import json
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import numpy as np
 from msgspec import convert, to_builtins
+from msgspec.json import Encoder
 from numpy.typing import DTypeLike
 
 from tokenmill.core.errors import TokenmillError
@@ -85,13 +86,12 @@ def write_json(path: Path, value: object) -> None:
         file.write(json.dumps(value, default=to_builtins).encode())
 
 
-def joined_json(records: list[dict[str, object]], separator: str) -> str:
-    """Return the records' JSON with the separator between. They must begin with one key, and hold no list of records.
-
-    A call of `json.dumps` for each would take three times as long.
-    """
-    opening = json.dumps(records[:1])[1:].partition(":")[0]
-    return json.dumps(records)[1:-1].replace(f"}}, {opening}:", f"}}{separator}{opening}:")
+def json_lines(values: Sequence[object]) -> list[bytes]:
+    """Return the JSON of each of what may be millions of values, quickly unless one has a name that is not UTF-8."""
+    try:
+        return Encoder().encode_lines(values).splitlines()
+    except UnicodeEncodeError:
+        return [json.dumps(to_builtins(value)).encode() for value in values]
 
 
 def read_json(path: Path, kind: type[Saved]) -> Saved:

@@ -7,13 +7,13 @@ build's identity has a file of its own, and the counts of each finished input ar
 import json
 from pathlib import Path
 
-from msgspec import Struct, convert, to_builtins
+from msgspec import Struct, convert
 from msgspec.structs import replace
 
 from tokenmill.core.counts import FileCounts, Ledger, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.disk.appending import Checksum, GrowingFile
-from tokenmill.writers.disk.files import MALFORMED, joined_json, read_json, write_json
+from tokenmill.writers.disk.files import MALFORMED, json_lines, read_json, write_json
 from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
 from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, InputRecord, differences
 from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, read_manifest
@@ -101,8 +101,7 @@ class CheckpointWriter:
     def save(self, layout: Layout, ledger: Ledger) -> None:
         """Swap in a new checkpoint. `layout` must describe data that is on the disk already."""
         current = ledger.position.file
-        finished = to_builtins(ledger.files[self._journaled : current])
-        self._journal.append((joined_json(finished, "\n") + "\n" * bool(finished)).encode())
+        self._journal.append(b"\n".join([*json_lines(ledger.files[self._journaled : current]), b""]))
         self._journaled = current
         self._journal.sync()
         saved = {

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from isal.isal_zlib import crc32
 from msgspec import Struct, convert, field, to_builtins
+from msgspec.structs import replace
 
 from tokenmill.core.counts import FileCounts, Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.settings import JsonObject
 from tokenmill.core.urls import without_secrets
 from tokenmill.writers.disk.appending import Checksum
-from tokenmill.writers.disk.files import MALFORMED, joined_json, replacing
+from tokenmill.writers.disk.files import MALFORMED, json_lines, replacing
 from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_unfinished
 from tokenmill.writers.store.identity import BuildIdentity
 
@@ -94,12 +95,13 @@ class Manifest(Struct):
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    saved = manifest.to_json()
+    head = replace(manifest, identity=replace(manifest.identity, inputs=[]), files=[]).to_json()
+    del head["inputs"]
     # One input a line is as easy to read, and many times faster to write for a million of them.
-    inputs = joined_json(saved.pop("inputs"), ",\n  ")
-    text = f'{json.dumps(saved, indent=1)[:-2]},\n "inputs": [\n  {inputs}\n ]\n}}\n'
+    pairs = zip(json_lines(manifest.identity.inputs), json_lines(manifest.files), strict=True)
+    inputs = b",\n  ".join([b"%s,%s" % (record[:-1], counts[1:]) for record, counts in pairs])
     with replacing(folder / MANIFEST) as file:
-        file.write(sealed(text.encode()))
+        file.write(sealed(b'%s,\n "inputs": [\n  %s\n ]\n}\n' % (json.dumps(head, indent=1)[:-2].encode(), inputs)))
 
 
 def sealed(manifest: bytes) -> bytes:
