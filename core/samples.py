@@ -8,14 +8,18 @@ from typing import Any, SupportsIndex, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tokenmill.core.columns import UTF8, Column, bounds_of, places_within
+from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, places_within
 
 ORIGIN = np.dtype([("hash", "<u8"), ("row", "<u8"), ("file", "<u4"), ("source", "<u4")])
 FIELD_NAMES = ("prompt", "text", "mask")
 
 
-class SampleDict(TypedDict):
-    """A sample as a trainer takes it. In a store of text, `tokens` is a string."""
+class _MayHaveId(TypedDict, total=False):
+    id: str
+
+
+class SampleDict(_MayHaveId):
+    """A sample as a trainer takes it. In a store of text, `tokens` is a string. Only `stream` gives an `id`."""
 
     tokens: Any
     loss_masks: list[int]
@@ -23,7 +27,7 @@ class SampleDict(TypedDict):
 
 @dataclass
 class Samples:
-    """A batch of samples. The `source` of an origin is an index into `source_names`."""
+    """A batch of samples. The `source` of an origin is an index into `source_names`, or if none, the store's."""
 
     fields: dict[str, Column]
     lengths: NDArray[np.int32]
@@ -31,6 +35,7 @@ class Samples:
     source_names: list[str]
     largest_id: int
     crc32s: dict[str, int] = field(default_factory=dict)  # of the fields' data, where a worker has computed them
+    row_ids: Column | None = None  # the id of each sample's row, as UTF-8
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -50,12 +55,18 @@ class Samples:
             self.source_names,
             self.largest_id,
             self.crc32s,
+            self.row_ids,
         )
 
     def __iter__(self) -> Iterator[SampleDict]:
         items = (np.split(column.data, column.lengths.cumsum())[:-1] for column in self.fields.values())
-        for values in zip(*items, strict=True):
-            yield sample_from_fields(dict(zip(self.fields, values, strict=True)))
+        samples = (
+            sample_from_fields(dict(zip(self.fields, values, strict=True))) for values in zip(*items, strict=True)
+        )
+        if self.row_ids is None:
+            return samples
+        pairs = zip(samples, self.row_ids.items(), strict=True)
+        return (SampleDict(**sample, id=str(row_id, "utf-8")) for sample, row_id in pairs)
 
 
 def _bare(array: np.ndarray, dtype: DTypeLike | None = None) -> PickleBuffer:
@@ -96,3 +107,12 @@ def masked_sample(text: Any, runs: Sequence[int]) -> SampleDict:
 def trained_lengths(masks: Column) -> NDArray[np.int64]:
     """Return how many tokens each mask trains on."""
     return np.diff(bounds_of(masks.data * (places_within(masks.lengths) % 2))[bounds_of(masks.lengths)])
+
+
+def amounts_of(fields: dict[str, Column], unknown_id: int | None) -> list[Integers]:
+    """Return what each sample adds to each of the `SampleCounts`. Only a store of text knows its bytes."""
+    tokens = [column for name, column in fields.items() if name != "mask"]
+    lengths, has_ids = np.sum([column.lengths for column in tokens], axis=0), fields["text"].data.dtype != UTF8
+    trained = trained_lengths(fields["mask"]) if "mask" in fields else fields["text"].lengths
+    amounts = [np.ones_like(lengths), lengths * has_ids, trained * has_ids, lengths * (not has_ids)]
+    return amounts if unknown_id is None else [*amounts, np.sum([each.occurrences(unknown_id) for each in tokens], 0)]

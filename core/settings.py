@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from datetime import date
 from typing import Any, Literal
 
+from tokenmill.core.conditions import Condition
 from tokenmill.core.errors import UsageError
 
 StrPath = str | os.PathLike[str]
@@ -29,6 +30,9 @@ class Settings:
     corpus: str = "text"
     text_key: str | None = None
     source_key: str | None = None
+    source_name: str | None = None
+    id_key: str | None = None
+    where: Sequence[str] = ()  # each in one spelling, once it is checked
     sample: Mapping[str, float] = field(default_factory=dict)
     min_tokens: int = 0
     max_tokens: int | None = None
@@ -86,6 +90,9 @@ class Settings:
         except LookupError:
             raise UsageError(f"There is no encoding {self.encoding!r}. Try a name such as utf-16 or gb18030.") from None
         self._check_format()
+        self._check_source_name()
+        conditions = [self.where] if isinstance(self.where, str) else self.where or ()
+        object.__setattr__(self, "where", tuple(str(Condition.parse(each)) for each in conditions))
         if self.workers is not None and self.workers < 1:
             raise UsageError("--workers must be at least 1.")
         if self.append and self.overwrite:
@@ -96,9 +103,22 @@ class Settings:
             raise UsageError(f"read_as is one of {', '.join(READ_AS)}; not {self.read_as!r}.")
         if self.records_key and self.read_as not in (None, "json", "jsonl"):
             raise UsageError(f"--records-key names a list in JSON, so it cannot go with --read-as {self.read_as}.")
-        if self.read_as in TEXT_FORMATS and (self.text_key or self.source_key):
-            flag = "--text-key" if self.text_key else "--source-key"
-            raise UsageError(f"With --read-as {self.read_as}, a row is a text and has no keys. Leave out {flag}.")
+        if self.read_as in TEXT_FORMATS and self.text_key:
+            raise UsageError(f"With --read-as {self.read_as}, a row is a text and has no keys. Leave out --text-key.")
+
+    def _check_source_name(self) -> None:
+        if self.source_name is None:
+            return
+        if self.source_key:
+            raise UsageError("Choose one of --source-name and --source-key.")
+        if not self.source_name or re.search(r"[{}]", re.sub(r"{(folder|file)}", "", self.source_name)):
+            raise UsageError(
+                f"--source-name is a name, which may hold {{folder}} and {{file}}; not {self.source_name!r}."
+            )
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return list(map(Condition.parse, self.where))
 
     @property
     def max_row_bytes(self) -> int:

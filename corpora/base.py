@@ -10,8 +10,8 @@ from typing import Any, SupportsIndex, cast
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.settings import ROW_SETTINGS
 from tokenmill.core.urls import is_url
-from tokenmill.corpora.fields import punctuation_standardization
 from tokenmill.corpora.glm_hooks import Writer, parsed_rows
+from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.corpora.results import split_document, split_prompts, split_source
 from tokenmill.corpora.running import process_into_writers
 from tokenmill.corpora.state import new_reader, state_of, traits

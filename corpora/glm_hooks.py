@@ -22,7 +22,7 @@ from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.state import Reader, RowNotes, overrides, state_of
 from tokenmill.workers.inputs.formats.format import BLANK, Blank, Format, Row
 from tokenmill.workers.inputs.formats.lines import JSON, TEXT, JsonLines
-from tokenmill.workers.outcomes import Kept, Outcome, Sample
+from tokenmill.workers.outcomes import Dropped, Kept, Outcome, Sample
 from tokenmill.workers.rule import Context
 from tokenmill.workers.tokenizers.ids import TokenIds
 
@@ -74,6 +74,9 @@ class HookRule(ReaderRule):
         super().begin(context)
         return partial(self._as_in_glm, context.format)
 
+    def row_behind(self, parsed: tuple[Row, Row]) -> Row:
+        return self._state.context.format.parse(parsed[1])
+
     def apply(self, row: tuple[Row, Row]) -> Any:
         self._waiting.append((row, _PendingRow()))
         return self._waiting[-1][1]
@@ -98,7 +101,9 @@ class HookRule(ReaderRule):
                         "tokenize_worker returned before input.get() gave 'STOP', leaving rows unread."
                     )
 
-    def finish(self, provisional: _PendingRow) -> Outcome:
+    def finish(self, provisional: _PendingRow | Dropped) -> Outcome:
+        if isinstance(provisional, Dropped):  # before the reader saw it
+            return provisional
         for item in provisional.info if self._wants_info else ():
             self._info.put(item)
         if provisional.error:

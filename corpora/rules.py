@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.core.columns import UTF8, type_name
 from tokenmill.core.console import say
 from tokenmill.core.settings import Settings
-from tokenmill.corpora.fields import punctuation_standardization
+from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.corpora.results import SampleMaker, split_document, split_masks, split_prompts
 from tokenmill.corpora.state import Reader, RowNotes, is_ours, is_set_by_user, overrides, state_of, traits_of
 from tokenmill.workers.filters import filters_for
@@ -149,7 +149,7 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
         quiet=settings.quiet,
         read_as=settings.read_as,
         records_key=settings.records_key,
-        source_key=settings.source_key,
+        asked_keys=[*filter(None, [settings.source_key, settings.id_key]), *(each.key for each in settings.conditions)],
         expected_keys=None if has_own_columns or not columns else [key for key in columns if key not in optional],
         skip_rule=skip_rule(settings),
     )

@@ -9,7 +9,7 @@ from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import UsageError
 from tokenmill.corpora.glm_hooks import HOOKS, HookRule
 from tokenmill.corpora.rules import ReaderRule, rule_class_for
-from tokenmill.corpora.state import Reader, overrides, traits_of
+from tokenmill.corpora.state import Reader, overrides, state_of, traits_of
 from tokenmill.workers.inputs.discovery import find_inputs
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
@@ -36,6 +36,8 @@ def process_into_writers(reader: Reader, name: str) -> None:
             raise UsageError("tokenize=True needs a tokenizer: pass tokenizer=tokenmill.load_tokenizer(name).")
         if isinstance(reader.tokenizer, str | os.PathLike):
             reader.tokenizer = load_tokenizer(reader.tokenizer)
+        if state_of(reader).settings.id_key:
+            raise UsageError("A reader's own writers have no place for ids. Use tokenmill.build with id_key.")
         dtype = None if _uses_hooks(reader) else _column_type(reader, writers)
         rule = HookRule(reader, name, UTF8, writers) if dtype is None else make_rule(reader, name, dtype)
         run = Run(rule, find_inputs([reader.PATH], rule.settings))

@@ -31,7 +31,12 @@ def test_examples(tmp_path, gpt2):
 def test_the_api_reference_has_every_public_name_and_keyword():
     named = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
     packages = [tokenmill, tokenmill.corpora, tokenmill.workers, tokenmill.writers]
-    keywords = [*tokenmill.build.__kwdefaults__, *tokenmill.export.__kwdefaults__, *ROW_SETTINGS]
+    keywords = [
+        *tokenmill.build.__kwdefaults__,
+        *tokenmill.export.__kwdefaults__,
+        *tokenmill.select.__kwdefaults__,
+        *ROW_SETTINGS,
+    ]
     assert {*keywords, *(name for package in packages for name in package.__all__)} - named == set()
 
 

@@ -7,7 +7,7 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from tokenmill.api import build, export, merge, stream, verify
+    from tokenmill.api import build, export, merge, select, stream, verify
     from tokenmill.workers.tokenizers.loading import load_tokenizer
     from tokenmill.writers.store.store import Store, load
 
@@ -20,6 +20,7 @@ __all__ = [
     "load",
     "load_tokenizer",
     "merge",
+    "select",
     "stream",
     "verify",
 ]

@@ -5,20 +5,20 @@ import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from tokenmill.building.merging import merge_stores
+from tokenmill.building.merging import merge_stores, require_joinable
 from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
 from tokenmill.core.samples import SampleDict
-from tokenmill.core.settings import ROW_SETTINGS, EngineName, JsonObject, Settings, SpecialTokens, StrPath
+from tokenmill.core.settings import ROW_SETTINGS, EngineName, JsonObject, Settings, SpecialTokens, StrPath, flag_of
 from tokenmill.core.urls import local_path
 from tokenmill.exporting.boundary_tokens import Vocabulary, choose_boundary_tokens
 from tokenmill.exporting.exporter import run_export
 from tokenmill.writers.export.formats import find_format
 from tokenmill.writers.plan.catalog import common_tokenizer
 from tokenmill.writers.plan.settings import ExportSettings, Overflow, Pack, check_weights, token_count
-from tokenmill.writers.store.folder import is_store
+from tokenmill.writers.store.folder import is_glm_store, is_store
 from tokenmill.writers.store.integrity import require_sound
-from tokenmill.writers.store.store import Store, StoreLike, open_all
+from tokenmill.writers.store.store import Store, StoreLike, open_all, paths_of
 
 if TYPE_CHECKING:
     from tokenmill.corpora.base import DataReader
@@ -27,7 +27,7 @@ MAX_SHARDS_SIDE_BY_SIDE = 256  # each takes three processes and a few file descr
 
 
 def build(
-    inputs: StrPath | Iterable[StrPath] | None,
+    inputs: StrPath | Iterable[object] | None,
     output: StrPath | None = None,
     tokenizer: object = None,
     corpus: "str | type[DataReader]" = "text",
@@ -50,10 +50,12 @@ def build(
 ) -> Store | Any:
     """Tokenize a corpus into the store `output`, and open it. After any failure, the same call resumes.
 
-    `inputs` are files, folders, globs, URLs or "-" for stdin. With none, the corpus's `PATH` is read.
+    `inputs` are files, folders, globs, URLs or "-" for stdin. With none, the corpus's `PATH` is read. They may also be
+    the rows themselves, as a DataFrame, a `datasets.Dataset` or any iterable of dicts. Such a build cannot resume.
     `tokenizer` is anything that `load_tokenizer` takes, or an object with `EncodeAsIds`.
-    `options` are text_key, source_key, sample, min_tokens, max_tokens, seed, lang, lang_model, lang_chars,
-    chat_template, chat_date, train_on, encoding, read_as, records_key, max_row_mb, max_bad_rows and skip_bad_files.
+    `options` are text_key, source_key, source_name, id_key, where, sample, min_tokens, max_tokens, seed, lang,
+    lang_model, lang_chars, chat_template, chat_date, train_on, encoding, read_as, records_key, max_row_mb,
+    max_bad_rows and skip_bad_files.
     With `shard`, as "3/8" or (3, 8), the result is that shard's part alone; `load` opens the whole.
     With `shards`, that many shards run side by side here and share the `workers`; the result is the whole.
     With `dry_run`, it writes nothing, and the result is a dict of estimates for the whole input.
@@ -186,11 +188,79 @@ def export(
 
 
 def merge(
-    stores: StoreLike | Iterable[StoreLike], output: StrPath, *, overwrite: bool = False, quiet: bool = False
+    stores: StoreLike | Iterable[StoreLike],
+    output: StrPath,
+    *,
+    tokenizer: object = None,
+    overwrite: bool = False,
+    quiet: bool = False,
 ) -> Store:
-    """Copy the stores, in order, into the folder `output`, and open it. After any failure, the same call resumes."""
-    folder = local_path(output)
-    merge_stores(open_all(stores), folder, overwrite, quiet)
+    """Copy the stores, in order, into the folder `output`, and open it. After any failure, the same call resumes.
+
+    A store that GLM or a `LazyWriter` wrote is adopted. It does not say which `tokenizer` made it, so name that.
+    """
+    folder, paths = local_path(output), paths_of(stores)
+    if any(map(is_glm_store, paths)):
+        from tokenmill.building.adopting import merge_adopting
+
+        merge_adopting(paths, folder, tokenizer, overwrite, quiet)
+    elif tokenizer is not None:
+        raise UsageError("-t is for a store that GLM or a LazyWriter wrote, and these have their own. Leave it out.")
+    else:
+        merge_stores(open_all(paths), folder, overwrite, quiet)
+    return Store(folder)
+
+
+def select(
+    stores: StoreLike | Iterable[StoreLike],
+    output: StrPath | None = None,
+    *,
+    dedup: bool = False,
+    drop_ids: StrPath | Iterable[StrPath] = (),
+    drop_overlap: StrPath | Iterable[object] | None = None,
+    ngram: int = 13,
+    keep: object = None,
+    tokenizer: object = None,
+    corpus: "str | type[DataReader]" = "text",
+    workers: int | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+    **options: object,
+) -> Store | Any:
+    """Write the stores' samples, in order and without those to be removed, as the store `output`, and open it.
+
+    `drop_ids` are files with an id on each line. `keep` has a boolean for each sample of all the stores.
+    `drop_overlap` is whatever `build` takes as its inputs, and `corpus` and `options` say how to read that.
+    With `dry_run`, it writes nothing, and the result is a dict of counts.
+    Every keyword means what the flag of its name does in `tokenmill select --help`.
+    """
+    from tokenmill.selecting.request import Request
+    from tokenmill.selecting.selector import Selector
+
+    folder = None if output is None else local_path(output)
+    if folder is None and not dry_run:
+        raise UsageError("Name the store to write with -o.")
+    drop_overlap = None if isinstance(drop_overlap, list | tuple) and not drop_overlap else drop_overlap
+    if drop_overlap is None and (options or tokenizer is not None or corpus != "text" or ngram != 13):
+        given = flag_of(next(iter(_row_settings(options)), "ngram, --tokenizer or --corpus"))
+        raise UsageError(f"{given} is about the texts of --drop-overlap, and none is named.")
+    request = Request(
+        dedup=dedup,
+        drop_ids=[drop_ids] if isinstance(drop_ids, str | os.PathLike) else list(drop_ids),
+        drop_overlap=drop_overlap,
+        ngram=operator.index(ngram),
+        keep=keep,
+        tokenizer=tokenizer,
+        corpus=corpus,
+        reading=Settings(tokenize=False, workers=workers, quiet=True, **_row_settings(options)),
+    )
+    opened = open_all(stores)
+    require_joinable(opened, folder)
+    selector = Selector(opened, request, workers, quiet)
+    if dry_run or folder is None:
+        return selector.count(folder)
+    selector.write(folder, overwrite)
     return Store(folder)
 
 

@@ -69,6 +69,10 @@ class Candidates:
             for sample, text in zip(self.samples, self.texts, strict=True)
         )
 
+    def name_sources(self, names: list[str], row_counts: list[int]) -> None:
+        """Give each run of rows the source of that name, in place of any that the rule gave."""
+        self.row_sources[:] = np.repeat([self.source_numbers[name] for name in names], row_counts)
+
     def keep(self, is_kept: NDArray[np.bool_], reason: str) -> None:
         """Drop the other samples for that reason."""
         if not is_kept.all():

@@ -3,7 +3,8 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice, repeat
+from operator import getitem
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -38,6 +39,7 @@ class JudgedPiece(Struct, gc=False):
     outcomes: list[Verdict]
     notices: Notices
     digest: int
+    row_ids: dict[int, bytes] | None = None  # by row, with --id-key
 
     def show(self, row: int, max_row_bytes: int) -> str:
         if isinstance(self.rows, Piece):
@@ -68,6 +70,9 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     largest_id = -1 if dtype == UTF8 else max(int(column.data.max(initial=-1)) for column in tokens.values())
     crc32s = {name: crc32(column.data.data) for name, column in fields.items()}
     samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id, crc32s)
+    if rule.settings.id_key:
+        owners = chain.from_iterable(map(repeat, [piece.row_ids or {} for piece in pieces], sample_counts.tolist()))
+        samples.row_ids = Column.of(list(map(getitem, owners, (origins["row"] - 1).tolist())), UTF8)
     _count_samples(samples, candidates, content_bytes, rule, statistics)
     return Result(samples, statistics, reports)
 
@@ -107,14 +112,16 @@ def _count_rows(
     for _, source, rows in tallied(fates % (len(sources) * len(reasons))):  # whichever piece they are of
         statistics.count_rows(source, rows)
 
-    owners = owners[candidates.unjudged]
-    for number, row in np.column_stack([owners, np.array(candidates.unjudged, np.intp) - bounds[owners]]).tolist():
+    owners, unjudged = owners[candidates.unjudged], np.array(candidates.unjudged, np.intp)
+    for number, row, source in np.column_stack(
+        [owners, unjudged - bounds[owners], candidates.row_sources[unjudged]]
+    ).tolist():
         piece, outcome = pieces[number], pieces[number].outcomes[row]
         if isinstance(outcome, BadRow):
             content = piece.show(row, rule.input_options.max_row_bytes)
             reports[number].rejects.append(Reject(row + 1, outcome.reason, outcome.problem, content))
             reports[number].rows.add(rows := RowCounts(1, bad={outcome.reason: 1}))
-            statistics.count_rows(sources[0], rows)
+            statistics.count_rows(sources[source], rows)
     return reports
 
 

@@ -18,15 +18,15 @@ Sink = Callable[[Result], None]  # a store, the caller's writers, or whatever el
 class Consumer:
     """Books each result in the ledger and hands it to a sink. It stops at bad input that the settings do not allow."""
 
-    def __init__(self, paths: Sequence[str], files: Sequence[InputFile], settings: Settings, ledger: Ledger) -> None:
-        self.paths = paths
+    def __init__(self, files: Sequence[InputFile], settings: Settings, ledger: Ledger) -> None:
+        self.paths = [file.path for file in files]
         self.ledger = ledger
         self.name_row_of_first_file: Callable[[int], str] = "row {}".format  # a shard may begin within that file
         self.has_seen_samples = bool(ledger.statistics.samples)
         self.is_between_results = True  # so the ledger and the sink agree, and a checkpoint may be taken
-        self._files = files  # none, if the rows are a caller's own
+        self._files = files
         self._settings = settings
-        ledger.files += [FileCounts.zero() for _ in paths[len(ledger.files) :]]
+        ledger.files += [FileCounts.zero() for _ in files[len(ledger.files) :]]
 
     def take(self, result: Result, sink: Sink) -> None:
         """Take the next result in input order."""
@@ -87,7 +87,7 @@ class Consumer:
             ledger.input_bytes += place.input_bytes
             if place.is_last:
                 ledger.begun_file = None
-            elif self._files:
+            else:
                 ledger.begun_file = ledger.begun_file or BegunFile(self._files[place.file].version, place.number)
                 ledger.begun_file.add(piece.digest)
         if result.pieces:

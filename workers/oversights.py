@@ -16,6 +16,7 @@ Files = Sequence[tuple[str, FileCounts]]  # each input's path, and what it gave
 _MIN_UNREAD_SHARE = 0.01  # of all rows; below it, a long string beside a short text is taken for metadata
 _MIN_FILE_ROWS = 10  # fewer may lack a key by chance
 _MAX_UNREAD_KEYS = 10
+_ASKERS = {"absent": "the corpus reads", "where": "--where compares"}
 
 
 class _Finding(NamedTuple):
@@ -67,10 +68,10 @@ def describe_notices(files: Files) -> list[str]:
             splits[subject] = counted(rows, "row")
         elif kind == "ignored" and rows >= all_rows:
             warnings.append(f"Warning: {flag_of(subject)} means nothing for the format of {_place(found[0])}.")
-        elif kind == "absent" and whole:
+        elif kind in _ASKERS and whole:
             where = "" if rows >= all_rows else f" of {counted(len(whole), 'file')}"
             warnings.append(
-                f"Warning: no row{where} has the key {subject!r}, which the corpus reads. "
+                f"Warning: no row{where} has the key {subject!r}, which {_ASKERS[kind]}. "
                 f"The first, in {_place(whole[0])}, has: {whole[0].notice.detail}."
             )
         elif kind == "unread" and (whole or rows >= all_rows * _MIN_UNREAD_SHARE):

@@ -46,6 +46,10 @@ class Rule:
         """Start on a piece, and return the function that parses its rows."""
         return context.format.parse
 
+    def row_behind(self, parsed: Row) -> Row:
+        """Return the row as its format parses it, given what this rule's own parser made of it."""
+        return parsed
+
     def apply(self, row: Row) -> Outcome:
         """Return what becomes of a row. An exception makes the row bad."""
         raise NotImplementedError

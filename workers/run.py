@@ -12,7 +12,6 @@ from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import Ledger, Position
 from tokenmill.core.phrases import counted, listed, printable
 from tokenmill.workers.consumer import Consumer, Sink
-from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import name_of_row
@@ -20,7 +19,7 @@ from tokenmill.workers.oversights import Files, describe_oversights
 from tokenmill.workers.pool.load import Load
 from tokenmill.workers.pool.pool import Pool
 from tokenmill.workers.pool.resources import default_worker_count
-from tokenmill.workers.producer import tasks_of_callers_input, tasks_of_files
+from tokenmill.workers.producer import tasks_of_files, tasks_of_own_rows
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Rule
 from tokenmill.workers.summary import describe_losses, summarize
@@ -32,23 +31,20 @@ from tokenmill.writers.store.identity import Cut
 
 
 class Run:
-    """Joins the producer, the workers and the consumer. `source` is files, or a caller's own rows or open file.
-
-    It goes on from `ledger`, if an earlier run has left one.
-    """
+    """Joins the producer, the workers and the consumer. It goes on from `ledger`, if an earlier run has left one."""
 
     def __init__(
-        self, rule: Rule, source: Inputs | Iterable[Row], ledger: Ledger | None = None, watcher: Watcher | None = None
+        self, rule: Rule, inputs: Inputs, ledger: Ledger | None = None, watcher: Watcher | None = None
     ) -> None:
         self.rule = rule
         self.watcher = watcher or Watcher(rule.settings.quiet)
-        self.inputs = source if isinstance(source, Inputs) else Inputs()
-        self.paths = [file.path for file in source.files] if isinstance(source, Inputs) else ["the stream"]
+        self.inputs = inputs
+        self.paths = [file.path for file in inputs.files]
         self.ledger = ledger or Ledger()
-        self.consumer = Consumer(self.paths, self.inputs.files, rule.settings, self.ledger)
+        self.consumer = Consumer(inputs.files, rule.settings, self.ledger)
         self.workers = rule.settings.workers or default_worker_count(vocab_size=vocabulary_size(rule.tokenizer))
         self.load: Load | None = None  # known once files have been read to the end
-        self._source = source
+        self.has_ended = False
         self._start = self.inputs.shard_range.start if self.inputs.shard_range else Cut()
         if self._start.piece and self.inputs.files:
             self.ledger.position = max(self.ledger.position, Position(0, self._start.piece))
@@ -61,16 +57,15 @@ class Run:
 
         `chosen`, which the producer iterates, takes the place of all the files' pieces.
         """
-        rule, source, worker = self.rule, self._source, Worker(self.rule, self.inputs, self.paths)
+        rule, inputs, worker = self.rule, self.inputs, Worker(self.rule, self.inputs)
         window = min(2 * self.workers + 1, rule.max_batches_in_flight)
         with Pool(worker, self.workers, window) as pool:
             if chosen is not None:
                 processed = pool.map(batched(chosen))
-            elif isinstance(source, Inputs):
-                tasks = tasks_of_files(source, rule.input_options, self.ledger, self.workers)
-                processed = pool.map(tasks)
+            elif inputs.rows is None:
+                processed = pool.map(tasks_of_files(inputs, rule.input_options, self.ledger, self.workers))
             else:
-                processed = pool.map_local(tasks_of_callers_input(source, rule.input_options))
+                processed = pool.map_local(tasks_of_own_rows(inputs, rule.input_options))
             for each, lease in processed:
                 result = worker.finish(each)
                 result.lease = lease
@@ -78,11 +73,11 @@ class Run:
                     for note in piece.place.notes:
                         self.watcher.note(note)
                 yield result
-            self.load = pool.load
+            self.load, self.has_ended = pool.load, True
         rule.close()
 
     def into(self, sink: Sink) -> None:
-        """Run over files to the end, showing progress."""
+        """Run to the end, showing progress."""
         watcher = self.watcher
         if not watcher.quiet:
             say(opening_lines(self.rule, self.inputs, self.workers))

@@ -34,7 +34,13 @@ def notices_about(rows: Sequence[Row], outcomes: Sequence[Verdict], format: Form
                 row = None if not expected and _is_mostly_read(rows[number], outcome) else format.parse(rows[number])
             except BadRow:  # GLM's hooks find that out later
                 continue
-            yield number, row, [*_absent(row, expected), *_unread(row, options.columns)] if type(row) is dict else []
+            yield (
+                number,
+                row,
+                [*_absent(row, expected), *_unread(row, [*options.columns, *options.asked_keys])]
+                if type(row) is dict
+                else [],
+            )
 
     probed = list(findings(range(0, len(outcomes), len(outcomes) // _PROBED_ROWS + 1))) or list(
         findings(range(len(outcomes)))

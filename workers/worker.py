@@ -1,9 +1,10 @@
 """The worker: turns a batch of pieces into samples. Every row of every corpus goes through the one loop here.
 
-rows ─▶ rule ─▶ text filters ─▶ encode, one call a batch ─▶ token filters ─▶ language ─▶ columns
+rows ─▶ --where ─▶ rule ─▶ text filters ─▶ encode, one call a batch ─▶ token filters ─▶ language ─▶ columns
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import numpy as np
@@ -16,13 +17,16 @@ from tokenmill.core.phrases import printable
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.collecting import JudgedPiece, collect
 from tokenmill.workers.filters.filter import Phase
+from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.inputs.formats.format import BLANK, Row
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched, digest_of
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
 from tokenmill.workers.results import Result
+from tokenmill.workers.row_step import RowStep
 from tokenmill.workers.rule import Context, Rule
+from tokenmill.workers.source_names import source_named
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.workers.unread_text import notices_about
 
@@ -30,16 +34,15 @@ _MAX_ROWS_PER_BATCH = 1 << 15  # or tiny rows would take many times their bytes 
 
 
 class Worker:
-    """Runs a rule and its filters. `process` runs in each worker process, and `finish` in the consumer.
+    """Runs a rule and its filters. `process` runs in each worker process, and `finish` in the consumer."""
 
-    `paths` name the inputs, also where those are a caller's own rows.
-    """
-
-    def __init__(self, rule: Rule, inputs: Inputs, paths: Sequence[str]) -> None:
+    def __init__(self, rule: Rule, inputs: Inputs) -> None:
         self._rule = rule
         self._inputs = inputs
-        self._paths = paths
+        self._paths = [file.path for file in inputs.files]
         self._first_input = inputs.shard_range.start.file if inputs.shard_range else 0
+        self._comparisons = list(map(Comparison, rule.settings.conditions))
+        self._folder = os.getcwd()  # which a reader may change
         self._stops_at_bad_row = not rule.settings.max_bad_count
         self._bytes_per_row = 16  # in the last piece; a cautious guess until there is one
 
@@ -76,24 +79,31 @@ class Worker:
         parse = rule.begin(Context((place.member or self._paths[place.file]).rpartition("/")[2], piece.format, seed))
         rows, digest = self._read(piece)
         self._bytes_per_row = piece.size // len(rows) + 1 if rows else self._bytes_per_row
-        outcomes = self._each_row(rows, parse, rule.apply)
+        outcomes: list[Verdict] = []
+        step = (
+            RowStep(rule, self._comparisons, piece.format, outcomes)
+            if self._comparisons or rule.settings.id_key
+            else None
+        )
+        self._each_row(rows, parse, step.before(rule.apply) if step else rule.apply, outcomes)
         rule.end()
         notices = notices_about(rows, outcomes, piece.format, rule.input_options)
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
         kept = piece if isinstance(piece.content, ByteRange) else rows
+        if step:
+            return JudgedPiece(place, piece.format, kept, outcomes, notices | step.notices, digest, step.row_ids)
         return JudgedPiece(place, piece.format, kept, outcomes, notices, digest)
 
     def _read(self, piece: Piece) -> tuple[list[Row], int]:
         """Return a piece's rows and, if a resume may begin after it within its file, its digest."""
         max_row_bytes = self._rule.input_options.max_row_bytes
         loaded = piece.load(max_row_bytes)
-        digest = digest_of(loaded) if self._inputs.files and not piece.place.is_last else 0
+        digest = digest_of(loaded) if self._inputs.rows is None and not piece.place.is_last else 0
         return piece.split(loaded, max_row_bytes), digest
 
     def _each_row(
-        self, rows: Iterable[Row], parse: Callable[[Row], Row], apply: Callable[[Row], Outcome]
+        self, rows: Iterable[Row], parse: Callable[[Row], Row], apply: Callable[[Row], Outcome], outcomes: list[Verdict]
     ) -> list[Verdict]:
-        outcomes: list[Verdict] = []
         for unparsed in rows:
             try:
                 row = parse(unparsed)
@@ -106,16 +116,24 @@ class Worker:
 
     def _result(self, pieces: list[JudgedPiece]) -> Result:
         try:
-            candidates = self._filter_and_encode(_outcomes_of(pieces))
+            candidates = self._filter_and_encode(self._candidates(pieces))
         except (TokenmillError, MemoryError):
             raise
         except Exception:  # some row's text is at fault, and trying each row alone shows which
             pieces = self._revised(pieces, self._tried_alone)
-            candidates = self._filter_and_encode(_outcomes_of(pieces))
+            candidates = self._filter_and_encode(self._candidates(pieces))
         return collect(pieces, candidates, self._rule)
 
-    def _filter_and_encode(self, outcomes: list[Verdict]) -> Candidates:
-        candidates = Candidates(outcomes, self._rule.settings.corpus)
+    def _candidates(self, pieces: list[JudgedPiece]) -> Candidates:
+        settings = self._rule.settings
+        candidates = Candidates(list(chain.from_iterable(piece.outcomes for piece in pieces)), settings.corpus)
+        if settings.source_name:
+            places = ((os.path.join(self._folder, self._paths[each.place.file]), each.place.member) for each in pieces)
+            names = [source_named(settings.source_name, *place) for place in places]
+            candidates.name_sources(names, [len(piece.outcomes) for piece in pieces])
+        return candidates
+
+    def _filter_and_encode(self, candidates: Candidates) -> Candidates:
         self._filter(candidates, Phase.TEXT)
         candidates.encode(self._encode_batch)
         if not candidates.are_bare and (lowest := candidates.lowest_id) < 0:
@@ -141,7 +159,7 @@ class Worker:
 
     def _tried_alone(self, outcome: Outcome) -> Outcome:
         try:
-            self._filter_and_encode([outcome])
+            self._filter_and_encode(Candidates([outcome], self._rule.settings.corpus))
         except (TokenmillError, BadRow, MemoryError, UnicodeEncodeError):
             raise
         except Exception as error:
@@ -151,7 +169,7 @@ class Worker:
     def _revised(self, pieces: list[JudgedPiece], revise: Callable[[Row], Outcome]) -> list[JudgedPiece]:
         """Put the pieces' outcomes through the loop again. A bad row stays bad."""
         return self._up_to_a_stop(
-            replace(piece, outcomes=self._each_row(piece.outcomes, _unless_bad, revise)) for piece in pieces
+            replace(piece, outcomes=self._each_row(piece.outcomes, _unless_bad, revise, [])) for piece in pieces
         )
 
     def _up_to_a_stop(self, pieces: Iterable[JudgedPiece]) -> list[JudgedPiece]:
@@ -162,10 +180,6 @@ class Worker:
             if self._stops_at_bad_row and piece.outcomes and isinstance(piece.outcomes[-1], BadRow):
                 break
         return taken
-
-
-def _outcomes_of(pieces: list[JudgedPiece]) -> list[Verdict]:
-    return list(chain.from_iterable(piece.outcomes for piece in pieces))
 
 
 def _unless_bad(outcome: Row) -> Row:

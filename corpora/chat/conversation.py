@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import JsonObject
-from tokenmill.corpora.fields import as_text, describe, lookup, optional_text, required, required_text
 from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.keys import as_text, describe, lookup, optional_text, required, required_text
 
 Message = JsonObject
 Tools = list[JsonObject] | None

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from tokenmill.core.errors import BadRow
-from tokenmill.corpora.fields import as_text, describe, required
 from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.keys import as_text, describe, required
 from tokenmill.workers.tokenizers.locating import Span
 
 MARKERS = SYSTEM, TURN, LABEL = "<extra_id_0>", "<extra_id_1>", "<extra_id_2>"

@@ -9,9 +9,9 @@ from tokenmill.corpora.chat.conversation import from_alpaca, from_chat, without_
 from tokenmill.corpora.chat.masking import Masker, Record
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.template_choice import TemplateChoice
-from tokenmill.corpora.fields import source_of
 from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.keys import source_of
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 

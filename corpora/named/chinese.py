@@ -2,8 +2,8 @@
 
 from tokenmill.core.errors import BadRow
 from tokenmill.corpora.base import Document, DocumentReader, Prompted, PromptReader, if_longer
-from tokenmill.corpora.fields import describe, lookup, optional_text, required_text
 from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.keys import describe, lookup, optional_text, required_text
 
 
 class zhihu(PromptReader):

@@ -3,9 +3,9 @@
 import re
 
 from tokenmill.corpora.base import Document, DocumentReader, Prompted, PromptReader
-from tokenmill.corpora.fields import as_text, optional_text, required, required_text, source_of
 from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.keys import as_text, optional_text, required, required_text, source_of
 
 
 @traits(flags=("text_key", "source_key"))
@@ -15,9 +15,10 @@ class Text(DocumentReader):
     COLUMNS = ("text",)
 
     def document(self, row: Row) -> Document:
-        if isinstance(row, str):
-            return row
         settings = state_of(self).settings
+        if isinstance(row, str):
+            columns = state_of(self).context.format.folder_columns
+            return (row, source_of(dict(columns), settings.source_key)) if settings.source_key else row
         key = settings.text_key or "text"
         text = row.get(key) if type(row) is dict else None
         if type(text) is not str:  # the usual row needs none of these calls

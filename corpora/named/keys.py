@@ -5,8 +5,8 @@ from typing import Any
 
 from tokenmill.core.errors import BadRow
 from tokenmill.corpora.base import MaskReader
-from tokenmill.corpora.fields import required
 from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.keys import required
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.loading import encode_with
 

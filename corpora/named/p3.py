@@ -3,9 +3,9 @@
 from functools import lru_cache
 
 from tokenmill.corpora.base import Prompted, PromptReader
-from tokenmill.corpora.fields import optional_text, required_text
 from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.keys import optional_text, required_text
 
 TASKS = """
     adversarial_qa ag_news ai2_arc_ARC_Challenge ai2_arc_ARC_Easy amazon_polarity anli app_reviews cnn_dailymail_3.0.0

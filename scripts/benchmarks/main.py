@@ -15,6 +15,7 @@ from make_corpora import make_conversations, make_corpora, make_encodings
 from measure import build, peak_memory_bytes, seconds
 from races import RACES, Track
 from scaling import measure_scaling
+from selecting import measure_selection
 from small_files import measure_small_files
 from tabulate import tabulate
 
@@ -64,6 +65,7 @@ PARTS = {
     "reading": lambda given: scale.reading_back(given.folder),
     "export": lambda given: measure_exports(given.folder, given.rounds),
     "merge": lambda given: measure_merge(given.folder, given.rounds),
+    "select": lambda given: measure_selection(given.folder, given.peers_python, given.rounds),
     "limits": lambda given: measure_limits(given.folder),
 }
 

@@ -20,6 +20,28 @@ def datatrove(source: Path, tokenizer: Path, out: Path) -> None:
     LocalPipelineExecutor([read, write], tasks=tasks, logging_dir=str(out / "logs"), skip_completed=False).run()
 
 
+def datatrove_dedup(source: Path, tokenizer: Path, out: Path) -> None:
+    """Its three steps of exact deduplication, from text to uncompressed text. They tokenize nothing."""
+    from datatrove.data import Document
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.dedup import exact_dedup
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.writers import JsonlWriter
+
+    def text_of(document: Document) -> str:
+        return document.text
+
+    config, hashes, repeats = exact_dedup.ExactDedupConfig(text_of), str(out / "hashes"), str(out / "repeats")
+    read = JsonlReader(str(source.parent), glob_pattern=source.name, recursive=False)
+    steps = [
+        [read, exact_dedup.ExactDedupSignature(hashes, config)],
+        [exact_dedup.ExactFindDedups(hashes, repeats, config)],
+        [read, exact_dedup.ExactDedupFilter(repeats, config), JsonlWriter(str(out), compression=None)],
+    ]
+    for number, pipeline in enumerate(steps):
+        LocalPipelineExecutor(pipeline, logging_dir=str(out / f"logs-{number}"), skip_completed=False).run()
+
+
 def gigatoken(source: Path, tokenizer: Path, out: Path) -> None:
     """The bare engine: the whole file in memory, no corpus's rules, no accounting and no fsync."""
     import awkward
@@ -65,4 +87,6 @@ if __name__ == "__main__":
     peer, *paths = sys.argv[1:]
     source, tokenizer, out = (Path(path).absolute() for path in paths)
     out.mkdir(parents=True)
-    {run.__name__: run for run in (datasets, datatrove, gigatoken, sentencepiece)}[peer](source, tokenizer, out)
+    {run.__name__: run for run in (datasets, datatrove, datatrove_dedup, gigatoken, sentencepiece)}[peer](
+        source, tokenizer, out
+    )

@@ -58,6 +58,7 @@ RACES = [
     Race("Llama-style", "sentencepiece", 6, "Llama-style"),
     Race("SmolLM2, chat", "datasets", 5, "SmolLM2", "chat.jsonl", ("--corpus", "chat")),
     Race("--min-tokens 1, short", ITSELF, 0.9, input="short.jsonl", flags=("--min-tokens", "1")),
+    Race("--where, short", ITSELF, 1, input="short.jsonl", flags=("--where", 'text != ""')),
     Race("--sample, short", ITSELF, 2, input="short.jsonl", flags=("--sample", f"text={SAMPLED_SHARE}")),
     Race("DocumentReader, short", ITSELF, 0.85, input="short.jsonl", flags=own_reader("Documents")),
     Race("process_line, short", ITSELF, 0.7, input="short.jsonl", flags=own_reader("Lines")),

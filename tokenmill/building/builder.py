@@ -65,7 +65,7 @@ def write_store(folder: Path, rule: ReaderRule, inputs: Inputs, watcher: Watcher
             if message and not watcher.quiet:
                 say(message)
             if any(file.is_pipe for file in inputs.files) and not watcher.quiet:
-                say("Note: stdin and pipes cannot resume. If this run stops, it must start again.")
+                say("Note: stdin, pipes and rows from Python cannot resume. If this run stops, it must start again.")
             run = Run(rule, replace(inputs, files=files), start.ledger, watcher)
             if is_new:
                 clear(folder)

@@ -21,7 +21,7 @@ _PROBE = "The mill's wheel turned 1,024 times."
 def identify(rule: ReaderRule, inputs: Inputs) -> BuildIdentity:
     settings = rule.settings
     return BuildIdentity(
-        tokenizer=None if rule.tokenizer is None else _record_of(rule.tokenizer),
+        tokenizer=None if rule.tokenizer is None else record_of(rule.tokenizer),
         settings=replace(
             settings,
             sample=dict(sorted(settings.sample.items())),
@@ -45,7 +45,7 @@ def _hash_of_model(name: StrPath) -> str | None:
     return InputFile(str(file), "", file.stat().st_size).hash_of_ends() if file.is_file() else os.fspath(name)
 
 
-def _record_of(tokenizer: object) -> TokenizerRecord:
+def record_of(tokenizer: object) -> TokenizerRecord:
     if isinstance(tokenizer, Tokenizer):
         reference = tokenizer.reference
         file = next(iter(reference.files), None)

@@ -1,7 +1,5 @@
 """Makes the rule of a run, and finds its inputs, from the arguments of a public function."""
 
-import os
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -11,7 +9,7 @@ import numpy as np
 
 from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
-from tokenmill.core.settings import Settings, StrPath, flag_of
+from tokenmill.core.settings import Settings, flag_of
 from tokenmill.corpora.base import DataReader, corpus_name
 from tokenmill.corpora.named.keys import KeyReader
 from tokenmill.corpora.registry import find_corpus
@@ -21,6 +19,7 @@ from tokenmill.corpora.state import new_reader, traits_of
 from tokenmill.workers.inputs.discovery import find_inputs, read_file_list
 from tokenmill.workers.inputs.files import import_formats
 from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.inputs.own_rows import paths_or_rows
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
 from tokenmill.writers.store.checkpoint import read_progress
 from tokenmill.writers.store.folder import part_numbers
@@ -36,7 +35,7 @@ _OWNERS = {
 
 
 def prepare(
-    inputs: StrPath | Iterable[StrPath] | None,
+    inputs: object,
     corpus: str | type[DataReader],
     tokenizer: object,
     settings: Settings,
@@ -65,8 +64,12 @@ def _begun_chat_date(store: Path) -> str | None:
     return None
 
 
-def _named_inputs(inputs: StrPath | Iterable[StrPath] | None, settings: Settings) -> Inputs | None:
-    arguments = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs or ())
+def _named_inputs(inputs: object, settings: Settings) -> Inputs | None:
+    arguments = paths_or_rows(inputs)
+    if isinstance(arguments, Inputs):
+        if settings.files_from or settings.exclude:
+            raise UsageError("files_from and exclude choose files, so they cannot go with rows of your own.")
+        return arguments
     listed = read_file_list(settings.files_from) if settings.files_from else []
     if not isinstance(listed, Inputs):
         return find_inputs(arguments + listed, settings) if arguments or settings.files_from else None

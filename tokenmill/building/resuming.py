@@ -52,6 +52,11 @@ def choose_start(folder: Path, wanted: BuildIdentity, rule: ReaderRule, inputs: 
         return _resume(folder, checkpoint, wanted, Aspect.ALL)
 
     manifest = read_manifest(folder)
+    if manifest.identity.selections:
+        raise TokenmillError(
+            f"{folder} is a selection, and new rows would not have been through it. Choose another -o, and select "
+            "from both stores; or replace it with --overwrite."
+        )
     if manifest.identity.shard_range and not manifest.files:  # an idle shard has nothing to lose
         return from_nothing
     end = Checkpoint.at_end_of(manifest)

@@ -131,7 +131,7 @@ def _corrections_to(piece: Piece, counts: FileCounts, options: InputOptions) -> 
         types, bad = types_in(piece.load(options.max_row_bytes)), counts.rows.bad
         if any(map(is_json, types)):
             yield "its cells of JSON were taken for text"
-        if options.is_built_in and any(map(is_binary, types)) and (bad or options.source_key):
+        if options.is_built_in and any(map(is_binary, types)) and (bad or options.asked_keys):
             yield "its bytes are now read as text"
         if "too_large" in bad or counts.damage:
             yield "it lost rows that may now be read"

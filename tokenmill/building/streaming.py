@@ -23,10 +23,10 @@ def stream_samples(
     """Check the arguments at once, and return a generator that starts the workers when it is first asked."""
     if isinstance(rows, Mapping):
         raise UsageError("stream takes many rows, and this is one. Put it in a list.")
-    source: Inputs | Iterable[Row] = [rows] if isinstance(rows, str | os.PathLike) else rows
-    if isinstance(source, list | tuple) and source and all(isinstance(path, str | os.PathLike) for path in source):
+    paths, source = [rows] if isinstance(rows, str | os.PathLike) else rows, Inputs.of_rows(rows)
+    if isinstance(paths, list | tuple) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
         try:
-            source = find_inputs(source, settings)
+            source = find_inputs(paths, settings)
         except TokenmillError as error:
             raise TokenmillError(f"{error} A list of strings names paths: to stream texts, pass iter(texts).") from None
     return _samples(Run(prepare_rule(find_corpus(corpus), tokenizer, settings), source))

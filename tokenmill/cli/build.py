@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import tokenmill
-from tokenmill.cli.flags import given, parse_pairs
+from tokenmill.cli.flags import FORMATS_OF_TEXT, given, parse_pairs
 
 
 @click.command()
@@ -20,12 +20,20 @@ from tokenmill.cli.flags import given, parse_pairs
 @click.option("--encoding", metavar="NAME", help="Text files' encoding, such as gb18030.  [default: utf-8]")
 @click.option(
     "--read-as",
-    type=click.Choice(["jsonl", "json", "csv", "tsv", "lines", "paragraphs", "files"]),
+    type=click.Choice(FORMATS_OF_TEXT),
     help="The format of text files. With files, each is one document.  [default: by contents and name]",
 )
 @click.option("--records-key", metavar="a.b", help="Where a JSON file has its list of rows.")
 @click.option("--text-key", metavar="a.b", help="Where the text corpus finds a row's text.  [default: text]")
 @click.option("--source-key", metavar="a.b", help="Where a row of text or chat names its source.")
+@click.option("--source-name", metavar="NAME", help="The source of every row. It may hold {folder} and {file}.")
+@click.option("--id-key", metavar="a.b", help="Where a row has its id, which is stored with its samples.")
+@click.option(
+    "--where",
+    multiple=True,
+    metavar="'KEY OP VALUE'",
+    help="Keep only rows for which this holds. OP is one of == != < <= > >= in. Repeatable.",
+)
 @click.option(
     "--sample",
     multiple=True,

@@ -97,15 +97,18 @@ def status(store: Path, as_json: bool) -> None:
 @click.command()
 @click.argument("stores", nargs=-1, required=True, metavar="STORE...")
 @click.option("-o", "--output", required=True, metavar="STORE", help="The folder to write.")
+@click.option("-t", "--tokenizer", metavar="NAME", help="For a store that GLM wrote, the tokenizer that made its ids.")
 @click.option("--overwrite", is_flag=True, help="Replace the store that is there.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
 def merge(**flags: Any) -> None:
     """Copy a store's parts, or several stores, into one.
 
-    Only GLM's loader and --append need that. After a kill, the same command resumes.
+    Only GLM's loader and --append need that. After a kill, the same command resumes. With -t, it adopts a store that
+    GLM or a LazyWriter wrote, which can then be selected from and exported.
 
     \b
-    Example:
+    Examples:
       tokenmill merge pile.lazy -o pile-flat.lazy
+      tokenmill merge glm.lazy -o adopted.lazy -t gpt2
     """
     tokenmill.merge(**flags)

@@ -10,7 +10,7 @@ import tokenmill
 from tokenmill.cli.flags import given, parse_pairs
 from tokenmill.core.urls import local_path
 
-_FORMATS = "megatron, nanotron, flat, llmc, parquet, mindrecord, pickle or scatter"
+_FORMATS = "megatron, nanotron, flat, llmc, parquet, jsonl, mindrecord, pickle or scatter"
 
 
 def _parse_stores(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> object:

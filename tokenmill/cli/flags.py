@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+FORMATS_OF_TEXT = ["jsonl", "json", "csv", "tsv", "lines", "paragraphs", "files"]
+
 
 def parse_pairs(context: click.Context, parameter: click.Parameter, values: Iterable[str]) -> dict[str, float]:
     """Parse values of the form `NAME=NUMBER`, in which the name may have an `=` of its own."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
@@ -17,7 +17,7 @@ from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import counted, printable, printable_lines
 from tokenmill.core.samples import SampleDict
-from tokenmill.core.settings import JsonObject, Settings, StrPath
+from tokenmill.core.settings import JsonObject, Settings
 from tokenmill.corpora.base import DataReader
 from tokenmill.inspection.decoding import decode
 from tokenmill.inspection.samples import size_of
@@ -43,7 +43,7 @@ _TOTALS = ("samples", "tokens", "trained_tokens", "disk_bytes")
 
 
 def dry_run(
-    named: StrPath | Iterable[StrPath] | None,
+    named: object,
     output: Path | None,
     tokenizer: object,
     corpus: str | type[DataReader],
@@ -69,7 +69,7 @@ def dry_run(
             elapsed_s = time.monotonic() - started
             if elapsed_s > SAMPLING_S:
                 break
-    covers = "all" if run.load and not is_sampled else "estimate" if total_bytes else "start"
+    covers = "all" if run.has_ended and not is_sampled else "estimate" if total_bytes else "start"
     estimate = tally.estimate(total_bytes if covers == "estimate" else None, elapsed_s)
     estimate["covers"] = covers
     estimate["disk_bytes"] += len(inputs.files) * MANIFEST_BYTES_PER_FILE

@@ -40,11 +40,13 @@ def pick(store: Store, source: str | None, indices: Sequence[int], count: int, s
 def describe(store: Store, index: int, tokenizer: object, whole: bool) -> JsonObject:
     sample, is_built = store[index], not is_glm_store(store.path)
     origin = {key: getattr(store.origin(index), key) for key in ("source", "file", "row")} if is_built else {}
+    origin |= {"id": row_id} if (row_id := store.id(index)) is not None else {}
     return {"index": index, **origin, **sample, "spans": decode(sample, tokenizer, whole)}
 
 
 def heading(described: JsonObject) -> str:
     origin = " ({source}), from {file}, row {row}".format_map(described) if "row" in described else ""
+    origin += f", id {described['id']}" if "id" in described else ""
     return f"Sample {described['index']}{origin}: {size_of(cast(SampleDict, described))}"
 
 

@@ -28,7 +28,8 @@ from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece
 from tokenmill.workers.inputs.skipping import excluded_members
 from tokenmill.workers.run import Run
-from tokenmill.writers.store.identity import Aspect, InputRecord, differences
+from tokenmill.writers.selection.removed import removed_rows
+from tokenmill.writers.store.identity import ADOPTED, SEVERAL_CORPORA, Aspect, InputRecord, differences
 from tokenmill.writers.store.manifest import Manifest
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store
@@ -56,18 +57,23 @@ def compare_with_input(path: Path, corpus: str | type[DataReader] | None, tokeni
             samples = zip(result.samples.origins[["file", "row", "hash"]].tolist(), result.samples, strict=True)
             for report, first_row in zip(result.pieces, first_rows, strict=False):
                 for (file, row, text_hash), sample in islice(samples, report.samples):
-                    made[file, first_row + row - 1].append((text_hash, _digest(sample)))
+                    made[file, first_row + row - 1].append((text_hash, _digest(sample, sample.get("id"))))
                     distinct.add((file, text_hash))
 
     stored = _stored_positions(whole, [(piece.place.file, rows) for piece, rows in chosen])
+    compared = {(files[file].path, row) for file, row in made}
+    removed = Counter(place for place in removed_rows(whole) if place in compared)
     for file, row in sorted(made.keys() | stored.keys()):
         expected, positions, origin = made[file, row], stored[file, row], f"{printable(files[file].path)}, row {row}"
-        if Counter(text_hash for text_hash, _ in expected) - Counter(store.origin(each).hash for each in positions):
+        found = [(store.origin(at).hash, _digest(store[at], store.id(at))) for at in positions]
+        lacking = Counter(text_hash for text_hash, _ in expected) - Counter(text_hash for text_hash, _ in found)
+        if lacking.total() > removed[files[file].path, row]:
             raise TokenmillError(f"{store.path} lacks a sample that {origin} gives now.")
         if len(positions) > len(expected):
             raise TokenmillError(f"{store.path} has a sample that {origin} no longer gives: sample {positions[-1]:,}.")
-        for position, (_, digest) in zip(positions, expected, strict=True):
-            if _digest(store[position]) != digest:
+        in_order = iter(expected)
+        for position, each in zip(positions, found, strict=True):
+            if each not in in_order:  # which passes over any that a selection has removed
                 raise TokenmillError(
                     f"Sample {position:,} of {store.path} is not what the reference tokenizer gives for {origin}. "
                     "Build again with --engine reference --overwrite."
@@ -99,13 +105,15 @@ def _pieces_with_rows(
         first_row = rows.stop
 
 
-def _digest(sample: SampleDict) -> int:
-    return hash((tuple(sample["tokens"]), tuple(sample["loss_masks"])))
+def _digest(sample: SampleDict, row_id: str | None) -> int:
+    return hash((tuple(sample["tokens"]), tuple(sample["loss_masks"]), row_id))
 
 
 def _rule_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer: object) -> ReaderRule:
     """Return the rule that built the store, on the reference tokenizer."""
     built = store.head.identity
+    if built.settings.corpus == ADOPTED or (corpus is None and built.settings.corpus == SEVERAL_CORPORA):
+        raise UsageError(f"--deep repeats a build, and {store.path} is not of one. Verify it without --deep.")
     if corpus is None and (built.reader_code or built.settings.corpus not in NAMED_CORPORA):
         # Never imported on a manifest's word: checking a store from elsewhere must not run its maker's code.
         raise UsageError(f"{printable(built.settings.corpus)} built this store. Name that reader with --corpus.")

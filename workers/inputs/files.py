@@ -26,7 +26,7 @@ from tokenmill.workers.inputs.formats.archives import Members, is_tar, is_zip, t
 from tokenmill.workers.inputs.formats.articles import ARTICLE_START, ARTICLES, article_lines
 from tokenmill.workers.inputs.formats.delimited import delimited_rows
 from tokenmill.workers.inputs.formats.foreign import LFS_POINTER, refuse_foreign, refuse_pointer, refuse_utf16
-from tokenmill.workers.inputs.formats.format import RECORDS, Format, Partition
+from tokenmill.workers.inputs.formats.format import CELLS, Format, Partition
 from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_lines, lines_under_key
 from tokenmill.workers.inputs.formats.lines import JSON, TEXT
 from tokenmill.workers.inputs.formats.prose import PARAGRAPHS, WHOLE_FILES, paragraph_lines, whole_file
@@ -53,7 +53,12 @@ def read_pieces(files: Sequence[InputFile | OpenFile], options: InputOptions, st
 
 def plain_document(index: int, file: InputFile, options: InputOptions) -> Piece | None:
     """Return the one piece that `FileReader` would give for a small file of plain text, in a third of the time."""
-    if options.read_as != "files" or options.encoding or not (file.size and file.size <= HEAD_BYTES):
+    if (
+        options.read_as != "files"
+        or options.encoding
+        or options.asked_keys
+        or not (file.size and file.size <= HEAD_BYTES)
+    ):
         return None
     try:
         data = file.read_at_once(file.size, checks_state=True)
@@ -143,7 +148,8 @@ class FileReader:
                 refuse_foreign(name, head)
             chunks = transcoded(chunks, options.encoding) if options.encoding else chunks
             if is_document:
-                yield self._piece(0, WHOLE_FILES, whole_file(chunks, options.max_row_bytes))
+                format = self._with_folder_columns(WHOLE_FILES) if options.asked_keys else WHOLE_FILES
+                yield self._piece(0, format, whole_file(chunks, options.max_row_bytes))
             else:
                 yield from self._read_text(name, chunks, in_place=local is not None and not options.encoding)
 
@@ -189,12 +195,12 @@ class FileReader:
         options = self._options
         kind = options.read_as or _guess(head, _suffix(name, is_pipe=self._file.is_pipe and not self._member), options)
         if kind in ("csv", "tsv"):
-            format, ignored = self._with_folder_columns(RECORDS), _ignored(options, "records_key")
+            format, ignored = self._with_folder_columns(CELLS), _ignored(options, "records_key")
             for number, (rows, size) in enumerate(delimited_rows(chunks, f".{kind}", options)):
                 yield Piece(self._place(number)._replace(notices=ignored), format, rows, size)
             return
         format, chunks, was_rewritten = _as_lines(kind, chunks, options)
-        format = format if kind in TEXT_FORMATS else self._with_folder_columns(format)
+        format = self._with_folder_columns(format) if kind not in TEXT_FORMATS or options.asked_keys else format
         if in_place and not was_rewritten and (self._file.size or 0) > HEAD_BYTES:
             yield from self._byte_ranges(format, self._file.size or 0)
         else:
@@ -203,7 +209,7 @@ class FileReader:
 
     def _folder_columns(self) -> dict[str, str | None]:
         """Return the columns that the file's folders give. Those above the input count only if they are asked for."""
-        member, asked = f"/{self._member}" if self._member else "", {*self._options.columns, self._options.source_key}
+        member, asked = f"/{self._member}" if self._member else "", {*self._options.columns, *self._options.asked_keys}
         columns = partition_columns(self._file.absolute_path + member)
         if columns and not self._options.columns:
             asked |= partition_columns(self._file.name + member).keys()
@@ -271,6 +277,11 @@ def _as_lines(kind: str, chunks: Chunks, options: InputOptions) -> tuple[Format,
 def _ignored(options: InputOptions, *settings: str) -> tuple[tuple[str, str], ...]:
     """Return a notice for each of these settings that was given, and means nothing for the format at hand."""
     return tuple((f"ignored:{name}", "") for name in settings if getattr(options, name))
+
+
+def stem_of(name: str) -> str:
+    """Return a file's name without the extensions of its format and its compression."""
+    return name[: next(_SUFFIX.finditer(name.lower())).start()] or name
 
 
 def _suffix(name: str, is_pipe: bool) -> str | None:

@@ -17,7 +17,7 @@ from tokenmill.workers.inputs.file_state import FileState
 from tokenmill.workers.inputs.remote import RemoteFile
 from tokenmill.writers.store.identity import InputRecord, ShardRange
 
-STDIN = "-"
+STDIN, OWN_ROWS = "-", "the stream"
 FIXED_LIST_KEY = "tokenmill_inputs"
 
 _END_BYTES = 1 << 16
@@ -110,7 +110,7 @@ class OpenFile(NamedTuple):
     """A caller's file object as an input, so that its format is detected as any other file's is."""
 
     source: Any
-    path: str = "the stream"
+    path: str = OWN_ROWS
     absolute_path: str = ""
     size: None = None
     state: FileState = FileState(None)
@@ -136,6 +136,11 @@ class Inputs:
     shard_range: ShardRange | None = None  # if these are one shard's files
     exclude: dict[str, bool] = field(default_factory=dict)  # each pattern, and whether it has matched a file
     warnings: list[str] = field(default_factory=list)
+    rows: Any = None  # a caller's own rows, table or open file, for which the last of `files` stands
+
+    @classmethod
+    def of_rows(cls, rows: object) -> "Inputs":
+        return cls([InputFile(OWN_ROWS, OWN_ROWS, None)], rows=rows)
 
     @classmethod
     def from_json(cls, saved: JsonObject) -> "Inputs":

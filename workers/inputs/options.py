@@ -23,7 +23,7 @@ class InputOptions(NamedTuple):
     quiet: bool = False
     read_as: str | None = None
     records_key: str | None = None
-    source_key: str | None = None
+    asked_keys: Sequence[str] = ()  # that flags name: of the source, the id and the conditions
     expected_keys: Sequence[str] | None = None  # if the corpus is known to read only `columns`: those that it expects
     skip_rule: SkipRule = SkipRule()  # for the members of an archive
     folder_keys: Collection[str] = ()  # the columns that the path of the file at hand gives

@@ -52,6 +52,7 @@ class Export:
             with_masks=format.keeps_masks,
             pad_to=settings.seq_len if settings.pack == "best-fit" and format.pads else None,
             pad=boundaries.pad,
+            with_row_ids=format.keeps_row_ids and any(store.has_row_ids for store in stores),
         )
         self.other_splits: list[str] = []  # the files of an earlier export that `write` has left in place
         self._splits = list(map(self._plan, choose(self._catalog, weights, settings)))
@@ -69,13 +70,14 @@ class Export:
             for name in {place.parts[0] for place in places}:
                 check_replaceable(output.with_name(name), [output.parent / place for place in places], format.own_files)
         has_mask_field = any("mask" in store.head.layout.fields for store in self._catalog.stores)
+        id_column = None if not self._layout.with_row_ids else "ids" if self._settings.pack else "id"
         with staged(output, places) as stage:
             for place, (plan, account) in zip(places, self._splits, strict=True):
                 (stage / place if format.is_folder(is_sharded) else stage).mkdir(parents=True, exist_ok=True)
                 count, by_rows = account.shards, format.divides_by_rows
                 outputs = output_files(self._catalog, plan, self._layout, count, by_rows, stage, advance)
                 name, vocab_size = self._catalog.tokenizer.name, self._catalog.tokenizer.vocab_size
-                target = Target(stage / place, is_sharded, name, vocab_size, self.has_masks, has_mask_field)
+                target = Target(stage / place, is_sharded, name, vocab_size, self.has_masks, has_mask_field, id_column)
                 format.write(target, outputs)
             self._catalog.check_unchanged()
             if self._settings.split:

@@ -27,6 +27,7 @@ class Rows(NamedTuple):
     trained: NDArray[np.bool_] | None  # None for a format that keeps no masks
     segments: Column  # the lengths of each row's segments, which its padding follows
     continued: NDArray[np.bool_]  # for each segment, whether it goes on from the row before
+    row_ids: Column | None = None  # for each segment, the id of its sample's row
 
     @property
     def labels(self) -> Column:
@@ -51,6 +52,7 @@ class RowLayout(NamedTuple):
     with_masks: bool
     pad_to: int | None
     pad: int  # the id that fills a row up to `pad_to`
+    with_row_ids: bool
 
 
 def output_files(
@@ -74,7 +76,11 @@ def output_files(
 
     def batches() -> Iterator[Rows]:
         for (a, b), tokens in zip(pairwise(cuts), segments, strict=True):
-            yield _rows(plan, plan.row_bounds[a : b + 1], tokens, layout)
+            rows, samples = (
+                _rows(plan, plan.row_bounds[a : b + 1], tokens, layout),
+                plan.samples[plan.row_bounds[a] : plan.row_bounds[b]],
+            )
+            yield rows._replace(row_ids=catalog.row_ids(samples)) if layout.with_row_ids else rows
             advance(len(tokens.data))
 
     rows = np.diff(edges)

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import (
+    UTF8,
     Column,
     Integers,
     bounds_of,
     gathered,
-    lengths_of,
     places_within,
     prefixed,
     repeated,
@@ -25,7 +25,9 @@ from tokenmill.core.columns import (
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.writers.plan.settings import BoundaryTokens
 from tokenmill.writers.store.field import Field
+from tokenmill.writers.store.folder import ROW_IDS
 from tokenmill.writers.store.identity import TokenizerRecord
+from tokenmill.writers.store.numbered import NumberedSamples
 from tokenmill.writers.store.parts import Part, StoreParts
 
 _SAMPLES_PER_STEP = 1 << 12
@@ -47,7 +49,7 @@ class Catalog:
         self.tokenizer = common_tokenizer(stores)
         self.dtype = np.dtype(np.int32 if with_masks or self.tokenizer.vocab_size > 1 << 16 else np.uint16)
         self._parts = [part for store in stores for part in store.parts if len(part)]
-        self._bounds = bounds_of(lengths_of(self._parts))
+        self._numbered = NumberedSamples(self._parts)
         self._readers = [_PartReader(part, boundaries, with_masks, self.dtype) for part in self._parts]
         self.added = np.concatenate([part.added for part in self._readers])
         self.lengths = np.concatenate([part.read_lengths() for part in self._parts])
@@ -61,11 +63,15 @@ class Catalog:
         for part in self._parts:
             part.check_unchanged()
 
+    def row_ids(self, samples: Integers) -> Column:
+        """Return the id of each sample's row, which is empty if it has none."""
+        return self._numbered.column(ROW_IDS, samples, UTF8)
+
     def read(self, samples: Integers, starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
         """Return the ids of one slice of each sample. The reads are long if the samples are in order."""
-        owners = self._bounds.searchsorted(samples, "right") - 1
+        owners, bounds = self._numbered.owners(samples), self._numbered.bounds
         columns = [
-            self._readers[owners[a]].read(samples[a:b] - self._bounds[owners[a]], starts[a:b], lengths[a:b])
+            self._readers[owners[a]].read(samples[a:b] - bounds[owners[a]], starts[a:b], lengths[a:b])
             for a, b in pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(samples)])
         ]
         return columns[0] if len(columns) == 1 else Column.joined(columns)

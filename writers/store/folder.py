@@ -20,6 +20,8 @@ PARTS, SLURM = "parts", "slurm"
 TOKENIZER_FOLDER = "tokenizer"
 ROLES_FILE = "tokenmill_roles.json"
 REJECTS = "rejects.jsonl"
+ROW_IDS = "row_ids"
+REMOVED, UNMATCHED_IDS = "removed.jsonl", "unmatched_ids.txt"
 ROW_IN_SHARD = "row_in_shard"  # a reject's key in place of "row", where its shard began within the file
 
 _PART_NAME = re.compile(r"(\d+)-of-(\d+)")
@@ -27,7 +29,7 @@ _PART_NAME = re.compile(r"(\d+)-of-(\d+)")
 _OWN_FILES = [
     MANIFEST,
     *(name + suffix for suffix in (".len.pkl", ".offsets", "") for name in FIELD_NAMES),
-    *("lengths", "origins", REJECTS),
+    *("lengths", "origins", ROW_IDS, f"{ROW_IDS}.offsets", REJECTS, REMOVED, UNMATCHED_IDS),
     *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer.model", ROLES_FILE)),
 ]
 

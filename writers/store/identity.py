@@ -14,8 +14,13 @@ from tokenmill.core.urls import without_secrets
 
 CUT_VERSION = 2  # 1 sized a table's slice by the buffers that it shares with others, and 2 by its own rows
 
+# The corpus of a store that joins different builds. Nothing can be appended to it, and no build repeated from it.
+SEVERAL_CORPORA = "several corpora"
+ADOPTED = "adopted from GLM"  # of which the same holds
+
 _MAX_NAMED_FILES = 5
-_RECORDED_IF_SET = ("read_as", "records_key")  # so that a build without them writes the first release's bytes
+# So that a build without them writes the first release's bytes.
+_RECORDED_IF_SET = ("source_name", "id_key", "where", "read_as", "records_key")
 
 
 class CutRule(Struct, frozen=True):
@@ -83,6 +88,18 @@ class ForcedResume(Struct):
     reader_code_before: str | None
 
 
+class SelectionRecord(Struct, omit_defaults=True):
+    """What one `select` was asked to remove, and how many samples it removed for each reason."""
+
+    stores: list[str]
+    removed: dict[str, int]
+    dedup: bool = False
+    keep: bool = False
+    drop_ids: list[str] = []
+    drop_overlap: list[str] = []
+    ngram: int | None = None
+
+
 class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_range": "share"}):
     """The tokenizer, settings, reader and inputs of a build."""
 
@@ -93,6 +110,7 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
     forced_resumes: list[ForcedResume]
     skipped: dict[str, str]  # the files that were passed over, with the reason
     exclude: list[str] = []
+    selections: list[SelectionRecord] = []  # that the samples have been through since they were built
     shard_range: ShardRange | None = None
     accepts_other_code: bool = False  # in the store's other parts
     inputs: list[InputRecord] = []
@@ -163,7 +181,7 @@ def _range_differences(before: ShardRange | None, now: ShardRange | None) -> Ite
 
 def _input_differences(before: list[InputRecord], now: list[InputRecord]) -> Iterator[str]:
     if any(file.hash is None for file in [*before, *now]):
-        yield "stdin, a pipe or a URL of unknown size cannot resume, because its contents cannot be compared"
+        yield "stdin, a pipe, rows from Python and a URL of unknown size cannot resume, since they cannot be compared"
         return
     old, new = ([(file.name, file.size, file.hash) for file in files] for files in (before, now))
     gone, come = ({name for name, _, _ in Counter(one) - Counter(other)} for one, other in [(old, new), (new, old)])

@@ -19,7 +19,10 @@ from tokenmill.writers.store.field import offsets_path
 from tokenmill.writers.store.folder import (
     MANIFEST,
     REJECTS,
+    REMOVED,
+    ROW_IDS,
     TOKENIZER_FOLDER,
+    UNMATCHED_IDS,
     has_manifest,
     is_being_appended_to,
     is_sharded,
@@ -62,10 +65,11 @@ def require_intact_description(store: StoreParts) -> None:
 
 def sample_checksums(stores: Sequence[StoreParts]) -> Checksums:
     """Return the checksums of the files that hold the stores' samples."""
-    checksums: Checksums = {}
-    for part in (part for store in stores for part in store.parts):
-        checksums |= _checksums(part, lambda name: not name.startswith((TOKENIZER_FOLDER, REJECTS)))
-    return checksums
+    return {path: each for store in stores for part in store.parts for path, each in sample_checksums_of(part).items()}
+
+
+def sample_checksums_of(part: Part) -> Checksums:
+    return _checksums(part, lambda name: not name.startswith((TOKENIZER_FOLDER, REJECTS, REMOVED, UNMATCHED_IDS)))
 
 
 def require_intact(checksums: Checksums, advance: Callable[[int], None] = lambda size: None) -> None:
@@ -156,6 +160,10 @@ def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
         f"{name}.offsets" for name, ends in offsets.items() if len(ends) != count + 1 or ends[-1] != len(data[name])
     ]
     faulty += [name for name, items in [("lengths", lengths), ("origins", origins)] if len(items) != count]
+    if ROW_IDS in manifest.layout.checksums:
+        id_ends = array(f"{ROW_IDS}.offsets", np.int64)
+        if len(id_ends) != count + 1 or id_ends[-1] != manifest.layout.checksums[ROW_IDS].bytes:
+            faulty.append(ROW_IDS)
     if faulty:
         yield from (f"{name} does not describe the manifest's {count:,} samples" for name in faulty)
         return

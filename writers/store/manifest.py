@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 from itertools import takewhile
 from pathlib import Path
@@ -16,7 +17,7 @@ from tokenmill.core.settings import JsonObject
 from tokenmill.core.urls import without_secrets
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import MALFORMED, json_lines, replacing
-from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_unfinished
+from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_glm_store, is_unfinished
 from tokenmill.writers.store.identity import BuildIdentity
 
 FORMAT_VERSION = 1
@@ -45,7 +46,7 @@ class RunRecord(Struct):
     seconds: float | None = None
     bytes_per_s: int | None = None
     busy: dict[str, float] | None = None
-    merged_from: str | None = None  # a hash of the parts, if a merge wrote the store
+    merged_from: str | None = None  # a hash of the parts and the settings, if a merge or a selection wrote the store
     revision: int = 1
     manifest_crc32: str = "00000000"
 
@@ -116,6 +117,11 @@ def read_manifest(folder: Path, with_inputs: bool = True) -> Manifest:
         raise TokenmillError(
             f"{folder} is not finished: its build is still running, or it stopped. "
             "`tokenmill status` tells which, and why. The same command resumes."
+        )
+    if is_glm_store(folder):
+        raise TokenmillError(
+            f"{folder} has no {MANIFEST}, since GLM or a LazyWriter wrote it. To give it one, adopt it: "
+            f"`tokenmill merge {shlex.quote(str(folder))} -o STORE -t TOKENIZER`."
         )
     if not has_manifest(folder):
         problem = f"has no {MANIFEST} from tokenmill" if folder.exists() else "does not exist"

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import named_type
+from tokenmill.core.columns import UTF8, named_type
 from tokenmill.core.counts import Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted, ranges
@@ -20,6 +20,7 @@ from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.folder import (
     PARTS,
     REJECTS,
+    ROW_IDS,
     TOKENIZER_FOLDER,
     has_manifest,
     is_being_appended_to,
@@ -57,6 +58,16 @@ class Part:
             name: Field(self.path / name, named_type(dtype), len(self))
             for name, dtype in self.head.layout.fields.items()
         }
+
+    @property
+    def has_row_ids(self) -> bool:
+        return ROW_IDS in self.head.layout.checksums
+
+    def open_field(self, name: str) -> Field | None:
+        """Return a field or the row ids, if the part has them."""
+        if name == ROW_IDS:
+            return Field(self.path / name, UTF8, len(self)) if self.has_row_ids else None
+        return Field(self.path / name, named_type(self.head.layout.fields[name]), len(self))
 
     def read_lengths(self) -> NDArray[np.int32]:
         return np.fromfile(self.path / "lengths", np.int32, len(self))
@@ -114,6 +125,10 @@ class StoreParts:
         return first.path / TOKENIZER_FOLDER / tokenizer.file if tokenizer and tokenizer.file else None
 
     @property
+    def has_row_ids(self) -> bool:
+        return any(part.has_row_ids for part in self.parts)
+
+    @property
     def rejects_name(self) -> str:
         """The path or pattern of the store's bad rows, from its folder."""
         return f"{PARTS}/*/{REJECTS}" if self.is_sharded else REJECTS
@@ -137,6 +152,7 @@ def joined_head(parts: Sequence[Part]) -> Manifest:
         tokenizer=replace(tokenizers[0], vocab_size=vocab_size) if tokenizers else None,
         forced_resumes=[],
         skipped={path: reason for head in heads for path, reason in head.identity.skipped.items()},
+        selections=[each for head in heads for each in head.identity.selections],
         shard_range=None,
         accepts_other_code=False,
         inputs=[],

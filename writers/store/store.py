@@ -4,6 +4,7 @@ import os
 import resource
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -19,13 +20,13 @@ from tokenmill.core.settings import JsonObject, StrPath
 from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import Field, checked_index
-from tokenmill.writers.store.folder import is_glm_store
+from tokenmill.writers.store.folder import ROW_IDS, is_glm_store
 from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.integrity import require_intact_description
 from tokenmill.writers.store.length_pickle import length_pickle_path
 from tokenmill.writers.store.parts import Part, StoreParts
 
-_FILES_PER_OPEN_PART = 6  # each map holds a descriptor
+_FILES_PER_OPEN_PART = 8  # each map holds a descriptor
 
 
 class Origin(NamedTuple):
@@ -88,6 +89,11 @@ class Store:
         path = whole.manifest.identity.inputs[placement.first_input + file].path
         return Origin(source_names[source], path, placement.row(file, row), text_hash)
 
+    def id(self, index: SupportsIndex) -> str | None:
+        """Return the id of a sample's row, as a string. It is None for a sample that was built without `--id-key`."""
+        _, folder, position = self._find(index)
+        return None if folder.row_ids is None else folder.row_ids[position].tobytes().decode() or None
+
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
         """The length of every sample, prompt included: in tokens, or in bytes for a store of text."""
@@ -125,9 +131,9 @@ class _MappedFolder:
     """The mapped files of one part, or of a folder that GLM wrote."""
 
     def __init__(self, folder: Part | Path) -> None:
-        self._is_built = isinstance(folder, Part)
+        self._part = folder if isinstance(folder, Part) else None
         self._path = folder.path if isinstance(folder, Part) else folder
-        self.fields = folder.open_fields() if isinstance(folder, Part) else _open_glm_fields(folder)
+        self.fields = folder.open_fields() if isinstance(folder, Part) else open_glm_fields(folder)
         counts = {len(field) for field in self.fields.values()}
         if len(counts) > 1:
             listing = " and ".join(f"{len(field):,} in {name}" for name, field in self.fields.items())
@@ -136,10 +142,14 @@ class _MappedFolder:
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
-        if self._is_built and self.count:
+        if self._part is not None and self.count:
             return map_array(self._path / "lengths", np.int32)[: self.count]
         lengths = (np.diff(field.offsets) for name, field in self.fields.items() if name != "mask")
         return sum(lengths, np.zeros(self.count, np.int64)).astype(np.int32)
+
+    @cached_property
+    def row_ids(self) -> Field | None:
+        return None if self._part is None else self._part.open_field(ROW_IDS)
 
     @cached_property
     def origins(self) -> NDArray[np.void]:
@@ -154,12 +164,16 @@ def load(path: StrPath) -> Store:
     return Store(path)
 
 
-def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
-    """Open one store or several as they are on the disk now, and require that they have the same tokenizer."""
+def paths_of(stores: StoreLike | Iterable[StoreLike]) -> list[Path]:
     named = [stores] if isinstance(stores, str | os.PathLike | Store) else list(stores)
     if not named:
         raise UsageError("Name at least one store.")
-    first, *others = (StoreParts(each.path if isinstance(each, Store) else Path(each)) for each in named)
+    return [each.path if isinstance(each, Store) else local_path(each) for each in named]
+
+
+def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
+    """Open one store or several as they are on the disk now, and require that they have the same tokenizer."""
+    first, *others = map(StoreParts, paths_of(stores))
     for store in (first, *others):
         require_intact_description(store)
     for other in others:
@@ -171,12 +185,24 @@ def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
     return [first, *others]
 
 
-def _open_glm_fields(folder: Path) -> dict[str, Field]:
-    """Open GLM's fields. It does not record whether it wrote ids or text, but only one fits the size of the files."""
+def open_glm_fields(folder: Path) -> dict[str, Field]:
+    """Open GLM's fields. It does not record the type of their items, but only one fits the size of the files."""
     names = [name for name in FIELD_NAMES if length_pickle_path(folder / name).exists()]
     if len(names) != 2:
         raise TokenmillError(f"{folder} should have `text` and one of `prompt` and `mask`. Read it with LazyLoader.")
-    try:
-        return {name: Field(folder / name, np.int32) for name in names}
-    except TokenmillError:
-        return {name: Field(folder / name, UTF8) for name in names}
+    text = _open_as_any(folder / "text")
+    return {
+        name: text
+        if name == "text"
+        else _open_as_any(folder / name)
+        if name == "mask"
+        else Field(folder / name, text.data.dtype)
+        for name in names
+    }
+
+
+def _open_as_any(path: Path) -> Field:
+    for dtype in (np.int32, np.int64, np.uint16):
+        with suppress(TokenmillError):
+            return Field(path, dtype)
+    return Field(path, UTF8)

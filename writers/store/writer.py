@@ -15,7 +15,7 @@ from tokenmill.writers.disk.appending import GrowingFile
 from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.disk.files import sync_folder
 from tokenmill.writers.store.field import FieldWriter
-from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, TOKENIZER_FOLDER, remove_unfinished_flag
+from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, ROW_IDS, TOKENIZER_FOLDER, remove_unfinished_flag
 from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
 
 
@@ -41,6 +41,7 @@ class StoreWriter:
         if folder / REJECTS not in self._files:
             (folder / REJECTS).unlink(missing_ok=True)  # begun after the checkpoint
         self._fields = {name: FieldWriter(folder / name, self._file) for name in self._types}
+        self._row_ids = FieldWriter(folder / ROW_IDS, self._file) if ROW_IDS in layout.checksums else None
 
     def close(self) -> None:
         for file in self._files.values():
@@ -56,6 +57,9 @@ class StoreWriter:
             self._fields = {name: FieldWriter(self.folder / name, self._file) for name in self._types}
         for name, column in samples.fields.items():
             self._fields[name].extend(column, samples.crc32s.get(name), lease)
+        if samples.row_ids is not None:
+            self._row_ids = self._row_ids or FieldWriter(self.folder / ROW_IDS, self._file)
+            self._row_ids.extend(samples.row_ids)
         numbers = [self._source_numbers.setdefault(name, len(self._source_numbers)) for name in samples.source_names]
         origins = samples.origins.view(np.uint8)
         if numbers != list(range(len(numbers))):

@@ -41,9 +41,14 @@ class Unreadable(NamedTuple):
 
 
 class Format:
-    """A format whose rows reach the workers parsed already, as those of CSV and a caller's own do."""
+    """A format whose rows reach the workers parsed already, as a caller's own do."""
 
     is_table = False  # its records have every column, with nulls for what a row lacks
+    folder_columns: Mapping[str, str | None] = {}
+
+    def is_untyped(self, key: str) -> bool:
+        """Tell whether the format gives this key's value as a string, whatever it stands for."""
+        return False
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
         """Return the unparsed rows of a piece, blank lines included."""
@@ -64,7 +69,14 @@ class Format:
         return row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=str)
 
 
-RECORDS = Format()
+class Cells(Format):
+    """The records of CSV or TSV, in which every value is a string."""
+
+    def is_untyped(self, key: str) -> bool:
+        return True
+
+
+RECORDS, CELLS = Format(), Cells()
 
 
 class Partition(Format):
@@ -72,12 +84,15 @@ class Partition(Format):
 
     def __init__(self, format: Format, columns: Mapping[str, str | None]) -> None:
         self._format = format
-        self._columns = columns
+        self.folder_columns = columns
         self.is_table = format.is_table
+
+    def is_untyped(self, key: str) -> bool:
+        return key in self.folder_columns or self._format.is_untyped(key)
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
         return self._format.split(data, max_row_bytes)
 
     def parse(self, row: Row) -> Row:
         parsed = self._format.parse(row)
-        return {**parsed, **self._columns, **parsed} if type(parsed) is dict else parsed
+        return {**parsed, **self.folder_columns, **parsed} if type(parsed) is dict else parsed

@@ -15,7 +15,10 @@ _COLUMN_OVERHEAD_BYTES = 400  # a page's header holds the least and the greatest
 def columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str], tuple[str, ...]]:
     """Return the columns to read, and what the user should know about that choice."""
     wanted = columns_with(schema, options.columns)
-    wanted += [name for name in columns_with(schema, options.cut_columns) if name not in wanted]
+    asked = [
+        name for key in options.asked_keys for name in _holders(schema, key) or _all_unless_given(schema, key, options)
+    ]
+    wanted = list(dict.fromkeys([*wanted, *columns_with(schema, options.cut_columns), *asked]))
     if not options.reports_columns:
         return wanted, ()
     missing = [key for key in options.columns if not (_holders(schema, key) or key in options.folder_keys)]
@@ -38,7 +41,7 @@ def column_notices(
         return ()
     absent = [key for key in options.expected_keys if not (_holders(schema, key) or key in options.folder_keys)]
     notices = [(f"absent:{key}", _names(schema.names)) for key in absent]
-    read = {name for key in options.columns for name in _holders(schema, key)}
+    read = {name for key in [*options.columns, *options.asked_keys] for name in _holders(schema, key)}
     if unread := [field.name for field in schema if field.name not in read and may_hold_text(field.type)]:
         sizes = measure()
         limit = max(sum(sizes[name] for name in read), rows * MIN_UNREAD_CHARS) + _COLUMN_OVERHEAD_BYTES
@@ -51,6 +54,11 @@ def columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
     if not (keys and _holders(schema, keys[0])):
         return schema.names
     return list(dict.fromkeys(name for key in keys for name in _holders(schema, key)))
+
+
+def _all_unless_given(schema: pa.Schema, key: str, options: InputOptions) -> list[str]:
+    """Return the columns to read for a key that the table lacks, so that a message can list them."""
+    return [] if key in options.folder_keys or key in options.columns else schema.names
 
 
 def _holders(schema: pa.Schema, key: str) -> list[str]:

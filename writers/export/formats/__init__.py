@@ -5,7 +5,7 @@ from importlib import import_module
 from tokenmill.core.errors import UsageError
 from tokenmill.writers.export.formats.format import Format
 
-NAMES = ("megatron", "nanotron", "flat", "llmc", "parquet", "mindrecord", "pickle", "scatter")
+NAMES = ("megatron", "nanotron", "flat", "llmc", "parquet", "jsonl", "mindrecord", "pickle", "scatter")
 
 
 def find_format(name: str) -> Format:

@@ -23,6 +23,7 @@ class Target(NamedTuple):
     vocab_size: int
     have_masks: bool  # some token is untrained
     have_runs: bool  # some store has a mask field, and not only prompts
+    id_column: str | None = None  # "id", or "ids" if a row may hold several samples
 
     @property
     def unsigned_type(self) -> np.dtype:
@@ -41,6 +42,7 @@ class Format:
     write: Callable[[Target, Sequence[OutputFile]], None]
     separates: Literal["nothing", "rows", "documents"]  # what its reader can tell apart with no end token
     keeps_masks: bool = False
+    keeps_row_ids: bool = False
     pads: bool = True
     packs: bool = True
     eos_leads: bool = False

@@ -9,7 +9,6 @@ from tokenmill.workers.inputs.formats.format import Row
 
 _MISSING = object()
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
-_PLAIN_PUNCTUATION = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2013": "-"}
 
 
 def lookup(data: Row, key: str, default: object = None) -> Any:
@@ -80,11 +79,3 @@ def describe(value: object) -> str:
     if type(value) in (int, float):
         return "a number"
     return _JSON_TYPES.get(type(value), f"of type {type(value).__name__}")
-
-
-def punctuation_standardization(string: str) -> str:
-    """Replace curly quotes and the en dash with their ASCII forms."""
-    if not string.isascii():
-        for curly, plain in _PLAIN_PUNCTUATION.items():  # many times faster than `translate`
-            string = string.replace(curly, plain)
-    return string

@@ -1,0 +1,124 @@
+"""How fast `select` is beside `merge`, a build and datatrove, and how its time and memory grow with the samples."""
+
+import json
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from measure import Command, build, peak_memory_bytes, seconds
+from tabulate import tabulate
+
+import tokenmill
+from tokenmill.core.columns import Column
+from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
+from tokenmill.core.samples import ORIGIN, Samples
+from tokenmill.core.settings import Settings
+from tokenmill.writers.store.identity import BuildIdentity, InputRecord
+from tokenmill.writers.store.manifest import Layout, Manifest
+from tokenmill.writers.store.writer import StoreWriter
+
+PROGRAM = Path(sys.executable).with_name("tokenmill")
+LISTED_IDS, HELD_OUT_TEXTS, QUOTED_TEXTS = 1000, 10_000, 100
+SAMPLE_COUNTS = (10**6, 10**7, 10**8)
+BATCH_SAMPLES, SAMPLE_TOKENS = 10**6, 8
+
+
+def measure_selection(folder: Path, peers_python: Path, rounds: int) -> str:
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        scratch = Path(name)
+        source, store, output = _write_inputs(folder, scratch), scratch / "big.lazy", scratch / "out"
+        seconds(build(source, store, "--id-key", "id"))
+
+        def anew(*arguments: str | Path) -> Callable[[], Command]:
+            return lambda: shutil.rmtree(output, ignore_errors=True) or [PROGRAM, *arguments, "-o", output]
+
+        merge, rebuild = anew("merge", store), anew("build", source, "-t", "gpt2", "--id-key", "id")
+        dedup = anew("select", store, "--dedup")
+        races = [
+            ("--dedup", dedup, "merge", merge, 1.5),
+            ("--drop-ids", anew("select", store, "--drop-ids", scratch / "ids.txt"), "merge", merge, 1.5),
+            ("--drop-overlap", anew("select", store, "--drop-overlap", scratch / "held.jsonl"), "build", rebuild, 1),
+        ]
+        table = []
+        for work, ours, peer, theirs, target in races:
+            times = [(seconds(theirs()), seconds(ours())) for _ in range(rounds + 1)][1:]  # the first fills the cache
+            ratios, kept = [ours_s / peer_s for peer_s, ours_s in times], len(tokenmill.load(output))
+            ratio, ours_s = statistics.median(ratios), statistics.median(each[1] for each in times)
+            verdict = f"{target}×, {'met' if ratio <= target else 'MISSED'}"
+            spread = f"{ratio:.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+            table.append([work, f"{kept:,}", f"{ours_s:.1f} s", peer, spread, verdict])
+        headers = ["select, on big", "Samples kept", "Time", "Against", "Ratio of times (range)", "Target"]
+        lines = [tabulate(table, headers, tablefmt="github"), _against_datatrove(source, dedup, output, peers_python)]
+        return "\n\n".join([*lines, _growth(scratch)])
+
+
+def _write_inputs(folder: Path, scratch: Path) -> Path:
+    """Write `big` with ids, some of those, and held-out texts: paragraphs, most of them with their words shuffled."""
+    draw, source = random.Random(0), scratch / "big.jsonl"
+    with (folder / "big.jsonl").open("rb") as rows, source.open("wb") as file:
+        for count, row in enumerate(rows, 1):
+            file.write(b'{"id": "<urn:uuid:%036d>", %s' % (count, row[1:]))
+    (scratch / "ids.txt").write_text(
+        "".join(f"<urn:uuid:{n + 1:036}>\n" for n in draw.sample(range(count), LISTED_IDS))
+    )
+    paragraphs = [json.loads(row)["text"] for row in (folder / "short.jsonl").read_bytes().splitlines()[::10]]
+    texts = draw.sample([text for text in paragraphs if len(text.split()) > 30], HELD_OUT_TEXTS)
+    texts[QUOTED_TEXTS:] = [" ".join(draw.sample(text.split(), len(text.split()))) for text in texts[QUOTED_TEXTS:]]
+    (scratch / "held.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return source
+
+
+def _against_datatrove(source: Path, dedup: Callable[[], Command], output: Path, peers_python: Path) -> str:
+    ours_s, kept, theirs = seconds(dedup()), len(tokenmill.load(output)), source.with_name("peer")
+    peer_s = seconds([peers_python, Path(__file__).with_name("peers.py"), "datatrove_dedup", source, "none", theirs])
+    peer_kept = sum(len(path.read_bytes().splitlines()) for path in theirs.glob("*.jsonl"))
+    if peer_kept != kept:
+        raise SystemExit(f"datatrove keeps {peer_kept:,} documents, and select {kept:,}.")
+    return f"datatrove's exact deduplication takes {peer_s:.1f} s, or {peer_s / ours_s:.1f}× as long; target: 10×."
+
+
+def _growth(scratch: Path) -> str:
+    table, store, output = [], scratch / "many.lazy", scratch / "out"
+    for count in SAMPLE_COUNTS:
+        shutil.rmtree(output, ignore_errors=True)
+        _write_store(store, count)
+        started = time.perf_counter()
+        peak = peak_memory_bytes([PROGRAM, "select", store, "-o", output, "--dedup"], interval_s=0.1)
+        table.append([f"{count:,}", f"{time.perf_counter() - started:.1f} s", f"{peak / 1e6:,.0f} MB"])
+        if len(tokenmill.load(output)) != count * 9 // 10:
+            raise SystemExit(f"{output} does not have nine tenths of {count:,} samples.")
+    return tabulate(table, ["--dedup of samples", "Time", "Memory (PSS)"], tablefmt="github")
+
+
+def _write_store(path: Path, count: int) -> None:
+    """Write tiny samples, of which the last tenth are copies of earlier ones from all over the store."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir()
+    writer, draw, totals = StoreWriter(path, Layout()), np.random.default_rng(0), Statistics()
+    lengths = np.full(BATCH_SAMPLES, SAMPLE_TOKENS)
+    for start in range(0, count, BATCH_SAMPLES):
+        origins, numbers = np.zeros(BATCH_SAMPLES, ORIGIN), np.arange(start, start + BATCH_SAMPLES)
+        origins["row"] = numbers + 1
+        numbers = np.where(numbers < count * 9 // 10, numbers, draw.integers(count * 9 // 10, size=BATCH_SAMPLES))
+        ids = (numbers[:, None] >> 4 * np.arange(SAMPLE_TOKENS) & 15).astype(np.int32).ravel()
+        fields = {"prompt": Column(ids[:0], np.zeros_like(lengths)), "text": Column(ids, lengths)}
+        writer.append(Samples(fields, lengths.astype(np.int32), origins, ["text"], 15))
+    totals.count_rows("text", RowCounts(count, count))
+    totals.count_samples("text", SampleCounts(count, count * SAMPLE_TOKENS, count * SAMPLE_TOKENS))
+    identity = BuildIdentity(
+        tokenizer=None,
+        settings=Settings(),
+        reader_code=None,
+        lang_model_hash=None,
+        forced_resumes=[],
+        skipped={},
+        inputs=[InputRecord("rows", "rows", None, None)],
+    )
+    writer.finish(Manifest(writer.flush(), identity, totals, [FileCounts(count, 1, count, RowCounts(count, count))]))
+    writer.close()

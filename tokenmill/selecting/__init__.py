@@ -1,0 +1,1 @@
+"""`select`: a new store of some of the samples of others."""

@@ -1,0 +1,69 @@
+"""What a selection is asked to remove, checked and read before any work."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.core.errors import UsageError
+from tokenmill.core.settings import Settings, StrPath
+from tokenmill.writers.selection.criteria import Criterion, ListedIds, NotKept
+from tokenmill.writers.selection.passes import Selection
+from tokenmill.writers.selection.stock import Stock
+from tokenmill.writers.store.identity import SelectionRecord
+
+MAX_NGRAM = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of `select`. `corpus` and `reading` say how the inputs of `drop_overlap` are read."""
+
+    dedup: bool
+    drop_ids: Sequence[StrPath]
+    drop_overlap: object
+    ngram: int
+    keep: object
+    tokenizer: object
+    corpus: Any
+    reading: Settings
+
+    def __post_init__(self) -> None:
+        if not (self.dedup or self.drop_ids or self.drop_overlap is not None or self.keep is not None):
+            raise UsageError("Say what to remove: --dedup, --drop-ids, --drop-overlap or --keep. To copy, use merge.")
+        if not 1 <= self.ngram <= MAX_NGRAM:
+            raise UsageError(f"--ngram is from 1 to {MAX_NGRAM:,}.")
+
+    def prepare(self, stock: Stock) -> tuple[Selection, SelectionRecord]:
+        """Return the selection, and its record for the manifest. The list of ids is the first criterion."""
+        criteria: list[Criterion] = []
+        record = SelectionRecord([store.path.name for store in stock.stores], {}, self.dedup, self.keep is not None)
+        if self.drop_ids:
+            if without := next((store for store in stock.stores if not store.has_row_ids), None):
+                raise UsageError(
+                    f"{without.path} has no ids, so --drop-ids can match nothing in it. Build it again with --id-key."
+                )
+            criteria.append(ListedIds(self.drop_ids))
+            record.drop_ids = [os.fspath(path) for path in self.drop_ids]
+        if self.keep is not None:
+            criteria.append(NotKept(self.keep, len(stock)))
+        if self.drop_overlap is not None:
+            from tokenmill.selecting.held_out import overlap_with, tokenizer_of
+
+            tokenizer = tokenizer_of(stock.stores[0], self.tokenizer)
+            overlap, record.drop_overlap = overlap_with(
+                self.drop_overlap, self.corpus, self.reading, tokenizer, self.ngram
+            )
+            criteria.append(overlap)
+            record.ngram = self.ngram
+        return Selection(stock, criteria, self.dedup, _unknown_id(stock)), record
+
+
+def _unknown_id(stock: Stock) -> int | None:
+    """Return the id of the unknown token, if the stores have counted any."""
+    path = stock.stores[0].tokenizer_path
+    if not (path and stock.manifest.statistics.unknown_tokens):
+        return None
+    from tokenmill.workers.tokenizers.loading import load_tokenizer
+
+    return load_tokenizer(path, engine="reference").unknown_id

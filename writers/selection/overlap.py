@@ -1,0 +1,124 @@
+"""`--drop-overlap`: finds the samples that share a run of tokens with some held-out texts.
+
+A cheap hash of every run in the samples is looked up in a Bloom filter. The few that pass are looked up by a long
+hash, and then their tokens are compared.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
+
+from tokenmill.core.columns import Column, Integers, bounds_of, places_within
+from tokenmill.writers.selection.criteria import NO_MATCH, Criterion
+from tokenmill.writers.selection.stock import Stock
+
+MAX_HELD_OUT_TOKENS = 50_000_000
+MAX_TOKENS_SAVED = 3  # by a space before a text, in place of which its first word may take several tokens
+
+_BLOCK_TOKENS = 1 << 15  # whose arrays stay in a core's cache
+_SLOTS_PER_RUN, _MAX_SLOT_BITS = 12, 28
+_ODD = 0x9E3779B1, 0x85EBCA6B
+_LONG_ODD = np.uint64(0x9E3779B97F4A7C15)
+_FIRST_TRIED = 32  # one candidate in so many. That settles most samples which overlap at length
+
+
+class _Runs(NamedTuple):
+    """The distinct runs of one length in the held-out texts: their long hashes, sorted, and where each starts."""
+
+    length: int
+    hashes: NDArray[np.uint64]
+    starts: Integers
+
+
+class Overlap(Criterion):
+    """Matches a sample with the first of `texts` that has one of its runs of `ngram` tokens.
+
+    A text that is shorter is matched whole. `name_of` says where a text is from, given its number.
+    """
+
+    reason = "overlap"
+
+    def __init__(self, texts: Column, ngram: int, name_of: Callable[[int], object]) -> None:
+        self._tokens, self._bounds, self._name_of = texts.data.astype(np.uint32), bounds_of(texts.lengths), name_of
+        self.digest = xxh3_64_hexdigest(b"%d" % ngram + self._tokens.tobytes() + self._bounds.tobytes())
+        run_lengths = texts.lengths.clip(max=ngram)
+        self._runs = [self._runs_of(length, run_lengths == length) for length in np.unique(run_lengths).tolist()]
+        self._shortest = int(run_lengths.min(initial=ngram))
+        count = sum(len(runs.starts) for runs in self._runs)
+        self._shift = 32 - min(max(count * _SLOTS_PER_RUN, 2).bit_length(), _MAX_SLOT_BITS)
+        self._filter = np.zeros(1 << 32 - self._shift, bool)
+        short_hashes = _short_hashes(self._tokens, self._shortest)
+        for runs in self._runs:
+            hashes = short_hashes[runs.starts]
+            self._filter[hashes >> self._shift] = self._filter[hashes * np.uint32(_ODD[1]) >> self._shift] = True
+
+    def matches(self, stock: Stock, positions: Integers) -> NDArray[np.int64]:
+        data, lengths = stock.tokens(positions)
+        tokens, bounds = data.view(np.uint32) if data.dtype == np.int32 else data.astype(np.uint32), bounds_of(lengths)
+        starts = self._candidates(tokens)
+        samples = bounds.searchsorted(starts, "right") - 1
+        matches = np.full(len(positions), NO_MATCH)
+        # Counted within each sample, so that a match does not depend on how the samples are batched.
+        is_first_tried = places_within(np.bincount(samples)) % _FIRST_TRIED == 0
+        for is_tried in (is_first_tried, ~is_first_tried):
+            for runs in self._runs:
+                tried = np.flatnonzero(
+                    is_tried & (matches[samples] < 0) & (starts + runs.length <= bounds[samples + 1])
+                )
+                found = self._find(runs, tokens, starts[tried])
+                hit_samples, firsts = np.unique(samples[tried[found >= 0]], return_index=True)
+                matches[hit_samples] = self._bounds.searchsorted(found[found >= 0][firsts], "right") - 1
+        return matches
+
+    def describe(self, match: int) -> object:
+        return self._name_of(match)
+
+    def _runs_of(self, length: int, has_them: NDArray[np.bool_]) -> _Runs:
+        counts = (np.diff(self._bounds) - length + 1) * has_them
+        starts = (np.repeat(self._bounds[:-1], counts) + places_within(counts)).astype(np.int32)
+        hashes, firsts = np.unique(_long_hashes(self._tokens, starts, length), return_index=True)
+        return _Runs(length, hashes, starts[firsts])
+
+    def _candidates(self, tokens: NDArray[np.uint32]) -> NDArray[np.intp]:
+        """Return where a run may start that a held-out text has."""
+        found = [np.empty(0, np.intp)]
+        for start in range(0, len(tokens), _BLOCK_TOKENS):
+            hashes = _short_hashes(tokens[start : start + _BLOCK_TOKENS + self._shortest - 1], self._shortest)
+            passed = np.flatnonzero(self._filter.take(hashes >> self._shift))
+            found.append(start + passed[self._filter.take(hashes[passed] * np.uint32(_ODD[1]) >> self._shift)])
+        return np.concatenate(found)
+
+    def _find(self, runs: _Runs, tokens: NDArray[np.uint32], starts: NDArray[np.intp]) -> NDArray[np.int64]:
+        """Return where the held-out texts have the run at each of these starts, or `NO_MATCH`."""
+        hashes, found = _long_hashes(tokens, starts, runs.length), np.full(len(starts), NO_MATCH)
+        places = runs.hashes.searchsorted(hashes).clip(max=len(runs.hashes) - 1)
+        hits = np.flatnonzero(runs.hashes[places] == hashes)
+        if len(hits):
+            ours = runs.starts[places[hits]]
+            own_windows, windows = (sliding_window_view(each, runs.length) for each in (self._tokens, tokens))
+            found[hits] = np.where((own_windows[ours] == windows[starts[hits]]).all(axis=1), ours, NO_MATCH)
+        return found
+
+
+def _short_hashes(tokens: NDArray[np.uint32], length: int) -> NDArray[np.uint32]:
+    """Hash every run of that length. Each pass joins two overlapping runs, and so up to doubles their length."""
+    hashes, covered, factor = tokens, 1, _ODD[0]
+    while covered < length:
+        step = min(covered, length - covered)
+        joined = hashes[:-step] * np.uint32(factor)
+        joined += hashes[step:]
+        hashes, covered, factor = joined, covered + step, factor * _ODD[1] % 2**32
+    return hashes * np.uint32(_ODD[0])
+
+
+def _long_hashes(tokens: NDArray[np.uint32], starts: Integers, length: int) -> NDArray[np.uint64]:
+    hashes = np.zeros(len(starts), np.uint64)
+    for offset in range(length):
+        hashes += tokens[offset:].take(starts)
+        hashes *= _LONG_ODD
+        hashes ^= hashes >> np.uint64(29)
+    return hashes
