@@ -28,8 +28,8 @@ def datatrove_dedup(source: Path, tokenizer: Path, out: Path) -> None:
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.writers import JsonlWriter
 
-    def text_of(document: Document) -> str:
-        return document.text
+    def text_of(document: Document) -> bytes:
+        return document.text.encode()
 
     config, hashes, repeats = exact_dedup.ExactDedupConfig(text_of), str(out / "hashes"), str(out / "repeats")
     read = JsonlReader(str(source.parent), glob_pattern=source.name, recursive=False)
