@@ -70,7 +70,7 @@ def test_each_file_is_a_document(packaging, build, read, tmp_path):
 @pytest.mark.parametrize(
     ("contents", "options"),
     [
-        (gzip.compress("é\n\nb".encode()), {}),
+        (gzip.compress("é\n\nb".encode(), mtime=0), {}),
         ("é\n\nb".encode("utf-8-sig"), {}),
         ("é\n\nb".encode("utf-16"), {"encoding": "utf-16"}),
     ],
