@@ -3,7 +3,7 @@
 import errno
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +16,14 @@ class TokenmillError(Exception):
 
 class UsageError(TokenmillError, ValueError):
     """Arguments that cannot work, whatever the input holds."""
+
+
+class OtherStoreError(TokenmillError):
+    """The output holds a store that was made of other inputs or settings. `changes` says how they differ."""
+
+    def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.changes = changes
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, places_within
 
 ORIGIN = np.dtype([("hash", "<u8"), ("row", "<u8"), ("file", "<u4"), ("source", "<u4")])
+UNTRAINED_LABEL = -100  # which PyTorch's losses ignore
 FIELD_NAMES = ("prompt", "text", "mask")
 
 

@@ -147,3 +147,11 @@ ROW_SETTINGS = {*RECORDED_SETTINGS, "max_bad_rows", "skip_bad_files"} - {"corpus
 
 def flag_of(setting: str) -> str:
     return "--" + setting.replace("_", "-")
+
+
+def row_settings(options: Mapping[str, object]) -> dict[str, Any]:
+    """Return a function's further keywords, and require that they are settings about rows."""
+    unknown = options.keys() - ROW_SETTINGS
+    if unknown:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return dict(options)

@@ -13,8 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tokenmill.corpora import KeyReader, PromptReader
+
 ROOT = Path(__file__).parent.parent
 EOT = 50256  # GPT-2's end of text
+BOS = 7  # a start token for exports
 COMMAND = [sys.executable, "-m", "tokenmill"]
 PARAMETERS = {"type": "object", "properties": {"grain": {"type": "string", "description": "Any."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "grind", "description": "Grinds.", "parameters": PARAMETERS}}]
@@ -23,6 +26,25 @@ BYTE_LEVEL = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instr
 BERT, T5, ROBERTA = "google-bert/bert-base-uncased", "google-t5/t5-small", "FacebookAI/roberta-base"
 ENGLISH = "The wheel of the old mill turns slowly all day, and the stones behind it grind the wheat into fine flour."
 GERMAN = "Das Rad der alten Mühle dreht sich den ganzen Tag, und die Steine dahinter mahlen den Weizen zu feinem Mehl."
+
+
+class Prompts(PromptReader):
+    def process_line(self, data, tokenizer, tokenize):
+        return [data["prompt"]], [data["text"]]
+
+
+class Runs(KeyReader):
+    def process_line(self, data, tokenizer, tokenize):
+        return [(data["text"], data["mask"])]
+
+
+def outputs_in(folder):
+    """The names in a folder, without the receipts."""
+    return sorted(path.name for path in folder.iterdir() if not path.name.endswith(".tokenmill.json"))
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def mostly_heavy(values):

@@ -7,11 +7,13 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from tokenmill.api import build, export, merge, select, stream, verify
+    from tokenmill.api import build, export, merge, mix, select, stream, verify
     from tokenmill.workers.tokenizers.loading import load_tokenizer
+    from tokenmill.writers.mix import Mix
     from tokenmill.writers.store.store import Store, load
 
 __all__ = [
+    "Mix",
     "Store",
     "TokenmillError",
     "UsageError",
@@ -20,12 +22,18 @@ __all__ = [
     "load",
     "load_tokenizer",
     "merge",
+    "mix",
     "select",
     "stream",
     "verify",
 ]
 
-_HOMES = {"Store": "writers.store.store", "load": "writers.store.store", "load_tokenizer": "workers"}
+_HOMES = {
+    "Mix": "writers.mix",
+    "Store": "writers.store.store",
+    "load": "writers.store.store",
+    "load_tokenizer": "workers",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -9,21 +9,20 @@ from tokenmill.building.merging import merge_stores, require_joinable
 from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
 from tokenmill.core.samples import SampleDict
-from tokenmill.core.settings import ROW_SETTINGS, EngineName, JsonObject, Settings, SpecialTokens, StrPath, flag_of
+from tokenmill.core.settings import EngineName, JsonObject, Settings, SpecialTokens, StrPath, row_settings
+from tokenmill.core.shards import check_side_by_side, parse_shard
 from tokenmill.core.urls import local_path
-from tokenmill.exporting.boundary_tokens import Vocabulary, choose_boundary_tokens
-from tokenmill.exporting.exporter import run_export
+from tokenmill.exporting.exporter import Exporter
+from tokenmill.exporting.request import Request, Stores
 from tokenmill.writers.export.formats import find_format
-from tokenmill.writers.plan.catalog import common_tokenizer
-from tokenmill.writers.plan.settings import ExportSettings, Overflow, Pack, check_weights, token_count
+from tokenmill.writers.plan.settings import Overflow, Pack
 from tokenmill.writers.store.folder import is_glm_store, is_store
 from tokenmill.writers.store.integrity import require_sound
 from tokenmill.writers.store.store import Store, StoreLike, open_all, paths_of
 
 if TYPE_CHECKING:
     from tokenmill.corpora.base import DataReader
-
-MAX_SHARDS_SIDE_BY_SIDE = 256  # each takes three processes and a few file descriptors
+    from tokenmill.writers.mix import Mix
 
 
 def build(
@@ -63,17 +62,13 @@ def build(
     """
     from tokenmill.building.builder import build_store
     from tokenmill.building.preparing import prepare
-    from tokenmill.workers.inputs.shard_ranges import parse_shard
 
     folder = None if output is None else local_path(output)
     if folder is None and not dry_run:
         raise UsageError("Name the store to write with -o.")
-    if shards is not None and (shard or not 1 <= operator.index(shards) <= MAX_SHARDS_SIDE_BY_SIDE):
-        raise UsageError(
-            "Choose one of --shard and --shards."
-            if shard
-            else f"--shards is from 1 to {MAX_SHARDS_SIDE_BY_SIDE}. For more, use `tokenmill submit` or --shard."
-        )
+    if shards is not None and shard:
+        raise UsageError("Choose one of --shard and --shards.")
+    check_side_by_side(shards)
     if append and (shard or shards):
         raise UsageError("A shard cannot --append. Build the new files as a store of their own, and merge the two.")
     index_and_count = None if shard is None else parse_shard(shard)
@@ -89,7 +84,7 @@ def build(
         overwrite=overwrite,
         force_resume=force_resume,
         quiet=quiet,
-        **_row_settings(options),
+        **row_settings(options),
     )
     if dry_run or folder is None:
         from tokenmill.inspection.dry_run import dry_run as estimate
@@ -124,14 +119,14 @@ def stream(
     from tokenmill.building.streaming import stream_samples
 
     settings = Settings(
-        tokenize=tokenize, special_tokens=special_tokens, engine=engine, workers=workers, **_row_settings(options)
+        tokenize=tokenize, special_tokens=special_tokens, engine=engine, workers=workers, **row_settings(options)
     )
     return stream_samples(rows, corpus, tokenizer, settings)
 
 
 def export(
-    stores: StoreLike | Iterable[StoreLike] | Mapping[Any, float],
-    output: StrPath,
+    stores: Stores,
+    output: StrPath | None,
     format: str,
     *,
     bos: bool = False,
@@ -146,45 +141,71 @@ def export(
     split: Mapping[str, float] | None = None,
     source: Mapping[str, float] | None = None,
     tokens: int | str | None = None,
+    max_repeats: int | None = None,
+    after: StrPath | None = None,
     shards: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    workers: int | None = None,
+    dry_run: bool = False,
     quiet: bool = False,
 ) -> JsonObject:
-    """Write stores in a trainer's format, and return the accounts that `tokenmill export --json` prints.
+    """Write stores in a trainer's format, with a receipt, and return the accounts that `export --json` prints.
 
     `stores` is one, a list, or a mapping from each to its weight. `bos_token` and `eos_token` may be ids.
+    `after` is the receipt of the phase before. With `dry_run`, it writes nothing, and `output` may be None.
     Every keyword means what the flag of its name does in `tokenmill export --help`.
     """
-    path = local_path(output)
-    if bos not in (None, False, True) or eos not in (None, False, True):
-        raise UsageError("bos and eos are True or False. To name a token, use bos_token or eos_token.")
-    seq_len, shards = (None if count is None else operator.index(count) for count in (seq_len, shards))
-    settings = ExportSettings(
-        seq_len, pack, overflow, shuffle, operator.index(seed), split or {}, source or {}, token_count(tokens), shards
+    exporter = Exporter(
+        stores,
+        output,
+        find_format(format),
+        bos=bos,
+        eos=eos,
+        bos_token=bos_token,
+        eos_token=eos_token,
+        seq_len=seq_len,
+        pack=pack,
+        overflow=overflow,
+        shuffle=shuffle,
+        seed=seed,
+        split=split,
+        source=source,
+        tokens=tokens,
+        max_repeats=max_repeats,
+        after=after,
+        shards=shards,
+        shard=shard,
+        workers=workers,
+        quiet=quiet,
     )
-    weights = None
-    if isinstance(stores, Mapping):
-        if source:
-            raise UsageError("Give weights to the stores or to their sources, not to both.")
-        check_weights(stores, "The mix")
-        weights = list(stores.values())
-    if eos_token is not None and eos is False:
-        raise UsageError("Choose one of --eos-token and --no-eos.")
-    eos = eos_token is not None or eos
-    chosen = find_format(format)
-    chosen.check(settings, eos)
-    if os.fspath(output).endswith("/") and not chosen.is_folder(shards is not None):
-        raise UsageError(f"-o {output} is a folder, and {format} writes files. Name them, as in {output}train.")
+    return exporter.dry_run() if dry_run else exporter.run()
 
-    opened = open_all(stores)
-    vocabulary = Vocabulary(common_tokenizer(opened), opened[0].tokenizer_path)
-    boundaries = choose_boundary_tokens(
-        vocabulary,
-        bos=bos_token if bos_token is not None else bool(bos),
-        eos=eos_token if eos_token is not None else bool(eos),
-        pads=chosen.pads and pack == "best-fit",
-        eos_leads=chosen.eos_leads,
-    )
-    return run_export(opened, weights, path, chosen, settings, boundaries, vocabulary, quiet)
+
+def mix(
+    stores: Stores,
+    *,
+    format: str | None = None,
+    separate_documents: bool = True,
+    plan_folder: StrPath | None = None,
+    receipt: StrPath | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> "Mix | Any":
+    """Open the rows that `export` would write as a dataset, which reads them straight from the stores.
+
+    `options` are export's bos, eos, bos_token, eos_token, seq_len, pack, overflow, shuffle, seed, split, source,
+    tokens, max_repeats and after. With `split`, the result is a dict with a mix for each split.
+    Best-fit rows are padded. With a `format`, the rows are exactly that format's: "parquet" has no padding.
+    With `separate_documents`, positions restart at each document, and its first token has no label.
+    The plan is kept in `plan_folder`, or else in the user's cache.
+    `receipt` is a file to write. If it is there, the mix must be the one that it records.
+    """
+    from tokenmill.exporting.mixing import open_mix
+
+    request = Request(stores, None if format is None else find_format(format), **options)
+    folder, receipt_path = (None if path is None else local_path(path) for path in (plan_folder, receipt))
+    splits = open_mix(request, separate_documents, folder, receipt_path, quiet)
+    return splits.get(None, splits)
 
 
 def merge(
@@ -235,26 +256,13 @@ def select(
     With `dry_run`, it writes nothing, and the result is a dict of counts.
     Every keyword means what the flag of its name does in `tokenmill select --help`.
     """
-    from tokenmill.selecting.request import Request
+    from tokenmill.selecting.request import request_for
     from tokenmill.selecting.selector import Selector
 
     folder = None if output is None else local_path(output)
     if folder is None and not dry_run:
         raise UsageError("Name the store to write with -o.")
-    drop_overlap = None if isinstance(drop_overlap, list | tuple) and not drop_overlap else drop_overlap
-    if drop_overlap is None and (options or tokenizer is not None or corpus != "text" or ngram != 13):
-        given = flag_of(next(iter(_row_settings(options)), "ngram, --tokenizer or --corpus"))
-        raise UsageError(f"{given} is about the texts of --drop-overlap, and none is named.")
-    request = Request(
-        dedup=dedup,
-        drop_ids=[drop_ids] if isinstance(drop_ids, str | os.PathLike) else list(drop_ids),
-        drop_overlap=drop_overlap,
-        ngram=operator.index(ngram),
-        keep=keep,
-        tokenizer=tokenizer,
-        corpus=corpus,
-        reading=Settings(tokenize=False, workers=workers, quiet=True, **_row_settings(options)),
-    )
+    request = request_for(dedup, drop_ids, drop_overlap, ngram, keep, tokenizer, corpus, workers, **options)
     opened = open_all(stores)
     require_joinable(opened, folder)
     selector = Selector(opened, request, workers, quiet)
@@ -279,10 +287,3 @@ def verify(
     from tokenmill.inspection.verification import compare_with_input
 
     return compare_with_input(folder, corpus, tokenizer)
-
-
-def _row_settings(options: dict[str, object]) -> dict[str, Any]:
-    unknown = options.keys() - ROW_SETTINGS
-    if unknown:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    return options

@@ -13,6 +13,7 @@ from exports import measure_exports, measure_merge
 from limits import measure_limits
 from make_corpora import make_conversations, make_corpora, make_encodings
 from measure import build, peak_memory_bytes, seconds
+from mixing import measure_mixing
 from races import RACES, Track
 from scaling import measure_scaling
 from selecting import measure_selection
@@ -66,13 +67,14 @@ PARTS = {
     "export": lambda given: measure_exports(given.folder, given.rounds),
     "merge": lambda given: measure_merge(given.folder, given.rounds),
     "select": lambda given: measure_selection(given.folder, given.peers_python, given.rounds),
+    "mix": lambda given: measure_mixing(given.folder, given.megatron_python, given.rounds),
     "limits": lambda given: measure_limits(given.folder),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(".benchmark"), help="for corpora and output, 20 GB")
+    parser.add_argument("--folder", type=Path, default=Path(".benchmark"), help="for corpora and output, 30 GB")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--race", default="", help="only the races with this in their WORK/PEER")
     parser.add_argument("--rounds", type=int, default=7)
@@ -86,6 +88,7 @@ def main() -> None:
         help="only run 1, 2, 4 and so on up to all cores, on `big` or on a file or folder of your own",
     )
     parser.add_argument("--peers-python", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--megatron-python", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
     if arguments.scaling is not None:

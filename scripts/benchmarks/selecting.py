@@ -10,23 +10,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
+from make_stores import write_store
 from measure import Command, build, peak_memory_bytes, seconds
 from tabulate import tabulate
 
 import tokenmill
-from tokenmill.core.columns import Column
-from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
-from tokenmill.core.samples import ORIGIN, Samples
-from tokenmill.core.settings import Settings
-from tokenmill.writers.store.identity import BuildIdentity, InputRecord
-from tokenmill.writers.store.manifest import Layout, Manifest
-from tokenmill.writers.store.writer import StoreWriter
 
 PROGRAM = Path(sys.executable).with_name("tokenmill")
 LISTED_IDS, HELD_OUT_TEXTS, QUOTED_TEXTS = 1000, 10_000, 100
 SAMPLE_COUNTS = (10**6, 10**7, 10**8)
-BATCH_SAMPLES, SAMPLE_TOKENS = 10**6, 8
 
 
 def measure_selection(folder: Path, peers_python: Path, rounds: int) -> str:
@@ -87,38 +79,10 @@ def _growth(scratch: Path) -> str:
     table, store, output = [], scratch / "many.lazy", scratch / "out"
     for count in SAMPLE_COUNTS:
         shutil.rmtree(output, ignore_errors=True)
-        _write_store(store, count)
+        write_store(store, count)
         started = time.perf_counter()
         peak = peak_memory_bytes([PROGRAM, "select", store, "-o", output, "--dedup"], interval_s=0.1)
         table.append([f"{count:,}", f"{time.perf_counter() - started:.1f} s", f"{peak / 1e6:,.0f} MB"])
         if len(tokenmill.load(output)) != count * 9 // 10:
             raise SystemExit(f"{output} does not have nine tenths of {count:,} samples.")
     return tabulate(table, ["--dedup of samples", "Time", "Memory (PSS)"], tablefmt="github")
-
-
-def _write_store(path: Path, count: int) -> None:
-    """Write tiny samples, of which the last tenth are copies of earlier ones from all over the store."""
-    shutil.rmtree(path, ignore_errors=True)
-    path.mkdir()
-    writer, draw, totals = StoreWriter(path, Layout()), np.random.default_rng(0), Statistics()
-    lengths = np.full(BATCH_SAMPLES, SAMPLE_TOKENS)
-    for start in range(0, count, BATCH_SAMPLES):
-        origins, numbers = np.zeros(BATCH_SAMPLES, ORIGIN), np.arange(start, start + BATCH_SAMPLES)
-        origins["row"] = numbers + 1
-        numbers = np.where(numbers < count * 9 // 10, numbers, draw.integers(count * 9 // 10, size=BATCH_SAMPLES))
-        ids = (numbers[:, None] >> 4 * np.arange(SAMPLE_TOKENS) & 15).astype(np.int32).ravel()
-        fields = {"prompt": Column(ids[:0], np.zeros_like(lengths)), "text": Column(ids, lengths)}
-        writer.append(Samples(fields, lengths.astype(np.int32), origins, ["text"], 15))
-    totals.count_rows("text", RowCounts(count, count))
-    totals.count_samples("text", SampleCounts(count, count * SAMPLE_TOKENS, count * SAMPLE_TOKENS))
-    identity = BuildIdentity(
-        tokenizer=None,
-        settings=Settings(),
-        reader_code=None,
-        lang_model_hash=None,
-        forced_resumes=[],
-        skipped={},
-        inputs=[InputRecord("rows", "rows", None, None)],
-    )
-    writer.finish(Manifest(writer.flush(), identity, totals, [FileCounts(count, 1, count, RowCounts(count, count))]))
-    writer.close()

@@ -16,6 +16,7 @@ from helpers import (
     SLOW_READER,
     contents,
     documents,
+    files_in,
     is_gone,
     random_texts,
     run,
@@ -83,6 +84,22 @@ def test_arrays_over_one_file_with_no_network(job):
     assert "invalid partition" in run("submit", "--tasks", 5, "-p", "absent", *job, "--overwrite", status=1).stderr
     assert "1 bad row left out" in process.stderr
     assert_same_as_a_single_run()
+
+
+def test_an_export_as_an_array(job):
+    export = ["export", "single", "--format", "megatron", "--eos", "--shuffle", "--shards", 5]
+    run(*export, "-o", "alone/out")
+    export += ["-o", f"{STORE}/out"]
+    assert "--shard=" in run("submit", "--tasks", 4, "--dry-run", *export).stdout and not Path(STORE).exists()
+    run("submit", "--tasks", 4, "--hold", *export)
+    assert "4 pending" in run("status", f"{STORE}/out").stdout
+    assert "Cancel them first" in run("submit", "--tasks", 4, *export, "--seed", 1, status=1).stderr
+    slurm("scancel", "--state=PENDING")
+    run(*export, "--shard", "1/4")
+    said = run("submit", "--tasks", 4, "--wait", *export).stderr
+    assert "shards 0,2 of 4" in said and "shards 3 of 4" in said and "4 finished" in said
+    assert {name: data for name, data in files_in(Path(STORE)).items() if name[0] != "."} == files_in(Path("alone"))
+    assert "Nothing to submit" in run("submit", "--tasks", 4, *export).stderr
 
 
 def test_a_waiting_build_is_not_changed_under_its_tasks(job):

@@ -3,79 +3,31 @@
 import itertools
 import json
 import os
-import pickle
-import random
 import resource
 from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import EOT, documents, parquet_rows, random_texts, run, started, tokens, wait_until, write_jsonl
+from helpers import (
+    BOS,
+    EOT,
+    Prompts,
+    documents,
+    outputs_in,
+    parquet_rows,
+    random_texts,
+    run,
+    started,
+    tokens,
+    wait_until,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 import tokenmill
-from tokenmill.corpora import KeyReader, PromptReader
-from tokenmill.writers.export import buckets, exporter, rows
+from tokenmill.writers.export import exporter, rows
 from tokenmill.writers.plan.packing import best_fit
-
-BOS = 7
-
-
-class Prompts(PromptReader):
-    def process_line(self, data, tokenizer, tokenize):
-        return [data["prompt"]], [data["text"]]
-
-
-class Runs(KeyReader):
-    def process_line(self, data, tokenizer, tokenize):
-        return [(data["text"], data["mask"])]
-
-
-@pytest.fixture(scope="module")
-def stores(tmp_path_factory, gpt2):
-    """Samples of 0 to 40 ids, some with marks already, by prompts and by runs."""
-    draw, folder = random.Random(0), tmp_path_factory.mktemp("stores")
-
-    def ids():
-        return draw.choices([BOS, EOT, *range(10, 16)], k=draw.choice([0, 1, 2, 5, 9, 20]))
-
-    def runs(length):
-        return np.diff([0, *sorted(draw.choices(range(length + 1), k=draw.randrange(5))), length]).tolist()
-
-    texts = [ids() + ids() for _ in range(60)]
-    sources = {
-        Prompts: [{"prompt": ids(), "text": ids()} for _ in range(60)],
-        Runs: [{"text": text, "mask": runs(len(text))} for text in texts],
-    }
-    return [
-        tokenmill.build(write_jsonl(folder / "rows.jsonl", data), folder / corpus.__name__, gpt2, corpus, quiet=True)
-        for corpus, data in sources.items()
-    ]
-
-
-@pytest.fixture
-def small_steps(monkeypatch):
-    monkeypatch.setattr(rows, "TOKENS_PER_STEP", 200)
-    monkeypatch.setattr(buckets, "MIN_BUCKET_TOKENS", 300)
-    monkeypatch.setattr(buckets, "MIN_WRITE_TOKENS", 1)
-
-
-@pytest.fixture
-def export(tmp_path):
-    """Exports to a pickle, and gives its rows and the account."""
-
-    def export(stores, **flags):
-        report = tokenmill.export(stores, tmp_path / "out.pkl", "pickle", quiet=True, **flags)
-        results = {
-            account["split"]: pickle.loads((tmp_path / f"out_{account['split']}.pkl").read_bytes())
-            for account in report["splits"]
-            if account["split"]
-        }
-        return results or pickle.loads((tmp_path / "out.pkl").read_bytes()), report["splits"][0]
-
-    return export
 
 
 def marked(store, bos, eos):
@@ -159,20 +111,6 @@ def test_best_fit_is_best_fit_decreasing(lengths, seq_len):
         rooms.append((rooms.pop(rooms.index(min(fitting))) if fitting else seq_len) - length)
     filled = np.bincount(best_fit(np.array(lengths, np.int32), seq_len), lengths)
     assert sorted(seq_len - filled) == sorted(rooms)
-
-
-@pytest.fixture(scope="module")
-def two_sources(tmp_path_factory, gpt2):
-    folder = tmp_path_factory.mktemp("two")
-    texts = {"a": random_texts(1500, seed=1), "b": random_texts(300, seed=2)}
-    data = {name: [{"text": f"{name} {text}", "from": name} for text in own] for name, own in texts.items()}
-    data["both"] = [*data["a"], *data["b"]]
-    return {
-        name: tokenmill.build(
-            write_jsonl(folder / name, own), folder / f"{name}.lazy", gpt2, source_key="from", quiet=True
-        )
-        for name, own in data.items()
-    }
 
 
 def test_a_shuffle_is_seeded_and_far_reaching_whatever_the_buckets(two_sources, export, request):
@@ -302,7 +240,7 @@ def test_the_command_line_reports_marks_and_repeats(two_sources, tmp_path):
     train = json.loads(process.stdout)["splits"][0]
     assert "<|endoftext|> (id 50256)" in process.stderr and f"{train['mix'][1]['repeats']:.2f}×" in process.stderr
     assert (tmp_path / "new/mix_train.bin").stat().st_size == 2 * train["tokens"]["out"]
-    assert sorted(os.listdir(tmp_path / "new")) == ["mix_train.bin", "mix_val.bin"]
+    assert sorted(os.listdir(tmp_path / "new")) == ["mix.bin.tokenmill.json", "mix_train.bin", "mix_val.bin"]
 
 
 @pytest.mark.parametrize(
@@ -360,7 +298,7 @@ def test_only_an_earlier_export_is_replaced(two_sources, tmp_path):
     for shards in (3, 2):
         tokenmill.export(store, tmp_path / "out", "flat", eos=True, shards=shards)
         tokenmill.export(store, tmp_path / "folder", "parquet", shards=shards)
-    assert sorted(os.listdir(tmp_path)) == ["folder", "out_000000.bin", "out_000001.bin"]
+    assert outputs_in(tmp_path) == ["folder", "out_000000.bin", "out_000001.bin"]
     assert len(os.listdir(tmp_path / "folder")) == 2
     for output, name in [
         (tmp_path, "nanotron"),
@@ -370,7 +308,7 @@ def test_only_an_earlier_export_is_replaced(two_sources, tmp_path):
     ]:
         with pytest.raises(tokenmill.TokenmillError, match="-o"):
             tokenmill.export(store, output, name)
-    assert len(os.listdir(tmp_path)) == 3
+    assert len(outputs_in(tmp_path)) == 3
     tokenmill.verify(store.path)
 
 
@@ -383,7 +321,7 @@ def test_neighbouring_exports_are_left_alone(two_sources, tmp_path):
         tokenmill.export(two_sources["b"], tmp_path / "sets", "nanotron")
     with pytest.raises(tokenmill.TokenmillError, match="writes files"):
         tokenmill.export(two_sources["b"], f"{tmp_path}/sets/", "megatron")
-    assert sorted(os.listdir(tmp_path)) == ["link", "sets", "web_000001.bin", "web_000002.bin"]
+    assert outputs_in(tmp_path) == ["link", "sets", "web_000001.bin", "web_000002.bin"]
     assert list(tmp_path.glob("sets/web/*.ds"))
 
 

@@ -117,7 +117,8 @@ def test_a_kill_never_mixes_two_exports_and_the_same_command_mends_it(replacemen
 def test_a_kill_never_takes_an_export_of_one_file_away(stores, tmp_path):
     replacement = Replacement(stores, tmp_path, {"format": "flat"}, {})
     outcomes = replacement.outcomes(lambda: os.kill(os.getpid(), signal.SIGKILL))
-    assert list(outcomes) == [(-signal.SIGKILL, replacement.old)]
+    old, new = ({"out": files["out"]} for files in (replacement.old, replacement.new))  # with no receipt
+    assert list(outcomes) == [(-signal.SIGKILL, files) for files in (replacement.old, replacement.old, old, new)]
 
 
 def test_a_split_that_only_the_earlier_export_had_is_named(stores, tmp_path, capsys):

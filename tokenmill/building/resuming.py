@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tokenmill.building.appending import with_new_inputs
 from tokenmill.building.stale_rows import require_current_rows
 from tokenmill.core.counts import Ledger
-from tokenmill.core.errors import TokenmillError
+from tokenmill.core.errors import OtherStoreError, TokenmillError
 from tokenmill.core.phrases import bulleted, counted
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.inputs.input_file import Inputs
@@ -111,4 +111,4 @@ def _continued_as(checkpoint: Checkpoint, wanted: BuildIdentity) -> Checkpoint:
 
 def _refuse(what: str, changes: list[str], cure: str) -> None:
     if changes:
-        raise TokenmillError(f"{what}:{bulleted(changes)}\n{cure} with --overwrite. Nothing was touched.")
+        raise OtherStoreError(f"{what}:{bulleted(changes)}\n{cure} with --overwrite. Nothing was touched.", changes)

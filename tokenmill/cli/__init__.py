@@ -13,14 +13,16 @@ from tokenmill.cli.cluster import merge, status, submit
 from tokenmill.cli.export import export
 from tokenmill.cli.inspect import corpora, report, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
+from tokenmill.cli.run import run
 from tokenmill.cli.select import select
 from tokenmill.core.allocator import keep_freed_memory
 
-_MAIN = [build, select, export, show, stats, report, verify, submit, status, merge, corpora]
+_MAIN = [build, select, export, run, show, stats, report, verify, submit, status, merge, corpora]
 _JOBS = [train_tokenizer, clean_chat, merge_p3, text_to_mindrecord, wiki_to_pickle]
 _AFTER_INTERRUPTION = {
     "build": " A build resumes when it is run again.",
     "merge": " A merge resumes when it is run again.",
+    "run": " A recipe resumes when it is run again.",
     "submit": " Tasks that were submitted go on.",
 }
 

@@ -3,15 +3,20 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import tokenmill
 from tokenmill.cli.build import build
+from tokenmill.cli.export import export
 from tokenmill.cli.flags import given
 
-# Options of sbatch whose value may well be the word "build".
+if TYPE_CHECKING:
+    from tokenmill.cluster.submission import Work
+
+_COMMANDS = {"build": build, "export": export}
+# Options of sbatch whose value may well be "build" or "export".
 _TAKES_A_NAME = re.compile(r"-[pJAqCM]|--(clusters?|partition|job-name|account|qos|constraint|reservation)")
 _SET_BY_US = re.compile(r"--(array|output|error|comment|wrap)(=.*)?|-[aoe].*")
 
@@ -20,47 +25,63 @@ _SET_BY_US = re.compile(r"--(array|output|error|comment|wrap)(=.*)?|-[aoe].*")
     options_metavar="--tasks N [OPTIONS] [SBATCH OPTIONS]",
     context_settings={"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": ["--help"]},
 )
-@click.option("--tasks", type=click.IntRange(1, 100_000), required=True, metavar="N", help="How many shards to build.")
+@click.option("--tasks", type=click.IntRange(1, 100_000), required=True, metavar="N", help="How many shards to run.")
 @click.option("--max-running", type=click.IntRange(min=1), metavar="N", help="Run at most this many tasks at once.")
 @click.option("--wait", is_flag=True, help="Wait for the tasks, and exit with 1 if one failed.")
 @click.option("--dry-run", is_flag=True, help="Print the script and the sbatch command, and submit nothing.")
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="build ...")
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="build|export ...")
 def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words: tuple[str, ...]) -> None:
-    """Run a build as a Slurm array, with one task for each shard.
+    """Run a build or an export as a Slurm array, with one task for each shard.
 
-    Any other option before `build` goes to sbatch. Each task gets as many workers as it has cores. Submitting again
-    runs only the shards that are neither finished nor in the queue.
+    Any other option before that command goes to sbatch. Each task gets as many workers as it has cores. Submitting
+    again runs only the shards that are neither finished nor in the queue.
 
     \b
-    Example:
+    Examples:
       tokenmill submit --tasks 100 --cpus-per-task 16 --time 2:00:00 \\
           build pile/ -o pile.lazy -t gpt2 --corpus pile
+      tokenmill submit --tasks 10 export pile.lazy -o pile --format megatron --shards 100
     """
-    from tokenmill.cluster.checking import CheckedBuild
     from tokenmill.cluster.submission import Submission
 
     starts = [
-        at for at, word in enumerate(words) if word == "build" and not (at and _TAKES_A_NAME.fullmatch(words[at - 1]))
+        at for at, word in enumerate(words) if word in _COMMANDS and not (at and _TAKES_A_NAME.fullmatch(words[at - 1]))
     ]
     if not starts:
         raise click.UsageError(
-            "Put the build after the options, as in: submit --tasks 8 build data/ -o data.lazy -t gpt2"
+            "Put the build or the export after the options, as in: submit --tasks 8 build data/ -o data.lazy -t gpt2"
         )
-    sbatch_options = words[: starts[0]]
+    sbatch_options, (name, *arguments) = words[: starts[0]], words[starts[0] :]
     own = next(filter(_SET_BY_US.fullmatch, sbatch_options), None)
     if own:
         raise click.UsageError(f"submit sets sbatch's {own} itself. Leave it out; --tasks is the number of shards.")
-    flags = build.make_context("tokenmill submit build", list(words[starts[0] + 1 :])).params
-    if not flags["output"]:
-        raise click.UsageError("Name the store to write with -o.")
-    checked = CheckedBuild(given({**flags, "dry_run": False}), tasks)
-    checked.announce()
-    submission = Submission(checked, _arguments_of_build, sbatch_options, max_running)
-    if dry_run or flags["dry_run"]:
+    flags = _COMMANDS[name].make_context(f"tokenmill submit {name}", list(arguments)).params
+    dry_run |= flags.pop("dry_run")
+    work = _sharded_build(flags, tasks) if name == "build" else _sharded_export(flags, arguments, tasks)
+    submission = Submission(work, sbatch_options, max_running)
+    if dry_run:
         return click.echo(submission.show())
     submission.submit()
     if wait:
         submission.wait()
+
+
+def _sharded_build(flags: dict[str, Any], tasks: int) -> "Work":
+    from tokenmill.cluster.builds import ShardedBuild
+    from tokenmill.cluster.checking import CheckedBuild
+
+    if not flags["output"]:
+        raise click.UsageError("Name the store to write with -o.")
+    checked = CheckedBuild(given(flags), tasks)
+    checked.announce()
+    return ShardedBuild(checked, _arguments_of_build)
+
+
+def _sharded_export(flags: dict[str, Any], arguments: list[str], tasks: int) -> "Work":
+    from tokenmill.cluster.exports import ShardedExport
+
+    del flags["as_json"]
+    return ShardedExport(given(flags), arguments, tasks)
 
 
 def _arguments_of_build(flags: dict[str, Any]) -> list[str]:
@@ -80,7 +101,7 @@ def _arguments_of_build(flags: dict[str, Any]) -> list[str]:
 @click.argument("store", type=click.Path(path_type=Path))
 @click.option("--json", "as_json", is_flag=True, help="Print a list with an object for each shard.")
 def status(store: Path, as_json: bool) -> None:
-    """Show how far a build is.
+    """Show how far a build, or a submitted export, is.
 
     For each shard, that is its state, progress and rate, and why it failed.
 
@@ -88,9 +109,10 @@ def status(store: Path, as_json: bool) -> None:
     Example:
       tokenmill status pile.lazy
     """
+    from tokenmill.cluster.exports import is_submitted_export, read_export_status
     from tokenmill.cluster.status import describe_status, read_status
 
-    statuses = read_status(store)
+    statuses = read_export_status(store) if is_submitted_export(store) else read_status(store)
     click.echo(json.dumps([each._asdict() for each in statuses], indent=2) if as_json else describe_status(statuses))
 
 

@@ -32,7 +32,7 @@ def _parse_token(context: click.Context, parameter: click.Parameter, value: str 
 
 @click.command()
 @click.argument("stores", nargs=-1, required=True, metavar="STORE[=WEIGHT]...", callback=_parse_stores)
-@click.option("-o", "--output", required=True, metavar="PATH", help="A file, a prefix or a folder, by the format.")
+@click.option("-o", "--output", metavar="PATH", help="A file, a prefix or a folder, by the format.")
 @click.option("--format", required=True, metavar="FORMAT", help=f"One of {_FORMATS}.")
 @click.option("--bos", is_flag=True, help="Begin each sample with the start token.")
 @click.option("--eos/--no-eos", default=None, help="End each sample with the end token, or do not.")
@@ -72,13 +72,23 @@ def _parse_token(context: click.Context, parameter: click.Parameter, value: str 
 @click.option(
     "--tokens", metavar="N", help="The size of the mix, such as 10B.  [default: the largest that repeats no sample]"
 )
+@click.option(
+    "--max-repeats",
+    type=int,
+    metavar="N",
+    help="Take no sample more than N times, over all phases. The other stores or sources make up the tokens.",
+)
+@click.option("--after", metavar="RECEIPT", help="Go on with the samples that this earlier phase did not use.")
 @click.option("--shards", type=int, metavar="N", help="Write this many files.")
+@click.option("--shard", metavar="I/N", help="Write share I of N of the files, which are N unless --shards says.")
+@click.option("--workers", type=int, metavar="N", help="Write this many files at once.  [default: as cores allow]")
+@click.option("--dry-run", is_flag=True, help="Print the mix table and the counts, and write nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the counts of samples and tokens as JSON.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
-def export(as_json: bool, **flags: Any) -> None:
+def export(output: str | None, as_json: bool, **flags: Any) -> None:
     """Write stores in a trainer's format.
 
-    On the way, it can shuffle, pack, split and mix them.
+    On the way, it can shuffle, pack, split and mix them. A receipt is written beside the output.
 
     \b
     Examples:
@@ -88,6 +98,6 @@ def export(as_json: bool, **flags: Any) -> None:
       tokenmill export chat.lazy -o chat.parquet --format parquet \\
           --seq-len 4096 --pack best-fit
     """
-    report = tokenmill.export(**given(flags))
+    report = tokenmill.export(output=output, **given(flags))
     if as_json:
         click.echo(json.dumps(report, indent=2))

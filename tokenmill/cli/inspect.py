@@ -49,7 +49,7 @@ def stats(store: str, as_json: bool) -> None:
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # for an index such as -1
-@click.argument("store")
+@click.argument("store", metavar="STORE|RECEIPT")
 @click.argument("indices", nargs=-1, type=int, metavar="[INDEX]...")
 @click.option(
     "--source",
@@ -68,6 +68,7 @@ def stats(store: str, as_json: bool) -> None:
     help="Draw N at random.",
 )
 @click.option("--seed", type=int, default=0, metavar="N", help="Seeds the draw.  [default: 0]")
+@click.option("--split", metavar="NAME", help="Of a receipt, the split whose rows to show.  [default: the largest]")
 @click.option("--full", is_flag=True, help="Show the middle of a long sample too.")
 @click.option("--color/--no-color", default=None, help="[default: in a terminal, unless NO_COLOR is set]")
 @click.option("--json", "as_json", is_flag=True, help="Print a list with each sample's ids, mask and spans of text.")
@@ -78,6 +79,7 @@ def show(
     sources: tuple[str, ...],
     count: int | None,
     seed: int,
+    split: str | None,
     full: bool,
     color: bool | None,
     as_json: bool,
@@ -85,32 +87,41 @@ def show(
 ) -> None:
     """Decode samples, with their masks and origins.
 
-    By default, it shows the first three.
+    By default, it shows the first three. Given the receipt of an export or a mix, it shows rows, each with the
+    samples that it is made of.
 
     \b
     Examples:
       tokenmill show data.lazy 0 -1
       tokenmill show data.lazy --source ArXiv --random 5
+      tokenmill show mix.tokenmill.json 81920
     """
-    from tokenmill.inspection import decoding, samples, terminal
+    from tokenmill.inspection import decoding, rows, samples, terminal
 
     if indices and count:
         raise click.UsageError("Choose one of INDEX and --random.")
     if len(sources) > 1:
         raise click.UsageError("show takes one --source at a time.")
-    opened = tokenmill.load(store)
-    chosen = samples.pick(opened, next(iter(sources), None), indices, count or 3, seed if count else None)
-    decoder = decoding.tokenizer_of(opened, tokenizer)
-    described = [samples.describe(opened, index, decoder, full or as_json) for index in chosen]
+    choice, whole = (indices, count or 3, seed if count else None), full or as_json
+    if local_path(store).is_file() or store.endswith(".json"):
+        if sources:
+            raise click.UsageError("--source is for a store. A receipt's rows may each have several sources.")
+        opened_rows = rows.ReceiptRows(local_path(store), split, tokenizer)
+        described = [opened_rows.describe(index, whole) for index in opened_rows.pick(*choice)]
+        printed = [{**row, "origins": list(map(samples.as_json, row["origins"]))} for row in described]
+        drawn = list(map(rows.draw, described))
+    else:
+        if split:
+            raise click.UsageError("--split is for a receipt. A store has no splits.")
+        opened = tokenmill.load(store)
+        chosen = samples.pick(opened, next(iter(sources), None), *choice)
+        decoder = decoding.tokenizer_of(opened, tokenizer)
+        described = [samples.describe(opened, index, decoder, whole) for index in chosen]
+        printed = list(map(samples.as_json, described))
+        drawn = [terminal.draw(samples.heading(sample), sample["spans"]) for sample in described]
     if as_json:
-        for sample in described:
-            sample["spans"] = [
-                {"text": text, "trained": trained, "special": special} for text, trained, special, _ in sample["spans"]
-            ]
-            sample["text"] = "".join(span["text"] for span in sample["spans"])
-        return click.echo(json.dumps(described))
+        return click.echo(json.dumps(printed))
     color = terminal.wants_colour() if color is None else color
-    drawn = (terminal.draw(samples.heading(sample), sample["spans"]) for sample in described)
     click.echo("\n".join([terminal.LEGEND, *drawn]), color=color)
 
 

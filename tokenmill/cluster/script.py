@@ -1,4 +1,4 @@
-"""The batch script. A user's text gets into it only as quoted words."""
+"""The batch scripts. A user's text gets into them only as quoted words."""
 
 import shlex
 from collections.abc import Sequence
@@ -42,6 +42,28 @@ echo "Requeuing."
 scontrol requeue "$task"
 exit 1
 """
+
+
+# An export has no checkpoints, so it gains nothing by a warning of the time limit.
+_EXPORT_SCRIPT = """\
+#!/bin/bash
+# One shard of a tokenmill export. The argument is the shard that the array's task 0 stands for.
+#SBATCH --job-name=tokenmill
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+shard=$((${{1:-0}} + SLURM_ARRAY_TASK_ID))
+echo "Shard $shard of {shards} on $HOSTNAME, attempt $((${{SLURM_RESTART_COUNT:-0}} + 1))."
+cd {folder} || exit
+exec {command} --shard="$shard/{shards}" {arguments}
+"""
+
+
+def export_script(command: Sequence[str], arguments: Sequence[str], folder: str, shards: int) -> str:
+    words = {"command": shlex.join(command), "arguments": shlex.join(arguments)}
+    return _EXPORT_SCRIPT.format(**words, folder=shlex.quote(folder), shards=shards)
 
 
 def batch_script(command: Sequence[str], arguments: Sequence[str], folder: str, shards: int) -> str:

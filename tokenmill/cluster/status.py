@@ -105,7 +105,7 @@ def describe_status(statuses: list[ShardStatus]) -> str:
         lines += [f"  {printable(line)}" for line in str(status.error).splitlines()]
         lines += [f"  Log: {printable(status.log)}"] if status.log else []
     if counts["failed"] or counts["stopped"]:
-        lines += ["", "The same command goes on from the last checkpoint."]
+        lines += ["", "The same command goes on from what is saved."]
     return "\n".join(lines)
 
 

@@ -1,47 +1,56 @@
-"""Submits the shards of a build that are still to do, and waits for them."""
+"""Submits the shards of a build or an export that are still to do, and waits for them."""
 
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
+from pathlib import Path
+from typing import Protocol
 
-from tokenmill.building.sharding import check_layout
 from tokenmill.cluster import slurm
-from tokenmill.cluster.checking import CheckedBuild, Flags
-from tokenmill.cluster.status import describe_status, read_status
+from tokenmill.cluster.status import ShardStatus, describe_status
 from tokenmill.cluster.submissions import Queue, Submissions
-from tokenmill.cluster.task_files import TaskFiles
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, writing
 from tokenmill.core.phrases import counted, ranges
 from tokenmill.core.urls import without_secrets
-from tokenmill.workers.summary import summarize_store
 from tokenmill.writers.disk.files import locked
-from tokenmill.writers.store.folder import clear_flat, clear_parts, has_manifest
-from tokenmill.writers.store.parts import StoreParts
 
 MAX_POLL_INTERVAL_S = 30.0
 _MAX_FAILED_POLLS = 20
 
 
-class Submission:
-    """The Slurm jobs for one build. `as_arguments` turns the flags of `tokenmill build` back into its arguments."""
+class Work(Protocol):
+    """A build or an export, in `count` shards that `script` runs."""
 
-    def __init__(
-        self,
-        build: CheckedBuild,
-        as_arguments: Callable[[Flags], list[str]],
-        sbatch_options: Sequence[str],
-        max_running: int | None,
-    ) -> None:
-        self._build = build
-        self._store, self._count, self._overwrite = build.store, build.count, build.flags["overwrite"]
+    output: Path
+    count: int
+    overwrite: bool
+    submissions: Submissions
+    script: str
+    script_path: Path
+
+    def unfinished(self, queue: Queue) -> list[int]:
+        """Return the shards that are not done, or raise an error if they were begun with other settings."""
+
+    def stage(self) -> None:
+        """Write the script, and whatever else the tasks need."""
+
+    def status(self) -> list[ShardStatus]: ...
+
+    def summary(self) -> str: ...
+
+
+class Submission:
+    """The Slurm jobs for one build or export."""
+
+    def __init__(self, work: Work, sbatch_options: Sequence[str], max_running: int | None) -> None:
+        self._work, self._submissions = work, work.submissions
+        self._output, self._count, self._overwrite = work.output, work.count, work.overwrite
         self._sbatch_options = slurm.with_clusters_option(sbatch_options)
         self._clusters = slurm.named_clusters(self._sbatch_options)
         self._throttle = f"%{max_running}" if max_running else ""
-        self._submissions = Submissions(build.store)
-        self._task_files = TaskFiles(build, self._submissions.folder, as_arguments)
 
     def show(self) -> str:
         limit, queue = slurm.DEFAULT_MAX_ARRAY_SIZE, {}
@@ -49,18 +58,16 @@ class Submission:
             limit, queue = slurm.max_array_size(self._clusters), self._submissions.in_queue()
         arrays = self._arrays(self._to_do(queue), limit)
         calls = [shlex.join(["sbatch", *arguments]) for _, _, arguments in arrays]
-        return without_secrets("\n".join([self._task_files.script, "# It would be submitted so:", *calls]))
+        return without_secrets("\n".join([self._work.script, "# It would be submitted so:", *calls]))
 
     def submit(self) -> None:
         limit, submissions = slurm.max_array_size(self._clusters), self._submissions
-        with writing(self._store, "submit again"):
+        with writing(self._output, "submit again"):
             submissions.folder.mkdir(parents=True, exist_ok=True)
-            with locked(submissions.folder, f"Another submit is at work on {self._store}."):
+            with locked(submissions.folder, f"Another submit is at work on {self._output}."):
                 submissions.reload()
                 queue = submissions.in_queue()
                 shards = self._to_do(queue)
-                if not (shards or queue):
-                    StoreParts(self._store)  # which refuses parts that do not match
                 if not shards:
                     return say(
                         f"Nothing to submit: {self._count - len(queue):,} finished, and {len(queue):,} in the queue."
@@ -71,7 +78,7 @@ class Submission:
                     submissions.record(job, first, indices)
                     say(f"Submitted {job}: shards {ranges(first + index for index in indices)} of {self._count}.")
         say(f"The script and the logs are in {submissions.folder}.")
-        say(f"Follow it with: tokenmill status {shlex.quote(str(self._store))}")
+        say(f"Follow it with: tokenmill status {shlex.quote(str(self._output))}")
 
     def wait(self) -> None:
         interval_s, failed_polls = 0.5, 0
@@ -86,24 +93,20 @@ class Submission:
                     raise
             interval_s = min(interval_s * 1.1, MAX_POLL_INTERVAL_S)
             time.sleep(interval_s)
-        statuses = read_status(self._store)
+        statuses = self._work.status()
         say(describe_status(statuses))
         failed = [shard for shard, status in enumerate(statuses) if status.state != "finished"]
         if failed:
             raise TokenmillError(f"{counted(len(failed), 'shard')} failed: {ranges(failed)}.")
-        say("\n" + summarize_store(StoreParts(self._store), self._store, f"{self._store} is finished."))
+        say("\n" + self._work.summary())
 
     def _to_do(self, queue: Queue) -> list[int]:
         if queue and (self._overwrite or self._submissions.shard_count not in (None, self._count)):
             raise TokenmillError(
-                f"Shards {ranges(sorted(queue))} of {self._store} are in the queue. Cancel them first, with: "
+                f"Shards {ranges(sorted(queue))} of {self._output} are in the queue. Cancel them first, with: "
                 + slurm.cancel_command(task.job for task in queue.values())
             )
-        check_layout(self._store, self._count, self._overwrite)
-        if self._overwrite:
-            return list(range(self._count))
-        self._build.require_unchanged(self._task_files.last_identity() if queue else None)
-        return [shard for shard, part in enumerate(self._build.parts) if shard not in queue and not has_manifest(part)]
+        return [shard for shard in self._work.unfinished(queue) if shard not in queue]
 
     def _stage(self, queue: Queue) -> None:
         if self._overwrite:
@@ -111,10 +114,7 @@ class Submission:
         clusters = [*(self._clusters or [slurm.local_cluster()]), *(task.job.cluster for task in queue.values())]
         anew = self._overwrite or self._submissions.shard_count != self._count
         self._submissions.begin(self._count, clusters, anew)
-        if self._overwrite:
-            clear_flat(self._store)
-            clear_parts(self._store)
-        self._task_files.write()
+        self._work.stage()
 
     def _arrays(self, shards: list[int], limit: int) -> list[tuple[int, list[int], list[str]]]:
         """Return, for each array, the shard that its index 0 stands for, its indices, and the arguments of `sbatch`."""
@@ -123,7 +123,5 @@ class Submission:
             indices = [shard - first for shard in group]
             own = [f"--array={ranges(indices)}{self._throttle}", f"--comment={self._submissions.comment(first)}"]
             own.append(f"--output={slurm.log_pattern(self._submissions.folder)}")
-            arrays.append(
-                (first, indices, [*self._sbatch_options, *own, str(self._task_files.script_path), str(first)])
-            )
+            arrays.append((first, indices, [*self._sbatch_options, *own, str(self._work.script_path), str(first)]))
         return arrays

@@ -1,4 +1,4 @@
-"""Which of Slurm's tasks stand for which shards of a store. The record lies in the store's own `slurm` folder."""
+"""Which of Slurm's tasks stand for which shards. A store has this record in its own `slurm` folder."""
 
 import json
 import os
@@ -16,12 +16,12 @@ Queue = dict[int, slurm.Task]  # by shard
 
 
 class Submissions:
-    """The record of a store's submitted tasks, and of the clusters on which any may still be."""
+    """The record of the tasks that write a store or an export, and of the clusters on which any may still be."""
 
-    def __init__(self, store: Path) -> None:
-        self.folder = store.absolute() / SLURM
+    def __init__(self, output: Path, folder: Path | None = None) -> None:
+        self.folder = (folder or output / SLURM).absolute()
         self._record = self.folder / "submissions.json"
-        self._tag = f"tokenmill:{xxh3_64_hexdigest(os.fsencode(store.resolve()))}:"
+        self._tag = f"tokenmill:{xxh3_64_hexdigest(os.fsencode(output.resolve()))}:"
         self.reload()
 
     def reload(self) -> None:

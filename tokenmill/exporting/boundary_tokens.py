@@ -26,13 +26,13 @@ _USUAL_TOKENS = {
 class Vocabulary:
     """Looks tokens up in a store's copy of its tokenizer, which is opened only when that is needed."""
 
-    def __init__(self, record: TokenizerRecord, path: Path | None) -> None:
+    def __init__(self, record: TokenizerRecord, tokenizer: "Path | Reference | None") -> None:
         self.name = record.name
         self.size = record.vocab_size
         self._roles = record.roles
         self._role_ids = record.role_ids or {}
-        self._path = path
-        self.has_tokens = path is not None
+        self._tokenizer = tokenizer
+        self.has_tokens = tokenizer is not None
         self.found_tokens: dict[int, str] = {}
 
     def id_of(self, token: str) -> int | None:
@@ -67,7 +67,7 @@ class Vocabulary:
     def _reference(self) -> "Reference | None":
         from tokenmill.workers.tokenizers.loading import load_reference
 
-        return load_reference(self._path)[0] if self._path else None
+        return load_reference(self._tokenizer)[0] if isinstance(self._tokenizer, Path) else self._tokenizer
 
 
 def choose_boundary_tokens(

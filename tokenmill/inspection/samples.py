@@ -25,16 +25,20 @@ def pick(store: Store, source: str | None, indices: Sequence[int], count: int, s
             listing = printable(", ".join(sources), 1000)
             raise UsageError(f"No sample has the source {source!r}. The sources are: {listing}.")
         total = sources[source]["samples"]
-    beyond = [index for index in indices if not -total <= index < total]
-    if beyond:
-        raise UsageError(f"There is no sample {beyond[0]}: the indices go from 0 to {total - 1:,}.")
-    count = min(count, total)
-    ranks = indices or (range(count) if seed is None else sorted(random.Random(seed).sample(range(total), count)))
-    ranks = [rank % total for rank in ranks]
+    ranks = pick_ranks(total, indices, count, seed, "sample")
     if source is None:
         return ranks
     positions = dict(_positions_in_source(store, source, sorted(set(ranks))))
     return [positions[rank] for rank in ranks]
+
+
+def pick_ranks(total: int, indices: Sequence[int], count: int, seed: int | None, noun: str) -> list[int]:
+    beyond = [index for index in indices if not -total <= index < total]
+    if beyond:
+        raise UsageError(f"There is no {noun} {beyond[0]}: the indices go from 0 to {total - 1:,}.")
+    count = min(count, total)
+    ranks = indices or (range(count) if seed is None else sorted(random.Random(seed).sample(range(total), count)))
+    return [rank % total for rank in ranks]
 
 
 def describe(store: Store, index: int, tokenizer: object, whole: bool) -> JsonObject:
@@ -46,8 +50,14 @@ def describe(store: Store, index: int, tokenizer: object, whole: bool) -> JsonOb
 
 def heading(described: JsonObject) -> str:
     origin = " ({source}), from {file}, row {row}".format_map(described) if "row" in described else ""
-    origin += f", id {described['id']}" if "id" in described else ""
+    origin += f", id {described['id']}" if described.get("id") is not None else ""
     return f"Sample {described['index']}{origin}: {size_of(cast(SampleDict, described))}"
+
+
+def as_json(described: JsonObject) -> JsonObject:
+    """Return a description with its spans as objects, and their text joined."""
+    spans = [{"text": text, "trained": trained, "special": special} for text, trained, special, _ in described["spans"]]
+    return {**described, "spans": spans, "text": "".join(span["text"] for span in spans)}
 
 
 def size_of(sample: SampleDict) -> str:

@@ -9,13 +9,12 @@ import numpy as np
 from tokenmill.core.columns import repeated, suffixed
 from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
-from tokenmill.exporting.boundary_tokens import Vocabulary, choose_boundary_tokens
-from tokenmill.exporting.exporter import run_export
+from tokenmill.exporting.boundary_tokens import Vocabulary
+from tokenmill.exporting.exporter import Exporter
 from tokenmill.jobs.texts import temporary_store
 from tokenmill.writers.export.formats.format import Target
 from tokenmill.writers.export.rows import OutputFile, Rows
 from tokenmill.writers.plan.catalog import common_tokenizer
-from tokenmill.writers.plan.settings import ExportSettings
 from tokenmill.writers.store.store import open_all
 
 
@@ -44,13 +43,9 @@ def text_to_mindrecord(
             blocks = [output._replace(batches=map(padded, output.batches)) for output in outputs]
             mindrecord.write(target, blocks, description=dataset_type)
 
-        run_export(
-            stores,
-            None,
-            output_file,
-            replace(mindrecord.FORMAT, write=write, keeps_masks=False),
-            ExportSettings(seq_length, "concat", shards=file_partition),
-            choose_boundary_tokens(vocabulary, bos=True, eos=False, pads=False, eos_leads=False),
-            vocabulary,
+        format = replace(mindrecord.FORMAT, write=write, keeps_masks=False)
+        exporter = Exporter(
+            store, output_file, format, bos=True, eos=False, seq_len=seq_length, pack="concat", shards=file_partition
         )
+        exporter.run(with_receipt=False)  # whose store would be gone
     say(f"Each record also ends in the pad id {pad}, and so has {seq_length + 1:,} tokens.")

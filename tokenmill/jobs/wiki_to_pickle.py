@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.api import export
 from tokenmill.core.columns import Column, repeated, suffixed
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.samples import Samples
 from tokenmill.corpora.named.documents import BertData
+from tokenmill.exporting.exporter import Exporter
 from tokenmill.jobs.texts import read_texts, temporary_store
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level
 from tokenmill.workers.inputs.chunks import chunks_of, decompressed, peek
 from tokenmill.workers.inputs.formats.articles import ARTICLE_START
 from tokenmill.writers.disk.files import replacing
+from tokenmill.writers.export.formats import find_format
 
 _ARTICLES = "wikicorpus_en_one_article_per_line.txt"
 _TOKENIZER = "gpt2-bpe-tokenizer.json"
@@ -40,7 +41,10 @@ def wiki_to_pickle(
         _write_articles(source, lines, settings)
     tokenizer = _train(lines, folder / _TOKENIZER) if use_bpe else "gpt2"
     with temporary_store(folder, lines, tokenizer, articles, min_tokens=max(min_length - 1, 0), **settings) as store:
-        export(store, lines.with_suffix(".pkl"), "pickle", eos_token=END_OF_TEXT, shuffle=True, seed=seed)
+        exporter = Exporter(
+            store, lines.with_suffix(".pkl"), find_format("pickle"), eos_token=END_OF_TEXT, shuffle=True, seed=seed
+        )
+        exporter.run(with_receipt=False)  # whose store would be gone
         lengths = store.lengths + 1
     print(f"Length in tokens: mean {lengths.mean():.1f}, median {np.median(lengths):.1f}, longest {lengths.max()}")
 

@@ -1,12 +1,13 @@
 """What a selection is asked to remove, checked and read before any work."""
 
+import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.core.errors import UsageError
-from tokenmill.core.settings import Settings, StrPath
+from tokenmill.core.settings import Settings, StrPath, flag_of, row_settings
 from tokenmill.writers.selection.criteria import Criterion, ListedIds, NotKept
 from tokenmill.writers.selection.passes import Selection
 from tokenmill.writers.selection.stock import Stock
@@ -57,6 +58,34 @@ class Request:
             criteria.append(overlap)
             record.ngram = self.ngram
         return Selection(stock, criteria, self.dedup, _unknown_id(stock)), record
+
+
+def request_for(
+    dedup: bool = False,
+    drop_ids: StrPath | Iterable[StrPath] = (),
+    drop_overlap: object = None,
+    ngram: int = 13,
+    keep: object = None,
+    tokenizer: object = None,
+    corpus: object = "text",
+    workers: int | None = None,
+    **options: object,
+) -> Request:
+    """Check the keywords of `select`."""
+    drop_overlap = None if isinstance(drop_overlap, list | tuple) and not drop_overlap else drop_overlap
+    if drop_overlap is None and (options or tokenizer is not None or corpus != "text" or ngram != 13):
+        given = flag_of(next(iter(row_settings(options)), "ngram, --tokenizer or --corpus"))
+        raise UsageError(f"{given} is about the texts of --drop-overlap, and none is named.")
+    return Request(
+        dedup=dedup,
+        drop_ids=[drop_ids] if isinstance(drop_ids, str | os.PathLike) else list(drop_ids),
+        drop_overlap=drop_overlap,
+        ngram=operator.index(ngram),
+        keep=keep,
+        tokenizer=tokenizer,
+        corpus=corpus,
+        reading=Settings(tokenize=False, workers=workers, quiet=True, **row_settings(options)),
+    )
 
 
 def _unknown_id(stock: Stock) -> int | None:

@@ -72,9 +72,12 @@ class Selector:
             "unmatched_ids": [each.decode(errors="replace") for each in self._unmatched_ids()],
         }
 
+    @property
+    def signature(self) -> str:
+        return signature_of(self._stock.parts, self._record, [each.digest for each in self._selection.criteria])
+
     def write(self, folder: Path, overwrite: bool) -> None:
-        stock, selection = self._stock, self._selection
-        signature = signature_of(stock.parts, self._record, [criterion.digest for criterion in selection.criteria])
+        stock, signature = self._stock, self.signature
         with writing(folder, "run again"), claimed(folder), self._progress() as progress:
             if not overwrite and is_made_from(folder, signature):
                 return None if self._quiet else say(f"{folder} is this selection already. Nothing to do.")

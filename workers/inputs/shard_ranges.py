@@ -1,9 +1,7 @@
 """A shard's range of the input. Each shard finds its own from the files' sizes alone, so that shards need not talk."""
 
 import json
-import re
 from bisect import bisect_right
-from collections.abc import Iterable
 from functools import cache
 from itertools import accumulate, takewhile
 
@@ -18,17 +16,8 @@ from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import ByteRange
 from tokenmill.writers.store.identity import Cut, CutRule, ShardRange
-from tokenmill.writers.store.parts import MAX_SHARDS
 
 _MAX_COUNTED_BYTES = 1 << 30
-
-
-def parse_shard(shard: str | Iterable[int]) -> tuple[int, int]:
-    text = shard if isinstance(shard, str) else "/".join(map(str, shard))
-    match = re.fullmatch(r"(\d+)/(\d+)", text)
-    if not (match and int(match[1]) < int(match[2]) <= MAX_SHARDS):
-        raise UsageError(f"--shard is I/N, with I from 0 to N - 1 and N at most {MAX_SHARDS:,}; not {text!r}.")
-    return int(match[1]), int(match[2])
 
 
 class Division:

@@ -1,18 +1,18 @@
-"""The folder of files that only save time, each named by a hash of what it was made from."""
+"""Files that only save time, each named by a hash of what it was made from."""
 
-import os
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from platformdirs import user_cache_path
 from xxhash import xxh3_128
+
+from tokenmill.core.cache import cache_folder
 
 
 def cache_path(kind: str, made_from: Iterable[bytes]) -> Path:
     key = xxh3_128(b"".join(xxh3_128(contents).digest() for contents in made_from)).hexdigest()
-    return Path(os.environ.get("TOKENMILL_CACHE") or user_cache_path("tokenmill"), kind, key)
+    return cache_folder(kind) / key
 
 
 def write_cache_file(path: Path, contents: bytes) -> None:

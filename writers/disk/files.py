@@ -29,9 +29,12 @@ _MAX_LOCK_TRIES = 3
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all, and that a power cut cannot take back."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+def replacing(path: Path, by_many: bool = False) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all, and that a power cut cannot take back.
+
+    With `by_many`, other processes may be doing the same.
+    """
+    partial = path.with_name((f".{os.urandom(8).hex()}" if by_many else path.name) + PARTIAL_SUFFIX)
     try:
         with partial.open("wb") as file:
             yield file
@@ -105,6 +108,19 @@ def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:
         size = os.fstat(file.fileno()).st_size
         buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
     return np.frombuffer(buffer, dtype, count=size // np.dtype(dtype).itemsize)
+
+
+@contextmanager
+def waiting_for_lock(path: Path) -> Iterator[bool]:
+    """Wait for the lock of a file, which stays. Yield False on a file system without locks."""
+    with path.open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:
+            is_locked = False
+        else:
+            is_locked = True
+        yield is_locked
 
 
 @contextmanager

@@ -17,7 +17,7 @@ def move_together(stages: Iterable[Sequence[Move]]) -> None:
     A kill or a power cut may leave a stage half done, but each is on the disk before the next begins.
     """
     done: list[Move] = []
-    with _signals_put_off():
+    with signals_put_off():
         try:
             for stage in stages:
                 for source, target in stage:
@@ -32,7 +32,7 @@ def move_together(stages: Iterable[Sequence[Move]]) -> None:
 
 
 @contextmanager
-def _signals_put_off() -> Iterator[None]:
+def signals_put_off() -> Iterator[None]:
     """Handle the signals that end a process only after the block. Masking them would not do: any thread takes them."""
     caught: list[int] = []
     try:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import Column, Integers, bounds_of, repeated, steps, suffixed
+from tokenmill.core.columns import Column, bounds_of, repeated, steps, suffixed
+from tokenmill.core.samples import UNTRAINED_LABEL
 from tokenmill.writers.export.buckets import read_through_buckets
 from tokenmill.writers.plan.catalog import Catalog
 from tokenmill.writers.plan.packing import Plan
 
 TOKENS_PER_STEP = 1 << 20
-UNTRAINED_LABEL = -100
 _READING_THREADS = 2
 
 
@@ -39,6 +39,7 @@ class Rows(NamedTuple):
 class OutputFile(NamedTuple):
     """The rows of one output file. The files must be read in turn, each to its end."""
 
+    number: int
     row_count: int
     token_count: int
     batches: Iterator[Rows]
@@ -55,19 +56,35 @@ class RowLayout(NamedTuple):
     with_row_ids: bool
 
 
+class Division(NamedTuple):
+    """Where a plan's rows are cut into output files and into batches. It is the same whoever writes which files."""
+
+    edges: NDArray[np.intp]  # the first row of each file, and the end
+    cuts: NDArray[np.intp]  # the same for the batches
+    token_counts: NDArray[np.int64]  # of each file, with padding
+
+
+def divide(plan: Plan, count: int, by_rows: bool, pad_to: int | None) -> Division:
+    """Divide the rows among `count` files of about as many tokens, or rows."""
+    row_tokens = bounds_of(plan.lengths)[plan.row_bounds]
+    edges = _file_edges(row_tokens, count, by_rows)
+    token_counts = np.diff(edges * pad_to if pad_to else row_tokens[edges])
+    return Division(edges, np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges), token_counts)
+
+
 def output_files(
     catalog: Catalog,
     plan: Plan,
     layout: RowLayout,
-    count: int,
-    by_rows: bool,
+    division: Division,
+    numbers: range,
     scratch: Path,
     advance: Callable[[int], None],
 ) -> list[OutputFile]:
-    """Divide the rows among `count` files of about as many tokens, or rows. `advance` counts the tokens read."""
-    row_tokens = bounds_of(plan.lengths)[plan.row_bounds]
-    edges = _file_edges(row_tokens, count, by_rows)
-    cuts = np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges)
+    """Return the files with these `numbers`. `advance` counts the tokens read."""
+    edges = division.edges[numbers.start : numbers.stop + 1]
+    plan = plan.rows(edges[0], edges[-1])
+    cuts = division.cuts[(division.cuts >= edges[0]) & (division.cuts <= edges[-1])] - edges[0]
     segment_cuts = plan.row_bounds[cuts].astype(np.intp)
     if layout.is_sequential:
         segments = _read_ahead(catalog, plan, segment_cuts)
@@ -76,18 +93,15 @@ def output_files(
 
     def batches() -> Iterator[Rows]:
         for (a, b), tokens in zip(pairwise(cuts), segments, strict=True):
-            rows, samples = (
-                _rows(plan, plan.row_bounds[a : b + 1], tokens, layout),
-                plan.samples[plan.row_bounds[a] : plan.row_bounds[b]],
-            )
-            yield rows._replace(row_ids=catalog.row_ids(samples)) if layout.with_row_ids else rows
+            own = plan.rows(a, b)
+            rows = _rows(own, tokens, layout)
+            yield rows._replace(row_ids=catalog.row_ids(own.samples)) if layout.with_row_ids else rows
             advance(len(tokens.data))
 
-    rows = np.diff(edges)
-    tokens = rows * layout.pad_to if layout.pad_to else np.diff(row_tokens[edges])
     shared = batches()
-    own_batches = (islice(shared, length) for length in np.diff(cuts.searchsorted(edges)).tolist())
-    return list(map(OutputFile, rows.tolist(), tokens.tolist(), own_batches))
+    own_batches = (islice(shared, length) for length in np.diff(division.cuts.searchsorted(edges)).tolist())
+    token_counts = division.token_counts[numbers.start : numbers.stop]
+    return list(map(OutputFile, numbers, np.diff(edges).tolist(), token_counts.tolist(), own_batches))
 
 
 def _read_ahead(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp]) -> Iterator[Column]:
@@ -106,12 +120,12 @@ def _file_edges(row_tokens: NDArray[np.int64], count: int, by_rows: bool) -> NDA
     return np.maximum.accumulate(ideal - numbers).clip(max=rows - count) + numbers  # a row or more for each
 
 
-def _rows(plan: Plan, row_bounds: Integers, segments: Column, layout: RowLayout) -> Rows:
-    ids = Column(segments.data, np.diff(bounds_of(segments.lengths)[row_bounds - row_bounds[0]]))
+def _rows(plan: Plan, segments: Column, layout: RowLayout) -> Rows:
+    ids = Column(segments.data, np.diff(bounds_of(segments.lengths)[plan.row_bounds]))
     if layout.pad_to:
         ids = suffixed(ids, repeated(~layout.pad if layout.with_masks else layout.pad, layout.pad_to - ids.lengths))
     trained = None
     if layout.with_masks:
         trained, ids = ids.data >= 0, ids._replace(data=ids.data ^ (ids.data >> 31))
-    continued = (plan.starts[row_bounds[0] : row_bounds[-1]] > 0) & layout.is_stream
-    return Rows(ids, trained, Column(segments.lengths.astype(np.int32), np.diff(row_bounds)), continued)
+    continued = (plan.starts > 0) & layout.is_stream
+    return Rows(ids, trained, Column(segments.lengths.astype(np.int32), np.diff(plan.row_bounds)), continued)

@@ -3,14 +3,15 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.disk.files import PARTIAL_SUFFIX, locked, make_folder, sync_folder, sync_tree
-from tokenmill.writers.disk.moving import move_together
+from tokenmill.writers.disk.moving import move_together, signals_put_off
+from tokenmill.writers.plan.receipt import SUFFIX, receipt_path
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(|\.[a-z]+)")
 _INDEX_SUFFIXES = (".idx", ".db")  # a reader needs these, so they go first and come last
@@ -22,18 +23,25 @@ def staged(output: Path, places: Sequence[Path]) -> Iterator[Path]:
 
     `places` are where the splits go. A file that is not named as one of them is one of a numbered series.
     """
-    work = output.with_name(f".{output.name}{PARTIAL_SUFFIX}")
-    new, old = work / "new", work / "old"
     make_folder(output.parent)
+    refusal = f"Another export is writing {output}. Wait for it, stop it, or choose another -o."
+    with workplace(output.with_name(f".{output.name}{PARTIAL_SUFFIX}"), refusal) as (new, old):
+        yield new
+        _publish(new, output, old, {place.parts[0] for place in places})
+
+
+@contextmanager
+def workplace(work: Path, refusal: str) -> Iterator[tuple[Path, Path]]:
+    """Yield two empty folders within `work`, for new files and for those that they replace. Then remove it all."""
+    new, old = work / "new", work / "old"
     work.mkdir(exist_ok=True)
     try:
-        with locked(work, f"Another export is writing {output}. Wait for it, stop it, or choose another -o."):
+        with locked(work, refusal):
             try:
                 for folder in (new, old):
                     shutil.rmtree(folder, ignore_errors=True)  # what a killed export left
                     folder.mkdir()
-                yield new
-                _publish(new, output.parent, old, {place.parts[0] for place in places})
+                yield new, old
             finally:
                 for folder in (new, old):
                     shutil.rmtree(folder, ignore_errors=True)
@@ -54,30 +62,44 @@ def check_replaceable(folder: Path, places: Sequence[Path], own_files: str) -> N
             )
 
 
-def _publish(new: Path, home: Path, old: Path, unnumbered: set[str]) -> None:
+def _publish(new: Path, output: Path, old: Path, unnumbered: set[str]) -> None:
     """Move all of the earlier export out, and then the new one in, so that the two are never there together.
 
     A series goes from its end and comes from its start. So a kill leaves no gap, and the next export finds all of it.
+    A receipt goes first and comes last, so it never describes files that are not there.
     """
     sync_tree(new)
-    names = sorted(os.listdir(new))
-    for name in names:
+    home, receipt = output.parent, receipt_path(output).name
+    names = sorted(set(os.listdir(new)) - {receipt})
+    for name in os.listdir(new):
         if (new / name).is_file() and (home / name).is_dir():
             raise TokenmillError(f"{home / name} is a folder, and this export writes a file there. Choose another -o.")
     numbered = {name for name in names if name.removesuffix(".db") not in unnumbered}
-    earlier = [name for name in names if os.path.lexists(home / name)] + list(_further_files(home, numbered))
+    earlier = [name for name in names if os.path.lexists(home / name)] + list(further_files(home, numbered))
+    receipt_out = [(home / receipt, old / receipt)] if (home / receipt).is_file() else []
+    receipt_in = [(new / receipt, home / receipt)] if (new / receipt).exists() else []
     if len(names) == 1 and earlier in ([], names) and not (new / names[0]).is_dir():
-        (new / names[0]).replace(home / names[0])  # one step, which not even a kill can split
-        return sync_folder(home)
-    out = [[(home / name, old / name) for name in reversed(stage)] for stage in reversed(_data_and_indexes(earlier))]
-    move_together(out + [[(new / name, home / name) for name in stage] for stage in _data_and_indexes(names)])
+        with signals_put_off():
+            move_together([receipt_out])
+            (new / names[0]).replace(home / names[0])  # one step, which not even a kill can split
+            sync_folder(home)
+            return move_together([receipt_in])
+    out = [[(home / name, old / name) for name in reversed(stage)] for stage in reversed(data_and_indexes(earlier))]
+    into = [[(new / name, home / name) for name in stage] for stage in data_and_indexes(names)]
+    move_together([receipt_out, *out, *into, receipt_in])
 
 
-def _data_and_indexes(names: Sequence[str]) -> list[list[str]]:
+def data_and_indexes(names: Sequence[str]) -> list[list[str]]:
     return [[name for name in names if name.endswith(_INDEX_SUFFIXES) == is_index] for is_index in (False, True)]
 
 
-def _further_files(home: Path, names: set[str]) -> Iterator[str]:
+def whole_series(name: str, length: int) -> list[str]:
+    """Return the names of the first `length` files of the series that has this one."""
+    match = _NUMBERED.fullmatch(name)
+    return [f"{match[1]}{number:0{len(match[2])}}{match[3]}" for number in range(length)] if match else []
+
+
+def further_files(home: Path, names: set[str]) -> Iterator[str]:
     """Yield the higher-numbered files of the export that is replaced, which a trainer's glob would find too."""
     for name in sorted(names):
         if (home / name).is_file() and (match := _NUMBERED.fullmatch(name)):
@@ -86,13 +108,14 @@ def _further_files(home: Path, names: set[str]) -> Iterator[str]:
             yield from takewhile(lambda later: later not in names and (home / later).is_file(), following)
 
 
-def files_of_other_splits(stage: Path, home: Path, prefix: str) -> list[str]:
+def files_of_other_splits(stage: Path, home: Path, prefix: str, splits: Mapping[str, float]) -> list[str]:
     """Return the files that seem to be further splits of the export that is about to be replaced.
 
     Nothing shows that they are, so they cannot be removed. Every split's name follows `prefix`.
     """
     parse = re.compile(rf"{re.escape(prefix)}([^\W\d_]+)(.*)").fullmatch
-    found = [match for match in map(parse, sorted(os.listdir(home))) if match]
+    found = [match for match in map(parse, sorted(os.listdir(home))) if match and not match[0].endswith(SUFFIX)]
     replaced = [match for match in found if (stage / match[0]).exists()]
     own, endings = {match[1] for match in replaced}, {match[2] for match in replaced}
+    own |= {name for name, weight in splits.items() if weight}  # which another shard may have written
     return [str(home / match[0]) for match in found if match[1] not in own and match[2] in endings]

@@ -31,6 +31,7 @@ from tokenmill.writers.store.numbered import NumberedSamples
 from tokenmill.writers.store.parts import Part, StoreParts
 
 _SAMPLES_PER_STEP = 1 << 12
+_OWNERS_PER_STEP = 1 << 20
 
 
 def common_tokenizer(stores: Sequence[StoreParts]) -> TokenizerRecord:
@@ -54,14 +55,25 @@ class Catalog:
         self.added = np.concatenate([part.added for part in self._readers])
         self.lengths = np.concatenate([part.read_lengths() for part in self._parts])
         self.lengths += self.added
+        self.store_bounds = bounds_of(np.array([store.head.statistics.samples for store in stores]))
+
+    @property
+    def gets_bos(self) -> NDArray[np.bool_]:
+        return np.concatenate([reader.gets_bos for reader in self._readers])
+
+    def by_checksum(self, samples: Integers) -> Integers:
+        """Reorder sorted samples by their stores' checksums, so that it does not matter which store is named first."""
+        of_store = np.split(samples, samples.searchsorted(self.store_bounds[1:-1]))
+        order = sorted(range(len(self.stores)), key=lambda number: self.stores[number].checksum)
+        return np.concatenate([of_store[number] for number in order])
+
+    def parts_with(self, samples: Integers) -> list[Part]:
+        owners = (self._numbered.owners(step) for step in np.array_split(samples, len(samples) // _OWNERS_PER_STEP + 1))
+        return [self._parts[number] for number in sorted(set().union(*map(np.unique, owners)))]
 
     def classify(self, label: Callable[[Part, NDArray[np.void]], Integers]) -> Integers:
         """Return a label for each sample. `label` is given a part and some of its origins."""
         return np.concatenate([label(part, origins) for part in self._parts for origins in part.read_origins()])
-
-    def check_unchanged(self) -> None:
-        for part in self._parts:
-            part.check_unchanged()
 
     def row_ids(self, samples: Integers) -> Column:
         """Return the id of each sample's row, which is empty if it has none."""
@@ -85,9 +97,9 @@ class _PartReader:
         self._dtype = dtype
         self._boundaries = boundaries
         self._with_masks = with_masks
-        self._gets_bos = self._lacks(boundaries.bos, at_start=True)
+        self.gets_bos = self._lacks(boundaries.bos, at_start=True)
         self._gets_eos = self._lacks(boundaries.eos, at_start=False)
-        self.added = self._gets_bos.astype(np.int8) + self._gets_eos
+        self.added = self.gets_bos.astype(np.int8) + self._gets_eos
         if boundaries.eos_leads:  # one that the sample has at its end moves to the front
             self.added -= ~self._lacks(boundaries.bos, at_start=False) & (part.read_lengths() + self.added > 1)
 
@@ -96,7 +108,7 @@ class _PartReader:
         prompts, texts = fields.get("prompt"), fields["text"]
         # Each of these has a line for the BOS, the prompt, the text and the EOS, and a column for each segment.
         sizes = np.array(
-            [self._gets_bos[samples], _sizes(prompts, samples), _sizes(texts, samples), self._gets_eos[samples]]
+            [self.gets_bos[samples], _sizes(prompts, samples), _sizes(texts, samples), self._gets_eos[samples]]
         )
         begins = sizes.cumsum(axis=0) - sizes
         skipped = (starts - begins).clip(0, sizes)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -14,7 +13,8 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.writers.plan.catalog import Catalog
 from tokenmill.writers.plan.packing import check_size, kept_lengths
-from tokenmill.writers.plan.settings import ExportSettings
+from tokenmill.writers.plan.pool import Pool
+from tokenmill.writers.plan.settings import ExportSettings, shares_of
 from tokenmill.writers.store.parts import Part
 
 
@@ -25,6 +25,8 @@ class Ingredient(NamedTuple):
     available: int
     wanted: int
     taken: int
+    taken_before: int  # by earlier phases
+    capped: bool  # by --max-repeats
 
 
 class Choice(NamedTuple):
@@ -35,38 +37,61 @@ class Choice(NamedTuple):
     ingredients: list[Ingredient]
 
 
-def choose(catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings) -> Iterator[Choice]:
+def choose(
+    catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings, uses: Integers | None
+) -> Iterator[Choice]:
     """Yield each split's samples. Splitting comes before mixing, so that a sample's repeats stay in its split.
 
-    Only the largest split repeats samples: a sample that is evaluated twice tells nothing new.
+    Only the largest split repeats samples: a sample that is evaluated twice tells nothing new. And only that split
+    minds the `uses` of earlier phases, so that every phase is evaluated on the same samples.
     """
     sizes = kept_lengths(catalog.lengths, settings)
     names, pool_of = _pools(catalog, settings.source)
     weights = list(settings.source.values()) or store_weights
-    shares = {name: share for name, share in _shares(settings.split).items() if share}
+    for number, weight in enumerate(weights or ()):
+        if weight and not sizes.any(where=pool_of == number):
+            raise TokenmillError(f"{printable(names[number])} has no tokens, so it cannot be mixed. Leave it out.")
+    shares = {name: share for name, share in shares_of(settings.split).items() if share}
     split_of = _splits(catalog, shares) if shares else None
     for split, share in (shares or {None: Fraction(1)}).items():
+        is_largest = split == settings.largest_split
         in_split = True if split is None else split_of == sorted(shares).index(split)
-        pools = [_members((pool_of == number) & in_split) for number in range(len(names))]
-        available = [int(sizes[pool].sum(dtype=np.int64)) for pool in pools]
-        for number, weight in enumerate(weights or ()):
-            if weight and not available[number] and not sizes[pool_of == number].any():
-                raise TokenmillError(f"{printable(names[number])} has no tokens, so it cannot be mixed. Leave it out.")
-        wanted = _wanted(available, weights, settings.tokens and settings.tokens * share)
-        allowed = wanted if split == settings.largest_split else list(map(min, wanted, available))
-        check_size(
-            sum(len(pool) * want // max(has, 1) for pool, want, has in zip(pools, allowed, available, strict=True))
-        )
+        members = (_members((pool_of == number) & in_split) for number in range(len(names)))
+        pools = [Pool(catalog, samples, sizes, uses if is_largest else None) for samples in members]
+        yield _choose_from(pools, names, weights, split, share, settings)
 
-        # This generator's stream is the same in every release of NumPy.
+
+def _choose_from(
+    pools: list[Pool],
+    names: list[str],
+    weights: Sequence[float] | None,
+    split: str | None,
+    share: Fraction,
+    settings: ExportSettings,
+) -> Choice:
+    if settings.tokens:
+        wanted = _divided(settings.tokens * share, weights or [pool.available for pool in pools])
+    else:
+        wanted = _without_repeats(pools, names, weights)
+    max_repeats = settings.max_repeats if split == settings.largest_split else None
+    if split != settings.largest_split:
+        allowed = [min(tokens, pool.available) for tokens, pool in zip(wanted, pools, strict=True)]
+    else:
+        allowed = _capped(wanted, [pool.room(max_repeats) for pool in pools]) if max_repeats else wanted
+    check_size(sum(len(pool) * tokens // max(pool.available, 1) for pool, tokens in zip(pools, allowed, strict=True)))
+
+    drawn, ingredients = [], []
+    for name, want, allowance in zip(names, wanted, allowed, strict=True):
+        pool = pools.pop(0)  # to free its memory
+        # Each pool starts the generator anew. Its stream is the same in every release of NumPy.
         random = np.random.RandomState(divmod(settings.seed % 2**64, 2**32))
-        pools = list(map(partial(_draw, sizes, random), pools, available, allowed))
-        taken = [int(sizes[pool].sum(dtype=np.int64)) for pool in pools]
-        samples = np.concatenate(pools)
-        del pools
-        if settings.shuffle:
-            random.shuffle(samples)
-        yield Choice(split, samples, list(map(Ingredient, names, available, wanted, taken)))
+        drawn.append(pool.draw(allowance, random))
+        capped = bool(max_repeats and pool.available and allowance < want)
+        ingredients.append(Ingredient(name, pool.available, want, pool.tokens_of(drawn[-1]), pool.taken_before, capped))
+    samples = np.concatenate(drawn)
+    if settings.shuffle:
+        random.shuffle(samples)
+    return Choice(split, samples, ingredients)
 
 
 def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], Integers]:
@@ -98,35 +123,33 @@ def _members(is_member: NDArray[np.bool_]) -> Integers:
     return np.flatnonzero(is_member).astype(index_type(len(is_member)))
 
 
-def _shares(weights: Mapping[Any, float]) -> dict[Any, Fraction]:
-    """Return exact fractions of the weights as they were written, so that 0.98 and 0.02 act as 98 and 2."""
-    exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
-    total = sum(exact.values()) or 1
-    return {name: weight / total for name, weight in exact.items()}
+def _divided(total: Fraction, weights: Sequence[float]) -> list[int]:
+    return [round(total * share) for share in shares_of(dict(enumerate(weights))).values()]
 
 
-def _wanted(available: list[int], weights: Sequence[float] | None, total: Fraction | int | None) -> list[int]:
-    """Return how many tokens to take of each pool. With no total, that is the largest mix that repeats nothing."""
-    if not any(available):
-        return available
-    shares = list(_shares(dict(enumerate(weights or available))).values())
-    limits = [tokens / share for tokens, share in zip(available, shares, strict=True) if tokens and share]
-    total = total or min(limits, default=0)
-    return [round(total * share) for share in shares]
+def _without_repeats(pools: list[Pool], names: list[str], weights: Sequence[float] | None) -> list[int]:
+    """Return how many tokens each pool gives to the largest mix that repeats nothing."""
+    unused = [pool.room(1) for pool in pools]
+    if not weights:
+        return unused
+    limits = []
+    for pool, name, tokens, share in zip(
+        pools, names, unused, shares_of(dict(enumerate(weights))).values(), strict=True
+    ):
+        if share and pool.available:
+            if not tokens:
+                raise TokenmillError(
+                    f"The earlier phases used all of {printable(name)}. Leave it out, or give --tokens to repeat it."
+                )
+            limits.append(tokens / share)
+    return _divided(min(limits, default=Fraction(0)), weights)
 
 
-def _draw(
-    sizes: NDArray[np.int32], random: np.random.RandomState, pool: Integers, available: int, wanted: int
-) -> Integers:
-    """Return as many whole passes over the pool as fit, and then a random part of it."""
-    passes, missing = divmod(wanted, available) if available else (1, 0)
-    candidates = random.permutation(pool[sizes[pool] > 0]) if missing else pool[:0]
-    part = [pool[:0]]
-    while len(candidates):
-        ends = sizes[candidates].cumsum(dtype=np.int64)
-        fitting = int(ends.searchsorted(missing, "right"))
-        part.append(candidates[:fitting])
-        missing -= int(ends[fitting - 1]) if fitting else 0
-        candidates = candidates[fitting:]
-        candidates = candidates[sizes[candidates] <= missing]  # shorter samples close the last gap
-    return np.concatenate([np.tile(pool, passes), np.sort(np.concatenate(part))])
+def _capped(wanted: list[int], rooms: list[int]) -> list[int]:
+    """Hold each pool to its room, and share what is then missing among the others, by their weights."""
+    allowed, tokens_left, weight_left = [0] * len(wanted), sum(wanted), sum(wanted)
+    weighted = [number for number, tokens in enumerate(wanted) if tokens]
+    for number in sorted(weighted, key=lambda number: Fraction(rooms[number], wanted[number])):
+        allowed[number] = min(rooms[number], tokens_left * wanted[number] // weight_left)
+        tokens_left, weight_left = tokens_left - allowed[number], weight_left - wanted[number]
+    return allowed

@@ -13,6 +13,8 @@ from tokenmill.writers.plan.settings import ExportSettings
 
 PEAK_BYTES_PER_SEGMENT = 50
 
+Segments = tuple[Integers, NDArray[np.int32], NDArray[np.int32]]  # their samples, starts and lengths
+
 
 class Plan(NamedTuple):
     """The rows of an export, as segments: `lengths` tokens from `starts` in `samples`, grouped by `row_bounds`."""
@@ -26,8 +28,13 @@ class Plan(NamedTuple):
     def row_count(self) -> int:
         return len(self.row_bounds) - 1
 
-    def segments(self, which: slice | Integers) -> tuple[Integers, NDArray[np.int32], NDArray[np.int32]]:
+    def segments(self, which: slice | Integers) -> Segments:
         return self.samples[which], self.starts[which], self.lengths[which]
+
+    def rows(self, start: int, stop: int) -> "Plan":
+        """Return the plan of those rows alone."""
+        bounds = self.row_bounds[start : stop + 1]
+        return Plan(*self.segments(slice(bounds[0], bounds[-1])), bounds - bounds[0] if start else bounds)
 
 
 def check_size(segments: int) -> None:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Literal
+from fractions import Fraction
+from typing import Any, Literal
 
 from tokenmill.core.errors import UsageError
 
@@ -41,6 +42,7 @@ class ExportSettings:
     source: Mapping[str, float] = field(default_factory=dict)
     tokens: int | None = None
     shards: int | None = None
+    max_repeats: int | None = None
 
     def __post_init__(self) -> None:
         if self.pack not in (None, "concat", "best-fit"):
@@ -54,6 +56,8 @@ class ExportSettings:
         for flag, count in [("tokens", self.tokens), ("shards", self.shards)]:
             if count is not None and count < 1:
                 raise UsageError(f"--{flag} must be at least 1.")
+        if self.max_repeats is not None and self.max_repeats < 1:
+            raise UsageError("--max-repeats is how often a sample may be taken, so the least is 1.")
         check_weights(self.source, "--source")
         check_weights(self.split, "--split")
         if len(self.split) > MAX_SPLITS or not all(re.fullmatch(r"\w[\w-]*", name) for name in self.split):
@@ -63,6 +67,13 @@ class ExportSettings:
     def largest_split(self) -> str | None:
         """The one split that may repeat samples. Of equal ones, it is the first that was named."""
         return max(self.split, key=self.split.__getitem__, default=None)
+
+
+def shares_of(weights: Mapping[Any, float]) -> dict[Any, Fraction]:
+    """Return exact fractions of the weights as they were written, so that 0.98 and 0.02 act as 98 and 2."""
+    exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
+    total = sum(exact.values()) or 1
+    return {name: weight / total for name, weight in exact.items()}
 
 
 def check_weights(weights: Mapping[str, float], where: str) -> None:

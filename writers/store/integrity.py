@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from tokenmill.core.columns import named_type
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted
-from tokenmill.core.samples import ORIGIN
+from tokenmill.core.samples import FIELD_NAMES, ORIGIN
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import offsets_path
@@ -68,6 +68,12 @@ def sample_checksums(stores: Sequence[StoreParts]) -> Checksums:
     return {path: each for store in stores for part in store.parts for path, each in sample_checksums_of(part).items()}
 
 
+def index_checksums(stores: Sequence[StoreParts]) -> Checksums:
+    """Return the checksums of the small files that say where the samples lie and came from, which a plan trusts."""
+    names = (*FIELD_NAMES, ROW_IDS)
+    return {path: checksum for path, checksum in sample_checksums(stores).items() if path.name not in names}
+
+
 def sample_checksums_of(part: Part) -> Checksums:
     return _checksums(part, lambda name: not name.startswith((TOKENIZER_FOLDER, REJECTS, REMOVED, UNMATCHED_IDS)))
 
@@ -115,6 +121,11 @@ def _mismatches(checksums: Checksums, advance: Callable[[int], None] = lambda si
     finally:
         threads.shutdown(cancel_futures=True)  # or Ctrl-C would wait for the whole store
     return [path for path, checksum in checksums.items() if f"{found[path]:08x}" != checksum.crc32]
+
+
+def checksum_of(path: Path) -> Checksum:
+    size = path.stat().st_size
+    return Checksum(size, f"{_crc32_of(_Span(path, 0, size)):08x}")
 
 
 def _crc32_of(span: _Span) -> int:

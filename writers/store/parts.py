@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from isal.isal_zlib import crc32_combine
 from msgspec.structs import replace
 from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.columns import UTF8, named_type
 from tokenmill.core.counts import Statistics
@@ -30,7 +32,6 @@ from tokenmill.writers.store.folder import (
 from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
 
-MAX_SHARDS = 100_000
 _ORIGINS_PER_STEP = 1 << 18
 
 
@@ -127,6 +128,17 @@ class StoreParts:
     @property
     def has_row_ids(self) -> bool:
         return any(part.has_row_ids for part in self.parts)
+
+    @cached_property
+    def checksum(self) -> str:
+        """A hash of the samples' ids and masks, in their order. Sharding and merging do not change it."""
+        totals = []
+        for name in [*sorted(self.head.layout.fields), "lengths"]:
+            size = value = 0
+            for each in filter(None, (part.head.layout.checksums.get(name) for part in self.parts)):
+                size, value = size + each.bytes, crc32_combine(value, int(each.crc32, 16), each.bytes)
+            totals.append(f"{name} {size} {value}")
+        return xxh3_64_hexdigest("\n".join(totals).encode())
 
     @property
     def rejects_name(self) -> str:

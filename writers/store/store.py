@@ -47,9 +47,7 @@ class Store:
 
     def __init__(self, path: StrPath) -> None:
         self.path = local_path(path).absolute()
-        # The parts of a sharded store are mapped when they are read, and take at most half of the descriptors.
-        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._mapped = lru_cache(maxsize=max(descriptors // 2 // _FILES_PER_OPEN_PART, 1))(_MappedFolder)
+        self._mapped = lru_cache(maxsize=max_mapped_parts())(_MappedFolder)
         self._folders: Sequence[Part | Path] = [self.path] if is_glm_store(self.path) else self._whole.parts
         counts = map(len, self._whole.parts) if len(self._folders) > 1 else [self._mapped(self._folders[0]).count]
         *self._starts, self._count = accumulate(counts, initial=0)
@@ -157,6 +155,12 @@ class _MappedFolder:
 
 
 StoreLike = StrPath | Store
+
+
+def max_mapped_parts() -> int:
+    """Return how many parts may stay mapped at once, so that they take at most half of the descriptors."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(descriptors // 2 // _FILES_PER_OPEN_PART, 1)
 
 
 def load(path: StrPath) -> Store:

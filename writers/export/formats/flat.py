@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tokenmill.writers.export.formats.format import Format, Target, appending
+from tokenmill.writers.export.formats.format import Format, Target, unsigned_type
 from tokenmill.writers.export.rows import OutputFile
 
 SUFFIXES = (".bin", ".npy")
@@ -10,11 +10,11 @@ SUFFIXES = (".bin", ".npy")
 
 def write(target: Target, outputs: Sequence[OutputFile], header: Callable[[OutputFile], bytes] = lambda _: b"") -> None:
     suffix = target.path.suffix if target.path.suffix in SUFFIXES else ".bin"
-    for number, output in enumerate(outputs):
-        with appending(target.numbered(number, suffix) if target.is_sharded else target.path) as file:
+    for output in outputs:
+        with target.appending(target.numbered(output.number, suffix) if target.is_sharded else target.path) as file:
             file.append(header(output))
             for rows in output.batches:
-                file.append(rows.ids.data.astype(target.unsigned_type, copy=False))
+                file.append(rows.ids.data.astype(target.dtype, copy=False))
 
 
-FORMAT = Format("flat", write, separates="nothing", suffixes=SUFFIXES)
+FORMAT = Format("flat", write, separates="nothing", id_type=unsigned_type, suffixes=SUFFIXES)

@@ -1,7 +1,7 @@
 """What an export format can hold, and where it writes."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tokenmill.core.errors import UsageError
-from tokenmill.writers.disk.appending import GrowingFile
+from tokenmill.writers.disk.appending import Checksum, GrowingFile
 from tokenmill.writers.export.rows import OutputFile
 from tokenmill.writers.plan.settings import ExportSettings
 
@@ -19,15 +19,24 @@ class Target(NamedTuple):
 
     path: Path
     is_sharded: bool
+    file_count: int
     tokenizer_name: str
-    vocab_size: int
+    dtype: np.dtype
     have_masks: bool  # some token is untrained
     have_runs: bool  # some store has a mask field, and not only prompts
-    id_column: str | None = None  # "id", or "ids" if a row may hold several samples
+    id_column: str | None  # "id", or "ids" if a row may hold several samples
+    checksums: dict[Path, Checksum]  # of the files that `appending` wrote, which so need not be read again
 
-    @property
-    def unsigned_type(self) -> np.dtype:
-        return np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
+    @contextmanager
+    def appending(self, path: Path) -> Iterator[GrowingFile]:
+        """Open a new file, which is flushed to the disk in the background."""
+        with closing(GrowingFile(path)) as file:
+            yield file
+        self.checksums[path] = file.checksum
+
+    def in_folder(self, number: int, suffix: str) -> Path:
+        """Return the path of one file, as `datasets` names those of a folder."""
+        return self.path / f"part-{number:05}-of-{self.file_count:05}{suffix}" if self.is_sharded else self.path
 
     def numbered(self, number: int, suffix: str) -> Path:
         """Return the path of one of several files: `PREFIX_000012.bin`, from `PREFIX` or `PREFIX.bin`."""
@@ -41,6 +50,7 @@ class Format:
     name: str
     write: Callable[[Target, Sequence[OutputFile]], None]
     separates: Literal["nothing", "rows", "documents"]  # what its reader can tell apart with no end token
+    id_type: Callable[[int], np.dtype] = lambda vocab_size: np.dtype("<i4")
     keeps_masks: bool = False
     keeps_row_ids: bool = False
     pads: bool = True
@@ -48,6 +58,7 @@ class Format:
     eos_leads: bool = False
     max_shards: int = 1_000_000
     divides_by_rows: bool = False
+    links_files: bool = False  # its files name each other, so one process must write them all
     trainer_splits: bool = False  # its trainer cuts a validation set from the rows, unless it is given one
     suffixes: tuple[str, ...] = ()
     folder: Literal["never", "if sharded", "always", "for each split"] = "never"
@@ -84,6 +95,5 @@ class Format:
         return output.suffix if output.suffix in self.suffixes else ""
 
 
-def appending(path: Path) -> closing[GrowingFile]:
-    """Open a new file, which is flushed to the disk in the background."""
-    return closing(GrowingFile(path))
+def unsigned_type(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from msgspec.json import Encoder
 
 from tokenmill.writers.export.formats.arrow_rows import schema_for, table_of
-from tokenmill.writers.export.formats.format import Format, Target, appending
+from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import OutputFile
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     schema, encoder = schema_for(target), Encoder()
-    for number, output in enumerate(outputs):
-        path = target.path / f"part-{number:05}-of-{len(outputs):05}.jsonl" if target.is_sharded else target.path
-        with appending(path) as file:
+    for output in outputs:
+        path = target.in_folder(output.number, ".jsonl")
+        with target.appending(path) as file:
             for rows in output.batches:
                 file.append(encoder.encode_lines(table_of(rows, schema).to_pylist()))
 

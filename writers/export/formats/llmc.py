@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenmill.core.errors import UsageError
 from tokenmill.writers.export.formats import flat
-from tokenmill.writers.export.formats.format import Format, Target
+from tokenmill.writers.export.formats.format import Format, Target, unsigned_type
 from tokenmill.writers.export.rows import OutputFile
 
 MAX_SHARD_TOKENS = 2**31 - 1
@@ -14,11 +14,12 @@ _MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by the bytes of a t
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
-    if max(output.token_count for output in outputs) > MAX_SHARD_TOKENS:
-        usual = sum(output.token_count for output in outputs) // 10**8 + 1
+    largest = max(output.token_count for output in outputs)
+    if largest > MAX_SHARD_TOKENS:
+        usual = largest * target.file_count // 10**8 + 1
         raise UsageError(f"An llm.c file holds under 2**31 tokens. --shards {usual} gives its usual 100 million each.")
-    kind = _MAGIC_AND_VERSION[target.unsigned_type.itemsize]
+    kind = _MAGIC_AND_VERSION[target.dtype.itemsize]
     flat.write(target, outputs, header=lambda output: _HEADER.pack(*kind, output.token_count))
 
 
-FORMAT = Format("llmc", write, separates="nothing", eos_leads=True, suffixes=flat.SUFFIXES)
+FORMAT = Format("llmc", write, separates="nothing", id_type=unsigned_type, eos_leads=True, suffixes=flat.SUFFIXES)

@@ -7,24 +7,25 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.core.columns import bounds_of
-from tokenmill.writers.export.formats.format import Format, Target, appending
+from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import OutputFile
 
 _HEADER = struct.Struct("<9sQBQQ")
 _UINT16_BELOW = 65_500  # Megatron's own rule
+_TYPE_CODES = {"uint16": 8, "int32": 4}
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
-    dtype, type_code = (np.dtype("<u2"), 8) if target.vocab_size < _UINT16_BELOW else (np.dtype("<i4"), 4)
+    dtype, type_code = target.dtype, _TYPE_CODES[target.dtype.name]
     prefix = target._replace(path=target.path.with_name(target.path.name.removesuffix(".bin")))
-    for number, output in enumerate(outputs):
-        path = prefix.numbered(number, "") if target.is_sharded else prefix.path
+    for output in outputs:
+        path = prefix.numbered(output.number, "") if target.is_sharded else prefix.path
         lengths = []
-        with appending(Path(f"{path}.bin")) as data:
+        with target.appending(Path(f"{path}.bin")) as data:
             for rows in output.batches:
                 data.append(rows.ids.data.astype(dtype, copy=False))
                 lengths.append(rows.ids.lengths.astype("<i4"))
-        with appending(Path(f"{path}.idx")) as index:
+        with target.appending(Path(f"{path}.idx")) as index:
             index.append(_HEADER.pack(b"MMIDIDX\0\0", 1, type_code, output.row_count, output.row_count + 1))
             all_lengths = np.concatenate(lengths)
             index.append(all_lengths)
@@ -34,4 +35,8 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
             index.append(np.arange(output.row_count + 1, dtype="<i8"))
 
 
-FORMAT = Format("megatron", write, separates="rows", trainer_splits=True, suffixes=(".bin",))
+def _id_type(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size < _UINT16_BELOW else "<i4")
+
+
+FORMAT = Format("megatron", write, separates="rows", id_type=_id_type, trainer_splits=True, suffixes=(".bin",))

@@ -37,4 +37,12 @@ def write(target: Target, outputs: Sequence[OutputFile], description: str = "tok
     writer.commit()
 
 
-FORMAT = Format("mindrecord", write, separates="rows", keeps_masks=True, max_shards=1000, suffixes=(".mindrecord",))
+FORMAT = Format(
+    "mindrecord",
+    write,
+    separates="rows",
+    keeps_masks=True,
+    max_shards=1000,
+    links_files=True,
+    suffixes=(".mindrecord",),
+)

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import bounds_of
-from tokenmill.writers.export.formats.format import Format, Target, appending
+from tokenmill.writers.export.formats.format import Format, Target, unsigned_type
 from tokenmill.writers.export.rows import OutputFile, Rows
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
-    dtype = target.unsigned_type
-    for number, output in enumerate(outputs):
-        path = target.path / f"{number:05}_tokens.ds"
-        losses = appending(Path(f"{path}.loss")) if target.have_masks else nullcontext()
-        with appending(path) as data, appending(Path(f"{path}.index")) as index, losses as loss:
+    dtype = target.dtype
+    for output in outputs:
+        path = target.path / f"{output.number:05}_tokens.ds"
+        losses = target.appending(Path(f"{path}.loss")) if target.have_masks else nullcontext()
+        with target.appending(path) as data, target.appending(Path(f"{path}.index")) as index, losses as loss:
             for batch, rows in enumerate(output.batches):
                 # A document ends where the next begins, so a row's padding counts to its last.
                 begins = _starts_of_segments(rows) + data.size // dtype.itemsize
@@ -49,6 +49,7 @@ FORMAT = Format(
     "nanotron",
     write,
     separates="documents",
+    id_type=unsigned_type,
     keeps_masks=True,
     folder="always",
     own_files=r"\d+_tokens\.ds(\.(index|loss|metadata))?",

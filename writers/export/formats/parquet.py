@@ -11,8 +11,8 @@ from tokenmill.writers.export.rows import OutputFile
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     schema = schema_for(target)
-    for number, output in enumerate(outputs):
-        path = target.path / f"part-{number:05}-of-{len(outputs):05}.parquet" if target.is_sharded else target.path
+    for output in outputs:
+        path = target.in_folder(output.number, ".parquet")
         with (
             path.open("wb") as file,
             pq.ParquetWriter(file, schema, write_statistics=False, use_dictionary=False, compression="zstd") as writer,

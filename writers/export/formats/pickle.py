@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenmill.core.columns import Column, prefixed, suffixed
-from tokenmill.writers.export.formats.format import Format, Target, appending
+from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import OutputFile
 from tokenmill.writers.store.length_pickle import LIST_HEADER, pickled_ints
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
-    with appending(target.path) as file:
+    with target.appending(target.path) as file:
         file.append(LIST_HEADER)
         for rows in outputs[0].batches:
             ints, count = pickled_ints(rows.ids.data), len(rows.ids.lengths)

@@ -14,8 +14,8 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     names, fields_of = (
         (("text", "mask"), _text_and_mask) if target.have_runs else (("prompt", "text"), _prompt_and_text)
     )
-    for rank, output in enumerate(outputs):
-        first, second = (LazyWriter(target.path / f"{rank}.lazy", name, is_array=True) for name in names)
+    for output in outputs:
+        first, second = (LazyWriter(target.path / f"{output.number}.lazy", name, is_array=True) for name in names)
         with first, second:
             for rows in output.batches:
                 for writer, column in zip((first, second), fields_of(rows), strict=True):

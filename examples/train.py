@@ -1,0 +1,76 @@
+"""Trains a tiny Llama straight from a store, and resumes where it stopped, on any number of processes.
+
+tokenmill run examples/pretrain.toml
+torchrun --nproc-per-node 2 examples/train.py examples/stores/selected.lazy run --steps 5
+python examples/train.py examples/stores/selected.lazy run
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as distributed
+from torch.utils.data import DataLoader
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import tokenmill
+
+GLOBAL_BATCH_SIZE = 4
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train a tiny model from a mix.")
+    parser.add_argument("store")
+    parser.add_argument("folder", type=Path, help="for the checkpoint and the receipt")
+    parser.add_argument("--steps", type=int, help="stop after this step")
+    arguments = parser.parse_args()
+    rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if world_size > 1:
+        distributed.init_process_group("gloo")
+
+    # With a receipt, a run whose stores or settings have changed refuses to resume.
+    receipt = arguments.folder / "data.tokenmill.json"
+    rows = tokenmill.mix(arguments.store, eos=True, seq_len=32, pack="concat", shuffle=True, receipt=receipt)
+
+    torch.manual_seed(0)
+    vocab_size = tokenmill.load(arguments.store).manifest["tokenizer"]["vocab_size"]
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    # Only with no cache and no attention mask does transformers keep documents apart by their position_ids.
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, use_cache=False, **sizes))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    step, checkpoint = 0, arguments.folder / "checkpoint.pt"
+    if checkpoint.exists():
+        saved = torch.load(checkpoint)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        step = saved["step"]  # all that the data needs
+    replica = torch.nn.parallel.DistributedDataParallel(model) if world_size > 1 else model
+
+    for batch in DataLoader(rows, batch_sampler=rows.batches(GLOBAL_BATCH_SIZE, step, rank, world_size)):
+        if arguments.steps is not None and step >= arguments.steps:
+            break
+        # The mean over the labels of the global batch is the same for any number of ranks.
+        loss = replica(**batch, num_items_in_batch=summed((batch["labels"][:, 1:] != -100).sum())).loss
+        (loss * world_size).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step, global_loss = step + 1, summed(loss.detach())
+        if rank == 0:
+            print(f"step {step} loss {global_loss:.4f}", flush=True)
+            partial = checkpoint.with_suffix(".partial")
+            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, partial)
+            partial.replace(checkpoint)
+    if world_size > 1:
+        distributed.destroy_process_group()
+
+
+def summed(value: torch.Tensor) -> torch.Tensor:
+    """Return the sum of a value over all ranks."""
+    if distributed.is_initialized():
+        distributed.all_reduce(value := value.clone())
+    return value
+
+
+if __name__ == "__main__":
+    main()

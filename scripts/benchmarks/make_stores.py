@@ -1,0 +1,44 @@
+"""Writes stores of more samples than there is text for."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.core.columns import Column
+from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
+from tokenmill.core.samples import ORIGIN, Samples
+from tokenmill.core.settings import Settings
+from tokenmill.writers.store.identity import BuildIdentity, InputRecord, TokenizerRecord
+from tokenmill.writers.store.manifest import Layout, Manifest
+from tokenmill.writers.store.writer import StoreWriter
+
+BATCH_SAMPLES, SAMPLE_TOKENS = 10**5, 8
+
+
+def write_store(path: Path, count: int) -> None:
+    """Write tiny samples, of which the last tenth are copies of earlier ones from all over the store."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir()
+    writer, draw, totals = StoreWriter(path, Layout()), np.random.default_rng(0), Statistics()
+    lengths = np.full(BATCH_SAMPLES, SAMPLE_TOKENS)
+    for start in range(0, count, BATCH_SAMPLES):
+        origins, numbers = np.zeros(BATCH_SAMPLES, ORIGIN), np.arange(start, start + BATCH_SAMPLES)
+        origins["row"] = numbers + 1
+        numbers = np.where(numbers < count * 9 // 10, numbers, draw.integers(count * 9 // 10, size=BATCH_SAMPLES))
+        ids = (numbers[:, None] >> 4 * np.arange(SAMPLE_TOKENS) & 15).astype(np.int32).ravel()
+        fields = {"prompt": Column(ids[:0], np.zeros_like(lengths)), "text": Column(ids, lengths)}
+        writer.append(Samples(fields, lengths.astype(np.int32), origins, ["text"], 15))
+    totals.count_rows("text", RowCounts(count, count))
+    totals.count_samples("text", SampleCounts(count, count * SAMPLE_TOKENS, count * SAMPLE_TOKENS))
+    identity = BuildIdentity(
+        tokenizer=TokenizerRecord("gpt2", 50257, None),
+        settings=Settings(),
+        reader_code=None,
+        lang_model_hash=None,
+        forced_resumes=[],
+        skipped={},
+        inputs=[InputRecord("rows", "rows", None, None)],
+    )
+    writer.finish(Manifest(writer.flush(), identity, totals, [FileCounts(count, 1, count, RowCounts(count, count))]))
+    writer.close()

@@ -1,0 +1,178 @@
+"""A mix as a dataset: the rows of an export, read from the stores when they are asked for."""
+
+import operator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import SupportsIndex, TypedDict
+
+import numpy as np
+from msgspec import to_builtins
+from numpy.typing import NDArray
+
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.samples import UNTRAINED_LABEL
+from tokenmill.core.settings import JsonObject
+from tokenmill.writers.plan.planner import Account
+from tokenmill.writers.plan.receipt import Receipt
+from tokenmill.writers.plan.saving import SplitPlan, open_saved
+from tokenmill.writers.plan.segments import SegmentReader
+from tokenmill.writers.store.parts import StoreParts
+from tokenmill.writers.store.store import Store
+
+
+class Row(TypedDict):
+    """One row, as transformers' causal models take it. The labels are not shifted."""
+
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    position_ids: NDArray[np.int64]
+
+
+class SegmentOrigin(TypedDict):
+    """Where some tokens of a row came from: `length` of them, from `start` in sample `index` of `store`."""
+
+    store: str
+    index: int
+    source: str
+    file: str
+    row: int
+    id: str | None
+    start: int
+    length: int
+
+
+class Mix:
+    """The rows of a mix, or of one of its splits, as a map-style dataset. `tokenmill.mix` opens one."""
+
+    def __init__(
+        self,
+        stores: Sequence[StoreParts],
+        receipt: Receipt,
+        account: Account,
+        plan: SplitPlan,
+        separate_documents: bool,
+        plan_path: Path | None = None,
+    ) -> None:
+        self.plan_path = plan_path
+        self._receipt, self._account, self._separate_documents = receipt, account, separate_documents
+        self._plan, self._gets_bos = plan
+        self._reader = SegmentReader(stores, receipt.boundary_tokens)
+        self._paths = [store.path for store in stores]
+        self._store_starts = list(accumulate((store.head.statistics.samples for store in stores), initial=0))
+
+    def __len__(self) -> int:
+        return self._account.rows
+
+    def __getitem__(self, index: SupportsIndex) -> Row:
+        segments = list(self._segments(index))
+        size = sum(length for _, _, length, _ in segments)
+        width = self._receipt.pad_to or size
+        ids, positions, untrained, end = np.empty(width, np.int64), np.arange(width), [(size, width)], 0
+        ids[size:] = self._receipt.boundary_tokens.pad
+        for segment in segments:
+            start = end
+            for span, trained in self._reader.read(*segment):
+                ids[end : end + len(span)] = span
+                if not trained:
+                    untrained.append((end, end + len(span)))
+                end += len(span)
+            if self._separate_documents:
+                positions[start:end] -= start
+                untrained.append((start, start + 1))  # or the document before would predict it
+        if self._separate_documents and size < width:
+            positions[size:] -= size
+        labels = ids.copy()
+        for start, end in untrained:
+            labels[start:end] = UNTRAINED_LABEL
+        return {"input_ids": ids, "labels": labels, "position_ids": positions}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _reopen, (self.plan_path, self._account.split, self._separate_documents)
+
+    def __repr__(self) -> str:
+        return f"<Mix of {', '.join(path.name for path in self._paths)}: {len(self):,} rows>"
+
+    @property
+    def account(self) -> JsonObject:
+        """The counts of samples and tokens, and the mix table, as `export --json` gives them for a split."""
+        return to_builtins(self._account)
+
+    def origins(self, index: SupportsIndex) -> list[SegmentOrigin]:
+        """Return the samples that a row is made of, in order. Padding follows the last."""
+        origins: list[SegmentOrigin] = []
+        for sample, start, length, _ in self._segments(index):
+            self._reader.check_unchanged(sample)
+            number = bisect_right(self._store_starts, sample) - 1
+            store, position = self._stores[number], sample - self._store_starts[number]
+            source, file, row, _ = store.origin(position)
+            origins.append(
+                SegmentOrigin(
+                    store=str(store.path),
+                    index=position,
+                    source=source,
+                    file=file,
+                    row=row,
+                    id=store.id(position),
+                    start=start,
+                    length=length,
+                )
+            )
+        return origins
+
+    def batches(self, global_batch_size: int, step: int = 0, rank: int = 0, world_size: int = 1) -> "Batches":
+        """Return one rank's row numbers for each step from `step` on, as a DataLoader's `batch_sampler`.
+
+        Step S always has the rows from `S * global_batch_size`, so a run may resume on any number of ranks.
+        """
+        if not 0 <= rank < world_size or global_batch_size < 1 or global_batch_size % world_size:
+            raise UsageError(
+                f"Rank {rank} of {world_size} cannot take an equal share of a batch of {global_batch_size}. "
+                "Ranks count from 0, and the global batch size must be a multiple of their number."
+            )
+        steps, size = len(self) // global_batch_size, global_batch_size // world_size
+        if not steps or not 0 <= step <= steps:
+            raise UsageError(
+                f"The mix has {len(self):,} rows, or {steps:,} steps of {global_batch_size:,}, so it has no step "
+                f"{step:,}. Raise its `tokens`."
+            )
+        starts = range(rank * size, steps * global_batch_size, global_batch_size)
+        return Batches(starts[step:], size)
+
+    @cached_property
+    def _stores(self) -> list[Store]:
+        return list(map(Store, self._paths))
+
+    def _segments(self, index: SupportsIndex) -> Iterator[tuple[int, int, int, bool]]:
+        row = operator.index(index)
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"row {row} is out of range for {len(self)} rows")
+        row %= len(self)
+        own = slice(*self._plan.row_bounds[row : row + 2].tolist())
+        return zip(*(array.tolist() for array in (*self._plan.segments(own), self._gets_bos[own])), strict=True)
+
+
+class Batches:
+    """The row numbers of one rank, a list for each step."""
+
+    def __init__(self, starts: range, size: int) -> None:
+        self._starts, self._size = starts, size
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (list(range(start, start + self._size)) for start in self._starts)
+
+
+def _reopen(plan_path: Path, split: str | None, separate_documents: bool) -> Mix:
+    """Open a mix again in another process, such as a DataLoader's worker."""
+    receipt, plans = open_saved(plan_path)
+    stores = [StoreParts(Path(record.path)) for record in receipt.stores]
+    for store, record in zip(stores, receipt.stores, strict=True):
+        if store.checksum != record.checksum:
+            raise TokenmillError(f"{store.path} has changed since the mix was opened. Put it back, or mix again.")
+    number = [account.split for account in receipt.splits].index(split)
+    return Mix(stores, receipt, receipt.splits[number], plans[number], separate_documents, plan_path)

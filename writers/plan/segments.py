@@ -1,0 +1,80 @@
+"""Reads one segment at a time, from anywhere in the stores. The catalog is for long runs of them."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from tokenmill.writers.plan.settings import BoundaryTokens
+from tokenmill.writers.store.folder import MANIFEST
+from tokenmill.writers.store.parts import Part, StoreParts
+from tokenmill.writers.store.store import max_mapped_parts
+
+Span = tuple[np.ndarray, bool]  # some ids, and whether they are trained
+
+
+class SegmentReader:
+    """Reads slices of the stores' samples, which are numbered through. Parts are mapped when they are first read."""
+
+    def __init__(self, stores: Sequence[StoreParts], boundaries: BoundaryTokens) -> None:
+        self._parts = [part for store in stores for part in store.parts if len(part)]
+        self._starts = list(accumulate(map(len, self._parts), initial=0))
+        self._stamps: dict[Part, tuple[int, int]] = {}
+        self._mapped = lru_cache(maxsize=max_mapped_parts())(self._map)
+        self._bos, self._eos = (np.array([token or 0]) for token in (boundaries.bos, boundaries.eos))
+
+    def read(self, sample: int, start: int, length: int, gets_bos: bool) -> list[Span]:
+        """Return `length` ids from `start` in a sample. The plan reaches an end token only where one is added."""
+        number = bisect_right(self._starts, sample) - 1
+        stored, is_end_trained = self._mapped(number).spans(sample - self._starts[number])
+        spans = [(self._bos, False), *stored] if gets_bos else stored
+        spans.append((self._eos, is_end_trained))
+        taken = []
+        for ids, trained in spans:
+            if start < len(ids):
+                taken.append((ids[start : start + length], trained))
+                length -= len(ids) - start
+                if length <= 0:
+                    break
+            start = max(start - len(ids), 0)
+        return taken
+
+    def check_unchanged(self, sample: int) -> None:
+        """Require that the part which has this sample is as it was opened."""
+        part = self._parts[bisect_right(self._starts, sample) - 1]
+        manifest = part.path / MANIFEST
+        status = os.stat(manifest) if manifest.exists() else None
+        stamp = (status.st_ino, status.st_mtime_ns) if status else (0, 0)
+        if self._stamps.get(part) != stamp:
+            part.check_unchanged()
+            self._stamps[part] = stamp
+
+    def _map(self, number: int) -> "_MappedPart":
+        self.check_unchanged(self._starts[number])
+        return _MappedPart(self._parts[number])
+
+
+class _MappedPart:
+    """One part's fields. Their offsets are memoryviews, which give a Python int sooner than an array does."""
+
+    def __init__(self, part: Part) -> None:
+        fields = {name: (field.data, field.offsets.data) for name, field in part.open_fields().items()}
+        self._text, self._mask = fields["text"], fields.get("mask")
+        self._prompt = fields["prompt"] if "prompt" in fields and len(fields["prompt"][0]) else None
+
+    def spans(self, position: int) -> tuple[list[Span], bool]:
+        """Return a sample, and whether an end token after it would be trained."""
+        data, offsets = self._text
+        text = data[offsets[position] : offsets[position + 1]]
+        if self._mask:
+            data, offsets = self._mask
+            ends = list(accumulate(data[offsets[position] : offsets[position + 1]].tolist(), initial=0))
+            spans = [(text[ends[run] : ends[run + 1]], run % 2 == 1) for run in range(len(ends) - 1)]
+            return spans, next((trained for ids, trained in reversed(spans) if len(ids)), False)
+        if self._prompt:
+            data, offsets = self._prompt
+            return [(data[offsets[position] : offsets[position + 1]], False), (text, True)], True
+        return [(text, True)], True
