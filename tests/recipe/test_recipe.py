@@ -67,6 +67,7 @@ def rewritten_by_a_run(project):
 
 def test_a_recipe_gives_what_its_commands_give(project, tmp_path):
     run("run", "project/recipe.toml")
+    assert rewritten_by_a_run(project) == []
     os.chdir(project)
     common = {"tokenizer": "gpt2", "id_key": "id", "quiet": True}
     web = tokenmill.build("web/", tmp_path / "web.lazy", where=["score >= 3"], source_name="web", **common)
@@ -78,6 +79,7 @@ def test_a_recipe_gives_what_its_commands_give(project, tmp_path):
     assert all((project / name).read_bytes() == (tmp_path / name).read_bytes() for name in ("mix.bin", "mix.idx"))
 
 
+@pytest.mark.heavy
 def test_a_second_run_redoes_only_what_changed(project, capsys):
     assert rewritten_by_a_run(project) == ["web", "code", "selected", "mix"]
     assert rewritten_by_a_run(project) == []
@@ -100,6 +102,7 @@ def test_a_second_run_redoes_only_what_changed(project, capsys):
     assert rewritten_by_a_run(project)[0] == "code" and rewritten_by_a_run(project) == []
 
 
+@pytest.mark.heavy
 def test_a_stopped_recipe_resumes(tmp_path, gpt2, encode):
     texts = random_texts(7000, max_words=200)
     write_jsonl(tmp_path / "rows.jsonl", documents(texts))

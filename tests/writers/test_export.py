@@ -197,7 +197,7 @@ def test_a_small_store_may_miss_a_split(two_sources, build, export, tmp_path, ca
     parts, _ = export({two_sources["a"]: 1, small: 1}, tokens=size, split={"train": 99, "val": 1})
     assert all(sample in parts["train"] for sample in tokens(small))
     assert parts["val"] and set(map(tuple, parts["val"])) <= set(map(tuple, tokens(two_sources["a"])))
-    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "small.lazy" in line]
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "small.lazy gives" in line]
     assert warning.startswith("Warning: small.lazy gives 0 of") and "in val: none of its samples" in warning
 
 

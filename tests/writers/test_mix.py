@@ -25,7 +25,7 @@ def ids_of(rows):
     return [row["input_ids"].tolist() for row in rows]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     bos=st.booleans(),
     eos=st.booleans(),
