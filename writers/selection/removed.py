@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import islice, repeat
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Raw, Struct
 from msgspec.json import Encoder
 
-from tokenmill.core.columns import Integers
+from tokenmill.core.columns import Column, Integers, bounds_of
 from tokenmill.writers.selection.stock import Stock
 from tokenmill.writers.store.folder import REMOVED
 from tokenmill.writers.store.parts import StoreParts
@@ -48,17 +48,21 @@ def _columns(stock: Stock, positions: Integers) -> list[Iterable[Any]]:
     origins, stores = stock.origins(positions), stock.store_bounds.searchsorted(positions, "right") - 1
     inputs, sources = stock.manifest.identity.inputs, stock.layout.source_names
     store_names = [as_json(store.path.name) for store in stock.stores]
-    row_ids = (
-        (str(each, "utf-8") or None for each in stock.row_ids(positions).items()) if stock.has_row_ids else repeat(None)
-    )
+    files = origins["file"].tolist()
+    paths = {file: as_json(inputs[file].path) for file in set(files)}
     return [
         map(store_names.__getitem__, stores.tolist()),
         (positions - stock.store_bounds[stores]).tolist(),
         map(as_json, map(sources.__getitem__, origins["source"].tolist())),
-        (as_json(inputs[file].path) for file in origins["file"].tolist()),
+        map(paths.__getitem__, files),
         origins["row"].tolist(),
-        islice(row_ids, len(positions)),
+        _texts(stock.row_ids(positions)) if stock.has_row_ids else [None] * len(positions),
     ]
+
+
+def _texts(column: Column) -> list[str | None]:
+    data, bounds = column.data.tobytes(), bounds_of(column.lengths).tolist()
+    return [data[start:stop].decode() or None for start, stop in pairwise(bounds)]
 
 
 def removed_rows(store: StoreParts) -> Iterator[tuple[str, int]]:
