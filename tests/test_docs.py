@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -21,11 +22,12 @@ def blocks(language):
 @pytest.mark.heavy
 def test_examples(tmp_path, gpt2):
     """A command that needs a cluster or the reader's own files is indented, and not fenced."""
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("stores"))
     for command in re.findall("^(?:scripts/run|tokenmill) (.*)", "".join(blocks("sh")), re.MULTILINE):
         run(*shlex.split(command), cwd=tmp_path)
     subprocess.run([sys.executable, "-c", "\n".join(blocks("python"))], cwd=tmp_path, check=True)
     assert (tmp_path / "report.html").exists() and (ROOT / "examples/recipes.py").read_text() in blocks("python")
+    assert blocks("toml") == [(ROOT / "examples/pretrain.toml").read_text()]
 
 
 def test_the_api_reference_has_every_public_name_and_keyword():
@@ -34,6 +36,7 @@ def test_the_api_reference_has_every_public_name_and_keyword():
     keywords = [
         *tokenmill.build.__kwdefaults__,
         *tokenmill.export.__kwdefaults__,
+        *tokenmill.mix.__kwdefaults__,
         *tokenmill.select.__kwdefaults__,
         *ROW_SETTINGS,
     ]
