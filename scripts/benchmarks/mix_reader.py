@@ -1,6 +1,7 @@
 """Opens a mix or megatron-core's blend in a process of its own, reads random rows, and prints what that took."""
 
 import json
+import os
 import random
 import re
 import sys
@@ -22,6 +23,7 @@ def open_mix(paths: list[str], job: dict[str, Any]) -> tuple[Any, float]:
 
 def open_megatron(paths: list[str], job: dict[str, Any]) -> tuple[Any, float]:
     """Its quickest setting: no attention mask, and positions that run on across documents."""
+    import torch.distributed as distributed
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
@@ -29,6 +31,8 @@ def open_megatron(paths: list[str], job: dict[str, Any]) -> tuple[Any, float]:
         vocab_size, eod, pad = END_OF_TEXT + 1, END_OF_TEXT, -1
         unique_identifiers = "gpt2"
 
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     config = GPTDatasetConfig(
         random_seed=0,
         sequence_length=job["seq_len"],
