@@ -1,5 +1,6 @@
 """The settings of a build, as one value that goes from the flags to the workers and into the manifest."""
 
+import json
 import math
 import os
 import re
@@ -43,6 +44,11 @@ class Settings:
     chat_template: Any = None  # a path or a template's text, until the corpus resolves it to texts by name
     chat_date: str | None = None
     train_on: str | None = None
+    column: Mapping[str, str] = field(default_factory=dict)
+    system: str | None = None
+    template_arg: Mapping[str, Any] = field(default_factory=dict)
+    reasoning: str | None = None
+    add_token: Sequence[str] = ()
     encoding: str | None = None
     read_as: str | None = None
     records_key: str | None = None
@@ -73,8 +79,7 @@ class Settings:
             raise UsageError("--min-tokens cannot be negative.")
         if self.max_tokens is not None and self.max_tokens < max(self.min_tokens, 1):
             raise UsageError("--max-tokens must be at least 1, and at least --min-tokens.")
-        if self.train_on not in (None, "assistant", "last"):
-            raise UsageError(f"train_on is 'assistant' or 'last', not {self.train_on!r}.")
+        self._check_fine_tuning()
         try:
             date.fromisoformat(self.chat_date or "2000-01-01")
         except (TypeError, ValueError):
@@ -97,6 +102,18 @@ class Settings:
             raise UsageError("--workers must be at least 1.")
         if self.append and self.overwrite:
             raise UsageError("Choose one of --append and --overwrite.")
+
+    def _check_fine_tuning(self) -> None:
+        if self.train_on not in (None, "assistant", "last", "each"):
+            raise UsageError(f"train_on is 'assistant', 'last' or 'each', not {self.train_on!r}.")
+        if self.reasoning not in (None, "inline"):
+            raise UsageError(f"reasoning is 'inline' or None, not {self.reasoning!r}.")
+        for name in ("column", "template_arg"):
+            object.__setattr__(self, name, _by_name(getattr(self, name), name))
+        tokens = [self.add_token] if isinstance(self.add_token, str) else self.add_token or ()
+        object.__setattr__(self, "add_token", tuple(dict.fromkeys(tokens)))
+        if not all(each and isinstance(each, str) for each in [*self.add_token, *self.column.values()]):
+            raise UsageError("A token of --add-token and a key of --column are strings, and cannot be empty.")
 
     def _check_format(self) -> None:
         if self.read_as not in (None, *READ_AS):
@@ -137,6 +154,23 @@ class Settings:
         if limit.isdigit():
             return int(limit)
         return math.inf if self.max_bad_percent else 0
+
+
+def _by_name(given: Any, setting: str) -> JsonObject:
+    """Return a mapping, or the flag's `NAME=VALUE` strings, as a store will record it. A template's value is JSON."""
+    if not isinstance(given, Mapping):
+        pairs = [str(each).partition("=") for each in ([given] if isinstance(given, str) else given or ())]
+        if not all(name and equals for name, equals, _ in pairs) or len({pair[0] for pair in pairs}) < len(pairs):
+            raise UsageError(f"{flag_of(setting)} takes NAME={'KEY' if setting == 'column' else 'VALUE'}, once a name.")
+        given = {name: value if setting == "column" else _json_or_word(value) for name, _, value in pairs}
+    return json.loads(json.dumps(dict(sorted(given.items())), default=str))
+
+
+def _json_or_word(value: str) -> object:
+    try:
+        return json.loads({"True": "true", "False": "false"}.get(value, value))
+    except ValueError:
+        return value
 
 
 SETTING_NAMES = [setting.name for setting in fields(Settings)]

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
 from tokenmill.corpora.base import CORPORA_BY_NAME, DataReader
-from tokenmill.corpora.chat.readers import Alpaca, Chat, NemoChat
+from tokenmill.corpora.chat.readers import Alpaca, Chat, NemoChat, PromptCompletion
 from tokenmill.corpora.named import chinese, documents, p3, web
 from tokenmill.corpora.named.keys import KeyReader
 
@@ -35,6 +35,7 @@ NAMED_CORPORA |= {
     "p3": p3.P3,
     "chat": Chat,
     "alpaca": Alpaca,
+    "completion": PromptCompletion,
     "nemo-chat": NemoChat,
 }
 

@@ -21,6 +21,7 @@ from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.outcomes import Kept, Outcome
 from tokenmill.workers.rule import Context, Rule
+from tokenmill.workers.tokenizers.loading import vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.identity import CUT_VERSION, CutRule
 
@@ -52,10 +53,15 @@ class ReaderRule(Rule):
         self.max_batches_in_flight = min((limit for limit in limits if limit and limit > 0), default=sys.maxsize)
         self.prepare_text = None if type(reader).reserve_punct else punctuation_standardization
         self._samples = SampleMaker(dtype == UTF8, tokenizer, self.prepare_text)
-        self._gives_masks = self._traits.gives == "masks"
+        self._gives_masks = self.gives_notices = self._traits.gives == "masks"
         if tokenizer is not None and self.prepare_text and _changes_punctuation_unasked(reader):
             cure = "" if is_ours(type(reader)) else " To keep them, set reserve_punct = True in the class."
             self.remark = f"{name} makes curly quotes and en dashes ASCII, as in GLM.{cure}"
+        if settings.add_token:
+            self.remark += (
+                f"{' ' * bool(self.remark)}With --add-token, the tokenizer has {vocabulary_size(tokenizer):,} tokens. "
+                "Load it from the store's `tokenizer` folder, and resize the model's embeddings if they are fewer."
+            )
         self._may_draw = not isinstance(self, DocumentRule) or not is_ours(type(reader))
 
     def setup(self) -> None:
@@ -70,7 +76,7 @@ class ReaderRule(Rule):
 
     def apply(self, row: Row) -> Outcome:
         reader, notes = self.reader, self._state.notes
-        notes.drop = notes.source = None
+        notes.drop, notes.source, notes.notices = None, None, ()
         result = reader.process_line(row, self._tokenizer, reader.tokenize)
         firsts, seconds, source = (split_masks if self._gives_masks else split_prompts)(reader, result)
         make = self._samples.masked if self._gives_masks else self._samples.prompted

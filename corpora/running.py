@@ -13,6 +13,7 @@ from tokenmill.corpora.state import Reader, overrides, state_of, traits_of
 from tokenmill.workers.inputs.discovery import find_inputs
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
+from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.writers.glm.lazy_writer import LazyWriter
 
@@ -36,6 +37,8 @@ def process_into_writers(reader: Reader, name: str) -> None:
             raise UsageError("tokenize=True needs a tokenizer: pass tokenizer=tokenmill.load_tokenizer(name).")
         if isinstance(reader.tokenizer, str | os.PathLike):
             reader.tokenizer = load_tokenizer(reader.tokenizer)
+        if added := state_of(reader).settings.add_token:
+            reader.tokenizer = with_added_tokens(reader.tokenizer, added)
         if state_of(reader).settings.id_key:
             raise UsageError("A reader's own writers have no place for ids. Use tokenmill.build with id_key.")
         dtype = None if _uses_hooks(reader) else _column_type(reader, writers)

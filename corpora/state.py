@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.filter import Filter
 from tokenmill.workers.inputs.formats.format import BLANK, Row
-from tokenmill.workers.outcomes import Dropped, Kept, Sample
+from tokenmill.workers.outcomes import Dropped, Kept, RowNotice, Sample
 from tokenmill.workers.rule import Context
 
 Reader = Any  # a DataReader. Its class lies in the layer above, and a subclass may give any member any type
@@ -33,12 +33,13 @@ class RowNotes:
 
     drop: Dropped | None = None
     source: object = None
+    notices: Sequence[RowNotice] = ()
 
     def outcome(self, samples: Sequence[str | Sample]) -> Kept | Dropped:
         """Return the outcome of the row, given the samples that the reader made of it."""
         source = str(self.source) if self.source else None
         if samples:
-            return Kept(samples, source)
+            return Kept(samples, source, self.notices)
         return Dropped(self.drop.reason, self.drop.source or source) if self.drop else Dropped("no_samples", source)
 
 

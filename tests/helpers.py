@@ -3,6 +3,7 @@ import io
 import itertools
 import json
 import random
+import re
 import subprocess
 import sys
 import tarfile
@@ -23,6 +24,7 @@ PARAMETERS = {"type": "object", "properties": {"grain": {"type": "string", "desc
 TOOLS = [{"type": "function", "function": {"name": "grind", "description": "Grinds.", "parameters": PARAMETERS}}]
 WORDS = [*"the mill wheel turns grain into flour Mühle 磨坊 étoile 42 it's — “so” 🙂".split(), "\n"]  # noqa: SIM905
 BYTE_LEVEL = ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT, T5, ROBERTA = "google-bert/bert-base-uncased", "google-t5/t5-small", "FacebookAI/roberta-base"
 ENGLISH = "The wheel of the old mill turns slowly all day, and the stones behind it grind the wheat into fine flour."
 GERMAN = "Das Rad der alten Mühle dreht sich den ganzen Tag, und die Steine dahinter mahlen den Weizen zu feinem Mehl."
@@ -36,6 +38,10 @@ class Prompts(PromptReader):
 class Runs(KeyReader):
     def process_line(self, data, tokenizer, tokenize):
         return [(data["text"], data["mask"])]
+
+
+def blocks_in(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def outputs_in(folder):
@@ -172,6 +178,15 @@ def mindrecord_rows(path):
 def trained_runs(sample):
     pairs = zip(sample["tokens"], sample["loss_masks"], strict=True)
     return [[token for token, _ in run] for trained, run in itertools.groupby(pairs, lambda pair: pair[1]) if trained]
+
+
+def reference(live, messages, template=None, **settings):
+    text = template and template.read_text()
+    return live.apply_chat_template(messages, chat_template=text, return_dict=False, **settings)
+
+
+def said(live, store):
+    return [list(map(live.decode, trained_runs(sample))) for sample in store]
 
 
 def stock_template(name):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, blocks_in, run
 
 import tokenmill
 from tokenmill.core.settings import ROW_SETTINGS
@@ -16,7 +16,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+    """The recipes for trainers need a model, and are run by test_fine_tuning.py."""
+    return [block for page in PAGES for block in blocks_in(page, language) if "trainer.train()" not in block]
 
 
 @pytest.mark.heavy

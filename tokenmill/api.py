@@ -53,8 +53,8 @@ def build(
     the rows themselves, as a DataFrame, a `datasets.Dataset` or any iterable of dicts. Such a build cannot resume.
     `tokenizer` is anything that `load_tokenizer` takes, or an object with `EncodeAsIds`.
     `options` are text_key, source_key, source_name, id_key, where, sample, min_tokens, max_tokens, seed, lang,
-    lang_model, lang_chars, chat_template, chat_date, train_on, encoding, read_as, records_key, max_row_mb,
-    max_bad_rows and skip_bad_files.
+    lang_model, lang_chars, chat_template, chat_date, train_on, column, system, template_arg, reasoning, add_token,
+    encoding, read_as, records_key, max_row_mb, max_bad_rows and skip_bad_files.
     With `shard`, as "3/8" or (3, 8), the result is that shard's part alone; `load` opens the whole.
     With `shards`, that many shards run side by side here and share the `workers`; the result is the whole.
     With `dry_run`, it writes nothing, and the result is a dict of estimates for the whole input.

@@ -1,6 +1,7 @@
 """What a rule can make of a row."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -21,11 +22,20 @@ class Sample(Struct, gc=False):
     source_text: str | None
 
 
+class RowNotice(NamedTuple):
+    """Something that a rule wants said about a row: a clause, and a sentence on what to do about it."""
+
+    problem: str
+    cure: str
+    only_if_always: bool = False  # it is worth saying only if it holds for every row that is kept
+
+
 class Kept(Struct, gc=False):
     """A row that gives samples. A bare string is a sample of that text with no prompt."""
 
     samples: Sequence[str | Sample]
     source: str | None = None
+    notices: Sequence[RowNotice] = ()
 
 
 class Dropped(Struct, gc=False):

@@ -1,21 +1,23 @@
 """Warnings about what a run may have got wrong without failing: a flag that matched nothing, or text left unread."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tokenmill.core.counts import FileCounts, Notice, Statistics
+from tokenmill.core.counts import FileCounts, Notice, Notices, Statistics
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.settings import Settings, flag_of
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.layouts import describe_splits
 from tokenmill.workers.inputs.skipping import SkipRule, excluded_members
+from tokenmill.workers.outcomes import Kept, RowNotice, Verdict
 
 Files = Sequence[tuple[str, FileCounts]]  # each input's path, and what it gave
 
 _MIN_UNREAD_SHARE = 0.01  # of all rows; below it, a long string beside a short text is taken for metadata
 _MIN_FILE_ROWS = 10  # fewer may lack a key by chance
 _MAX_UNREAD_KEYS = 10
+_MAX_NOTICES_OF_RULE = 20  # rows may have any number of keys
 _ASKERS = {"absent": "the corpus reads", "where": "--where compares"}
 
 
@@ -25,6 +27,19 @@ class _Finding(NamedTuple):
     path: str
     notice: Notice
     is_of_all: bool
+
+
+def notices_of_rule(outcomes: Sequence[Verdict]) -> Notices:
+    """Count the rows of a piece about which the rule has said each thing."""
+    rows = defaultdict[RowNotice, list[int]](list)
+    for number, outcome in enumerate(outcomes, 1):
+        if type(outcome) is Kept and outcome.notices:
+            for notice in dict.fromkeys(outcome.notices):
+                rows[notice].append(number)
+    return {
+        f"{'always' if notice.only_if_always else 'rule'}:{notice.problem}": Notice(len(own), own[0], notice.cure)
+        for notice, own in sorted(rows.items(), key=lambda item: -len(item[1]))[:_MAX_NOTICES_OF_RULE]
+    }
 
 
 def describe_oversights(settings: Settings, inputs: Inputs, statistics: Statistics, files: Files) -> list[str]:
@@ -58,7 +73,7 @@ def describe_notices(files: Files) -> list[str]:
             if notice.rows:
                 findings[name].append(_Finding(path, notice, notice.rows >= counts.rows.judged_count))
     all_rows = sum(counts.rows.judged_count for _, counts in files) if findings else 0
-    warnings, unread, splits = [], [], {}
+    warnings, unread, splits, of_rule = [], [], {}, Counter[str]()
     for name, found in sorted(findings.items()):
         kind, _, subject = name.partition(":")
         rows = sum(each.notice.rows for each in found)
@@ -74,6 +89,9 @@ def describe_notices(files: Files) -> list[str]:
                 f"Warning: no row{where} has the key {subject!r}, which {_ASKERS[kind]}. "
                 f"The first, in {_place(whole[0])}, has: {whole[0].notice.detail}."
             )
+        elif kind == "rule" or (kind == "always" and rows >= sum(counts.rows.kept for _, counts in files)):
+            place, cure = _place(found[0]), found[0].notice.detail
+            of_rule[printable(f"Warning: {subject}, in {counted(rows, 'row')}. The first is in {place}. {cure}")] = rows
         elif kind == "unread" and (whole or rows >= all_rows * _MIN_UNREAD_SHARE):
             unread.append(
                 f"Warning: the key {printable(subject, 80)!r} has more text than was read, "
@@ -82,6 +100,7 @@ def describe_notices(files: Files) -> list[str]:
             )
     if "train" in splits and len(splits) > 1:  # among the members of archives
         warnings.append(describe_splits(splits))
+    warnings += [warning for warning, _ in of_rule.most_common(_MAX_NOTICES_OF_RULE)]
     return warnings + unread[:_MAX_UNREAD_KEYS]
 
 

@@ -27,6 +27,7 @@ class Rule:
 
     # An ordered rule's outcomes are provisional: the consumer passes each to `finish`, in input order.
     is_ordered = False
+    gives_notices = False  # with the rows that it keeps
     max_batches_in_flight = sys.maxsize
     remark = ""  # for the summary, about what the rule does to text
 

@@ -23,6 +23,7 @@ from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched, digest_of
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
+from tokenmill.workers.oversights import notices_of_rule
 from tokenmill.workers.results import Result
 from tokenmill.workers.row_step import RowStep
 from tokenmill.workers.rule import Context, Rule
@@ -88,6 +89,7 @@ class Worker:
         self._each_row(rows, parse, step.before(rule.apply) if step else rule.apply, outcomes)
         rule.end()
         notices = notices_about(rows, outcomes, piece.format, rule.input_options)
+        notices |= notices_of_rule(outcomes) if rule.gives_notices else {}
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
         kept = piece if isinstance(piece.content, ByteRange) else rows
         if step:

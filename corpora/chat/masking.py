@@ -1,60 +1,149 @@
 """Turns a conversation into ids and a loss mask."""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.core.errors import BadRow
+from tokenmill.core.errors import BadRow, TokenmillError, UsageError
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.chat.conversation import Conversation, Message, content_of
+from tokenmill.corpora.chat import notices
+from tokenmill.corpora.chat.shapes import Completion
+from tokenmill.workers.outcomes import RowNotice
+from tokenmill.workers.tokenizers.roles import token_of_role
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.locating import Locator, Span
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
-Record = Conversation | NemoRecord
+if TYPE_CHECKING:
+    from tokenmill.corpora.chat.turns import Masked
+
+_FOR_MESSAGES = ("system", "chat_template", "template_arg", "reasoning")
+
+Record = Conversation | Completion | NemoRecord
+Pair = tuple[TokenIds, TokenIds]  # a sample's ids, and the runs of its mask
 
 
 class Masker:
-    """Renders records, tokenizes them and finds the trained tokens. Only NeMo's records need no `templates`."""
+    """Renders records, tokenizes them and finds the trained tokens. Only conversations need `templates`.
 
-    def __init__(self, tokenizer: Tokenizer, settings: Settings, templates: TemplateChoice | None) -> None:
-        self._locator = Locator(tokenizer, templates.examples if templates else ())
+    In their place may be the reason why there are none, which is raised when a conversation comes.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, settings: Settings, templates: TemplateChoice | TokenmillError | None
+    ) -> None:
+        self._locator = Locator(tokenizer, templates.examples if isinstance(templates, TemplateChoice) else ())
         self.skips_space_after_marker = self._locator.skips_space_after_marker
+        self._tokenizer, self._settings, self._templates = tokenizer, settings, templates
         self._parses_markers = tokenizer.parse_special_tokens
-        self._only_last = settings.train_on == "last"
-        self._templates = templates
+        self._notices_about_strings = [notices.needs_messages(name) for name in _FOR_MESSAGES if getattr(settings, name)]
 
-    def mask(self, record: Record) -> tuple[TokenIds, TokenIds] | None:
-        """Return the ids and the runs of their mask, or None if there is nothing to train on."""
-        text, spans = self._render(record)
-        if not spans:
-            return None
-        said = record.text
+    def mask(self, record: Record, noticed: list[RowNotice]) -> list[Pair]:
+        """Return the record's samples, which are none if there is nothing to train on, and add to `noticed`."""
+        if isinstance(record, Completion):
+            noticed += self._notices_about_strings
+            return self._of_completion(record)
+        said = record.text  # also for each of several samples, so that a split keeps them together
+        if isinstance(record, NemoRecord):
+            text, spans = record.render(self._settings.train_on == "last")
+            return [self._pair(record, said, text, spans)] if spans else []
+        if self._settings.system:
+            record = record.with_system(self._settings.system)
+        noticed += self._chosen_templates.notices_about(record)
+        pairs = []
+        for view in self._views(record):
+            view, (text, spans, omissions) = self._rendered(view)
+            pairs.append(self._pair(view, said, text, spans))
+            for omission in omissions:
+                # With `each`, an earlier answer's reasoning is in that answer's own sample.
+                if self._settings.train_on != "each" or omission.kind != "reasoning" or view.answers.get(omission.position):
+                    noticed.append(notices.omitted(omission, is_inline=bool(self._settings.reasoning)))
+        return pairs
+
+    @cached_property
+    def _chosen_templates(self) -> TemplateChoice:
+        if isinstance(self._templates, TokenmillError):
+            raise self._templates
+        assert self._templates
+        return self._templates
+
+    def _views(self, conversation: Conversation) -> list[Conversation]:
+        """Return a conversation for each sample, as `--train-on` has it."""
+        train_on, trained = self._settings.train_on, _trained(conversation)
+        if train_on == "each":
+            return [conversation.up_to(at).training_only(at) for at in trained]
+        if train_on == "last":
+            return [conversation.training_only(at) for at in trained[-1:] if at == max(conversation.answers)]
+        return [conversation] if trained else []
+
+    def _rendered(self, conversation: Conversation) -> tuple[Conversation, "Masked"]:
+        """Return the conversation in the words that the template takes, and its rendering."""
         try:
-            ids, located = self._locator.locate(text, spans, self._markers(record, said, text))
+            masked = self._find(conversation)
+        except BadRow:
+            for paraphrase in conversation.paraphrases():
+                with suppress(BadRow):
+                    conversation, masked = paraphrase, self._find(paraphrase)
+                    break
+            else:
+                raise
+        if self._settings.reasoning and (lost := [each.position for each in masked.omissions if each.kind == "reasoning"]):
+            inline = conversation.with_inline_reasoning(lost)
+            with suppress(BadRow):
+                return inline, self._find(inline)
+        return conversation, masked
+
+    def _find(self, conversation: Conversation) -> "Masked":
+        return self._chosen_templates.finder_for(conversation).find(conversation, _trained(conversation))
+
+    def _pair(self, record: Conversation | NemoRecord, said: str, text: str, spans: list[Span]) -> Pair:
+        has_typed_markers = not self._parses_markers and self._locator.special_pattern.search(said)
+        ids, located = self._locate(text, spans, partial(self._markers, record, said, text) if has_typed_markers else None)
+        ids.text = said
+        return ids, _runs(located, len(ids))
+
+    def _of_completion(self, record: Completion) -> list[Pair]:
+        """Tokenize the two halves as one text, between the tokenizer's own start tokens and a trained end token."""
+        start, end_token, end = self._ends
+        said = record.prompt + record.completion.removesuffix(end_token)
+        if not record.completion or record.completion.isspace():
+            return []
+        has_typed_markers = not self._parses_markers and self._locator.special_pattern.search(said)
+        spans = [(len(record.prompt), len(said))] if len(said) > len(record.prompt) else []
+        ids, located = self._locate(said, spans, list if has_typed_markers else None)  # none is the template's
+        first = located[0][0] if located else len(ids)
+        whole = TokenIds.of(b"".join([start, ids, end]), said)
+        return [(whole, TokenIds.of([len(start) + first, len(ids) - first + 1]))]
+
+    @cached_property
+    def _ends(self) -> tuple[TokenIds, str, TokenIds]:
+        tokenizer = self._tokenizer
+        end_token = token_of_role("eos", tokenizer.roles, tokenizer.reference.special_tokens)
+        if end_token is None:
+            raise UsageError(f"{tokenizer.name} names no end token for the completions. Give -t the model's folder.")
+        return TokenIds.of(tokenizer.start_ids), end_token, TokenIds.of([tokenizer.TokenToId(end_token)])
+
+    def _locate(
+        self, text: str, spans: list[Span], markers: Callable[[], list[Span]] | None
+    ) -> tuple[TokenIds, list[Span]]:
+        try:
+            return self._locator.locate(text, spans, markers() if markers else None)
         except UnicodeEncodeError:
             raise
         except ValueError as error:
             raise BadRow("special_token_string", f"{error}. Remove that, or use --special-tokens parse.") from None
-        ids.text = said
-        return ids, _runs(located, len(ids))
 
-    def _render(self, record: Record) -> tuple[str, list[Span]]:
-        if isinstance(record, NemoRecord):
-            return record.render(self._only_last)
-        assert self._templates
-        answers = list(record.answers)[-1:] if self._only_last else record.answers
-        trained = [at for at in answers if record.answers[at] and _says_something(record.messages[at])]
-        return self._templates.finder_for(record).find(record, trained) if trained else ("", [])
-
-    def _markers(self, record: Record, said: str, text: str) -> list[Span] | None:
-        """If the row has markers typed into it, return the template's own. Rendering it without them shows which."""
+    def _markers(self, record: Conversation | NemoRecord, said: str, text: str) -> list[Span]:
+        """Return the template's own markers, for a row that has some typed into it. A rendering without shows which."""
         pattern = self._locator.special_pattern
-        if self._parses_markers or not pattern.search(said):
-            return None
         blanked = _blanked_out(record, pattern)
-        twin, _ = self._render(blanked)
+        is_nemo = isinstance(record, NemoRecord)
+        twin = blanked.render(self._settings.train_on == "last")[0] if is_nemo else self._find(blanked).text
         markers = list(pattern.finditer(twin))
         is_alike = len(twin) == len(text) and all(text.startswith(match[0], match.start()) for match in markers)
         if not is_alike or pattern.search(blanked.text):
@@ -62,6 +151,10 @@ class Masker:
                 f"it has the string {pattern.findall(said)[0]!r}, which cannot be told from the template's own"
             )
         return [match.span() for match in markers]
+
+
+def _trained(conversation: Conversation) -> list[int]:
+    return [at for at, flag in conversation.answers.items() if flag and _says_something(conversation.messages[at])]
 
 
 def _says_something(message: Message) -> bool:

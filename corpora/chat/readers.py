@@ -3,47 +3,77 @@
 from collections.abc import Callable
 from functools import partial
 
-from tokenmill.core.errors import UsageError
+from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.corpora.base import DataReader, MaskReader
-from tokenmill.corpora.chat.conversation import from_alpaca, from_chat, without_nulls
-from tokenmill.corpora.chat.masking import Masker, Record
+from tokenmill.corpora.chat import notices
+from tokenmill.corpora.chat.conversation import without_nulls
+from tokenmill.corpora.chat.shapes import RowShape, from_alpaca, from_chat, from_completion, is_unwanted, renamed
+from tokenmill.corpora.chat.unsaid import unread_keys
+from tokenmill.workers.outcomes import RowNotice
+from tokenmill.corpora.chat.masking import Masker, Pair, Record
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.format import Row
-from tokenmill.workers.keys import source_of
+from tokenmill.workers.keys import lookup, source_of
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
-Pairs = list[tuple[TokenIds, TokenIds]]
+Pairs = list[Pair]
+
+_TEMPLATE_FLAGS = ("chat_template", "chat_date", "template_arg", "system", "reasoning")
+_ABSENT = object()
 
 
-def _prepare(reader: DataReader, with_template: bool) -> None:
+def _prepare(reader: DataReader, shape: RowShape | None) -> None:
     tokenizer, state = reader.tokenizer, state_of(reader)
     if not isinstance(tokenizer, Tokenizer):
         raise UsageError(
             "A conversation's mask needs a tokenizer from -t or load_tokenizer, not an object of your own."
         )
+    if shape and (unknown := state.settings.column.keys() - shape.names):
+        raise UsageError(f"--column names {min(unknown)!r}. This corpus reads: {', '.join(shape.names)}.")
+    if not shape and state.settings.train_on == "each":
+        raise UsageError("--train-on each is for a chat template, and NeMo's records have none.")
     tokenizer = tokenizer.variant(parse_special_tokens=type(reader).parse_special_tokens, reference_only=False)
-    templates = TemplateChoice(tokenizer, state.settings) if with_template else None
+    templates: TemplateChoice | TokenmillError | None = None
+    try:
+        templates = TemplateChoice(tokenizer, state.settings) if shape else None
+    except TokenmillError as error:
+        if shape is not from_completion or state.settings.chat_template:
+            raise
+        templates = error  # which strings do not mind
     state.prepared = Masker(tokenizer, state.settings, templates)
-    state.settings = templates.settings if templates else state.settings
+    state.settings = templates.settings if isinstance(templates, TemplateChoice) else state.settings
 
 
-def _process(reader: DataReader, row: Row, parse: Callable[[Row], Record]) -> Pairs:
+def _process(reader: DataReader, row: Row, shape: RowShape | None) -> Pairs:
     state = state_of(reader)
-    key = state.settings.source_key
+    settings, noticed = state.settings, list[RowNotice]()
+    key, columns = settings.source_key, settings.column
     state.notes.source = source = source_of(row if isinstance(row, dict) else {}, key) if key else None
     if state.context.format.is_table and isinstance(row, dict):
         row = {key: without_nulls(value) for key, value in row.items()}
-    pair = state.prepared.mask(parse(row))
-    return [pair] if pair else reader.drop("nothing_to_train_on", source)
+    if shape is None:
+        return state.prepared.mask(NemoRecord.of(row), noticed) or reader.drop("nothing_to_train_on", source)
+    rest = renamed(row, columns)
+    if is_unwanted(rest):
+        return reader.drop("unwanted_answer", source)
+    pairs = state.prepared.mask(record := shape.read(rest, columns), noticed)
+    if rest:
+        honoured = [key, settings.id_key]
+        noticed += [notices.unread_key(each) for each in unread_keys(rest, record.text) if each not in honoured]
+        noticed += [notices.unclear_label()] if rest.get("label") == 0 else []
+    if columns:
+        noticed += [notices.absent_column(each) for each in columns.values() if lookup(row, each, _ABSENT) is _ABSENT]
+    state.notes.notices = noticed
+    return pairs or reader.drop("nothing_to_train_on", source)
 
 
 @traits(
-    flags=("source_key", "train_on", "chat_template", "chat_date"),
+    flags=("source_key", "train_on", "column", *_TEMPLATE_FLAGS),
     reads_arrays=True,
-    prepare=partial(_prepare, with_template=True),
+    prepare=partial(_prepare, shape=from_chat),
 )
 class Chat(MaskReader):
     """OpenAI `messages` or ShareGPT through the chat template, trained on what the assistant says."""
@@ -52,6 +82,7 @@ class Chat(MaskReader):
         return _process(self, data, from_chat)
 
 
+@traits(prepare=partial(_prepare, shape=from_alpaca))
 class Alpaca(Chat):
     """`instruction`, `input` and `output` as a question and its answer, through the chat template."""
 
@@ -59,19 +90,31 @@ class Alpaca(Chat):
         return _process(self, data, from_alpaca)
 
 
-@traits(flags=("source_key", "train_on"), reads_arrays=True, prepare=partial(_prepare, with_template=False))
+@traits(prepare=partial(_prepare, shape=from_completion))
+class PromptCompletion(Chat):
+    """`prompt` and `completion`, as strings or as lists of messages, trained on the completion."""
+
+    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Pairs:
+        return _process(self, data, from_completion)
+
+
+@traits(flags=("source_key", "train_on"), reads_arrays=True, prepare=partial(_prepare, shape=None))
 class NemoChat(MaskReader):
     """NeMo's SFT records, rendered and masked as NeMo does."""
 
     def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Pairs:
-        return _process(self, data, NemoRecord.of)
+        return _process(self, data, None)
 
 
 def parser_of(reader_class: type) -> Callable[[Row], Record] | None:
     """Return the function that makes a record of a row, if the corpus is one of conversations."""
-    if issubclass(reader_class, Chat):
-        return from_alpaca if issubclass(reader_class, Alpaca) else from_chat
-    return NemoRecord.of if issubclass(reader_class, NemoChat) else None
+    parsers: dict[type, Callable[[Row], Record]] = {
+        Alpaca: from_alpaca,
+        PromptCompletion: from_completion,
+        Chat: from_chat,
+        NemoChat: NemoRecord.of,
+    }
+    return next((parser for base, parser in parsers.items() if issubclass(reader_class, base)), None)
 
 
 def ids_differ_from_first_release(reader: DataReader) -> bool:

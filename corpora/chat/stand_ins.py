@@ -15,6 +15,7 @@ class Turn(NamedTuple):
     name: str | None = None  # of an answer only, since some templates put it in the header
     calls: int = 0
     speaks: bool = False  # it has words beside its calls
+    is_empty: bool = False  # said of an instruction, which a template may then leave out
 
     @property
     def is_answer(self) -> bool:
@@ -34,7 +35,7 @@ def shape_of(messages: list[Message]) -> Shape:
 
 def _turn(message: Message) -> Turn:
     if message["role"] != "assistant":
-        return Turn(message["role"])
+        return Turn(message["role"], is_empty=message["role"] in ("system", "developer") and not message["content"])
     calls, name = len(message.get("tool_calls", ())), message.get("name")
     return Turn("assistant", name and str(name), calls, bool(calls and message.get("content")))
 

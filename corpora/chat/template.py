@@ -3,6 +3,7 @@
 transformers takes seconds to import, so its few additions to Jinja are made here again, and the tests compare.
 """
 
+import copy
 import json
 from collections.abc import Mapping
 from datetime import date
@@ -42,6 +43,7 @@ class Template:
     """A compiled chat template."""
 
     def __init__(self, source: str, variables: Mapping[str, str], today: date) -> None:
+        self._arguments: Mapping[str, object] = {}
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters.update(tojson=_to_json, enter=_Trace.enter, claim=_Trace.claim, leave=_Trace.leave)
         environment.globals.update(
@@ -49,14 +51,22 @@ class Template:
         )
         environment.globals["dict"] = _Dict()
         try:
-            self._template = environment.from_string(_Tracing().visit(environment.parse(source)))
+            tree = environment.parse(source)
+            self.names = {name.name for name in tree.find_all(nodes.Name)}  # of all the variables that it uses
+            self._template = environment.from_string(_Tracing().visit(tree))
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"Line {error.lineno} of the chat template is not Jinja: {error.message}") from None
         self._template.globals = dict(self._template.globals)  # every rendering copies them, slowly from a ChainMap
 
+    def with_arguments(self, arguments: Mapping[str, object]) -> "Template":
+        """Return the template with further variables, as the keywords of `apply_chat_template` give them."""
+        twin = copy.copy(self)
+        twin._arguments = arguments
+        return twin
+
     def render(self, messages: list[Message], tools: Tools, add_generation_prompt: bool = False) -> Rendered:
         trace = _Trace(messages)
-        variables = {"messages": messages, "tools": tools, "documents": None, _TRACE: trace}
+        variables = {"documents": None, **self._arguments, "messages": messages, "tools": tools, _TRACE: trace}
         try:
             for chunk in self._template.generate(variables, add_generation_prompt=add_generation_prompt):
                 trace.chunks.append(chunk)

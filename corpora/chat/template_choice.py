@@ -1,21 +1,31 @@
 """Which chat template a build uses, and all else that decides how it renders."""
 
+import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import date
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jiter
 
-from tokenmill.core.errors import UsageError
+from tokenmill.core.errors import BadRow, TokenmillError, UsageError
 from tokenmill.core.settings import Settings, StrPath
+from tokenmill.corpora.chat import notices
 from tokenmill.corpora.chat.conversation import Conversation
+from tokenmill.workers.outcomes import RowNotice
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.corpora.chat.turns import TurnFinder
+
+_MAX_FINDERS = 64
+_OWN_ARGUMENTS = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
+_ANY_TAG = re.compile(r"<(?!/?think>)[^<>\s]+>")
+_BARRED_TAG = re.compile(r"<[|\uff5c][^<>\s]+>")
 
 
 class TemplateChoice:
@@ -23,11 +33,8 @@ class TemplateChoice:
 
     def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
         from tokenmill.corpora.chat.template import Template  # Jinja takes 50 ms to import
-        from tokenmill.corpora.chat.turns import TurnFinder
 
-        chosen = _read(settings.chat_template) if settings.chat_template else tokenizer.chat_template
-        sources = {"default": chosen} if isinstance(chosen, str) else dict(chosen or {})
-        sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
+        sources = _by_name(_read(settings.chat_template) if settings.chat_template else tokenizer.chat_template)
         if "default" not in sources:
             raise UsageError(
                 f"{tokenizer.name} has no chat template. Give -t an instruct model's name or folder, "
@@ -43,13 +50,56 @@ class TemplateChoice:
         chat_date = today.isoformat() if "strftime_now" in everything else None
         self.settings = replace(settings, chat_template=sources, chat_date=chat_date)
         variables = {f"{role}_token": token for role, token in tokenizer.roles.items()}
-        self._finders = {
-            name: TurnFinder(Template(source, variables, today), tokenizer.roles) for name, source in sources.items()
-        }
+        self._templates = {name: Template(source, variables, today) for name, source in sources.items()}
+        self._roles = tokenizer.roles
+        self._finder_with = lru_cache(maxsize=_MAX_FINDERS)(self._learn)
+        self._finders = {name: self._learn(name, "{}") for name in sources}
         self.examples = [finder.example for finder in self._finders.values()]  # a made-up conversation, from each
+        is_borrowed = sources["default"] != _by_name(tokenizer.chat_template).get("default")
+        markers = _unknown_markers(self._finders["default"], tokenizer, is_borrowed)
+        self._notices = [notices.unknown_markers(markers)] if markers else []
+        self._notices += self._unused(settings.template_arg)
 
     def finder_for(self, conversation: Conversation) -> "TurnFinder":
-        return self._finders["tool_use" if conversation.tools and "tool_use" in self._finders else "default"]
+        name = "tool_use" if conversation.tools and "tool_use" in self._finders else "default"
+        if not conversation.template_args:
+            return self._finders[name]
+        try:
+            return self._finder_with(name, json.dumps(conversation.template_args, sort_keys=True, default=str))
+        except TokenmillError as error:
+            raise BadRow("template_error", f"its 'chat_template_kwargs' cannot be used. {error}") from None
+
+    def notices_about(self, conversation: Conversation) -> list[RowNotice]:
+        return self._notices + self._unused(conversation.template_args) if conversation.template_args else self._notices
+
+    def _learn(self, name: str, own_arguments: str) -> "TurnFinder":
+        """Learn how a template frames an answer, given a row's own arguments as JSON."""
+        from tokenmill.corpora.chat.turns import TurnFinder
+
+        arguments = {**self.settings.template_arg, **json.loads(own_arguments)}
+        if ours := arguments.keys() & _OWN_ARGUMENTS:
+            raise UsageError(f"The template's argument {min(ours)!r} is not one to set. Leave it out.")
+        return TurnFinder(self._templates[name].with_arguments(arguments), self._roles)
+
+    def _unused(self, arguments: Mapping[str, object]) -> list[RowNotice]:
+        used = set().union(*(template.names for template in self._templates.values()))
+        return [notices.unused_template_arg(name) for name in arguments if name not in used]
+
+
+def _by_name(templates: str | Mapping[str, str] | None) -> dict[str, str]:
+    sources = {"default": templates} if isinstance(templates, str) else templates or {}
+    return {name: sources[name] for name in ("default", "tool_use") if name in sources}
+
+
+def _unknown_markers(finder: "TurnFinder", tokenizer: Tokenizer, is_borrowed: bool) -> list[str]:
+    """Return the tags that were meant to be tokens and are not. A model's own template may have some as plain text."""
+
+    def unknown(tags: Iterable[str]) -> list[str]:
+        return [tag for tag in dict.fromkeys(tags) if tokenizer.reference.token_to_id(tag) is None]
+
+    if unknown(finder.end_markers):
+        return unknown([*_ANY_TAG.findall(finder.example), *finder.end_markers])
+    return unknown(_BARRED_TAG.findall(finder.example)) if is_borrowed else []
 
 
 def _read(given: StrPath | Mapping[str, str]) -> str | Mapping[str, str]:

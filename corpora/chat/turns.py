@@ -8,7 +8,7 @@ Nothing is ever searched for by the row's own words, which may well occur in the
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product, takewhile
 from typing import NamedTuple
 
@@ -17,11 +17,12 @@ from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, co
 from tokenmill.corpora.chat.dialects import DIALECTS, ContentForm, Dialect
 from tokenmill.corpora.chat.stand_ins import WORDS, Shape, Turn, shape_of, stand_in, word
 from tokenmill.corpora.chat.template import Rendered, Stretch, Template
+from tokenmill.corpora.chat.unsaid import Omission, omissions
+from tokenmill.corpora.chat.untraced import TAG, no_mask, render_by_substitution, render_turn_by_turn
 from tokenmill.workers.tokenizers.locating import Span
 
-_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-_ATOMS = re.compile(rf"{_TAG}|\w+|.", re.S)
-_ENDING = re.compile(rf"\s*({_TAG})+")
+_ATOMS = re.compile(rf"{TAG}|\w+|.", re.S)
+_ENDING = re.compile(rf"\s*({TAG})+")
 _NEXT_TAG = re.compile(r"<[^<>\s]+>")
 _FROM_THOUGHT_ON = re.compile(r"</?think>.*", re.S)
 _LAST_WORD = re.compile(r"[A-Za-z0-9]+(?=[^A-Za-z0-9>]*$)")
@@ -29,27 +30,32 @@ _FORMS: list[ContentForm] = ["text", "parts"]
 _EXCHANGE = (Turn("user"), Turn("assistant"))
 _OTHER_TEMPLATE = "Give --chat-template one that does, or change the row."
 
+_Renderer = Callable[[list[Message], Tools], Rendered]
+
 
 class Masked(NamedTuple):
-    """A text, and the spans of its characters that are trained on."""
+    """A text, the spans of its characters that are trained on, and what the template has left out of it."""
 
     text: str
     spans: list[Span]
+    omissions: Sequence[Omission] = ()
 
 
 class TurnFinder:
     """Finds the assistant's turns in what one template renders. It first learns how the template frames an answer."""
 
-    _render: Callable[[list[Message], Tools], Rendered]
+    _render: _Renderer
     _form: ContentForm
 
     def __init__(self, template: Template, roles: dict[str, str]) -> None:
         self._template = template
         self._roles = roles
         self._headers = lru_cache(maxsize=4096)(self._learn_headers)
+        by_turn = partial(render_turn_by_turn, template, roles.get("eos", ""))
+        renderers: list[_Renderer] = [template.render, by_turn, partial(render_by_substitution, template)]
         for shape in (_EXCHANGE * 2, _EXCHANGE):  # some templates take only one exchange
             errors = []
-            for render, form in product([template.render, self._render_turn_by_turn], _FORMS):
+            for render, form in product(renderers, _FORMS):
                 self._render, self._form = render, form
                 try:
                     self._learn_frame(shape)
@@ -72,22 +78,29 @@ class TurnFinder:
                 spans = [span for at in trained for span in self._spans(rendered, at, headers[at], messages[at])]
                 if len(messages) - 1 in trained:
                     spans += self._closing_eos(rendered.text, spans[-1][1])
-                return Masked(rendered.text, sorted(spans))
+                left_out = omissions(conversation, partial(self._text_of, dialect))
+                if essential := next((each for each in left_out if each.kind == "essential"), None):
+                    raise _lost(essential.what)
+                return Masked(rendered.text, sorted(spans), left_out)
             except BadRow as error:
                 errors.append(error)
         raise next((error for error in errors if error.reason != "template_error"), errors[0])
 
+    def _text_of(self, dialect: Dialect, conversation: Conversation) -> str:
+        messages = dialect.messages(conversation.messages, self._form)
+        return self._template.render(messages, dialect.tools(conversation.tools)).text
+
     def _spans(self, rendered: Rendered, at: int, header: str, message: Message) -> list[Span]:
         text, stretches = rendered.text, rendered.turns.get(at)
         if not stretches or not text.startswith(header, stretches[0].start):
-            raise _no_mask(f"turn {at + 1} does not begin as the template's answers do")
+            raise no_mask(f"turn {at + 1} does not begin as the template's answers do")
         start = stretches[0].start + len(header)
         if self._prefill and header.endswith(self._header) and text.startswith(self._prefill, start):
             start += len(self._prefill)
         spans = [(max(start, stretch.start), self._end(text, stretch)) for stretch in stretches]
         spans = [(start, end) for start, end in spans if start < end]
         if not spans:
-            raise _no_mask(f"the template writes nothing for turn {at + 1}")
+            raise no_mask(f"the template writes nothing for turn {at + 1}")
         _require_said(message, "".join([text[start:end] for start, end in spans]), at)
         return spans
 
@@ -117,6 +130,7 @@ class TurnFinder:
         self._prefill = prompt.removeprefix(self._header)
         if not self._header.strip() or self._prefill.lstrip()[:1] not in ("", "<"):
             self._header = self._prefill = ""  # they do not match, so all that precedes an answer is header
+        self.end_markers = re.findall(TAG, frames[0][1])[:1]
         self._has_ending = bool(frames[-1][1].strip() or frames[0][1].strip())
         self._tails = list(filter(str.strip, (self._tail(after) for _, after in frames)))
         self._learn_headers(shape, False, DIALECTS[0])
@@ -147,11 +161,12 @@ class TurnFinder:
         headers = {at: self._header_of(rendered, at, shape, dialect) for at, turn in enumerate(shape) if turn.is_answer}
         spans = [span for at, header in headers.items() for span in self._spans(rendered, at, header, messages[at])]
         said = set(WORDS.findall(" ".join(rendered.text[start:end] for start, end in spans)))
+        said |= set(WORDS.findall(" ".join(headers.values())))
         present = set(WORDS.findall(rendered.text))
         for at, turn in enumerate(shape):
             if word(at) in said and not turn.is_answer:
-                raise _no_mask(f"the template writes the {turn.role} turn {at + 1} inside one of the assistant's")
-            if word(at) not in present and turn.role in ("user", "tool"):
+                raise no_mask(f"the template writes the {turn.role} turn {at + 1} inside one of the assistant's")
+            if word(at) not in present and not (turn.is_answer or turn.is_empty):
                 raise _lost(f"its {turn.role} turn")
         return headers
 
@@ -169,18 +184,6 @@ class TurnFinder:
         messages, tools = stand_in(shape)
         return self._render(dialect.messages(messages, self._form), tools if has_tools else None)
 
-    def _render_turn_by_turn(self, messages: list[Message], tools: Tools) -> Rendered:
-        """Render with a template that cannot be traced. An answer is what it adds to the turns before it."""
-        text, turns, eos = self._template.render(messages, tools).text, {}, self._roles.get("eos", "")
-        for at, message in enumerate(messages):
-            if message["role"] == "assistant":
-                before, after = (self._template.render(messages[:count], tools).text for count in (at, at + 1))
-                before, after = (each if text.startswith(each) else each.removesuffix(eos) for each in (before, after))
-                if not (text.startswith(after) and after.startswith(before)):
-                    raise _no_mask("the template can be neither traced nor rendered turn by turn")
-                turns[at] = [Stretch(len(before), len(after))]
-        return Rendered(text, turns)
-
 
 def _around(rendered: Rendered, at: int, turn: Turn = _EXCHANGE[1]) -> tuple[str, str]:
     """Return what a stand-in's turn has before and after its word."""
@@ -189,7 +192,7 @@ def _around(rendered: Rendered, at: int, turn: Turn = _EXCHANGE[1]) -> tuple[str
     if not found and turn.calls:
         raise _lost("its tool calls")
     if not found:
-        raise _no_mask(f"the template does not write turn {at + 1} in its place")
+        raise no_mask(f"the template does not write turn {at + 1} in its place")
     return before, after
 
 
@@ -215,5 +218,3 @@ def _lost(what: str) -> BadRow:
     return BadRow("lost_in_template", f"the template does not render {what}. {_OTHER_TEMPLATE}")
 
 
-def _no_mask(why: str) -> BadRow:
-    return BadRow("no_mask", f"{why}, so there is no telling what to train on. Try another --chat-template.")

@@ -11,7 +11,7 @@ from ceilings import measure_ceilings
 from chart import draw
 from exports import measure_exports, measure_merge
 from limits import measure_limits
-from make_corpora import make_conversations, make_corpora, make_encodings
+from make_corpora import make_completions, make_conversations, make_corpora, make_encodings
 from measure import build, peak_memory_bytes, seconds
 from mixing import measure_mixing
 from races import RACES, Track
@@ -102,6 +102,7 @@ def main() -> None:
     make_corpora(arguments.folder)
     make_encodings(arguments.folder)
     make_conversations(arguments.folder)
+    make_completions(arguments.folder)
     for part in ["races"] if arguments.race else arguments.only:
         print(PARTS[part](arguments), end="\n\n", flush=True)
 

@@ -143,6 +143,19 @@ def write(path: Path, rows: list[tuple[str, str]], copies: int = 1) -> None:
     partial.replace(path)
 
 
+def make_completions(folder: Path, count: int = 200_000) -> None:
+    """A paragraph of `short` as the prompt, and the next two as its completion."""
+    if (folder / "completion.jsonl").exists():
+        return
+    with (folder / "short.jsonl").open("rb") as file:
+        paragraphs = (json.loads(line)["text"] for line in file)
+        rows = [
+            {"prompt": next(paragraphs), "completion": f"\n{next(paragraphs)}\n{next(paragraphs)}"} for _ in range(count)
+        ]
+    lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    (folder / "completion.jsonl").write_text("".join(lines), encoding="utf-8")
+
+
 def make_conversations(folder: Path, count: int = 100_000) -> None:
     """One to three exchanges each, and now and then a system turn. Every turn is a paragraph of `short`."""
     if (folder / "chat.jsonl").exists():

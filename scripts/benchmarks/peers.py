@@ -4,6 +4,7 @@ import json
 import sys
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 
 def datatrove(source: Path, tokenizer: Path, out: Path) -> None:
@@ -66,18 +67,24 @@ def sentencepiece(source: Path, tokenizer: Path, out: Path) -> None:
 
 
 def datasets(source: Path, tokenizer: Path, out: Path) -> None:
-    """How fine-tuning data is usually prepared. It makes no masks. `tokenizer` is a file in the model's folder."""
+    """How fine-tuning data is usually prepared. `tokenizer` is a file in the model's folder.
+
+    A conversation gets no mask. A completion gets one by tokenizing its prompt too, as in trl.
+    """
     import numpy as np
     from datasets import load_dataset
     from transformers import AutoTokenizer
 
     live = AutoTokenizer.from_pretrained(tokenizer.parent)
     rows = load_dataset("json", data_files=str(source), split="train", cache_dir=str(out / "cache"))
-    rows = rows.map(
-        lambda row: {"input_ids": live.apply_chat_template(row["messages"], return_dict=False)},
-        num_proc=2,
-        remove_columns=rows.column_names,
-    )
+
+    def prepare(row: dict[str, Any]) -> dict[str, list[int]]:
+        if "messages" in row:
+            return {"input_ids": live.apply_chat_template(row["messages"], return_dict=False)}
+        prompt, whole = (live(row["prompt"] + end).input_ids for end in ("", row["completion"] + live.eos_token))
+        return {"input_ids": whole, "completion_mask": [0] * len(prompt) + [1] * (len(whole) - len(prompt))}
+
+    rows = rows.map(prepare, num_proc=2, remove_columns=rows.column_names)
     ids = rows.data.column("input_ids").combine_chunks()
     ids.flatten().to_numpy().astype(np.int32).tofile(out / "text")
     ids.value_lengths().to_numpy().astype(np.int64).tofile(out / "lengths")

@@ -45,6 +45,10 @@ def own_reader(name: str) -> tuple[str, str]:
     return "--corpus", f"{HERE / 'own_readers.py'}:{name}"
 
 
+def _llama_3_template() -> Path:
+    return Path(distribution("trl").locate_file("trl/chat_templates/llama3.jinja"))
+
+
 RACES = [
     *(Race(f"{name}, mixed", "gigatoken", 1.1, name) for name in MAKERS_FILES),
     *(Race(f"{name}, big", "gigatoken", 1.1, name, "big.jsonl") for name in MAKERS_FILES),
@@ -57,6 +61,8 @@ RACES = [
     *(Race(name, "datatrove", target, name) for name, target in [("NeoX", 15), ("SmolLM2", 8), ("BERT", 8), ("T5", 3)]),
     Race("Llama-style", "sentencepiece", 6, "Llama-style"),
     Race("SmolLM2, chat", "datasets", 5, "SmolLM2", "chat.jsonl", ("--corpus", "chat")),
+    Race("Llama 3, chat", "datasets", 5, "Llama 3", "chat.jsonl", ("--corpus", "chat")),
+    Race("SmolLM2, completion", "datasets", 10, "SmolLM2", "completion.jsonl", ("--corpus", "completion")),
     Race("--min-tokens 1, short", ITSELF, 0.9, input="short.jsonl", flags=("--min-tokens", "1")),
     Race("--where, short", ITSELF, 1, input="short.jsonl", flags=("--where", 'text != ""')),
     Race("--sample, short", ITSELF, 2, input="short.jsonl", flags=("--sample", f"text={SAMPLED_SHARE}")),
@@ -112,7 +118,9 @@ class Track:
         return TOKENIZERS.get(race.tokenizer) or self._sentencepiece_model or llama_style_model(self._folder)
 
     def _ours(self, race: Race) -> Command:
-        return build(self._folder / race.input, self._store, "-t", self._tokenizer(race), *race.flags)
+        borrows = race.peer == "datasets" and race.tokenizer in MAKERS_FILES
+        flags = [*race.flags, *(["--chat-template", _llama_3_template()] if borrows else [])]
+        return build(self._folder / race.input, self._store, "-t", self._tokenizer(race), *flags)
 
     def _theirs(self, race: Race) -> Command:
         source = self._folder / race.peer_input if race.peer_input else self._plain_input(race)
@@ -126,8 +134,14 @@ class Track:
         if race.tokenizer not in MAKERS_FILES:
             return name if isinstance(name, Path) else hf_hub_download(name, "tokenizer.json")
         # Neither peer reads Meta's file. They get the definition that tokenmill runs, with its short list of merges.
-        file = self._folder / f"{race.tokenizer.replace(' ', '-')}.json"
-        file.write_text(tokenmill.load_tokenizer(name, engine="reference").reference.definition, encoding="utf-8")
+        file = self._folder / race.tokenizer.replace(" ", "-") / "tokenizer.json"
+        file.parent.mkdir(exist_ok=True)
+        tokenizer = tokenmill.load_tokenizer(name, engine="reference")
+        definition = json.loads(tokenizer.reference.definition) | {"post_processor": None}  # which adds a start token
+        file.write_text(json.dumps(definition, ensure_ascii=False, separators=(",", ":")), encoding="utf-8")
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _llama_3_template().read_text()}
+        config |= {f"{role}_token": token for role, token in tokenizer.roles.items()}
+        file.with_name("tokenizer_config.json").write_text(json.dumps(config))
         return file
 
     def _check_tokens(self, race: Race) -> None:

@@ -7,10 +7,13 @@ import shutil
 
 import pyarrow as pa
 import pytest
+from helpers import answer, question, stock_template
 from helpers import BERT, contents, documents, jsonl, random_texts, tar, tokens, write_jsonl
 from input_formats import FORMATS, parquet
 
 import tokenmill
+from contextlib import nullcontext
+from tokenmill.corpora.chat import messages
 from tokenmill.building import store_sink
 from tokenmill.corpora import DocumentReader, rules
 from tokenmill.workers.filters.length import MinTokens
@@ -140,6 +143,18 @@ def as_of_the_first_release(store):
 
 class TestRowsOfTheFirstRelease:
     JSON_CELLS = parquet(pa.table({"text": pa.array(map(json.dumps, TEXTS), pa.json_())}), row_group_size=100)
+
+    @pytest.mark.parametrize("flag", ["weight", "train"])
+    def test_conversations(self, flag, build, out, monkeypatch):
+        rows = [[question("a"), answer("b", **{flag: False}), question("c"), answer("d")]]
+        settings = {"corpus": "chat", "chat_template": stock_template("qwen2_5"), "output": out}
+        with monkeypatch.context() as patch:  # it knew two flags, and passed the others to the template
+            patch.setattr(messages, "_FLAGS", ("weight", "loss"))
+            patch.setattr(messages, "_NOT_PASSED_ON", {"content", "weight", "loss"})
+            build(rows, **settings)
+        as_of_the_first_release(out)
+        with pytest.raises(tokenmill.TokenmillError, match="trained in another way") if flag == "train" else nullcontext():
+            assert len(build(rows, **settings)) == 1
 
     @pytest.mark.parametrize("settings", [{}, {"append": True}, {"shards": 2}])
     def test_cells_of_json(self, settings, build, out, tmp_path):

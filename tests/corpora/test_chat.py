@@ -10,7 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import (
+    SMOL,
     TOOLS,
+    reference,
+    said,
     answer,
     call,
     contents,
@@ -28,35 +31,6 @@ from helpers import (
 
 import tokenmill
 from tokenmill.corpora.chat import template_choice
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@pytest.fixture(scope="module")
-def smol(own_cache):
-    return tokenmill.load_tokenizer(SMOL)
-
-
-@pytest.fixture
-def live(auto_tokenizer):
-    return auto_tokenizer(SMOL)
-
-
-@pytest.fixture
-def chat(build, smol):
-    def chat(rows, **settings):
-        return build(rows, **{"corpus": "chat", "tokenizer": smol, **settings})
-
-    return chat
-
-
-def reference(live, messages, template=None, **settings):
-    text = template and template.read_text()
-    return live.apply_chat_template(messages, chat_template=text, return_dict=False, **settings)
-
-
-def said(live, store):
-    return [list(map(live.decode, trained_runs(sample))) for sample in store]
 
 
 def random_conversations(count):
@@ -263,7 +237,7 @@ def test_bad_rows_have_their_reasons(chat):
         "invalid_json": {"messages": fine, "tools": "[{"},
     }
     assert [row["reason"] for row in rejects(chat([*rows.values(), fine], max_bad_rows="all"))] == list(rows)
-    store = chat([[*fine, answer("c")], fine], max_bad_rows=1, chat_template=stock_template("gemma"))
+    store = chat([[question("c"), *fine], fine], max_bad_rows=1, chat_template=stock_template("gemma"))
     assert "roles must alternate" in rejects(store)[0]["problem"]
 
 

@@ -1,12 +1,17 @@
 """Every stock template in the trl package, against transformers' rendering and its `_training` twin's spans."""
 
 import datetime
+import itertools
+import re
 
 import pytest
 from helpers import TOOLS, answer, call, question, result, stock_template
 
+from tokenmill.core.settings import Settings
 from tokenmill.corpora import BadRow
-from tokenmill.corpora.chat.conversation import from_chat
+from tokenmill.corpora.chat.masking import Masker
+from tokenmill.corpora.chat.template_choice import TemplateChoice
+from tokenmill.corpora.chat.shapes import from_chat
 from tokenmill.corpora.chat.template import Template
 from tokenmill.corpora.chat.turns import TurnFinder
 
@@ -69,7 +74,7 @@ def test_a_stock_template(name):
             with pytest.raises(BadRow):
                 finder.find(conversation, list(conversation.answers))
             continue
-        text, spans = finder.find(conversation, list(conversation.answers))
+        text, spans, _ = finder.find(conversation, list(conversation.answers))
         said = "".join(text[start:end] for start, end in spans)
         assert not any(f"Q{n}" in said for n in range(4)), case
         assert said.count("grind") >= sum("tool_calls" in message for message in messages), case
@@ -84,3 +89,31 @@ def test_a_stock_template(name):
             twin_text, twin_spans = rendered(twin, messages, tools)
             if twin_text.startswith(text):  # GLM's twins add a last end token
                 assert trained(text, spans) == trained(text, twin_spans), case
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.heavy) for n in NAMES])
+def test_whatever_a_stock_template_leaves_out_is_known(name, smol):
+    """Each word of a row is in its sample, or else the row is bad or has a notice. And no notice is idle."""
+    settings = Settings(chat_template=stock_template(name))
+    masker = Masker(smol, settings, TemplateChoice(smol, settings))
+    tools = [{"type": "function", "function": {**TOOLS[0]["function"], "description": "Use WORD2"}}]
+    rows = {
+        "developer": [{"role": "developer", "content": "WORD1"}, question("Q"), answer("A")],
+        "late system": [question("Q"), answer("A"), {"role": "system", "content": "WORD1"}, question("Q"), answer("A")],
+        "reasoning": [question("Q"), answer("A", reasoning="WORD1"), question("Q"), answer("<think>WORD2</think>A")],
+        "parts": [question([{"type": "text", "text": f"WORD{n}"} for n in (1, 2)]), answer("A")],
+        "beside a call": {"messages": [question("Q"), {**call({"a": "WORD3"}), "content": "WORD1"}], "tools": tools},
+        "two answers": [question("Q"), answer("WORD1"), answer("WORD2"), question("Q"), answer("WORD3")],
+    }
+    for case, row in rows.items():
+        noticed = []
+        try:
+            ((ids, runs),) = masker.mask(from_chat(row), noticed)
+        except BadRow:
+            assert case != "two answers"
+            continue
+        text, words = smol.DecodeIds(ids), re.findall(r"WORD\d", str(row))
+        assert all(word in text for word in words) != any("leaves out" in each.problem for each in noticed), case
+        if case == "two answers":
+            spans = list(itertools.pairwise([0, *itertools.accumulate(runs)]))[1::2]
+            assert re.findall(r"WORD\d|Q", "".join(smol.DecodeIds(ids[a:b]) for a, b in spans)) == words

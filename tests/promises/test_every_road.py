@@ -52,6 +52,7 @@ ROWS = {
     "p3": [{"input": "Say", "output": text} for text in TEXTS],
     "chat": CHATS,
     "alpaca": [{"instruction": "Say", "output": text, "set": "one"} for text in TEXTS],
+    "completion": [{"prompt": "Say", "completion": text, "set": "one"} for text in TEXTS],
     "nemo-chat": [record(("User", "a"), ("Bot", "b"), set="one"), record(("User", "a"), set="two")],
 }
 ROADS = {
@@ -86,7 +87,7 @@ def test_a_built_in_corpus(corpus, build, tmp_path, language_model):
     settings = {"max_bad_rows": "all", "workers": 1}
     if corpus in ("chat", "alpaca"):
         settings["chat_template"] = stock_template("qwen2_5")
-    if corpus in ("text", "chat", "alpaca", "nemo-chat"):
+    if corpus in ("text", "chat", "alpaca", "completion", "nemo-chat"):
         settings["source_key"] = "set"
     if corpus == "openwebtext":
         settings["lang_model"] = language_model

@@ -37,7 +37,8 @@ def marked(store, bos, eos):
         pairs = [(token, token if trained else -100) for token, trained in zip(ids, mask, strict=True)]
         ends_trained = store.path.name == "Prompts" or mask[-1:] == [1]
         before = [(BOS, -100)] if bos and ids[:1] != [BOS] else []
-        after = [(EOT, EOT if ends_trained else -100)] if eos and ids[-1:] != [EOT] else []
+        has_end = ids[-1:] == [EOT] or (store.path.name == "Runs" and ids[-2:-1] == [EOT] and not mask[-1])
+        after = [(EOT, EOT if ends_trained else -100)] if eos and not has_end else []
         yield before + pairs + after
 
 
@@ -80,12 +81,16 @@ def test_every_token_and_label_arrives(
     }[overflow]
     stream = list(itertools.chain(*kept))
     left_over = len(stream) % seq_len if pack == "concat" else 0
+
+    def useful(pieces):
+        return [piece for piece in pieces if any(label != -100 for _, label in piece)]
+
     if pack == "concat":
-        assert {len(row) for row in pairs} == {seq_len}
+        assert useful(pairs) == pairs and {len(row) for row in pairs} == {seq_len}
         assert not Counter(itertools.chain(*pairs)) - Counter(stream)
-        assert shuffle or pairs == chunks(stream[: len(stream) - left_over], seq_len)
+        assert shuffle or pairs == useful(chunks(stream[: len(stream) - left_over], seq_len))
     else:
-        expected = [piece for sample in kept for piece in chunks(sample, seq_len)] if seq_len else kept
+        expected = useful(piece for sample in kept for piece in chunks(sample, seq_len)) if seq_len else kept
         assert sorted(pieces) == sorted(expected)
         assert shuffle or pack or pairs == expected
         assert max(map(len, pairs)) <= (seq_len or 99)
@@ -96,11 +101,10 @@ def test_every_token_and_label_arrives(
         "in": stored,
         "added": with_marks - stored,
         "padded": 0,
-        "cut": with_marks - len(stream),
+        "cut": with_marks - left_over - sum(map(len, pairs)),
         "left_over": left_over,
         "out": sum(map(len, pairs)),
     }
-    assert sum(map(len, pairs)) == len(stream) - left_over
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=80), st.integers(30, 70))

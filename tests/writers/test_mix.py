@@ -53,14 +53,14 @@ def test_each_row_is_the_exports(stores, tmp_path, bos, eos, seq_len, pack, over
         assert [origin["length"] for origin in apart.origins(index)] == expected["seq_lengths"]
 
 
-@pytest.mark.parametrize(("format", "header"), [(None, 0), ("llmc", 512)])
+@pytest.mark.parametrize(("format", "header"), [("flat", 0), ("llmc", 512)])
 def test_padding_and_a_leading_end_token(stores, tmp_path, format, header):
     flags = {"eos": True, "seq_len": 50, "pack": "best-fit", "shuffle": True, "quiet": True}
-    tokenmill.export(stores, tmp_path / "out.bin", format or "flat", **flags)
+    tokenmill.export(stores, tmp_path / "out.bin", format, **flags)
     rows = tokenmill.mix(stores, format=format, **flags)
     assert ids_of(rows) == np.fromfile(tmp_path / "out.bin", np.uint16)[header:].reshape(-1, 50).tolist()
     sizes = [sum(origin["length"] for origin in rows.origins(index)) for index in range(len(rows))]
-    assert min(sizes) < 50
+    assert min(sizes) < 50 and {len(row["labels"]) for row in tokenmill.mix(stores, **flags)} == {50}
     for row, size in zip(rows, sizes, strict=True):
         assert set(row["labels"][size:]) <= {-100} and row["position_ids"][size:].tolist() == list(range(50 - size))
 

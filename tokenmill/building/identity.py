@@ -26,7 +26,7 @@ def identify(rule: ReaderRule, inputs: Inputs) -> BuildIdentity:
             settings,
             sample=dict(sorted(settings.sample.items())),
             lang_model=settings.lang_model and os.fspath(settings.lang_model),
-            train_on="last" if settings.train_on == "last" else None,
+            train_on=None if settings.train_on == "assistant" else settings.train_on,
             special_tokens="parse" if getattr(rule.reader.tokenizer, "parse_special_tokens", False) else "text",
         ),
         reader_code=hash_reader_code(type(rule.reader)),

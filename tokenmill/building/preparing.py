@@ -20,6 +20,7 @@ from tokenmill.workers.inputs.discovery import find_inputs, read_file_list
 from tokenmill.workers.inputs.files import import_formats
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.own_rows import paths_or_rows
+from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
 from tokenmill.writers.store.checkpoint import read_progress
 from tokenmill.writers.store.folder import part_numbers
@@ -28,9 +29,10 @@ from tokenmill.writers.store.parts import part_path
 _OWNERS = {
     "text_key": "text",
     "source_key": "text and the corpora of conversations",
-    "train_on": "chat, alpaca and nemo-chat",
-    "chat_template": "chat and alpaca",
-    "chat_date": "chat and alpaca",
+    "train_on": "chat, alpaca, completion and nemo-chat",
+    **dict.fromkeys(
+        ["chat_template", "chat_date", "column", "system", "template_arg", "reasoning"], "chat, alpaca and completion"
+    ),
 }
 
 
@@ -94,6 +96,8 @@ def prepare_rule(
         raise UsageError("Name a tokenizer with -t, or store the text itself with --no-tokenize.")
     special_tokens = "parse" if reader_class.parse_special_tokens else settings.special_tokens
     tokenizer = None if tokenizer is None else as_tokenizer(tokenizer, settings.engine, special_tokens)
+    if settings.add_token:
+        tokenizer = with_added_tokens(tokenizer if settings.tokenize else None, settings.add_token)
     reader = new_reader(reader_class, settings, has_input)
     try:
         reader_class.__init__(reader, writers={}, tokenizer=tokenizer, tokenize=settings.tokenize)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tokenmill.building.stale_conversations import changed_conversations
 from tokenmill.core.counts import FileCounts, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted, printable
@@ -65,6 +66,8 @@ def _reasons(folder: Path, begun: Checkpoint, rule: ReaderRule, inputs: Inputs) 
         yield "it has samples of no tokens, which are now dropped"
     if is_old and ledger.statistics.samples and ids_differ_from_first_release(rule.reader):
         yield "its conversations have an extra space symbol after special tokens"
+    elif is_old:
+        yield from changed_conversations(folder, begun, rule, inputs)
     options, named = rule.input_options._replace(cut_rule=begun.cut_rule), {(f.name, f.size): f for f in inputs.files}
     for index, (record, counts) in enumerate(zip(begun.identity.inputs, ledger.files, strict=False)):
         file = named.get((record.name, record.size))

@@ -11,6 +11,7 @@ from tokenmill.version import __version__
 from tokenmill.workers.inputs.pieces import Place
 from tokenmill.workers.results import Reject, Result
 from tokenmill.workers.run import Run
+from tokenmill.workers.tokenizers.enlarging import files_for_transformers
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.store.checkpoint import Checkpoint, CheckpointWriter
@@ -55,7 +56,9 @@ class StoreSink:
                 self._beat(str(error) or "Interrupted.")
                 raise
             if isinstance(tokenizer, Tokenizer):
-                self._writer.add_tokenizer(tokenizer.reference.files, tokenizer.roles)
+                settings = self.run.rule.settings
+                more = files_for_transformers(tokenizer, settings.chat_template) if settings.add_token else {}
+                self._writer.add_tokenizer(tokenizer.reference.files | more, tokenizer.roles)
                 self._warn_of_unknown_id(tokenizer)
             self._checkpoint()  # or a resume could cut the data back behind the length files that come next
             self._checkpoints.close()  # NFS cannot remove a folder that has an open file

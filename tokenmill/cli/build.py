@@ -49,7 +49,25 @@ from tokenmill.cli.flags import FORMATS_OF_TEXT, given, parse_pairs
 @click.option("--lang-chars", type=click.IntRange(min=1), metavar="N", help="Judge only the first N characters.")
 @click.option("--chat-template", metavar="FILE", help="A Jinja template in place of the tokenizer's own.")
 @click.option("--chat-date", metavar="YYYY-MM-DD", help="For a template that writes the date.  [default: today]")
-@click.option("--train-on", type=click.Choice(["assistant", "last"]), help="Answers to train on.  [default: assistant]")
+@click.option(
+    "--train-on",
+    type=click.Choice(["assistant", "last", "each"]),
+    help="Train on all answers, on the last, or on each in a sample of its own.  [default: assistant]",
+)
+@click.option(
+    "--column", multiple=True, metavar="NAME=KEY", help="Read KEY where the corpus would read NAME. Repeatable."
+)
+@click.option("--system", metavar="TEXT", help="The system turn of conversations that have none.")
+@click.option(
+    "--template-arg",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="A variable of the chat template, as JSON or a word. A row's chat_template_kwargs wins. Repeatable.",
+)
+@click.option(
+    "--reasoning", type=click.Choice(["inline"]), help="Put reasoning in the answer if the template has no place for it."
+)
+@click.option("--add-token", multiple=True, metavar="TEXT", help="Add a special token to the tokenizer. Repeatable.")
 @click.option(
     "--dtype",
     type=click.Choice(["int32", "uint16"]),

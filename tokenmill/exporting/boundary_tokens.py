@@ -6,21 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.core.errors import UsageError
+from tokenmill.workers.tokenizers.roles import token_of_role
 from tokenmill.writers.plan.settings import BoundaryTokens
 from tokenmill.writers.store.identity import TokenizerRecord
 
 if TYPE_CHECKING:
     from tokenmill.workers.tokenizers.references import Reference
 
-_DEEPSEEK_TOKEN = "<\uff5c{}\u2581of\u2581sentence\uff5c>"
-# A role's stand-in, as BERT has them; and its usual tokens, for a bare tokenizer.json, which names no roles.
-_STAND_INS = {"bos": "cls", "eos": "sep"}
-_USUAL_TOKENS = {
-    "bos": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]", _DEEPSEEK_TOKEN.format("begin")),
-    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", _DEEPSEEK_TOKEN.format("end")),
-    "pad": ("<pad>", "[PAD]"),
-    "unk": ("<unk>", "[UNK]"),
-}
 
 
 class Vocabulary:
@@ -57,10 +49,8 @@ class Vocabulary:
         for role in roles:
             if role in self._role_ids:
                 return self._role_ids[role]
-            named = [self._roles[name] for name in (role, _STAND_INS.get(role)) if name in self._roles]
-            tokens = named or [token for token in _USUAL_TOKENS[role] if token in special]
-            if tokens:
-                return self.id_of(tokens[0])
+            if token := token_of_role(role, self._roles, special):
+                return self.id_of(token)
         return None
 
     @cached_property

@@ -118,13 +118,15 @@ class Request:
             self._require_same_tokenizer(self._earlier.tokenizer)
             replay.count(self._earlier.phases)
         catalog = Catalog(self.stores, boundaries, with_masks=bool(format and format.keeps_masks))
-        planner = Planner(catalog, self._weights, settings, pad_to, replay.uses)
+        keeps_masks = format is None or format.keeps_masks
+        planner = Planner(catalog, self._weights, settings, pad_to, keeps_masks, replay.uses)
         weights: Sequence[float | None] = self._weights or [None] * len(self.stores)
         return planner, Receipt(
             stores=list(map(_record_of, self.stores, weights)),
             settings=settings,
             boundary_tokens=boundaries,
             pad_to=pad_to,
+            keeps_masks=keeps_masks,
             plan_checksum=planner.checksum,
             tokenmill=__version__,
             signature=self.signature,

@@ -6,7 +6,7 @@ from tokenmill.core.console import say
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.settings import JsonObject
 from tokenmill.exporting.boundary_tokens import Vocabulary
-from tokenmill.writers.export.exporter import have_masks
+from tokenmill.writers.plan.catalog import have_masks
 from tokenmill.writers.export.formats.format import Format
 from tokenmill.writers.plan.planner import Account
 from tokenmill.writers.plan.receipt import Receipt
@@ -28,6 +28,8 @@ def summarize(receipt: Receipt, vocabulary: Vocabulary, with_table: bool = False
             line += f", {(tokens['out'] - tokens['padded']) / (account.rows * settings.seq_len):.2%} full"
         if count := account.overlong_samples:
             line += f"; {count:,} over {settings.seq_len:,} tokens, and {_FATES[settings.overflow]}"
+        if account.untrained_segments:
+            line += f"; {counted(account.untrained_segments, 'segment')} left out, for having no trained token"
         yield "\n" + (f"{account.split}: {line}" if account.split else line)
         yield (
             "Tokens: {in:,} in + {added:,} added + {padded:,} padded - {cut:,} cut - {left_over:,} left over"
@@ -44,6 +46,11 @@ def warn(
     warnings = [*_about_format(receipt, format, have_masks(stores))] if format else []
     for account in receipt.splits:
         warnings += _about_mix(account, receipt)
+        if account.split_conversations:
+            warnings.append(
+                f"{counted(account.split_conversations, 'conversation')}{_in_split(account)} had to be split, so some "
+                "answers are trained without what came before. Use --pack best-fit with --overflow drop or truncate."
+            )
     warnings += _about_phases(receipt)
     if other_splits:
         warnings.append(

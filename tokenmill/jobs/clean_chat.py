@@ -10,7 +10,8 @@ from tokenmill.core.errors import BadRow, UsageError
 from tokenmill.core.phrases import counted, printable, reasons
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.base import DocumentReader
-from tokenmill.corpora.chat.conversation import ROLES, from_alpaca, from_chat
+from tokenmill.corpora.chat.messages import ROLES
+from tokenmill.corpora.chat.shapes import from_alpaca, from_chat
 from tokenmill.corpora.chat.masking import Masker, Record
 from tokenmill.corpora.chat.nemo import MARKERS, NemoRecord
 from tokenmill.corpora.chat.template_choice import TemplateChoice
@@ -50,10 +51,10 @@ def clean_chat(
     class conversations(DocumentReader):
         def document(self, row: Row) -> str:
             parse = _parser_for(row, has_template)
-            pair = masker(parse != NemoRecord.of).mask(parse(row))
-            if pair is None:
+            pairs = masker(parse != NemoRecord.of).mask(parse(row), [])
+            if not pairs:
                 raise BadRow("nothing_to_train_on", "none of its turns is trained on.")
-            untrained = pair[1][0]
+            ((_, (untrained, *_)),) = pairs
             if untrained > seq_len:
                 raise BadRow("trained_too_late", f"its first {untrained:,} tokens are all untrained.")
             return json.dumps(row, ensure_ascii=False, default=str) + "\n"

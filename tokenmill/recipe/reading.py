@@ -19,6 +19,7 @@ from tokenmill.core.settings import ROW_SETTINGS, Settings
 Keywords = dict[str, Any]
 
 _SETTINGS = get_type_hints(Settings) | {"chat_template": str}
+_SETTINGS |= {name: _SETTINGS[name] | Sequence[str] for name in ("column", "template_arg")}  # or as the flags
 _TYPES: dict[str, Keywords] = {
     "build": _SETTINGS | {"inputs": Sequence[str], "tokenizer": str, "shards": int},
     "select": {name: _SETTINGS[name] for name in [*ROW_SETTINGS, "corpus", "workers"]}

@@ -1,5 +1,6 @@
 """The files that Meta, Qwen and Mistral ship for tiktoken, and what their own classes add to them."""
 
+import json
 import re
 from base64 import b64decode
 from collections.abc import Callable
@@ -118,7 +119,10 @@ def load_ranks(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
         special = {f"<|{name}|>": len(ranked) + n for n, name in enumerate(_spelled_out(model.special_names))}
         return define(ranked, model.pattern, special, nfc=model.prepare is normalize_as_qwen_does)
 
-    return PreparingReference(_cached(contents, restate), model.prepare, {model.file: contents}), dict(model.roles)
+    definition = _cached(contents, restate)
+    if "bos" in model.roles:
+        definition = _starting_with(definition, model.roles["bos"], len(words) // 2)
+    return PreparingReference(definition, model.prepare, {model.file: contents}), dict(model.roles)
 
 
 def load_tekken(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
@@ -144,7 +148,21 @@ def _restate_tekken(contents: bytes) -> str:
     vocabulary = tekken["vocab"][: size - first_id]  # the file has more tokens than the models use
     if [*sorted(special.values()), *(first_id + token["rank"] for token in vocabulary)] != list(range(size)):
         raise ValueError(f"its ranks do not count up to its size of {size:,}")
-    return define([b64decode(token["token_bytes"]) for token in vocabulary], config["pattern"], special, first_id)
+    definition = define([b64decode(token["token_bytes"]) for token in vocabulary], config["pattern"], special, first_id)
+    return _starting_with(definition, "<s>", special["<s>"]) if "<s>" in special else definition
+
+
+def _starting_with(definition: str, token: str, token_id: int) -> str:
+    """Say in a definition that the model's input begins with this token. A store's documents do not get it."""
+    start = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    step = {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, start, second],
+        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
+    }
+    return definition.replace('"post_processor":null', f'"post_processor":{json.dumps(step)}', 1)
 
 
 def _spelled_out(names: str) -> list[str]:

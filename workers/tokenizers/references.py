@@ -97,6 +97,11 @@ class TokenizersReference(Engine):
         token = self.model_settings.get("unk_token")
         return self.token_to_id(token) if token else self.model_settings.get("unk_id")
 
+    @property
+    def start_ids(self) -> list[int]:
+        encoding = self._backend.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
     def _unigram_arguments(self) -> tuple[list[tuple[str, float]], int | None, bool]:
         """Mend two faults of a Unigram model that was loaded from JSON.
 

@@ -12,7 +12,7 @@ from tokenmill.core.columns import Column
 from tokenmill.workers.tokenizers.commands import CommandToken, command_tokens
 from tokenmill.workers.tokenizers.guard import EngineChoice, choose_engine
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.workers.tokenizers.references import Reference, pattern_of
+from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, pattern_of
 
 
 @dataclass
@@ -103,6 +103,13 @@ class Tokenizer:
 
     def get_command(self, name: str) -> CommandToken:
         return self._commands[name]
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """The ids that its maker puts before a text for the model, as Llama's does and GPT-2's does not."""
+        if isinstance(self.reference, TokenizersReference):
+            return self.reference.start_ids
+        return [self.TokenToId(self.roles["bos"])] if "bos" in self.roles else []
 
     def variant(self, *, parse_special_tokens: bool, reference_only: bool) -> "Tokenizer":
         """Return a copy with either setting switched on. It shares the loaded engines."""

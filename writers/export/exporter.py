@@ -7,6 +7,7 @@ from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.export.formats.format import Format, Target
 from tokenmill.writers.export.rows import RowLayout, divide, output_files
 from tokenmill.writers.export.staging import check_replaceable
+from tokenmill.writers.plan.catalog import have_masks
 from tokenmill.writers.plan.packing import Segments
 from tokenmill.writers.plan.planner import Planner
 from tokenmill.writers.store.parts import Part, StoreParts
@@ -17,10 +18,6 @@ Share = list[range]  # for each split, the numbers of some of its output files
 def divided(share: Share, index: int, count: int) -> Share:
     """Return one of `count` shares, which together are the given one."""
     return [files[len(files) * index // count : len(files) * (index + 1) // count] for files in share]
-
-
-def have_masks(stores: Sequence[StoreParts]) -> bool:
-    return any(store.head.statistics.trained_tokens < store.head.statistics.tokens for store in stores)
 
 
 class Export:

@@ -2,6 +2,7 @@
 
 import os
 from bisect import bisect_left, insort
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from tokenmill.writers.plan.settings import ExportSettings
 PEAK_BYTES_PER_SEGMENT = 50
 
 Segments = tuple[Integers, NDArray[np.int32], NDArray[np.int32]]  # their samples, starts and lengths
+Judge = Callable[[Integers, NDArray[np.int32], NDArray[np.int32]], NDArray[np.bool_]]  # of each of some segments
 
 
 class Plan(NamedTuple):
@@ -53,8 +55,13 @@ def kept_lengths(lengths: NDArray[np.int32], settings: ExportSettings) -> NDArra
     return np.where(lengths <= settings.seq_len, lengths, settings.seq_len if settings.overflow == "truncate" else 0)
 
 
-def pack(samples: Integers, lengths: NDArray[np.int32], settings: ExportSettings) -> Plan:
-    """Plan the rows of samples, of which `lengths` tokens are kept. With `--seq-len`, an empty sample gets no row."""
+def pack(
+    samples: Integers, lengths: NDArray[np.int32], settings: ExportSettings, is_useful: Judge | None = None
+) -> Plan:
+    """Plan the rows of samples, of which `lengths` tokens are kept. With `--seq-len`, an empty sample gets no row.
+
+    Nor does a segment that is not useful, unless the rows are cut from one stream and another in its row is.
+    """
     seq_len = settings.seq_len
     if seq_len is None:
         return Plan(samples, np.zeros_like(lengths), lengths, _one_a_row(len(samples)))
@@ -63,14 +70,24 @@ def pack(samples: Integers, lengths: NDArray[np.int32], settings: ExportSettings
         samples, starts, lengths, ends_row = _cut(samples, lengths, seq_len, indents)
         del indents
         row_bounds = np.append(0, np.flatnonzero(ends_row) + 1)
-        return Plan(samples[: row_bounds[-1]], starts[: row_bounds[-1]], lengths[: row_bounds[-1]], row_bounds)
+        plan = Plan(samples[: row_bounds[-1]], starts[: row_bounds[-1]], lengths[: row_bounds[-1]], row_bounds)
+        return _useful_rows(plan, is_useful) if is_useful else plan
     samples, starts, lengths, _ = _cut(samples, lengths, seq_len, np.zeros_like(lengths))
+    if is_useful:
+        stays = is_useful(samples, starts, lengths)
+        samples, starts, lengths = samples[stays], starts[stays], lengths[stays]
     if settings.pack is None:
         return Plan(samples, starts, lengths, _one_a_row(len(samples)))
     rows = best_fit(lengths, seq_len)
     row_bounds, order = bounds_of(np.bincount(rows)), rows.argsort(kind="stable")
     del rows
     return Plan(samples[order], starts[order], lengths[order], row_bounds)
+
+
+def _useful_rows(plan: Plan, is_useful: Judge) -> Plan:
+    counts = np.diff(plan.row_bounds)
+    stays = np.diff(bounds_of(is_useful(*plan.segments(slice(None))))[plan.row_bounds]) > 0
+    return Plan(*plan.segments(np.flatnonzero(np.repeat(stays, counts))), bounds_of(counts[stays]))
 
 
 def _one_a_row(segments: int) -> Integers:

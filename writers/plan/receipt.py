@@ -37,6 +37,7 @@ class Phase(Struct, kw_only=True):
     settings: ExportSettings
     boundary_tokens: BoundaryTokens
     pad_to: int | None
+    keeps_masks: bool
     plan_checksum: str
 
 

@@ -35,7 +35,7 @@ class Replay:
         require_intact(index_checksums(stores))
         weights = [record.weight for record in phase.stores if record.weight is not None] or None
         catalog = Catalog(stores, phase.boundary_tokens, with_masks=False)
-        planner = Planner(catalog, weights, phase.settings, phase.pad_to, self.uses)
+        planner = Planner(catalog, weights, phase.settings, phase.pad_to, phase.keeps_masks, self.uses)
         if planner.checksum != phase.plan_checksum:
             raise TokenmillError(
                 f"The settings and the stores of {self._path} no longer give the rows that it records. Either it was "

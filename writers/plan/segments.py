@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from tokenmill.writers.plan.catalog import shortest_cut_length
 from tokenmill.writers.plan.settings import BoundaryTokens
 from tokenmill.writers.store.folder import MANIFEST
 from tokenmill.writers.store.parts import Part, StoreParts
@@ -63,6 +64,7 @@ class _MappedPart:
     def __init__(self, part: Part) -> None:
         fields = {name: (field.data, field.offsets.data) for name, field in part.open_fields().items()}
         self._text, self._mask = fields["text"], fields.get("mask")
+        self._shortest_cut_length = shortest_cut_length(part)
         self._prompt = fields["prompt"] if "prompt" in fields and len(fields["prompt"][0]) else None
 
     def spans(self, position: int) -> tuple[list[Span], bool]:
@@ -73,7 +75,8 @@ class _MappedPart:
             data, offsets = self._mask
             ends = list(accumulate(data[offsets[position] : offsets[position + 1]].tolist(), initial=0))
             spans = [(text[ends[run] : ends[run + 1]], run % 2 == 1) for run in range(len(ends) - 1)]
-            return spans, next((trained for ids, trained in reversed(spans) if len(ids)), False)
+            ends_trained = next((trained for ids, trained in reversed(spans) if len(ids)), False)
+            return spans, ends_trained and len(text) < self._shortest_cut_length
         if self._prompt:
             data, offsets = self._prompt
             return [(data[offsets[position] : offsets[position + 1]], False), (text, True)], True

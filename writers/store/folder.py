@@ -18,7 +18,7 @@ CHECKPOINT, IDENTITY, JOURNAL, HEARTBEAT = "checkpoint.json", "recipe.json", "fi
 CHECKPOINT_FILES = (CHECKPOINT, IDENTITY, JOURNAL, HEARTBEAT)
 PARTS, SLURM = "parts", "slurm"
 TOKENIZER_FOLDER = "tokenizer"
-ROLES_FILE = "tokenmill_roles.json"
+ROLES_FILE, TOKENIZER_CONFIG = "tokenmill_roles.json", "tokenizer_config.json"
 REJECTS = "rejects.jsonl"
 ROW_IDS = "row_ids"
 REMOVED, UNMATCHED_IDS = "removed.jsonl", "unmatched_ids.txt"
@@ -30,7 +30,7 @@ _OWN_FILES = [
     MANIFEST,
     *(name + suffix for suffix in (".len.pkl", ".offsets", "") for name in FIELD_NAMES),
     *("lengths", "origins", ROW_IDS, f"{ROW_IDS}.offsets", REJECTS, REMOVED, UNMATCHED_IDS),
-    *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer.model", ROLES_FILE)),
+    *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer.model", ROLES_FILE, TOKENIZER_CONFIG)),
 ]
 
 

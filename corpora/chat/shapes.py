@@ -1,0 +1,187 @@
+"""Reads the shapes that fine-tuning rows come in. Each function takes what it reads out of the row's `rest`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tokenmill.core.errors import BadRow
+from tokenmill.core.settings import JsonObject
+from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, content_of
+from tokenmill.corpora.chat.messages import is_trained, message_of, refuse_media, unpacked
+from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.keys import as_text, describe, lookup, required
+
+_LISTS = ("messages", "conversations", "conversation")
+_NEEDED = ("messages", "prompt", "completion", "instruction", "output")
+_OPTIONAL = ("system", "tools", "label", "chat_template_kwargs")
+_NO_COLUMNS: Mapping[str, str] = {}
+
+
+class Completion(NamedTuple):
+    """A prompt and its completion as bare strings, which take no template."""
+
+    prompt: str
+    completion: str
+
+    @property
+    def text(self) -> str:
+        return self.prompt + self.completion
+
+
+class RowShape(NamedTuple):
+    """A kind of row: its reader, and the names that `--column` may give a key."""
+
+    read: Callable[[JsonObject, Mapping[str, str]], Conversation | Completion]
+    names: tuple[str, ...]
+
+    def __call__(self, row: Row) -> Any:
+        return self.read(renamed(row, _NO_COLUMNS), _NO_COLUMNS)
+
+
+def renamed(row: Row, columns: Mapping[str, str]) -> JsonObject:
+    """Return a copy of a row with its keys under the names of `--column`. A bare array counts as `messages`."""
+    if not isinstance(row, dict):
+        return {"messages": row} if isinstance(row, list) else lookup(row, "messages")
+    if not columns:
+        return row.copy()
+    named = {
+        name: required(row, key, "Check --column.") if name in _NEEDED else lookup(row, key)
+        for name, key in columns.items()
+    }
+    # A key whose name is given to another is still there to be reported.
+    others = {f"{key} " if key in named else key: value for key, value in row.items() if key not in columns.values()}
+    return others | named
+
+
+def is_unwanted(rest: JsonObject) -> bool:
+    """Tell whether the row's answer is marked as a wrong one, as data for KTO has it."""
+    label, tag = rest.get("label"), rest.get("kto_tag")
+    return label is False or label in ("false", "False") or tag in (False, "false", "False", "0")
+
+
+def _chat(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
+    if "completion" in columns or "prompt" in columns:
+        return _prompted_conversation(rest)
+    key = next((key for key in _LISTS if rest.get(key) is not None), _LISTS[0])
+    if "chosen" in rest:
+        _refuse_preference(rest, "completion", rest.get(key))
+    if key not in rest:
+        cure = "A chat has 'messages' or 'conversations'. Name the key of its turns with --column messages=KEY, or "
+        cure += "those of a question and its answer with --column prompt=KEY --column completion=KEY."
+        required(rest, key, "Add --corpus completion." if {"prompt", "completion"} <= rest.keys() else cure)
+    return _conversation(unpacked(rest.pop(key), key), rest)
+
+
+def _alpaca(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
+    if "completion" in columns:
+        rest["output"] = rest.pop("completion")
+    _refuse_preference(rest, "output", rest.get("output"))
+    parts = [as_text(_taken(rest, "instruction"), "instruction"), as_text(rest.pop("input", None), "input")]
+    history = unpacked(rest.pop("history", None) or [], "history")
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise BadRow("wrong_type", "its 'history' is not an array of pairs of a question and an answer.")
+    turns = [
+        {"role": role, "content": content}
+        for pair in [*history, ["\n\n".join(filter(None, parts)), as_text(_taken(rest, "output"), "output")]]
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return _conversation(turns, rest)
+
+
+def _completion(rest: JsonObject, columns: Mapping[str, str]) -> Conversation | Completion:
+    if "chosen" in rest:
+        _refuse_preference(rest, "completion", rest.get("completion"))
+    prompt, completion = rest.get("prompt"), rest.get("completion")
+    if "prompt" not in rest or isinstance(prompt, list) or isinstance(completion, list | dict):
+        return _prompted_conversation(rest)
+    if len(rest) > 2:
+        refuse_media(rest)
+    completion = _taken(rest, "completion")
+    return Completion(as_text(rest.pop("prompt"), "prompt"), as_text(completion, "completion"))
+
+
+from_chat = RowShape(_chat, ("messages", "prompt", "completion", *_OPTIONAL))
+from_alpaca = RowShape(_alpaca, ("instruction", "input", "output", "completion", "history", *_OPTIONAL))
+from_completion = RowShape(_completion, ("prompt", "completion", *_OPTIONAL))
+
+
+def _prompted_conversation(rest: JsonObject) -> Conversation:
+    """Return a prompt and its completion as turns, of which only the completion's are trained."""
+    key = next((key for key in ("prompt", *_LISTS) if rest.get(key) is not None), "prompt")
+    if key not in rest and not isinstance(rest.get("completion"), list):
+        _taken(rest, key)
+    completion = _turns(_taken(rest, "completion"), "assistant", "completion")
+    prompt = [] if rest.get(key) is None else _turns(rest.pop(key), "user", key)
+    said = list(map(message_of, completion))
+    # Preference sets often repeat the prompt, or have it only there, and then their last answer is the completion.
+    if len(said) > 1 and said[0]["role"] != "assistant" and (not prompt or all(map(said.__contains__, map(message_of, prompt)))):
+        last_question = max(at for at, message in enumerate(said) if message["role"] in ("user", said[0]["role"]))
+        prompt, completion = completion[: last_question + 1], completion[last_question + 1 :]
+    whole = _conversation(prompt + completion, rest)
+    start = len(whole.messages) - len(completion)
+    return whole._replace(answers={at: flag and at >= start for at, flag in whole.answers.items()})
+
+
+def _turns(value: object, role: str, key: str) -> list[Any]:
+    value = unpacked(value, key) if key in _LISTS else value
+    if isinstance(value, list | dict):
+        return value if isinstance(value, list) else [value]
+    return [{"role": role, "content": as_text(value, key)}]
+
+
+def _conversation(turns: object, rest: JsonObject) -> Conversation:
+    if not isinstance(turns, list):
+        raise BadRow("wrong_type", f"its turns are {describe(turns)}, not an array.")
+    turns = [unpacked(turn, "turn") if type(turn) is str and turn.startswith("{") else turn for turn in turns]
+    messages = list(map(message_of, turns))
+    flags = [is_trained(turn, message["role"]) for turn, message in zip(turns, messages, strict=True)]
+    tools = template_args = None
+    if rest:
+        refuse_media(rest)
+        if rest.get("system") and not (messages and messages[0]["role"] == "system"):
+            messages.insert(0, {"role": "system", "content": as_text(rest.pop("system"), "system")})
+            flags.insert(0, False)
+        template_args = _template_args(rest)
+        tools = _tools(rest)
+    answers = {at: flags[at] for at, message in enumerate(messages) if message["role"] == "assistant"}
+    return Conversation(messages, tools, answers, template_args)
+
+
+def _template_args(rest: JsonObject) -> JsonObject | None:
+    given = unpacked(rest.pop("chat_template_kwargs", None) or {}, "chat_template_kwargs")
+    if not isinstance(given, dict):
+        raise BadRow("wrong_type", f"its 'chat_template_kwargs' is {describe(given)}, not an object.")
+    columns = {key: rest.pop(key) for key in ("enable_thinking",) if rest.get(key) is not None}  # as verl has it
+    arguments = columns | given
+    if "tools" in arguments:
+        rest["tools"], rest["tools "] = arguments.pop("tools"), rest.get("tools")
+    return arguments or None
+
+
+def _tools(rest: JsonObject) -> Tools:
+    tools = unpacked(rest.pop("tools", None) or rest.pop("functions", None) or [], "tools") or []
+    tools = [unpacked(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow("wrong_type", "its 'tools' are not all objects.")
+    return tools or None
+
+
+def _taken(rest: JsonObject, name: str) -> Any:
+    if name not in rest:
+        required(rest, name, f"Name the key to read in its place with --column {name}=KEY.")
+    return rest.pop(name)
+
+
+def _refuse_preference(rest: JsonObject, name: str, trained: object) -> None:
+    """Refuse a preference pair, unless its chosen answer is the very one that would be trained."""
+    chosen = rest.get("chosen")
+    if isinstance(chosen, str | list | dict) and (trained is None or _last_words(chosen) != _last_words(trained)):
+        raise BadRow(
+            "preference_pair",
+            "it is a preference pair, and tokenmill does not store those. To train on its 'chosen' side alone, add "
+            f"--column {name}=chosen.",
+        )
+
+
+def _last_words(value: Any) -> str:
+    last: Message | str = value[-1] if isinstance(value, list) and value else value
+    return content_of(message_of(last)) if isinstance(last, dict) else str(last)

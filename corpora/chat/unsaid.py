@@ -1,0 +1,141 @@
+"""Finds what a row says and its sample does not, so that all of it is rendered, honoured or reported.
+
+What is left of a row once it is read is searched for text. What was read is rendered a second time, with a word of
+its own in each string: whichever word is then missing, the template has left out, whatever the row's words are.
+A conversation of bare turns needs no second rendering, since the stand-in of its shape has shown the same.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+from tokenmill.core.errors import BadRow
+from tokenmill.core.settings import JsonObject
+from tokenmill.corpora.chat.conversation import REASONING_KEYS, Conversation, Message, content_of
+from tokenmill.corpora.chat.stand_ins import word
+from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, strings_in
+
+_PROSE = re.compile(r"[^\W\d_]\W?\s+\S*[^\W\d_]|[^\W\d\x00-\u052f]{4}")  # two words, or a script without spaces
+_SAYS_SOMETHING = re.compile(r"context|prompt|system|instruction|input|question|answer|response|output|reason|think|text")
+_METADATA = re.compile(
+    r"(.*_)?(id|uuid|hash|name|source|origin|dataset|split|subset|category|topic|domain|task|type|tag|lang|language"
+    r"|license|model|generator|url|date|time|timestamp|at|country|state|meta|metadata|header|quality|difficulty)s?"
+)
+_FIRST_WORD = 500_000  # after those of any stand-in
+
+
+class Omission(NamedTuple):
+    """Something that the template leaves out. A row cannot do without what is `essential`."""
+
+    kind: Literal["essential", "reasoning", "other"]
+    what: str
+    position: int = -1  # of its message
+
+
+def unread_keys(rest: JsonObject, said: str) -> Iterator[str]:
+    """Yield the keys that hold some text which is not among what the row has `said`."""
+    for key, value in rest.items():
+        if any(holds_text(key, text) and text.strip() not in said for text in strings_in(value)):
+            yield str(key).strip()
+
+
+def holds_text(key: object, text: str) -> bool:
+    """Tell words that were meant for a model from an id, a label or the like."""
+    name = str(key).strip().lower()
+    if _METADATA.fullmatch(name):
+        return len(text) > MIN_UNREAD_CHARS and bool(_PROSE.search(text))
+    return bool(_PROSE.search(text) or (text.strip() and _SAYS_SOMETHING.search(name)))
+
+
+def omissions(conversation: Conversation, render: Callable[[Conversation], str]) -> list[Omission]:
+    """Return what `render` leaves out of the conversation."""
+    if not conversation.tools and all(map(_is_bare, conversation.messages)):
+        return []
+    twin = _Twin()
+    messages = [twin.message(message, at) for at, message in enumerate(conversation.messages)]
+    tools = conversation.tools and list(map(twin.tool, conversation.tools))
+    if not twin.words:
+        return []
+    try:
+        text = render(conversation._replace(messages=messages, tools=tools))
+    except BadRow:  # it knows some name, and refuses ours
+        text = render(conversation)
+        return [omission for omission, original in twin.words.values() if original.strip() not in text]
+    return [omission for own, (omission, _) in twin.words.items() if own not in text]
+
+
+def _is_bare(message: Message) -> bool:
+    content = message.get("content")
+    return len(message) == 2 and type(content) is str and "</think>" not in content
+
+
+class _Twin:
+    """Copies messages and tools with a word added to each thing that they say. `words` tells what each stands for."""
+
+    def __init__(self) -> None:
+        self.words: dict[str, tuple[Omission, str]] = {}
+
+    def message(self, message: Message, at: int) -> Message:
+        twin, reasoning = dict(message), message.get("reasoning_content")
+        thought = self._text(reasoning, Omission("reasoning", "reasoning", at)) if reasoning else reasoning
+        for key, value in message.items():
+            if key in REASONING_KEYS and value == reasoning:
+                twin[key] = thought
+            elif key == "tool_calls":
+                twin[key] = [{**call, "function": self._function(call["function"], at)} for call in value]
+            elif key == "content":
+                twin[key] = self._content(message, at)
+            elif key != "role" and value != message.get("content"):
+                twin[key] = self._prose(key, value, Omission("other", f"the {key!r:.60} of a turn", at))
+        return twin
+
+    def tool(self, tool: JsonObject) -> JsonObject:
+        function = tool.get("function")
+        if isinstance(function, dict):
+            return {**tool, "function": self.tool(function)}
+        twin = {key: self._prose(key, value, Omission("other", "text of a tool's schema")) for key, value in tool.items()}
+        key = "name" if "name" in tool else "type"  # a built-in tool has only that
+        return twin | {key: self._text(str(tool.get(key, "tool")), Omission("essential", "its tools"))}
+
+    def _content(self, message: Message, at: int) -> object:
+        content = message["content"]
+        if isinstance(content, list) and len(content) > 1:
+            omission = Omission("essential", f"every part of turn {at + 1}", at)
+            return [{**part, "text": self._text(part["text"], omission)} for part in content]
+        if message["role"] != "assistant":
+            return content
+        before, tag, after = content_of(message).partition("</think>")
+        if tag:
+            has_thought = before.replace("<think>", "").strip()
+            before = self._text(before, Omission("reasoning", "reasoning", at)) if has_thought else before
+        else:
+            before, after = "", before
+        if "tool_calls" in message:
+            after = self._text(after, Omission("other", "the words beside a tool call", at))
+        return before + tag + after
+
+    def _function(self, function: JsonObject, at: int) -> JsonObject:
+        omission = Omission("essential", "the arguments of its tool calls", at)
+        name = self._text(function["name"], Omission("essential", "its tool calls", at))
+        return {"name": name, "arguments": self._every_value(function["arguments"], omission)}
+
+    def _every_value(self, value: Any, omission: Omission) -> Any:
+        if isinstance(value, dict):
+            return {self._text(key, omission): self._every_value(item, omission) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._every_value(item, omission) for item in value]
+        return self._text(value, omission) if isinstance(value, str) else value
+
+    def _prose(self, key: str, value: Any, omission: Omission) -> Any:
+        if isinstance(value, dict):
+            return {name: self._prose(name, item, omission) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self._prose(key, item, omission) for item in value]
+        return self._text(value, omission) if isinstance(value, str) and holds_text(key, value) else value
+
+    def _text(self, text: str, omission: Omission) -> str:
+        if not text.strip():
+            return text
+        own = word(_FIRST_WORD + len(self.words))
+        self.words[own] = omission, text
+        return text + own

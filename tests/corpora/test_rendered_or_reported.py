@@ -1,0 +1,225 @@
+"""Whatever a fine-tuning row says is rendered, honoured, or reported."""
+
+import json
+
+import pytest
+from helpers import (
+    SMOL,
+    TOOLS,
+    answer,
+    call,
+    question,
+    reference,
+    rejects,
+    result,
+    run,
+    said,
+    stock_template,
+    tokens,
+    write_jsonl,
+)
+
+import tokenmill
+
+FINE = [question("a"), answer("b")]
+QWEN3 = stock_template("qwen3")
+END = "<|im_end|>"
+
+
+def system(content, role="system"):
+    return {"role": role, "content": content}
+
+
+def reasons(store):
+    return [row["reason"] for row in rejects(store)]
+
+
+def test_the_flags_of_a_turn(chat, live):
+    names = ["weight", "loss", "loss_scale", "train", "training", "loss_mask", "step_loss_mask"]
+    rows = [
+        [{**question("q"), name: off}, answer("5", **{name: off}), question("No."), answer("4", **{name: not off})]
+        for name in names
+        for off in (0, False)
+    ]
+    assert said(live, chat(rows)) == [[f"4{END}"]] * len(rows)
+    parts = [{"type": "text", "text": "b", "train": False}, {"type": "text", "text": "c"}]
+    bad = [
+        [{**question("a"), "train": True}, answer("b")],
+        [question("a"), answer("b", train_detail=[{"begin_offset": 0, "end_offset": 0, "train": False}])],
+        [question("a"), answer(parts)],
+        [question("a"), answer("b", loss_scale=2.0)],
+        [question("a"), answer("b", train="false")],
+    ]
+    assert reasons(chat([*bad, FINE], max_bad_rows="all")) == ["turn_flag"] * 3 + ["wrong_type"] * 2
+
+
+@pytest.mark.parametrize(
+    ("corpus", "row"),
+    [
+        ("chat", {"messages": FINE}),
+        ("alpaca", {"instruction": "a", "output": "b"}),
+        ("completion", {"prompt": "a", "completion": "b"}),
+    ],
+)
+def test_an_unwanted_answer_is_dropped(chat, corpus, row, capsys):
+    store = chat([{**row, key: value} for key in ("label", "kto_tag") for value in (True, False)], corpus=corpus)
+    assert [store.origin(index).row for index in range(len(store))] == [1, 3]
+    assert store.statistics["rows"]["dropped"] == {"unwanted_answer": 2} and not capsys.readouterr().err
+    assert len(chat([{**row, "label": 0}], corpus=corpus)) == 1 and "'label' is 0" in capsys.readouterr().err
+
+
+HISTORY = [question("Hi"), answer("Hello."), question("Sky?")]
+BLUE, GREEN = answer("Blue."), answer("Green.")
+
+
+@pytest.mark.parametrize("corpus", ["chat", "completion"])
+def test_the_chosen_side_of_a_preference_pair(chat, live, corpus, capsys):
+    rows = [
+        {"conversations": HISTORY, "chosen": {"from": "gpt", "value": "Blue."}, "rejected": GREEN},
+        {"prompt": HISTORY, "chosen": [BLUE], "rejected": [GREEN]},
+        {"prompt": HISTORY, "chosen": "Blue.", "rejected": "It is green."},
+        {"prompt": "Sky?", "chosen": [*HISTORY, BLUE], "rejected": [*HISTORY, GREEN]},
+        {"chosen": [*HISTORY, BLUE], "rejected": [*HISTORY, GREEN]},
+    ]
+    store = chat([*rows, {"messages": FINE, "completion": [BLUE], "chosen": [*FINE] if corpus == "chat" else None}], corpus=corpus, max_bad_rows="all")
+    assert reasons(store) == ["preference_pair"] * 5 and "--column completion=chosen" in rejects(store)[0]["problem"]
+    store = chat(rows, corpus=corpus, column={"completion": "chosen"})
+    assert tokens(store) == [reference(live, [*HISTORY, BLUE])] * 5 and said(live, store) == [[f"Blue.{END}"]] * 5
+    assert "'rejected' was not read, in 1 row" in capsys.readouterr().err
+
+
+def test_no_payload_of_a_call_is_thrown_away(chat, live, capsys):
+    def calling(**function):
+        return [question("a"), answer("", tool_calls=[{"type": "function", "function": {"name": "grind", **function}}])]
+
+    grain = {"grain": "rye"}
+    rows = [calling(parameters=grain), calling(args=json.dumps(grain)), calling(arguments={}, input=grain)]
+    rows += [calling(arguments=grain, note="Mind the stones."), calling(payload=grain)]
+    store = chat(rows, chat_template=QWEN3, max_bad_rows=1)
+    assert tokens(store) == [reference(live, [question("a"), call()], QWEN3)] * 4
+    assert "'payload'" in rejects(store)[0]["problem"] and "'tool_calls.note'" in capsys.readouterr().err
+    nameless = "{% for m in messages %}{{ m.role }}: {{ m.content or m.tool_calls[0].function.name }}</s>{% endfor %}"
+    assert "the arguments" in rejects(chat([rows[0], FINE], chat_template=nameless, max_bad_rows=1))[0]["problem"]
+
+
+def test_a_turn_with_its_words_under_another_key(chat):
+    rows = [[{"role": "user", **turn}, answer("b")] for turn in ({"text": "a"}, {"content": None, "parts": ["a"]})]
+    problems = [row["problem"] for row in rejects(chat([*rows, FINE], max_bad_rows=2))]
+    assert "Its keys are: 'role', 'text'" in problems[0] and "'parts'" in problems[1]
+
+
+def test_instructions_and_tools_are_rendered_or_the_row_is_bad(chat, live):
+    rows = [[system("b", "developer"), *FINE]]  # whose words are in the answer too
+    assert tokens(chat(rows, chat_template=QWEN3)) == [reference(live, [system("b"), *FINE], QWEN3)]
+    assert tokens(chat(rows)) == [reference(live, rows[0])]
+    deaf = "{% for m in messages if m.role != 'system' %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    rows = [[system("b"), *FINE], {"messages": FINE, "tools": TOOLS}, [system(""), *FINE]]
+    assert reasons(chat(rows, chat_template=deaf, max_bad_rows=2)) == ["lost_in_template"] * 2
+
+
+def test_reasoning_is_counted_or_kept_inline(chat, live, capsys):
+    rows = [[question("a"), answer("b", **{key: "b"})] for key in ("reasoning_content", "reasoning", "thinking")]
+    inline = [question("a"), answer("<think>\nb\n</think>\n\nb")]
+    chat([FINE, *rows, inline])
+    warning = capsys.readouterr().err
+    assert "leaves out reasoning, in 3 rows" in warning and "row 2" in warning and "--reasoning inline" in warning
+    assert tokens(chat([*rows, inline], reasoning="inline")) == [reference(live, inline)] * 4
+    assert tokens(chat(rows, reasoning="inline", chat_template=QWEN3)) == tokens(chat(rows, chat_template=QWEN3))
+    assert not capsys.readouterr().err
+
+
+def test_a_sample_for_each_answer(chat, live, capsys):
+    messages = [question("a"), answer("b", reasoning_content="one"), question("c"), answer("x", weight=0)]
+    messages += [question("d"), answer("<think>\ntwo\n</think>\n\ne"), question("f"), answer("g", thinking="three")]
+    chat([messages], chat_template=QWEN3)
+    assert "--train-on each" in capsys.readouterr().err
+    store = chat([messages], chat_template=QWEN3, train_on="each")
+    messages[-1] = answer("g", reasoning_content="three")
+    assert tokens(store) == [reference(live, messages[:end], QWEN3) for end in (2, 6, 8)]
+    thoughts = {"one": "b", "two": "e", "three": "g"}
+    assert said(live, store) == [[f"<think>\n{why}\n</think>\n\n{what}{END}"] for why, what in thoughts.items()]
+    assert len({store.origin(index) for index in range(3)}) == 1 and not capsys.readouterr().err
+    assert tokenmill.verify(store.path, deep=True) == 3
+
+
+def test_reasoning_before_a_call_in_sharegpt(chat, live):
+    value = '<think>\nLook.\n</think>\n\n{"name": "grind", "arguments": {"grain": "rye"}}'
+    turns = [("human", "a"), ("function_call", value), ("observation", "ground"), ("gpt", "b")]
+    store = chat([{"conversations": [{"from": who, "value": what} for who, what in turns]}], chat_template=QWEN3)
+    messages = [question("a"), {**call(), "reasoning_content": "Look."}, result(), answer("b")]
+    assert tokens(store) == [reference(live, messages, QWEN3)]
+    assert said(live, store)[0][0].startswith("<think>\nLook.\n</think>\n\n<tool_call>")
+
+
+def test_a_rows_template_arguments_win(chat, live, capsys):
+    template = stock_template("gptoss")
+    rows = [{"messages": FINE, "chat_template_kwargs": own} for own in ({"reasoning_effort": "high"}, None)]
+    store = chat(rows, chat_template=template, template_arg={"reasoning_effort": "low", "effort": 1})
+    assert tokens(store) == [reference(live, FINE, template, reasoning_effort=level) for level in ("high", "low")]
+    assert "no use for the argument 'effort', in 2 rows" in capsys.readouterr().err
+    store = chat([FINE], chat_template=QWEN3, template_arg=["enable_thinking=false"])
+    assert said(live, store) == [[f"b{END}"]]  # the empty thought is then a part of the prompt
+    typed = {"messages": FINE, "chat_template_kwargs": {"model_identity": "<|endoftext|>"}}
+    assert live.convert_tokens_to_ids("<|endoftext|>") not in tokens(chat([typed], chat_template=template))[0]
+
+
+def test_keys_that_hold_unread_text_are_named(chat, capsys):
+    row = {"instruction": "When?", "context": "Built in 1820.", "output": "1820.", "system_prompt": "Brief"}
+    chat([{**row, "注": "水车转得很慢", "extra": {"hint": ["Look it up."]}}], corpus="alpaca")
+    warnings = capsys.readouterr().err
+    assert all(f"the key {key!r} holds text" in warnings for key in ("context", "system_prompt", "注", "extra"))
+    chat([{"messages": [system("s"), question("a"), answer("b", critique="Too short.")], "system": "Another one."}])
+    warnings = capsys.readouterr().err
+    assert "the key 'system' holds text" in warnings and "leaves out the 'critique' of a turn" in warnings
+    metadata = {"id": "a 1", "source": "Open Orca", "category": "closed_qa", "created_at": "3 May 2024", "score": 2}
+    chat([{"messages": [question("Say it."), answer("b", name="Bo")], "prompt": "Say it.", "set": "one", **metadata}])
+    assert not capsys.readouterr().err
+
+
+def test_columns_and_a_system_turn(chat, live, tmp_path, capsys):
+    rows = [{"instruction": "a", "context": "c", "reply": {"text": "b"}, "rule": rule} for rule in ("own", None)]
+    flags = ["--column", "input=context", "--column", "output=reply.text", "--column", "system=rule", "--system", "s"]
+    path = write_jsonl(tmp_path / "dolly.jsonl", rows)
+    arguments = ["build", path, "-o", tmp_path / "out", "-t", SMOL, "--corpus", "alpaca"]
+    assert "--column output=KEY" in run(*arguments, status=1).stderr
+    assert "Warning" not in run(*arguments, *flags, "--overwrite").stderr
+    expected = [reference(live, [system(text), question("a\n\nc"), answer("b")]) for text in ("own", "s")]
+    assert tokens(tokenmill.load(tmp_path / "out")) == expected
+    assert "Nothing to do" in run(*arguments, *flags).stderr
+
+    store = chat([{"question": "a", "answer": "b"}], column={"prompt": "question", "completion": "answer", "tools": "x"})
+    assert tokens(store) == [reference(live, FINE)] and "'x' of --column is missing" in capsys.readouterr().err
+    with pytest.raises(tokenmill.UsageError, match="This corpus reads: messages"):
+        chat([FINE], column={"output": "answer"})
+    with pytest.raises(tokenmill.TokenmillError, match="Add --corpus completion"):
+        chat([{"prompt": "a", "completion": "b"}])
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for i in range(0, messages | length - 1, 2) %}"
+        "[INST] {{ messages[i].content }} [/INST]\n{{ messages[i + 1].content | trim }}{{ eos_token }}{% endfor %}",
+        "{% for asked, said in messages | batch(2) %}Q: {{ asked.content }}\nA:\n{{ said.content }}<|im_end|>\n\n"
+        "{% endfor %}",
+        "{% for pair in messages | batch(2) %}{% set q = pair[0] %}{% set a = pair[1] %}"
+        "{{ '<|im_start|>' + q.content + '<|im_start|>' + a.content + eos_token }}{% endfor %}",
+    ],
+    ids=["by index", "unpacked", "assigned"],
+)
+def test_a_template_that_loops_over_pairs(chat, live, template):
+    rows = [
+        [question("b"), answer("b"), question("d"), answer("d")],
+        [question("a"), answer("b"), answer("c"), question("d"), answer("e")],
+    ]
+    store = chat(rows, chat_template=template)
+    assert said(live, store) == [[f"b{END}", f"d{END}"], [f"b\n\nc{END}", f"e{END}"]]
+    assert tokens(store)[0] == live.apply_chat_template(rows[0], chat_template=template, return_dict=False)
+
+
+def test_answers_in_a_row_are_joined_only_if_both_are_trained(chat, live):
+    rows = [[question("a"), answer("b", weight=weight), answer("c")] for weight in (1, 0)]
+    store = chat(rows, chat_template=stock_template("gemma"), max_bad_rows=1)
+    assert tokens(store) == [reference(live, [question("a"), answer("b\n\nc")], stock_template("gemma"))]
+    assert reasons(store) == ["template_error"]
+    assert said(live, chat(rows)) == [[f"b{END}", f"c{END}"], [f"c{END}"]]

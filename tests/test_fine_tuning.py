@@ -1,0 +1,107 @@
+"""From a store of conversations to the loss: exports, trl's own preparation, and the recipes in the docs."""
+
+import re
+
+import pytest
+from helpers import ROOT, SMOL, answer, blocks_in, parquet_rows, question
+
+import tokenmill
+
+DIALOGS = [
+    [question("What turns a mill?"), answer("Water, or the wind.")],
+    [question("Name a grain."), answer("Rye."), question("Another?"), answer("Oats, which go into porridge.")],
+    [question("Is flour white?"), answer("Mostly.")],
+]
+RECIPES = [block for block in blocks_in(ROOT / "docs/trainers.md", "python") if "trainer.train()" in block]
+
+
+def exported(store, tmp_path, **flags):
+    """The rows of an export and its account, which a mix must have too."""
+    (account,) = tokenmill.export(store, tmp_path / "out", "parquet", quiet=True, **flags)["splits"]
+    rows = parquet_rows(tmp_path / "out")
+    mixed = tokenmill.mix(store, format="parquet", separate_documents=False, quiet=True, **flags)
+    assert [row["labels"].tolist() for row in mixed] == [row["labels"] for row in rows]
+    return rows, account
+
+
+def test_no_end_token_is_trained_in_mid_answer_or_added_twice(build, tmp_path):
+    store = build([DIALOGS[2], [question("Count."), answer("one " * 50)]], corpus="chat", tokenizer=SMOL, max_tokens=50)
+    (whole, cut), _ = exported(store, tmp_path, eos=True)
+    assert whole["input_ids"] == store[0]["tokens"] and cut["input_ids"][:-1] == store[1]["tokens"]
+    assert cut["labels"][-2:] == [cut["input_ids"][-2], -100]
+
+
+@pytest.mark.parametrize("flags", [{"overflow": "truncate"}, {}, {"pack": "best-fit"}, {"pack": "concat"}])
+def test_no_row_is_without_a_trained_label(build, tmp_path, flags, capsys):
+    store = build([[question("grain " * 200), answer("Yes.")], DIALOGS[2]] * 3, corpus="chat", tokenizer=SMOL)
+    rows, account = exported(store, tmp_path, seq_len=64, **flags)
+    assert all(set(row["labels"]) != {-100} for row in rows) and account["untrained_segments"] >= 3
+    counts = account["tokens"]
+    assert counts["in"] - counts["cut"] - counts["left_over"] == sum(len(row["labels"]) for row in rows)
+    assert ("had to be split" in capsys.readouterr().err) == ("overflow" not in flags)
+    if not {"truncate", "concat"} & set(flags.values()):
+        assert sum(label != -100 for row in rows for label in row["labels"]) == store.statistics["trained_tokens"]
+        with pytest.raises(tokenmill.TokenmillError, match="used every sample"):
+            tokenmill.mix(store, after=tmp_path / "out.tokenmill.json")
+
+
+@pytest.fixture(scope="module")
+def model():
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+
+
+def arguments(tmp_path):
+    """One step over all the rows, which leaves the model as it was."""
+    step = {"max_steps": 1, "per_device_train_batch_size": 8, "learning_rate": 0.0, "optim": "sgd"}
+    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
+    return {"output_dir": str(tmp_path / "run"), **step, **plain}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("recipe", RECIPES, ids=["SFT, Parquet", "Trainer, Parquet", "Trainer, mix", "SFT, mix"])
+def test_a_recipe_gives_the_loss_of_the_samples_alone(recipe, model, build, auto_tokenizer, tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    store = build(DIALOGS, corpus="chat", tokenizer=SMOL, output=tmp_path / "chat.lazy")
+    total = 0
+    for sample in store:
+        ids, is_trained = torch.tensor([sample["tokens"]]), torch.tensor([sample["loss_masks"]]) == 1
+        with torch.no_grad():
+            total += float(model(ids, labels=ids.where(is_trained, -100), num_items_in_batch=1).loss)
+    expected = total / store.statistics["trained_tokens"]
+
+    (command,) = re.findall(r"tokenmill export chat.lazy .*", (ROOT / "docs/trainers.md").read_text())
+    assert command in (ROOT / "README.md").read_text() and "--pack best-fit" in command
+    for seq_len, row_count in [(120, 2), (int(store.lengths.max()), 3)]:  # the second has no room for two samples
+        report = tokenmill.export(store, "chat.parquet", "parquet", seq_len=seq_len, pack="best-fit", shuffle=True)
+        assert report["splits"][0]["rows"] == row_count
+        model.config.use_cache = True
+        names = {"model": model, "tokenizer": auto_tokenizer(SMOL), "settings": arguments(tmp_path)}
+        exec(recipe.replace("4096", str(seq_len)), names)
+        assert names["trainer"].state.log_history[-1]["train_loss"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["gpt2", SMOL])
+def test_completions_against_sft_trainers_preparation(name, model, build, auto_tokenizer, tmp_path):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    def both(rows):
+        settings = SFTConfig(**arguments(tmp_path))
+        trainer = SFTTrainer(model, settings, train_dataset=Dataset.from_list(rows), processing_class=live)
+        for theirs, ours in zip(trainer.train_dataset, build(rows, corpus="completion", tokenizer=name), strict=True):
+            assert ours["tokens"] == theirs["input_ids"]
+            mask = zip(ours["tokens"], ours["loss_masks"], theirs["labels"], strict=True)
+            yield [live.decode(token) for token, is_trained, label in mask if is_trained != (label != -100)]
+
+    live = auto_tokenizer(name)
+    pairs = [("The sky is", " blue."), ("The sky is ", "blue."), ("Müh", "le"), ("a", " b" + live.eos_token), ("Q:\n\n", "A")]
+    assert list(both([{"prompt": a, "completion": b} for a, b in pairs])) == [[], [], [], [], ["\n", "\n"]]
+    if name == SMOL:
+        assert list(both([{"prompt": each[:-1], "completion": each[-1:]} for each in DIALOGS])) == [["\n"]] * 3
