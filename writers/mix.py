@@ -18,7 +18,7 @@ from tokenmill.core.settings import JsonObject
 from tokenmill.writers.plan.planner import Account
 from tokenmill.writers.plan.receipt import Receipt
 from tokenmill.writers.plan.saving import SplitPlan, open_saved
-from tokenmill.writers.plan.segments import SegmentReader
+from tokenmill.writers.plan.segments import Segment, SegmentReader
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store
 
@@ -67,26 +67,21 @@ class Mix:
         return self._account.rows
 
     def __getitem__(self, index: SupportsIndex) -> Row:
-        segments = list(self._segments(index))
-        size = sum(length for _, _, length, _ in segments)
-        width = self._receipt.pad_to or size
-        ids, positions, untrained, end = np.empty(width, np.int64), np.arange(width), [(size, width)], 0
-        ids[size:] = self._receipt.boundary_tokens.pad
-        for segment in segments:
-            start = end
-            for span, trained in self._reader.read(*segment):
-                ids[end : end + len(span)] = span
-                if not trained:
-                    untrained.append((end, end + len(span)))
-                end += len(span)
-            if self._separate_documents:
-                positions[start:end] -= start
-                untrained.append((start, start + 1))  # or the document before would predict it
-        if self._separate_documents and size < width:
-            positions[size:] -= size
-        labels = ids.copy()
-        for start, end in untrained:
-            labels[start:end] = UNTRAINED_LABEL
+        own = self._segments_of(index)
+        runs, untrained = self._reader.read(self._segments(own))
+        lengths = self._plan.lengths[own]
+        if padding := self._receipt.pad_to and self._receipt.pad_to - int(lengths.sum()):
+            runs.append(np.full(padding, self._receipt.boundary_tokens.pad))
+            untrained.append(slice(-padding, None))
+            lengths = np.append(lengths, padding)
+        ids = np.concatenate(runs, dtype=np.int64)
+        labels, positions = ids.copy(), np.arange(len(ids))
+        for run in untrained:
+            labels[run] = UNTRAINED_LABEL
+        if self._separate_documents and len(ids):
+            starts = lengths.cumsum() - lengths
+            positions -= starts.repeat(lengths)
+            labels[starts] = UNTRAINED_LABEL  # or the document before would predict them
         return {"input_ids": ids, "labels": labels, "position_ids": positions}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -103,7 +98,7 @@ class Mix:
     def origins(self, index: SupportsIndex) -> list[SegmentOrigin]:
         """Return the samples that a row is made of, in order. Padding follows the last."""
         origins: list[SegmentOrigin] = []
-        for sample, start, length, _ in self._segments(index):
+        for sample, start, length, _ in self._segments(self._segments_of(index)):
             self._reader.check_unchanged(sample)
             number = bisect_right(self._store_starts, sample) - 1
             store, position = self._stores[number], sample - self._store_starts[number]
@@ -145,12 +140,14 @@ class Mix:
     def _stores(self) -> list[Store]:
         return list(map(Store, self._paths))
 
-    def _segments(self, index: SupportsIndex) -> Iterator[tuple[int, int, int, bool]]:
+    def _segments_of(self, index: SupportsIndex) -> slice:
         row = operator.index(index)
         if not -len(self) <= row < len(self):
             raise IndexError(f"row {row} is out of range for {len(self)} rows")
         row %= len(self)
-        own = slice(*self._plan.row_bounds[row : row + 2].tolist())
+        return slice(*self._plan.row_bounds[row : row + 2].tolist())
+
+    def _segments(self, own: slice) -> Iterator[Segment]:
         return zip(*(array.tolist() for array in (*self._plan.segments(own), self._gets_bos[own])), strict=True)
 
 

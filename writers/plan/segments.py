@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
@@ -14,6 +14,7 @@ from tokenmill.writers.store.folder import MANIFEST
 from tokenmill.writers.store.parts import Part, StoreParts
 from tokenmill.writers.store.store import max_mapped_parts
 
+Segment = tuple[int, int, int, bool]  # its sample, start and length, and whether the sample is given a start token
 Span = tuple[np.ndarray, bool]  # some ids, and whether they are trained
 
 
@@ -25,23 +26,30 @@ class SegmentReader:
         self._starts = list(accumulate(map(len, self._parts), initial=0))
         self._stamps: dict[Part, tuple[int, int]] = {}
         self._mapped = lru_cache(maxsize=max_mapped_parts())(self._map)
-        self._bos, self._eos = (np.array([token or 0]) for token in (boundaries.bos, boundaries.eos))
+        self._bos, self._eos = (np.array([token or 0], np.int32) for token in (boundaries.bos, boundaries.eos))
 
-    def read(self, sample: int, start: int, length: int, gets_bos: bool) -> list[Span]:
-        """Return `length` ids from `start` in a sample. The plan reaches an end token only where one is added."""
-        number = bisect_right(self._starts, sample) - 1
-        stored, is_end_trained = self._mapped(number).spans(sample - self._starts[number])
-        spans = [(self._bos, False), *stored] if gets_bos else stored
-        spans.append((self._eos, is_end_trained))
-        taken = []
-        for ids, trained in spans:
-            if start < len(ids):
-                taken.append((ids[start : start + length], trained))
-                length -= len(ids) - start
-                if length <= 0:
-                    break
-            start = max(start - len(ids), 0)
-        return taken
+    def read(self, segments: Iterable[Segment]) -> tuple[list[np.ndarray], list[slice]]:
+        """Return the segments' ids in runs, and where the untrained ones lie once those are joined.
+
+        A segment reaches past its sample's stored ids only where an end token is added.
+        """
+        runs, untrained, end = [], [], 0
+        for sample, start, length, gets_bos in segments:
+            number = bisect_right(self._starts, sample) - 1
+            part, position = self._mapped(number), sample - self._starts[number]
+            if part.is_all_trained and not gets_bos:  # most documents
+                runs.append(ids := part.text(position)[start : start + length])
+                if len(ids) < length:
+                    runs.append(self._eos)
+                end += length
+                continue
+            stored, is_end_trained = part.spans(position)
+            for ids, is_trained in [*[(self._bos, False)] * gets_bos, *stored, (self._eos, is_end_trained)]:
+                runs.append(taken := ids[start : start + length])
+                if not is_trained:
+                    untrained.append(slice(end, end + len(taken)))
+                start, length, end = max(start - len(ids), 0), length - len(taken), end + len(taken)
+        return runs, untrained
 
     def check_unchanged(self, sample: int) -> None:
         """Require that the part which has this sample is as it was opened."""
@@ -66,11 +74,15 @@ class _MappedPart:
         self._text, self._mask = fields["text"], fields.get("mask")
         self._shortest_cut_length = shortest_cut_length(part)
         self._prompt = fields["prompt"] if "prompt" in fields and len(fields["prompt"][0]) else None
+        self.is_all_trained = not (self._mask or self._prompt)
+
+    def text(self, position: int) -> np.ndarray:
+        data, offsets = self._text
+        return data[offsets[position] : offsets[position + 1]]
 
     def spans(self, position: int) -> tuple[list[Span], bool]:
         """Return a sample, and whether an end token after it would be trained."""
-        data, offsets = self._text
-        text = data[offsets[position] : offsets[position + 1]]
+        text = self.text(position)
         if self._mask:
             data, offsets = self._mask
             ends = list(accumulate(data[offsets[position] : offsets[position + 1]].tolist(), initial=0))
