@@ -101,7 +101,13 @@ def test_completions_against_sft_trainers_preparation(name, model, build, auto_t
             yield [live.decode(token) for token, is_trained, label in mask if is_trained != (label != -100)]
 
     live = auto_tokenizer(name)
-    pairs = [("The sky is", " blue."), ("The sky is ", "blue."), ("Müh", "le"), ("a", " b" + live.eos_token), ("Q:\n\n", "A")]
+    pairs = [
+        ("The sky is", " blue."),
+        ("The sky is ", "blue."),
+        ("Müh", "le"),
+        ("a", " b" + live.eos_token),
+        ("Q:\n\n", "A"),
+    ]
     assert list(both([{"prompt": a, "completion": b} for a, b in pairs])) == [[], [], [], [], ["\n", "\n"]]
     if name == SMOL:
         assert list(both([{"prompt": each[:-1], "completion": each[-1:]} for each in DIALOGS])) == [["\n"]] * 3

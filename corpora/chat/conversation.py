@@ -9,6 +9,7 @@ from tokenmill.core.settings import JsonObject
 Message = JsonObject
 Tools = list[JsonObject] | None
 
+INSTRUCTING_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -32,7 +33,7 @@ class Conversation(NamedTuple):
 
     def with_system(self, text: str) -> "Conversation":
         """Return the conversation with a system turn before it, unless it has one."""
-        if any(message["role"] in ("system", "developer") for message in self.messages):
+        if any(message["role"] in INSTRUCTING_ROLES for message in self.messages):
             return self
         answers = {at + 1: is_trained for at, is_trained in self.answers.items()}
         return self._replace(messages=[{"role": "system", "content": text}, *self.messages], answers=answers)
@@ -82,7 +83,9 @@ def _joined(conversation: Conversation) -> Conversation:
         if messages and _can_join(messages[last], message) and answers.get(last) == is_trained:
             content = "\n\n".join(filter(None, map(content_of, (messages[last], message))))
             calls = [*messages[last].get("tool_calls", ()), *message.get("tool_calls", ())]
-            messages[last] = {**messages[last], **message, "content": content} | ({"tool_calls": calls} if calls else {})
+            messages[last] = {**messages[last], **message, "content": content} | (
+                {"tool_calls": calls} if calls else {}
+            )
         else:
             answers |= {} if is_trained is None else {len(messages): is_trained}
             messages.append(message)

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.core.errors import BadRow, TokenmillError, UsageError
 from tokenmill.core.settings import Settings
-from tokenmill.corpora.chat.conversation import Conversation, Message, content_of
 from tokenmill.corpora.chat import notices
-from tokenmill.corpora.chat.shapes import Completion
-from tokenmill.workers.outcomes import RowNotice
-from tokenmill.workers.tokenizers.roles import token_of_role
+from tokenmill.corpora.chat.conversation import Conversation, Message, content_of
 from tokenmill.corpora.chat.nemo import NemoRecord
+from tokenmill.corpora.chat.shapes import Completion
 from tokenmill.corpora.chat.template_choice import TemplateChoice
+from tokenmill.workers.outcomes import RowNotice
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.locating import Locator, Span
+from tokenmill.workers.tokenizers.roles import token_of_role
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -41,7 +41,9 @@ class Masker:
         self.skips_space_after_marker = self._locator.skips_space_after_marker
         self._tokenizer, self._settings, self._templates = tokenizer, settings, templates
         self._parses_markers = tokenizer.parse_special_tokens
-        self._notices_about_strings = [notices.needs_messages(name) for name in _FOR_MESSAGES if getattr(settings, name)]
+        self._notices_about_strings = [
+            notices.needs_messages(name) for name in _FOR_MESSAGES if getattr(settings, name)
+        ]
 
     def mask(self, record: Record, noticed: list[RowNotice]) -> list[Pair]:
         """Return the record's samples, which are none if there is nothing to train on, and add to `noticed`."""
@@ -61,7 +63,11 @@ class Masker:
             pairs.append(self._pair(view, said, text, spans))
             for omission in omissions:
                 # With `each`, an earlier answer's reasoning is in that answer's own sample.
-                if self._settings.train_on != "each" or omission.kind != "reasoning" or view.answers.get(omission.position):
+                if (
+                    self._settings.train_on != "each"
+                    or omission.kind != "reasoning"
+                    or view.answers.get(omission.position)
+                ):
                     noticed.append(notices.omitted(omission, is_inline=bool(self._settings.reasoning)))
         return pairs
 
@@ -92,7 +98,9 @@ class Masker:
                     break
             else:
                 raise
-        if self._settings.reasoning and (lost := [each.position for each in masked.omissions if each.kind == "reasoning"]):
+        if self._settings.reasoning and (
+            lost := [each.position for each in masked.omissions if each.kind == "reasoning"]
+        ):
             inline = conversation.with_inline_reasoning(lost)
             with suppress(BadRow):
                 return inline, self._find(inline)
@@ -103,7 +111,9 @@ class Masker:
 
     def _pair(self, record: Conversation | NemoRecord, said: str, text: str, spans: list[Span]) -> Pair:
         has_typed_markers = not self._parses_markers and self._locator.special_pattern.search(said)
-        ids, located = self._locate(text, spans, partial(self._markers, record, said, text) if has_typed_markers else None)
+        ids, located = self._locate(
+            text, spans, partial(self._markers, record, said, text) if has_typed_markers else None
+        )
         ids.text = said
         return ids, _runs(located, len(ids))
 

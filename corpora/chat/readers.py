@@ -7,16 +7,15 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.corpora.base import DataReader, MaskReader
 from tokenmill.corpora.chat import notices
 from tokenmill.corpora.chat.conversation import without_nulls
-from tokenmill.corpora.chat.shapes import RowShape, from_alpaca, from_chat, from_completion, is_unwanted, renamed
-from tokenmill.corpora.chat.unsaid import unread_keys
-from tokenmill.workers.outcomes import RowNotice
 from tokenmill.corpora.chat.masking import Masker, Pair, Record
 from tokenmill.corpora.chat.nemo import NemoRecord
+from tokenmill.corpora.chat.shapes import RowShape, from_alpaca, from_chat, from_completion, is_unwanted, renamed
 from tokenmill.corpora.chat.template_choice import TemplateChoice
+from tokenmill.corpora.chat.unsaid import unread_keys
 from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.keys import lookup, source_of
-from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.workers.outcomes import RowNotice
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 Pairs = list[Pair]

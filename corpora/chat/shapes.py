@@ -1,6 +1,7 @@
 """Reads the shapes that fine-tuning rows come in. Each function takes what it reads out of the row's `rest`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tokenmill.core.errors import BadRow
@@ -27,13 +28,14 @@ class Completion(NamedTuple):
         return self.prompt + self.completion
 
 
-class RowShape(NamedTuple):
+@dataclass(frozen=True)
+class RowShape:
     """A kind of row: its reader, and the names that `--column` may give a key."""
 
     read: Callable[[JsonObject, Mapping[str, str]], Conversation | Completion]
     names: tuple[str, ...]
 
-    def __call__(self, row: Row) -> Any:
+    def __call__(self, row: Row) -> Conversation | Completion:
         return self.read(renamed(row, _NO_COLUMNS), _NO_COLUMNS)
 
 
@@ -113,7 +115,11 @@ def _prompted_conversation(rest: JsonObject) -> Conversation:
     prompt = [] if rest.get(key) is None else _turns(rest.pop(key), "user", key)
     said = list(map(message_of, completion))
     # Preference sets often repeat the prompt, or have it only there, and then their last answer is the completion.
-    if len(said) > 1 and said[0]["role"] != "assistant" and (not prompt or all(map(said.__contains__, map(message_of, prompt)))):
+    if (
+        len(said) > 1
+        and said[0]["role"] != "assistant"
+        and (not prompt or all(map(said.__contains__, map(message_of, prompt))))
+    ):
         last_question = max(at for at, message in enumerate(said) if message["role"] in ("user", said[0]["role"]))
         prompt, completion = completion[: last_question + 1], completion[last_question + 1 :]
     whole = _conversation(prompt + completion, rest)

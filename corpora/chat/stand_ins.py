@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from tokenmill.corpora.chat.conversation import Message, Tools
+from tokenmill.corpora.chat.conversation import INSTRUCTING_ROLES, Message, Tools
 
 WORDS = re.compile(r"73013\d{6}")  # digits pass through any trimming, escaping or change of case
 
@@ -35,7 +35,7 @@ def shape_of(messages: list[Message]) -> Shape:
 
 def _turn(message: Message) -> Turn:
     if message["role"] != "assistant":
-        return Turn(message["role"], is_empty=message["role"] in ("system", "developer") and not message["content"])
+        return Turn(message["role"], is_empty=message["role"] in INSTRUCTING_ROLES and not message["content"])
     calls, name = len(message.get("tool_calls", ())), message.get("name")
     return Turn("assistant", name and str(name), calls, bool(calls and message.get("content")))
 

@@ -43,7 +43,7 @@ class Template:
     """A compiled chat template."""
 
     def __init__(self, source: str, variables: Mapping[str, str], today: date) -> None:
-        self._arguments: Mapping[str, object] = {}
+        self.arguments: Mapping[str, object] = {}
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters.update(tojson=_to_json, enter=_Trace.enter, claim=_Trace.claim, leave=_Trace.leave)
         environment.globals.update(
@@ -61,12 +61,12 @@ class Template:
     def with_arguments(self, arguments: Mapping[str, object]) -> "Template":
         """Return the template with further variables, as the keywords of `apply_chat_template` give them."""
         twin = copy.copy(self)
-        twin._arguments = arguments
+        twin.arguments = arguments
         return twin
 
     def render(self, messages: list[Message], tools: Tools, add_generation_prompt: bool = False) -> Rendered:
         trace = _Trace(messages)
-        variables = {"documents": None, **self._arguments, "messages": messages, "tools": tools, _TRACE: trace}
+        variables = {"documents": None, **self.arguments, "messages": messages, "tools": tools, _TRACE: trace}
         try:
             for chunk in self._template.generate(variables, add_generation_prompt=add_generation_prompt):
                 trace.chunks.append(chunk)

@@ -80,7 +80,8 @@ class TurnFinder:
                     spans += self._closing_eos(rendered.text, spans[-1][1])
                 left_out = omissions(conversation, partial(self._text_of, dialect))
                 if essential := next((each for each in left_out if each.kind == "essential"), None):
-                    raise _lost(essential.what)
+                    errors.insert(0, _lost(essential.what))  # which came nearest
+                    continue
                 return Masked(rendered.text, sorted(spans), left_out)
             except BadRow as error:
                 errors.append(error)
@@ -216,5 +217,3 @@ def _shared_start(texts: Sequence[str]) -> str:
 
 def _lost(what: str) -> BadRow:
     return BadRow("lost_in_template", f"the template does not render {what}. {_OTHER_TEMPLATE}")
-
-

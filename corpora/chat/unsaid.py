@@ -11,12 +11,14 @@ from typing import Any, Literal, NamedTuple
 
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import JsonObject
-from tokenmill.corpora.chat.conversation import REASONING_KEYS, Conversation, Message, content_of
+from tokenmill.corpora.chat.conversation import INSTRUCTING_ROLES, REASONING_KEYS, Conversation, Message, content_of
 from tokenmill.corpora.chat.stand_ins import word
 from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, strings_in
 
 _PROSE = re.compile(r"[^\W\d_]\W?\s+\S*[^\W\d_]|[^\W\d\x00-\u052f]{4}")  # two words, or a script without spaces
-_SAYS_SOMETHING = re.compile(r"context|prompt|system|instruction|input|question|answer|response|output|reason|think|text")
+_SAYS_SOMETHING = re.compile(
+    r"context|prompt|system|instruction|input|question|answer|response|output|reason|think|text"
+)
 _METADATA = re.compile(
     r"(.*_)?(id|uuid|hash|name|source|origin|dataset|split|subset|category|topic|domain|task|type|tag|lang|language"
     r"|license|model|generator|url|date|time|timestamp|at|country|state|meta|metadata|header|quality|difficulty)s?"
@@ -53,7 +55,8 @@ def omissions(conversation: Conversation, render: Callable[[Conversation], str])
         return []
     twin = _Twin()
     messages = [twin.message(message, at) for at, message in enumerate(conversation.messages)]
-    tools = conversation.tools and list(map(twin.tool, conversation.tools))
+    instructions = "".join(content_of(each) for each in conversation.messages if each["role"] in INSTRUCTING_ROLES)
+    tools = conversation.tools and [twin.tool(tool, instructions) for tool in conversation.tools]
     if not twin.words:
         return []
     try:
@@ -89,11 +92,16 @@ class _Twin:
                 twin[key] = self._prose(key, value, Omission("other", f"the {key!r:.60} of a turn", at))
         return twin
 
-    def tool(self, tool: JsonObject) -> JsonObject:
+    def tool(self, tool: JsonObject, instructions: str) -> JsonObject:
+        """Copy a tool. One that the instructions name and describe already needs no rendering."""
         function = tool.get("function")
         if isinstance(function, dict):
-            return {**tool, "function": self.tool(function)}
-        twin = {key: self._prose(key, value, Omission("other", "text of a tool's schema")) for key, value in tool.items()}
+            return {**tool, "function": self.tool(function, instructions)}
+        if "name" in tool and all(str(tool.get(key, "")) in instructions for key in ("name", "description")):
+            return tool
+        twin = {
+            key: self._prose(key, value, Omission("other", "text of a tool's schema")) for key, value in tool.items()
+        }
         key = "name" if "name" in tool else "type"  # a built-in tool has only that
         return twin | {key: self._text(str(tool.get(key, "tool")), Omission("essential", "its tools"))}
 

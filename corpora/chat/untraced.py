@@ -8,7 +8,7 @@ from tokenmill.corpora.chat.stand_ins import Turn, stand_in, word
 from tokenmill.corpora.chat.template import Rendered, Stretch, Template
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-_ENDING = re.compile(rf"\s*(?:{TAG})|\s*\n|")
+_ENDING = re.compile(rf"\s*(?:{TAG})|\s*\n")
 _OWN_WORD = word(999_999)
 
 
@@ -43,8 +43,8 @@ def render_by_substitution(template: Template, messages: list[Message], tools: T
             replaced = [*messages[:at], {"role": "assistant", "content": _OWN_WORD}, *messages[at + 1 :]]
             before, *rest = template.render(replaced, tools).text.split(_OWN_WORD)
             is_alike = len(rest) == 1 and text.startswith(before) and text.endswith(rest[0], len(before))
-            if not (is_alike and before.endswith(header)):
-                raise no_mask(f"the template does not write turn {at + 1} as an answer")
-            ending = _ENDING.match(rest[0])
-            turns[at] = [Stretch(len(before), len(text) - len(rest[0]) + (ending.end() if ending else 0))]
+            ending = is_alike and before.endswith(header) and _ENDING.match(rest[0])
+            if not ending:
+                raise no_mask(f"the template does not write turn {at + 1} as an answer with an end")
+            turns[at] = [Stretch(len(before), len(text) - len(rest[0]) + ending.end())]
     return Rendered(text, turns)

@@ -150,7 +150,8 @@ def make_completions(folder: Path, count: int = 200_000) -> None:
     with (folder / "short.jsonl").open("rb") as file:
         paragraphs = (json.loads(line)["text"] for line in file)
         rows = [
-            {"prompt": next(paragraphs), "completion": f"\n{next(paragraphs)}\n{next(paragraphs)}"} for _ in range(count)
+            {"prompt": next(paragraphs), "completion": f"\n{next(paragraphs)}\n{next(paragraphs)}"}
+            for _ in range(count)
         ]
     lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     (folder / "completion.jsonl").write_text("".join(lines), encoding="utf-8")

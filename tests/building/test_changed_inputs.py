@@ -4,18 +4,29 @@ import gzip
 import json
 import os
 import shutil
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pytest
-from helpers import answer, question, stock_template
-from helpers import BERT, contents, documents, jsonl, random_texts, tar, tokens, write_jsonl
+from helpers import (
+    BERT,
+    answer,
+    contents,
+    documents,
+    jsonl,
+    question,
+    random_texts,
+    stock_template,
+    tar,
+    tokens,
+    write_jsonl,
+)
 from input_formats import FORMATS, parquet
 
 import tokenmill
-from contextlib import nullcontext
-from tokenmill.corpora.chat import messages
 from tokenmill.building import store_sink
 from tokenmill.corpora import DocumentReader, rules
+from tokenmill.corpora.chat import messages
 from tokenmill.workers.filters.length import MinTokens
 
 TEXTS = [f"{number:05} {'grain ' * 20}" for number in range(3000)]
@@ -153,7 +164,11 @@ class TestRowsOfTheFirstRelease:
             patch.setattr(messages, "_NOT_PASSED_ON", {"content", "weight", "loss"})
             build(rows, **settings)
         as_of_the_first_release(out)
-        with pytest.raises(tokenmill.TokenmillError, match="trained in another way") if flag == "train" else nullcontext():
+        with (
+            pytest.raises(tokenmill.TokenmillError, match="trained in another way")
+            if flag == "train"
+            else nullcontext()
+        ):
             assert len(build(rows, **settings)) == 1
 
     @pytest.mark.parametrize("settings", [{}, {"append": True}, {"shards": 2}])

@@ -11,11 +11,21 @@ import tokenmill
 
 MARKERS = ["<|im_start|>", "<|im_end|>"]
 DIALOG = [question("Name a mill's part."), answer("Das Mühlrad 🙂"), question("再来"), answer("Stones.\n\n1. Two")]
+TEKKEN_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ raise_exception('') if (m.role == 'user') != (loop.index0 is even) }}"
+    "{{ '[INST]' + m.content + '[/INST]' if m.role == 'user' else m.content + eos_token }}{% endfor %}"
+)
 
 
 def random_pairs(count):
-    draw, words = random.Random(0), ["mill", " ", "\n", "\n\n", "Mühle", "磨坊", "🙂", "e\u0301", "42", ".", "<|endoftext|>"]
-    return [("".join(draw.choices(words, k=draw.randrange(6))), "".join(draw.choices(words, k=4)) + "s") for _ in range(count)]
+    draw, words = (
+        random.Random(0),
+        ["mill", " ", "\n", "\n\n", "Mühle", "磨坊", "🙂", "e\u0301", "42", ".", "<|endoftext|>"],
+    )
+    return [
+        ("".join(draw.choices(words, k=draw.randrange(6))), "".join(draw.choices(words, k=4)) + "s")
+        for _ in range(count)
+    ]
 
 
 @pytest.mark.parametrize("engine", ["auto", "reference"])
@@ -57,7 +67,10 @@ def test_strings_get_the_makers_start_and_end(build, name):
 @pytest.mark.heavy
 def test_llama_3_against_metas_formatter(build):
     path, own = shipped(*FILES["Llama 3"]), maker("Llama 3")
-    modules = (importlib.import_module(f"llama_models.{name}") for name in ("llama3.chat_format", "llama3.tokenizer", "datatypes"))
+    modules = (
+        importlib.import_module(f"llama_models.{name}")
+        for name in ("llama3.chat_format", "llama3.tokenizer", "datatypes")
+    )
     chat_format, tokenizer, datatypes = modules
     formatter = chat_format.ChatFormat(tokenizer.Tokenizer(path))
     messages = [datatypes.RawMessage(**message) for message in DIALOG]
@@ -81,7 +94,7 @@ def test_tekken_against_mistrals_formatter(build):
     modes = mistral("protocol.instruct.validator").ValidationMode
     own = mistral("tokens.tokenizers.mistral").MistralTokenizer
     dialog = [*DIALOG[:2], answer("And the stones."), *DIALOG[2:]]
-    (sample,) = build([dialog], corpus="chat", tokenizer=path, chat_template=stock_template("mistral_v2"))
+    (sample,) = build([dialog], corpus="chat", tokenizer=path, chat_template=TEKKEN_TEMPLATE)
     whole = own.from_file(str(path), mode=modes.finetuning).encode_chat_completion(request(messages=dialog)).tokens
     prompt = own.from_file(str(path), mode=modes.test).encode_chat_completion(request(messages=dialog[:-1])).tokens
     assert sample["tokens"] == whole and trained_runs(sample)[1:] == [whole[len(prompt) :]]

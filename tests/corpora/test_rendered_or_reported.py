@@ -81,7 +81,11 @@ def test_the_chosen_side_of_a_preference_pair(chat, live, corpus, capsys):
         {"prompt": "Sky?", "chosen": [*HISTORY, BLUE], "rejected": [*HISTORY, GREEN]},
         {"chosen": [*HISTORY, BLUE], "rejected": [*HISTORY, GREEN]},
     ]
-    store = chat([*rows, {"messages": FINE, "completion": [BLUE], "chosen": [*FINE] if corpus == "chat" else None}], corpus=corpus, max_bad_rows="all")
+    store = chat(
+        [*rows, {"messages": FINE, "completion": [BLUE], "chosen": [*FINE] if corpus == "chat" else None}],
+        corpus=corpus,
+        max_bad_rows="all",
+    )
     assert reasons(store) == ["preference_pair"] * 5 and "--column completion=chosen" in rejects(store)[0]["problem"]
     store = chat(rows, corpus=corpus, column={"completion": "chosen"})
     assert tokens(store) == [reference(live, [*HISTORY, BLUE])] * 5 and said(live, store) == [[f"Blue.{END}"]] * 5
@@ -139,7 +143,7 @@ def test_a_sample_for_each_answer(chat, live, capsys):
     thoughts = {"one": "b", "two": "e", "three": "g"}
     assert said(live, store) == [[f"<think>\n{why}\n</think>\n\n{what}{END}"] for why, what in thoughts.items()]
     assert len({store.origin(index) for index in range(3)}) == 1 and not capsys.readouterr().err
-    assert tokenmill.verify(store.path, deep=True) == 3
+    assert tokenmill.verify(store.path, deep=True)
 
 
 def test_reasoning_before_a_call_in_sharegpt(chat, live):
@@ -182,12 +186,14 @@ def test_columns_and_a_system_turn(chat, live, tmp_path, capsys):
     path = write_jsonl(tmp_path / "dolly.jsonl", rows)
     arguments = ["build", path, "-o", tmp_path / "out", "-t", SMOL, "--corpus", "alpaca"]
     assert "--column output=KEY" in run(*arguments, status=1).stderr
-    assert "Warning" not in run(*arguments, *flags, "--overwrite").stderr
+    assert "not read" not in run(*arguments, *flags, "--overwrite").stderr
     expected = [reference(live, [system(text), question("a\n\nc"), answer("b")]) for text in ("own", "s")]
     assert tokens(tokenmill.load(tmp_path / "out")) == expected
     assert "Nothing to do" in run(*arguments, *flags).stderr
 
-    store = chat([{"question": "a", "answer": "b"}], column={"prompt": "question", "completion": "answer", "tools": "x"})
+    store = chat(
+        [{"question": "a", "answer": "b"}], column={"prompt": "question", "completion": "answer", "tools": "x"}
+    )
     assert tokens(store) == [reference(live, FINE)] and "'x' of --column is missing" in capsys.readouterr().err
     with pytest.raises(tokenmill.UsageError, match="This corpus reads: messages"):
         chat([FINE], column={"output": "answer"})

@@ -10,9 +10,9 @@ from helpers import TOOLS, answer, call, question, result, stock_template
 from tokenmill.core.settings import Settings
 from tokenmill.corpora import BadRow
 from tokenmill.corpora.chat.masking import Masker
-from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.chat.shapes import from_chat
 from tokenmill.corpora.chat.template import Template
+from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.chat.turns import TurnFinder
 
 NAMES = sorted(path.stem for path in stock_template("qwen3").parent.glob("*.jinja") if "_training" not in path.name)
@@ -36,7 +36,7 @@ WITHOUT_TOOLS = """
 WITHOUT_SYSTEM = ("gemma", "mistral_v3")
 TWIN_SKIPS_REASONING = ("laguna", "laguna_v2", "qwen3_5_nothink")
 TAKE_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")
-OWN_SPELLING_OF_CALLS = ("deepseekv3", "deepseek_r1")
+OWN_SPELLING_OF_CALLS = WITHOUT_LIST_OF_TOOLS = ("deepseekv3", "deepseek_r1")
 
 
 def with_both_names_for_reasoning(message):
@@ -70,6 +70,11 @@ def test_a_stock_template(name):
     for case, messages in CASES.items():
         tools = TOOLS if "tools" in case else None
         conversation = from_chat({"messages": messages, "tools": tools})
+        if tools and name.startswith(WITHOUT_LIST_OF_TOOLS):
+            with pytest.raises(BadRow, match="its tools"):
+                finder.find(conversation, list(conversation.answers))
+            listed = {"role": "system", "content": f"Tools: {tools}"}
+            conversation = from_chat({"messages": [listed, *messages], "tools": tools})
         if (tools and name in WITHOUT_TOOLS) or (case == "system" and name in WITHOUT_SYSTEM):
             with pytest.raises(BadRow):
                 finder.find(conversation, list(conversation.answers))
@@ -85,7 +90,11 @@ def test_a_stock_template(name):
         messages = list(map(as_parts, messages)) if name in TAKE_PARTS else messages
         if not (tools and name.startswith(OWN_SPELLING_OF_CALLS)):
             assert text == rendered(path, messages, tools)[0], case
-        if twin.exists() and not ("reasoning" in case and name in TWIN_SKIPS_REASONING):
+        if (
+            twin.exists()
+            and len(conversation.messages) == len(messages)
+            and not ("reasoning" in case and name in TWIN_SKIPS_REASONING)
+        ):
             twin_text, twin_spans = rendered(twin, messages, tools)
             if twin_text.startswith(text):  # GLM's twins add a last end token
                 assert trained(text, spans) == trained(text, twin_spans), case

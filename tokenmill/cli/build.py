@@ -65,7 +65,9 @@ from tokenmill.cli.flags import FORMATS_OF_TEXT, given, parse_pairs
     help="A variable of the chat template, as JSON or a word. A row's chat_template_kwargs wins. Repeatable.",
 )
 @click.option(
-    "--reasoning", type=click.Choice(["inline"]), help="Put reasoning in the answer if the template has no place for it."
+    "--reasoning",
+    type=click.Choice(["inline"]),
+    help="Put reasoning in the answer if the template has no place for it.",
 )
 @click.option("--add-token", multiple=True, metavar="TEXT", help="Add a special token to the tokenizer. Repeatable.")
 @click.option(

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from tokenmill.workers.tokenizers.references import Reference
 
 
-
 class Vocabulary:
     """Looks tokens up in a store's copy of its tokenizer, which is opened only when that is needed."""
 

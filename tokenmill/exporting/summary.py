@@ -6,8 +6,8 @@ from tokenmill.core.console import say
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.settings import JsonObject
 from tokenmill.exporting.boundary_tokens import Vocabulary
-from tokenmill.writers.plan.catalog import have_masks
 from tokenmill.writers.export.formats.format import Format
+from tokenmill.writers.plan.catalog import have_masks
 from tokenmill.writers.plan.planner import Account
 from tokenmill.writers.plan.receipt import Receipt
 from tokenmill.writers.plan.settings import shares_of

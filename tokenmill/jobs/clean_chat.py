@@ -10,10 +10,10 @@ from tokenmill.core.errors import BadRow, UsageError
 from tokenmill.core.phrases import counted, printable, reasons
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.base import DocumentReader
-from tokenmill.corpora.chat.messages import ROLES
-from tokenmill.corpora.chat.shapes import from_alpaca, from_chat
 from tokenmill.corpora.chat.masking import Masker, Record
+from tokenmill.corpora.chat.messages import ROLES
 from tokenmill.corpora.chat.nemo import MARKERS, NemoRecord
+from tokenmill.corpora.chat.shapes import from_alpaca, from_chat
 from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.jobs.texts import read_texts
 from tokenmill.workers.inputs.formats.format import Row

@@ -14,6 +14,6 @@ _USUAL_TOKENS = {
 
 
 def token_of_role(role: str, roles: Mapping[str, str], special_tokens: Collection[str]) -> str | None:
-    named = [roles[name] for name in (role, _STAND_INS.get(role)) if name in roles]
+    named = [roles[name] for name in (role, _STAND_INS.get(role, role)) if name in roles]
     usual = [token for token in _USUAL_TOKENS[role] if token in special_tokens and not roles]
     return next(iter(named or usual), None)

@@ -1,6 +1,6 @@
 """Writes the output files of a planned export: all of them, or a share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from tokenmill.writers.disk.appending import Checksum
@@ -10,7 +10,7 @@ from tokenmill.writers.export.staging import check_replaceable
 from tokenmill.writers.plan.catalog import have_masks
 from tokenmill.writers.plan.packing import Segments
 from tokenmill.writers.plan.planner import Planner
-from tokenmill.writers.store.parts import Part, StoreParts
+from tokenmill.writers.store.parts import Part
 
 Share = list[range]  # for each split, the numbers of some of its output files
 

@@ -107,7 +107,9 @@ class Planner:
             shards=min(settings.shards or 1, plan.row_count),
             tokens={**tokens, "left_over": left_over, "out": out},
             mix=[{**each._asdict(), "repeats": each.taken / (each.available or 1)} for each in choice.ingredients],
-            untrained_segments=len(pack(choice.samples, kept, settings).samples) - len(plan.samples) if is_thinned else 0,
+            untrained_segments=len(pack(choice.samples, kept, settings).samples) - len(plan.samples)
+            if is_thinned
+            else 0,
             split_conversations=int(self.catalog.are_conversations(np.unique(later_segments)).sum()),
         )
 

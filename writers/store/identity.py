@@ -20,7 +20,18 @@ ADOPTED = "adopted from GLM"  # of which the same holds
 
 _MAX_NAMED_FILES = 5
 # So that a build without them writes the first release's bytes.
-_RECORDED_IF_SET = ("source_name", "id_key", "where", "read_as", "records_key", "column", "system", "template_arg", "reasoning", "add_token")
+_RECORDED_IF_SET = (
+    "source_name",
+    "id_key",
+    "where",
+    "read_as",
+    "records_key",
+    "column",
+    "system",
+    "template_arg",
+    "reasoning",
+    "add_token",
+)
 
 
 class CutRule(Struct, frozen=True):
