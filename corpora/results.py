@@ -102,7 +102,7 @@ class SampleMaker:
                 f"its mask is {reprlib.repr(runs.tolist())}. A mask has run lengths, not an item for each token. They "
                 f"must add up to the length of its text: [0, {len(ids)}] would train on all of it.",
             )
-        return Sample(IntArray("i"), IntArray("i", ids), IntArray("i", runs), _source_text(ids))
+        return Sample(IntArray("i"), IntArray("i", ids), IntArray("i", runs), ids.text or _source_text(ids))
 
     def _text_or_ids(self, value: object) -> str | TokenIds:
         return (type(value) is DeferredIds and value.pending_text(self._tokenizer, self._prepare)) or _ids(value)

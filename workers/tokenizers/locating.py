@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -41,6 +42,7 @@ class Locator:
                 "text, so no mask can be established. Give -t its tokenizer.json or its .model."
             )
         self._reference = reference
+        self._prepare = reference.prepare if isinstance(reference, PreparingReference) else None
         # SentencePiece puts a space before the text after each marker. Mistral's templates write that space out.
         self.skips_space_after_marker = (
             isinstance(reference, SentencePieceReference)
@@ -59,7 +61,7 @@ class Locator:
         """Return the ids, and for each span those that overlap it. Given `markers`, other special strings stay text."""
         require_unicode(text)
         # A maker's class cuts each long message by itself, so its cuts in a whole conversation would mean nothing.
-        is_whole = not isinstance(self._reference, PreparingReference) or len(self._reference.prepare(text)) == 1
+        is_whole = self._prepare is None or len(self._prepare(text)) == 1
         if self._token_bytes is not None and markers is None and is_whole:
             ids = self._tokenizer.encode(text, True)
             located = self._by_bytes(text, ids, spans, self._token_bytes)
@@ -87,12 +89,12 @@ class Locator:
             if not unicodedata.is_normalized("NFC", text):
                 return None
             edges = list(accumulate(len(text[start:end].encode()) for start, end in pairwise([0, *edges])))
-        ends = token_bytes.take(np.frombuffer(ids, np.int32)).cumsum()
+        ends = token_bytes.take(np.frombuffer(ids, np.int32)).cumsum().data
         if not ids or ends[-1] != edges.pop():
             return None
-        edges[1::2] = [end - 1 for end in edges[1::2]]
-        holders = ends.searchsorted(edges, "right").tolist()
-        return [(first, last + 1) for first, last in zip(holders[::2], holders[1::2], strict=True)]
+        # For a few edges, Python's search is done before NumPy's has taken its arguments.
+        pairs = zip(edges[::2], edges[1::2], strict=True)
+        return [(bisect_right(ends, start), bisect_left(ends, end) + 1) for start, end in pairs]
 
     def _with_tokenizers(self, text: str, markers: Sequence[Span] | None) -> tuple[list[int], list[Span]]:
         if markers is None:
