@@ -34,12 +34,14 @@ OF_LIBRARIES = [
     "corpora/test_chat.py",
     "inspection/test_inspection.py",
     "jobs/test_jobs.py",
+    "recipe/test_recipe.py",
     "workers/test_engines.py",
     "workers/test_filters.py",
     "workers/test_makers.py",
     "workers/test_tokenizer_folders.py",
     "workers/test_tokenizers.py",
     "writers/test_export_formats.py",
+    "writers/test_mix.py",
 ]
 # Before 24, pyarrow sorts a dict's keys, and so writes another conversation into this test's Parquet file.
 LEFT_OUT = "test_every_spelling_of_a_conversation_gives_the_same"

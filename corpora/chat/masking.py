@@ -13,6 +13,7 @@ from tokenmill.corpora.chat.conversation import Conversation, Message, content_o
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.shapes import Completion
 from tokenmill.corpora.chat.template_choice import TemplateChoice
+from tokenmill.corpora.chat.unsaid import Omission
 from tokenmill.workers.outcomes import RowNotice
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.locating import Locator, Span
@@ -61,15 +62,16 @@ class Masker:
         for view in self._views(record):
             view, (text, spans, omissions) = self._rendered(view)
             pairs.append(self._pair(view, said, text, spans))
-            for omission in omissions:
-                # With `each`, an earlier answer's reasoning is in that answer's own sample.
-                if (
-                    self._settings.train_on != "each"
-                    or omission.kind != "reasoning"
-                    or view.answers.get(omission.position)
-                ):
-                    noticed.append(notices.omitted(omission, is_inline=bool(self._settings.reasoning)))
+            noticed += [self._notice_of(each) for each in omissions if not self._is_in_own_sample(each, view)]
         return pairs
+
+    def _notice_of(self, omission: Omission) -> RowNotice:
+        return notices.omitted(omission, is_inline=bool(self._settings.reasoning))
+
+    def _is_in_own_sample(self, omission: Omission, view: Conversation) -> bool:
+        """Tell whether it is the reasoning of an earlier answer, which `--train-on each` has given a sample."""
+        is_earlier = not view.answers.get(omission.position)
+        return self._settings.train_on == "each" and omission.kind == "reasoning" and is_earlier
 
     @cached_property
     def _chosen_templates(self) -> TemplateChoice:
@@ -98,9 +100,8 @@ class Masker:
                     break
             else:
                 raise
-        if self._settings.reasoning and (
-            lost := [each.position for each in masked.omissions if each.kind == "reasoning"]
-        ):
+        lost = [each.position for each in masked.omissions if each.kind == "reasoning"]
+        if lost and self._settings.reasoning:
             inline = conversation.with_inline_reasoning(lost)
             with suppress(BadRow):
                 return inline, self._find(inline)
@@ -111,9 +112,8 @@ class Masker:
 
     def _pair(self, record: Conversation | NemoRecord, said: str, text: str, spans: list[Span]) -> Pair:
         has_typed_markers = not self._parses_markers and self._locator.special_pattern.search(said)
-        ids, located = self._locate(
-            text, spans, partial(self._markers, record, said, text) if has_typed_markers else None
-        )
+        find_markers = partial(self._markers, record, said, text) if has_typed_markers else None
+        ids, located = self._locate(text, spans, find_markers)
         ids.text = said
         return ids, _runs(located, len(ids))
 

@@ -35,7 +35,7 @@ def shape_of(messages: list[Message]) -> Shape:
 
 def _turn(message: Message) -> Turn:
     if message["role"] != "assistant":
-        return Turn(message["role"], is_empty=message["role"] in INSTRUCTING_ROLES and not message["content"])
+        return Turn(message["role"], is_empty=message["role"] in INSTRUCTING_ROLES and not message.get("content"))
     calls, name = len(message.get("tool_calls", ())), message.get("name")
     return Turn("assistant", name and str(name), calls, bool(calls and message.get("content")))
 

@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import psutil
 import pytest
-from helpers import documents, files_in, is_gone, mostly_heavy, random_texts, run, started, wait_until
+from helpers import documents, files_in, is_gone, mostly_heavy, random_texts, run, started, wait_until, write_jsonl
 
 import tokenmill
 
@@ -104,6 +104,12 @@ def test_a_receipt_says_how_an_export_was_made(two_sources, tmp_path):
     assert (receipt["settings"]["seed"], receipt["settings"]["tokens"]) == (3, 20_000)
     assert [(store["path"], store["weight"]) for store in receipt["stores"]] == [(str(a.path), 0.7), (str(b.path), 0.3)]
     assert len({store["checksum"] for store in receipt["stores"]}) == 2
+
+
+def test_a_receipt_in_a_folder_of_inputs_is_no_data(build, tmp_path):
+    store = build([write_jsonl(tmp_path / "data/rows.jsonl", documents(["mill"]))])
+    tokenmill.mix(store, receipt=tmp_path / "data/run.tokenmill.json", quiet=True)
+    assert len(build(tmp_path / "data")) == 1
 
 
 def test_show_traces_a_row_of_a_later_phase_after_a_move(build, tmp_path):

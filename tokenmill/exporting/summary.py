@@ -14,7 +14,7 @@ from tokenmill.writers.plan.settings import shares_of
 from tokenmill.writers.store.parts import StoreParts
 
 _MIX_TOLERANCE = 0.01
-_HARMLESS_REPEATS = 4  # Muennighoff et al., "Scaling Data-Constrained Language Models", 2023
+_HARMLESS_REPEATS = 4
 _FATES = {"split": "split", "truncate": "truncated", "drop": "dropped"}
 
 

@@ -16,7 +16,8 @@ _NOT_DATA = re.compile(
     r"|(?P<documentation>(?i:"
     r"(README|LICEN[SC]E|COPYING|NOTICE|CHANGELOG|CITATION)(([._-][\w-]{2,7})?\.(md|txt|rst|cff))?))"
     r"|(?P<checksum>(?i:.*\.(md5|sha\d+|crc)(sum)?(\.txt)?|((md5|sha\d+)(sums?)?|checksums?)(\.txt)?))"
-    r"|(?P<metadata>_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|dataset_(infos?|dict)\.json)"
+    r"|(?P<metadata>_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|dataset_(infos?|dict)\.json"
+    r"|.*\.tokenmill\.json)"
 )
 _ALWAYS_SCRATCH = ("_temporary", "_spark_metadata", "_delta_log")
 _SAVED_BY_DATASETS = re.compile(r"state\.json|cache-\w+\.arrow")
