@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tokenmill.core.settings import JsonObject
@@ -11,6 +12,9 @@ Tools = list[JsonObject] | None
 
 INSTRUCTING_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+PLAIN_ROLES = ("system", "user", "assistant")
+
+_CONTENT = itemgetter("content")
 
 
 class Conversation(NamedTuple):
@@ -20,10 +24,13 @@ class Conversation(NamedTuple):
     tools: Tools
     answers: dict[int, bool]
     template_args: JsonObject | None = None
+    is_plain: bool = False  # its messages are known to pass `are_plain`, which saves most of the work
 
     @property
     def text(self) -> str:
         """All that the row says, without any template. A sample's hash is made from this."""
+        if self.is_plain and not (self.tools or self.template_args):
+            return "\n".join(map(_CONTENT, self.messages))
         parts = [
             message["content"] if len(message) == 2 and type(message.get("content")) is str else _as_text(message)
             for message in self.messages
@@ -52,7 +59,7 @@ class Conversation(NamedTuple):
             if reasoning := messages[at].get("reasoning_content"):
                 rest = {key: value for key, value in messages[at].items() if key not in REASONING_KEYS}
                 messages[at] = {**rest, "content": f"<think>\n{reasoning.strip()}\n</think>\n\n{content_of(rest)}"}
-        return self._replace(messages=messages)
+        return self._replace(messages=messages, is_plain=False)
 
     def paraphrases(self) -> Iterator["Conversation"]:
         """Yield what to try if a template cannot take the conversation as it is."""
@@ -60,6 +67,17 @@ class Conversation(NamedTuple):
         renamed = self._replace(messages=as_system)
         candidates = [renamed, _joined(self), _joined(renamed)]
         yield from (each for at, each in enumerate(candidates) if each != self and each not in candidates[:at])
+
+
+def are_plain(turns: Sequence[Any]) -> bool:
+    """Tell whether each turn is a usual role and some words with no reasoning, and nothing else. Most are."""
+    for turn in turns:
+        if type(turn) is not dict or len(turn) != 2 or turn.get("role") not in PLAIN_ROLES:
+            return False
+        content = turn.get("content")
+        if type(content) is not str or not content or content.isspace() or "</think>" in content:
+            return False
+    return True
 
 
 def content_of(message: Message) -> str:

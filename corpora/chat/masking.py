@@ -62,7 +62,8 @@ class Masker:
         for view in self._views(record):
             view, (text, spans, omissions) = self._rendered(view)
             pairs.append(self._pair(view, said, text, spans))
-            noticed += [self._notice_of(each) for each in omissions if not self._is_in_own_sample(each, view)]
+            if omissions:
+                noticed += [self._notice_of(each) for each in omissions if not self._is_in_own_sample(each, view)]
         return pairs
 
     def _notice_of(self, omission: Omission) -> RowNotice:
@@ -100,8 +101,8 @@ class Masker:
                     break
             else:
                 raise
-        lost = [each.position for each in masked.omissions if each.kind == "reasoning"]
-        if lost and self._settings.reasoning:
+        if masked.omissions and self._settings.reasoning:
+            lost = [each.position for each in masked.omissions if each.kind == "reasoning"]
             inline = conversation.with_inline_reasoning(lost)
             with suppress(BadRow):
                 return inline, self._find(inline)
@@ -164,7 +165,8 @@ class Masker:
 
 
 def _trained(conversation: Conversation) -> list[int]:
-    return [at for at, flag in conversation.answers.items() if flag and _says_something(conversation.messages[at])]
+    messages, is_plain = conversation.messages, conversation.is_plain
+    return [at for at, flag in conversation.answers.items() if flag and (is_plain or _says_something(messages[at]))]
 
 
 def _says_something(message: Message) -> bool:

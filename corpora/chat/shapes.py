@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import JsonObject
-from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, content_of
+from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, are_plain, content_of
 from tokenmill.corpora.chat.messages import is_trained, message_of, refuse_media, unpacked
 from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.keys import as_text, describe, lookup, required
@@ -63,7 +63,7 @@ def is_unwanted(rest: JsonObject) -> bool:
 def _chat(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
     if "completion" in columns or "prompt" in columns:
         return _prompted_conversation(rest)
-    key = next((key for key in _LISTS if rest.get(key) is not None), _LISTS[0])
+    key = "messages" if rest.get("messages") else next((key for key in _LISTS if rest.get(key) is not None), "messages")
     if "chosen" in rest:
         _refuse_preference(rest, "completion", rest.get(key))
     if key not in rest:
@@ -137,9 +137,13 @@ def _turns(value: object, role: str, key: str) -> list[Any]:
 def _conversation(turns: object, rest: JsonObject) -> Conversation:
     if not isinstance(turns, list):
         raise BadRow("wrong_type", f"its turns are {describe(turns)}, not an array.")
-    turns = [unpacked(turn, "turn") if type(turn) is str and turn.startswith("{") else turn for turn in turns]
-    messages = list(map(message_of, turns))
-    flags = [is_trained(turn, message["role"]) for turn, message in zip(turns, messages, strict=True)]
+    if is_plain := are_plain(turns):
+        messages, flags = list(map(dict.copy, turns)), [True] * len(turns)  # the trace tells them apart by identity
+    else:
+        turns = [unpacked(turn, "turn") if type(turn) is str and turn.startswith("{") else turn for turn in turns]
+        messages = list(map(message_of, turns))
+        flags = [is_trained(turn, message["role"]) for turn, message in zip(turns, messages, strict=True)]
+        is_plain = are_plain(messages)
     tools = template_args = None
     if rest:
         refuse_media(rest)
@@ -149,7 +153,7 @@ def _conversation(turns: object, rest: JsonObject) -> Conversation:
         template_args = _template_args(rest)
         tools = _tools(rest)
     answers = {at: flags[at] for at, message in enumerate(messages) if message["role"] == "assistant"}
-    return Conversation(messages, tools, answers, template_args)
+    return Conversation(messages, tools, answers, template_args, is_plain)
 
 
 def _template_args(rest: JsonObject) -> JsonObject | None:

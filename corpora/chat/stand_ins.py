@@ -1,14 +1,15 @@
 """A conversation's shape, and a stand-in of that shape whose every turn says a word of its own."""
 
 import re
-from typing import NamedTuple
 
-from tokenmill.corpora.chat.conversation import INSTRUCTING_ROLES, Message, Tools
+from msgspec import Struct
+
+from tokenmill.corpora.chat.conversation import INSTRUCTING_ROLES, PLAIN_ROLES, Message, Tools
 
 WORDS = re.compile(r"73013\d{6}")  # digits pass through any trimming, escaping or change of case
 
 
-class Turn(NamedTuple):
+class Turn(Struct, frozen=True, gc=False, cache_hash=True):
     """A turn without its words."""
 
     role: str
@@ -24,6 +25,8 @@ class Turn(NamedTuple):
 
 Shape = tuple[Turn, ...]
 
+_PLAIN_TURNS = {role: Turn(role) for role in PLAIN_ROLES}
+
 
 def word(position: int) -> str:
     return f"73013{position:06}"
@@ -31,6 +34,10 @@ def word(position: int) -> str:
 
 def shape_of(messages: list[Message]) -> Shape:
     return tuple(map(_turn, messages))
+
+
+def plain_shape_of(messages: list[Message]) -> Shape:
+    return tuple([_PLAIN_TURNS[message["role"]] for message in messages])
 
 
 def _turn(message: Message) -> Turn:

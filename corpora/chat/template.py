@@ -8,23 +8,28 @@ import json
 from collections.abc import Mapping
 from datetime import date
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenmill.core.errors import BadRow, UsageError
 from tokenmill.corpora.chat.conversation import Message, Tools
 
-_TRACE = "<trace>"  # a name that no template can write
+_TRACE = "_tokenmill_trace"
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 
 
-class Stretch(NamedTuple):
+class Stretch(Struct, frozen=True, gc=False):
     """A span of the text that was written for one message."""
 
     start: int
@@ -32,7 +37,7 @@ class Stretch(NamedTuple):
     is_interrupted: bool = False  # the template turned to another message before it was done with this one
 
 
-class Rendered(NamedTuple):
+class Rendered(Struct, gc=False):
     """A rendered conversation: its text, and the stretches of each message by the message's position."""
 
     text: str
@@ -43,7 +48,6 @@ class Template:
     """A compiled chat template."""
 
     def __init__(self, source: str, variables: Mapping[str, str], today: date) -> None:
-        self.arguments: Mapping[str, object] = {}
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters.update(tojson=_to_json, enter=_Trace.enter, claim=_Trace.claim, leave=_Trace.leave)
         environment.globals.update(
@@ -53,23 +57,26 @@ class Template:
         try:
             tree = environment.parse(source)
             self.names = {name.name for name in tree.find_all(nodes.Name)}  # of all the variables that it uses
+            if _TRACE in self.names:
+                raise UsageError(f"The chat template uses the name {_TRACE}, which is tokenmill's own. Rename it.")
             self._template = environment.from_string(_Tracing().visit(tree))
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"Line {error.lineno} of the chat template is not Jinja: {error.message}") from None
-        self._template.globals = dict(self._template.globals)  # every rendering copies them, slowly from a ChainMap
+        self.variables = {**environment.globals, "documents": None}
+        self._template.globals = {}  # every rendering would copy them, slowly from a ChainMap
 
     def with_arguments(self, arguments: Mapping[str, object]) -> "Template":
         """Return the template with further variables, as the keywords of `apply_chat_template` give them."""
         twin = copy.copy(self)
-        twin.arguments = arguments
+        twin.variables = {**self.variables, **arguments}
         return twin
 
     def render(self, messages: list[Message], tools: Tools, add_generation_prompt: bool = False) -> Rendered:
         trace = _Trace(messages)
-        variables = {"documents": None, **self.arguments, "messages": messages, "tools": tools, _TRACE: trace}
+        own = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt, _TRACE: trace}
+        context = self._template.new_context(self.variables | own, shared=True)
         try:
-            for chunk in self._template.generate(variables, add_generation_prompt=add_generation_prompt):
-                trace.chunks.append(chunk)
+            trace.chunks.extend(self._template.root_render_func(context))  # one by one, while the trace counts them
         except Exception as error:  # a template can raise anything
             raise BadRow("template_error", f"the chat template fails on it: {error}") from None
         return Rendered("".join(trace.chunks), trace.turns())
@@ -79,6 +86,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's sandbox, with its checks of attributes cached by class. They took a third of a rendering."""
 
     _verdicts: dict[tuple[type, str], bool] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # Jinja would first raise an AttributeError
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
         key = type(obj), attr
@@ -115,10 +129,12 @@ class _Trace:
             start, end = offsets[first], offsets[last]
             if owner is None or start == end:
                 continue
-            own = turns.setdefault(owner, [])
-            own.append(Stretch(own.pop().start if own and own[-1].end == start else start, end))
+            if own := turns.get(owner):
+                own.append(Stretch(own.pop().start if own[-1].end == start else start, end))
+            else:
+                turns[owner] = [Stretch(start, end)]
             if outer != owner and outer in turns:
-                turns[outer][-1] = turns[outer][-1]._replace(is_interrupted=True)
+                turns[outer][-1] = replace(turns[outer][-1], is_interrupted=True)
         return turns
 
 
@@ -149,7 +165,7 @@ class _Tracing(NodeTransformer):
 
     def _call(self, name: str, *targets: nodes.Node) -> nodes.Node:
         values = [nodes.Name(each.name, "load") if isinstance(each, nodes.Name) else nodes.Const(0) for each in targets]
-        trace = nodes.Getitem(nodes.ContextReference(), nodes.Const(_TRACE), "load")
+        trace = nodes.Name(_TRACE, "load")
         return nodes.ExprStmt(nodes.Filter(trace, name, [nodes.Const(self._depth), *values], [], None, None), lineno=1)
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, content_of
 from tokenmill.corpora.chat.dialects import DIALECTS, ContentForm, Dialect
-from tokenmill.corpora.chat.stand_ins import WORDS, Shape, Turn, shape_of, stand_in, word
+from tokenmill.corpora.chat.stand_ins import WORDS, Shape, Turn, plain_shape_of, shape_of, stand_in, word
 from tokenmill.corpora.chat.template import Rendered, Stretch, Template
 from tokenmill.corpora.chat.unsaid import Omission, omissions
 from tokenmill.corpora.chat.untraced import TAG, no_mask, render_by_substitution, render_turn_by_turn
@@ -28,6 +28,7 @@ _FROM_THOUGHT_ON = re.compile(r"</?think>.*", re.S)
 _LAST_WORD = re.compile(r"[A-Za-z0-9]+(?=[^A-Za-z0-9>]*$)")
 _FORMS: list[ContentForm] = ["text", "parts"]
 _EXCHANGE = (Turn("user"), Turn("assistant"))
+_USUAL_DIALECT = DIALECTS[:1]
 _OTHER_TEMPLATE = "Give --chat-template one that does, or change the row."
 
 _Renderer = Callable[[list[Message], Tools], Rendered]
@@ -68,16 +69,22 @@ class TurnFinder:
 
     def find(self, conversation: Conversation, trained: Sequence[int]) -> Masked:
         """Render a conversation, and find the spans of the assistant's turns at the positions in `trained`."""
-        shape, errors = shape_of(conversation.messages), []
-        has_tools = bool(conversation.tools)
-        for dialect in DIALECTS if has_tools or any(turn.calls for turn in shape) else DIALECTS[:1]:
+        is_plain, has_tools, errors = conversation.is_plain, bool(conversation.tools), list[BadRow]()
+        shape = plain_shape_of(conversation.messages) if is_plain else shape_of(conversation.messages)
+        for dialect in (
+            DIALECTS if has_tools or (not is_plain and any(turn.calls for turn in shape)) else _USUAL_DIALECT
+        ):
             try:
-                messages = dialect.messages(conversation.messages, self._form)
+                messages = conversation.messages
+                if not is_plain or self._form == "parts":
+                    messages = dialect.messages(messages, self._form)
                 rendered = self._render(messages, dialect.tools(conversation.tools))
                 headers = self._headers(shape, has_tools, dialect)
                 spans = [span for at in trained for span in self._spans(rendered, at, headers[at], messages[at])]
                 if len(messages) - 1 in trained:
                     spans += self._closing_eos(rendered.text, spans[-1][1])
+                if is_plain and not has_tools:
+                    return Masked(rendered.text, sorted(spans))
                 left_out = omissions(conversation, partial(self._text_of, dialect))
                 if essential := next((each for each in left_out if each.kind == "essential"), None):
                     errors.insert(0, _lost(essential.what))  # which came nearest
@@ -98,17 +105,21 @@ class TurnFinder:
         start = stretches[0].start + len(header)
         if self._prefill and header.endswith(self._header) and text.startswith(self._prefill, start):
             start += len(self._prefill)
-        spans = [(max(start, stretch.start), self._end(text, stretch)) for stretch in stretches]
-        spans = [(start, end) for start, end in spans if start < end]
+        spans, said = [], ""
+        for stretch in stretches:
+            first, end = max(start, stretch.start), self._end(text, stretch)
+            if first < end:
+                spans.append((first, end))
+                said += text[first:end]
         if not spans:
             raise no_mask(f"the template writes nothing for turn {at + 1}")
-        _require_said(message, "".join([text[start:end] for start, end in spans]), at)
+        _require_said(message, said, at)
         return spans
 
     def _end(self, text: str, stretch: Stretch) -> int:
         """Return the offset after the token that ends a turn. If the turn has no such token, the next tag ends it."""
-        start, end, is_interrupted = stretch
-        if is_interrupted or not self._has_ending:
+        start, end = stretch.start, stretch.end
+        if stretch.is_interrupted or not self._has_ending:
             tag = _NEXT_TAG.match(text, end)
             return tag.end() if tag else end
         turn = text[start:end]
@@ -188,7 +199,7 @@ class TurnFinder:
 
 def _around(rendered: Rendered, at: int, turn: Turn = _EXCHANGE[1]) -> tuple[str, str]:
     """Return what a stand-in's turn has before and after its word."""
-    text = "".join(rendered.text[start:end] for start, end, _ in rendered.turns.get(at, ()))
+    text = "".join(rendered.text[each.start : each.end] for each in rendered.turns.get(at, ()))
     before, found, after = text.partition(word(at))
     if not found and turn.calls:
         raise _lost("its tool calls")

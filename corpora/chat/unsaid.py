@@ -2,7 +2,7 @@
 
 What is left of a row once it is read is searched for text. What was read is rendered a second time, with a word of
 its own in each string: whichever word is then missing, the template has left out, whatever the row's words are.
-A conversation of bare turns needs no second rendering, since the stand-in of its shape has shown the same.
+A conversation of plain turns needs no second rendering, since the stand-in of its shape has shown the same.
 """
 
 import re
@@ -51,8 +51,6 @@ def holds_text(key: object, text: str) -> bool:
 
 def omissions(conversation: Conversation, render: Callable[[Conversation], str]) -> list[Omission]:
     """Return what `render` leaves out of the conversation."""
-    if not conversation.tools and all(map(_is_bare, conversation.messages)):
-        return []
     twin = _Twin()
     messages = [twin.message(message, at) for at, message in enumerate(conversation.messages)]
     instructions = "".join(content_of(each) for each in conversation.messages if each["role"] in INSTRUCTING_ROLES)
@@ -65,11 +63,6 @@ def omissions(conversation: Conversation, render: Callable[[Conversation], str])
         text = render(conversation)
         return [omission for omission, original in twin.words.values() if original.strip() not in text]
     return [omission for own, (omission, _) in twin.words.items() if own not in text]
-
-
-def _is_bare(message: Message) -> bool:
-    content = message.get("content")
-    return len(message) == 2 and type(content) is str and "</think>" not in content
 
 
 class _Twin:
