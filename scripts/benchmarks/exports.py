@@ -34,7 +34,7 @@ def measure_exports(folder: Path, rounds: int) -> str:
         lines = [
             tabulate(copies, HEADERS, tablefmt="github"),
             f"\nBest-fit fills {1 - tokens['padded'] / tokens['out']:.3%} of mixed's rows; target: 99%.",
-            _with_workers(folder / "big.jsonl", Path(scratch, "big"), output, rounds),
+            _with_workers(store, output, rounds),
             _planning(tokenmill.load(store).lengths),
             _memory(store, output),
         ]
@@ -78,15 +78,12 @@ def _beside_cp(source: Path, store: Path, output: Path, rounds: int) -> list[str
     return [source.stem, *map(_spread, zip(*times[1:], strict=True))]
 
 
-def _with_workers(source: Path, store: Path, output: Path, rounds: int) -> str:
-    seconds(build(source, store))
+def _with_workers(store: Path, output: Path, rounds: int) -> str:
     flags = ("--format", "parquet", "--shuffle", "--shards", "8")
     times = [
         [seconds(_export(store, output, *flags, *more)) for more in (["--workers", "1"], [])] for _ in range(rounds)
     ]
-    return (
-        f"Eight Parquet files of big take {_spread([one / every for one, every in times])} times as long on one worker."
-    )
+    return f"Eight Parquet files of mixed take {_spread([one / every for one, every in times])} times as long on one worker."
 
 
 def _planning(lengths: np.ndarray) -> str:
