@@ -69,7 +69,9 @@ def _chat(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
     if key not in rest:
         cure = "A chat has 'messages' or 'conversations'. Name the key of its turns with --column messages=KEY, or "
         cure += "those of a question and its answer with --column prompt=KEY --column completion=KEY."
-        required(rest, key, "Add --corpus completion." if {"prompt", "completion"} <= rest.keys() else cure)
+        if {"prompt", "completion"} <= rest.keys():
+            raise BadRow("missing_key", "it has a 'prompt' and a 'completion'. Use --corpus completion.")
+        required(rest, key, cure)
     return _conversation(unpacked(rest.pop(key), key), rest)
 
 
@@ -77,13 +79,14 @@ def _alpaca(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
     if "completion" in columns:
         rest["output"] = rest.pop("completion")
     _refuse_preference(rest, "output", rest.get("output"))
-    parts = [as_text(_taken(rest, "instruction"), "instruction"), as_text(rest.pop("input", None), "input")]
+    _require(rest, "instruction", "output")
+    instruction, context, output = (as_text(rest.pop(name, None), name) for name in ("instruction", "input", "output"))
     history = unpacked(rest.pop("history", None) or [], "history")
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise BadRow("wrong_type", "its 'history' is not an array of pairs of a question and an answer.")
     turns = [
         {"role": role, "content": content}
-        for pair in [*history, ["\n\n".join(filter(None, parts)), as_text(_taken(rest, "output"), "output")]]
+        for pair in [*history, ["\n\n".join(filter(None, [instruction, context])), output]]
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
     return _conversation(turns, rest)
@@ -97,8 +100,8 @@ def _completion(rest: JsonObject, columns: Mapping[str, str]) -> Conversation | 
         return _prompted_conversation(rest)
     if len(rest) > 2:
         refuse_media(rest)
-    completion = _taken(rest, "completion")
-    return Completion(as_text(rest.pop("prompt"), "prompt"), as_text(completion, "completion"))
+    _require(rest, "completion")
+    return Completion(as_text(rest.pop("prompt"), "prompt"), as_text(rest.pop("completion"), "completion"))
 
 
 from_chat = RowShape(_chat, ("messages", "prompt", "completion", *_OPTIONAL))
@@ -109,17 +112,14 @@ from_completion = RowShape(_completion, ("prompt", "completion", *_OPTIONAL))
 def _prompted_conversation(rest: JsonObject) -> Conversation:
     """Return a prompt and its completion as turns, of which only the completion's are trained."""
     key = next((key for key in ("prompt", *_LISTS) if rest.get(key) is not None), "prompt")
-    if key not in rest and not isinstance(rest.get("completion"), list):
-        _taken(rest, key)
-    completion = _turns(_taken(rest, "completion"), "assistant", "completion")
-    prompt = [] if rest.get(key) is None else _turns(rest.pop(key), "user", key)
-    said = list(map(message_of, completion))
+    given = rest.get("completion")
+    said = list(map(message_of, given)) if isinstance(given, list) else []
     # Preference sets often repeat the prompt, or have it only there, and then their last answer is the completion.
-    if (
-        len(said) > 1
-        and said[0]["role"] != "assistant"
-        and (not prompt or all(map(said.__contains__, map(message_of, prompt))))
-    ):
+    has_own_prompt = len(said) > 1 and said[0]["role"] in ("system", "developer", "user")
+    _require(rest, *([] if has_own_prompt else [key]), "completion")
+    completion = _turns(rest.pop("completion"), "assistant", "completion")
+    prompt = [] if rest.get(key) is None else _turns(rest.pop(key), "user", key)
+    if has_own_prompt and all(message_of(turn) in said for turn in prompt):
         last_question = max(at for at, message in enumerate(said) if message["role"] in ("user", said[0]["role"]))
         prompt, completion = completion[: last_question + 1], completion[last_question + 1 :]
     whole = _conversation(prompt + completion, rest)
@@ -175,10 +175,10 @@ def _tools(rest: JsonObject) -> Tools:
     return tools or None
 
 
-def _taken(rest: JsonObject, name: str) -> Any:
-    if name not in rest:
-        required(rest, name, f"Name the key to read in its place with --column {name}=KEY.")
-    return rest.pop(name)
+def _require(rest: JsonObject, *names: str) -> None:
+    for name in names:
+        if name not in rest:
+            required(rest, name, f"Name the key to read in its place with --column {name}=KEY.")
 
 
 def _refuse_preference(rest: JsonObject, name: str, trained: object) -> None:

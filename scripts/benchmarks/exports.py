@@ -83,7 +83,8 @@ def _with_workers(store: Path, output: Path, rounds: int) -> str:
     times = [
         [seconds(_export(store, output, *flags, *more)) for more in (["--workers", "1"], [])] for _ in range(rounds)
     ]
-    return f"Eight Parquet files of mixed take {_spread([one / every for one, every in times])} times as long on one worker."
+    ratios = [one / every for one, every in times]
+    return f"Eight Parquet files of mixed take {_spread(ratios)} times as long on one worker."
 
 
 def _planning(lengths: np.ndarray) -> str:

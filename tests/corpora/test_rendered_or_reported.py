@@ -185,7 +185,7 @@ def test_columns_and_a_system_turn(chat, live, tmp_path, capsys):
     flags = ["--column", "input=context", "--column", "output=reply.text", "--column", "system=rule", "--system", "s"]
     path = write_jsonl(tmp_path / "dolly.jsonl", rows)
     arguments = ["build", path, "-o", tmp_path / "out", "-t", SMOL, "--corpus", "alpaca"]
-    assert "--column output=KEY" in run(*arguments, status=1).stderr
+    assert "'instruction', 'context', 'reply', 'rule'. Name the key" in run(*arguments, status=1).stderr
     assert "not read" not in run(*arguments, *flags, "--overwrite").stderr
     expected = [reference(live, [system(text), question("a\n\nc"), answer("b")]) for text in ("own", "s")]
     assert tokens(tokenmill.load(tmp_path / "out")) == expected
@@ -197,7 +197,7 @@ def test_columns_and_a_system_turn(chat, live, tmp_path, capsys):
     assert tokens(store) == [reference(live, FINE)] and "'x' of --column is missing" in capsys.readouterr().err
     with pytest.raises(tokenmill.UsageError, match="This corpus reads: messages"):
         chat([FINE], column={"output": "answer"})
-    with pytest.raises(tokenmill.TokenmillError, match="Add --corpus completion"):
+    with pytest.raises(tokenmill.TokenmillError, match="Use --corpus completion"):
         chat([{"prompt": "a", "completion": "b"}])
 
 
