@@ -142,6 +142,7 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
     columns, has_own_columns = _columns(reader, settings), is_set_by_user(reader, "COLUMNS")
     # Without the key of its text, a row of the `text` corpus is bad, and --source-key has a warning of its own.
     optional = columns if "text_key" in own_traits.flags else own_traits.optional_keys
+    source_key = settings.source_key if "source_key" in own_traits.flags else None
     return InputOptions(
         json=reader.is_json or not reader.split_row,
         text="text_key" in own_traits.flags and not (settings.text_key or settings.source_key),
@@ -155,7 +156,7 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
         quiet=settings.quiet,
         read_as=settings.read_as,
         records_key=settings.records_key,
-        asked_keys=[*filter(None, [settings.source_key, settings.id_key]), *(each.key for each in settings.conditions)],
+        asked_keys=[*filter(None, [source_key, settings.id_key]), *(each.key for each in settings.conditions)],
         expected_keys=None if has_own_columns or not columns else [key for key in columns if key not in optional],
         skip_rule=skip_rule(settings),
     )
