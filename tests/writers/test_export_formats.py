@@ -207,7 +207,7 @@ def test_a_model_trains_on_the_parquet(prompted, tmp_path):
 def test_mindspore_reads_every_row(prompted, tmp_path, shards, first):
     for count in (shards and shards + 2, shards):
         tokenmill.export(prompted, tmp_path / "out", "mindrecord", eos=True, shards=count)
-    assert len(list(tmp_path.glob("out*"))) == 2 * (shards or 1)
+    assert len(list(tmp_path.glob("out*"))) == 2 * (shards or 1) + 1  # with the receipt
     assert sorted((row["input_ids"], row["labels"]) for row in mindrecord_rows(tmp_path / first)) == sorted(
         labelled(prompted)
     )
