@@ -3,6 +3,7 @@ import importlib.util
 import io
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,12 @@ MARKERS = ["<extra_id_0>", "<extra_id_1>", "<extra_id_2>"]
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["TOKENMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

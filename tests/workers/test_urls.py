@@ -227,6 +227,7 @@ class TestS3:
         server.start()
         endpoint = "http://{}:{}".format(*server.get_host_and_port())
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.open(f"{endpoint}/moto-api/reset", b"").close()  # its buckets outlive a server
         files = {"": b"", "d": b"", **self.FILES, "d/_temporary/0/part-0.parquet": parquet(ROWS[:1])}
         for name, data in files.items():
             url, headers = f"{endpoint}/bucket/{urllib.parse.quote(name)}", {"Content-Type": "application/octet-stream"}

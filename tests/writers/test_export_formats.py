@@ -1,7 +1,9 @@
 """Each format's bytes, by its layout and, in the heavy tests, by its trainer's own reader."""
 
 import itertools
+import json
 import struct
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -156,16 +158,18 @@ def test_a_missing_extra_is_named(plain, tmp_path, monkeypatch):
 
 @pytest.mark.heavy
 def test_megatron_reads_it(plain, ended, build, tmp_path):
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
-
+    """In a process of its own: megatron imports setuptools, which fails after some other tests' imports."""
     tokenmill.export(plain, tmp_path / "out", "megatron", eos=True)
-    dataset = IndexedDataset(str(tmp_path / "out"))
-    assert [dataset[i].tolist() for i in range(len(dataset))] == ended
-    assert dataset.document_indices.tolist() == list(range(len(ended) + 1))
     wide = build(documents(["70000 1", "2 3 4"]), tokenizer=numbers_tokenizer(70_001))
     tokenmill.export(wide, tmp_path / "wide", "megatron", eos_token=0, seq_len=3, pack="concat", shards=2)
-    shards = [IndexedDataset(str(tmp_path / f"wide_00000{n}")) for n in (0, 1)]  # held: an item is a view of one
-    assert [shard[0].tolist() for shard in shards] == [[70000, 1, 0], [2, 3, 4]]
+    script = """if True:
+        from megatron.core.datasets.indexed_dataset import IndexedDataset
+        datasets = list(map(IndexedDataset, ["out", "wide_000000", "wide_000001"]))
+        print([[[each[i].tolist() for i in range(len(each))], each.document_indices.tolist()] for each in datasets])"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    whole, *shards = json.loads(printed.splitlines()[-1])
+    assert whole == [ended, list(range(len(ended) + 1))]
+    assert shards == [[[[70000, 1, 0]], [0, 1]], [[[2, 3, 4]], [0, 1]]]
 
 
 @pytest.mark.heavy
