@@ -66,6 +66,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", WRITERS)
 def test_an_input_that_is_rewritten_at_the_same_size_during_the_build(name, build, tmp_path, small_pieces):
     class Rewriting(DocumentReader):
@@ -194,6 +195,7 @@ class TestRowsOfTheFirstRelease:
         with pytest.raises(tokenmill.TokenmillError, match="0-of-2 holds rows that would now be different"):
             build(path, output=out, shard=(1, 2))
 
+    @pytest.mark.heavy
     def test_samples_of_no_tokens(self, build, out, monkeypatch):
         rows = documents(["hello", "\u200b"])
         with monkeypatch.context() as patch:

@@ -79,6 +79,7 @@ def snapshot(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("compress", [bytes, pytest.param(gzip.compress, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("name", mostly_heavy(FORMATS))
 def test_it_goes_on_in_the_middle_of_any_file(name, compress, interrupt, build, out, tmp_path):
@@ -91,6 +92,7 @@ def test_it_goes_on_in_the_middle_of_any_file(name, compress, interrupt, build, 
     assert contents(resumed.path) == contents(build(tmp_path / "in", corpus=Fragile).path)
 
 
+@pytest.mark.heavy
 def test_what_is_done_is_not_read_again(interrupt, build, out, tmp_path):
     texts = random_texts(6000)
     finished = tmp_path / "a.gz"
@@ -216,6 +218,7 @@ def test_the_codes_hash_follows_helpers_but_not_comments_or_paths(module_name, t
         assert hash_of(*edit) != hash_of(), edit
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "a.tar"])
 def test_a_resume_cuts_the_input_as_the_first_run_did(name, interrupt, build, out, tmp_path, monkeypatch):
     (tmp_path / name).write_bytes(FORMATS[name](documents(TEXTS)))
@@ -266,6 +269,7 @@ def test_a_run_that_found_no_sample_may_be_corrected(build, out):
     assert len(build([{"body": "a"}], output=out, text_key="body")) == 1
 
 
+@pytest.mark.heavy
 def test_stdin_cannot_resume(out):
     arguments, rows = ["build", "-", "-o", out, "--no-tokenize"], jsonl(documents(TEXTS))
     assert "cannot resume" in run(*arguments, stdin=rows + b"{", status=1).stderr
@@ -281,6 +285,7 @@ class TestAppend:
         write_jsonl(tmp_path / "in/b.jsonl", documents(TEXTS[200:]))
         return tmp_path / "in"
 
+    @pytest.mark.heavy
     def test_it_equals_one_build_and_skips_what_it_holds(self, folder, build, out):
         with pytest.raises(tokenmill.TokenmillError, match="--append"):
             build(folder, corpus=Fragile, output=out)
@@ -299,6 +304,7 @@ class TestAppend:
         assert min(map(int, (folder.parent / "seen").read_text().split())) > 400
         assert contents(out) == contents(build(folder, corpus=Fragile).path)
 
+    @pytest.mark.heavy
     def test_another_append_takes_the_place_of_an_interrupted_one(self, folder, interrupt, build, out):
         interrupt(folder, 500, append=True)
         write_jsonl(folder / "b.jsonl", documents(TEXTS[550:]))

@@ -105,6 +105,7 @@ def test_a_bad_row_is_named_by_its_true_number_and_the_shard_resumes(build, corp
     assert contents(tokenmill.merge(sharded, tmp_path / "merged").path) == contents(single.path)
 
 
+@pytest.mark.heavy
 def test_parts_that_do_not_make_a_whole_are_named(build, corpus, tmp_path):
     source, out = corpus / "c.parquet", tmp_path / "out.lazy"
 
@@ -144,6 +145,7 @@ def test_parts_of_different_builds_are_refused(difference, build, corpus, tmp_pa
         tokenmill.load(tmp_path / "out")
 
 
+@pytest.mark.heavy
 def test_later_shards_cut_the_input_as_the_first_did(build, corpus, tmp_path, monkeypatch):
     source, settings = corpus / "a.jsonl", {"corpus": Drawing, "max_bad_rows": "all"}
     single = build(source, **settings)
@@ -185,6 +187,7 @@ def test_a_forced_resume_in_a_later_shard_is_placed_in_the_whole_store(build, tm
     assert forced["sample"] == forced["row"] - 1 == tokens(store).index("mended") > 300
 
 
+@pytest.mark.heavy
 def test_one_layout_replaces_another_only_when_told_to(build, corpus, tmp_path):
     source, out = corpus / "f.jsonl", tmp_path / "out"
     for earlier, later in [(None, 2), (2, 3), (3, None)]:
@@ -219,6 +222,7 @@ def test_shards_may_all_overwrite_at_once(build, corpus, tmp_path):
         assert len(tokenmill.load(out)) == 2
 
 
+@pytest.mark.heavy
 def test_a_mended_reader_and_an_idle_shard_do_not_spoil_the_whole(build, corpus, tmp_path):
     Mended = type("Drawing", (Drawing,), {"reserve_punct": True})
 
@@ -285,6 +289,7 @@ def test_unrelated_stores_are_joined(build, corpus, tmp_path, sentencepiece_mode
         tokenmill.merge(second, tmp_path / "new")
 
 
+@pytest.mark.heavy
 def test_a_merge_survives_a_kill_at_any_step(build, corpus, tmp_path, monkeypatch):
     sharded = in_shards(build, corpus, tmp_path / "out", 3, max_bad_rows="all")
     expected = contents(tokenmill.merge(sharded, tmp_path / "clean").path)
@@ -304,6 +309,7 @@ def test_a_merge_survives_a_kill_at_any_step(build, corpus, tmp_path, monkeypatc
     assert not was_killed
 
 
+@pytest.mark.heavy
 def test_the_status_of_a_local_build(tmp_path, gpt2):
     (tmp_path / "reader.py").write_text(SLOW_READER)
     write_jsonl(tmp_path / "rows.jsonl", documents(["a"]))
@@ -333,6 +339,7 @@ def test_workers_follow_the_allocation(monkeypatch):
     assert default_worker_count() == 1
 
 
+@pytest.mark.heavy
 def test_a_dry_run_needs_no_slurm_and_writes_nothing(tmp_path, gpt2):
     write_jsonl(tmp_path / "it's.jsonl", documents(["a"]))
     flags = [

@@ -52,6 +52,7 @@ def workers_of(store):
     return [tokenmill.load(part).manifest["run"]["workers"] for part in sorted((store.path / "parts").iterdir())]
 
 
+@pytest.mark.heavy
 def test_it_is_a_single_run_with_one_summary(build, corpus, out, encode, capfd):
     store = build(corpus, output=out, shards=3, workers=5, max_bad_rows=4, quiet=False, sample={"absent": 0.5})
     said = capfd.readouterr().err
@@ -69,6 +70,7 @@ def test_idle_shards_get_no_share_of_the_workers(build, corpus, capfd):
     assert "2 of the shards will be idle" in capfd.readouterr().err
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("too_few", "enough"), [(3, 4), ("0.4%", "0.5%")])
 def test_the_limit_on_bad_rows_is_for_all_shards_together(too_few, enough, build, corpus, out):
     for _ in range(2):

@@ -292,12 +292,14 @@ def test_the_template_and_its_date_belong_to_the_builds_identity(chat, live, tmp
     assert contents(chat(rows, overwrite=True, **settings).path) == first
 
 
+@pytest.mark.heavy
 def test_the_hash_is_the_same_for_every_template(chat):
     rows = [[question("a"), answer("b")], [question("a"), answer("c")]]
     one, other = chat(rows), chat(rows, tokenizer="gpt2", chat_template=stock_template("llama3"), max_tokens=1000)
     assert one.origin(0).hash == other.origin(0).hash != one.origin(1).hash
 
 
+@pytest.mark.heavy
 def test_max_tokens(tmp_path, chat, build):
     rows = [[question("a " * n), answer("b " * 5), question("c"), answer("d")] for n in range(0, 60, 2)]
     whole = list(chat(rows))

@@ -105,6 +105,7 @@ def test_a_borrowed_template_needs_its_markers(build, capsys):
     assert "Add --add-token '<|im_start|>' --add-token '<|im_end|>'" in capsys.readouterr().err
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["gpt2", *(pytest.param(each, marks=pytest.mark.heavy) for each in (SMOL, "llama"))])
 def test_added_tokens_are_those_of_transformers(build, name, capsys, tmp_path):
     from transformers import AutoTokenizer

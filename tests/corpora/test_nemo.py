@@ -1,5 +1,6 @@
 """The `nemo-chat` corpus."""
 
+import pytest
 import sentencepiece
 from helpers import record, rejects, sample_file, tokens, trained_runs
 
@@ -29,6 +30,7 @@ def said(backend, store):
     return [[backend.decode(ids, skip_special_tokens=False) for ids in trained_runs(sample)] for sample in store]
 
 
+@pytest.mark.heavy
 def test_the_three_types(build, marked):
     backend, path = marked
     store = build([{**RECORD, "type": kind} for kind in RENDERED], corpus="nemo-chat", tokenizer=path)
@@ -47,6 +49,7 @@ def test_the_three_types_with_sentencepiece(build):
     ]
 
 
+@pytest.mark.heavy
 def test_nemos_exceptions(build, marked):
     backend, path = marked
     bot_first = [("Bot", "a"), ("User", "b"), ("User", "c"), ("Bot", "d\n"), ("Bot", "e"), ("User", "f")]
@@ -64,6 +67,7 @@ def test_nemos_exceptions(build, marked):
     assert backend.decode(tokens(store)[2]).startswith("System\nNone\n")
 
 
+@pytest.mark.heavy
 def test_what_nemo_refuses(build, marked):
     rows = {
         "unknown_type": {**RECORD, "type": ""},

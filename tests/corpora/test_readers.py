@@ -221,6 +221,7 @@ def test_parse_special_tokens_attribute(tmp_path, gpt2, build):
     assert len(gpt2.encode("<|endoftext|>")) > 1
 
 
+@pytest.mark.heavy
 def test_a_readers_own_draws_are_repeatable(corpus, build):
     class Drawing(PromptReader):
         def process_line(self, data, tokenizer, tokenize):

@@ -112,6 +112,7 @@ def test_a_turn_with_its_words_under_another_key(chat):
     assert "Its keys are: 'role', 'text'" in problems[0] and "'parts'" in problems[1]
 
 
+@pytest.mark.heavy
 def test_instructions_and_tools_are_rendered_or_the_row_is_bad(chat, live):
     rows = [[system("b", "developer"), *FINE]]  # whose words are in the answer too
     assert tokens(chat(rows, chat_template=QWEN3)) == [reference(live, [system("b"), *FINE], QWEN3)]
@@ -121,6 +122,7 @@ def test_instructions_and_tools_are_rendered_or_the_row_is_bad(chat, live):
     assert reasons(chat(rows, chat_template=deaf, max_bad_rows=2)) == ["lost_in_template"] * 2
 
 
+@pytest.mark.heavy
 def test_reasoning_is_counted_or_kept_inline(chat, live, capsys):
     rows = [[question("a"), answer("b", **{key: "b"})] for key in ("reasoning_content", "reasoning", "thinking")]
     inline = [question("a"), answer("<think>\nb\n</think>\n\nb")]
@@ -132,6 +134,7 @@ def test_reasoning_is_counted_or_kept_inline(chat, live, capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.heavy
 def test_a_sample_for_each_answer(chat, live, capsys):
     messages = [question("a"), answer("b", reasoning_content="one"), question("c"), answer("x", weight=0)]
     messages += [question("d"), answer("<think>\ntwo\n</think>\n\ne"), question("f"), answer("g", thinking="three")]
@@ -155,6 +158,7 @@ def test_reasoning_before_a_call_in_sharegpt(chat, live):
     assert said(live, store)[0][0].startswith("<think>\nLook.\n</think>\n\n<tool_call>")
 
 
+@pytest.mark.heavy
 def test_a_rows_template_arguments_win(chat, live, capsys):
     template = stock_template("gptoss")
     rows = [{"messages": FINE, "chat_template_kwargs": own} for own in ({"reasoning_effort": "high"}, None)]

@@ -27,6 +27,7 @@ def command(*arguments):
     return outcome.stdout
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("form", mostly_heavy(["one file", "parquet", "gzip files", "small files", "tar files"]))
 def test_a_dry_run_samples_the_whole_input(build, tmp_path, small_pieces, monkeypatch, form):
     """The second half is unlike the first: Chinese, of which every other row is empty."""
@@ -78,6 +79,7 @@ def test_a_build_warns_once_of_a_small_disk(build, small_pieces, monkeypatch, ca
     assert capsys.readouterr().err.count("more, and its disk has") == 1
 
 
+@pytest.mark.heavy
 def test_show(build):
     rows = [{"prompt": "Q<|endoftext|>\n", "text": f"A ⟧{HOSTILE}"}, {"prompt": "", "text": "a " * 999}]
     path = build(rows, corpus="test", special_tokens="parse").path
@@ -95,6 +97,7 @@ def test_show(build):
     assert "from 0 to 1" in run("show", path, 2, status=2).stderr
 
 
+@pytest.mark.heavy
 def test_show_by_source_across_shards(build, tmp_path):
     for part in range(3):
         write_jsonl(tmp_path / f"in/{part}", [{"text": f"{part}", "from": "ab"[(n + part) % 2]} for n in range(6)])
@@ -154,6 +157,7 @@ def page(build, tmp_path):
     return tmp_path / "new/report.html"
 
 
+@pytest.mark.heavy
 def test_a_report_is_self_contained_and_its_data_stays_text(page):
     tags, links, texts = [], [], []
 

@@ -59,6 +59,7 @@ def test_what_was_written_wrong(name, dtype, value, message, build):
         tokenmill.verify(store.path)
 
 
+@pytest.mark.heavy
 def test_deep_finds_a_wrong_token(build):
     store = build(ROWS)
     assert "500 distinct samples" in run("verify", store.path, "--deep").stdout
@@ -75,6 +76,7 @@ def test_deep_finds_a_missing_sample(build):
         tokenmill.verify(store.path, deep=True)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("shards", [None, 3])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.tar"])
 def test_deep_compares_both_ways(name, shards, build, tmp_path, small_pieces):

@@ -89,6 +89,7 @@ def test_text_to_mindrecord(tmp_path):
     assert len(list((tmp_path / "new").iterdir())) == 4
 
 
+@pytest.mark.heavy
 def test_wiki_to_pickle(tmp_path, encode):
     articles = [
         text.replace("\n", "").strip() + " <|endoftext|>"[: n % 2 * 20]
@@ -116,6 +117,7 @@ def test_wiki_to_pickle(tmp_path, encode):
     assert ids[-1] == trained.token_to_id("<|endoftext|>") == trained.get_vocab_size() - 1
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
 def test_a_trained_tokenizer_is_repeatable_and_works(build, tmp_path, name):
     source = write_jsonl(tmp_path / "rows.jsonl", documents([*random_texts(300), "x" * 9000 + " zebra" * 900]))
@@ -132,6 +134,7 @@ def test_a_trained_tokenizer_is_repeatable_and_works(build, tmp_path, name):
     assert tokenmill.export(store, tmp_path / "out", "flat", eos=True)["eos"] is not None
 
 
+@pytest.mark.heavy
 def test_the_sample_has_its_size_and_comes_from_all_over(tmp_path, small_pieces):
     def sampled(rows, seed=0, corpus="text"):
         sample = TextSample(1005, seed)

@@ -7,6 +7,7 @@ import sentencepiece
 from helpers import answer, question, record, run, sample_file, tokens, trained_runs, write_jsonl
 
 
+@pytest.mark.heavy
 def test_clean_chat_at_the_very_limit(tmp_path, marked):
     def late(words):
         return record(("User", "é <extra_id_1>" + " a" * words), ("Assistant", "b"), id=words)
@@ -60,6 +61,7 @@ def test_clean_chat_takes_the_other_shapes(tmp_path):
     assert list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())) == shapes("a")
 
 
+@pytest.mark.heavy
 def test_clean_chat_on_the_sample_with_sentencepiece(tmp_path):
     path, model = sample_file("nemo-sft/dummy-sft.jsonl"), sample_file("tokenizer/tokenizer.model")
     flags = [

@@ -94,6 +94,7 @@ def assert_adds_up(store):
     tokenmill.verify(store.path)
 
 
+@pytest.mark.heavy
 def test_all_reasons_together(stores, select, small_steps, tmp_path):
     before, samples = [contents(stores[1].path)], [each for store in stores for each in everything(store)]
     keep, listed = np.random.default_rng(0).random(len(samples)) < 0.8, {f"0-{n}" for n in range(0, 150, 7)}
@@ -123,12 +124,14 @@ def test_all_reasons_together(stores, select, small_steps, tmp_path):
     assert [contents(stores[1].path)] == before
 
 
+@pytest.mark.heavy
 def test_the_same_bytes_for_any_workers_and_steps(stores, select, request):
     first = contents(select(stores, "first", dedup=True, workers=1).path)
     request.getfixturevalue("small_steps")
     assert contents(select(stores, dedup=True, workers=3).path) == first
 
 
+@pytest.mark.heavy
 def test_the_result_is_a_store_like_any_other(build, select, tmp_path, encode):
     texts = random_texts(20)
     rows = [{"text": text, "set": "ab"[n >= 20]} for n, text in enumerate(texts * 2)]
@@ -188,6 +191,7 @@ class TestDropIds:
 class TestDropOverlap:
     QUESTION = "Natalia sold clips to her friends in April and half as many in May"
 
+    @pytest.mark.heavy
     @pytest.mark.parametrize("ngram", [1, 2, 5, 6, 13])
     def test_a_sample_goes_if_it_shares_a_run(self, ngram, build, select, small_steps, encode):
         draw, words = random.Random(ngram), [" mill", " wheel", *(f" {n}" for n in range(200 * (ngram < 5)))]
@@ -226,6 +230,7 @@ class TestDropOverlap:
         store = select(build(rows, corpus="test"), drop_overlap=documents([self.QUESTION]))
         assert [line["row"] for line in removed(store)] == [1]
 
+    @pytest.mark.heavy
     def test_the_input_is_read_as_a_build_would_and_short_texts_are_named(self, build, tmp_path):
         source = build(
             documents(["Yes", 'It\'s a "mill", it\'s a "wheel", it\'s a "stone".', "Other"]), corpus="stories"
@@ -268,6 +273,7 @@ class TestRefusals:
         assert contents(tmp_path / "selected") == before
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.heavy)])
 def test_a_kill_leaves_nothing_that_opens_and_the_same_command_finishes(number, build, select, tmp_path):
     (tmp_path / "rows.txt").write_text("".join(f"{n % 200_000}\n" for n in range(400_000)))

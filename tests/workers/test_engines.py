@@ -164,12 +164,14 @@ def test_sentencepiece_bpe(settings, check, tmp_path):
     check(path, "fastokens", sentencepiece_ids(path))
 
 
+@pytest.mark.heavy
 def test_mistrals_own_model(check):
     path = sample_file("tokenizer/tokenizer.model")
     runs = [f"{before}{' ' * n}{after}" for n in range(1, 100) for before in ("", "a") for after in ("", "a", "1")]
     check(path, "fastokens", sentencepiece_ids(path), TEXTS + runs)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("form", mostly_heavy(["first", "always", "legacy", "Gemma"]))
 def test_llama_style_as_json(form, check, tmp_path):
     learner = Tokenizer(models.BPE())
@@ -194,6 +196,7 @@ def test_llama_style_as_json(form, check, tmp_path):
     check(saved(backend, tmp_path), "fastokens", ids_of(backend))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "name", mostly_heavy(["google-bert/bert-base-uncased", "google-bert/bert-base-cased", "google-t5/t5-small"])
 )
@@ -206,6 +209,7 @@ def test_the_word_cache(name, auto_tokenizer, check):
     check(name, "word cache", reference, [text for text in TEXTS if "</s>" not in text or "bert" in name])
 
 
+@pytest.mark.heavy
 def test_a_word_cache_that_is_always_full(auto_tokenizer, check, monkeypatch, tmp_path):
     monkeypatch.setattr(word_cache, "MAX_CACHED_IDS", 3000)
     monkeypatch.setattr(word_cache, "MAX_DICT_BYTES", 20_000)
@@ -222,6 +226,7 @@ def test_the_word_cache_from_threads(auto_tokenizer):
         assert list(pool.map(tokenmill.load_tokenizer(name).encode, texts)) == expected
 
 
+@pytest.mark.heavy
 def test_an_added_token_that_has_a_space_once_normalized(auto_tokenizer, build, tmp_path):
     backend = Tokenizer.from_str(auto_tokenizer("google-t5/t5-small").backend_tokenizer.to_str())
     backend.add_tokens(["\u2581foo", "mill\u2581race"])
@@ -250,6 +255,7 @@ def test_the_first_line_says_why_the_reference_runs(settings, why, tmp_path):
     assert "runs on the reference, sentencepiece" in first_line and why in first_line
 
 
+@pytest.mark.heavy
 def test_the_head_start_is_dropped_when_the_file_has_changed(tmp_path):
     for name in ("Llama 3", "Llama 3", "Qwen"):
         backend, store = todays_model(name), tmp_path / "out"

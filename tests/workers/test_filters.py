@@ -30,6 +30,7 @@ class TestFilters:
         assert self.kept(build, sample={"ArXiv": 1}) == self.TEXTS
         assert self.kept(build, source="Github", sample={"Github": 0.3}) == self.kept(build)
 
+    @pytest.mark.heavy
     def test_sample_works_with_any_corpus(self, build):
         assert self.kept(build, corpus="stories", sample={"stories": 0.3}) == self.kept(build)
         rows = [pile_row(text, "ArXiv") for text in self.TEXTS]

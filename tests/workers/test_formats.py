@@ -35,6 +35,7 @@ def read(build, tmp_path):
     return read
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", mostly_heavy(FORMATS))
 def test_any_rows_in_any_format_cut_anywhere_give_the_same_tokens(name, read, encode, monkeypatch):
     characters = st.sampled_from('",;\t\r\n\\[{ a') | st.characters(exclude_categories=["Cs"], exclude_characters="\0")
@@ -119,6 +120,7 @@ class TestTables:
 
 
 class TestCsv:
+    @pytest.mark.heavy
     def test_a_cell_of_megabytes(self, read):
         texts = ["a", 'a "line"\n' * 400_000, "b"]
         store = read("a.csv", delimited(documents(texts)))

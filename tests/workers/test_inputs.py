@@ -95,6 +95,7 @@ JSON_VALUES = st.recursive(
 )
 
 
+@pytest.mark.heavy
 @settings(max_examples=300)
 @given(st.lists(JSON_VALUES, max_size=5), st.booleans(), st.sampled_from([None, 0, 2]), st.integers(1, 40))
 def test_any_array_becomes_its_elements(records, wrapped, indent, chunk_bytes):
@@ -152,6 +153,7 @@ def test_a_txt_file_is_one_document_a_line_unless_it_holds_json(read, tmp_path):
     ]
 
 
+@pytest.mark.heavy
 def test_stdin_and_pipes(tmp_path, read):
     for number, data in enumerate([CLEAN, gzip.compress(CLEAN)]):
         run("build", "-", "-o", tmp_path / str(number), "--no-tokenize", stdin=data)
@@ -189,6 +191,7 @@ class TestDiscovery:
             "c [1].jsonl",
         ]
 
+    @pytest.mark.heavy
     def test_globs(self, folder, read):
         assert read(folder / "*.jsonl") == ["b.jsonl", "c [1].jsonl"]
         assert read(folder / "**/?.jsonl") == ["a/val/y.jsonl", "a/z.jsonl", "b.jsonl"]

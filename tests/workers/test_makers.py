@@ -169,6 +169,7 @@ def test_a_tekken_file_names_its_own_pattern_and_special_tokens(tmp_path):
             tokenmill.load_tokenizer(path)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("file", "template"),
     [

@@ -38,6 +38,7 @@ def reader_that(action):
     return Reader
 
 
+@pytest.mark.heavy
 def test_a_batch_that_outgrows_its_slot_still_works(build, encode, monkeypatch, tmp_path, gpt2):
     monkeypatch.setattr(shared_memory, "SLOT_BYTES", 4096)
     monkeypatch.setattr(shared_memory, "ARENA_BYTES", 4096)
@@ -144,6 +145,7 @@ class Stuck(PromptReader):
 
 
 class TestStream:
+    @pytest.mark.heavy
     def test_it_gives_what_a_store_would(self, build, gpt2, tmp_path):
         rows = [{"prompt": text[:5], "text": text} for text in TEXTS]
         path = write_jsonl(tmp_path / "in.jsonl", rows)
@@ -168,6 +170,7 @@ class TestStream:
         rows = (row.update(text=text) or row for text in TEXTS)
         assert tokens(tokenmill.stream(rows, tokenize=False)) == TEXTS
 
+    @pytest.mark.heavy
     def test_an_open_file_is_read_as_its_path_would_be(self, tmp_path):
         for name, text in {"a.txt": "a\nb", "a.json": '[{"text": "a"}, {"text": "b"}]', "a.csv": "text\na\nb"}.items():
             (tmp_path / name).write_text(text)

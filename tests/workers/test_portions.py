@@ -65,6 +65,7 @@ def damage(path, row_group):
     path.write_bytes(path.read_bytes()[:at] + bytes(20) + path.read_bytes()[at + 20 :])
 
 
+@pytest.mark.heavy
 def test_who_reads_a_file_changes_no_byte(build, readers, monkeypatch, tmp_path, capfd):
     (folder := tmp_path / "in").mkdir()
     rows = documents(TEXTS[:60])
@@ -82,6 +83,7 @@ def test_who_reads_a_file_changes_no_byte(build, readers, monkeypatch, tmp_path,
     assert contents(store.path) == contents(by_the_producer(build, monkeypatch, folder, **settings).path)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("row_group_size", [3, 40])
 @pytest.mark.parametrize("damaged", [0, 5])
 def test_a_damaged_row_group_costs_only_its_own_rows(row_group_size, damaged, build, readers, monkeypatch, tmp_path):
@@ -98,6 +100,7 @@ def test_a_damaged_row_group_costs_only_its_own_rows(row_group_size, damaged, bu
     assert contents(store.path) == contents(by_the_producer(build, monkeypatch, path.parent, **settings).path)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("damaged", "workers"), [(1, 1), (3, 16), (4, 1), (4, 16)])
 def test_shards_keep_the_rows_of_a_damaged_table_that_one_run_does(damaged, workers, build, tmp_path):
     texts = [f"{number:04}" * 25 for number in range(320)]

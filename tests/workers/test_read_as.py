@@ -125,6 +125,7 @@ def test_the_flag_overrides_the_name(read_as, contents, read):
     assert tokens(read("a.txt", contents, read_as=read_as)) == TEXTS
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("indent", [None, 1])
 def test_the_error_names_the_records_key(indent, read, small_pieces):
     contents = json.dumps({"other": [{"a": 1}], "page": {"data": ROWS, "next": None}}, indent=indent).encode()
@@ -144,6 +145,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.heavy
 @given(st.lists(st.tuples(VALUES, st.lists(VALUES, max_size=3)), min_size=1, max_size=2), st.integers(1, 20))
 def test_the_records_are_found_beside_any_other_values(pages, chunk_bytes):
     text = "\n".join(

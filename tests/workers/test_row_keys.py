@@ -224,6 +224,7 @@ class TestRowsFromPython:
         }
         self.check(datasets[kind], tmp_path, gpt2, encode)
 
+    @pytest.mark.heavy
     def test_they_can_be_tried_and_appended_but_do_not_resume(self, build, tmp_path, gpt2):
         assert tokenmill.build(ROWS, tokenizer=gpt2, dry_run=True, quiet=True)["covers"] == "all"
         out = build(ROWS[:10]).path

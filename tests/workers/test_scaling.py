@@ -76,6 +76,7 @@ class TestReadAhead:
             next(found)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("workers", [5, pytest.param(64, marks=pytest.mark.heavy)])
 def test_threads_and_workers_change_no_byte(workers, build, encode, small_pieces, monkeypatch, tmp_path):
     monkeypatch.setattr(read_ahead, "MIN_BYTES_FOR_A_THREAD", 1)
@@ -99,6 +100,7 @@ def test_threads_and_workers_change_no_byte(workers, build, encode, small_pieces
     assert contents(one.path) == contents(many.path)
 
 
+@pytest.mark.heavy
 def test_threads_share_one_parquet_file(build, monkeypatch, tmp_path):
     monkeypatch.setattr(read_ahead, "MIN_BYTES_FOR_A_THREAD", 1)
     texts = random_texts(6000)

@@ -21,6 +21,7 @@ from tokenmill.workers.tokenizers.fast import Fastokens
 from tokenmill.workers.tokenizers.references import pattern_of
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", [BYTE_LEVEL[2], T5])
 def test_a_stores_copy_is_the_tokenizer_that_built_it(name, auto_tokenizer, build):
     copy = tokenmill.load_tokenizer(build([{"text": "a"}], tokenizer=name).tokenizer_path)
@@ -60,6 +61,7 @@ def test_an_added_token_that_is_not_special_is_always_matched(auto_tokenizer, tm
     assert tokenmill.load_tokenizer(tmp_path / "tokenizer.json").encode("a<think>") == [64, 50257]
 
 
+@pytest.mark.heavy
 def test_truncation_and_padding_in_the_file_are_off(auto_tokenizer, encode, build, tmp_path):
     backend = tokenizers.Tokenizer.from_str(auto_tokenizer("gpt2").backend_tokenizer.to_str())
     backend.enable_truncation(8)
@@ -73,6 +75,7 @@ def test_truncation_and_padding_in_the_file_are_off(auto_tokenizer, encode, buil
     assert store.manifest["tokenizer"]["fingerprint"] == build(documents(texts)).manifest["tokenizer"]["fingerprint"]
 
 
+@pytest.mark.heavy
 def test_a_folder_is_resolved_again_when_its_files_change(auto_tokenizer, tmp_path):
     auto_tokenizer("gpt2").save_pretrained(tmp_path)
     before = tokenmill.load_tokenizer(tmp_path, engine="reference")
@@ -106,6 +109,7 @@ def test_any_object_with_encode_as_ids(build):
     assert store.manifest["tokenizer"]["vocab_size"] == 100
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -211,6 +215,7 @@ class TestGuard:
             build(documents(random_texts(500)), tokenizer="gpt2")
 
 
+@pytest.mark.heavy
 def test_a_long_text_encoded_before_the_fork_does_not_hang_the_workers(auto_tokenizer, build, tmp_path):
     backend = tokenizers.Tokenizer.from_str(auto_tokenizer("gpt2").backend_tokenizer.to_str())
     split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r" ?[a-z]{1,7}|\s+(?!\S)|."), "isolated")

@@ -152,6 +152,7 @@ def test_only_the_needed_columns_are_fetched(server, build):
     assert server.sent_bytes < 1.2 * len(parquet(pa.table(columns).drop_columns("vector"), **options))
 
 
+@pytest.mark.heavy
 def test_no_secret_is_shown_or_stored_and_a_fresh_signature_resumes(server, tmp_path):
     server.files["/a.jsonl"] = jsonl(ROWS) + b"{torn\n"
     url, out = server.url.replace("//", f"//me:{SECRET}@") + f"/a.jsonl?X-Amz-Signature={SECRET}", tmp_path / "out"

@@ -36,6 +36,7 @@ def store(request, build, tmp_path, sentencepiece_model, small_pieces, monkeypat
     return tmp_path / "store"
 
 
+@pytest.mark.heavy
 def test_a_flipped_bit_stops_an_export_and_a_merge(store, tmp_path):
     tokenmill.export(store, tmp_path / "out/data", "megatron", eos=True, quiet=True)
     before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}

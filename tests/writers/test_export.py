@@ -117,6 +117,7 @@ def test_best_fit_is_best_fit_decreasing(lengths, seq_len):
     assert sorted(seq_len - filled) == sorted(rooms)
 
 
+@pytest.mark.heavy
 def test_a_shuffle_is_seeded_and_far_reaching_whatever_the_buckets(two_sources, export, request):
     original = tokens(two_sources["a"])
     shuffled, _ = export(two_sources["a"], shuffle=True)
@@ -329,6 +330,7 @@ def test_neighbouring_exports_are_left_alone(two_sources, tmp_path):
     assert list(tmp_path.glob("sets/web/*.ds"))
 
 
+@pytest.mark.heavy
 def test_an_export_that_fails_or_is_killed_leaves_the_last_one(two_sources, tmp_path):
     arguments = ["export", two_sources["a"].path, "-o", tmp_path / "out", "--format", "megatron"]
     run(*arguments)

@@ -65,6 +65,7 @@ def test_padding_and_a_leading_end_token(stores, tmp_path, format, header):
         assert set(row["labels"][size:]) <= {-100} and row["position_ids"][size:].tolist() == list(range(50 - size))
 
 
+@pytest.mark.heavy
 def test_origins_lead_to_the_rows_of_the_input(tmp_path, gpt2, encode, small_pieces):
     texts = {name: random_texts(80, seed) for seed, name in enumerate("ab")}
     for name, own in texts.items():
@@ -206,6 +207,7 @@ def test_a_read_only_store(two_sources, tmp_path):
             tokenmill.mix(folder / "b.lazy", plan_folder=folder, **PACKED)
 
 
+@pytest.mark.heavy
 def test_more_parts_than_file_descriptors(two_sources, tmp_path):
     paths = [shutil.copytree(two_sources["b"].path, tmp_path / str(n), copy_function=os.link) for n in range(60)]
     expected = ids_of(tokenmill.mix(paths, tokens=20_000, **PACKED))

@@ -61,6 +61,7 @@ def test_one_store_is_drawn_as_the_first_release_drew_it(build, export):
     assert export(store, tokens=360, shuffle=True, seed=7)[0] == [store[index]["tokens"] for index in order]
 
 
+@pytest.mark.heavy
 @settings(max_examples=12)
 @given(st.lists(st.tuples(st.integers(500, 30_000), st.integers(0, 2)), min_size=2, max_size=4))
 def test_no_sample_is_repeated_before_its_store_has_run_out(two_sources, phase, phases):
@@ -111,6 +112,7 @@ def test_every_phase_is_evaluated_on_the_same_samples(two_sources, export, tmp_p
     assert "had none of these stores" in said and "had another --split" in said
 
 
+@pytest.mark.heavy
 def test_a_receipt_needs_its_stores_as_they_were(build, export, tmp_path, sentencepiece_model):
     (tmp_path / "here").mkdir()
     store = build(documents(random_texts(50)), output=tmp_path / "here/a.lazy")

@@ -91,12 +91,14 @@ def replacement(request, stores, tmp_path):
     return Replacement(stores, tmp_path, *request.param)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("number", "expected"), [(signal.SIGINT, 2), (signal.SIGTERM, -signal.SIGTERM)])
 def test_a_signal_leaves_one_export_whole(replacement, number, expected):
     for status, files in replacement.outcomes(lambda: os.kill(os.getpid(), number)):
         assert status == expected and files in (replacement.old, replacement.new)
 
 
+@pytest.mark.heavy
 def test_a_failed_rename_puts_the_old_export_back(replacement):
     def fail():
         raise OSError(errno.EIO, "Input/output error")
@@ -105,6 +107,7 @@ def test_a_failed_rename_puts_the_old_export_back(replacement):
         assert outcome == (3, replacement.old)
 
 
+@pytest.mark.heavy
 def test_a_kill_never_mixes_two_exports_and_the_same_command_mends_it(replacement):
     for status, files in replacement.outcomes(lambda: os.kill(os.getpid(), signal.SIGKILL)):
         assert status == -signal.SIGKILL

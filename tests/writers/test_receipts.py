@@ -24,6 +24,7 @@ EXPORTS = [
 ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("flags", mostly_heavy(EXPORTS))
 def test_shards_and_workers_write_the_bytes_of_a_single_run(two_sources, tmp_path, small_steps, flags):
     def export(folder, **more):
@@ -112,6 +113,7 @@ def test_a_receipt_in_a_folder_of_inputs_is_no_data(build, tmp_path):
     assert len(build(tmp_path / "data")) == 1
 
 
+@pytest.mark.heavy
 def test_show_traces_a_row_of_a_later_phase_after_a_move(build, tmp_path):
     rows = [{"text": text, "id": f"doc-{number}"} for number, text in enumerate(random_texts(300))]
     store = build(rows, id_key="id", output=tmp_path / "here/a.lazy")
