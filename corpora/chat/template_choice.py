@@ -51,6 +51,7 @@ class TemplateChoice:
         self.settings = replace(settings, chat_template=sources, chat_date=chat_date)
         variables = {f"{role}_token": token for role, token in tokenizer.roles.items()}
         self._templates = {name: Template(source, variables, today) for name, source in sources.items()}
+        self._used_names = {name for template in self._templates.values() for name in template.names}
         self._roles = tokenizer.roles
         self._finder_with = lru_cache(maxsize=_MAX_FINDERS)(self._learn)
         self._finders = {name: self._learn(name, "{}") for name in sources}
@@ -82,8 +83,7 @@ class TemplateChoice:
         return TurnFinder(self._templates[name].with_arguments(arguments), self._roles)
 
     def _unused(self, arguments: Mapping[str, object]) -> list[RowNotice]:
-        used = set().union(*(template.names for template in self._templates.values()))
-        return [notices.unused_template_arg(name) for name in arguments if name not in used]
+        return [notices.unused_template_arg(name) for name in arguments if name not in self._used_names]
 
 
 def _by_name(templates: str | Mapping[str, str] | None) -> dict[str, str]:
