@@ -14,14 +14,14 @@ from tokenmill.core.phrases import counted, ranges
 from tokenmill.core.settings import JsonObject, StrPath
 from tokenmill.core.shards import parse_shard
 from tokenmill.core.urls import local_path
-from tokenmill.exporting.request import Request, Stores, check_samples
+from tokenmill.exporting.request import Request, Stores, check_data
 from tokenmill.exporting.summary import some, summarize, warn
 from tokenmill.writers.export.exporter import Export, Share, divided
 from tokenmill.writers.export.formats.format import Format
 from tokenmill.writers.export.shards import Shards, forget_shards
 from tokenmill.writers.export.staging import files_of_other_splits, staged
 from tokenmill.writers.plan.receipt import Receipt, receipt_path, write_receipt
-from tokenmill.writers.store.integrity import checksum_of, sample_checksums, sample_checksums_of
+from tokenmill.writers.store.integrity import checksum_of
 
 
 class Exporter:
@@ -72,7 +72,7 @@ class Exporter:
         export.check_replaceable()
         if self._shard:
             return self._run_shard(export, receipt, *self._shard)
-        check_samples(sample_checksums(self.request.stores), self._quiet)
+        check_data(self.request.parts, self._quiet)
         path = receipt_path(self.output)
         with writing(self.output, "export again"), staged(self.output, export.places) as stage:
             receipt, paths = self._write(export, export.whole, stage, receipt)
@@ -86,10 +86,7 @@ class Exporter:
         shards, share = Shards(self.output, receipt.signature, count), divided(export.whole, index, count)
         with writing(self.output, "run this shard again"):
             with shards.staged(index) as stage:
-                parts = export.parts_read_for(share)
-                check_samples(
-                    {path: each for part in parts for path, each in sample_checksums_of(part).items()}, self._quiet
-                )
+                check_data(export.parts_read_for(share), self._quiet)
                 receipt, paths = self._write(export, share, stage, receipt)
                 shards.publish(index, stage, export.places, receipt)
             missing = shards.finish(export.places, receipt)
@@ -111,7 +108,7 @@ class Exporter:
                 known = write_side_by_side(export, share, stage, self._workers, advance)
             else:
                 known = export.write(share, stage, advance)
-        for part in (part for store in self.request.stores for part in store.parts):
+        for part in self.request.parts:
             part.check_unchanged()
         if receipt.settings.split:
             prefix = self._format.split_prefix(self.output)

@@ -8,14 +8,13 @@ from xxhash import xxh3_64_hexdigest
 from tokenmill.core.cache import cache_folder
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, writing
-from tokenmill.exporting.request import Request, check_samples
+from tokenmill.exporting.request import Request, check_data
 from tokenmill.exporting.summary import summarize, warn
 from tokenmill.writers.disk.files import make_folder
 from tokenmill.writers.mix import Mix
 from tokenmill.writers.plan.planner import Planner
 from tokenmill.writers.plan.receipt import Receipt, read_receipt, write_receipt
 from tokenmill.writers.plan.saving import ensure_saved, open_saved
-from tokenmill.writers.store.integrity import sample_checksums
 
 
 def open_mix(
@@ -27,7 +26,7 @@ def open_mix(
 
     def make() -> tuple[Planner, Receipt]:
         planner, receipt = request.plan()
-        check_samples(sample_checksums(request.stores), quiet)
+        check_data(request.parts, quiet)
         if not quiet:
             say("\n".join([*summarize(receipt, request.vocabulary), "", f"The plan is kept in {folder}."]))
         return planner, receipt

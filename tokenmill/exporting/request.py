@@ -30,8 +30,8 @@ from tokenmill.writers.plan.settings import (
     token_count,
 )
 from tokenmill.writers.store.identity import TokenizerRecord
-from tokenmill.writers.store.integrity import Checksums, index_checksums, require_intact
-from tokenmill.writers.store.parts import StoreParts
+from tokenmill.writers.store.integrity import data_checksums, index_checksums, require_intact
+from tokenmill.writers.store.parts import Part, StoreParts
 from tokenmill.writers.store.store import StoreLike, open_all
 
 Stores = StoreLike | Iterable[StoreLike] | Mapping[Any, float]
@@ -90,6 +90,10 @@ class Request:
     @cached_property
     def stores(self) -> list[StoreParts]:
         return open_all(self._named_stores)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for store in self.stores for part in store.parts]
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -150,7 +154,9 @@ class Request:
             )
 
 
-def check_samples(checksums: Checksums, quiet: bool) -> None:
+def check_data(parts: Iterable[Part], quiet: bool) -> None:
+    """Check the files of these parts that planning has not."""
+    checksums = data_checksums(parts)
     with Progress(sum(checksum.bytes for checksum in checksums.values()), 0, quiet) as progress:
         require_intact(checksums, lambda size: progress.advance(size, 0))
 

@@ -1,6 +1,6 @@
 """Checks a store against its own manifest, in flat memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +34,7 @@ from tokenmill.writers.store.parts import Part, StoreParts, open_shards
 _READ_BYTES = 1 << 19  # stays in a core's cache
 _SPAN_BYTES = 1 << 26  # what one thread reads in a row
 _THREADS = 4
+_DATA_FILES = (*FIELD_NAMES, ROW_IDS)
 _SAMPLES_PER_STEP = 1 << 20
 
 Checksums = dict[Path, Checksum]
@@ -70,8 +71,12 @@ def sample_checksums(stores: Sequence[StoreParts]) -> Checksums:
 
 def index_checksums(stores: Sequence[StoreParts]) -> Checksums:
     """Return the checksums of the small files that say where the samples lie and came from, which a plan trusts."""
-    names = (*FIELD_NAMES, ROW_IDS)
-    return {path: checksum for path, checksum in sample_checksums(stores).items() if path.name not in names}
+    return {path: checksum for path, checksum in sample_checksums(stores).items() if path.name not in _DATA_FILES}
+
+
+def data_checksums(parts: Iterable[Part]) -> Checksums:
+    """Return the checksums of the samples' other files, which hold their ids, masks and row ids."""
+    return {path: each for part in parts for path, each in _checksums(part, _DATA_FILES.__contains__).items()}
 
 
 def sample_checksums_of(part: Part) -> Checksums:
