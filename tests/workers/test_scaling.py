@@ -12,9 +12,10 @@ import pytest
 from helpers import contents, documents, jsonl, random_texts, rejects, wait_until
 
 import tokenmill
-from tokenmill.corpora import PromptReader
 from tokenmill.workers.inputs import files, read_ahead
 from tokenmill.workers.inputs.read_ahead import ReadAhead
+from tokenmill.workers.pool.load import Load
+from tokenmill.workers.worker import Worker
 from tokenmill.writers.store.writer import StoreWriter
 
 LARGE = read_ahead.MIN_BYTES_FOR_A_THREAD
@@ -109,28 +110,38 @@ def test_threads_share_one_parquet_file(build, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "verdict"),
+    ("stage", "owner", "method"),
     [
-        (files.FileReader, "_place", "Reading held the run back: try a build with --shards 2"),
-        (PromptReader, "setup", None),
-        (StoreWriter, "append", "Writing held the run back: try a build with --shards 2"),
+        ("reading", files.FileReader, "_place"),
+        ("workers", Worker, "process"),
+        ("writing", StoreWriter, "append"),
     ],
 )
-def test_the_summary_names_the_slowest_stage(owner, method, verdict, build, small_pieces, monkeypatch, capfd):
-    class Reader(PromptReader):
-        def process_line(self, data, tokenizer, tokenize):
-            time.sleep(0 if verdict else 0.01)
-            return [[]], [[1]]
-
+def test_a_stage_that_is_made_slow_is_the_busiest(stage, owner, method, build, small_pieces, monkeypatch, capfd):
     real = getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *arguments: time.sleep(0.05) or real(*arguments))
-    build(documents(random_texts(150)), corpus=Reader, quiet=False)
-    assert (verdict or "The workers held the run back: more cores would help") in capfd.readouterr().err
+    monkeypatch.setattr(owner, method, lambda *arguments: time.sleep(0.1) or real(*arguments))
+    shares = build(documents(random_texts(150)), tokenize=False, workers=1, quiet=False).manifest["run"]["busy"]
+    assert max(shares, key=shares.get) == stage  # no verdict is expected, as a slow start shrinks every share
+    assert Load(**shares).describe(workers=1, shards=1) in capfd.readouterr().err
 
 
-def test_one_batch_gets_no_verdict(build, capfd):
-    build(documents(["a"]), workers=4, quiet=False)
-    assert "No stage held the run back" in capfd.readouterr().err
+def test_one_batch_keeps_one_worker_busy_at_most(build):
+    assert build(documents(["a"]), workers=4).manifest["run"]["busy"]["workers"] <= 1 / 4
+
+
+@pytest.mark.parametrize(
+    ("load", "shards", "verdict"),
+    [
+        (Load(0.9, 0.25, 0.1), 1, "Reading held the run back: try a build with --shards 4."),
+        (Load(0.1, 0.9, 0.6), 1, "The workers held the run back: more cores would help."),
+        (Load(0.1, 0.8, 0.9), 1, "Writing held the run back: try a build with --shards 2,"),
+        (Load(0.1, 0.5, 0.9), 3, "Writing held the run back: try 6 shards next time,"),
+        (Load(0.1, 0.0, 0.9), 1, "Writing held the run back: try a build with --shards 16,"),
+        (Load(0.5, 0.25, 0.5), 1, "No stage held the run back"),
+    ],
+)
+def test_the_summary_names_the_slowest_stage(load, shards, verdict):
+    assert verdict in load.describe(workers=16, shards=shards)
 
 
 def test_opening_a_store_leaves_its_list_of_inputs_unread(build, encode):
