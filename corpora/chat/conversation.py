@@ -1,7 +1,7 @@
 """A conversation in the one shape that chat templates take, and the other ways to say the same."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ class Conversation(NamedTuple):
         answers = {at: flag for at, flag in self.answers.items() if at <= position}
         return self._replace(messages=self.messages[: position + 1], answers=answers)
 
-    def with_inline_reasoning(self, positions: Sequence[int]) -> "Conversation":
+    def with_inline_reasoning(self, positions: Iterable[int]) -> "Conversation":
         """Return the conversation with the reasoning of these answers before their words, in `<think>` tags."""
         messages = list(self.messages)
         for at in positions:

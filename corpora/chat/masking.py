@@ -13,7 +13,7 @@ from tokenmill.corpora.chat.conversation import Conversation, Message, content_o
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.shapes import Completion
 from tokenmill.corpora.chat.template_choice import TemplateChoice
-from tokenmill.corpora.chat.unsaid import Omission
+from tokenmill.corpora.chat.unsaid import Omission, unheeded_flags
 from tokenmill.workers.outcomes import RowNotice
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.locating import Locator, Span
@@ -42,6 +42,7 @@ class Masker:
         self.skips_space_after_marker = self._locator.skips_space_after_marker
         self._tokenizer, self._settings, self._templates = tokenizer, settings, templates
         self._parses_markers = tokenizer.parse_special_tokens
+        self.keys_of_where = [condition.key for condition in settings.conditions]
         self._notices_about_strings = [
             notices.needs_messages(name) for name in _FOR_MESSAGES if getattr(settings, name)
         ]
@@ -58,16 +59,16 @@ class Masker:
         if self._settings.system:
             record = record.with_system(self._settings.system)
         noticed += self._chosen_templates.notices_about(record)
+        if not record.is_plain:
+            answers = [record.messages[at] for at in _trained(record)]
+            noticed += [notices.unheeded_flag(key) for answer in answers for key in unheeded_flags(answer)]
         pairs = []
-        for view in self._views(record):
-            view, (text, spans, omissions) = self._rendered(view)
+        for view, (text, spans, omissions) in self._renderings(record):
             pairs.append(self._pair(view, said, text, spans))
             if omissions:
-                noticed += [self._notice_of(each) for each in omissions if not self._is_in_own_sample(each, view)]
+                lost = [each for each in omissions if not self._is_in_own_sample(each, view)]
+                noticed += [notices.omitted(each, self._settings) for each in lost]
         return pairs
-
-    def _notice_of(self, omission: Omission) -> RowNotice:
-        return notices.omitted(omission, is_inline=bool(self._settings.reasoning))
 
     def _is_in_own_sample(self, omission: Omission, view: Conversation) -> bool:
         """Tell whether it is the reasoning of an earlier answer, which `--train-on each` has given a sample."""
@@ -90,30 +91,33 @@ class Masker:
             return [conversation.training_only(at) for at in trained[-1:] if at == max(conversation.answers)]
         return [conversation] if trained else []
 
-    def _rendered(self, conversation: Conversation) -> tuple[Conversation, "Masked"]:
-        """Return the conversation in the words that the template takes, and its rendering."""
+    def _renderings(self, conversation: Conversation) -> list[tuple[Conversation, "Masked"]]:
+        """Return each sample's conversation in the words that the template takes, and its rendering."""
         try:
-            masked = self._find(conversation)
+            return [(view, self._rendered(view)) for view in self._views(conversation)]
         except BadRow:
             for paraphrase in conversation.paraphrases():
                 with suppress(BadRow):
-                    conversation, masked = paraphrase, self._find(paraphrase)
-                    break
-            else:
-                raise
-        if masked.omissions and self._settings.reasoning:
-            lost = [each.position for each in masked.omissions if each.kind == "reasoning"]
-            inline = conversation.with_inline_reasoning(lost)
+                    return [(view, self._rendered(view)) for view in self._views(paraphrase)]
+            raise
+
+    def _rendered(self, conversation: Conversation) -> "Masked":
+        """Render a conversation. With `--reasoning inline`, reasoning moves into each answer where that keeps it."""
+        masked = self._find(conversation)
+        if masked.omissions and self._settings.reasoning and (lost := _lost_reasoning(masked)):
             with suppress(BadRow):
-                return inline, self._find(inline)
-        return conversation, masked
+                inline = self._find(conversation.with_inline_reasoning(lost))
+                helped = lost - _lost_reasoning(inline)
+                return inline if helped == lost else self._find(conversation.with_inline_reasoning(helped))
+        return masked
 
     def _find(self, conversation: Conversation) -> "Masked":
         return self._chosen_templates.finder_for(conversation).find(conversation, _trained(conversation))
 
     def _pair(self, record: Conversation | NemoRecord, said: str, text: str, spans: list[Span]) -> Pair:
-        has_typed_markers = not self._parses_markers and self._locator.special_pattern.search(said)
-        find_markers = partial(self._markers, record, said, text) if has_typed_markers else None
+        typed = record.text if self._settings.system else said
+        has_typed_markers = not self._parses_markers and self._locator.special_pattern.search(typed)
+        find_markers = partial(self._markers, record, typed, text) if has_typed_markers else None
         ids, located = self._locate(text, spans, find_markers)
         ids.text = said
         return ids, _runs(located, len(ids))
@@ -121,8 +125,9 @@ class Masker:
     def _of_completion(self, record: Completion) -> list[Pair]:
         """Tokenize the two halves as one text, between the tokenizer's own start tokens and a trained end token."""
         start, end_token, end = self._ends
-        said = record.prompt + record.completion.removesuffix(end_token)
-        if not record.completion or record.completion.isspace():
+        trimmed = record.completion.rstrip()  # a template leaves a line end after the end token
+        said = record.prompt + (trimmed.removesuffix(end_token) if trimmed.endswith(end_token) else record.completion)
+        if not trimmed:
             return []
         has_typed_markers = not self._parses_markers and self._locator.special_pattern.search(said)
         spans = [(len(record.prompt), len(said))] if len(said) > len(record.prompt) else []
@@ -154,7 +159,7 @@ class Masker:
         pattern = self._locator.special_pattern
         blanked = _blanked_out(record, pattern)
         is_nemo = isinstance(record, NemoRecord)
-        twin = blanked.render(self._settings.train_on == "last")[0] if is_nemo else self._find(blanked).text
+        twin = blanked.render(self._settings.train_on == "last")[0] if is_nemo else self._rendered(blanked).text
         markers = list(pattern.finditer(twin))
         is_alike = len(twin) == len(text) and all(text.startswith(match[0], match.start()) for match in markers)
         if not is_alike or pattern.search(blanked.text):
@@ -167,6 +172,10 @@ class Masker:
 def _trained(conversation: Conversation) -> list[int]:
     messages, is_plain = conversation.messages, conversation.is_plain
     return [at for at, flag in conversation.answers.items() if flag and (is_plain or _says_something(messages[at]))]
+
+
+def _lost_reasoning(masked: "Masked") -> set[int]:
+    return {each.position for each in masked.omissions if each.kind == "reasoning"}
 
 
 def _says_something(message: Message) -> bool:

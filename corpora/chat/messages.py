@@ -8,6 +8,7 @@ from typing import Any
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import JsonObject
 from tokenmill.corpora.chat.conversation import REASONING_KEYS, Message
+from tokenmill.corpora.chat.unsaid import holds_text
 from tokenmill.workers.keys import as_text, describe, lookup, required_text
 
 ROLES = {
@@ -48,20 +49,22 @@ def message_of(turn: object) -> Message:
     if message.get("value") == content:
         message.pop("value", None)
     content = content or turn.get("refusal") or content
-    calls = turn.get("tool_calls") or turn.get("function_call")
     if kind == "function_call" and content:
-        calls, content = _without_thought(content, message), None
-    calls = calls and unpacked(calls, "tool_calls")
+        calls, content = _calls(_without_thought(content, message), message), None
+    else:
+        calls = _calls(turn.get("tool_calls"), message)
+        functions = [call["function"] for call in calls]  # some rows have one call in both spellings
+        calls += [call for call in _calls(turn.get("function_call"), message) if call["function"] not in functions]
     if calls:
-        message["tool_calls"] = [_call(call, message) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = calls
     if content is not None or not calls:
-        message["content"] = _content(content, role)
+        message["content"] = _content(content, message)
     # Templates know the reasoning by two names, and transformers fills in both.
     given = [message[key] for key in REASONING_KEYS if key in message]
     if given:
         reasoning = as_text(next(filter(None, given), ""), "reasoning_content")
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    if not (content or calls or any(given)) and _other_words(message, REASONING_KEYS):
+    if not (content or calls or any(given)) and _other_payloads(message, REASONING_KEYS, content is None):
         keys = ", ".join(map(repr, turn))
         raise BadRow("missing_key", f"a turn has no 'content' or 'value'. Its keys are: {keys:.200}. Rename one.")
     return message
@@ -111,9 +114,10 @@ def _without_thought(value: Any, message: Message) -> Any:
     return value.strip().removeprefix("<tool_call>").removesuffix("</tool_call>") if isinstance(value, str) else value
 
 
-def _content(content: object, role: str) -> str | list[dict[str, str]]:
+def _content(content: object, message: Message) -> str | list[dict[str, str]]:
+    role = message["role"]
     if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
-        return list(map(_text_part, content))
+        return [_text_part(part, message) for part in content]
     if role == "tool" and not isinstance(content, str | None):
         return json.dumps(content, ensure_ascii=False, default=str)
     return as_text(content, "content")
@@ -123,14 +127,24 @@ def _is_part(part: object) -> bool:
     return isinstance(part, dict) and str(part.get("type")).startswith((*_TEXT_PARTS, *_MEDIA))
 
 
-def _text_part(part: Any) -> dict[str, str]:
+def _text_part(part: Any, message: Message) -> dict[str, str]:
+    """Return a part of a turn. Any other text in it goes into `message`, to be reported if it is not rendered."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
     kind = lookup(part, "type") or next((key for key in part if part[key] is not None), "")
     if kind not in _TEXT_PARTS:
         medium = next((name for name in _MEDIA if name in str(kind)), "unknown_part")
         raise BadRow(medium, f"a turn has a part of the type {kind!r:.40}, and only text can be tokenized.")
+    refuse_media({key.removesuffix("_url"): value for key, value in part.items() if value})
+    for key, value in part.items():
+        if key not in ("type", "text") and isinstance(value, str) and holds_text(key, value):
+            message[f"content.{key}"] = value
     return {"type": "text", "text": required_text(part, "text")}
+
+
+def _calls(given: object, message: Message) -> list[JsonObject]:
+    calls = (given and unpacked(given, "tool_calls")) or []
+    return [_call(call, message) for call in (calls if isinstance(calls, list) else [calls])]
 
 
 def _call(call: Any, message: Message) -> JsonObject:
@@ -142,7 +156,7 @@ def _call(call: Any, message: Message) -> JsonObject:
         raise BadRow("missing_key", "one of its tool calls has no 'name'.")
     keys = [key for key in _ARGUMENTS if function.get(key) is not None]
     keys = [key for key in keys if function[key] not in ("", "{}", {})] or keys
-    others = _other_words({**call, **function}, ["function", *keys[:1]])
+    others = _other_payloads({**call, **function}, ["function", *keys[:1]], not keys)
     if others and not keys:
         raise BadRow("missing_key", f"a tool call has no 'arguments'. Its keys are: {', '.join(map(repr, function))}.")
     message |= {f"tool_calls.{key}": value for key, value in others.items()}
@@ -155,9 +169,11 @@ def _call(call: Any, message: Message) -> JsonObject:
     return {**identity, "type": "function", "function": function}
 
 
-def _other_words(holder: JsonObject, read: Sequence[str]) -> JsonObject:
+def _other_payloads(holder: JsonObject, read: Sequence[str], with_numbers: bool) -> JsonObject:
+    """Return what is under the keys that were not read. A number beside the real payload is taken for metadata."""
     return {
         key: value
         for key, value in holder.items()
-        if value and isinstance(value, str | list | dict) and key not in read and key not in _LABELS
+        if key not in read and key not in _LABELS
+        if (value and isinstance(value, str | list | dict)) or (with_numbers and type(value) in (int, float))
     }

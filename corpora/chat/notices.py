@@ -1,9 +1,10 @@
 """What the corpora of conversations tell the user about a row that they keep."""
 
+import json
 import shlex
 from collections.abc import Sequence
 
-from tokenmill.core.settings import flag_of
+from tokenmill.core.settings import Settings, flag_of
 from tokenmill.corpora.chat.unsaid import Omission
 from tokenmill.workers.outcomes import RowNotice
 
@@ -11,7 +12,7 @@ from tokenmill.workers.outcomes import RowNotice
 def unread_key(key: str) -> RowNotice:
     if key.startswith("rejected"):
         return RowNotice(f"the key {key!r:.80} was not read", "tokenmill does not store preference pairs.")
-    cure = f"To read it, add --column NAME={shlex.quote(key[:80])}."
+    cure = f"Read it with --column NAME={shlex.quote(key[:80])}, or move its text to a key that is read."
     return RowNotice(f"the key {key!r:.80} holds text that was not read", cure)
 
 
@@ -19,16 +20,26 @@ def absent_column(key: str) -> RowNotice:
     return RowNotice(f"the key {key!r} of --column is missing", "Check its spelling.", only_if_always=True)
 
 
-def unclear_label() -> RowNotice:
-    return RowNotice("an answer whose 'label' is 0 was trained on", "If 0 means unwanted, add --where 'label != 0'.")
+def unclear_flag(key: str, value: object) -> RowNotice:
+    if isinstance(value, list):
+        return unheeded_flag(key)
+    shown = json.dumps(value)
+    cure = f"If that means unwanted, add --where '{key} != {shown}', which also drops the rows without that key."
+    return RowNotice(f"an answer whose {key!r} is {shown} was trained on", cure)
 
 
-def omitted(omission: Omission, is_inline: bool) -> RowNotice:
-    if omission.kind != "reasoning":
-        return RowNotice(f"the chat template leaves out {omission.what}", "Another --chat-template may render it.")
-    cure = "If it strips that of earlier answers, --train-on each trains on all of it."
-    inline = "" if is_inline else "If it has no place for it, --reasoning inline keeps it in the answer. "
-    return RowNotice("the chat template leaves out reasoning", inline + cure)
+def unheeded_flag(key: str) -> RowNotice:
+    return RowNotice(f"the flag {key!r} was not honoured", "Give each answer that is unwanted a 'weight' of 0.")
+
+
+def omitted(omission: Omission, settings: Settings) -> RowNotice:
+    cures = []
+    if omission.kind == "reasoning" and not settings.reasoning:
+        cures.append("If it has no place for it, --reasoning inline keeps it in the answer.")
+    if omission.kind == "reasoning" and settings.train_on != "each":
+        cures.append("If it strips that of earlier answers, --train-on each trains on all of it.")
+    cure = " ".join(cures) or "Another --chat-template may render it."
+    return RowNotice(f"the chat template leaves out {omission.what}", cure)
 
 
 def unknown_markers(markers: Sequence[str]) -> RowNotice:

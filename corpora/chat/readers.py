@@ -11,7 +11,7 @@ from tokenmill.corpora.chat.masking import Masker, Pair, Record
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.shapes import RowShape, from_alpaca, from_chat, from_completion, is_unwanted, renamed
 from tokenmill.corpora.chat.template_choice import TemplateChoice
-from tokenmill.corpora.chat.unsaid import unread_keys
+from tokenmill.corpora.chat.unsaid import unheeded_flags, unread_keys
 from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.keys import lookup, source_of
@@ -60,9 +60,9 @@ def _process(reader: DataReader, row: Row, shape: RowShape | None) -> Pairs:
         return reader.drop("unwanted_answer", source)
     pairs = state.prepared.mask(record := shape.read(rest, columns), noticed)
     if rest:
-        honoured = [key, settings.id_key]
+        honoured = [key, settings.id_key, *state.prepared.keys_of_where]
         noticed += [notices.unread_key(each) for each in unread_keys(rest, record.text) if each not in honoured]
-        noticed += [notices.unclear_label()] if rest.get("label") == 0 else []
+        noticed += [notices.unclear_flag(each, rest[each]) for each in unheeded_flags(rest) if each not in honoured]
     if columns:
         noticed += [notices.absent_column(each) for each in columns.values() if lookup(row, each, _ABSENT) is _ABSENT]
     state.notes.notices = noticed

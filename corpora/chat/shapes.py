@@ -1,6 +1,8 @@
 """Reads the shapes that fine-tuning rows come in. Each function takes what it reads out of the row's `rest`."""
 
+import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from tokenmill.workers.keys import as_text, describe, lookup, required
 _LISTS = ("messages", "conversations", "conversation")
 _NEEDED = ("messages", "prompt", "completion", "instruction", "output")
 _OPTIONAL = ("system", "tools", "label", "chat_template_kwargs")
+_FALSE = ("false", "False", "FALSE")
 _NO_COLUMNS: Mapping[str, str] = {}
 
 
@@ -57,7 +60,7 @@ def renamed(row: Row, columns: Mapping[str, str]) -> JsonObject:
 def is_unwanted(rest: JsonObject) -> bool:
     """Tell whether the row's answer is marked as a wrong one, as data for KTO has it."""
     label, tag = rest.get("label"), rest.get("kto_tag")
-    return label is False or label in ("false", "False") or tag in (False, "false", "False", "0")
+    return label is False or label in _FALSE or tag in (False, "0", *_FALSE)
 
 
 def _chat(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
@@ -77,7 +80,7 @@ def _chat(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
 
 def _alpaca(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
     if "completion" in columns:
-        rest["output"] = rest.pop("completion")
+        rest["output"], rest["output "] = rest.pop("completion"), rest.get("output")
     _refuse_preference(rest, "output", rest.get("output"))
     _require(rest, "instruction", "output")
     instruction, context, output = (as_text(rest.pop(name, None), name) for name in ("instruction", "input", "output"))
@@ -96,7 +99,7 @@ def _completion(rest: JsonObject, columns: Mapping[str, str]) -> Conversation | 
     if "chosen" in rest:
         _refuse_preference(rest, "completion", rest.get("completion"))
     prompt, completion = rest.get("prompt"), rest.get("completion")
-    if "prompt" not in rest or isinstance(prompt, list) or isinstance(completion, list | dict):
+    if "prompt" not in rest or isinstance(_parsed(prompt), list) or isinstance(_parsed(completion), list | dict):
         return _prompted_conversation(rest)
     if len(rest) > 2:
         refuse_media(rest)
@@ -112,14 +115,14 @@ from_completion = RowShape(_completion, ("prompt", "completion", *_OPTIONAL))
 def _prompted_conversation(rest: JsonObject) -> Conversation:
     """Return a prompt and its completion as turns, of which only the completion's are trained."""
     key = next((key for key in ("prompt", *_LISTS) if rest.get(key) is not None), "prompt")
-    given = rest.get("completion")
+    given = _parsed(rest.get("completion"))
     said = list(map(message_of, given)) if isinstance(given, list) else []
     # Preference sets often repeat the prompt, or have it only there, and then their last answer is the completion.
     has_own_prompt = len(said) > 1 and said[0]["role"] in ("system", "developer", "user")
     _require(rest, *([] if has_own_prompt else [key]), "completion")
     completion = _turns(rest.pop("completion"), "assistant", "completion")
     prompt = [] if rest.get(key) is None else _turns(rest.pop(key), "user", key)
-    if has_own_prompt and all(message_of(turn) in said for turn in prompt):
+    if has_own_prompt and all(_trimmed(message_of(turn)) in map(_trimmed, said) for turn in prompt):
         last_question = max(at for at, message in enumerate(said) if message["role"] in ("user", said[0]["role"]))
         prompt, completion = completion[: last_question + 1], completion[last_question + 1 :]
     whole = _conversation(prompt + completion, rest)
@@ -127,8 +130,22 @@ def _prompted_conversation(rest: JsonObject) -> Conversation:
     return whole._replace(answers={at: flag and at >= start for at, flag in whole.answers.items()})
 
 
+def _trimmed(message: Message) -> Message:
+    return {**message, "content": content_of(message).strip()}
+
+
+def _parsed(value: object) -> object:
+    """Return the turns that a string of JSON holds, as a cell of CSV may. Any other JSON is text to train on."""
+    if type(value) is str and value[:1] == "[":
+        with suppress(ValueError, RecursionError, BadRow):
+            turns = json.loads(value)
+            if turns and all(message_of(turn) and turn.keys() & {"content", "value", "tool_calls"} for turn in turns):
+                return turns
+    return value
+
+
 def _turns(value: object, role: str, key: str) -> list[Any]:
-    value = unpacked(value, key) if key in _LISTS else value
+    value = unpacked(value, key) if key in _LISTS else _parsed(value)
     if isinstance(value, list | dict):
         return value if isinstance(value, list) else [value]
     return [{"role": role, "content": as_text(value, key)}]
@@ -161,7 +178,7 @@ def _template_args(rest: JsonObject) -> JsonObject | None:
     if not isinstance(given, dict):
         raise BadRow("wrong_type", f"its 'chat_template_kwargs' is {describe(given)}, not an object.")
     columns = {key: rest.pop(key) for key in ("enable_thinking",) if rest.get(key) is not None}  # as verl has it
-    arguments = columns | given
+    arguments = columns | {name: value for name, value in given.items() if value is not None}
     if "tools" in arguments:
         rest["tools"], rest["tools "] = arguments.pop("tools"), rest.get("tools")
     return arguments or None
@@ -184,7 +201,7 @@ def _require(rest: JsonObject, *names: str) -> None:
 def _refuse_preference(rest: JsonObject, name: str, trained: object) -> None:
     """Refuse a preference pair, unless its chosen answer is the very one that would be trained."""
     chosen = rest.get("chosen")
-    if isinstance(chosen, str | list | dict) and (trained is None or _last_words(chosen) != _last_words(trained)):
+    if isinstance(chosen, str | list | dict) and (trained is None or _last_answer(chosen) != _last_answer(trained)):
         raise BadRow(
             "preference_pair",
             "it is a preference pair, and tokenmill does not store those. To train on its 'chosen' side alone, add "
@@ -192,6 +209,9 @@ def _refuse_preference(rest: JsonObject, name: str, trained: object) -> None:
         )
 
 
-def _last_words(value: Any) -> str:
-    last: Message | str = value[-1] if isinstance(value, list) and value else value
-    return content_of(message_of(last)) if isinstance(last, dict) else str(last)
+def _last_answer(value: Any) -> str | None:
+    last = value[-1] if isinstance(value, list) and value else value
+    if not isinstance(last, dict):
+        return str(last)
+    message = message_of(last)
+    return content_of(message) if message["role"] == "assistant" else None

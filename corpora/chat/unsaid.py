@@ -18,11 +18,17 @@ from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, strings_in
 _PROSE = re.compile(r"[^\W\d_]\W?\s+\S*[^\W\d_]|[^\W\d\x00-\u052f]{4}")  # two words, or a script without spaces
 _SAYS_SOMETHING = re.compile(
     r"context|prompt|system|instruction|input|question|answer|response|output|reason|think|text"
+    r"|passage|choices|options|function_call|^(code|table)$"
 )
 _METADATA = re.compile(
     r"(.*_)?(id|uuid|hash|name|source|origin|dataset|split|subset|category|topic|domain|task|type|tag|lang|language"
-    r"|license|model|generator|url|date|time|timestamp|at|country|state|meta|metadata|header|quality|difficulty)s?"
+    r"|license|model|generator|url|date|time|timestamp|at|country|state|meta|metadata|header|quality|difficulty"
+    r"|length|count|version|fingerprint|(finish|stop)_reason)s?"
 )
+_FLAG = re.compile(r"(is_|should_)?(label|weight|loss|train|training)|loss_(weight|scale|mask)")
+_OFF = (0, -1, "0", "-1", "false", "False", "FALSE")
+_SCALARS = (bool, int, float, str)
+_THINK_TAG = re.compile(r"(</?think>)")
 _FIRST_WORD = 500_000  # after those of any stand-in
 
 
@@ -39,6 +45,16 @@ def unread_keys(rest: JsonObject, said: str) -> Iterator[str]:
     for key, value in rest.items():
         if any(holds_text(key, text) and text.strip() not in said for text in strings_in(value)):
             yield str(key).strip()
+
+
+def unheeded_flags(holder: JsonObject) -> Iterator[str]:
+    """Yield the keys of a row or a turn, among those that were not read, that may ask not to train on it."""
+    for key, value in holder.items():
+        is_off = (
+            0 in value if key == "loss_mask" and isinstance(value, list) else type(value) in _SCALARS and value in _OFF
+        )
+        if (is_off and _FLAG.fullmatch(str(key))) or (value is True and key in ("mask", "masked")):
+            yield key
 
 
 def holds_text(key: object, text: str) -> bool:
@@ -82,7 +98,9 @@ class _Twin:
             elif key == "content":
                 twin[key] = self._content(message, at)
             elif key != "role" and value != message.get("content"):
-                twin[key] = self._prose(key, value, Omission("other", f"the {key!r:.60} of a turn", at))
+                omission = Omission("other", f"the {key!r:.60} of a turn", at)
+                is_payload = key.startswith("tool_calls.") and isinstance(value, dict | list)
+                twin[key] = self._every_value(value, omission) if is_payload else self._prose(key, value, omission)
         return twin
 
     def tool(self, tool: JsonObject, instructions: str) -> JsonObject:
@@ -105,15 +123,15 @@ class _Twin:
             return [{**part, "text": self._text(part["text"], omission)} for part in content]
         if message["role"] != "assistant":
             return content
-        before, tag, after = content_of(message).partition("</think>")
-        if tag:
-            has_thought = before.replace("<think>", "").strip()
-            before = self._text(before, Omission("reasoning", "reasoning", at)) if has_thought else before
-        else:
-            before, after = "", before
+        *earlier, last = _THINK_TAG.split(content_of(message))
+        ended_by = {
+            "</think>": Omission("reasoning", "reasoning", at),
+            "<think>": Omission("essential", f"the words before a <think> in turn {at + 1}", at),
+        }
+        pieces = [self._text(text, ended_by[tag]) + tag for text, tag in zip(earlier[::2], earlier[1::2], strict=True)]
         if "tool_calls" in message:
-            after = self._text(after, Omission("other", "the words beside a tool call", at))
-        return before + tag + after
+            last = self._text(last, Omission("other", "the words beside a tool call", at))
+        return "".join(pieces) + last
 
     def _function(self, function: JsonObject, at: int) -> JsonObject:
         omission = Omission("essential", "the arguments of its tool calls", at)
@@ -125,9 +143,13 @@ class _Twin:
             return {self._text(key, omission): self._every_value(item, omission) for key, item in value.items()}
         if isinstance(value, list):
             return [self._every_value(item, omission) for item in value]
+        if type(value) in (int, float):
+            return int(self._word_for(str(value), omission))
         return self._text(value, omission) if isinstance(value, str) else value
 
     def _prose(self, key: str, value: Any, omission: Omission) -> Any:
+        if key == "enum":
+            return self._every_value(value, omission)
         if isinstance(value, dict):
             return {name: self._prose(name, item, omission) for name, item in value.items()}
         if isinstance(value, list):
@@ -135,8 +157,9 @@ class _Twin:
         return self._text(value, omission) if isinstance(value, str) and holds_text(key, value) else value
 
     def _text(self, text: str, omission: Omission) -> str:
-        if not text.strip():
-            return text
+        return text + self._word_for(text, omission) if text.strip() else text
+
+    def _word_for(self, original: str, omission: Omission) -> str:
         own = word(_FIRST_WORD + len(self.words))
-        self.words[own] = omission, text
-        return text + own
+        self.words[own] = omission, original
+        return own

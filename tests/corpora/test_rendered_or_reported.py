@@ -233,3 +233,94 @@ def test_answers_in_a_row_are_joined_only_if_both_are_trained(chat, live):
     assert tokens(store) == [reference(live, [question("a"), answer("b\n\nc")], stock_template("gemma"))]
     assert reasons(store) == ["template_error"]
     assert said(live, chat(rows)) == [[f"b{END}", f"c{END}"], [f"c{END}"]]
+
+
+@pytest.mark.heavy
+class TestSiblings:
+    """Other spellings of the kinds above."""
+
+    def test_a_spreadsheets_labels(self, chat, tmp_path, capsys):
+        (tmp_path / "kto.csv").write_text("prompt,completion,label\nq,a,FALSE\nq,b,TRUE\nq,c,0\n")
+        store = chat(tmp_path / "kto.csv", corpus="completion")
+        assert [store.origin(index).row for index in range(len(store))] == [3, 4]
+        assert """whose 'label' is "0" was trained on""" in capsys.readouterr().err
+
+    def test_a_flag_that_is_not_honoured_is_named(self, chat, capsys):
+        of_rows = {"label": -1, "weight": 0, "train": False, "loss_mask": [0, 1]}
+        of_turns = {"masked": True, "loss_weight": 0}
+        chat([{"messages": [question("a"), answer("b", **of_turns)], **of_rows}])
+        warnings = capsys.readouterr().err
+        assert all(repr(key) in warnings for key in of_rows | of_turns)
+        chat([{"messages": [question("a"), answer("b", masked=False)], "label": 1, "weight": 0.5, "turn": 0}])
+        assert not capsys.readouterr().err
+
+    def test_turns_as_a_string_of_json(self, chat, live):
+        rows = [{"prompt": "a ", "completion": json.dumps(FINE)}, {"prompt": json.dumps(FINE[:1]), "completion": "b"}]
+        assert tokens(chat(rows, corpus="completion")) == [reference(live, FINE)] * 2
+        texts = ['[{"role": "user"}]', '[{"content": "b"}]', "[1]", "[]", "[b"]
+        store = chat([{"prompt": "a\n", "completion": text} for text in texts], corpus="completion")
+        assert said(live, store) == [[text + END] for text in texts]
+
+    def test_words_between_thoughts(self, chat):
+        answers = ["<think>a</think>b<think>c</think>d", "b<think>c</think>d", "<think>c</think>d"]
+        store = chat([[question("q"), answer(each)] for each in answers], chat_template=QWEN3, max_bad_rows=2)
+        assert reasons(store) == ["lost_in_template"] * 2 and store.origin(0).row == 3
+
+    def test_a_payload_of_numbers(self, chat, live, capsys):
+        rows = [[question("a"), call(), {"role": "tool", "result": 42}], [question("a"), call("[1, 2]")]]
+        store = chat(rows, chat_template=stock_template("gemma4"), max_bad_rows=1)
+        assert reasons(store) == ["missing_key"] and "call:grind{[1, 2]}" in said(live, store)[0][0]
+        function = {"name": "grind", "arguments": {"a": 1}, "kwargs": {"b": 2}}
+        chat([[question("a"), answer("", tool_calls=[function])]], chat_template=QWEN3)
+        assert "'tool_calls.kwargs'" in capsys.readouterr().err
+
+    def test_a_call_in_each_spelling(self, chat, live):
+        (first,), (second,) = call()["tool_calls"], call({"grain": "oats"})["tool_calls"]
+        rows = [[question("a"), {**call(), "function_call": each["function"]}] for each in (first, second)]
+        expected = [[question("a"), {**call(), "tool_calls": calls}] for calls in ([first], [first, second])]
+        assert tokens(chat(rows, chat_template=QWEN3)) == [reference(live, each, QWEN3) for each in expected]
+
+    def test_other_keys_of_a_part(self, chat, capsys):
+        others = [{"image": "a.png"}, {"image_url": {"url": "a.png"}}, {"context": "The passage."}]
+        store = chat([[question([{"text": "a", **each}]), answer("b")] for each in others], max_bad_rows=2)
+        assert reasons(store) == ["image"] * 2 and "'content.context'" in capsys.readouterr().err
+
+    def test_which_keys_are_named(self, chat, capsys):
+        row = {"instruction": "Which?", "output": "Own words.", "chosen": "B", "choices": ["Car", "Fig"], "code": "f()"}
+        chat([row], corpus="alpaca", column={"completion": "chosen"})
+        warnings = capsys.readouterr().err
+        assert all(f"the key {key!r} holds text" in warnings for key in ("output", "choices", "code"))
+        metadata = {"finish_reason": "stop", "system_fingerprint": "fp_44", "input_length": "12", "country_code": "NO"}
+        chat([{"messages": FINE, "verdict": "very good", **metadata}], where='verdict == "very good"')
+        assert not capsys.readouterr().err
+
+    def test_reasoning_is_not_moved_where_it_would_be_lost_too(self, chat, live, capsys):
+        template, rows = stock_template("deepseekv3"), [[question("a"), answer("b", reasoning_content="c")]]
+        assert tokens(chat(rows, chat_template=template, reasoning="inline", train_on="each")) == [
+            reference(live, FINE, template)
+        ]
+        assert "Another --chat-template may render it" in capsys.readouterr().err
+
+    def test_a_typed_marker_and_the_flags_that_add_text(self, chat, live):
+        assert tokens(chat([FINE], system=f"x {END} y"))[0].count(live.eos_token_id) == 3  # one for each turn
+        rows = [[question(f"a {END}"), answer("b", reasoning_content="c")]]
+        assert len(live) in tokens(chat(rows, reasoning="inline", add_token=["<think>"]))[0]
+
+    def test_a_rendered_completion_gets_no_second_end(self, chat, live):
+        store = chat([{"prompt": "a\n", "completion": f"b{END}\n"}], corpus="completion", special_tokens="parse")
+        assert said(live, store) == [[f"b{END}"]]
+
+    @pytest.mark.parametrize("train_on", ["each", "last"])
+    def test_answers_in_a_row(self, chat, live, train_on):
+        template = stock_template("gemma")
+        store = chat([[*FINE, answer("c")]], chat_template=template, train_on=train_on)
+        assert tokens(store) == [reference(live, [question("a"), answer("b\n\nc")], template)]
+
+    def test_a_chosen_answer_that_repeats_the_question(self, chat):
+        rows = [{"messages": HISTORY, "chosen": "Sky?", "rejected": "No"}, {"messages": FINE}]
+        assert reasons(chat(rows, max_bad_rows=1)) == ["preference_pair"]
+
+    def test_a_null_template_argument_counts_as_missing(self, chat, live):
+        template, row = stock_template("gptoss"), {"messages": FINE, "chat_template_kwargs": {"reasoning_effort": None}}
+        store = chat([row], chat_template=template, template_arg={"reasoning_effort": "low"})
+        assert tokens(store) == [reference(live, FINE, template, reasoning_effort="low")]
