@@ -81,11 +81,11 @@ class Worker:
         rows, digest = self._read(piece)
         self._bytes_per_row = piece.size // len(rows) + 1 if rows else self._bytes_per_row
         outcomes: list[Verdict] = []
-        step = (
-            RowStep(rule, self._comparisons, piece.format, outcomes)
-            if self._comparisons or rule.settings.id_key
-            else None
-        )
+        comparisons = [
+            each.in_precision(piece.format.narrow_float(piece.content, each.key) if rows else None)
+            for each in self._comparisons
+        ]
+        step = RowStep(rule, comparisons, piece.format, outcomes) if comparisons or rule.settings.id_key else None
         self._each_row(rows, parse, step.before(rule.apply) if step else rule.apply, outcomes)
         rule.end()
         notices = notices_about(rows, outcomes, piece.format, rule.input_options)

@@ -8,6 +8,8 @@ import uuid
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import (
     contents,
@@ -90,6 +92,7 @@ class TestWhere:
             ("a == CC-MAIN-2024-10", ["CC-MAIN-2024-10", "x"], [0]),
             ('a == "3"', ["3", "3.0"], [0]),
             ('a != "x y"', ["x y", b"x y", "z", None], [2]),
+            ("a != 2025-01-01", [pd.Timestamp("2024-01-01"), pd.NaT], [0]),
             ("a == true", [True, False], [0]),
             ("a in [1, 2.5]", [1.0, 2, 2.5], [0, 2]),
             ("a >= 2024-02-01", [datetime.date(2024, 1, 31), datetime.datetime(2024, 2, 1), "2024-03"], [1, 2]),
@@ -97,6 +100,15 @@ class TestWhere:
     )
     def test_values(self, where, values, expected):
         assert kept([{"a": value} for value in values], where) == expected
+
+    @pytest.mark.parametrize("kind", mostly_heavy([np.float32, np.float16, np.float64]))
+    def test_a_float_is_compared_in_its_own_precision(self, kind, build, tmp_path):
+        scores = np.array([0.65, 0.7, 0.9], kind)
+        nested = pa.StructArray.from_arrays([scores], ["s"])
+        pq.write_table(pa.table({"text": ["0", "1", "2"], "s": scores, "a": nested}), tmp_path / "a.parquet")
+        for where, expected in {"s >= 0.7": [1, 2], "a.s < 0.7": [0], "s in [0.9, 1e99]": [2]}.items():
+            assert tokens(build(tmp_path / "a.parquet", tokenize=False, where=where)) == list(map(str, expected))
+            assert kept([{"s": score, "a": {"s": score}} for score in scores], where) == expected
 
     @pytest.mark.parametrize(("where", "value"), [("a > 3", "4"), ("a == x", 4), ("a == 1", True), ("a in [1]", [1])])
     def test_another_type_is_a_bad_row(self, where, value):
@@ -234,6 +246,12 @@ class TestRowsFromPython:
             build(iter([*ROWS, 7]), output=tmp_path / "failed")
         with pytest.raises(tokenmill.TokenmillError, match="cannot resume"):
             build(iter(ROWS), output=tmp_path / "failed")
+
+    def test_a_frame_that_arrow_cannot_hold_is_refused_with_a_cure(self, build):
+        frame = pd.DataFrame({"text": ["a"], "id": [2**70]})
+        with pytest.raises(tokenmill.UsageError, match="pass its rows as dicts"):
+            build(frame, id_key="id")
+        assert ids(build(iter(frame.to_dict("records")), id_key="id")) == [str(2**70)]
 
     def test_an_iterable_of_paths_is_still_that(self, build, tmp_path):
         write_jsonl(tmp_path / "in/a.jsonl", documents(TEXTS))

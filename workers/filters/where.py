@@ -7,9 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, timezone
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from tokenmill.core.conditions import Condition, kind_of
 from tokenmill.core.errors import BadRow
@@ -38,6 +40,10 @@ class Comparison:
         numbers = (int,) if condition.operator == "!=" else (int, float)  # NaN must fail that too
         self.plain_types = frozenset(numbers if self._kind is float else [self._kind])
 
+    def in_precision(self, narrow_float: str | None) -> "Comparison":
+        """Return the comparison for values of that type. The float32 0.7 is under 0.7 until that is rounded alike."""
+        return _rounded(self._condition, narrow_float) if narrow_float and self._kind is float else self
+
     def holds_for(self, value: Any, is_untyped: bool) -> bool:
         """Tell whether a value meets the condition. An untyped one, such as a cell of CSV, is read as its kind."""
         if isinstance(value, bytes):
@@ -45,7 +51,9 @@ class Comparison:
         if is_untyped and isinstance(value, str) and self._kind is not str:
             value = self._typed(value)
         if isinstance(value, date) and self._kind is str:
-            return self._holds_for_time(value)
+            return value == value and self._holds_for_time(value)  # pandas' null is a date that equals none
+        if isinstance(value, np.float16 | np.float32):
+            return self.in_precision(value.dtype.name).holds_for(value.item(), is_untyped)
         if hasattr(value, "dtype") and not getattr(value, "shape", ()):  # one of NumPy's scalars
             value = value.item()
         if isinstance(value, Decimal | Real) and not isinstance(value, int):
@@ -80,6 +88,16 @@ class Comparison:
         cure = "Write the value in double quotes." if isinstance(value, str) else "Check the condition."
         problem = f"its {self.key!r} is {describe(value)}, which --where {str(self._condition)!r} cannot compare."
         return BadRow("wrong_type", f"{problem} {cure}")
+
+
+@lru_cache
+def _rounded(condition: Condition, narrow_float: str) -> Comparison:
+    largest = float(np.finfo(narrow_float).max)
+    values = [
+        np.array(each, narrow_float).item() if isinstance(each, float) and abs(each) <= largest else each
+        for each in condition.values
+    ]
+    return Comparison(condition._replace(values=tuple(values)))
 
 
 def _with_zone(moment: datetime) -> datetime:

@@ -22,6 +22,19 @@ def within(kind: pa.DataType) -> Iterator[pa.DataType]:
         yield from within(inner)
 
 
+def type_at(schema: pa.Schema, key: str) -> pa.DataType | None:
+    """Return the type of a key's values. Dots in the key may lead into structs and maps."""
+    kind = pa.struct(schema)
+    for step in [key] if key in schema.names else key.split("."):
+        if pa.types.is_map(kind):
+            kind = kind.item_type
+        elif pa.types.is_struct(kind) and (index := kind.get_field_index(step)) >= 0:
+            kind = kind.field(index).type
+        else:
+            return None
+    return kind
+
+
 def is_string(kind: pa.DataType) -> bool:
     return any(test(kind) for test in _IS_STRING)
 

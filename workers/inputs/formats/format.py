@@ -50,6 +50,10 @@ class Format:
         """Tell whether the format gives this key's value as a string, whatever it stands for."""
         return False
 
+    def narrow_float(self, content: object, key: str) -> str | None:
+        """Return NumPy's name for this key's type in a piece, if that is a float of fewer than 64 bits."""
+        return None
+
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
         """Return the unparsed rows of a piece, blank lines included."""
         raise NotImplementedError
@@ -89,6 +93,9 @@ class Partition(Format):
 
     def is_untyped(self, key: str) -> bool:
         return key in self.folder_columns or self._format.is_untyped(key)
+
+    def narrow_float(self, content: object, key: str) -> str | None:
+        return self._format.narrow_float(content, key)
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
         return self._format.split(data, max_row_bytes)

@@ -22,6 +22,7 @@ from tokenmill.workers.inputs.formats.arrow_types import (
     has_shared_buffers,
     is_string,
     row_converter,
+    type_at,
     unshared_slices,
     within,
 )
@@ -37,6 +38,7 @@ _PROBED_ROWS = 8
 _READ_BYTES, _REMOTE_READ_BYTES = 1 << 20, 8 << 20
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_NARROW_FLOATS = {pa.float16(): "float16", pa.float32(): "float32"}
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
@@ -177,8 +179,8 @@ def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
         for batch in pa.RecordBatchReader.from_stream(frame if hasattr(frame, "schema") else pa.table(frame)):
             yield from _wanted_slices(batch, row, 0, options)
             row += len(batch)
-    except (pa.ArrowException, ValueError) as error:
-        problem = printable("; ".join(map(str, error.args)))
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        problem = printable("; ".join(map(str, error.args)), 300)
         raise UsageError(
             f"Cannot read the table: {problem}. Leave that column out, or pass its rows as dicts."
         ) from None
@@ -249,6 +251,9 @@ class Table(Format):
 
     def __init__(self, decodes_bytes: bool) -> None:
         self._decodes_bytes = decodes_bytes
+
+    def narrow_float(self, content: object, key: str) -> str | None:
+        return _NARROW_FLOATS.get(type_at(pa.ipc.open_stream(content).schema, key))
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
         batch = pa.ipc.open_stream(data).read_next_batch()
