@@ -179,6 +179,20 @@ class TestDropIds:
         assert [store.id(0), len(store)] == ["4", 1] and (store.path / "unmatched_ids.txt").read_text() == "none\n44\n"
         assert "2 of 5 ids matched no sample: none, 44" in capfd.readouterr().err
 
+    def test_no_bad_row_keeps_its_text(self, build, select, tmp_path):
+        rows = [{"id": "a", "text": "fine"}, {"id": "b", "text": ["private"]}, {"id": "c", "text": "other"}]
+        source = build(rows, id_key="id", max_bad_rows=1)
+        (tmp_path / "ids").write_text("b\nc")
+        assert rejects(select(source, "deduplicated", dedup=True)) == rejects(source)
+        assert rejects(select(source, drop_ids=tmp_path / "ids")) == [{**rejects(source)[0], "content": None}]
+
+    def test_what_is_no_list_of_ids_is_refused(self, build, select, tmp_path):
+        source = build([{"text": "a", "id": 1}], id_key="id")
+        (tmp_path / "ids").write_text("1\r\n", encoding="utf-16")
+        for given, message in [(tmp_path / "ids", "Save it as UTF-8"), ([1], "takes a file"), (["1"], "takes a file")]:
+            with pytest.raises(tokenmill.UsageError, match=message):
+                select(source, drop_ids=given)
+
     def test_samples_without_ids(self, build, select, tmp_path, capfd):
         stores = [build([{"text": "a", "id": 1}], id_key="id"), build(documents("bc"))]
         (tmp_path / "ids").write_text("1")
@@ -229,6 +243,14 @@ class TestDropOverlap:
         ]
         store = select(build(rows, corpus="test"), drop_overlap=documents([self.QUESTION]))
         assert [line["row"] for line in removed(store)] == [1]
+
+    @pytest.mark.parametrize(
+        ("corpus", "keys"), [("alpaca", "instruction output"), ("completion", "prompt completion")]
+    )
+    def test_a_set_of_questions_and_answers(self, corpus, keys, build, select, encode):
+        row = dict(zip(keys.split(), ["How does the wheel turn?", " By the weight of the water."], strict=True))
+        source = build(documents(["So: How does the wheel turn?", "Other", "I say: By the weight of the water."]))
+        assert tokens(select(source, drop_overlap=[row], corpus=corpus, ngram=5)) == [encode("Other")]
 
     @pytest.mark.heavy
     def test_the_input_is_read_as_a_build_would_and_short_texts_are_named(self, build, tmp_path):

@@ -7,44 +7,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from tokenmill.api import build
-from tokenmill.building.preparing import prepare
-from tokenmill.core.columns import Column, prefixed
+from tokenmill.building.bare_text import prepare_for_text, texts_of
+from tokenmill.core.columns import Column
 from tokenmill.core.errors import UsageError
 from tokenmill.core.samples import Samples
 from tokenmill.core.settings import Settings, StrPath
-from tokenmill.corpora.base import DataReader, DocumentReader
-from tokenmill.corpora.chat.masking import Record
-from tokenmill.corpora.chat.readers import parser_of
-from tokenmill.corpora.registry import find_corpus
-from tokenmill.corpora.state import traits_of
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.corpora.base import DataReader
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
-from tokenmill.workers.tokenizers.commands import CommandToken
 from tokenmill.writers.store.store import Store
-
-
-class _Bytes:
-    """Stands in for the tokenizer that a corpus with masks needs, and gives its text back."""
-
-    def EncodeAsIds(self, text: str) -> list[int]:
-        return list(text.encode())
-
-    def get_command(self, name: str) -> CommandToken:
-        return CommandToken(name, "\n", ord("\n"))
-
-
-def _without_template(corpus: type[DataReader], parse: Callable[[Row], Record]) -> type[DataReader]:
-    class conversations(DocumentReader):
-        PATH = corpus.PATH
-
-        def document(self, row: Row) -> str:
-            return parse(row).text
-
-    return conversations
 
 
 def read_texts(
@@ -57,12 +29,7 @@ def read_texts(
     **settings: Any,
 ) -> Run:
     """Give `take` each batch's texts as UTF-8, prompts included, and its samples. No input may be in `outputs`."""
-    reader_class = find_corpus(corpus)
-    parse = parser_of(reader_class)
-    if parse:
-        reader_class = _without_template(reader_class, parse)
-    tokenizer = _Bytes() if traits_of(reader_class).gives == "masks" else None
-    rule, found = prepare(inputs, reader_class, tokenizer, Settings(tokenize=bool(tokenizer), **settings))
+    rule, found = prepare_for_text(inputs, corpus, Settings(**settings))
     written = set(map(os.path.realpath, outputs))
     own = next((file.path for file in found.files if os.path.realpath(file.path) in written), None)
     if own:
@@ -71,9 +38,8 @@ def read_texts(
 
     def sink(result: Result) -> None:
         warn(run, result)
-        if fields := result.samples.fields:
-            texts = prefixed(fields["text"], fields["prompt"]) if "prompt" in fields else fields["text"]
-            take(texts._replace(data=texts.data.astype(np.uint8, copy=False)), result.samples)
+        if result.samples.fields:
+            take(texts_of(result.samples), result.samples)
 
     run.into(sink)
     return run

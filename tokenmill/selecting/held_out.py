@@ -6,9 +6,9 @@ from itertools import compress
 
 import numpy as np
 
+from tokenmill.building.bare_text import prepare_for_text, texts_of
 from tokenmill.building.identity import record_of
-from tokenmill.building.preparing import prepare
-from tokenmill.core.columns import Column, bounds_of, gathered, prefixed
+from tokenmill.core.columns import Column, bounds_of, gathered
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import counted, printable
@@ -44,7 +44,7 @@ def overlap_with(
     inputs: object, corpus: str | type[DataReader], settings: Settings, tokenizer: object, ngram: int
 ) -> tuple[Overlap, list[str]]:
     """Return the criterion for these inputs, and their paths."""
-    run = Run(*prepare(inputs, corpus, None, settings))
+    run = Run(*prepare_for_text(inputs, corpus, settings))
     texts, places = _read(run)
     encode = tokenizer.encode_batch if isinstance(tokenizer, Tokenizer) else partial(_encode_each, tokenizer)
     is_long = (alone := encode(texts)).lengths >= ngram
@@ -75,8 +75,8 @@ def _read(run: Run) -> tuple[list[str], list[tuple[int, int]]]:
         run.warn_of_losses(result)
         if run.ledger.statistics.text_bytes > MAX_HELD_OUT_TOKENS * _MAX_BYTES_PER_TOKEN:
             raise _too_large()
-        if fields := result.samples.fields:
-            texts.extend(str(each, "utf-8") for each in prefixed(fields["text"], fields["prompt"]).items())
+        if result.samples.fields:
+            texts.extend(str(each, "utf-8") for each in texts_of(result.samples).items())
             places.extend(result.samples.origins[["file", "row"]].tolist())
 
     run.into(take)

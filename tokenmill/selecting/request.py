@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenmill.core.errors import UsageError
 from tokenmill.core.settings import Settings, StrPath, flag_of, row_settings
+from tokenmill.core.urls import local_path
 from tokenmill.writers.selection.criteria import Criterion, ListedIds, NotKept
 from tokenmill.writers.selection.passes import Selection
 from tokenmill.writers.selection.stock import Stock
@@ -32,6 +33,9 @@ class Request:
     def __post_init__(self) -> None:
         if not (self.dedup or self.drop_ids or self.drop_overlap is not None or self.keep is not None):
             raise UsageError("Say what to remove: --dedup, --drop-ids, --drop-overlap or --keep. To copy, use merge.")
+        for path in self.drop_ids:
+            if not (isinstance(path, str | os.PathLike) and local_path(path).exists()):
+                raise UsageError(f"There is no file {path}. --drop-ids takes a file with an id on each line.")
         if not 1 <= self.ngram <= MAX_NGRAM:
             raise UsageError(f"--ngram is from 1 to {MAX_NGRAM:,}.")
 
@@ -45,7 +49,7 @@ class Request:
                     f"{without.path} has no ids, so --drop-ids can match nothing in it. Build it again with --id-key."
                 )
             criteria.append(ListedIds(self.drop_ids))
-            record.drop_ids = [os.fspath(path) for path in self.drop_ids]
+            record.drop_ids = [str(os.fspath(path)) for path in self.drop_ids]
         if self.keep is not None:
             criteria.append(NotKept(self.keep, len(stock)))
         if self.drop_overlap is not None:

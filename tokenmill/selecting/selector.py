@@ -117,7 +117,8 @@ class Selector:
     def _copy(self, verdicts: Spill, writer: StoreWriter, progress: Progress) -> Losses:
         losses, removed = Losses(), writer.file(REMOVED)
         for part, placement in zip(self._stock.parts, self._stock.placements, strict=True):
-            copy_records(part, placement, writer)
+            # A bad row has no id to go by, so it may be one that is to be taken down.
+            copy_records(part, placement, writer, with_content=self._listed is None)
         for copied, lease in self._map(self._selection.copy, steps_with_verdicts(self._stock, verdicts)):
             assert copied.samples is not None and copied.lines is not None
             writer.append(copied.samples, lease)

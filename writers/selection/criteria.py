@@ -1,6 +1,5 @@
 """The reasons for which a sample may go on its own account, whatever the other samples are."""
 
-from codecs import BOM_UTF8
 from collections.abc import Sequence
 from itertools import repeat
 from pathlib import Path
@@ -57,8 +56,15 @@ class NotKept(Criterion):
 def _loaded(path: Path) -> np.ndarray:
     try:
         return np.load(path, mmap_mode="r")
-    except (ValueError, EOFError):
-        raise UsageError(f"{path} is not an array of booleans. Write it with numpy.save.") from None
+    except (ValueError, EOFError, FileNotFoundError):
+        raise UsageError(f"{path} is not a file with an array of booleans. Write it with numpy.save.") from None
+
+
+def _lines_of(path: Path) -> list[bytes]:
+    try:
+        return path.read_bytes().decode("utf-8-sig").encode().splitlines()
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8, so its ids would match nothing. Save it as UTF-8.") from None
 
 
 class ListedIds(Criterion):
@@ -72,7 +78,7 @@ class ListedIds(Criterion):
         self._first_lines = []
         for path in paths:
             self._first_lines.append(len(self._lines))
-            self._lines += local_path(path).read_bytes().removeprefix(BOM_UTF8).splitlines()
+            self._lines += _lines_of(local_path(path))
         # The first line with an id counts for it, and an id may be written with space around it.
         numbered = list(enumerate(self._lines))[::-1]
         self._numbers = {line.strip(): number for number, line in numbered if line.strip()}

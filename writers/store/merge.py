@@ -144,7 +144,7 @@ def _append(
     copy_records(part, placement, writer)
 
 
-def copy_records(part: Part, placement: Placement, writer: StoreWriter) -> None:
+def copy_records(part: Part, placement: Placement, writer: StoreWriter, with_content: bool = True) -> None:
     """Copy what a part has beside its samples: its tokenizer, its bad rows, and what `select` has removed from it."""
     for name in part.head.layout.checksums:
         if name == REMOVED or (name.startswith(f"{TOKENIZER_FOLDER}/") and len(part) and not writer.file(name).size):
@@ -154,6 +154,7 @@ def copy_records(part: Part, placement: Placement, writer: StoreWriter) -> None:
         pass
     for reject in _rejects(part):
         reject = {"row" if key == ROW_IN_SHARD else key: value for key, value in reject.items()}
+        reject |= {} if with_content else {"content": None}
         row = placement.row(reject["input"], reject["row"])
         writer.add_reject({**reject, "input": reject["input"] + placement.first_input, "row": row})
 
