@@ -103,6 +103,30 @@ def test_a_second_run_redoes_only_what_changed(project, capsys):
 
 
 @pytest.mark.heavy
+def test_a_recipe_does_not_build_from_its_own_export(project):
+    edit(project, 'output = "mix"', 'output = "web/mix"')
+    rewritten_by_a_run(project)
+    with pytest.raises(tokenmill.UsageError, match=r"web/mix.bin is both"):
+        rewritten_by_a_run(project)
+    edit(project, 'inputs = ["web/"]', 'inputs = ["web/"]\nexclude = ["mix.*"]')
+    assert "code" not in rewritten_by_a_run(project)
+
+
+@pytest.mark.heavy
+def test_a_later_phase_keeps_the_stores_of_the_earlier(project):
+    rewritten_by_a_run(project)
+    edit(project, 'output = "mix"', 'output = "second"\nafter = "mix.tokenmill.json"')
+    assert rewritten_by_a_run(project) == [] and (project / "second.bin").exists()
+    edit(project, ">= 3", ">= 2")
+    before = files_in(project)
+    with pytest.raises(tokenmill.UsageError, match=r"would replace stores/selected.lazy"):
+        rewritten_by_a_run(project)
+    assert files_in(project) == before
+    edit(project, "dedup = true", 'dedup = true\noutput = "stores/later.lazy"')
+    assert rewritten_by_a_run(project) == ["web"]
+
+
+@pytest.mark.heavy
 def test_a_stopped_recipe_resumes(tmp_path, gpt2, encode):
     texts = random_texts(7000, max_words=200)
     write_jsonl(tmp_path / "rows.jsonl", documents(texts))
@@ -134,6 +158,8 @@ def test_a_stopped_recipe_resumes(tmp_path, gpt2, encode):
         ("eos = true", 'after = "gone.json"', "gone.json does not exist"),
         ("eos = true", 'eos_token = "<|im_end|>"', "is not one token of gpt2"),
         ("code = 0.2", "cod = 0.2", "source names 'cod', and the sources are: web, code"),
+        ('output = "mix"', 'output = "web/a.jsonl"', "both a file of the export and an input of stores/web.lazy"),
+        ("eos = true", 'after = "mix.tokenmill.json"', "own receipt"),
         ("repos/", "repo/", r"\[stores.code\] .*repo/"),
         ("shards = 2", "shards = 0", "--shards is from 1"),
         ("shards = 2", "tokenize = false", "different tokenizers"),

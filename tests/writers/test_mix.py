@@ -187,6 +187,8 @@ def test_a_receipt_holds_a_run_to_its_settings(two_sources, tmp_path):
     assert shown["tokens"] == rows[5]["input_ids"].tolist()
     with pytest.raises(tokenmill.TokenmillError, match="it had other settings"):
         tokenmill.mix(two_sources["b"], receipt=tmp_path / "run.json", seed=1, **PACKED)
+    with pytest.raises(tokenmill.TokenmillError, match="it had separate_documents=True"):
+        tokenmill.mix(two_sources["b"], receipt=tmp_path / "run.json", separate_documents=False, **PACKED)
 
 
 def test_a_damaged_store_gets_no_plan(build):

@@ -102,6 +102,15 @@ def test_phases_follow_samples_from_sources_to_stores_and_through_a_merge(tmp_pa
     assert uses + phase(merged) == Counter(map(tuple, tokens(merged)))
 
 
+def test_a_new_store_with_an_earlier_ones_rows_draws_a_warning(build, phase, tmp_path, capsys):
+    kept, dropped, added = (build(documents(random_texts(20, seed))) for seed in range(3))
+    phase([kept, dropped])
+    phase([kept, added])
+    assert not capsys.readouterr().err
+    phase([kept, tokenmill.merge([dropped, added], tmp_path / "joined", quiet=True)])
+    assert f"shares input files with {dropped.path}" in capsys.readouterr().err
+
+
 def test_every_phase_is_evaluated_on_the_same_samples(two_sources, export, tmp_path, capsys):
     flags, receipt = {"split": {"train": 9, "val": 1}, "tokens": 10_000}, tmp_path / "out.pkl.tokenmill.json"
     first, second = (export(two_sources["a"], after=after, **flags)[0] for after in (None, receipt))

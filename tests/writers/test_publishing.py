@@ -124,6 +124,20 @@ def test_a_kill_never_takes_an_export_of_one_file_away(stores, tmp_path):
     assert list(outcomes) == [(-signal.SIGKILL, files) for files in (replacement.old, replacement.old, old, new)]
 
 
+def test_the_files_of_another_layout_are_named(stores, tmp_path, capsys):
+    export(stores[0], tmp_path, format="megatron")
+    export(stores[0], tmp_path, format="megatron", shards=2)
+    assert f"did not write {tmp_path}/out.bin, {tmp_path}/out.idx. " in capsys.readouterr().err
+
+
+def test_the_corpus_of_a_store_is_not_replaced(build, tmp_path):
+    store = build([{"text": "a"}])
+    corpus = (tmp_path / "rows.jsonl").read_bytes()
+    with pytest.raises(tokenmill.UsageError, match="is an input of"):
+        tokenmill.export(store, tmp_path / "rows.jsonl", "jsonl")
+    assert (tmp_path / "rows.jsonl").read_bytes() == corpus
+
+
 def test_a_split_that_only_the_earlier_export_had_is_named(stores, tmp_path, capsys):
     tokenmill.export(stores[0], tmp_path / "out_code", "megatron", split=SPLIT, quiet=True)
     for _ in range(2):

@@ -14,13 +14,14 @@ from tokenmill.core.phrases import counted, ranges
 from tokenmill.core.settings import JsonObject, StrPath
 from tokenmill.core.shards import parse_shard
 from tokenmill.core.urls import local_path
-from tokenmill.exporting.request import Request, Stores, check_data
+from tokenmill.exporting.request import Request, Stores, check_data, contents_of_inputs
 from tokenmill.exporting.summary import some, summarize, warn
+from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.writers.export.exporter import Export, Share, divided
 from tokenmill.writers.export.formats.format import Format
 from tokenmill.writers.export.shards import Shards, forget_shards
 from tokenmill.writers.export.staging import files_of_other_splits, staged
-from tokenmill.writers.plan.receipt import Receipt, receipt_path, write_receipt
+from tokenmill.writers.plan.receipt import Receipt, find_receipt, receipt_path, write_receipt
 from tokenmill.writers.store.integrity import checksum_of
 
 
@@ -46,7 +47,7 @@ class Exporter:
         self._workers = 1 if self._format.links_files else workers
         self._started = time.monotonic()
         self._output = None if output is None else self._checked(output)
-        self._other_splits: list[str] = []  # the files of an earlier export that were left in place
+        self._left_in_place: set[str] = set()  # files of an earlier export
         if workers is not None and workers < 1:
             raise UsageError("--workers must be at least 1.")
         if shard and self._format.links_files:
@@ -62,23 +63,26 @@ class Exporter:
         planner, receipt = self.request.plan()
         if self._output:
             self._require_outside_stores()
-            Export(planner, self._format, self._output, receipt.boundary_tokens.pad).check_replaceable()
+            self._require_replaceable(Export(planner, self._format, self._output, receipt.boundary_tokens.pad))
         return self._report(receipt, [], None, closing, with_table=True)
 
     def run(self, with_receipt: bool = True) -> JsonObject:
         self._require_outside_stores()
         planner, receipt = self.request.plan()
         export = Export(planner, self._format, self.output, receipt.boundary_tokens.pad)
-        export.check_replaceable()
+        self._require_replaceable(export)
         if self._shard:
             return self._run_shard(export, receipt, *self._shard)
         check_data(self.request.parts, self._quiet)
         path = receipt_path(self.output)
+        replaced = find_receipt(path)
         with writing(self.output, "export again"), staged(self.output, export.places) as stage:
             receipt, paths = self._write(export, export.whole, stage, receipt)
             if with_receipt:
                 write_receipt(stage / path.name, receipt, path.parent)
         forget_shards(self.output)
+        earlier = (path.parent / name for name in replaced.outputs.keys() - receipt.outputs) if replaced else ()
+        self._left_in_place |= set(map(str, filter(Path.exists, earlier)))
         closing = f"Wrote {some(paths)} in {self._elapsed}." + (f" The receipt is {path}." if with_receipt else "")
         return self._report(receipt, paths, path, closing)
 
@@ -112,7 +116,7 @@ class Exporter:
             part.check_unchanged()
         if receipt.settings.split:
             prefix = self._format.split_prefix(self.output)
-            self._other_splits = files_of_other_splits(stage, self.output.parent, prefix, receipt.settings.split)
+            self._left_in_place = set(files_of_other_splits(stage, self.output.parent, prefix, receipt.settings.split))
         files = sorted(path for path in stage.rglob("*") if path.is_file())
         outputs = {str(path.relative_to(stage)): known.get(path) or checksum_of(path) for path in files}
         return replace(receipt, outputs=outputs), [
@@ -124,7 +128,7 @@ class Exporter:
     ) -> JsonObject:
         if not self._quiet:
             say("\n".join([*summarize(receipt, self.request.vocabulary, with_table), "", closing]))
-        warn(receipt, self.request.stores, self._format, self._other_splits)
+        warn(receipt, self.request.stores, self._format, sorted(self._left_in_place))
         return {
             "format": self._format.name,
             "bos": receipt.boundary_tokens.bos,
@@ -146,6 +150,14 @@ class Exporter:
         if path.name in ("", ".."):
             raise UsageError(f"-o {path} has no name for the export. Give one, as in {path / 'train'}.")
         return path
+
+    def _require_replaceable(self, export: Export) -> None:
+        export.check_replaceable()
+        for path in filter(Path.is_file, (self.output.parent / place for place in export.places)):
+            found = InputFile(str(path), path.name, path.stat().st_size).record()
+            for store in self.request.stores:
+                if found.size and (found.size, found.hash) in contents_of_inputs(store):
+                    raise UsageError(f"{path} is an input of {store.path}, and would be lost. Choose another -o.")
 
     def _require_outside_stores(self) -> None:
         home = self.output.resolve().parent

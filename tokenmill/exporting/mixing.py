@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.cache import cache_folder
@@ -35,7 +36,7 @@ def open_mix(
     receipt, plans = open_saved(folder)
     warn(receipt, request.stores)
     if receipt_path:
-        _keep(receipt, receipt_path)
+        _keep(replace(receipt, separate_documents=separate_documents), receipt_path)
     return {
         account.split: Mix(request.stores, receipt, account, plan, separate_documents, folder)
         for account, plan in zip(receipt.splits, plans, strict=True)
@@ -66,4 +67,6 @@ def _difference(earlier: Receipt, now: Receipt) -> str | None:
         now.pad_to,
     ):
         return "it had other settings"
+    if earlier.separate_documents not in (None, now.separate_documents):
+        return f"it had separate_documents={earlier.separate_documents}"
     return None

@@ -126,7 +126,7 @@ class Request:
         planner = Planner(catalog, self._weights, settings, pad_to, keeps_masks, replay.uses)
         weights: Sequence[float | None] = self._weights or [None] * len(self.stores)
         return planner, Receipt(
-            stores=list(map(_record_of, self.stores, weights)),
+            stores=[_record_of(*each, replay.counted_stores) for each in zip(self.stores, weights, strict=True)],
             settings=settings,
             boundary_tokens=boundaries,
             pad_to=pad_to,
@@ -161,8 +161,17 @@ def check_data(parts: Iterable[Part], quiet: bool) -> None:
         require_intact(checksums, lambda size: progress.advance(size, 0))
 
 
-def _record_of(store: StoreParts, weight: float | None) -> StoreRecord:
-    return StoreRecord(str(store.path), store.checksum, store.head.statistics.samples, weight)
+def contents_of_inputs(store: StoreParts) -> set[tuple[int, str | None]]:
+    """Return the size and the hash of each file that a store was built from, by which it is known in any place."""
+    return {(each.size, each.hash) for each in store.manifest.identity.inputs if each.size}
+
+
+def _record_of(store: StoreParts, weight: float | None, earlier: Sequence[StoreParts]) -> StoreRecord:
+    record = StoreRecord(str(store.path), store.checksum, store.head.statistics.samples, weight)
+    if earlier and all(each.checksum != store.checksum for each in earlier):
+        own = contents_of_inputs(store)
+        record.shares_inputs_with = next((str(each.path) for each in earlier if own & contents_of_inputs(each)), None)
+    return record
 
 
 def _whole(number: int | None) -> int | None:

@@ -40,7 +40,7 @@ def summarize(receipt: Receipt, vocabulary: Vocabulary, with_table: bool = False
 
 
 def warn(
-    receipt: Receipt, stores: Sequence[StoreParts], format: Format | None = None, other_splits: Sequence[str] = ()
+    receipt: Receipt, stores: Sequence[StoreParts], format: Format | None = None, left_in_place: Sequence[str] = ()
 ) -> None:
     """Print the warnings, which even a quiet run does."""
     warnings = [*_about_format(receipt, format, have_masks(stores))] if format else []
@@ -52,10 +52,10 @@ def warn(
                 "answers are trained without what came before. Use --pack best-fit with --overflow drop or truncate."
             )
     warnings += _about_phases(receipt)
-    if other_splits:
+    if left_in_place:
         warnings.append(
-            f"this export did not write {some(other_splits)}. A split of an earlier export may share samples with "
-            "the new ones: remove it, or name it in --split."
+            f"this export did not write {some(left_in_place)}. An earlier export's files may share samples with "
+            "the new ones: remove them, or name their split in --split."
         )
     for warning in warnings:
         say(f"Warning: {warning}")
@@ -137,6 +137,12 @@ def _about_phases(receipt: Receipt) -> Iterator[str]:
     new = [store.path for store in receipt.stores if store.checksum not in earlier]
     if len(new) == len(receipt.stores):
         yield "--after changes nothing, since the earlier phases had none of these stores."
+    for store in receipt.stores:
+        if store.shares_inputs_with:
+            yield (
+                f"{store.path} is new, so all its samples count as unused. But it shares input files with "
+                f"{store.shares_inputs_with} of an earlier phase, whose samples may so be repeated."
+            )
     if any(shares_of(phase.settings.split) != shares_of(receipt.settings.split) for phase in receipt.after):
         yield (
             "an earlier phase had another --split, so one phase may train on what another holds out. "

@@ -48,8 +48,20 @@ def _checked_steps(recipe: Recipe) -> dict[str, Step]:
         exported = [steps["[select]"].output]
     if recipe.export is not None:
         with _about("[export]"):
-            steps["[export]"] = ExportStep(recipe.export, list(builds.values()), exported)
+            steps["[export]"] = export = ExportStep(recipe.export, list(builds.values()), exported)
+        _require_kept(export.earlier_stores, steps)
     return steps
+
+
+def _require_kept(stores: set[Path], steps: dict[str, Step]) -> None:
+    """Require that no step replaces one of the stores from which `after` learns what earlier phases took."""
+    are_built = all(step.state().is_done for step in steps.values() if isinstance(step, BuildStep))
+    for table, step in steps.items():
+        is_needed = step.output.resolve() in stores and step.output.exists()
+        if is_needed and ((isinstance(step, SelectStep) and not are_built) or step.state().changes):
+            raise UsageError(
+                f"{table} would replace {step.output}, which `after` needs as it is. Give the new one another name."
+            )
 
 
 def _describe(state: State) -> str:

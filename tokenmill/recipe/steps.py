@@ -25,7 +25,7 @@ from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.export.formats import find_format
 from tokenmill.writers.export.shards import has_outputs
-from tokenmill.writers.plan.receipt import read_receipt
+from tokenmill.writers.plan.receipt import find_receipt, read_receipt, receipt_path
 from tokenmill.writers.store.folder import has_manifest, is_flat_store, is_store, require_own
 from tokenmill.writers.store.identity import BuildIdentity
 from tokenmill.writers.store.manifest import read_manifest
@@ -55,7 +55,7 @@ class BuildStep:
         self.settings = Settings(**flags)
         rule, found = prepare(inputs, self.settings.corpus, tokenizer, self.settings, self.output)
         require_outside(found, self.output)
-        identity = identify(rule, found)
+        self.inputs, identity = found, identify(rule, found)
         self.loaded_tokenizer = rule.tokenizer
         self.tokenizer, self.has_masks = identity.tokenizer, traits_of(type(rule.reader)).gives == "masks"
         try:
@@ -101,9 +101,8 @@ class SelectStep:
                 raise UsageError(f"Of {builds[0].output} and {build.output}, only one has masks. Use two recipes.")
             if "drop_ids" in keywords and not build.settings.id_key:
                 raise UsageError(f"drop_ids needs the ids of {build.output}. Give that store an id_key.")
-        for path in filter(None, [*keywords.get("drop_ids", []), keywords.get("keep")]):
-            if not Path(path).is_file():
-                raise UsageError(f"There is no file {path}.")
+        if "keep" in keywords and not Path(keywords["keep"]).is_file():
+            raise UsageError(f"There is no file {keywords['keep']}.")
         if self._request.drop_overlap:
             find_inputs(keywords["drop_overlap"], self._request.reading)
         if has_manifest(self.output) and not read_manifest(self.output, with_inputs=False).identity.selections:
@@ -140,8 +139,8 @@ class ExportStep:
             )
         if builds[0].tokenizer and isinstance(loaded := builds[0].loaded_tokenizer, Tokenizer):
             exporter.request.boundary_tokens(Vocabulary(builds[0].tokenizer, loaded.reference))
-        if "after" in keywords:
-            read_receipt(Path(keywords["after"]))
+        self._require_no_input(builds)
+        self.earlier_stores = self._stores_of_phases(Path(keywords["after"])) if "after" in keywords else set()
         sources = [build.settings.source_name for build in builds]
         if all(name and "{" not in name for name in sources) and (
             unknown := keywords.get("source", {}).keys() - sources
@@ -156,6 +155,26 @@ class ExportStep:
 
     def dry_run(self) -> None:
         Exporter(**self._keywords).dry_run()
+
+    def _require_no_input(self, builds: list[BuildStep]) -> None:
+        """Require that no store reads what this step writes, or has written in an earlier run."""
+        receipt = find_receipt(receipt_path(self.output))
+        names = {self.output.name, *(receipt.outputs if receipt else ())}
+        written = {(self.output.parent / name).resolve() for name in names}
+        base_names = {path.name for path in written}  # which spare most inputs the slow `resolve`
+        for build in builds:
+            for path in (file.path for file in build.inputs.files):
+                if path.rpartition("/")[2] in base_names and Path(path).resolve() in written:
+                    raise UsageError(
+                        f"{path} is both a file of the export and an input of {build.output}. "
+                        "Choose another output, or give that store an `exclude`."
+                    )
+
+    def _stores_of_phases(self, after: Path) -> set[Path]:
+        if after.resolve() == receipt_path(self.output).resolve():
+            raise UsageError(f"{after} is this export's own receipt, so each run would be a phase. Rename the output.")
+        records = [record for phase in read_receipt(after).phases for record in phase.stores]
+        return {(after.parent / (record.relative_path or record.path)).resolve() for record in records}
 
 
 def _require_one_tokenizer(builds: list[BuildStep]) -> None:

@@ -28,6 +28,7 @@ class StoreRecord(Struct):
     samples: int
     weight: float | None = None
     relative_path: str | None = None
+    shares_inputs_with: str | None = None  # a store of an earlier phase, if this one was in none
 
 
 class Phase(Struct, kw_only=True):
@@ -51,6 +52,7 @@ class Receipt(Phase, kw_only=True):
     tokenizer: TokenizerRecord
     splits: list[Account]
     after: list[Phase] = []
+    separate_documents: bool | None = None  # of a mix
     outputs: dict[str, Checksum] = {}  # by their paths from the receipt's folder
 
     @property

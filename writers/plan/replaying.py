@@ -29,6 +29,10 @@ class Replay:
             stores = [replace(record, path=str(self._stores[record.checksum].path)) for record in phase.stores]
             self.phases.append(replace(phase, stores=stores))
 
+    @property
+    def counted_stores(self) -> list[StoreParts]:
+        return [self._stores[checksum] for checksum in self.uses]
+
     def plan(self, phase: Phase) -> Planner:
         """Return the plans of the phase that follows those which were counted."""
         stores = list(map(self._find, phase.stores))
