@@ -30,6 +30,14 @@ _SPAN_FLAGS = ("train_detail", "training_detail")  # axolotl's, for characters w
 _NOT_PASSED_ON = {"from", "function_call", "tool_calls", "content", *_FLAGS, *_SPAN_FLAGS}
 
 
+def is_turn(value: object) -> bool:
+    """Tell whether a value is meant as a turn: it has a role that we know, and says something."""
+    if not isinstance(value, dict):
+        return False
+    speaker = str(value.get("role") or value.get("from")).strip().lower()
+    return speaker in ROLES and not value.keys().isdisjoint(("content", "value", "tool_calls"))
+
+
 def message_of(turn: object) -> Message:
     """Return a turn as templates take it. Keys that mean nothing to us stay, since they may to the template."""
     if type(turn) is not dict:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import JsonObject
 from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, are_plain, content_of
-from tokenmill.corpora.chat.messages import is_trained, message_of, refuse_media, unpacked
+from tokenmill.corpora.chat.messages import is_trained, is_turn, message_of, refuse_media, unpacked
+from tokenmill.corpora.chat.unsaid import FALSE_WORDS
 from tokenmill.workers.inputs.formats.format import Row
 from tokenmill.workers.keys import as_text, describe, lookup, required
 
 _LISTS = ("messages", "conversations", "conversation")
 _NEEDED = ("messages", "prompt", "completion", "instruction", "output")
 _OPTIONAL = ("system", "tools", "label", "chat_template_kwargs")
-_FALSE = ("false", "False", "FALSE")
 _NO_COLUMNS: Mapping[str, str] = {}
 
 
@@ -60,7 +60,7 @@ def renamed(row: Row, columns: Mapping[str, str]) -> JsonObject:
 def is_unwanted(rest: JsonObject) -> bool:
     """Tell whether the row's answer is marked as a wrong one, as data for KTO has it."""
     label, tag = rest.get("label"), rest.get("kto_tag")
-    return label is False or label in _FALSE or tag in (False, "0", *_FALSE)
+    return label is False or label in FALSE_WORDS or tag in (False, "0", *FALSE_WORDS)
 
 
 def _chat(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
@@ -137,9 +137,9 @@ def _trimmed(message: Message) -> Message:
 def _parsed(value: object) -> object:
     """Return the turns that a string of JSON holds, as a cell of CSV may. Any other JSON is text to train on."""
     if type(value) is str and value[:1] == "[":
-        with suppress(ValueError, RecursionError, BadRow):
+        with suppress(ValueError, RecursionError):
             turns = json.loads(value)
-            if turns and all(message_of(turn) and turn.keys() & {"content", "value", "tool_calls"} for turn in turns):
+            if any(map(is_turn, turns)):
                 return turns
     return value
 

@@ -26,7 +26,8 @@ _METADATA = re.compile(
     r"|length|count|version|fingerprint|(finish|stop)_reason)s?"
 )
 _FLAG = re.compile(r"(is_|should_)?(label|weight|loss|train|training)|loss_(weight|scale|mask)")
-_OFF = (0, -1, "0", "-1", "false", "False", "FALSE")
+FALSE_WORDS = ("false", "False", "FALSE")
+_OFF = (0, -1, "0", "-1", *FALSE_WORDS)
 _SCALARS = (bool, int, float, str)
 _THINK_TAG = re.compile(r"(</?think>)")
 _FIRST_WORD = 500_000  # after those of any stand-in

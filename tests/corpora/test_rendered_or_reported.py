@@ -257,9 +257,14 @@ class TestSiblings:
     def test_turns_as_a_string_of_json(self, chat, live):
         rows = [{"prompt": "a ", "completion": json.dumps(FINE)}, {"prompt": json.dumps(FINE[:1]), "completion": "b"}]
         assert tokens(chat(rows, corpus="completion")) == [reference(live, FINE)] * 2
-        texts = ['[{"role": "user"}]', '[{"content": "b"}]', "[1]", "[]", "[b"]
+        texts = ['[{"role": "user"}]', '[{"content": "b"}]', '[{"from": "USD", "value": 3}]', "[1]", "[]", "[b"]
         store = chat([{"prompt": "a\n", "completion": text} for text in texts], corpus="completion")
         assert said(live, store) == [[text + END] for text in texts]
+
+    def test_turns_as_a_string_of_json_that_cannot_be_read_are_not_trained_as_text(self, chat):
+        prompts = [[question([{"type": "image"}])], [{"role": "narrator", "content": "a"}, question("a")], FINE[:1]]
+        rows = [{"prompt": json.dumps(prompt), "completion": "b"} for prompt in prompts]
+        assert reasons(chat(rows, corpus="completion", max_bad_rows=2)) == ["image", "unknown_role"]
 
     def test_words_between_thoughts(self, chat):
         answers = ["<think>a</think>b<think>c</think>d", "b<think>c</think>d", "<think>c</think>d"]
