@@ -1,5 +1,6 @@
 """`merge` of a store that GLM or a `LazyWriter` wrote."""
 
+import os
 import pickle
 
 import numpy as np
@@ -30,6 +31,16 @@ def test_an_adopted_store_can_be_selected_from_and_exported(dtype, tmp_path, gpt
     tokenmill.verify(store.path)
     tokenmill.export(tokenmill.select(store, tmp_path / "clean", dedup=True), tmp_path / "flat", "flat", eos=True)
     assert np.fromfile(tmp_path / "flat", np.uint16).tolist() == [1, 2, 3, 50_256, 4, 50_258, 50_256, 5, 50_256]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_file_cut_to_half_is_not_read_as_the_narrower_type(dtype, tmp_path):
+    texts = np.random.default_rng(0).integers(128_000, size=(10, 20)).tolist()
+    old = write_as_glm(tmp_path / "old.lazy", dtype, prompt=[[]] * 10, text=texts)
+    assert tokens(tokenmill.load(old)) == texts
+    os.truncate(old / "text", (old / "text").stat().st_size // 2)
+    with pytest.raises(tokenmill.TokenmillError, match="second half is missing"):
+        tokenmill.load(old)
 
 
 def test_the_error_names_the_command_that_adopts(tmp_path):

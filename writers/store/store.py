@@ -27,6 +27,8 @@ from tokenmill.writers.store.length_pickle import length_pickle_path
 from tokenmill.writers.store.parts import Part, StoreParts
 
 _FILES_PER_OPEN_PART = 8  # each map holds a descriptor
+_IDS_TO_JUDGE_BY = 64
+_MAX_UPPER_HALF = 3  # of an int32 id, in a vocabulary of up to 262,144 tokens
 
 
 class Origin(NamedTuple):
@@ -195,6 +197,7 @@ def open_glm_fields(folder: Path) -> dict[str, Field]:
     if len(names) != 2:
         raise TokenmillError(f"{folder} should have `text` and one of `prompt` and `mask`. Read it with LazyLoader.")
     text = _open_as_any(folder / "text")
+    _require_whole_ids(text)
     return {
         name: text
         if name == "text"
@@ -203,6 +206,15 @@ def open_glm_fields(folder: Path) -> dict[str, Field]:
         else Field(folder / name, text.data.dtype)
         for name in names
     }
+
+
+def _require_whole_ids(text: Field) -> None:
+    """Refuse a file that was cut to exactly half. Its size fits the narrower type, which splits each id in two."""
+    if text.data.dtype not in (np.uint16, np.int32) or len(text.data) < _IDS_TO_JUDGE_BY:
+        return
+    lower, upper = text.data[:_IDS_TO_JUDGE_BY].reshape(-1, 2).T
+    if upper.max() <= _MAX_UPPER_HALF < lower.max():
+        raise TokenmillError(f"{text.path} is damaged: its second half is missing. Copy or build it again.")
 
 
 def _open_as_any(path: Path) -> Field:
