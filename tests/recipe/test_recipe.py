@@ -7,6 +7,7 @@ import pytest
 from helpers import SLOW_READER, contents, documents, files_in, random_texts, run, started, wait_until, write_jsonl
 
 import tokenmill
+from tokenmill.recipe.reading import read_recipe
 from tokenmill.recipe.running import run_recipe
 
 RECIPE = """
@@ -77,6 +78,18 @@ def test_a_recipe_gives_what_its_commands_give(project, tmp_path):
     assert contents(project / "stores/web.lazy") == contents(web.path)
     assert contents(project / "stores/selected.lazy") == contents(clean.path)
     assert all((project / name).read_bytes() == (tmp_path / name).read_bytes() for name in ("mix.bin", "mix.idx"))
+
+
+def test_a_seed_that_does_not_reach_the_export_draws_a_warning(project, capsys):
+    def is_warned():
+        read_recipe(project / "recipe.toml")
+        return "Give [export] its own" in capsys.readouterr().err
+
+    assert not is_warned()
+    edit(project, 'folder = "stores"', "seed = 7")
+    assert is_warned()
+    edit(project, "eos = true", "seed = 7")
+    assert not is_warned()
 
 
 @pytest.mark.heavy

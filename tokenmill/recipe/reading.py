@@ -12,6 +12,7 @@ import tomli
 from msgspec import ValidationError, convert
 
 from tokenmill import api
+from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import bulleted, printable
 from tokenmill.core.settings import ROW_SETTINGS, Settings
@@ -32,6 +33,7 @@ _NOT_KEYS = {"append", "overwrite", "quiet", "dry_run", "shard", "stores", "retu
 _TABLES = ("stores", "select", "export")
 _PATHS = {"inputs", "files_from", "tokenizer", "corpus", "chat_template", "lang_model", "folder", "output"}
 _PATHS |= {"drop_ids", "drop_overlap", "keep", "after"}
+_SEEDED_EXPORT_KEYS = {"shuffle", "source", "tokens"}
 
 
 class Recipe(NamedTuple):
@@ -67,6 +69,9 @@ def read_recipe(path: Path) -> Recipe:
         problems += [f"[export] needs the key `{key}`." for key in missing]
     if problems:
         raise UsageError(f"{path} cannot run:{bulleted(list(map(printable, problems)))}")
+    export_keys = (recipe.export or {}).keys()
+    if "seed" in defaults and "seed" not in export_keys and export_keys & _SEEDED_EXPORT_KEYS:
+        say("Warning: the `seed` at the top is for the stores, and the export draws with 0. Give [export] its own.")
     return recipe
 
 
