@@ -43,6 +43,11 @@ def test_a_file_cut_to_half_is_not_read_as_the_narrower_type(dtype, tmp_path):
         tokenmill.load(old)
 
 
+def test_labels_with_a_low_end_token_are_not_taken_for_half_a_file(tmp_path):
+    old = write_as_glm(tmp_path / "old.lazy", prompt=[[7]] * 50, text=[[900, 0]] * 50)
+    assert tokens(tokenmill.load(old)) == [[7, 900, 0]] * 50
+
+
 def test_the_error_names_the_command_that_adopts(tmp_path):
     old = write_as_glm(tmp_path / "old.lazy", text=[[1, 2, 3]], mask=[[1, 2]])
     assert f"tokenmill merge {old} -o STORE -t TOKENIZER" in run("stats", old, status=1).stderr

@@ -197,8 +197,7 @@ def open_glm_fields(folder: Path) -> dict[str, Field]:
     if len(names) != 2:
         raise TokenmillError(f"{folder} should have `text` and one of `prompt` and `mask`. Read it with LazyLoader.")
     text = _open_as_any(folder / "text")
-    _require_whole_ids(text)
-    return {
+    fields = {
         name: text
         if name == "text"
         else _open_as_any(folder / name)
@@ -206,6 +205,9 @@ def open_glm_fields(folder: Path) -> dict[str, Field]:
         else Field(folder / name, text.data.dtype)
         for name in names
     }
+    if "prompt" not in fields or not len(fields["prompt"].data):  # or the size of the prompts has confirmed the type
+        _require_whole_ids(text)
+    return fields
 
 
 def _require_whole_ids(text: Field) -> None:
