@@ -28,18 +28,25 @@ def main() -> None:
     rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if world_size > 1:
         distributed.init_process_group("gloo")
+    # The model must be freed first: if DistributedDataParallel outlives its gloo group, torch can deadlock on the GIL.
+    train(arguments.store, arguments.folder, arguments.steps, rank, world_size)
+    if world_size > 1:
+        distributed.destroy_process_group()
 
+
+def train(store: str, folder: Path, last_step: int | None, rank: int, world_size: int) -> None:
+    """Train from the folder's checkpoint, if it has one, up to `last_step` or the end of the data."""
     # With a receipt, a run whose stores or settings have changed refuses to resume.
-    receipt = arguments.folder / "data.tokenmill.json"
-    rows = tokenmill.mix(arguments.store, eos=True, seq_len=32, pack="concat", shuffle=True, receipt=receipt)
+    receipt = folder / "data.tokenmill.json"
+    rows = tokenmill.mix(store, eos=True, seq_len=32, pack="concat", shuffle=True, receipt=receipt)
 
     torch.manual_seed(0)
-    vocab_size = tokenmill.load(arguments.store).manifest["tokenizer"]["vocab_size"]
+    vocab_size = tokenmill.load(store).manifest["tokenizer"]["vocab_size"]
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     # Only with no cache and no attention mask does transformers keep documents apart by their position_ids.
     model = LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, use_cache=False, **sizes))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    step, checkpoint = 0, arguments.folder / "checkpoint.pt"
+    step, checkpoint = 0, folder / "checkpoint.pt"
     if checkpoint.exists():
         saved = torch.load(checkpoint)
         model.load_state_dict(saved["model"])
@@ -48,7 +55,7 @@ def main() -> None:
     replica = torch.nn.parallel.DistributedDataParallel(model) if world_size > 1 else model
 
     for batch in DataLoader(rows, batch_sampler=rows.batches(GLOBAL_BATCH_SIZE, step, rank, world_size)):
-        if arguments.steps is not None and step >= arguments.steps:
+        if last_step is not None and step >= last_step:
             break
         # The mean over the labels of the global batch is the same for any number of ranks.
         loss = replica(**batch, num_items_in_batch=summed((batch["labels"][:, 1:] != -100).sum())).loss
@@ -61,8 +68,6 @@ def main() -> None:
             partial = checkpoint.with_suffix(".partial")
             torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, partial)
             partial.replace(checkpoint)
-    if world_size > 1:
-        distributed.destroy_process_group()
 
 
 def summed(value: torch.Tensor) -> torch.Tensor:

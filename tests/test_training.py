@@ -32,6 +32,8 @@ if __name__ == "__main__":
             distributed.all_gather(shares, batch["input_ids"])
         if rank == 0:
             print(torch.cat(shares).flatten().tolist())
+    if world_size > 1:
+        distributed.destroy_process_group()  # or gloo's threads may abort the interpreter as it ends
 """
 
 
