@@ -14,6 +14,7 @@ INSTRUCTING_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 PLAIN_ROLES = ("system", "user", "assistant")
 
+_COMMONER_ROLES = {"developer": "system", "environment": "tool"}
 _CONTENT = itemgetter("content")
 
 
@@ -63,8 +64,8 @@ class Conversation(NamedTuple):
 
     def paraphrases(self) -> Iterator["Conversation"]:
         """Yield what to try if a template cannot take the conversation as it is."""
-        as_system = [{**each, "role": "system"} if each["role"] == "developer" else each for each in self.messages]
-        renamed = self._replace(messages=as_system)
+        messages = [{**each, "role": _COMMONER_ROLES.get(each["role"], each["role"])} for each in self.messages]
+        renamed = self._replace(messages=messages)
         candidates = [renamed, _joined(self), _joined(renamed)]
         yield from (each for at, each in enumerate(candidates) if each != self and each not in candidates[:at])
 
@@ -83,6 +84,12 @@ def are_plain(turns: Sequence[Any]) -> bool:
 def content_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def written_calls(message: Message) -> str:
+    """Return the tool calls that a turn has as one string, as OLMo's do."""
+    calls = message.get("function_calls")
+    return calls.strip() if isinstance(calls, str) else ""
 
 
 def without_nulls(value: Any) -> Any:
@@ -112,7 +119,7 @@ def _joined(conversation: Conversation) -> Conversation:
 
 def _can_join(first: Message, second: Message) -> bool:
     """Tell whether one turn can say what both do, in the same order."""
-    if first["role"] != second["role"] or first["role"] not in ("assistant", "system"):
+    if first["role"] != second["role"] or first["role"] not in ("assistant", "system") or written_calls(first):
         return False
     others = second.keys() - {"role", "content", "tool_calls"}
     return all(first.get(key) == second[key] for key in others) and not ("tool_calls" in first and content_of(second))

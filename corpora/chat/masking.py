@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.core.errors import BadRow, TokenmillError, UsageError
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.chat import notices
-from tokenmill.corpora.chat.conversation import Conversation, Message, content_of
+from tokenmill.corpora.chat.conversation import Conversation, Message, content_of, written_calls
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.shapes import Completion
 from tokenmill.corpora.chat.template_choice import TemplateChoice
@@ -179,7 +179,8 @@ def _lost_reasoning(masked: "Masked") -> set[int]:
 
 
 def _says_something(message: Message) -> bool:
-    return bool(content_of(message).strip() or "tool_calls" in message or message.get("reasoning_content"))
+    has_calls = "tool_calls" in message or written_calls(message)
+    return bool(has_calls or content_of(message).strip() or message.get("reasoning_content"))
 
 
 def _blanked_out(value: Any, pattern: re.Pattern[str]) -> Any:

@@ -7,12 +7,12 @@ from typing import Any
 
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import JsonObject
-from tokenmill.corpora.chat.conversation import REASONING_KEYS, Message
+from tokenmill.corpora.chat.conversation import REASONING_KEYS, Message, written_calls
 from tokenmill.corpora.chat.unsaid import holds_text
 from tokenmill.workers.keys import as_text, describe, lookup, required_text
 
 ROLES = {
-    **{role: role for role in ("system", "developer")},
+    **{role: role for role in ("system", "developer", "environment")},
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bard", "bing", "model", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
@@ -72,7 +72,8 @@ def message_of(turn: object) -> Message:
     if given:
         reasoning = as_text(next(filter(None, given), ""), "reasoning_content")
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    if not (content or calls or any(given)) and _other_payloads(message, REASONING_KEYS, content is None):
+    says_something = content or calls or any(given) or written_calls(message)
+    if not says_something and _other_payloads(message, REASONING_KEYS, content is None):
         keys = ", ".join(map(repr, turn))
         raise BadRow("missing_key", f"a turn has no 'content' or 'value'. Its keys are: {keys:.200}. Rename one.")
     return message

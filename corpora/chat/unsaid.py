@@ -11,7 +11,14 @@ from typing import Any, Literal, NamedTuple
 
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import JsonObject
-from tokenmill.corpora.chat.conversation import INSTRUCTING_ROLES, REASONING_KEYS, Conversation, Message, content_of
+from tokenmill.corpora.chat.conversation import (
+    INSTRUCTING_ROLES,
+    REASONING_KEYS,
+    Conversation,
+    Message,
+    content_of,
+    written_calls,
+)
 from tokenmill.corpora.chat.stand_ins import word
 from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, strings_in
 
@@ -96,6 +103,8 @@ class _Twin:
                 twin[key] = thought
             elif key == "tool_calls":
                 twin[key] = [{**call, "function": self._function(call["function"], at)} for call in value]
+            elif key == "function_calls" and written_calls(message):
+                twin[key] = self._text(value, Omission("essential", "its tool calls", at))
             elif key == "content":
                 twin[key] = self._content(message, at)
             elif key != "role" and value != message.get("content"):

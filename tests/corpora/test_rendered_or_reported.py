@@ -159,6 +159,25 @@ def test_reasoning_before_a_call_in_sharegpt(chat, live):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("name", ["olmo3_instruct", "olmo3_think"])
+def test_calls_as_olmo_writes_them(chat, live, name, capsys):
+    template, written = stock_template(name), "grind(grain='rye')"
+    instruction = {**system("s"), "functions": json.dumps(TOOLS)}
+    ground = {"role": "environment", "content": "ground"}
+    rows = [
+        [instruction, question("a"), answer(words, function_calls=written), ground, answer("b")]
+        for words in (None, "So.")
+    ]
+    store = chat(rows, chat_template=template)
+    assert tokens(store) == [reference(live, row, template) for row in rows] and not capsys.readouterr().err
+    calls = f"<function_calls>{written}</function_calls>{END}"
+    assert said(live, store) == [[words + calls, f"b{END}"] for words in ("", "So.")]
+    store = chat([*rows, [question("a"), call(), ground, answer("b")]], chat_template=QWEN3, max_bad_rows=2)
+    assert reasons(store) == ["lost_in_template"] * 2
+    assert tokens(store) == [reference(live, [question("a"), call(), result(), answer("b")], QWEN3)]
+
+
+@pytest.mark.heavy
 def test_a_rows_template_arguments_win(chat, live, capsys):
     template = stock_template("gptoss")
     rows = [{"messages": FINE, "chat_template_kwargs": own} for own in ({"reasoning_effort": "high"}, None)]
