@@ -39,6 +39,11 @@ class Conversation(NamedTuple):
         rest = [json.dumps(each, ensure_ascii=False, default=str) for each in (self.tools, self.template_args) if each]
         return "\n".join(parts) + "".join(rest)
 
+    @property
+    def prompt(self) -> str:
+        """The words of the turns that are not trained on."""
+        return "\n".join([content_of(each) for at, each in enumerate(self.messages) if not self.answers.get(at)])
+
     def with_system(self, text: str) -> "Conversation":
         """Return the conversation with a system turn before it, unless it has one."""
         if any(message["role"] in INSTRUCTING_ROLES for message in self.messages):

@@ -61,7 +61,8 @@ def _process(reader: DataReader, row: Row, shape: RowShape | None) -> Pairs:
     pairs = state.prepared.mask(record := shape.read(rest, columns), noticed)
     if rest:
         honoured = [key, settings.id_key, *state.prepared.keys_of_where]
-        noticed += [notices.unread_key(each) for each in unread_keys(rest, record.text) if each not in honoured]
+        unread = unread_keys(rest, record.text, record.prompt)
+        noticed += [notices.unread_key(each) for each in unread if each not in honoured]
         noticed += [notices.unclear_flag(each, rest[each]) for each in unheeded_flags(rest) if each not in honoured]
     if columns:
         noticed += [notices.absent_column(each) for each in columns.values() if lookup(row, each, _ABSENT) is _ABSENT]

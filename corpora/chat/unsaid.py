@@ -27,11 +27,13 @@ _SAYS_SOMETHING = re.compile(
     r"context|prompt|system|instruction|input|question|answer|response|output|reason|think|text"
     r"|passage|choices|options|function_call|^(code|table)$"
 )
+_PART_OF_PROMPT = re.compile(r"(.*_)?(context|passage|system|instruction|question|prompt|input)s?", re.IGNORECASE)
 _METADATA = re.compile(
     r"(.*_)?(id|uuid|hash|name|source|origin|dataset|split|subset|category|topic|domain|task|type|tag|lang|language"
     r"|license|model|generator|url|date|time|timestamp|at|country|state|meta|metadata|header|quality|difficulty"
     r"|length|count|version|fingerprint|(finish|stop)_reason)s?"
 )
+_MAX_WORDS_IN_TASK_NAME = 3
 _FLAG = re.compile(r"(is_|should_)?(label|weight|loss|train|training)|loss_(weight|scale|mask)")
 FALSE_WORDS = ("false", "False", "FALSE")
 _OFF = (0, -1, "0", "-1", *FALSE_WORDS)
@@ -48,11 +50,16 @@ class Omission(NamedTuple):
     position: int = -1  # of its message
 
 
-def unread_keys(rest: JsonObject, said: str) -> Iterator[str]:
-    """Yield the keys that hold some text which is not among what the row has `said`."""
+def unread_keys(rest: JsonObject, said: str, prompt: str) -> Iterator[str]:
+    """Yield the keys that hold some text which is not among what the row has `said`.
+
+    A context or the like must be in its `prompt`, since an answer that quotes it does not make up for its loss.
+    """
     for key, value in rest.items():
-        if any(holds_text(key, text) and text.strip() not in said for text in strings_in(value)):
-            yield str(key).strip()
+        name = str(key).strip()
+        read = prompt if _PART_OF_PROMPT.fullmatch(name) else said
+        if any(holds_text(key, text) and text.strip() not in read for text in strings_in(value)):
+            yield name
 
 
 def unheeded_flags(holder: JsonObject) -> Iterator[str]:
@@ -68,7 +75,8 @@ def unheeded_flags(holder: JsonObject) -> Iterator[str]:
 def holds_text(key: object, text: str) -> bool:
     """Tell words that were meant for a model from an id, a label or the like."""
     name = str(key).strip().lower()
-    if _METADATA.fullmatch(name):
+    is_instruction = name == "task" and len(text.split()) > _MAX_WORDS_IN_TASK_NAME
+    if _METADATA.fullmatch(name) and not is_instruction:
         return len(text) > MIN_UNREAD_CHARS and bool(_PROSE.search(text))
     return bool(_PROSE.search(text) or (text.strip() and _SAYS_SOMETHING.search(name)))
 

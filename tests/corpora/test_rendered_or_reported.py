@@ -203,6 +203,19 @@ def test_keys_that_hold_unread_text_are_named(chat, capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("corpus", "keys"), [("alpaca", ("instruction", "output")), ("completion", ("prompt", "completion"))]
+)
+def test_a_context_that_only_the_answer_has_is_named(chat, corpus, keys, capsys):
+    row = dict(zip(keys, ("When was it built?", "It was built in 1820."), strict=True))
+    chat([{**row, "context": "built in 1820", "task": "Answer from the passage."}], corpus=corpus)
+    warnings = capsys.readouterr().err
+    assert "the key 'context' holds text" in warnings and "the key 'task' holds text" in warnings
+    copies = {"question": "When was it built?", "solution": "It was built in 1820.", "task": "question answering"}
+    chat([{**row, **copies}], corpus=corpus)
+    assert not capsys.readouterr().err
+
+
 def test_columns_and_a_system_turn(chat, live, tmp_path, capsys):
     rows = [{"instruction": "a", "context": "c", "reply": {"text": "b"}, "rule": rule} for rule in ("own", None)]
     flags = ["--column", "input=context", "--column", "output=reply.text", "--column", "system=rule", "--system", "s"]
