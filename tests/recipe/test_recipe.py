@@ -172,6 +172,8 @@ def test_a_stopped_recipe_resumes(tmp_path, gpt2, encode):
         ("eos = true", 'eos_token = "<|im_end|>"', "is not one token of gpt2"),
         ("code = 0.2", "cod = 0.2", "source names 'cod', and the sources are: web, code"),
         ('output = "mix"', 'output = "web/a.jsonl"', "both a file of the export and an input of stores/web.lazy"),
+        ('output = "mix"', 'output = "stores/selected.lazy/mix"', "lies in the store stores/selected.lazy"),
+        ('output = "mix"', 'output = "stores/web.lazy/mix"', "lies in the store stores/web.lazy"),
         ("eos = true", 'after = "mix.tokenmill.json"', "own receipt"),
         ("repos/", "repo/", r"\[stores.code\] .*repo/"),
         ("shards = 2", "shards = 0", "--shards is from 1"),

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +161,11 @@ class Exporter:
                     raise UsageError(f"{path} is an input of {store.path}, and would be lost. Choose another -o.")
 
     def _require_outside_stores(self) -> None:
-        home = self.output.resolve().parent
-        for store in self.request.stores:
-            if home.is_relative_to(store.path.resolve()):
-                raise UsageError(f"{self.output} lies in the store {store.path}. Choose another -o.")
+        require_outside_stores(self.output, [store.path for store in self.request.stores])
+
+
+def require_outside_stores(output: Path, stores: Iterable[Path]) -> None:
+    home = output.resolve().parent
+    for store in stores:
+        if home.is_relative_to(store.resolve()):
+            raise UsageError(f"{output} lies in the store {store}. Choose another -o.")

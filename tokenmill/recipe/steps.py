@@ -16,7 +16,7 @@ from tokenmill.core.shards import check_side_by_side
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.state import traits_of
 from tokenmill.exporting.boundary_tokens import Vocabulary
-from tokenmill.exporting.exporter import Exporter
+from tokenmill.exporting.exporter import Exporter, require_outside_stores
 from tokenmill.recipe.reading import Keywords
 from tokenmill.selecting.request import request_for
 from tokenmill.selecting.selector import Selector
@@ -132,6 +132,7 @@ class ExportStep:
         self._keywords = {**keywords, "stores": stores, "format": find_format(keywords["format"])}
         exporter = Exporter(**self._keywords)
         self.output = exporter.output
+        require_outside_stores(self.output, [*stores, *(build.output for build in builds)])
         _require_one_tokenizer(builds)
         if without := next((build for build in builds if not build.tokenizer), None):
             raise UsageError(
