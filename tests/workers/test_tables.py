@@ -100,9 +100,12 @@ def test_a_series_streams_its_texts(series_of):
     assert tokens(tokenmill.stream(series_of(TEXTS), tokenize=False, workers=1)) == TEXTS
 
 
-def test_a_frame_that_is_no_table_is_refused():
-    with pytest.raises(tokenmill.TokenmillError, match=r"column odd.*as dicts"):
-        list(tokenmill.stream(pd.DataFrame({"text": ["a", "b"], "odd": [1, "b"]}), tokenize=False))
+@pytest.mark.parametrize("odd", [[1, "b"], [object(), None], [2**70, 1]])
+def test_a_frames_column_of_odd_objects_matters_only_if_it_is_read(odd, build, capsys):
+    frame = pd.DataFrame({"text": ["a", "b"], "odd": odd, "body": ["Many words. " * 100, 7]})
+    assert tokens(build(frame, tokenize=False)) == ["a", "b"] and "'body'" in capsys.readouterr().err
+    with pytest.raises(tokenmill.TokenmillError, match="as dicts"):
+        build(frame, tokenize=False, source_key="odd")
 
 
 def test_frames_in_chunks_stream_their_rows(tmp_path):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate, islice, pairwise
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -176,7 +176,9 @@ def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
     """Yield the slices of a table in memory, such as one of pandas, Polars or Arrow."""
     row = 0
     try:
-        for batch in pa.RecordBatchReader.from_stream(frame if hasattr(frame, "schema") else pa.table(frame)):
+        for batch in pa.RecordBatchReader.from_stream(
+            frame if hasattr(frame, "schema") else _from_pandas(frame, options)
+        ):
             yield from _wanted_slices(batch, row, 0, options)
             row += len(batch)
     except (pa.ArrowException, ValueError, OverflowError) as error:
@@ -184,6 +186,16 @@ def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
         raise UsageError(
             f"Cannot read the table: {problem}. Leave that column out, or pass its rows as dicts."
         ) from None
+
+
+def _from_pandas(frame: Any, options: InputOptions) -> pa.Table:
+    """Convert a DataFrame. A column of mixed objects is no obstacle unless it is read."""
+    try:
+        return pa.table(frame)
+    except (pa.ArrowException, OverflowError):
+        read, _ = columns_to_read(pa.schema((str(name), pa.null()) for name in frame.columns), options)
+        unread = [name for name, kind in frame.dtypes.items() if kind.kind == "O" and str(name) not in read]
+        return pa.table(frame.astype(dict.fromkeys(unread, str)))  # kept, so that any text in them is reported
 
 
 def _wanted_slices(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
