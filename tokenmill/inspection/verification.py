@@ -112,8 +112,13 @@ def _digest(sample: SampleDict, row_id: str | None) -> int:
 def _rule_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer: object) -> ReaderRule:
     """Return the rule that built the store, on the reference tokenizer."""
     built = store.head.identity
-    if built.settings.corpus == ADOPTED or (corpus is None and built.settings.corpus == SEVERAL_CORPORA):
+    if built.settings.corpus == ADOPTED:
         raise UsageError(f"--deep repeats a build, and {store.path} is not of one. Verify it without --deep.")
+    if corpus is None and built.settings.corpus == SEVERAL_CORPORA:
+        raise UsageError(
+            f"--deep repeats one build, and {store.path} was made of stores with different settings. "
+            "Use --deep on each of those, and verify this one without it."
+        )
     if corpus is None and (built.reader_code or built.settings.corpus not in NAMED_CORPORA):
         # Never imported on a manifest's word: checking a store from elsewhere must not run its maker's code.
         raise UsageError(f"{printable(built.settings.corpus)} built this store. Name that reader with --corpus.")
