@@ -167,6 +167,13 @@ def test_repeats_count_over_all_phases(two_sources, phase, capsys):
     assert "Warning: b.lazy is repeated 5.00 times, with the earlier phases" in capsys.readouterr().err
 
 
+def test_a_store_that_is_given_twice_draws_a_warning(two_sources, export, capsys):
+    a, b, _ = two_sources.values()
+    assert export([a, b])[0] == tokens(a) + tokens(b) and "Warning" not in capsys.readouterr().err
+    assert export([a, b, a])[0] == tokens(a) + tokens(b) + tokens(a)
+    assert f"the samples of {a.path} are given more than once" in capsys.readouterr().err
+
+
 def test_a_dry_run_gives_the_table_and_writes_nothing(two_sources, export, tmp_path):
     a, b, _ = two_sources.values()
     flags = ["--format", "pickle", "--tokens", "200k", "--dry-run", "--json"]

@@ -51,7 +51,7 @@ def warn(
                 f"{counted(account.split_conversations, 'conversation')}{_in_split(account)} had to be split, so some "
                 "answers are trained without what came before. Use --pack best-fit with --overflow drop or truncate."
             )
-    warnings += _about_phases(receipt)
+    warnings += [*_about_copies(receipt), *_about_phases(receipt)]
     if left_in_place:
         warnings.append(
             f"this export did not write {some(left_in_place)}. An earlier export's files may share samples with "
@@ -128,6 +128,16 @@ def _about_mix(account: Account, receipt: Receipt) -> Iterator[str]:
             )
     if any(each["capped"] for each in account.mix) and wanted - taken > _MIX_TOLERANCE * wanted:
         yield f"the mix has only {taken:,} of {wanted:,} tokens{where}, since nothing in it may be repeated again."
+
+
+def _about_copies(receipt: Receipt) -> Iterator[str]:
+    """Yield a warning if a store is given twice, since its repeats are then counted as those of two."""
+    firsts = {store.checksum: store for store in reversed(receipt.stores)}
+    if copies := [store for store in receipt.stores if store.samples and store is not firsts[store.checksum]]:
+        yield (
+            f"the samples of {some([store.path for store in copies])} are given more than once, and that is not "
+            "counted as a repeat. Name a store once, with a weight."
+        )
 
 
 def _about_phases(receipt: Receipt) -> Iterator[str]:
