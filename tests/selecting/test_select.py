@@ -8,7 +8,19 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import BERT, contents, documents, random_texts, rejects, run, started, tokens, wait_until, write_jsonl
+from helpers import (
+    BERT,
+    contents,
+    documents,
+    mostly_heavy,
+    random_texts,
+    rejects,
+    run,
+    started,
+    tokens,
+    wait_until,
+    write_jsonl,
+)
 
 import tokenmill
 from tokenmill.corpora import MaskReader, PromptReader
@@ -224,6 +236,17 @@ class TestDropOverlap:
         assert removed(store) and all(
             runs(texts[line["row"] - 1]) & runs(held_out[line["matched"]["row"] - 1]) for line in removed(store)
         )
+
+    @pytest.mark.parametrize("ngram", mostly_heavy([13, 8, 9, 10, 11, 12, 14, 40]))
+    def test_a_lone_run_is_found_at_any_place(self, ngram, build, select, small_steps, encode):
+        words, draw = [f" {number}" for number in range(100, 150)], random.Random(ngram)
+        assert len(encode("".join(words))) == len(words)
+        texts, lengths = [], draw.choices([ngram, ngram - 1], k=400)
+        for length in lengths:
+            start = draw.randint(0, len(words) - length)
+            texts.append(" a" * draw.randrange(9) + "".join(words[start : start + length]) + " b" * draw.randrange(3))
+        store = select(build(documents(texts)), drop_overlap=documents(["".join(words)]), ngram=ngram)
+        assert [line["row"] for line in removed(store)] == [row for row, n in enumerate(lengths, 1) if n == ngram]
 
     @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
     def test_a_text_of_just_that_length_is_found_wherever_it_is_quoted(

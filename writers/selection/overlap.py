@@ -1,7 +1,8 @@
 """`--drop-overlap`: finds the samples that share a run of tokens with some held-out texts.
 
-A cheap hash of every run in the samples is looked up in a Bloom filter. The few that pass are looked up by a long
-hash, and then their tokens are compared.
+A seed is a little shorter than a run, so that each run holds one of the seeds that start at every few tokens. A cheap
+hash of those is looked up in a Bloom filter. The runs around the few that pass are looked up by a long hash, and then
+their tokens are compared.
 """
 
 from collections.abc import Callable
@@ -20,10 +21,11 @@ MAX_HELD_OUT_TOKENS = 50_000_000
 MAX_TOKENS_SAVED = 3  # by a space before a text, in place of which its first word may take several tokens
 
 _BLOCK_TOKENS = 1 << 15  # whose arrays stay in a core's cache
-_SLOTS_PER_RUN, _MAX_SLOT_BITS = 12, 28
+_MIN_SEED_TOKENS, _MAX_STRIDE = 8, 4  # shorter seeds are too often common phrases
+_SLOTS_PER_SEED, _MAX_SLOT_BITS, _PROBES = 8, 28, 4
 _ODD = 0x9E3779B1, 0x85EBCA6B
 _LONG_ODD = np.uint64(0x9E3779B97F4A7C15)
-_FIRST_TRIED = 32  # one candidate in so many. That settles most samples which overlap at length
+_FIRST_TRIED = 32  # the runs at every so many tokens. That settles most samples which overlap at length
 
 
 class _Runs(NamedTuple):
@@ -32,6 +34,24 @@ class _Runs(NamedTuple):
     length: int
     hashes: NDArray[np.uint64]
     starts: Integers
+
+
+class _BloomFilter:
+    """A set of hashes that may also claim a few others."""
+
+    def __init__(self, hashes: NDArray[np.uint32]) -> None:
+        self._shift = 32 - min(max(len(hashes) * _SLOTS_PER_SEED, 2).bit_length(), _MAX_SLOT_BITS)
+        self._slots = np.zeros(1 << 32 - self._shift, bool)
+        for _ in range(_PROBES):
+            self._slots[hashes >> self._shift] = True
+            hashes = hashes * np.uint32(_ODD[1])
+
+    def places_of_known(self, hashes: NDArray[np.uint32]) -> NDArray[np.intp]:
+        places = np.flatnonzero(self._slots.take(hashes >> self._shift))
+        for probe in range(1, _PROBES):
+            probed = hashes[places] * np.uint32(_ODD[1] ** probe % 2**32)
+            places = places[self._slots.take(probed >> self._shift)]
+        return places
 
 
 class Overlap(Criterion):
@@ -47,14 +67,10 @@ class Overlap(Criterion):
         self.digest = xxh3_64_hexdigest(b"%d" % ngram + self._tokens.tobytes() + self._bounds.tobytes())
         run_lengths = texts.lengths.clip(max=ngram)
         self._runs = [self._runs_of(length, run_lengths == length) for length in np.unique(run_lengths).tolist()]
-        self._shortest = int(run_lengths.min(initial=ngram))
-        count = sum(len(runs.starts) for runs in self._runs)
-        self._shift = 32 - min(max(count * _SLOTS_PER_RUN, 2).bit_length(), _MAX_SLOT_BITS)
-        self._filter = np.zeros(1 << 32 - self._shift, bool)
-        short_hashes = _short_hashes(self._tokens, self._shortest)
-        for runs in self._runs:
-            hashes = short_hashes[runs.starts]
-            self._filter[hashes >> self._shift] = self._filter[hashes * np.uint32(_ODD[1]) >> self._shift] = True
+        shortest = int(run_lengths.min(initial=ngram))
+        self._seed_length = max(min(shortest, _MIN_SEED_TOKENS), shortest - _MAX_STRIDE + 1)
+        self._stride = shortest - self._seed_length + 1
+        self._seeds = _BloomFilter(_short_hashes(self._tokens, self._seed_length))
 
     def matches(self, stock: Stock, positions: Integers) -> NDArray[np.int64]:
         data, lengths = stock.tokens(positions)
@@ -63,7 +79,7 @@ class Overlap(Criterion):
         samples = bounds.searchsorted(starts, "right") - 1
         matches = np.full(len(positions), NO_MATCH)
         # Counted within each sample, so that a match does not depend on how the samples are batched.
-        is_first_tried = places_within(np.bincount(samples)) % _FIRST_TRIED == 0
+        is_first_tried = (starts - bounds[samples]) % _FIRST_TRIED == 0
         for is_tried in (is_first_tried, ~is_first_tried):
             for runs in self._runs:
                 tried = np.flatnonzero(
@@ -85,12 +101,13 @@ class Overlap(Criterion):
 
     def _candidates(self, tokens: NDArray[np.uint32]) -> NDArray[np.intp]:
         """Return where a run may start that a held-out text has."""
-        found = [np.empty(0, np.intp)]
-        for start in range(0, len(tokens), _BLOCK_TOKENS):
-            hashes = _short_hashes(tokens[start : start + _BLOCK_TOKENS + self._shortest - 1], self._shortest)
-            passed = np.flatnonzero(self._filter.take(hashes >> self._shift))
-            found.append(start + passed[self._filter.take(hashes[passed] * np.uint32(_ODD[1]) >> self._shift)])
-        return np.concatenate(found)
+        stride, length, seeds = self._stride, self._seed_length, [np.empty(0, np.intp)]
+        block = _BLOCK_TOKENS // stride * stride
+        for start in range(0, len(tokens), block):
+            hashes = _short_hashes(tokens[start : start + block + length - 1], length)
+            seeds.append(start + stride * self._seeds.places_of_known(hashes[::stride]))
+        starts = (np.concatenate(seeds)[:, None] + np.arange(1 - stride, 1)).ravel()
+        return starts[starts >= 0]
 
     def _find(self, runs: _Runs, tokens: NDArray[np.uint32], starts: NDArray[np.intp]) -> NDArray[np.int64]:
         """Return where the held-out texts have the run at each of these starts, or `NO_MATCH`."""
