@@ -22,25 +22,17 @@ MAX_TOKENS_SAVED = 3  # by a space before a text, in place of which its first wo
 
 _BLOCK_TOKENS = 1 << 15  # whose arrays stay in a core's cache
 _MIN_SEED_TOKENS, _MAX_STRIDE = 8, 4  # shorter seeds are too often common phrases
-_SLOTS_PER_SEED, _MAX_SLOT_BITS, _PROBES = 8, 28, 4
+_SLOTS_PER_HASH, _MAX_SLOT_BITS, _PROBES = 8, 28, 4
 _ODD = 0x9E3779B1, 0x85EBCA6B
 _LONG_ODD = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_TRIED = 32  # the runs at every so many tokens. That settles most samples which overlap at length
-
-
-class _Runs(NamedTuple):
-    """The distinct runs of one length in the held-out texts: their long hashes, sorted, and where each starts."""
-
-    length: int
-    hashes: NDArray[np.uint64]
-    starts: Integers
 
 
 class _BloomFilter:
     """A set of hashes that may also claim a few others."""
 
     def __init__(self, hashes: NDArray[np.uint32]) -> None:
-        self._shift = 32 - min(max(len(hashes) * _SLOTS_PER_SEED, 2).bit_length(), _MAX_SLOT_BITS)
+        self._shift = 32 - min(max(len(hashes) * _SLOTS_PER_HASH, 2).bit_length(), _MAX_SLOT_BITS)
         self._slots = np.zeros(1 << 32 - self._shift, bool)
         for _ in range(_PROBES):
             self._slots[hashes >> self._shift] = True
@@ -52,6 +44,15 @@ class _BloomFilter:
             probed = hashes[places] * np.uint32(_ODD[1] ** probe % 2**32)
             places = places[self._slots.take(probed >> self._shift)]
         return places
+
+
+class _Runs(NamedTuple):
+    """The distinct runs of one length in the held-out texts: their long hashes, sorted, and where each starts."""
+
+    length: int
+    hashes: NDArray[np.uint64]
+    starts: Integers
+    filter: _BloomFilter  # of the hashes, which spares most of the slow searches
 
 
 class Overlap(Criterion):
@@ -97,7 +98,7 @@ class Overlap(Criterion):
         counts = (np.diff(self._bounds) - length + 1) * has_them
         starts = (np.repeat(self._bounds[:-1], counts) + places_within(counts)).astype(np.int32)
         hashes, firsts = np.unique(_long_hashes(self._tokens, starts, length), return_index=True)
-        return _Runs(length, hashes, starts[firsts])
+        return _Runs(length, hashes, starts[firsts], _BloomFilter(hashes.astype(np.uint32)))
 
     def _candidates(self, tokens: NDArray[np.uint32]) -> NDArray[np.intp]:
         """Return where a run may start that a held-out text has."""
@@ -112,10 +113,9 @@ class Overlap(Criterion):
     def _find(self, runs: _Runs, tokens: NDArray[np.uint32], starts: NDArray[np.intp]) -> NDArray[np.int64]:
         """Return where the held-out texts have the run at each of these starts, or `NO_MATCH`."""
         hashes, found = _long_hashes(tokens, starts, runs.length), np.full(len(starts), NO_MATCH)
-        places = runs.hashes.searchsorted(hashes).clip(max=len(runs.hashes) - 1)
-        hits = np.flatnonzero(runs.hashes[places] == hashes)
+        hits = runs.filter.places_of_known(hashes.astype(np.uint32))
         if len(hits):
-            ours = runs.starts[places[hits]]
+            ours = runs.starts[runs.hashes.searchsorted(hashes[hits]).clip(max=len(runs.hashes) - 1)]
             own_windows, windows = (sliding_window_view(each, runs.length) for each in (self._tokens, tokens))
             found[hits] = np.where((own_windows[ours] == windows[starts[hits]]).all(axis=1), ours, NO_MATCH)
         return found
