@@ -22,28 +22,29 @@ MAX_TOKENS_SAVED = 3  # by a space before a text, in place of which its first wo
 
 _BLOCK_TOKENS = 1 << 15  # whose arrays stay in a core's cache
 _MIN_SEED_TOKENS, _MAX_STRIDE = 8, 4  # shorter seeds are too often common phrases
-_SLOTS_PER_HASH, _MAX_SLOT_BITS, _PROBES = 8, 28, 4
+_HASHES_PER_WORD = 2  # at most; the filter then lets about one in a hundred others pass
 _ODD = 0x9E3779B1, 0x85EBCA6B
 _LONG_ODD = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_TRIED = 32  # the runs at every so many tokens. That settles most samples which overlap at length
 
 
 class _BloomFilter:
-    """A set of hashes that may also claim a few others."""
+    """A set of hashes that may also claim a few others. A hash has all its bits in one word, for one cache miss."""
 
     def __init__(self, hashes: NDArray[np.uint32]) -> None:
-        self._shift = 32 - min(max(len(hashes) * _SLOTS_PER_HASH, 2).bit_length(), _MAX_SLOT_BITS)
-        self._slots = np.zeros(1 << 32 - self._shift, bool)
-        for _ in range(_PROBES):
-            self._slots[hashes >> self._shift] = True
-            hashes = hashes * np.uint32(_ODD[1])
+        self._shift = 32 - max(len(hashes) // _HASHES_PER_WORD, 1).bit_length()
+        self._words = np.zeros(1 << 32 - self._shift, np.uint32)
+        np.bitwise_or.at(self._words, hashes >> self._shift, self._bits_of(hashes))
 
     def places_of_known(self, hashes: NDArray[np.uint32]) -> NDArray[np.intp]:
-        places = np.flatnonzero(self._slots.take(hashes >> self._shift))
-        for probe in range(1, _PROBES):
-            probed = hashes[places] * np.uint32(_ODD[1] ** probe % 2**32)
-            places = places[self._slots.take(probed >> self._shift)]
-        return places
+        bits = self._bits_of(hashes)
+        return np.flatnonzero((self._words.take(hashes >> self._shift) & bits) == bits)
+
+    @staticmethod
+    def _bits_of(hashes: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        mixed, one = hashes * np.uint32(_ODD[1]), np.uint32(1)
+        bits = one << (mixed >> 27) | one << (mixed >> 22 & 31) | one << (mixed >> 17 & 31)
+        return bits.astype(np.uint32, copy=False)
 
 
 class _Runs(NamedTuple):
