@@ -94,7 +94,7 @@ def content_of(message: Message) -> str:
 def written_calls(message: Message) -> str:
     """Return the tool calls that a turn has as one string, as OLMo's do."""
     calls = message.get("function_calls")
-    return calls.strip() if isinstance(calls, str) else ""
+    return calls.strip() if isinstance(calls, str) and calls not in ("[]", "null") else ""
 
 
 def without_nulls(value: Any) -> Any:

@@ -175,6 +175,7 @@ def test_calls_as_olmo_writes_them(chat, live, name, capsys):
     store = chat([*rows, [question("a"), call(), ground, answer("b")]], chat_template=QWEN3, max_bad_rows=2)
     assert reasons(store) == ["lost_in_template"] * 2
     assert tokens(store) == [reference(live, [question("a"), call(), result(), answer("b")], QWEN3)]
+    assert tokens(chat([[question("a"), answer("b", function_calls="[]")]])) == [reference(live, FINE)]
 
 
 @pytest.mark.heavy

@@ -1,8 +1,8 @@
 """`--drop-overlap`: finds the samples that share a run of tokens with some held-out texts.
 
-A seed is a little shorter than a run, so that each run holds one of the seeds that start at every few tokens. A cheap
-hash of those is looked up in a Bloom filter. The runs around the few that pass are looked up by a long hash, and then
-their tokens are compared.
+An anchor starts at every few tokens of the samples, and is so much shorter than a run that each run holds one. A cheap
+hash of each anchor is looked up in a Bloom filter. The runs around the few that pass are looked up by a long hash, and
+then their tokens are compared.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ MAX_HELD_OUT_TOKENS = 50_000_000
 MAX_TOKENS_SAVED = 3  # by a space before a text, in place of which its first word may take several tokens
 
 _BLOCK_TOKENS = 1 << 15  # whose arrays stay in a core's cache
-_MIN_SEED_TOKENS, _MAX_STRIDE = 8, 4  # shorter seeds are too often common phrases
+_MIN_ANCHOR_TOKENS, _MAX_STRIDE = 8, 4  # shorter anchors are too often common phrases
 _HASHES_PER_WORD = 2  # at most; the filter then lets about one in a hundred others pass
 _ODD = 0x9E3779B1, 0x85EBCA6B
 _LONG_ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -70,9 +70,9 @@ class Overlap(Criterion):
         run_lengths = texts.lengths.clip(max=ngram)
         self._runs = [self._runs_of(length, run_lengths == length) for length in np.unique(run_lengths).tolist()]
         shortest = int(run_lengths.min(initial=ngram))
-        self._seed_length = max(min(shortest, _MIN_SEED_TOKENS), shortest - _MAX_STRIDE + 1)
-        self._stride = shortest - self._seed_length + 1
-        self._seeds = _BloomFilter(_short_hashes(self._tokens, self._seed_length))
+        self._anchor_length = max(min(shortest, _MIN_ANCHOR_TOKENS), shortest - _MAX_STRIDE + 1)
+        self._stride = shortest - self._anchor_length + 1
+        self._anchors = _BloomFilter(_short_hashes(self._tokens, self._anchor_length))
 
     def matches(self, stock: Stock, positions: Integers) -> NDArray[np.int64]:
         data, lengths = stock.tokens(positions)
@@ -103,12 +103,12 @@ class Overlap(Criterion):
 
     def _candidates(self, tokens: NDArray[np.uint32]) -> NDArray[np.intp]:
         """Return where a run may start that a held-out text has."""
-        stride, length, seeds = self._stride, self._seed_length, [np.empty(0, np.intp)]
+        stride, length, anchors = self._stride, self._anchor_length, [np.empty(0, np.intp)]
         block = _BLOCK_TOKENS // stride * stride
         for start in range(0, len(tokens), block):
             hashes = _short_hashes(tokens[start : start + block + length - 1], length)
-            seeds.append(start + stride * self._seeds.places_of_known(hashes[::stride]))
-        starts = (np.concatenate(seeds)[:, None] + np.arange(1 - stride, 1)).ravel()
+            anchors.append(start + stride * self._anchors.places_of_known(hashes[::stride]))
+        starts = (np.concatenate(anchors)[:, None] + np.arange(1 - stride, 1)).ravel()
         return starts[starts >= 0]
 
     def _find(self, runs: _Runs, tokens: NDArray[np.uint32], starts: NDArray[np.intp]) -> NDArray[np.int64]:

@@ -176,9 +176,8 @@ def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
     """Yield the slices of a table in memory, such as one of pandas, Polars or Arrow."""
     row = 0
     try:
-        for batch in pa.RecordBatchReader.from_stream(
-            frame if hasattr(frame, "schema") else _from_pandas(frame, options)
-        ):
+        table = frame if hasattr(frame, "schema") else _from_pandas(frame, options)
+        for batch in pa.RecordBatchReader.from_stream(table):
             yield from _wanted_slices(batch, row, 0, options)
             row += len(batch)
     except (pa.ArrowException, ValueError, OverflowError) as error:
