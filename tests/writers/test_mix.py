@@ -5,14 +5,13 @@ import json
 import multiprocessing
 import os
 import pickle
-import resource
 import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import BOS, EOT, documents, files_in, mounted, parquet_rows, random_texts, run, wait_until, write_jsonl
+from helpers import BOS, EOT, documents, files_in, mounted, parquet_rows, random_texts, run, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -212,12 +211,10 @@ def test_a_read_only_store(two_sources, tmp_path):
 @pytest.mark.heavy
 def test_more_parts_than_file_descriptors(two_sources, tmp_path):
     paths = [shutil.copytree(two_sources["b"].path, tmp_path / str(n), copy_function=os.link) for n in range(60)]
-    expected = ids_of(tokenmill.mix(paths, tokens=20_000, **PACKED))
-
-    def read():
-        os.closerange(3, 200)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        os._exit(ids_of(tokenmill.mix(paths, tokens=20_000, **PACKED)) != expected)
-
-    (reader := multiprocessing.get_context("fork").Process(target=read)).start()
-    assert wait_until(lambda: reader.exitcode is not None) and reader.exitcode == 0
+    expected = [row["input_ids"].tolist() for row in tokenmill.mix(paths, tokens=20_000, **PACKED)]
+    program = f"""
+import resource, sys, tokenmill
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+print([row["input_ids"].tolist() for row in tokenmill.mix(sys.argv[1:], tokens=20_000, **{PACKED})])
+"""
+    assert json.loads(subprocess.check_output([sys.executable, "-c", program, *paths])) == expected
