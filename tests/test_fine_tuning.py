@@ -31,6 +31,7 @@ def test_no_end_token_is_trained_in_mid_answer_or_added_twice(build, tmp_path):
     assert cut["labels"][-2:] == [cut["input_ids"][-2], -100]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("flags", [{"overflow": "truncate"}, {}, {"pack": "best-fit"}, {"pack": "concat"}])
 def test_no_row_is_without_a_trained_label(build, tmp_path, flags, capsys):
     store = build([[question("grain " * 200), answer("Yes.")], DIALOGS[2]] * 3, corpus="chat", tokenizer=SMOL)

@@ -334,6 +334,7 @@ def test_a_second_build_is_refused(out, tmp_path):
     assert tokens(tokenmill.load(out)) == ["first"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("free_kb", [40, 200, 330])
 def test_a_full_disk(free_kb, build, tmp_path, monkeypatch, small_pieces):
     monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", 0)

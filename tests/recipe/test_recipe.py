@@ -155,6 +155,7 @@ def test_a_stopped_recipe_resumes(tmp_path, gpt2, encode):
     assert len(tokenmill.load(tmp_path / "a.lazy")) == len(texts)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -248,6 +248,7 @@ class TestDropOverlap:
         store = select(build(documents(texts)), drop_overlap=documents(["".join(words)]), ngram=ngram)
         assert [line["row"] for line in removed(store)] == [row for row, n in enumerate(lengths, 1) if n == ngram]
 
+    @pytest.mark.heavy
     @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
     def test_a_text_of_just_that_length_is_found_wherever_it_is_quoted(
         self, kind, build, select, gpt2, sentencepiece_model
@@ -267,6 +268,7 @@ class TestDropOverlap:
         store = select(build(rows, corpus="test"), drop_overlap=documents([self.QUESTION]))
         assert [line["row"] for line in removed(store)] == [1]
 
+    @pytest.mark.heavy
     @pytest.mark.parametrize(
         ("corpus", "keys"), [("alpaca", "instruction output"), ("completion", "prompt completion")]
     )

@@ -105,6 +105,7 @@ def todays_model(name):
     return backend
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", mostly_heavy(TODAYS_MODELS))
 def test_todays_models_take_the_fast_path(name, check, tmp_path):
     backend = todays_model(name)

@@ -109,6 +109,7 @@ def test_threads_share_one_parquet_file(build, monkeypatch, tmp_path):
     assert [sample["tokens"] for sample in build(path, tokenize=False, workers=16)] == texts
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("stage", "owner", "method"),
     [

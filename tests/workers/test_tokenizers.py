@@ -29,11 +29,13 @@ def test_a_stores_copy_is_the_tokenizer_that_built_it(name, auto_tokenizer, buil
     assert copy.get_command("eos").Id == auto_tokenizer(name).eos_token_id
 
 
+@pytest.mark.heavy
 def test_a_byte_that_the_vocabulary_lacks(auto_tokenizer, build):
     texts, name = ["before", "he\x04llo", "after"], BYTE_LEVEL[2]
     assert tokens(build(documents(texts), tokenizer=name)) == reference_ids(auto_tokenizer(name), texts)
 
 
+@pytest.mark.heavy
 def test_unigram_ties_break_as_in_the_live_tokenizer(auto_tokenizer):
     texts = [f"a {mark * length} b" for mark in "-.=*_" for length in range(1, 60)]
     tokenmill.load_tokenizer(T5)
