@@ -4,11 +4,14 @@ import errno
 import fcntl
 import os
 import stat
+import subprocess
+import sys
 
 import pytest
 from helpers import documents
 
 import tokenmill
+from tokenmill.writers.disk import files
 from tokenmill.writers.disk.files import LOCK, locked, replacing
 
 
@@ -31,12 +34,33 @@ def test_a_lock_that_was_given_up_meanwhile_is_taken_and_then_held(tmp_path, mon
     def flock_after_its_holder_left(*arguments):
         monkeypatch.undo()
         (tmp_path / LOCK).unlink()
+        tmp_path.rmdir()
         fcntl.flock(*arguments)
 
     monkeypatch.setattr(fcntl, "flock", flock_after_its_holder_left)
     with locked(tmp_path, "first"):
+        monkeypatch.setattr(files, "_LOCK_PATIENCE_S", 0.1)
         with pytest.raises(tokenmill.TokenmillError, match="second"), locked(tmp_path, "second"):
             pass
+        assert (tmp_path / LOCK).exists()
+
+
+KILLED_HOLDER = """
+import os, pathlib, sys, time
+from tokenmill.writers.disk.files import locked
+
+with locked(pathlib.Path(sys.argv[1]), "first"):
+    if os.fork():
+        os.kill(os.getpid(), 9)
+    time.sleep(0.3)
+    os._exit(0)
+"""
+
+
+def test_a_killed_holders_child_is_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_LOCK_PATIENCE_S", 60)
+    assert subprocess.run([sys.executable, "-c", KILLED_HOLDER, tmp_path]).returncode == -9
+    with locked(tmp_path, "second"):
         assert (tmp_path / LOCK).exists()
 
 

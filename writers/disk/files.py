@@ -5,6 +5,7 @@ import fcntl
 import json
 import mmap
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ LOCK = ".lock"
 _LOST_WRITE = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 _LOCK_IS_HELD = (errno.EWOULDBLOCK, errno.EACCES)  # the second where flock is made of record locks, as on SMB
 _MAX_LOCK_TRIES = 3
+_LOCK_PATIENCE_S, _LOCK_POLL_S = 3.0, 0.02
 
 
 @contextmanager
@@ -127,23 +129,34 @@ def waiting_for_lock(path: Path) -> Iterator[bool]:
 def locked(folder: Path, refusal: str) -> Iterator[None]:
     """Lock a folder, or raise `refusal` if another process holds it. On a file system without locks, just go on.
 
-    The kernel releases the lock when its holder dies, so none goes stale.
+    The kernel releases the lock when its holder dies, so none goes stale. But the holder's children share the lock
+    and die a moment later, so it is waited for a little.
     """
     for tries_left in reversed(range(_MAX_LOCK_TRIES)):
         with (folder / LOCK).open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # having no locks is ENOSYS on Lustre, ENOLCK on NFS, 524 on Cray's DVS ...
-                if error.errno in _LOCK_IS_HELD:
-                    raise TokenmillError(refusal) from None
+            deadline = time.monotonic() + _LOCK_PATIENCE_S
+            while _is_held_elsewhere(lock):
+                if time.monotonic() > deadline:
+                    raise TokenmillError(refusal)
+                time.sleep(_LOCK_POLL_S)
             # A holder that finished just now has unlinked this file. But some file systems have no stable inodes.
             if tries_left and not _is_at(lock, folder / LOCK):
+                folder.mkdir(exist_ok=True)  # an export also removes its folder
                 continue
             try:
                 yield
             finally:
                 (folder / LOCK).unlink(missing_ok=True)
             return
+
+
+def _is_held_elsewhere(lock: BinaryIO) -> bool:
+    """Try to take the lock, and tell whether another process has it."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # having no locks is ENOSYS on Lustre, ENOLCK on NFS, 524 on Cray's DVS ...
+        return error.errno in _LOCK_IS_HELD
+    return False
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:
