@@ -325,6 +325,7 @@ class TestAppend:
             build(folder.rename(folder.with_name("moved")), corpus=Fragile, output=out, append=True)
 
 
+@pytest.mark.heavy
 def test_a_second_build_is_refused(out, tmp_path):
     with started("build", "-", "-o", out, "--no-tokenize", stdin=subprocess.PIPE) as first:
         wait_until(first.children)
@@ -347,6 +348,7 @@ def test_a_full_disk(free_kb, build, tmp_path, monkeypatch, small_pieces):
         assert contents(build(rows, output=disk / "out").path) == contents(build(rows).path)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("interval_s", [0, 1000])
 @pytest.mark.parametrize(("code", "message"), [(errno.EIO, "Input/output error"), (errno.ENOSPC, "is full")])
 def test_one_failed_write_in_a_thread(code, message, interval_s, build, out, monkeypatch, small_pieces):

@@ -13,7 +13,6 @@ from helpers import (
     contents,
     documents,
     jsonl,
-    mostly_heavy,
     pile_row,
     question,
     random_texts,
@@ -81,7 +80,8 @@ def outcome(store):
     return files, manifest["source_names"], manifest["statistics"], manifest["inputs"]
 
 
-@pytest.mark.parametrize("corpus", mostly_heavy(NAMED_CORPORA))
+@pytest.mark.heavy
+@pytest.mark.parametrize("corpus", NAMED_CORPORA)
 def test_a_built_in_corpus(corpus, build, tmp_path, language_model):
     base, folder = NAMED_CORPORA[corpus], write_in_every_format(tmp_path / "in", ROWS.get(corpus, documents(TEXTS)))
     settings = {"max_bad_rows": "all", "workers": 1}

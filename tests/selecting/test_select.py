@@ -12,7 +12,6 @@ from helpers import (
     BERT,
     contents,
     documents,
-    mostly_heavy,
     random_texts,
     rejects,
     run,
@@ -237,7 +236,8 @@ class TestDropOverlap:
             runs(texts[line["row"] - 1]) & runs(held_out[line["matched"]["row"] - 1]) for line in removed(store)
         )
 
-    @pytest.mark.parametrize("ngram", mostly_heavy([13, 8, 9, 10, 11, 12, 14, 40]))
+    @pytest.mark.heavy
+    @pytest.mark.parametrize("ngram", [8, 9, 10, 11, 12, 13, 14, 40])
     def test_a_lone_run_is_found_at_any_place(self, ngram, build, select, small_steps, encode):
         words, draw = [f" {number}" for number in range(100, 150)], random.Random(ngram)
         assert len(encode("".join(words))) == len(words)

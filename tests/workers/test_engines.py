@@ -106,7 +106,7 @@ def todays_model(name):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", mostly_heavy(TODAYS_MODELS))
+@pytest.mark.parametrize("name", TODAYS_MODELS)
 def test_todays_models_take_the_fast_path(name, check, tmp_path):
     backend = todays_model(name)
     check(saved(backend, tmp_path), "fastokens", ids_of(backend))
