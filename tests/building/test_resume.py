@@ -285,7 +285,6 @@ class TestAppend:
         write_jsonl(tmp_path / "in/b.jsonl", documents(TEXTS[200:]))
         return tmp_path / "in"
 
-    @pytest.mark.heavy
     def test_it_equals_one_build_and_skips_what_it_holds(self, folder, build, out):
         with pytest.raises(tokenmill.TokenmillError, match="--append"):
             build(folder, corpus=Fragile, output=out)

@@ -52,7 +52,6 @@ def workers_of(store):
     return [tokenmill.load(part).manifest["run"]["workers"] for part in sorted((store.path / "parts").iterdir())]
 
 
-@pytest.mark.heavy
 def test_it_is_a_single_run_with_one_summary(build, corpus, out, encode, capfd):
     store = build(corpus, output=out, shards=3, workers=5, max_bad_rows=4, quiet=False, sample={"absent": 0.5})
     said = capfd.readouterr().err

@@ -79,7 +79,6 @@ def test_a_build_warns_once_of_a_small_disk(build, small_pieces, monkeypatch, ca
     assert capsys.readouterr().err.count("more, and its disk has") == 1
 
 
-@pytest.mark.heavy
 def test_show(build):
     rows = [{"prompt": "Q<|endoftext|>\n", "text": f"A ⟧{HOSTILE}"}, {"prompt": "", "text": "a " * 999}]
     path = build(rows, corpus="test", special_tokens="parse").path

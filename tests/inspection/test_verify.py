@@ -59,7 +59,6 @@ def test_what_was_written_wrong(name, dtype, value, message, build):
         tokenmill.verify(store.path)
 
 
-@pytest.mark.heavy
 def test_deep_finds_a_wrong_token(build):
     store = build(ROWS)
     assert "500 distinct samples" in run("verify", store.path, "--deep").stdout

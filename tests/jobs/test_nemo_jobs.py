@@ -7,7 +7,6 @@ import sentencepiece
 from helpers import answer, question, record, run, sample_file, tokens, trained_runs, write_jsonl
 
 
-@pytest.mark.heavy
 def test_clean_chat_at_the_very_limit(tmp_path, marked):
     def late(words):
         return record(("User", "é <extra_id_1>" + " a" * words), ("Assistant", "b"), id=words)

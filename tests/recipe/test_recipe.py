@@ -92,7 +92,6 @@ def test_a_seed_that_does_not_reach_the_export_draws_a_warning(project, capsys):
     assert not is_warned()
 
 
-@pytest.mark.heavy
 def test_a_second_run_redoes_only_what_changed(project, capsys):
     assert rewritten_by_a_run(project) == ["web", "code", "selected", "mix"]
     assert rewritten_by_a_run(project) == []
@@ -189,3 +188,12 @@ def test_a_wrong_recipe_is_refused_before_any_work(project, old, new, message):
     with pytest.raises(tokenmill.TokenmillError, match=message):
         run_recipe(project / "recipe.toml", dry_run=False, quiet=True)
     assert not (project / "stores").exists()
+
+
+def test_a_stores_own_key_beats_the_default(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "rows.jsonl", [{"title": "Mills", "body": "Wheels"}])
+    top = 'inputs = "rows.jsonl"\ntokenize = false\ntext_key = "title"\n'
+    (tmp_path / "r.toml").write_text(top + '[stores.a]\n[stores.b]\ntext_key = "body"')
+    run_recipe(tmp_path / "r.toml", dry_run=False, quiet=True)
+    assert [tokenmill.load(name)[0]["tokens"] for name in ("a.lazy", "b.lazy")] == ["Mills", "Wheels"]

@@ -105,7 +105,6 @@ def assert_adds_up(store):
     tokenmill.verify(store.path)
 
 
-@pytest.mark.heavy
 def test_all_reasons_together(stores, select, small_steps, tmp_path):
     before, samples = [contents(stores[1].path)], [each for store in stores for each in everything(store)]
     keep, listed = np.random.default_rng(0).random(len(samples)) < 0.8, {f"0-{n}" for n in range(0, 150, 7)}
@@ -216,7 +215,6 @@ class TestDropIds:
 class TestDropOverlap:
     QUESTION = "Natalia sold clips to her friends in April and half as many in May"
 
-    @pytest.mark.heavy
     @pytest.mark.parametrize("ngram", [1, 2, 5, 6, 13])
     def test_a_sample_goes_if_it_shares_a_run(self, ngram, build, select, small_steps, encode):
         draw, words = random.Random(ngram), [" mill", " wheel", *(f" {n}" for n in range(200 * (ngram < 5)))]

@@ -26,6 +26,7 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 import tokenmill
+from tokenmill.workers.candidates import Candidates
 from tokenmill.writers.export import exporter, rows
 from tokenmill.writers.plan.packing import best_fit
 
@@ -294,8 +295,13 @@ def test_stores_that_cannot_be_exported(build, export, two_sources, sentencepiec
         export([two_sources["a"], build(documents(["mill"]), tokenizer=sentencepiece_model)])
     with pytest.raises(tokenmill.TokenmillError, match="holds text"):
         export(build(documents(["mill"]), tokenize=False))
-    with pytest.raises(tokenmill.TokenmillError, match="the id -100"):
-        export(build([{"prompt": [-100], "text": [1]}], corpus=Prompts))
+
+
+def test_a_negative_id_is_not_exported(build, export, monkeypatch):
+    monkeypatch.setattr(Candidates, "lowest_id", 0)  # as in the first release, whose builds let one pass
+    store = build([{"prompt": [-100], "text": [1]}], corpus=Prompts)
+    with pytest.raises(tokenmill.TokenmillError, match="prompt has the id -100, which no tokenizer gives"):
+        export(store)
 
 
 def test_only_an_earlier_export_is_replaced(two_sources, tmp_path):

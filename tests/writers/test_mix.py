@@ -64,7 +64,6 @@ def test_padding_and_a_leading_end_token(stores, tmp_path, format, header):
         assert set(row["labels"][size:]) <= {-100} and row["position_ids"][size:].tolist() == list(range(50 - size))
 
 
-@pytest.mark.heavy
 def test_origins_lead_to_the_rows_of_the_input(tmp_path, gpt2, encode, small_pieces):
     texts = {name: random_texts(80, seed) for seed, name in enumerate("ab")}
     for name, own in texts.items():
@@ -218,3 +217,23 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 print([row["input_ids"].tolist() for row in tokenmill.mix(sys.argv[1:], tokens=20_000, **{PACKED})])
 """
     assert json.loads(subprocess.check_output([sys.executable, "-c", program, *paths])) == expected
+
+
+def test_other_weights_get_another_plan(two_sources, encode):
+    a, b, both = two_sources.values()
+    for share in (0.9, 0.1):
+        by_store = tokenmill.mix({a: share, b: 1 - share}, tokens=9000, quiet=True)
+        by_source = tokenmill.mix(both, source={"a": share, "b": 1 - share}, tokens=9000, quiet=True)
+        for rows in (by_store, by_source):
+            of_a = sum(len(ids) for ids in ids_of(rows) if ids[:1] == encode("a"))
+            assert of_a == pytest.approx(9000 * share, rel=0.02)
+
+
+def test_another_earlier_phase_gets_another_plan(two_sources, tmp_path):
+    store = two_sources["b"]
+    assert len(tokenmill.mix(store, quiet=True)) == len(store)
+    for seed in (1, 2):
+        first = tokenmill.mix(store, tokens=5000, seed=seed, receipt=tmp_path / "first.json", quiet=True)
+        rest = tokenmill.mix(store, after=tmp_path / "first.json", quiet=True)
+        assert sorted(ids_of(first) + ids_of(rest)) == sorted(sample["tokens"] for sample in store)
+        (tmp_path / "first.json").unlink()

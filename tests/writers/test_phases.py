@@ -61,7 +61,6 @@ def test_one_store_is_drawn_as_the_first_release_drew_it(build, export):
     assert export(store, tokens=360, shuffle=True, seed=7)[0] == [store[index]["tokens"] for index in order]
 
 
-@pytest.mark.heavy
 @settings(max_examples=12)
 @given(st.lists(st.tuples(st.integers(500, 30_000), st.integers(0, 2)), min_size=2, max_size=4))
 def test_no_sample_is_repeated_before_its_store_has_run_out(two_sources, phase, phases):
@@ -180,3 +179,9 @@ def test_a_dry_run_gives_the_table_and_writes_nothing(two_sources, export, tmp_p
     process = run("export", f"{a.path}=1", f"{b.path}=3", *flags, cwd=tmp_path)
     assert not list(tmp_path.iterdir()) and "75.0%" in process.stderr and "b.lazy is repeated" in process.stderr
     assert json.loads(process.stdout)["splits"] == [export({a: 1, b: 3}, tokens="200k")[1]]
+
+
+def test_a_sample_in_several_segments_is_used_once(build, phase):
+    store = build(documents(["a b c d e f", "g h"]))
+    phase(store, seq_len=2)
+    assert phase(store, tokens=16, max_repeats=2) == Counter(map(tuple, tokens(store)))
