@@ -39,7 +39,6 @@ class Masker:
         self, tokenizer: Tokenizer, settings: Settings, templates: TemplateChoice | TokenmillError | None
     ) -> None:
         self._locator = Locator(tokenizer, templates.examples if isinstance(templates, TemplateChoice) else ())
-        self.skips_space_after_marker = self._locator.skips_space_after_marker
         self._tokenizer, self._settings, self._templates = tokenizer, settings, templates
         self._parses_markers = tokenizer.parse_special_tokens
         self.keys_of_where = [condition.key for condition in settings.conditions]

@@ -115,12 +115,3 @@ def parser_of(reader_class: type) -> Callable[[Row], Record] | None:
         NemoChat: NemoRecord.of,
     }
     return next((parser for base, parser in parsers.items() if issubclass(reader_class, base)), None)
-
-
-def ids_differ_from_first_release(reader: DataReader) -> bool:
-    """Tell whether the first release gave other ids for a prepared reader's rows, with the same tokenizer.
-
-    With a SentencePiece model, it doubled the space that a chat template writes after a special token.
-    """
-    masker = state_of(reader).prepared
-    return isinstance(masker, Masker) and masker.skips_space_after_marker

@@ -1,22 +1,14 @@
-"""A store is never a mix of two versions: of an input, of `--exclude`, or of tokenmill."""
+"""A store is never a mix of two versions: of an input, or of `--exclude`."""
 
 import gzip
-import json
 import os
-import shutil
-from contextlib import nullcontext
 
-import pyarrow as pa
 import pytest
 from helpers import (
-    BERT,
-    answer,
     contents,
     documents,
     jsonl,
-    question,
     random_texts,
-    stock_template,
     tar,
     tokens,
     write_jsonl,
@@ -24,10 +16,7 @@ from helpers import (
 from input_formats import FORMATS, parquet
 
 import tokenmill
-from tokenmill.building import store_sink
-from tokenmill.corpora import DocumentReader, rules
-from tokenmill.corpora.chat import messages
-from tokenmill.workers.filters.length import MinTokens
+from tokenmill.corpora import DocumentReader
 
 TEXTS = [f"{number:05} {'grain ' * 20}" for number in range(3000)]
 EDITED = [text.replace("grain", "flour") if 1000 < number < 2000 else text for number, text in enumerate(TEXTS)]
@@ -143,71 +132,3 @@ def test_another_exclude_is_refused_if_it_changes_an_archives_members(build, out
     assert len(build(path, output=out, exclude=["test"])) == 2
     with pytest.raises(tokenmill.TokenmillError, match=r"member valid \(excluded\) is now skipped"):
         build(path, output=out, exclude=["val*"])
-
-
-def as_of_the_first_release(store):
-    """Take out what tells a store, or its parts, from one of the first release."""
-    for path in [*store.rglob("manifest.json"), *store.rglob("checkpoint.json")]:
-        saved = json.loads(path.read_text())
-        del saved.get("run", saved)["revision"]
-        path.write_text(json.dumps(saved))
-
-
-class TestRowsOfTheFirstRelease:
-    JSON_CELLS = parquet(pa.table({"text": pa.array(map(json.dumps, TEXTS), pa.json_())}), row_group_size=100)
-
-    @pytest.mark.parametrize("flag", ["weight", "train"])
-    def test_conversations(self, flag, build, out, monkeypatch):
-        rows = [[question("a"), answer("b", **{flag: False}), question("c"), answer("d")]]
-        settings = {"corpus": "chat", "chat_template": stock_template("qwen2_5"), "output": out}
-        with monkeypatch.context() as patch:  # it knew two flags, and passed the others to the template
-            patch.setattr(messages, "_FLAGS", ("weight", "loss"))
-            patch.setattr(messages, "_NOT_PASSED_ON", {"content", "weight", "loss"})
-            build(rows, **settings)
-        as_of_the_first_release(out)
-        with (
-            pytest.raises(tokenmill.TokenmillError, match="trained in another way")
-            if flag == "train"
-            else nullcontext()
-        ):
-            assert len(build(rows, **settings)) == 1
-
-    @pytest.mark.parametrize("settings", [{}, {"append": True}, {"shards": 2}])
-    def test_cells_of_json(self, settings, build, out, tmp_path):
-        (path := tmp_path / "a.parquet").write_bytes(self.JSON_CELLS)
-        build(path, output=out, **settings)
-        as_of_the_first_release(out)
-        with pytest.raises(tokenmill.TokenmillError, match=r"(?s)earlier tokenmill.*cells of JSON.*--overwrite"):
-            build(path, output=out, **settings)
-        assert len(tokenmill.load(out)) == len(build(path, output=out, overwrite=True)) == len(TEXTS)
-
-    def test_a_half_built_store(self, stop_at, out, tmp_path, monkeypatch):
-        monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", 0)
-        again = stop_at(write_jsonl(tmp_path / "in/lang=en/a.jsonl", documents(TEXTS)).parents[1], TEXTS[2000])
-        as_of_the_first_release(out)
-        with pytest.raises(tokenmill.TokenmillError, match="names are now columns"):
-            again()
-
-    def test_a_shard_that_begins_beside_an_old_part(self, build, out, tmp_path):
-        (path := tmp_path / "a.parquet").write_bytes(self.JSON_CELLS)
-        build(path, output=out, shard=(0, 2))
-        as_of_the_first_release(out)
-        with pytest.raises(tokenmill.TokenmillError, match="0-of-2 holds rows that would now be different"):
-            build(path, output=out, shard=(1, 2))
-
-    @pytest.mark.heavy
-    def test_samples_of_no_tokens(self, build, out, monkeypatch):
-        rows = documents(["hello", "\u200b"])
-        with monkeypatch.context() as patch:
-            patch.setattr(rules, "NoTokens", lambda: MinTokens(0))
-            build(rows, output=out, tokenizer=BERT)
-        as_of_the_first_release(out)
-        with pytest.raises(tokenmill.TokenmillError, match="samples of no tokens"):
-            build(rows, output=out, tokenizer=BERT, append=True)
-
-    def test_a_file_that_is_now_skipped(self, build, out, tmp_path):
-        first = write_jsonl(tmp_path / "in/_temporary/part-0.jsonl", documents(["a"]))
-        build([first, shutil.copy(first, tmp_path / "in")], output=out)
-        as_of_the_first_release(out)
-        with pytest.raises(tokenmill.TokenmillError, match=r"_temporary/part-0\.jsonl is now skipped"):
-            build(tmp_path / "in", output=out, append=True)

@@ -35,7 +35,6 @@ import tokenmill
 from tokenmill.building import store_sink
 from tokenmill.building.reader_code import hash_reader_code
 from tokenmill.corpora import PromptReader
-from tokenmill.workers.inputs import pieces
 from tokenmill.writers import LazyLoader
 from tokenmill.writers.disk import blocks
 
@@ -218,22 +217,12 @@ def test_the_codes_hash_follows_helpers_but_not_comments_or_paths(module_name, t
         assert hash_of(*edit) != hash_of(), edit
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "a.tar"])
-def test_a_resume_cuts_the_input_as_the_first_run_did(name, interrupt, build, out, tmp_path, monkeypatch):
-    (tmp_path / name).write_bytes(FORMATS[name](documents(TEXTS)))
-    expected = contents(build(tmp_path / name, corpus=Fragile).path)
-    interrupt(tmp_path / name, 300)
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 7000)  # as a later release might
-    assert contents(build(tmp_path / name, corpus=Fragile, output=out).path) == expected
-
-
-@pytest.mark.parametrize("change", [{"version": 2}, {"cut_rule": {"version": 3}}])
+@pytest.mark.parametrize("change", [{"version": 2}, {"revision": 3}, {"cut_rule": {"version": 3}}])
 def test_a_later_releases_checkpoint_is_refused(change, interrupt, build, out):
     interrupt(documents(TEXTS), 300)
     path = out / "UNFINISHED/checkpoint.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(tokenmill.TokenmillError, match="A later tokenmill began"):
+    with pytest.raises(tokenmill.TokenmillError, match=r"A later tokenmill began|begun under other rules"):
         build(documents(TEXTS), corpus=Fragile, output=out)
 
 

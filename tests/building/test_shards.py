@@ -146,16 +146,15 @@ def test_parts_of_different_builds_are_refused(difference, build, corpus, tmp_pa
 
 
 @pytest.mark.heavy
-def test_later_shards_cut_the_input_as_the_first_did(build, corpus, tmp_path, monkeypatch):
+def test_shards_that_cut_the_input_in_different_ways_do_not_join(build, corpus, tmp_path, monkeypatch):
     source, settings = corpus / "a.jsonl", {"corpus": Drawing, "max_bad_rows": "all"}
-    single = build(source, **settings)
     build(source, output=tmp_path / "out", shard="0/2", **settings)
     monkeypatch.setattr(pieces, "PIECE_BYTES", 7000)  # as a later release might
-    build(source, output=tmp_path / "out", shard="1/2", **settings)
-    assert contents(tokenmill.merge(tmp_path / "out", tmp_path / "merged").path) == contents(single.path)
+    with pytest.raises(tokenmill.TokenmillError, match="begun under other rules"):
+        build(source, output=tmp_path / "out", shard="1/2", **settings)
 
     elsewhere = build(source, output=tmp_path / "elsewhere", shard="1/2", **settings)
-    shutil.copytree(elsewhere.path, tmp_path / "out/parts/1-of-2", dirs_exist_ok=True)
+    shutil.copytree(elsewhere.path, tmp_path / "out/parts/1-of-2")
     with pytest.raises(tokenmill.TokenmillError, match="cut into pieces by another rule"):
         tokenmill.load(tmp_path / "out")
 

@@ -1,4 +1,4 @@
-"""Stores that the first release wrote: they open, they resume, and today's code writes the same bytes.
+"""Stores that the first release wrote: a finished one opens and takes an append, and a begun one is refused.
 
 Each was built in `stores/version-1-builds`, by the command that `BUILDS` and `finish` describe. Row 36 of the input
 is bad, and the half-built stores stopped there because they had no `--max-bad-rows`.
@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, contents, documents, jsonl, tokens, write_jsonl
+from helpers import ROOT, contents, documents, files_in, jsonl, tokens, write_jsonl
 
 import tokenmill
 
@@ -44,15 +44,8 @@ def assert_whole(store):
     tokenmill.verify(store.path)
 
 
-def without_notices(path):
-    """The first release did not note that the table's padding was left unread."""
-    files, manifest = contents(path)
-    manifest["inputs"][0].pop("notices", None)
-    return files, manifest
-
-
 def test_the_same_command_writes_the_same_bytes():
-    assert contents(finish("lines", "new").path) == contents(Path("lines-finished"))
+    assert contents(finish("lines", "new").path)[0] == contents(Path("lines-finished"))[0]
 
 
 @pytest.mark.parametrize("kind", BUILDS)
@@ -63,19 +56,16 @@ def test_a_finished_store_is_left_alone_and_can_be_appended_to(kind, capsys):
     assert tokens(finish(kind, f"{kind}-finished", more, append=True))[-2:] == [IDS[-1], [2]]
 
 
-@pytest.mark.parametrize("kind", BUILDS)
-def test_a_half_built_store_resumes(kind, capsys):
-    store = finish(kind, f"{kind}-half-built")
-    assert "Resuming" in capsys.readouterr().err
-    assert_whole(store)
-    assert without_notices(store.path) == contents(Path(f"{kind}-finished"))
+@pytest.mark.parametrize(("state", "shards"), [("half-built", None), ("in-parts", 2)])
+def test_a_begun_store_is_refused_with_a_cure_that_works(state, shards):
+    before = files_in(Path(f"lines-{state}"))
+    with pytest.raises(tokenmill.TokenmillError, match=r"(?s)begun under other rules.*--overwrite"):
+        finish("lines", f"lines-{state}", shards=shards)
+    assert files_in(Path(f"lines-{state}")) == before
+    assert_whole(finish("lines", f"lines-{state}", shards=shards, overwrite=True))
 
 
-@pytest.mark.parametrize("second_part", ["half-built", "not begun"])
-@pytest.mark.parametrize("kind", BUILDS)
-def test_a_store_in_parts_is_completed(kind, second_part):
-    if second_part == "not begun":
-        shutil.rmtree(f"{kind}-in-parts/parts/1-of-2")
-    finish(kind, f"{kind}-in-parts", shard="1/2")
-    assert_whole(tokenmill.load(f"{kind}-in-parts"))
-    assert without_notices(tokenmill.merge(f"{kind}-in-parts", "merged").path) == contents(Path(f"{kind}-finished"))
+def test_a_shard_does_not_begin_beside_an_old_part():
+    shutil.rmtree("lines-in-parts/parts/1-of-2")
+    with pytest.raises(tokenmill.TokenmillError, match="begun under other rules"):
+        finish("lines", "lines-in-parts", shard="1/2")

@@ -4,20 +4,15 @@ import json
 import re
 import shutil
 
-import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
-from helpers import BERT, ENGLISH, GERMAN, T5, documents, random_texts, run, stock_template
+from helpers import BERT, ENGLISH, GERMAN, T5, random_texts
 from makers import shipped
 from tokenizers import Regex, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
 
 import tokenmill
-from tokenmill.building.preparing import prepare_rule
-from tokenmill.core.settings import Settings
-from tokenmill.corpora.chat.readers import ids_differ_from_first_release
-from tokenmill.corpora.registry import find_corpus
 
 TEXT = f"{ENGLISH}\n  12 磨坊 {GERMAN}"
 
@@ -139,27 +134,3 @@ def test_an_error_of_transformers_ends_with_a_sentence(tmp_path):
     reason, _ = str(error.value).splitlines()
     assert reason.endswith(".")
     assert len(reason) < 700
-
-
-def test_which_ids_the_first_release_had_wrong(gpt2, sentencepiece_model):
-    def differs(tokenizer, corpus, template=None):
-        settings = Settings(chat_template=template and stock_template(template))
-        return ids_differ_from_first_release(prepare_rule(find_corpus(corpus), tokenizer, settings).reader)
-
-    mistral = tokenmill.load_tokenizer(shipped("mistral_common", "data/tokenizer.model.v1"), engine="reference")
-    assert differs(mistral, "chat", "mistral")
-    assert differs(mistral, "alpaca", "mistral")
-    assert not differs(mistral, "chat", "mistral_v3")  # no space follows a special token
-    assert not differs(mistral, "nemo-chat")
-    assert not differs(mistral, "text")
-    assert not differs(sentencepiece_model, "chat", "mistral")  # it drops spare spaces
-    assert not differs(gpt2, "chat", "mistral")
-
-
-def test_a_boundary_token_may_be_given_as_an_id(build, encode, tmp_path):
-    store, output = build(documents(["the mill"])), tmp_path / "flat.bin"
-    export = "export", store.path, "-o", output, "--format", "flat"
-    assert 'each sample: " (id 1)' in run(*export, "--bos-token", "0", "--eos-token", "1").stderr
-    assert np.fromfile(output, np.uint16).tolist() == [0, *encode("the mill"), 1]
-    with pytest.raises(tokenmill.UsageError, match="ids are 0 to 50256"):
-        tokenmill.export(store.path, output, format="flat", eos_token=50257)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.building.appending import require_new_rows
+from tokenmill.building.changed_inputs import require_same_beginning
 from tokenmill.building.identity import identify
 from tokenmill.building.resuming import choose_start
 from tokenmill.building.sharding import inputs_of_shard, prepare_part
-from tokenmill.building.stale_rows import require_same_beginning
 from tokenmill.building.store_sink import StoreSink
 from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import UsageError, writing
@@ -57,7 +57,6 @@ def write_store(folder: Path, rule: ReaderRule, inputs: Inputs, watcher: Watcher
             if start is None:
                 _remove_stale_checkpoint(folder)
                 return message
-            rule.input_options = rule.input_options.cut_by(start.cut_rule)
             files = _files_of(start.identity, wanted, inputs)
             require_same_beginning(folder, start, files, rule.input_options)
             if begins_append:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokenmill.building.appending import with_new_inputs
-from tokenmill.building.stale_rows import require_current_rows
+from tokenmill.building.changed_inputs import require_same_members
 from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import OtherStoreError, TokenmillError
 from tokenmill.core.phrases import bulleted, counted
@@ -29,7 +29,7 @@ class Start(NamedTuple):
 
 
 def choose_start(folder: Path, wanted: BuildIdentity, rule: ReaderRule, inputs: Inputs) -> Start:
-    """Compare the build with whatever is at its output. The rule's cut is for any input that no run has begun."""
+    """Compare the build with whatever is at its output."""
     cut_rule = rule.input_options.cut_rule
     from_nothing = Start(Checkpoint(wanted, Layout(), Ledger(), cut_rule), is_new=True)
     if wanted.settings.overwrite or not is_store(folder):
@@ -48,7 +48,8 @@ def choose_start(folder: Path, wanted: BuildIdentity, rule: ReaderRule, inputs: 
         # A shard may have been stopped before its first row, because another met the wrong --text-key first.
         if wanted.shard_range and not checkpoint.ledger.input_bytes and checkpoint.conflicts(wanted, Aspect.SETTINGS):
             return from_nothing
-        require_current_rows(folder, checkpoint, rule, inputs)
+        checkpoint.require_rules(folder, cut_rule)
+        require_same_members(folder, checkpoint, rule.input_options, inputs)
         return _resume(folder, checkpoint, wanted, Aspect.ALL)
 
     manifest = read_manifest(folder)
@@ -60,7 +61,7 @@ def choose_start(folder: Path, wanted: BuildIdentity, rule: ReaderRule, inputs: 
     if manifest.identity.shard_range and not manifest.files:  # an idle shard has nothing to lose
         return from_nothing
     end = Checkpoint.at_end_of(manifest)
-    require_current_rows(folder, (wanted.settings.append and read_checkpoint(folder)) or end, rule, inputs)
+    require_same_members(folder, end, rule.input_options, inputs)
     if wanted.settings.append:
         return _append(folder, manifest, wanted, cut_rule)
     changes = end.conflicts(wanted, Aspect.ALL & ~Aspect.CODE)
@@ -78,7 +79,7 @@ def _append(folder: Path, manifest: Manifest, named: BuildIdentity, cut_rule: Cu
         require_intact_store(folder)
     # An interrupted append of other files is given up, since the store does not need it.
     interrupted = read_checkpoint(folder)
-    if added and interrupted:
+    if added and interrupted and interrupted.follows(cut_rule):
         before, now = (replace(each, inputs=each.inputs[held:]) for each in (interrupted.identity, wanted))
         if not differences(before, now, Aspect.INPUTS):
             return _resume(folder, interrupted, wanted, Aspect.ALL & ~Aspect.INPUTS)

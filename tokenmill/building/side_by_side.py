@@ -23,8 +23,7 @@ import numpy as np
 from tokenmill.building.builder import require_outside, write_store
 from tokenmill.building.identity import identify
 from tokenmill.building.resuming import choose_start
-from tokenmill.building.sharding import check_layout, divide
-from tokenmill.building.stale_rows import require_current_rows
+from tokenmill.building.sharding import check_layout, require_same_rules
 from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import RowCounts
 from tokenmill.core.errors import TokenmillError
@@ -33,6 +32,7 @@ from tokenmill.core.settings import Settings
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.consumer import require_few_bad_rows
 from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.inputs.shard_ranges import Division
 from tokenmill.workers.oversights import describe_oversights
 from tokenmill.workers.pool.child import FORK, Child, Notice, kill_all
 from tokenmill.workers.pool.load import Load
@@ -96,12 +96,14 @@ def build_side_by_side(store: Path, rule: ReaderRule, inputs: Inputs, count: int
     started, settings = time.monotonic(), rule.settings
     require_outside(inputs, store)
     check_layout(store, count, settings.overwrite)
-    division = divide(store, rule, inputs, 0, count)
+    division = Division(inputs, rule.input_options, count)
     shards, board = list(map(division.inputs_of, range(count))), _Board(count, settings)
     done_bytes = 0 if settings.overwrite else _take_stock(store, rule, shards, board)
     busy = [shard for shard in range(count) if shards[shard].files and not board.has_ended[shard]]
     workers = _shared_out(settings.workers or default_worker_count(vocab_size=vocabulary_size(rule.tokenizer)), busy)
 
+    if busy and not settings.overwrite:
+        require_same_rules(store, count, rule.input_options.cut_rule)
     if busy and not settings.quiet:
         say(opening_lines(rule, inputs, sum(workers.values()), count))
         if done_bytes:
@@ -137,8 +139,6 @@ def _take_stock(store: Path, rule: ReaderRule, shards: Sequence[Inputs], board: 
         if rows.read and not is_checked:  # before a shard that has nothing to compare could begin with other settings
             choose_start(part, identify(rule, inputs), rule, inputs)
             is_checked = True
-        else:
-            require_current_rows(part, begun, rule, inputs)
         if has_manifest(part):
             board.note_end(shard, rows)
         done_bytes += (inputs.total_bytes or 0) if has_manifest(part) else begun.ledger.input_bytes

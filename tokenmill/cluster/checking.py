@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tokenmill.building.builder import require_outside
 from tokenmill.building.identity import identify
 from tokenmill.building.preparing import prepare
-from tokenmill.building.stale_rows import require_current_rows
+from tokenmill.building.sharding import require_same_rules
 from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import TokenmillError, UsageError
@@ -20,7 +20,7 @@ from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.shard_ranges import Division
 from tokenmill.workers.oversights import describe_inputs
 from tokenmill.writers.store.checkpoint import Checkpoint, read_progress
-from tokenmill.writers.store.folder import require_own
+from tokenmill.writers.store.folder import has_manifest, require_own
 from tokenmill.writers.store.identity import BuildIdentity, ShardRange
 from tokenmill.writers.store.manifest import Layout
 from tokenmill.writers.store.parts import part_path
@@ -42,13 +42,11 @@ class CheckedBuild:
         settings = Settings(
             tokenize=not flags["no_tokenize"], **{name: flags[name] for name in flags.keys() & SETTING_NAMES}
         )
-        begun = None if settings.overwrite else next(self._begun_parts(), None)
         rule, self.inputs = prepare(flags["inputs"], settings.corpus, flags.get("tokenizer"), settings, self.store)
         self._rule = rule
         require_outside(self.inputs, self.store)
         self.tokenizer = rule.reader.tokenizer
-        options = rule.input_options.cut_by(begun.cut_rule) if begun else rule.input_options
-        self._division = Division(self.inputs, options, count)
+        self._division = Division(self.inputs, rule.input_options, count)
         self.identity = replace(identify(rule, Inputs()), shard_range=ShardRange(digest=self._division.digest))
 
     def announce(self) -> None:
@@ -61,9 +59,8 @@ class CheckedBuild:
 
     def require_unchanged(self, queued: BuildIdentity | None) -> None:
         """Require that this is the build that its parts were begun with, and that any `queued` tasks wait to begin."""
-        for part in self.parts:
-            if begun := read_progress(part):
-                require_current_rows(part, begun, self._rule, self.inputs)
+        if not all(map(has_manifest, self.parts)):
+            require_same_rules(self.store, self.count, self._rule.input_options.cut_rule)
         earlier = chain([Checkpoint(queued, Layout(), Ledger())] if queued else [], self._begun_parts())
         changes = (change for begun in earlier for change in begun.conflicts(self._identity_like(begun.identity)))
         listing = bulleted(list(dict.fromkeys(islice(changes, _MAX_LISTED_CHANGES))))

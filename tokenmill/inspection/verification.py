@@ -10,7 +10,6 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from msgspec import structs
 
 from tokenmill.building.identity import identify
 from tokenmill.building.preparing import prepare_rule
@@ -82,11 +81,10 @@ def compare_with_input(path: Path, corpus: str | type[DataReader] | None, tokeni
 
 
 def _options_for(manifest: Manifest, index: int, rule: ReaderRule) -> InputOptions:
-    """Return how the build read that input: without the members that it excluded, and cut as its release did."""
+    """Return how the build read that input: without the members that it excluded."""
     options, path = rule.input_options, manifest.identity.inputs[index].path
     exclude = [glob.escape(f"{path}/{member}") for member in excluded_members(manifest.files[index])]
-    cut_rule = options.cut_rule if manifest.run.revision > 1 else structs.replace(options.cut_rule, version=1)
-    return options._replace(skip_rule=options.skip_rule._replace(exclude=exclude), cut_rule=cut_rule)
+    return options._replace(skip_rule=options.skip_rule._replace(exclude=exclude))
 
 
 def _pieces_with_rows(

@@ -9,7 +9,6 @@ from tokenmill.building.identity import identify
 from tokenmill.building.merging import require_apart, require_joinable
 from tokenmill.building.preparing import prepare
 from tokenmill.building.resuming import choose_start
-from tokenmill.building.sharding import divide
 from tokenmill.core.errors import OtherStoreError, TokenmillError, UsageError
 from tokenmill.core.settings import Settings
 from tokenmill.core.shards import check_side_by_side
@@ -22,6 +21,7 @@ from tokenmill.selecting.request import request_for
 from tokenmill.selecting.selector import Selector
 from tokenmill.workers.inputs.discovery import find_inputs
 from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.inputs.shard_ranges import Division
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.export.formats import find_format
 from tokenmill.writers.export.shards import has_outputs
@@ -79,7 +79,10 @@ class BuildStep:
         if not count:
             start = choose_start(store, identity, rule, inputs)
             return State(is_done=not start.checkpoint, is_begun=not start.is_new)
-        division, parts = divide(store, rule, inputs, 0, count), [part_path(store, n, count) for n in range(count)]
+        division, parts = (
+            Division(inputs, rule.input_options, count),
+            [part_path(store, n, count) for n in range(count)],
+        )
         for part, own in zip(parts, map(division.inputs_of, range(count)), strict=True):
             choose_start(part, identify(rule, own), rule, own)
         return State(is_done=all(map(has_manifest, parts)), is_begun=True)

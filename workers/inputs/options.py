@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.inputs.skipping import SkipRule
 from tokenmill.writers.store.identity import CutRule
 
@@ -27,17 +26,3 @@ class InputOptions(NamedTuple):
     expected_keys: Sequence[str] | None = None  # if the corpus is known to read only `columns`: those that it expects
     skip_rule: SkipRule = SkipRule()  # for the members of an archive
     folder_keys: Collection[str] = ()  # the columns that the path of the file at hand gives
-
-    @property
-    def cut_columns(self) -> Sequence[str]:
-        """The columns whose size decides where a table is cut."""
-        return self.columns if self.is_built_in else self.cut_rule.columns
-
-    def cut_by(self, saved: CutRule) -> "InputOptions":
-        """Return these options with the cut rule that a build was begun with."""
-        if saved.version > self.cut_rule.version:
-            raise TokenmillError(
-                "A later tokenmill began this build, and cut its input in another way. "
-                "Upgrade, or start again with --overwrite."
-            )
-        return self._replace(cut_rule=saved)

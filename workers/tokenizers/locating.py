@@ -44,7 +44,7 @@ class Locator:
         self._reference = reference
         self._prepare = reference.prepare if isinstance(reference, PreparingReference) else None
         # SentencePiece puts a space before the text after each marker. Mistral's templates write that space out.
-        self.skips_space_after_marker = (
+        self._skips_space_after_marker = (
             isinstance(reference, SentencePieceReference)
             and reference.doubles_first_space
             and any(
@@ -115,7 +115,7 @@ class Locator:
         markers = [match.span() for match in self.special_pattern.finditer(text)] if markers is None else markers
         ids, offsets = [], []
         for position, (start, end) in enumerate(pairwise([0, *chain.from_iterable(markers), len(text)])):
-            if self.skips_space_after_marker and position and position % 2 == 0 and text.startswith(" ", start, end):
+            if self._skips_space_after_marker and position and position % 2 == 0 and text.startswith(" ", start, end):
                 start += 1
             part = text[start:end]
             own_ids, own = (

@@ -39,6 +39,17 @@ class Checkpoint(Struct):
         cut_rule = identity.shard_range.cut_rule if identity.shard_range else CutRule()
         return cls(identity, manifest.layout, ledger, cut_rule, revision=manifest.run.revision)
 
+    def follows(self, cut_rule: CutRule) -> bool:
+        return (self.revision, self.cut_rule) == (REVISION, cut_rule)
+
+    def require_rules(self, store: Path, cut_rule: CutRule) -> None:
+        """Require that the rest of the input would be read and cut as its beginning was."""
+        if not self.follows(cut_rule):
+            raise TokenmillError(
+                f"{store} was begun under other rules for its rows: by another release of tokenmill, or with other "
+                "COLUMNS. Finish it with those, or start again with --overwrite. Nothing was touched."
+            )
+
     def conflicts(self, wanted: BuildIdentity, aspects: Aspect = Aspect.ALL) -> list[str]:
         """Describe what would make the rest of the store unlike its beginning, if the build went on as `wanted`."""
         # A limit that no row has met yet can be raised, and that is the cure for the first row to meet it.

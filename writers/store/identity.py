@@ -19,27 +19,10 @@ SEVERAL_CORPORA = "several corpora"
 ADOPTED = "adopted from GLM"  # of which the same holds
 
 _MAX_NAMED_FILES = 5
-# So that a build without them writes the first release's bytes.
-_RECORDED_IF_SET = (
-    "source_name",
-    "id_key",
-    "where",
-    "read_as",
-    "records_key",
-    "column",
-    "system",
-    "template_arg",
-    "reasoning",
-    "add_token",
-)
 
 
 class CutRule(Struct, frozen=True):
-    """How the input is cut into numbered pieces. A saved piece number has a meaning only together with its rule.
-
-    The defaults are the rule of the first release, which recorded none. A release that cuts in another way adds a
-    version, and goes on cutting by the old rule for a build that was begun with it.
-    """
+    """How the input is cut into numbered pieces. A saved piece number has a meaning only together with its rule."""
 
     version: int = 1
     piece_bytes: int = 1 << 20
@@ -133,8 +116,7 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
         return replace(convert({**saved, "settings": {}}, cls), settings=Settings(**recorded))
 
     def to_json(self) -> JsonObject:
-        values = ((name, getattr(self.settings, name)) for name in RECORDED_SETTINGS)
-        recorded = {name: value for name, value in values if value or name not in _RECORDED_IF_SET}
+        recorded = {name: getattr(self.settings, name) for name in RECORDED_SETTINGS}
         return {**to_builtins(replace(self, settings=None)), "settings": recorded}
 
 
@@ -184,7 +166,7 @@ def _range_differences(before: ShardRange | None, now: ShardRange | None) -> Ite
         return
     is_next = now.shard == before.shard + 1
     fits = before.stop == now.start if is_next else (before.start, before.stop) == (now.start, now.stop)
-    if before.cut_rule != now.cut_rule and (now.start.piece or not fits):
+    if is_next and before.cut_rule != now.cut_rule and now.start.piece:
         yield "the input was cut into pieces by another rule, as by another release or for other COLUMNS"
     elif before.digest != now.digest or not fits:
         yield "the inputs have changed, so the shards would now cover other rows"

@@ -21,7 +21,7 @@ from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_glm_store,
 from tokenmill.writers.store.identity import BuildIdentity
 
 FORMAT_VERSION = 1
-# Rises when a correction changes the rows that some command stores, so that old rows and new are not mixed.
+# Rises when a release gives other rows for some input. A build that was begun with another cannot go on.
 REVISION = 2
 
 _SEAL = re.compile(rb'(\n  "manifest_crc32": ")[0-9a-f]{8}')

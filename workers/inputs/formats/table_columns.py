@@ -18,7 +18,7 @@ def columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str]
     asked = [
         name for key in options.asked_keys for name in _holders(schema, key) or _all_unless_given(schema, key, options)
     ]
-    wanted = list(dict.fromkeys([*wanted, *columns_with(schema, options.cut_columns), *asked]))
+    wanted = list(dict.fromkeys([*wanted, *asked]))
     if not options.reports_columns:
         return wanted, ()
     missing = [key for key in options.columns if not (_holders(schema, key) or key in options.folder_keys)]

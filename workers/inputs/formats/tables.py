@@ -24,7 +24,6 @@ from tokenmill.workers.inputs.formats.arrow_types import (
     row_converter,
     type_at,
     unshared_slices,
-    within,
 )
 from tokenmill.workers.inputs.formats.format import Format, Row, Unreadable
 from tokenmill.workers.inputs.formats.table_columns import column_notices, columns_to_read, columns_with
@@ -212,8 +211,8 @@ def _sizes_in(batch: pa.RecordBatch) -> dict[str, int]:
 
 def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
     # The size of shared buffers says nothing of that of the rows.
-    is_shared = options.cut_rule.version > 1 and has_shared_buffers(batch.schema)
-    measured, row_fraction = columns_with(batch.schema, options.cut_columns), fraction / max(len(batch), 1)
+    is_shared = has_shared_buffers(batch.schema)
+    measured, row_fraction = columns_with(batch.schema, options.columns), fraction / max(len(batch), 1)
     for whole in unshared_slices(batch, _MAX_ROWS_PER_DECODE) if is_shared else [batch]:
         size = sum(size for name, size in _sizes_in(whole).items() if name in measured)
         for part in unshared_slices(whole, max(1, len(whole) // max(1, round(size / options.cut_rule.piece_bytes)))):
@@ -289,11 +288,6 @@ def _table_row(batch: pa.RecordBatch, convert: Converter | None, max_row_bytes: 
         return convert(row) if convert else row
     except ValueError as error:
         return Unreadable("invalid_json", f"a cell of the type JSON does not parse: {error}.", repr(row).encode())
-
-
-def types_in(data: object) -> list[pa.DataType]:
-    """Return the types of a slice's columns, and all the types that those are made of."""
-    return list(within(pa.struct(pa.ipc.open_stream(data).schema)))
 
 
 def parquet_row_at(file: BinaryIO, fraction: float) -> int:
