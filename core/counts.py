@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from isal.isal_zlib import crc32, crc32_combine
 from msgspec import Struct, field, to_builtins
 from msgspec.structs import replace
 
@@ -107,6 +108,27 @@ class Notice(Struct, omit_defaults=True, frozen=True):
 Notices = dict[str, Notice]  # by kind and subject, as in "unread:body"
 
 
+class Span(NamedTuple):
+    """A range of a file's bytes, with their CRC-32. Those of pieces and of shards join up to the whole file's."""
+
+    start: int = 0
+    stop: int = 0
+    crc32: int = 0
+
+    @classmethod
+    def of(cls, data: bytes, start: int = 0) -> "Span":
+        return cls(start, start + len(data), crc32(data))
+
+    def extended(self, data: bytes) -> "Span":
+        return Span(self.start, self.stop + len(data), crc32(data, self.crc32))
+
+    def joined(self, later: "Span") -> "Span":
+        """Add the span that follows. One that starts at 0, as each of a stream does, covers this one too."""
+        if later.start != self.stop:
+            return self if later.start else later
+        return Span(self.start, later.stop, crc32_combine(self.crc32, later.crc32, later.stop - later.start))
+
+
 class FileCounts(Struct, omit_defaults=True, gc=False):
     """What one input file gave. `lines` counts blank lines and lost rows too, as row numbers do."""
 
@@ -117,6 +139,7 @@ class FileCounts(Struct, omit_defaults=True, gc=False):
     damage: list[str] = []
     skipped_members: list[str] = []
     notices: Notices = {}
+    hashed: Span | None = None  # the bytes that these rows came from
 
     @classmethod
     def zero(cls) -> "FileCounts":
@@ -133,6 +156,8 @@ class FileCounts(Struct, omit_defaults=True, gc=False):
         self.rows.add(other.rows)
         self.damage += other.damage
         self.skipped_members += other.skipped_members
+        if other.hashed:
+            self.hashed = self.hashed.joined(other.hashed) if self.hashed else other.hashed
 
 
 class Position(NamedTuple):
@@ -142,17 +167,6 @@ class Position(NamedTuple):
     piece: int = 0
 
 
-class BegunFile(Struct):
-    """A file that is read in part: its version, and the sum of the hashes of its pieces from `first_piece` on."""
-
-    version: int | str | None
-    first_piece: int
-    digest: int = 0
-
-    def add(self, digest: int) -> None:
-        self.digest = (self.digest + digest) % 2**64
-
-
 class Ledger(Struct):
     """How far a run has read, and what it has counted. With the store's files, it is all that a resume needs."""
 
@@ -160,7 +174,6 @@ class Ledger(Struct):
     position: Position = Position()
     input_bytes: int = 0
     lines_of_member: int = 0  # read so far of the current file or, in an archive, of its current member
-    begun_file: BegunFile | None = None
     files: list[FileCounts] = field(default_factory=list, name="unfinished_files")  # a checkpoint journals the others
 
 

@@ -154,6 +154,7 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
         is_built_in=is_built_in,
         reports_columns=has_own_columns,
         quiet=settings.quiet,
+        skip_bad_files=settings.skip_bad_files,
         read_as=settings.read_as,
         records_key=settings.records_key,
         asked_keys=[*filter(None, [source_key, settings.id_key]), *(each.key for each in settings.conditions)],

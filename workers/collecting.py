@@ -38,7 +38,6 @@ class JudgedPiece(Struct, gc=False):
     rows: list[Row] | Piece
     outcomes: list[Verdict]
     notices: Notices
-    digest: int
     row_ids: dict[int, bytes] | None = None  # by row, with --id-key
 
     def show(self, row: int, max_row_bytes: int) -> str:
@@ -89,10 +88,7 @@ def _count_rows(
     pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: NDArray[np.int64], rule: Rule, statistics: Statistics
 ) -> list[PieceReport]:
     reports = [
-        PieceReport(
-            piece.place, len(piece.outcomes) + piece.place.lost_rows, notices=piece.notices, digest=piece.digest
-        )
-        for piece in pieces
+        PieceReport(piece.place, len(piece.outcomes) + piece.place.lost_rows, notices=piece.notices) for piece in pieces
     ]
     sources, reasons = list(candidates.source_numbers), list(candidates.reason_numbers)
     row_reasons, lost_samples = candidates.settle()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tokenmill.core.counts import BegunFile, FileCounts, Ledger, Position
+from tokenmill.core.counts import FileCounts, Ledger, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable, printable_lines
 from tokenmill.core.settings import Settings
@@ -24,7 +24,6 @@ class Consumer:
         self.name_row_of_first_file: Callable[[int], str] = "row {}".format  # a shard may begin within that file
         self.has_seen_samples = bool(ledger.statistics.samples)
         self.is_between_results = True  # so the ledger and the sink agree, and a checkpoint may be taken
-        self._files = files
         self._settings = settings
         ledger.files += [FileCounts.zero() for _ in files[len(ledger.files) :]]
 
@@ -53,8 +52,8 @@ class Consumer:
         bad_rows = ledger.statistics.rows.bad_count
         for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
             if piece.place.damage and not self._settings.skip_bad_files:
-                is_untouched = ledger.position <= Position(piece.place.file)
-                cure = "Replace the file and run again, or add" if is_untouched else "Add"
+                is_replaceable = piece.place.is_unverified or ledger.position <= Position(piece.place.file)
+                cure = "Replace the file and run again, or add" if is_replaceable else "Add"
                 raise TokenmillError(
                     f"Cannot read {self._name(piece.place)}: {printable(piece.place.damage)}.\n"
                     f"{cure} --skip-bad-files to keep what can be read of it and go on."
@@ -85,11 +84,6 @@ class Consumer:
                 piece.rejects = [reject._replace(row=lines_before + reject.row) for reject in piece.rejects]
             ledger.lines_of_member = lines_before + piece.lines
             ledger.input_bytes += place.input_bytes
-            if place.is_last:
-                ledger.begun_file = None
-            else:
-                ledger.begun_file = ledger.begun_file or BegunFile(self._files[place.file].version, place.number)
-                ledger.begun_file.add(piece.digest)
         if result.pieces:
             ledger.position = Position(place.file + 1) if place.is_last else Position(place.file, place.number + 1)
         ledger.statistics.add(result.statistics)

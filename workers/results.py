@@ -30,12 +30,12 @@ class PieceReport(Struct, gc=False):
     rows: RowCounts = field(default_factory=RowCounts)
     rejects: list[Reject] = []
     notices: Notices = {}
-    digest: int = 0  # of what the piece held
 
     @property
     def counts(self) -> FileCounts:
         """What the piece adds to its file's counts."""
-        place, counts = self.place, FileCounts(self.lines, 1, self.samples, self.rows)
+        place = self.place
+        counts = FileCounts(self.lines, 1, self.samples, self.rows, hashed=place.span)
         for name, notice in self.notices.items():
             counts.notices[name] = replace(notice, member=place.member)
         for name, detail in place.notices:

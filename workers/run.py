@@ -76,13 +76,14 @@ class Run:
             self.load, self.has_ended = pool.load, True
         rule.close()
 
-    def into(self, sink: Sink) -> None:
-        """Run to the end, showing progress."""
+    def into(self, sink: Sink, preview: Sink = lambda result: None) -> None:
+        """Run to the end, showing progress. `preview` sees each result before it is booked."""
         watcher = self.watcher
         if not watcher.quiet:
             say(opening_lines(self.rule, self.inputs, self.workers))
         with watcher.showing(self.inputs.total_bytes, self.ledger.input_bytes), closing(self.results()) as results:
             for result in results:
+                preview(result)
                 self.consumer.take(result, sink)
                 watcher.advance(result.input_bytes, result.statistics.tokens)
         self.consumer.check_totals()

@@ -20,7 +20,7 @@ from tokenmill.workers.filters.filter import Phase
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.inputs.formats.format import BLANK, Row
 from tokenmill.workers.inputs.input_file import Inputs
-from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched, digest_of
+from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
 from tokenmill.workers.oversights import notices_of_rule
@@ -78,7 +78,7 @@ class Worker:
         rule, place = self._rule, piece.place
         seed = xxh3_64_intdigest(b"%d %d %d" % (rule.settings.seed, self._first_input + place.file, place.number))
         parse = rule.begin(Context((place.member or self._paths[place.file]).rpartition("/")[2], piece.format, seed))
-        rows, digest = self._read(piece)
+        rows, place = piece.read(rule.input_options.max_row_bytes)
         self._bytes_per_row = piece.size // len(rows) + 1 if rows else self._bytes_per_row
         outcomes: list[Verdict] = []
         comparisons = [
@@ -93,15 +93,8 @@ class Worker:
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
         kept = piece if isinstance(piece.content, ByteRange) else rows
         if step:
-            return JudgedPiece(place, piece.format, kept, outcomes, notices | step.notices, digest, step.row_ids)
-        return JudgedPiece(place, piece.format, kept, outcomes, notices, digest)
-
-    def _read(self, piece: Piece) -> tuple[list[Row], int]:
-        """Return a piece's rows and, if a resume may begin after it within its file, its digest."""
-        max_row_bytes = self._rule.input_options.max_row_bytes
-        loaded = piece.load(max_row_bytes)
-        digest = digest_of(loaded) if self._inputs.rows is None and not piece.place.is_last else 0
-        return piece.split(loaded, max_row_bytes), digest
+            return JudgedPiece(place, piece.format, kept, outcomes, notices | step.notices, step.row_ids)
+        return JudgedPiece(place, piece.format, kept, outcomes, notices)
 
     def _each_row(
         self, rows: Iterable[Row], parse: Callable[[Row], Row], apply: Callable[[Row], Outcome], outcomes: list[Verdict]

@@ -1,12 +1,17 @@
 """A store is never a mix of two versions: of an input, or of `--exclude`."""
 
 import gzip
+import io
 import os
+import shutil
+import zipfile
+import zlib
 
 import pytest
 from helpers import (
     contents,
     documents,
+    files_in,
     jsonl,
     random_texts,
     tar,
@@ -16,7 +21,9 @@ from helpers import (
 from input_formats import FORMATS, parquet
 
 import tokenmill
+from tokenmill.building import store_sink
 from tokenmill.corpora import DocumentReader
+from tokenmill.workers.inputs.input_file import InputFile
 
 TEXTS = [f"{number:05} {'grain ' * 20}" for number in range(3000)]
 EDITED = [text.replace("grain", "flour") if 1000 < number < 2000 else text for number, text in enumerate(TEXTS)]
@@ -132,3 +139,74 @@ def test_another_exclude_is_refused_if_it_changes_an_archives_members(build, out
     assert len(build(path, output=out, exclude=["test"])) == 2
     with pytest.raises(tokenmill.TokenmillError, match=r"member valid \(excluded\) is now skipped"):
         build(path, output=out, exclude=["val*"])
+
+
+def redact(path):
+    """Changes a word in the middle of a file, and keeps its size and its time of modification."""
+    status, data = path.stat(), path.read_bytes()
+    middle = data.index(b"grain", len(data) // 2)
+    path.write_bytes(data[:middle] + b"XXXXX" + data[middle + 5 :])
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+UNCOMPRESSED = WRITERS | {name: FORMATS[name] for name in ("a.tar", "file.arrow")}
+UNCOMPRESSED["a.gz"] = lambda rows: gzip.compress(jsonl(rows), 0)
+
+
+@pytest.mark.parametrize("name", UNCOMPRESSED)
+@pytest.mark.parametrize("more", [{}, {"shards": 3}, {"append": True}], ids=["again", "shards", "append"])
+def test_a_redaction_is_noticed_and_a_copy_is_not(name, more, build, out, tmp_path):
+    (path := tmp_path / name).write_bytes(UNCOMPRESSED[name](documents(TEXTS * 6)))
+    settings = {"output": out, "tokenize": False, **more}
+    (recorded,) = build(path, **settings).manifest["inputs"]
+    assert list(recorded["hashed"]) == [0, path.stat().st_size, zlib.crc32(path.read_bytes())]
+    before = files_in(out)
+    shutil.copy(path, tmp_path / "copy")
+    (tmp_path / "copy").replace(path)
+    build(path, **settings)
+    redact(path)
+    with pytest.raises(tokenmill.TokenmillError, match=rf"{name} has changed"):
+        build(path, **settings)
+    assert files_in(out) == before
+
+
+def test_an_input_is_hashed_again_only_once_after_a_touch(build, out, tmp_path, monkeypatch):
+    path, reads, span = write_jsonl(tmp_path / "a.jsonl", documents(TEXTS)), [], InputFile.span
+    build(path, output=out)
+    monkeypatch.setattr(InputFile, "span", lambda *arguments: reads.append(1) or span(*arguments))
+    build(path, output=out)
+    assert not reads
+    path.touch()
+    build(path, output=out), build(path, output=out)
+    assert len(reads) == 1
+
+
+def zipped(data):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
+        archive.writestr("rows.jsonl", data)
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize("pack", [lambda data: gzip.compress(data, 0), zipped], ids=["gzip", "zip"])
+@pytest.mark.parametrize("cure", ["copy", "skip", "skip at once"])
+def test_no_row_of_a_corrupt_stream_is_kept(pack, cure, build, out, tmp_path, small_pieces, monkeypatch):
+    monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", 0)
+    paths = [write_jsonl(tmp_path / "first", documents(EDITED[:100])), tmp_path / "second"]
+    paths[1].write_bytes(pack(jsonl(documents(TEXTS * 2))))
+    good = shutil.copy2(paths[1], tmp_path / "good")
+    redact(paths[1])
+    settings = {"tokenize": False, "skip_bad_files": cure != "copy"}
+    if cure != "skip at once":
+        with pytest.raises(tokenmill.TokenmillError, match="Cannot read"):
+            build(paths, output=out, tokenize=False)
+    if cure == "copy":
+        shutil.copy2(good, paths[1])
+    assert tokens(build(paths, output=out, **settings)) == EDITED[:100] + TEXTS * 2 * (cure == "copy")
+    assert contents(out) == contents(build(paths, **settings).path)
+
+
+def test_the_sound_members_of_a_corrupt_stream_are_kept(tmp_path):
+    (path := tmp_path / "a.gz").write_bytes(b"".join(UNCOMPRESSED["a.gz"](documents(each)) for each in (["a"], TEXTS)))
+    redact(path)
+    for source in (path, path.open("rb")):
+        assert tokens(tokenmill.stream(source, tokenize=False, skip_bad_files=True)) == ["a"]

@@ -141,7 +141,7 @@ class TestDamagedFiles:
         return tmp_path / "in"
 
     @pytest.mark.parametrize(
-        ("name", "message"), [("a.gz", "ended"), ("b.parquet", "Git LFS"), ("c.parquet", "Parquet")]
+        ("name", "message"), [("a.gz", "cut short"), ("b.parquet", "Git LFS"), ("c.parquet", "Parquet")]
     )
     def test_they_fail_the_run_whatever_rows_are_allowed(self, folder, name, message, build):
         with pytest.raises(tokenmill.TokenmillError, match=f"(?s){name}.*{message}.*--skip-bad-files"):

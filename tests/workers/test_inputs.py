@@ -85,7 +85,7 @@ def test_a_stream_and_a_plain_file_are_cut_alike(tmp_path, lines, tail, data):
     ranges = [
         ByteRange(str(tmp_path / "file"), FileState(len(contents)), start, start + piece_bytes) for start in starts
     ]
-    assert {number: piece for number, piece in enumerate(piece.read(100) for piece in ranges) if piece} == expected
+    assert {number: piece for number, piece in enumerate(piece.read(100)[0] for piece in ranges) if piece} == expected
 
 
 JSON_VALUES = st.recursive(

@@ -4,10 +4,11 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
-from helpers import BERT, ENGLISH, GERMAN, T5, random_texts
+from helpers import BERT, ENGLISH, GERMAN, T5, documents, random_texts, run
 from makers import shipped
 from tokenizers import Regex, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
@@ -134,3 +135,12 @@ def test_an_error_of_transformers_ends_with_a_sentence(tmp_path):
     reason, _ = str(error.value).splitlines()
     assert reason.endswith(".")
     assert len(reason) < 700
+
+
+def test_a_boundary_token_may_be_given_as_an_id(build, encode, tmp_path):
+    store, output = build(documents(["the mill"])), tmp_path / "flat.bin"
+    export = "export", store.path, "-o", output, "--format", "flat"
+    assert 'each sample: " (id 1)' in run(*export, "--bos-token", "0", "--eos-token", "1").stderr
+    assert np.fromfile(output, np.uint16).tolist() == [0, *encode("the mill"), 1]
+    with pytest.raises(tokenmill.UsageError, match="ids are 0 to 50256"):
+        tokenmill.export(store.path, output, format="flat", eos_token=50257)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from tokenmill.building.changed_inputs import edited_files
 from tokenmill.core.counts import FileCounts, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable
@@ -28,8 +29,10 @@ _MAX_STRANGERS = 256  # files that are compared although no input of the store h
 _MIN_SHARED_SAMPLES = 10  # fewer may be shared with such a file by chance
 
 
-def with_new_inputs(manifest: Manifest, wanted: BuildIdentity) -> BuildIdentity:
-    """Return the identity of an append: the store's own inputs, and then those that it does not hold yet."""
+def with_new_inputs(
+    folder: Path, manifest: Manifest, wanted: BuildIdentity, inputs: Inputs
+) -> tuple[BuildIdentity, Inputs]:
+    """Return the identity of an append, whose inputs are the store's own and then the new ones; and those."""
     old = manifest.identity.inputs
     unclaimed = defaultdict[tuple[int | None, str | None], list[int]](list)
     for index, file in enumerate(old):
@@ -37,24 +40,29 @@ def with_new_inputs(manifest: Manifest, wanted: BuildIdentity) -> BuildIdentity:
     with_rows = [index for index, file in enumerate(old) if file.hash and manifest.files[index].rows.read]
     # Two URLs may differ only in a query, which is not recorded.
     held_paths = {os.path.abspath(old[index].path) for index in with_rows if not is_http(old[index].path)}
-    fresh = []
+    fresh, known, file_of = [], [], dict(zip(map(id, wanted.inputs), inputs.files, strict=True))
     # Those at a known path claim their match first, or a copy elsewhere would take it.
     for file in sorted(wanted.inputs, key=lambda file: os.path.abspath(file.path) not in held_paths):
         twins = unclaimed[file.size, file.hash]
         same = next((place for place, index in enumerate(twins) if _is_moved(old[index], file)), None)
         if same is not None:
-            del twins[same]
+            index = twins.pop(same)
+            known.append((file_of[id(file)], old[index], manifest.files[index]))
         elif file.hash and os.path.abspath(file.path) in held_paths:
             raise _changed(file.path, "has changed since the store took it in")
         else:
             fresh.append(file)
+    for edited in edited_files(folder, known):
+        raise _changed(edited.path, "has changed since the store took it in")
+
     gone = defaultdict(list)
     for index in {index for twins in unclaimed.values() for index in twins}.intersection(with_rows):
         gone[_stem(old[index].name)].append(old[index])
     for file in fresh:
         if any(_has_grown(each, file) for each in gone[_stem(file.name)]):
             raise _changed(file.path, "has changed since the store took it in")
-    return replace(wanted, inputs=old + fresh, skipped=manifest.identity.skipped | wanted.skipped)
+    identity = replace(wanted, inputs=old + fresh, skipped=manifest.identity.skipped | wanted.skipped)
+    return identity, Inputs([file_of[id(each)] for each in fresh], exclude=inputs.exclude)
 
 
 def require_new_rows(folder: Path, rule: Rule, files: list[InputFile], held: list[FileCounts]) -> None:

@@ -6,21 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.building.appending import require_new_rows
-from tokenmill.building.changed_inputs import require_same_beginning
 from tokenmill.building.identity import identify
-from tokenmill.building.resuming import choose_start
+from tokenmill.building.resuming import choose_start as compare
+from tokenmill.building.resuming import new_start
 from tokenmill.building.sharding import inputs_of_shard, prepare_part
 from tokenmill.building.store_sink import StoreSink
 from tokenmill.core.console import say, scaled
-from tokenmill.core.errors import UsageError, writing
+from tokenmill.core.errors import OtherStoreError, TokenmillError, UsageError, writing
+from tokenmill.core.phrases import bulleted, counted
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.oversights import describe_oversights
 from tokenmill.workers.run import Run
 from tokenmill.workers.summary import describe_losses
 from tokenmill.workers.watcher import Watcher
-from tokenmill.writers.store.folder import REJECTS, claimed, clear, remove_unfinished_flag
+from tokenmill.writers.store.checkpoint import Checkpoint
+from tokenmill.writers.store.folder import REJECTS, claimed, clear, is_sharded, is_unfinished, remove_unfinished_flag
 from tokenmill.writers.store.identity import BuildIdentity
+from tokenmill.writers.store.integrity import require_intact_store
 from tokenmill.writers.store.manifest import read_manifest
 from tokenmill.writers.store.parts import part_path
 
@@ -58,7 +61,7 @@ def write_store(folder: Path, rule: ReaderRule, inputs: Inputs, watcher: Watcher
                 _remove_stale_checkpoint(folder)
                 return message
             files = _files_of(start.identity, wanted, inputs)
-            require_same_beginning(folder, start, files, rule.input_options)
+            rule.input_options = rule.input_options._replace(hashes_files=True)
             if begins_append:
                 require_new_rows(folder, rule, files, start.ledger.files)
             if message and not watcher.quiet:
@@ -73,12 +76,27 @@ def write_store(folder: Path, rule: ReaderRule, inputs: Inputs, watcher: Watcher
             return sink
 
 
+def choose_start(
+    folder: Path, wanted: BuildIdentity, rule: ReaderRule, inputs: Inputs
+) -> tuple[Checkpoint | None, str, bool, bool]:
+    if wanted.settings.overwrite:
+        return new_start(wanted, rule.input_options).checkpoint, "", True, False
+    if is_sharded(folder):
+        raise TokenmillError(f"{folder} is built in shards. Give --shards or --shard, or replace it with --overwrite.")
+    start, changes, is_new, begins_append = compare(folder, wanted, rule.input_options, inputs)
+    if changes:
+        what = f"Cannot resume {folder}" if is_unfinished(folder) else f"{folder} is of another build"
+        raise OtherStoreError(f"{what}:{bulleted(list(changes))}\nUse --append, or --overwrite.", changes)
+    if begins_append:
+        require_intact_store(folder)
+    resumed = start and f"Resuming {folder} after {counted(start.ledger.statistics.rows.read, 'row')}."
+    return start, "" if is_new or begins_append else resumed or "Nothing to do.", is_new, begins_append
+
+
 def _files_of(identity: BuildIdentity, wanted: BuildIdentity, inputs: Inputs) -> list[InputFile]:
     """Return the file behind each of the store's inputs. One that an append is not given is known by its record."""
     named = dict(zip(map(id, wanted.inputs), inputs.files, strict=True))
-    return [
-        named[id(each)].with_version() if id(each) in named else InputFile.recorded_as(each) for each in identity.inputs
-    ]
+    return [named[id(each)] if id(each) in named else InputFile.recorded_as(each) for each in identity.inputs]
 
 
 def _remove_stale_checkpoint(folder: Path) -> None:

@@ -20,9 +20,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from tokenmill.building.builder import require_outside, write_store
+from tokenmill.building.builder import choose_start, require_outside, write_store
 from tokenmill.building.identity import identify
-from tokenmill.building.resuming import choose_start
 from tokenmill.building.sharding import check_layout, require_same_rules
 from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import RowCounts

@@ -14,7 +14,7 @@ from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.enlarging import files_for_transformers
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.blocks import MIN_THREADS
-from tokenmill.writers.store.checkpoint import Checkpoint, CheckpointWriter
+from tokenmill.writers.store.checkpoint import Checkpoint, CheckpointWriter, snapshot
 from tokenmill.writers.store.folder import ROW_IN_SHARD
 from tokenmill.writers.store.manifest import REVISION, Manifest, RunRecord, recorded_command
 from tokenmill.writers.store.writer import StoreWriter
@@ -49,7 +49,7 @@ class StoreSink:
         with closing(self._writer), closing(self._checkpoints):
             self._checkpoint()
             try:
-                self.run.into(self._take)
+                self.run.into(self._take, self._preview)
                 self._require_samples()
             except BaseException as error:
                 self._save_what_there_is(error)
@@ -64,7 +64,15 @@ class StoreSink:
             self._checkpoints.close()  # NFS cannot remove a folder that has an open file
             self._writer.finish(self._manifest(tokenizer))
 
+    def _preview(self, result: Result) -> None:
+        """Keep the state from before a compressed file's first rows, in case its checksum fails at its end."""
+        place = result.pieces[-1].place if result.pieces else Place(0, 0)
+        is_first = place.is_unverified and not place.is_last and place.file != self._checkpoints.unverified_file
+        self._fallback = (snapshot(self._writer.layout, self.run.ledger), place.file) if is_first else None
+
     def _take(self, result: Result) -> None:
+        if self._fallback:
+            self._checkpoints.set_fallback(*self._fallback)
         self._disk_space.count(result)
         self._writer.append(result.samples, result.lease)
         for piece in result.pieces:

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill import api
-from tokenmill.building.builder import require_outside
+from tokenmill.building.builder import choose_start, require_outside
 from tokenmill.building.identity import identify
 from tokenmill.building.merging import require_apart, require_joinable
 from tokenmill.building.preparing import prepare
-from tokenmill.building.resuming import choose_start
 from tokenmill.core.errors import OtherStoreError, TokenmillError, UsageError
 from tokenmill.core.settings import Settings
 from tokenmill.core.shards import check_side_by_side
@@ -77,8 +76,8 @@ class BuildStep:
         if count != (None if is_flat_store(store) else shard_count(store)):
             return State(changes=("it was built in another number of shards",))
         if not count:
-            start = choose_start(store, identity, rule, inputs)
-            return State(is_done=not start.checkpoint, is_begun=not start.is_new)
+            start, _, is_new, _ = choose_start(store, identity, rule, inputs)
+            return State(is_done=not start, is_begun=not is_new)
         division, parts = (
             Division(inputs, rule.input_options, count),
             [part_path(store, n, count) for n in range(count)],

@@ -5,6 +5,7 @@ import codecs
 import io
 import lzma
 import re
+import sys
 import tarfile
 import tempfile
 import zipfile
@@ -15,17 +16,25 @@ from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO, cast
 
-from backports import zstd
-from isal import igzip, isal_zlib
+from isal import igzip_lib
+
+from tokenmill.core.counts import Span
+from tokenmill.workers.inputs.file_state import passing_cause
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CHUNK_BYTES = 1 << 18
+_MAX_HEADER_BYTES = 1 << 12
 
 
 class Malformed(Exception):
     """An error for a file that is not in the format that its first bytes show."""
 
 
-_GZIP_ERROR = cast(type[Exception], isal_zlib.error)  # its stub says an instance
+_GZIP_ERROR = cast(type[Exception], igzip_lib.IsalError)  # its stub says an instance
 READ_ERRORS = (
     *(OSError, EOFError, Malformed),
     *(_GZIP_ERROR, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile),
@@ -52,15 +61,17 @@ class ChunkReader(io.RawIOBase):
 
 
 class Tally(Iterator[bytes]):
-    """A stream of chunks that counts its bytes, for the progress bar."""
+    """A stream of chunks that counts its bytes for the progress bar, and hashes them."""
 
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
         self._bytes = 0
+        self.span = Span()
 
     def __next__(self) -> bytes:
         chunk = next(self._chunks)
         self._bytes += len(chunk)
+        self.span = self.span.extended(chunk)
         return chunk
 
     def add(self, count: int) -> None:
@@ -72,12 +83,8 @@ class Tally(Iterator[bytes]):
         return count
 
 
-def chunks_of(file: Any, first_bytes: int = CHUNK_BYTES) -> Chunks:
-    """Yield a file's chunks. A read that meets damage gives nothing, so a small first read saves more of it."""
-    done = 0
-    while chunk := file.read1(min(max(done // 8, first_bytes), CHUNK_BYTES)):
-        done += len(chunk)
-        yield chunk
+def chunks_of(file: Any, size: int = CHUNK_BYTES) -> Chunks:
+    return iter(partial(file.read1, size), b"")
 
 
 def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
@@ -87,6 +94,8 @@ def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
         while sum(map(len, held)) < size and (chunk := next(chunks, None)) is not None:
             held.append(chunk)
     except READ_ERRORS as error:
+        if passing_cause(error):
+            raise
         chunks = _raising(error)
     return b"".join(held)[:size], chain(held, chunks)
 
@@ -107,28 +116,35 @@ def _raising(error: Exception) -> Chunks:
     raise error
 
 
-def _gunzipped(chunks: Chunks) -> Chunks:
-    file = igzip.open(io.BufferedReader(ChunkReader(chunks)))  # type: ignore[no-untyped-call]
-    return chunks_of(file, first_bytes=512)
-
-
 def _lz4_frames(chunks: Chunks) -> Chunks:
     import pyarrow as pa
 
     file = pa.CompressedInputStream(pa.PythonFile(io.BufferedReader(ChunkReader(chunks)), mode="r"), "lz4")
-    return iter(partial(file.read, 1 << 16), b"")
+    try:
+        yield from iter(partial(file.read, 1 << 16), b"")
+    except OSError as error:
+        raise EOFError("the compressed data is cut short") if "Truncated" in str(error) else error from None
 
 
 def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
-    """Decompress member after member. `bz2.open` and `lzma.open` take a damaged later one for the end, silently."""
+    """Decompress member after member, with an empty chunk after each one's checksum has held.
+
+    `bz2.open` and `lzma.open` take a damaged later member for the end, silently.
+    """
     member = None
     for data in chunks:
         while data := data if member else data.lstrip(b"\0"):
+            # ISA-L misreads a header that reaches it in two parts.
+            while not member and len(data) < _MAX_HEADER_BYTES and (more := next(chunks, b"")):
+                data += more
             member = member or new_decompressor()
-            yield member.decompress(data, CHUNK_BYTES)
+            yield from filter(None, [member.decompress(data, CHUNK_BYTES)])
             while not (member.eof or member.needs_input):
-                yield member.decompress(b"", CHUNK_BYTES)
-            data, member = (member.unused_data, None) if member.eof else (b"", member)
+                yield from filter(None, [member.decompress(b"", CHUNK_BYTES)])
+            data = member.unused_data if member.eof else b""
+            if member.eof:
+                member = None
+                yield b""
     if member:
         raise EOFError("the compressed data is cut short")
 
@@ -136,7 +152,7 @@ def _members(new_decompressor: Callable[[], Any], chunks: Chunks) -> Chunks:
 # `zstd.open` decodes 8 KB at a time, and threads would spend their time handing each other the GIL.
 _zstd_frame = partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31})
 _DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Chunks], Chunks]] = {
-    re.compile(rb"\x1f\x8b"): _gunzipped,
+    re.compile(rb"\x1f\x8b"): partial(_members, partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP)),
     # The second form is a skippable frame, which pzstd starts with.
     re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"): partial(_members, _zstd_frame),
     re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"): partial(_members, bz2.BZ2Decompressor),
@@ -160,6 +176,28 @@ def decompressed(chunks: Chunks) -> tuple[Chunks, bool]:
         if magic.match(head):
             return decompress(chunks), True
     return chunks, False
+
+
+def sound_length(chunks: Chunks) -> int:
+    """Return how much of a compressed stream's contents lies before any corrupt member. A cut garbles nothing."""
+    length = verified = 0
+    try:
+        for chunk in decompressed(chunks)[0]:
+            length += len(chunk)
+            verified = verified if chunk else length
+    except READ_ERRORS as error:
+        if passing_cause(error):
+            raise
+        return sys.maxsize if isinstance(error, EOFError) else verified
+    return sys.maxsize
+
+
+def limited(chunks: Chunks, length: int) -> Chunks:
+    """Yield a stream's first bytes. The rest is read too, for the error that ends it."""
+    for chunk in chunks:
+        if length > 0:
+            yield chunk[:length]
+        length -= len(chunk)
 
 
 codecs.register_error("tokenmill.bad_byte", lambda error: ("\udcff", error.end))

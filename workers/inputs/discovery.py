@@ -17,6 +17,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable
 from tokenmill.core.settings import Settings, StrPath
 from tokenmill.core.urls import is_url, local_path, without_secrets
+from tokenmill.workers.inputs.file_state import unreadable
 from tokenmill.workers.inputs.input_file import FIXED_LIST_KEY, STDIN, InputFile, Inputs
 from tokenmill.workers.inputs.layouts import describe_layout
 from tokenmill.workers.inputs.remote import base_name, list_remote
@@ -84,11 +85,23 @@ def _expand(argument: str, rule: SkipRule) -> Iterator[_Found]:
         yield found._replace(reason=None)
     elif matches := sorted(glob.glob(os.path.expanduser(argument), recursive=True), key=lambda path: path.split("/")):
         root = os.path.join("", *takewhile(lambda part: not _GLOB_SYNTAX.search(part), Path(argument).parts))
+        _require_listable(Path(argument).expanduser().parts)
         yield from _expand_glob(matches, os.path.expanduser(root or "."), rule)
     else:
         problem = "matches no file" if _GLOB_SYNTAX.search(argument) else "does not exist"
         name = printable(without_secrets(argument))
         raise TokenmillError(f"The input {name} {problem}. Name a file, a folder, a glob, or - for stdin.")
+
+
+def _require_listable(pattern: Sequence[str]) -> None:
+    """Require that each folder which a glob enters can be listed. `glob` itself would pass over it."""
+    first = next((depth for depth, part in enumerate(pattern) if _GLOB_SYNTAX.search(part)), len(pattern))
+    for depth in range(first + 1, len(pattern) + (pattern[-1] == "**")):
+        for folder in glob.iglob(os.path.join(*pattern[:depth], ""), recursive=True):
+            try:
+                os.scandir(folder).close()
+            except OSError as error:
+                raise unreadable(folder, error) from None
 
 
 def _expand_glob(matches: Sequence[str], root: str, rule: SkipRule) -> Iterator[_Found]:
@@ -160,7 +173,10 @@ def _visit(
             return [_Found(InputFile(path, name, status.st_size), identity=real_path)]
         status, real_path = os.stat(path), os.path.realpath(path)
     if not stat.S_ISDIR(status.st_mode):
-        return [_local_file(path, name, real_path, status)]
+        found = _local_file(path, name, real_path, status)
+        # Reading one would wait for a writer. A glob may be meant to name pipes, unless its files are documents.
+        is_stray = found.file.is_pipe and (ancestors or rule.files_are_documents)
+        return [found._replace(reason="a pipe or a device") if is_stray else found]
     if is_store(Path(path)):
         return [_Found(InputFile(path, name, None), "a store")]
     if real_path in ancestors:
@@ -172,4 +188,6 @@ def _local_file(path: str, name: str, real_path: str, status: os.stat_result) ->
     size, version = (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else (None, None)
     # Not the inode alone, since some network file systems give the same to many files.
     identity = (status.st_dev, status.st_ino) if status.st_nlink > 1 else real_path
-    return _Found(InputFile(path, name, size, version), "empty" if size == 0 else None, identity)
+    return _Found(
+        InputFile(path, name, size, version, None, status.st_ctime_ns), "empty" if size == 0 else None, identity
+    )

@@ -9,7 +9,7 @@ from functools import partial
 from pickle import PickleBuffer
 from typing import BinaryIO
 
-from tokenmill.core.counts import Position
+from tokenmill.core.counts import Position, Span
 from tokenmill.core.settings import TEXT_FORMATS
 from tokenmill.workers.inputs.chunks import (
     READ_ERRORS,
@@ -18,10 +18,13 @@ from tokenmill.workers.inputs.chunks import (
     chunks_of,
     decompressed,
     is_compressed,
+    limited,
     peek,
+    sound_length,
     spooled,
     transcoded,
 )
+from tokenmill.workers.inputs.file_state import passing_cause, unreadable
 from tokenmill.workers.inputs.formats.archives import Members, is_tar, is_zip, tar_members, zip_members
 from tokenmill.workers.inputs.formats.articles import ARTICLE_START, ARTICLES, article_lines
 from tokenmill.workers.inputs.formats.delimited import delimited_rows
@@ -39,6 +42,7 @@ from tokenmill.workers.inputs.read_ahead import ReadAhead
 _SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz|lzma|lz4))?$")
 # An object, or an array of objects or strings, perhaps after the tail of a broken row.
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?((\[\s*)?{\s*"|\[\s*"([^"\\]|\\.)*"\s*[,\]])')
+_MAGIC_BYTES = 10
 _TABLE_MAGIC = (b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff")
 END = sys.maxsize  # a number past every piece
 
@@ -66,7 +70,8 @@ def plain_document(index: int, file: InputFile, options: InputOptions) -> Piece 
         return None
     if len(data) < file.size or b"\0" in data or is_compressed(data) or data.startswith(LFS_POINTER):
         return None  # an archive has a NUL too
-    return Piece(Place(index, 0, file.size, is_first=True, is_last=True), WHOLE_FILES, data, file.size)
+    place = Place(index, 0, file.size, is_first=True, is_last=True, span=Span.of(data))
+    return Piece(place, WHOLE_FILES, data, file.size)
 
 
 def import_formats(files: Sequence[InputFile]) -> None:
@@ -92,6 +97,8 @@ class FileReader:
         self._tally = Tally(iter(()))
         self._member: str | None = None
         self._member_base = self._next_number = 0
+        self._is_stream = bool(options.hashes_files and file.size)  # so the tally has the span of all that was read
+        self._is_unverified = False
 
     def pieces(self) -> Iterator[Piece]:
         """Yield at least one piece. The file's last has `is_last` set, so that a resume need not open it again."""
@@ -102,7 +109,19 @@ class FileReader:
         for piece in wanted:
             yield held
             held = piece
-        yield replace(held, place=held.place._replace(is_last=self._numbers.stop == END))
+        place = held.place._replace(is_last=self._numbers.stop == END)
+        if self._is_stream and place.is_last and (self._options.skip_bad_files or not place.damage):
+            place = place._replace(span=self._hash_the_rest())  # such as what follows the end of a tar
+        yield replace(held, place=place)
+
+    def _hash_the_rest(self) -> Span:
+        file, tally = self._file, self._tally
+        if self._is_stream and isinstance(file, InputFile) and tally.span.stop < (file.size or 0):
+            try:
+                tally.span = tally.span.joined(file.span(tally.span.stop, file.size or 0))
+            except OSError as error:
+                self._require_damage(error)
+        return tally.span
 
     def _read_file(self) -> Iterator[Piece]:
         file = self._file
@@ -129,7 +148,10 @@ class FileReader:
     def _read(self, name: str, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
         """Yield the pieces of a file or a member. `seekable` is the file itself, if `chunks` are its own bytes."""
         options, is_document = self._options, self._options.read_as == "files"
-        chunks, was_compressed = decompressed(chunks)
+        head, chunks = peek(chunks, _MAGIC_BYTES)
+        if was_compressed := is_compressed(head):
+            self._is_unverified = not options.skip_bad_files
+            chunks = self._sound_part(chunks, bool(seekable)) if options.skip_bad_files else decompressed(chunks)[0]
         head, chunks = peek(chunks, HEAD_BYTES)
         seekable = seekable if getattr(seekable, "has_ranges", True) and not was_compressed else None
         local = seekable if self._file.is_local else None
@@ -138,7 +160,11 @@ class FileReader:
             yield from self._read_members(tar_members(chunks, why_skipped))
         elif is_zip(head) and (name.lower().endswith(".zip") or not is_document):  # a .jar or a .docx is a zip too
             with spooled(chunks, local) as file:
-                yield from self._read_members(zip_members(file, why_skipped, self._tally if local else None))
+                if local:
+                    self._hash_the_rest()  # since its members may lie anywhere
+                self._is_unverified = not options.skip_bad_files
+                tally = self._tally if local else None
+                yield from self._read_members(zip_members(file, why_skipped, tally, options.skip_bad_files))
         elif head.startswith(_TABLE_MAGIC) and b"\0" in head and not is_document:
             with spooled(chunks, seekable) as file:
                 yield from self._read_table(head, file, is_in_place=seekable is not None)
@@ -152,6 +178,14 @@ class FileReader:
                 yield self._piece(0, format, whole_file(chunks, options.max_row_bytes))
             else:
                 yield from self._read_text(name, chunks, in_place=local is not None and not options.encoding)
+
+    def _sound_part(self, chunks: Chunks, can_reopen: bool) -> Chunks:
+        """Decompress a stream without any corrupt member. Only a member's end shows that, so it is read twice."""
+        with self._file.open() if can_reopen else spooled(chunks, None) as file:
+            file.seek(0)
+            length = sound_length(chunks_of(file))
+            file.seek(0)
+            yield from limited(decompressed(chunks if can_reopen else chunks_of(file))[0], length)
 
     def _read_members(self, members: Members) -> Iterator[Piece]:
         for name, contents in members:
@@ -176,10 +210,16 @@ class FileReader:
         ignored = _ignored(options, "read_as", "records_key", "encoding")
         wanted = self._numbers if self._member is None else range(END)
         path = self._file.absolute_path if is_in_place and self._file.is_local else None
-        for rows, fraction, data, notes, notices, damage in table_slices(
+        if path and not head.startswith(b"PAR1"):
+            self._hash_the_rest()  # since Arrow's batches do not say where they lie
+        # Parquet is hashed by row groups; and of a remote table, only some columns are ever fetched.
+        has_own_spans = is_in_place and (head.startswith(b"PAR1") or not path)
+        for rows, fraction, data, notes, notices, damage, span in table_slices(
             head, file, options, wanted, self._ahead, path
         ):
+            self._is_stream &= not has_own_spans
             place = self._place(rows.start)._replace(notes=notes, notices=notices + ignored)
+            place = place._replace(span=span) if span else place
             if self._member is None:  # so damage has the number of the first lost row, and falls to that row's shard
                 self._next_number = rows.stop
             if is_in_place:
@@ -225,12 +265,18 @@ class FileReader:
 
     def _byte_ranges(self, format: Format, file_bytes: int) -> Iterator[Piece]:
         path, step = self._file.absolute_path, self._options.cut_rule.piece_bytes
+        self._is_stream = False
         for start in range(self._numbers.start * step, file_bytes, step):
             size = min(step, file_bytes - start)
             place = self._place(start // step)._replace(input_bytes=size)
             yield Piece(place, format, ByteRange(path, self._file.state, start, start + size), size)
 
+    def _require_damage(self, error: Exception) -> None:
+        if cause := passing_cause(error):
+            raise unreadable(self._file.path, cause) from None
+
     def _damage(self, error: Exception) -> Piece:
+        self._require_damage(error)
         problem = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
         # Pieces that a resume passes over are not counted, and the report of damage must not be passed over too.
         number = self._next_number if self._member else max(self._next_number, self._numbers.start)
@@ -240,7 +286,15 @@ class FileReader:
     def _place(self, number_in_member: int) -> Place:
         number = self._member_base + number_in_member
         self._next_number = number + 1
-        return Place(self._index, number, self._tally.take(), self._member, is_first=number_in_member == 0)
+        return Place(
+            self._index,
+            number,
+            self._tally.take(),
+            self._member,
+            is_first=number_in_member == 0,
+            span=self._tally.span if self._is_stream else None,
+            is_unverified=self._is_unverified,
+        )
 
 
 def _guess(head: bytes, suffix: str | None, options: InputOptions) -> str:

@@ -9,18 +9,20 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 from xxhash import xxh3_64_hexdigest
 
-from tokenmill.core.counts import Position
+from tokenmill.core.counts import Position, Span
 from tokenmill.core.settings import JsonObject
 from tokenmill.core.urls import is_http, is_url, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, ChunkReader
-from tokenmill.workers.inputs.file_state import FileState
+from tokenmill.workers.inputs.file_state import FileState, passing_cause, unreadable
 from tokenmill.workers.inputs.remote import RemoteFile
+from tokenmill.writers.disk.files import read_at, stamp_of
 from tokenmill.writers.store.identity import InputRecord, ShardRange
 
 STDIN, OWN_ROWS = "-", "the stream"
 FIXED_LIST_KEY = "tokenmill_inputs"
 
 _END_BYTES = 1 << 16
+_HASHED_BYTES, _FETCHED_BYTES = 1 << 19, 16 << 20  # at a time
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|zip)\b")
 
 
@@ -32,6 +34,7 @@ class InputFile(NamedTuple):
     size: int | None
     version: int | str | None = None
     url: str | None = None  # of a remote file, with any secrets
+    changed_at: int = 0  # its ctime, which unlike the version cannot be set back
     folder: str = ""  # that a relative path starts from, if that may not be the working folder
 
     @classmethod
@@ -43,7 +46,11 @@ class InputFile(NamedTuple):
         return cls.at(record.path, record.name, FileState(record.size))
 
     def record(self) -> InputRecord:
-        return InputRecord(self.path, self.name, self.size, self.hash_of_ends())
+        return InputRecord(self.path, self.name, self.size, self.hash_of_ends(), self.stamp)
+
+    @property
+    def stamp(self) -> str:
+        return stamp_of(self.size, self.version, self.changed_at)
 
     @property
     def state(self) -> FileState:
@@ -77,7 +84,7 @@ class InputFile(NamedTuple):
         """Return up to `size` bytes of a local file. For a small file, a file object would take as long again."""
         descriptor = os.open(self.absolute_path if self.folder else self.path, os.O_RDONLY)
         try:
-            data = os.read(descriptor, size)
+            data = read_at(descriptor, size, 0)
             if checks_state:
                 self.state.require_of(descriptor, self.path)
             return data
@@ -87,8 +94,18 @@ class InputFile(NamedTuple):
     def with_version(self) -> "InputFile":
         """Return the file with the version that it has now, if it is local and none is known."""
         if self.version is None and self.is_local and self.size and os.path.exists(self.path):
-            return self._replace(version=os.stat(self.path).st_mtime_ns)
+            status = os.stat(self.path)
+            return self._replace(version=status.st_mtime_ns, changed_at=status.st_ctime_ns)
         return self
+
+    def span(self, start: int, stop: int) -> Span:
+        """Read a range of the file for its checksum alone."""
+        span = Span(start, start)
+        with self.open() as file:
+            file.seek(start)
+            while chunk := file.read(min(stop - span.stop, _HASHED_BYTES if self.is_local else _FETCHED_BYTES)):
+                span = span.extended(chunk)
+        return span
 
     def hash_of_ends(self) -> str | None:
         """Hash the file's first and last bytes, which tells it from another in two reads. A stream has no hash."""
@@ -102,7 +119,9 @@ class InputFile(NamedTuple):
                 if self.size > len(ends) and not is_http(self.path):  # a web server may not let us seek
                     ends += file.read(self.size - file.seek(max(self.size - _END_BYTES, len(ends))))
                 return xxh3_64_hexdigest(ends)
-        except OSError:
+        except OSError as error:
+            if passing_cause(error):
+                raise unreadable(self.path, error) from None
             return "unreadable"  # the error is reported when the file is read
 
 
@@ -144,12 +163,12 @@ class Inputs:
 
     @classmethod
     def from_json(cls, saved: JsonObject) -> "Inputs":
-        files = [InputFile.at(place, name, FileState(size)) for place, name, size in saved["files"]]
+        files = [InputFile.at(place, name, FileState(*state)).with_version() for place, name, *state in saved["files"]]
         return cls(files, saved["skipped"], exclude=saved.get("exclude", {}))
 
     def to_json(self) -> JsonObject:
         """Return the list for a cluster's tasks, which need the URLs with their secrets."""
-        files = [[file.url or file.path, file.name, file.size] for file in self.files]
+        files = [[file.url or file.path, file.name, file.size, file.url and file.version] for file in self.files]
         return {FIXED_LIST_KEY: 1, "files": files, "skipped": self.skipped, "exclude": self.exclude}
 
     def for_a_part(self, files: list[InputFile], shard_range: ShardRange | None = None) -> "Inputs":

@@ -20,6 +20,8 @@ class InputOptions(NamedTuple):
     is_built_in: bool  # the corpus is one of ours, whose columns follow from the settings
     reports_columns: bool = False  # a user has named them, and is told which are missing or left unread
     quiet: bool = False
+    skip_bad_files: bool = False
+    hashes_files: bool = False  # for a store, which records their checksums
     read_as: str | None = None
     records_key: str | None = None
     asked_keys: Sequence[str] = ()  # that flags name: of the source, the id and the conditions

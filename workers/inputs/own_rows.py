@@ -10,7 +10,7 @@ from tokenmill.core.counts import Position
 from tokenmill.core.errors import UsageError
 from tokenmill.core.settings import StrPath
 from tokenmill.workers.inputs.files import read_pieces
-from tokenmill.workers.inputs.formats.format import RECORDS, Row
+from tokenmill.workers.inputs.formats.format import RECORDS, Row, Unreadable
 from tokenmill.workers.inputs.input_file import Inputs, OpenFile
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece, Place
@@ -41,7 +41,7 @@ def pieces_of_own_rows(source: Any, options: InputOptions) -> Iterator[Piece]:
     if first and _is_frame(first[0]):  # also as pandas gives them with `chunksize`
         yield from _pieces_of_frames(chain(first, items), options)
     else:
-        for number, (rows, size) in enumerate(_groups(chain(first, items))):
+        for number, (rows, size) in enumerate(_groups(chain(first, items), options.max_row_bytes)):
             yield Piece(Place(0, number), RECORDS, rows, size)
 
 
@@ -78,7 +78,7 @@ def _pieces_of_frames(frames: Iterable[object], options: InputOptions) -> Iterat
         yield Piece(place, Table(decodes_bytes=options.is_built_in), each.data.to_pybytes(), each.size)
 
 
-def _groups(rows: Iterable[Row]) -> Iterator[tuple[list[Row], int]]:
+def _groups(rows: Iterable[Row], max_row_bytes: int) -> Iterator[tuple[list[Row], int]]:
     """Yield lists of rows with their sizes. They double from one row, so that a slow source shows results early."""
     held: list[Row] = []
     size, limit = 0, 1
@@ -89,7 +89,9 @@ def _groups(rows: Iterable[Row]) -> Iterator[tuple[list[Row], int]]:
             raise UsageError(
                 f"A row cannot be sent to the workers: {error}. Pass plain values, such as dicts."
             ) from None
-        held.append(pickle.loads(pickled))  # a copy, since a generator may yield one object over and over
+        # A copy, since a generator may yield one object over and over.
+        is_too_large = len(pickled) > max_row_bytes
+        held.append(Unreadable.too_large(repr(row).encode(), max_row_bytes) if is_too_large else pickle.loads(pickled))
         size += len(pickled)
         if len(held) == limit or size >= _MAX_BYTES:
             yield held, size

@@ -4,21 +4,18 @@ The cuts depend on nothing else, so neither workers, compression nor a resume ca
 """
 
 import math
-import os
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pickle import PickleBuffer
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
-
-from tokenmill.core.counts import Position
-from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.inputs.chunks import Chunks
-from tokenmill.workers.inputs.file_state import FileState
+from tokenmill.core.counts import Position, Span
+from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
+from tokenmill.workers.inputs.file_state import FileState, unreadable
 from tokenmill.workers.inputs.formats.format import RECORDS, Format, Row
 from tokenmill.workers.inputs.read_ahead import Item
+from tokenmill.writers.disk.files import read_at
 
 PIECE_BYTES = 1 << 20
 # A row is cut off this far past the limit, so that it is still over without its BOM and line end.
@@ -44,6 +41,9 @@ class Place(NamedTuple):
     notices: tuple[tuple[str, str], ...] = ()  # that hold for all of its rows, each with its detail
     lost_rows: int = 0  # to the damage, if that is known; the file then goes on after them
 
+    span: Span | None = None  # of the file's bytes, for its checksum
+    is_unverified: bool = False  # its rows may be garbled, and only a checksum further on will tell
+
 
 class ByteRange(NamedTuple):
     """A piece of a plain file, which the worker reads for itself."""
@@ -53,22 +53,25 @@ class ByteRange(NamedTuple):
     start: int
     stop: int
 
-    def read(self, max_row_bytes: int) -> bytes:
+    def read(self, max_row_bytes: int) -> tuple[bytes, Span | None]:
+        """Return the rows that start in the range, and their span."""
         try:
             with open(self.path, "rb") as file:
                 if self.start:
                     file.seek(self.start - 1)
                     file.readline(self.stop - self.start + 1)  # the end of a row that an earlier piece has
-                start = file.tell()
-                data = b""
+                start, data, span = file.tell(), b"", None
                 if start < self.stop:
                     file.seek(self.stop - 1)
-                    stop = self.stop - 1 + len(file.readline(max_row_bytes + _OVER_BYTES + 1))
-                    data = os.pread(file.fileno(), stop - start, start)
+                    end = file.readline(max_row_bytes + _OVER_BYTES + 1)
+                    data = read_at(file.fileno(), self.stop - 1 + len(end) - start, start)
+                    span = Span.of(data, start)
+                    while not end.endswith(b"\n") and (end := file.readline(CHUNK_BYTES)):  # of a row that is cut off
+                        span = span.extended(end)
                 self.state.require_of(file.fileno(), self.path)
-                return data
+                return data, span
         except OSError as error:
-            raise TokenmillError(f"Cannot read {self.path}: {error.strerror}.") from None
+            raise unreadable(self.path, error) from None
 
 
 @dataclass(slots=True)
@@ -90,22 +93,19 @@ class Piece:
 
     def rows(self, max_row_bytes: int) -> list[Row]:
         """Return the unparsed rows, blank lines included."""
-        return self.split(self.load(max_row_bytes), max_row_bytes)
+        return self.read(max_row_bytes)[0]
 
-    def load(self, max_row_bytes: int) -> bytes | list[Row]:
+    def read(self, max_row_bytes: int) -> tuple[list[Row], Place]:
+        """Return the unparsed rows, and the place with the span that they were read from."""
+        place = self.place
+        if isinstance(self.content, list):
+            return self.content, place
         if isinstance(self.content, ByteRange):
-            return self.content.read(max_row_bytes)
-        return self.content if isinstance(self.content, list) else bytes(self.content)
-
-    def split(self, loaded: bytes | list[Row], max_row_bytes: int) -> list[Row]:
-        if isinstance(loaded, list):
-            return loaded
-        return self.format.split(loaded.removeprefix(BOM_UTF8) if self.place.is_first else loaded, max_row_bytes)
-
-
-def digest_of(loaded: bytes | list[Row]) -> int:
-    """Hash what a piece holds, so that a resume can tell whether the file still has it."""
-    return xxh3_64_intdigest(loaded if isinstance(loaded, bytes) else repr(loaded).encode())
+            data, span = self.content.read(max_row_bytes)
+            place = place._replace(span=span)
+        else:
+            data = bytes(self.content)
+        return self.format.split(data.removeprefix(BOM_UTF8) if place.is_first else data, max_row_bytes), place
 
 
 def batch_bytes(bytes_left: float = math.inf, workers: int = 1) -> int:

@@ -43,13 +43,14 @@ def list_remote(url: str) -> list[Listed]:
         if is_http(url):
             return [Listed(url, None, _with_retries(_source(url).state, url))]
         system, path = _file_system(url)
+        lister = _strict_lister(system)
         wildcard = None if "://" in path else re.search(r"[*?[]", path)
         if wildcard and not system.exists(path):
-            root, found = posixpath.dirname(path[: wildcard.start()]), system.glob(path, detail=True)
+            root, found = posixpath.dirname(path[: wildcard.start()]), lister.glob(path, detail=True)
             for name in [] if path.endswith("**") else [name for name in found if _may_be_folder(found[name])]:
-                found |= _files_in(system, name)
+                found |= _files_in(lister, name)
         elif _may_be_folder(info := system.info(path)) and (
-            (found := _files_in(system, path)) or info["type"] != "file"
+            (found := _files_in(lister, path)) or info["type"] != "file"
         ):
             root = path
         else:
@@ -59,6 +60,28 @@ def list_remote(url: str) -> list[Listed]:
             Listed(_url_of(name, url, path, system), posixpath.relpath(f"/{name}", f"/{root}"), _state_in(found[name]))
             for name in files
         ]
+
+
+def _strict_lister(system: Any) -> Any:
+    """Return what lists a file system's trees. fsspec's generic `find` leaves out a folder that it cannot list."""
+    from fsspec import AbstractFileSystem
+    from fsspec.asyn import AsyncFileSystem
+
+    class Lister(AbstractFileSystem):  # type: ignore[misc]
+        cachable = False
+        _strip_protocol, info = staticmethod(system._strip_protocol), staticmethod(system.info)  # noqa: SLF001
+
+        def ls(self, path: str, **options: object) -> Any:
+            try:
+                return system.ls(path, detail=True)
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+            except OSError as error:
+                raise RuntimeError(f"its folder {path} cannot be listed: {error}") from None
+
+    inner = type(getattr(system, "fs", None) or system)  # a cache or a folder of another leaves the listing to that
+    find = getattr(inner, "_find", inner.find)
+    return Lister() if find in (AbstractFileSystem.find, AsyncFileSystem._find) else system  # noqa: SLF001
 
 
 def _may_be_folder(info: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fastokens import Tokenizer
 
-from tokenmill.workers.tokenizers.cache_files import cache_path, write_cache_file
+from tokenmill.core.cache import cache_path, write_cache_file
 
 
 class _Guess(NamedTuple):

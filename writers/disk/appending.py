@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tokenmill.core.lease import Lease
 from tokenmill.writers.disk.blocks import ALIGNMENT, MIN_THREADS, Block, BlockWriter
+from tokenmill.writers.disk.files import read_at
 
 HELD_BYTES = 1 << 20  # small appends are gathered until there are this many
 _MAX_BLOCK_BYTES = 8 << 20
@@ -41,7 +42,7 @@ class GrowingFile:
         self._is_closed = False
         # The file's last bytes, which no thread has been given. They begin at an aligned offset.
         self._held_at = self.size - self.size % ALIGNMENT
-        self._held = bytearray(os.pread(self._writer.descriptor, self.size - self._held_at, self._held_at))
+        self._held = bytearray(read_at(self._writer.descriptor, self.size - self._held_at, self._held_at))
 
     @property
     def checksum(self) -> Checksum:

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec import convert, to_builtins
 from msgspec.json import Encoder
 from numpy.typing import DTypeLike
+from xxhash import xxh32_hexdigest
 
 from tokenmill.core.errors import TokenmillError
 
@@ -77,6 +78,19 @@ def make_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for path in missing:
         sync_folder(path.parent)
+
+
+def stamp_of(*facts: object) -> str:
+    """Hash a file's size and times. While its stamp is the same, its bytes need not be hashed again."""
+    return xxh32_hexdigest(repr(facts).encode())
+
+
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    """Return `size` bytes, or fewer at the file's end. On a cluster's file system, one read may give fewer anywhere."""
+    data = os.pread(descriptor, size, offset)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
 
 
 def write_all(descriptor: int, data: memoryview, offset: int) -> None:

@@ -1,6 +1,5 @@
 """Records that may not fit in memory, sorted into buckets on their way to a scratch file."""
 
-import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import Integers, bounds_of
-from tokenmill.writers.disk.files import write_all
+from tokenmill.writers.disk.files import read_at, write_all
 
 HELD_RECORDS = 1 << 20
 
@@ -59,5 +58,5 @@ class Spill:
             if len(held) >= HELD_RECORDS * size:
                 yield np.frombuffer(held, self._dtype)
                 held = bytearray()
-            held += os.pread(self._file.fileno(), count * size, start * size)
+            held += read_at(self._file.fileno(), count * size, start * size)
         yield np.frombuffer(held, self._dtype)

@@ -5,13 +5,15 @@ build's identity has a file of its own, and the counts of each finished input ar
 """
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct, convert
+from msgspec import Struct, convert, to_builtins
 from msgspec.structs import replace
 
-from tokenmill.core.counts import FileCounts, Ledger, Position
+from tokenmill.core.counts import FileCounts, Ledger, Position, Statistics
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.settings import JsonObject
 from tokenmill.writers.disk.appending import Checksum, GrowingFile
 from tokenmill.writers.disk.files import MALFORMED, json_lines, read_json, write_json
 from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
@@ -22,7 +24,7 @@ CHECKPOINT_VERSION = 1
 
 
 class Checkpoint(Struct):
-    """A point from which a build can go on. `journal` is the checksum of the journal, if the build has begun one."""
+    """A point from which a build can go on. `journal` has the journal's size, if the build has begun one."""
 
     identity: BuildIdentity
     layout: Layout
@@ -30,6 +32,9 @@ class Checkpoint(Struct):
     cut_rule: CutRule = CutRule()
     journal: Checksum | None = None
     revision: int = 1
+    # The point before the first row of a compressed file whose checksum is still to come, and that file's number.
+    fallback: "Checkpoint | None" = None
+    unverified_file: int | None = None
 
     @classmethod
     def at_end_of(cls, manifest: Manifest) -> "Checkpoint":
@@ -79,16 +84,37 @@ def read_checkpoint(store: Path) -> Checkpoint | None:
         if saved.get("version", 1) > CHECKPOINT_VERSION:
             raise TokenmillError(f"A later tokenmill began {store}. Upgrade, or start again with --overwrite.")
         identity = BuildIdentity.from_json(read_json(folder / IDENTITY, dict))
-        checkpoint = convert({**saved, "identity": identity}, Checkpoint)
-        lines = (folder / JOURNAL).read_bytes()[: checkpoint.journal.bytes if checkpoint.journal else 0].splitlines()
-        checkpoint.ledger.files[:0] = convert(list(map(json.loads, lines)), list[FileCounts])
-        if len(lines) != checkpoint.ledger.position.file:
-            raise ValueError(f"{JOURNAL} is cut short")
-        return checkpoint
+        lines = (folder / JOURNAL).read_bytes().splitlines(keepends=True)
+        return _restored(saved, identity, lines)
     except (FileNotFoundError, *MALFORMED) as error:
         raise TokenmillError(
             f"The checkpoint in {folder} is damaged ({error}). Start again with --overwrite."
         ) from None
+
+
+def _restored(saved: JsonObject, identity: BuildIdentity, journal: list[bytes]) -> Checkpoint:
+    fallback = saved.get("fallback") and _restored({**saved, **saved["fallback"], "fallback": None}, identity, journal)
+    checkpoint = convert({**saved, "identity": identity, "fallback": fallback}, Checkpoint)
+    lines = journal[: checkpoint.ledger.position.file]
+    if len(lines) != checkpoint.ledger.position.file:
+        raise ValueError(f"{JOURNAL} is cut short")
+    checkpoint.ledger.files[:0] = convert(list(map(json.loads, lines)), list[FileCounts])
+    checkpoint.journal = Checksum(sum(map(len, lines)), "0")
+    return checkpoint
+
+
+def snapshot(layout: Layout, ledger: Ledger) -> JsonObject:
+    """Return a copy of a build's state, without the finished files' counts, which the journal has."""
+    current = ledger.position.file
+    return to_builtins({"layout": layout, "ledger": replace(ledger, files=ledger.files[current : current + 1])})
+
+
+def final_statistics(store: Path) -> Statistics | None:
+    """Return the counts of a build that has read all its input, though it may not be finished."""
+    with suppress(OSError, *MALFORMED):  # first, since the checkpoint goes only after the manifest has come
+        saved = read_json(store / UNFINISHED / CHECKPOINT, dict)
+        return convert(saved["ledger"]["statistics"], Statistics) if saved["has_ended"] else None
+    return read_manifest(store, with_inputs=False).statistics if has_manifest(store) else None
 
 
 def read_progress(store: Path) -> Checkpoint | None:
@@ -103,27 +129,41 @@ class CheckpointWriter:
         self._folder = store / UNFINISHED
         self._folder.mkdir(exist_ok=True)
         self._cut_rule = start.cut_rule
+        self._fallback: JsonObject = {}
+        if start.fallback and start.unverified_file is not None:
+            self.set_fallback(snapshot(start.fallback.layout, start.fallback.ledger), start.unverified_file)
         if start.journal is None:
             self.discard()  # an earlier checkpoint would not match the files that are about to be written
+        else:
+            self._write(start.layout, start.ledger)  # it may be a fallback, to which the files are about to be cut
         self._journal = GrowingFile(self._folder / JOURNAL, start.journal)
         self._journaled = start.ledger.position.file if start.journal else 0
         write_json(self._folder / IDENTITY, start.identity.to_json())
 
-    def save(self, layout: Layout, ledger: Ledger) -> None:
+    @property
+    def unverified_file(self) -> int | None:
+        return self._fallback.get("unverified_file")
+
+    def set_fallback(self, state: JsonObject, unverified_file: int) -> None:
+        self._fallback = {"fallback": state, "unverified_file": unverified_file}
+
+    def save(self, layout: Layout, ledger: Ledger, has_ended: bool = False) -> None:
         """Swap in a new checkpoint. `layout` must describe data that is on the disk already."""
         current = ledger.position.file
         self._journal.append(b"\n".join([*json_lines(ledger.files[self._journaled : current]), b""]))
         self._journaled = current
         self._journal.sync()
+        self._write(layout, ledger, has_ended)
+
+    def _write(self, layout: Layout, ledger: Ledger, has_ended: bool = False) -> None:
         saved = {
             "version": CHECKPOINT_VERSION,
             "revision": REVISION,
             "cut_rule": self._cut_rule,
-            "layout": layout,
-            "ledger": replace(ledger, files=ledger.files[current : current + 1]),
-            "journal": self._journal.checksum,
+            "has_ended": has_ended,
         }
-        write_json(self._folder / CHECKPOINT, saved)
+        fallback = self._fallback if self.unverified_file == ledger.position.file else {}
+        write_json(self._folder / CHECKPOINT, saved | snapshot(layout, ledger) | fallback)
 
     def discard(self) -> None:
         (self._folder / CHECKPOINT).unlink(missing_ok=True)

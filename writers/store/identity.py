@@ -1,7 +1,7 @@
 """A build's identity, which is all that decides a store's bytes, and how two identities differ."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from enum import Flag, auto
 from typing import NamedTuple
 
@@ -60,13 +60,14 @@ class TokenizerRecord(Struct):
     role_ids: dict[str, int] | UnsetType = UNSET  # for a user's own object, of which the store has no copy
 
 
-class InputRecord(Struct, gc=False):
+class InputRecord(Struct, gc=False, omit_defaults=True):
     """What a store records of an input file. `hash` is of its two ends, and a stream has neither that nor a size."""
 
     path: str
     name: str
     size: int | None
     hash: str | None
+    stamp: str = ""  # it differs between copies, so a manifest has it under `run`
 
     def __post_init__(self) -> None:
         if "://" in self.path:  # the first release recorded a URL whole
@@ -172,6 +173,12 @@ def _range_differences(before: ShardRange | None, now: ShardRange | None) -> Ite
         yield "the inputs have changed, so the shards would now cover other rows"
 
 
+def name_inputs(names: Collection[str], change: str) -> Iterator[str]:
+    yield from (f"the input {printable(name)} {change}" for name in sorted(names)[:_MAX_NAMED_FILES])
+    if len(names) > _MAX_NAMED_FILES:
+        yield f"the same holds for {len(names) - _MAX_NAMED_FILES:,} more inputs"
+
+
 def _input_differences(before: list[InputRecord], now: list[InputRecord]) -> Iterator[str]:
     if any(file.hash is None for file in [*before, *now]):
         yield "stdin, a pipe, rows from Python and a URL of unknown size cannot resume, since they cannot be compared"
@@ -179,8 +186,6 @@ def _input_differences(before: list[InputRecord], now: list[InputRecord]) -> Ite
     old, new = ([(file.name, file.size, file.hash) for file in files] for files in (before, now))
     gone, come = ({name for name, _, _ in Counter(one) - Counter(other)} for one, other in [(old, new), (new, old)])
     for change, names in [("has changed", gone & come), ("is missing", gone - come), ("is new", come - gone)]:
-        yield from (f"the input {printable(name)} {change}" for name in sorted(names)[:_MAX_NAMED_FILES])
-        if len(names) > _MAX_NAMED_FILES:
-            yield f"the same holds for {len(names) - _MAX_NAMED_FILES:,} more inputs"
+        yield from name_inputs(names, change)
     if old != new and not (gone or come):
         yield "the inputs are in another order"

@@ -1,14 +1,18 @@
 """Checks a store against its own manifest, in flat memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from isal.isal_zlib import crc32, crc32_combine
 from numpy.typing import DTypeLike, NDArray
+from xxhash import xxh3_64_hexdigest
 
+from tokenmill.core.cache import cache_path
 from tokenmill.core.columns import named_type
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted
@@ -38,12 +42,39 @@ _DATA_FILES = (*FIELD_NAMES, ROW_IDS)
 _SAMPLES_PER_STEP = 1 << 20
 
 Checksums = dict[Path, Checksum]
+Key = TypeVar("Key")
 
 
 class _Span(NamedTuple):
     path: Path
     start: int
     size: int
+
+
+class Memo:
+    """A cache of which files, by their stamps, have been found to match their checksums."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @classmethod
+    def for_output(cls, output: Path) -> "Memo":
+        return cls(cache_path("hashed", [os.fsencode(output.resolve())]))
+
+    def failing(self, facts: Mapping[Key, object], check: Callable[[list[Key]], list[Key]]) -> list[Key]:
+        """Return the keys that fail `check`. It is not asked about one that has passed with the same facts."""
+        known = set[bytes]()
+        with suppress(OSError):
+            known.update(self._path.read_bytes().split() if facts else ())
+        marks = {key: xxh3_64_hexdigest(repr(each).encode()).encode() for key, each in facts.items()}
+        unknown = [key for key, mark in marks.items() if mark not in known]
+        failed = check(unknown) if unknown else []
+        if passed := set(unknown).difference(failed):
+            with suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with self._path.open("ab") as file:
+                    file.write(b"".join(marks[key] + b"\n" for key in passed))
+        return failed
 
 
 def require_sound(store: Path) -> None:

@@ -18,7 +18,7 @@ from tokenmill.core.urls import without_secrets
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import MALFORMED, json_lines, replacing
 from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_glm_store, is_unfinished
-from tokenmill.writers.store.identity import BuildIdentity
+from tokenmill.writers.store.identity import BuildIdentity, InputRecord
 
 FORMAT_VERSION = 1
 # Rises when a release gives other rows for some input. A build that was begun with another cannot go on.
@@ -69,16 +69,19 @@ class Manifest(Struct):
 
     @classmethod
     def from_json(cls, saved: JsonObject) -> "Manifest":
+        identity = BuildIdentity.from_json(saved)
+        for record, stamp in zip(identity.inputs, saved.get("run", {}).get("stamps", "").split(","), strict=False):
+            record.stamp = stamp
         return cls(
             convert(saved, Layout),
-            BuildIdentity.from_json(saved),
+            identity,
             convert(saved.get("statistics"), Statistics),
             convert(saved.get("inputs", []), list[FileCounts]),
             convert(saved.get("run", {}), RunRecord),
         )
 
     def to_json(self) -> JsonObject:
-        identity = self.identity.to_json()
+        identity = replace(self.identity, inputs=self.unstamped_inputs).to_json()
         inputs = zip(identity.pop("inputs", []), to_builtins(self.files), strict=True)
         return {
             "format": "tokenmill",
@@ -91,6 +94,10 @@ class Manifest(Struct):
         }
 
     @property
+    def unstamped_inputs(self) -> list[InputRecord]:
+        return [replace(record, stamp="") for record in self.identity.inputs]
+
+    @property
     def counts_by_file(self) -> list[tuple[str, FileCounts]]:
         return [(record.path, counts) for record, counts in zip(self.identity.inputs, self.files, strict=True)]
 
@@ -98,8 +105,9 @@ class Manifest(Struct):
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     head = replace(manifest, identity=replace(manifest.identity, inputs=[]), files=[]).to_json()
     del head["inputs"]
+    head["run"]["stamps"] = ",".join(record.stamp for record in manifest.identity.inputs)
     # One input a line is as easy to read, and many times faster to write for a million of them.
-    pairs = zip(json_lines(manifest.identity.inputs), json_lines(manifest.files), strict=True)
+    pairs = zip(json_lines(manifest.unstamped_inputs), json_lines(manifest.files), strict=True)
     inputs = b",\n  ".join([b"%s,%s" % (record[:-1], counts[1:]) for record, counts in pairs])
     with replacing(folder / MANIFEST) as file:
         file.write(sealed(b'%s,\n "inputs": [\n  %s\n ]\n}\n' % (json.dumps(head, indent=1)[:-2].encode(), inputs)))

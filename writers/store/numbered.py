@@ -1,6 +1,5 @@
 """The samples of several parts, numbered through, so that any of them can be read at once."""
 
-import os
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
@@ -10,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.core.columns import Column, Integers, bounds_of, gathered, lengths_of, named_type, reordered
 from tokenmill.core.samples import ORIGIN
-from tokenmill.writers.disk.files import map_array
+from tokenmill.writers.disk.files import map_array, read_at
 from tokenmill.writers.store.field import offsets_path
 from tokenmill.writers.store.parts import Part
 
@@ -81,7 +80,7 @@ def _slices(path: Path, dtype: np.dtype, starts: Integers, lengths: Integers) ->
         return gathered(map_array(path, dtype), starts, lengths).data
     sizes, offsets = ((each.astype(np.int64) * dtype.itemsize).tolist() for each in (lengths, starts))
     with path.open("rb") as file:
-        return np.frombuffer(b"".join(map(os.pread, repeat(file.fileno()), sizes, offsets)), dtype)
+        return np.frombuffer(b"".join(map(read_at, repeat(file.fileno()), sizes, offsets)), dtype)
 
 
 def _are_scattered(dtype: np.dtype, starts: Integers, lengths: Integers) -> bool:

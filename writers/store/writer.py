@@ -87,6 +87,10 @@ class StoreWriter:
             file.sync()
         while self._unsynced_folders:
             sync_folder(self._unsynced_folders.pop())
+        return self.layout
+
+    @property
+    def layout(self) -> Layout:
         checksums = {str(path.relative_to(self.folder)): file.checksum for path, file in sorted(self._files.items())}
         return Layout(self._types, list(self._source_numbers), self.largest_id, checksums)
 

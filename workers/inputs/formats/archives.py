@@ -4,6 +4,7 @@ import io
 import stat
 import tarfile
 import zipfile
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -40,7 +41,7 @@ def tar_members(chunks: Chunks, why_skipped: WhySkipped) -> Members:
                 yield member.name, chunks_of(tar.extractfile(member), _READ_BYTES)
 
 
-def zip_members(file: BinaryIO, why_skipped: WhySkipped, tally: Tally | None) -> Members:
+def zip_members(file: BinaryIO, why_skipped: WhySkipped, tally: Tally | None, verifies_first: bool) -> Members:
     with zipfile.ZipFile(file) as archive:
         if "[Content_Types].xml" in archive.namelist():
             raise Malformed("it is an Office document, which is not read. Save it as CSV or as text")
@@ -50,14 +51,17 @@ def zip_members(file: BinaryIO, why_skipped: WhySkipped, tally: Tally | None) ->
             if not member.is_dir():
                 is_link = stat.S_ISLNK(member.external_attr >> 16)
                 reason = why_skipped(member.filename) or ("a link" if is_link else "" if member.file_size else "empty")
-                yield member.filename, reason or _unzipped(archive, member)
+                yield member.filename, reason or _unzipped(archive, member, verifies_first)
 
 
-def _unzipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Chunks:
+def _unzipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo, verifies_first: bool) -> Chunks:
     if member.flag_bits & 1:
         raise Malformed("it is encrypted. Unpack the zip archive first")
     try:
         with archive.open(member) as contents:
+            if verifies_first:
+                deque(chunks_of(contents), maxlen=0)
+                contents.seek(0)
             yield from chunks_of(contents)
     except NotImplementedError as error:
         raise Malformed(f"{error}. Unpack the zip archive first") from None

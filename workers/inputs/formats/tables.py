@@ -14,9 +14,11 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.core.counts import Span
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.chunks import Malformed
+from tokenmill.workers.inputs.file_state import passing_cause
 from tokenmill.workers.inputs.formats.arrow_types import (
     Converter,
     has_shared_buffers,
@@ -27,6 +29,7 @@ from tokenmill.workers.inputs.formats.arrow_types import (
 )
 from tokenmill.workers.inputs.formats.format import Format, Row, Unreadable
 from tokenmill.workers.inputs.formats.table_columns import column_notices, columns_to_read, columns_with
+from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 from tokenmill.workers.inputs.texts import may_be_prose, strings_in
@@ -50,6 +53,7 @@ class Slice(NamedTuple):
     notes: tuple[str, ...] = ()  # about the table's columns
     notices: tuple[tuple[str, str], ...] = ()
     damage: str | None = None  # to which these rows are lost
+    span: Span | None = None  # of its whole row group, if it is the first slice of that
 
     @property
     def size(self) -> int:
@@ -64,13 +68,26 @@ class Footer(NamedTuple):
     starts: list[int]
     sizes: list[int]
     total_bytes: int
+    offsets: list[int]  # where the bytes of each row group start in the file
 
     @classmethod
     def read(cls, file: pa.NativeFile | BinaryIO) -> "Footer":
         parquet = pq.ParquetFile(file, arrow_extensions_enabled=True)
         groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         starts, sizes = [0, *accumulate(group.num_rows for group in groups)], [g.total_byte_size for g in groups]
-        return cls(parquet.metadata, parquet.schema_arrow, starts, sizes, sum(sizes))
+        offsets = list(accumulate(map(_offset_of, groups), max))
+        return cls(parquet.metadata, parquet.schema_arrow, starts, sizes, sum(sizes), offsets)
+
+    def bytes_of(self, index: int) -> tuple[int, int]:
+        """Return the range that stands for a row group. Together, the groups that have rows cover the whole file."""
+        following = bisect_right(self.starts, self.starts[index + 1]) - 1
+        stop = self.offsets[following] if following < len(self.sizes) else sys.maxsize
+        return self.offsets[index] if self.starts[index] else 0, stop
+
+
+def _offset_of(group: pq.RowGroupMetaData) -> int:
+    column = group.column(0) if group.num_rows and group.num_columns else None
+    return (column.dictionary_page_offset or column.data_page_offset) if column else 0
 
 
 def local_footer(path: str) -> Footer:
@@ -101,7 +118,8 @@ def table_slices(
             yield from _arrow(file, head, options)
         elif local_path:
             opened = pa.OSFile(os.fsencode(local_path))
-            yield from ahead.chain(_row_groups(opened, local_footer(local_path), options, rows, _READ_BYTES))
+            hashed = InputFile(local_path, "", None) if options.hashes_files else None
+            yield from ahead.chain(_row_groups(opened, local_footer(local_path), options, rows, _READ_BYTES, hashed))
         else:  # a Python file has one position, and threads would move it under each other
             opened = pa.PythonFile(file, mode="r")
             for slices, _ in _row_groups(opened, Footer.read(opened), options, rows, _REMOTE_READ_BYTES):
@@ -113,7 +131,12 @@ def table_slices(
 
 
 def _row_groups(
-    file: pa.NativeFile, footer: Footer, options: InputOptions, rows: range, read_bytes: int
+    file: pa.NativeFile,
+    footer: Footer,
+    options: InputOptions,
+    rows: range,
+    read_bytes: int,
+    hashed: InputFile | None = None,
 ) -> Iterator[tuple[Iterator[Slice], int]]:
     """Yield each row group's slices. Damage costs the rest of its group alone, since a shard may begin at any other."""
     starts, (wanted, notes) = footer.starts, columns_to_read(footer.schema, options)
@@ -135,21 +158,25 @@ def _row_groups(
                 return is_string(footer.schema.field(column).type)
             return _is_text(next(parquet.iter_batches(_PROBED_ROWS, [index], [column], use_threads=False)))
 
+        span = hashed.span(*footer.bytes_of(index)) if hashed and count and row >= rows.start else None
         step = min(count * options.cut_rule.piece_bytes // max(size, 1) + 1, _MAX_ROWS_PER_DECODE)
         try:
             notices = column_notices(footer.schema, count, options, partial(_column_sizes, footer, index), is_text)
             for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
                 for each in _slices_of(batch, row, len(batch) * row_fraction, options):
-                    yield each._replace(notes=notes, notices=notices)
+                    yield each._replace(notes=notes, notices=notices, span=span)
+                    span = None
                 row += len(batch)
             problem = "a row group has fewer rows than the file's index says"
         except MemoryError:
             raise
         except (pa.ArrowException, OSError) as error:
+            if passing_cause(error):
+                raise
             problem = str(error).partition("\n")[0].rstrip(". ")
         if row < stop:
             damage = f"rows {row + 1:,} to {stop:,} are lost ({problem})"
-            yield Slice(range(row, stop), (stop - row) * row_fraction, pa.py_buffer(b""), damage=damage)
+            yield Slice(range(row, stop), (stop - row) * row_fraction, pa.py_buffer(b""), damage=damage, span=span)
 
     for index in range(bisect_right(starts, rows.start) - 1, min(bisect_left(starts, rows.stop), len(footer.sizes))):
         yield slices(index), footer.sizes[index]
