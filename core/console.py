@@ -1,19 +1,128 @@
-"""Progress on stderr: a bar on a terminal, and a plain line now and then in a log."""
+"""Messages, which go through the logger `tokenmill`, and progress: a bar on a terminal, and lines in a log."""
 
+import logging
 import os
 import sys
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 LOG_INTERVAL_S = 30.0
+_MAX_REMEMBERED = 10_000
+
+logger = logging.getLogger("tokenmill")
 
 
-def say(message: str) -> None:
-    """Print a line to stderr, above the bar if there is one."""
+class Message(NamedTuple):
+    level: int
+    text: str
+    is_once: bool
+
+
+class Advance(NamedTuple):
+    input_bytes: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One call of a public function."""
+
+    quiet: bool = False
+    said: set[str] | None = None
+    meter: "_Meter | None" = None
+
+
+_call = ContextVar("call", default=_Call())  # noqa: B039, since it is frozen
+_to_parent: list[Callable[[Message | Advance], None]] = []
+
+
+@contextmanager
+def _within(call: _Call) -> Iterator[None]:
+    token = _call.set(call)
+    try:
+        yield
+    finally:
+        _call.reset(token)
+
+
+def reporting(quiet: bool) -> Any:
+    """Return a context in which no warning or note is repeated, and in which `quiet` leaves only the warnings."""
+    outer = _call.get()
+    return _within(replace(outer, quiet=quiet or outer.quiet, said=set() if outer.said is None else outer.said))
+
+
+def forward_to(parent: Callable[[Message | Advance], None]) -> None:
+    """In a child process, leave all output to the parent."""
+    _to_parent[:] = [parent]
+
+
+def is_verbose() -> bool:
+    """Tell whether summaries are shown. They are by default, unless the program has set up logging without them."""
+    is_left_alone = not (logger.level or logger.hasHandlers())
+    return not _call.get().quiet and logger.isEnabledFor(logging.WARNING if is_left_alone else logging.INFO)
+
+
+def say(text: str, once: bool = False) -> None:
+    if is_verbose():
+        show(Message(logging.INFO, text, once))
+
+
+def warn(*texts: str) -> None:
+    for text in filter(None, texts):
+        show(Message(logging.WARNING, text, is_once=True))
+
+
+def advance(input_bytes: int, tokens: int = 0) -> None:
+    """Count some work towards the progress that is being shown, if any is."""
+    show(Advance(input_bytes, tokens))
+
+
+def show(event: Message | Advance) -> None:
+    call = _call.get()
+    if _to_parent:
+        _to_parent[0](event)
+    elif isinstance(event, Advance):
+        if call.meter:
+            call.meter.advance(*event)
+    elif not (event.is_once and event.text in (call.said or ())):
+        if event.is_once and call.said is not None and len(call.said) < _MAX_REMEMBERED:
+            call.said.add(event.text)
+        if logger.hasHandlers():
+            logger.log(event.level, "%s", event.text)
+        elif logger.isEnabledFor(logging.WARNING):
+            _print(event.text)
+
+
+class Stderr(logging.Handler):
+    """Prints messages as they are, above the bar if there is one."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _print(record.getMessage())
+
+
+def _print(text: str) -> None:
     with tqdm.external_write_mode(file=sys.stderr, nolock=True):
-        print(message, file=sys.stderr, flush=True)
+        print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(total_bytes: int | None, done_bytes: int = 0) -> Iterator[None]:
+    """Show what `advance` counts, unless this is a part of some larger work that does."""
+    if _to_parent or _call.get().meter or not is_verbose():
+        yield
+        return
+    meter = _Meter(total_bytes, done_bytes)
+    try:
+        with _within(replace(_call.get(), meter=meter)):
+            yield
+    finally:
+        meter.close()
 
 
 def scaled(number: float, unit: str = "") -> str:
@@ -31,27 +140,23 @@ def _knows_its_size() -> bool:
         return False
 
 
-class Progress:
+class _Meter:
     """The progress of one run, by input bytes."""
 
-    def __init__(self, total_bytes: int | None, done_bytes: int, quiet: bool) -> None:
+    def __init__(self, total_bytes: int | None, done_bytes: int) -> None:
         self._total_bytes = total_bytes
         self._bytes = self._bytes_at_start = done_bytes
         self._tokens = 0
         self._started = self._logged = time.monotonic()
-        self._logging = not quiet and not sys.stderr.isatty()
         self._bar = None
-        if not quiet and not self._logging:
+        if sys.stderr.isatty():
             # In a terminal that does not know its size, as under some containers, tqdm would draw nothing.
             fit: dict[str, Any] = {"dynamic_ncols": True} if _knows_its_size() else {"ncols": 100, "nrows": 24}
             self._bar = _Bar(
                 total=total_bytes, initial=done_bytes, unit="B", unit_scale=True, miniters=1, leave=False, **fit
             )
 
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
 
@@ -62,9 +167,9 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(self._token_rate(now), refresh=False)
             self._bar.update(input_bytes)
-        elif self._logging and now - self._logged >= LOG_INTERVAL_S:
+        elif now - self._logged >= LOG_INTERVAL_S:
             self._logged = now
-            say(self._log_line(now))
+            show(Message(logging.INFO, self._log_line(now), is_once=False))
 
     def _log_line(self, now: float) -> str:
         bytes_per_s = (self._bytes - self._bytes_at_start) / (now - self._started)

@@ -8,8 +8,8 @@ from isal.isal_zlib import crc32, crc32_combine
 from msgspec import Struct, field, to_builtins
 from msgspec.structs import replace
 
+from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import reasons
-from tokenmill.core.settings import JsonObject
 
 
 class RowCounts(Struct, gc=False):

@@ -3,10 +3,13 @@
 import errno
 import re
 import traceback
-from collections.abc import Iterator, Sequence
+from bdb import BdbQuit
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
+Item = TypeVar("Item")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]*")  # in an object's repr. It differs from run to run, and a store must not
 
 
@@ -18,23 +21,26 @@ class UsageError(TokenmillError, ValueError):
     """Arguments that cannot work, whatever the input holds."""
 
 
-class OtherStoreError(TokenmillError):
-    """The output holds a store that was made of other inputs or settings. `changes` says how they differ."""
-
-    def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.changes = changes
-
-
 @contextmanager
 def writing(path: Path, then: str) -> Iterator[None]:
     """Turn a failure of the disk into a clear error. `then` is what the user should do once the disk is in order."""
     try:
         yield
     except OSError as error:
+        if getattr(error, "is_callers", False):
+            raise
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise TokenmillError(f"The disk of {path} is full. Make room, and {then}.") from None
         raise TokenmillError(f"Cannot write {path}: {error.strerror or error}. Mend that, and {then}.") from None
+
+
+def of_the_caller(items: Iterable[Item]) -> Iterator[Item]:
+    """Iterate over a caller's own rows. An error of theirs passes `writing` as it is."""
+    try:
+        yield from items
+    except OSError as error:
+        error.is_callers = True  # type: ignore[attr-defined]
+        raise
 
 
 class BadRow(Exception):
@@ -59,7 +65,7 @@ def users_traceback(error: BaseException) -> str:
 
 def as_bad_row(error: Exception) -> BadRow:
     """Return what an exception says about the row that raised it. One that is no fault of the row is raised again."""
-    if isinstance(error, TokenmillError | MemoryError):
+    if isinstance(error, TokenmillError | MemoryError | BdbQuit):
         raise error
     if isinstance(error, BadRow):
         return BadRow(error.reason, _ADDRESS.sub("", str(error.problem)))  # a traceback would keep its frames alive

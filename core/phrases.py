@@ -35,7 +35,7 @@ def reasons(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{printable(reason)} {count:,}" for reason, count in Counter(counts).most_common())
 
 
-def bulleted(lines: list[str]) -> str:
+def bulleted(lines: Iterable[str]) -> str:
     return "".join(f"\n  - {line}" for line in lines)
 
 

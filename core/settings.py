@@ -1,91 +1,133 @@
-"""The settings of a build, as one value that goes from the flags to the workers and into the manifest."""
+"""The options of `build`, `stream`, `merge` and `select`. Each is a flag, a keyword, and a key of a recipe."""
 
 import json
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, MISSING, dataclass
 from datetime import date
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 from tokenmill.core.conditions import Condition
 from tokenmill.core.errors import UsageError
+from tokenmill.core.options import (
+    JsonObject,
+    Options,
+    StrPath,
+    argument,
+    as_tuple,
+    declared,
+    flag_of,
+    option,
+    parse_weights,
+    run_option,
+)
+from tokenmill.core.urls import local_path
 
-StrPath = str | os.PathLike[str]
-JsonObject = dict[str, Any]
 EngineName = Literal["auto", "reference"]
 SpecialTokens = Literal["text", "parse"]
-TEXT_FORMATS = ("lines", "paragraphs", "files")  # whose rows are bare texts
-READ_AS = ("jsonl", "json", "csv", "tsv", *TEXT_FORMATS)
+TextFormat = Literal["lines", "paragraphs", "files"]  # whose rows are bare texts
+TEXT_FORMATS = get_args(TextFormat)
+
+MAX_SHARDS = 100_000
+MAX_SHARDS_SIDE_BY_SIDE = 256  # each takes three processes and a few file descriptors
+MAX_NGRAM = 1000
+
+
+def workers_option() -> Any:
+    text = "How many processes work. 0 keeps all in this one, for a debugger.  [default: as cores and memory allow]"
+    return run_option(None, "N", text, least=0)
+
+
+def switch(help: str, **more: Any) -> Any:
+    """Declare a flag that says how one run goes."""
+    return run_option(False, None, help, is_in_recipe=False, **more)
+
+
+def quiet_option() -> Any:
+    return switch("Show no progress and no summary.", short="-q")
+
+
+def _output_option(default: object = None) -> Any:
+    return run_option(default, "STORE", "The folder to write, usually NAME.lazy.", kind=str, short="-o", is_path=True)
+
+
+def _tokenizer_option(help: str = "A Hub name, a folder, or a tokenizer's file.") -> Any:
+    return run_option(None, "NAME", help, kind=str, short="-t", is_path=True)
+
+
+def _corpus_option() -> Any:
+    return option("text", "NAME", "A built-in name, FILE.py:Class or module:Class.", kind=str, is_path=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What a build is asked to do. Each field is a flag of `tokenmill build` and a keyword of `tokenmill.build`.
+class RowOptions(Options):
+    """What becomes of rows. A new option's default must do what earlier releases did: their stores are read with it."""
 
-    A new field needs a default that does what earlier releases did, because their stores are read with it.
-    """
-
-    # These shape the output, and a store records them.
-    corpus: str = "text"
-    text_key: str | None = None
-    source_key: str | None = None
-    source_name: str | None = None
-    id_key: str | None = None
-    where: Sequence[str] = ()  # each in one spelling, once it is checked
-    sample: Mapping[str, float] = field(default_factory=dict)
-    min_tokens: int = 0
-    max_tokens: int | None = None
-    seed: int = 0
-    lang: str | None = None
-    lang_model: str | None = None
-    lang_chars: int | None = None
-    chat_template: Any = None  # a path or a template's text, until the corpus resolves it to texts by name
-    chat_date: str | None = None
-    train_on: str | None = None
-    column: Mapping[str, str] = field(default_factory=dict)
-    system: str | None = None
-    template_arg: Mapping[str, Any] = field(default_factory=dict)
-    reasoning: str | None = None
-    add_token: Sequence[str] = ()
-    encoding: str | None = None
-    read_as: str | None = None
-    records_key: str | None = None
-    max_row_mb: float = 64
-    special_tokens: SpecialTokens = "text"
-    dtype: str = "int32"
-
-    # These are not recorded, and may change from one run of a build to the next.
-    max_bad_rows: int | str = 0
-    skip_bad_files: bool = False
-    files_from: str | None = None
-    exclude: Sequence[str] = ()
-    tokenize: bool = True  # recorded as the dtype "utf-8"
-    engine: EngineName = "auto"
-    workers: int | None = None
-    append: bool = False
-    overwrite: bool = False
-    force_resume: bool = False
-    quiet: bool = False
+    encoding: str | None = option(None, "NAME", "Text files' encoding, such as gb18030.  [default: utf-8]")
+    read_as: Literal["jsonl", "json", "csv", "tsv", TextFormat] | None = option(
+        None, None, "The format of text files. With files, each is one document.  [default: by contents and name]"
+    )
+    records_key: str | None = option(None, "a.b", "Where a JSON file has its list of rows.")
+    text_key: str | None = option(None, "a.b", "Where the text corpus finds a row's text.  [default: text]")
+    source_key: str | None = option(None, "a.b", "Where a row of text or chat names its source.")
+    source_name: str | None = option(None, "NAME", "The source of every row. It may hold {folder} and {file}.")
+    id_key: str | None = option(None, "a.b", "Where a row has its id, which is stored with its samples.")
+    where: Sequence[str] = option((), "'KEY OP VALUE'", "Keep only such rows. OP is one of == != < <= > >= in.")
+    sample: Mapping[str, float] = option(
+        None, "SOURCE=RATE", "Keep this fraction of a source, in place of the corpus's own rate.", parse=parse_weights
+    )
+    min_tokens: int = option(0, "N", "Drop shorter samples.", least=0)
+    max_tokens: int | None = option(None, "N", "Cut longer samples.", least=1)
+    seed: int = option(0, "N", "Seeds down-sampling and a reader's own draws.")
+    lang: str | None = option(None, "LABEL", "Keep only this language, such as en. Needs --lang-model.")
+    lang_model: str | None = option(None, "PATH", "A fastText model: a file, or hf://OWNER/REPO/FILE.", is_path=True)
+    lang_chars: int | None = option(None, "N", "Judge only the first N characters.", least=1)
+    # A path or a template's text, until the corpus resolves it to texts by name.
+    chat_template: Any = option(None, "FILE", "A Jinja template in place of the tokenizer's.", kind=str, is_path=True)
+    chat_date: str | None = option(None, "YYYY-MM-DD", "For a template that writes the date.  [default: today]")
+    train_on: Literal["assistant", "last", "each"] | None = option(
+        None, None, "Train on all answers, on the last, or on each in a sample of its own.  [default: assistant]"
+    )
+    column: Mapping[str, str] = option(None, "NAME=KEY", "Read KEY where the corpus would read NAME.")
+    system: str | None = option(None, "TEXT", "The system turn of conversations that have none.")
+    template_arg: Mapping[str, Any] = option(
+        None, "NAME=VALUE", "A variable of the chat template, as JSON or a word. A row's chat_template_kwargs wins."
+    )
+    reasoning: Literal["inline"] | None = option(None, None, "Put reasoning in the answer if the template omits it.")
+    add_token: Sequence[str] = option((), "TEXT", "Add a special token to the tokenizer.")
+    max_row_mb: float = option(64, "N", "A larger row is bad.")
+    max_bad_rows: int | str = run_option(0, "N|P%|all", "Set this many bad rows aside in rejects.jsonl.")
+    skip_bad_files: bool = run_option(False, None, "Keep what can be read of a damaged file, and go on.")
+    workers: int | None = workers_option()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sample, Mapping):
+        super().__post_init__()
+        self._check_filters()
+        self._check_reading()
+        self._check_fine_tuning()
+        if self.source_name is not None and self.source_key:
+            raise UsageError("Choose one of --source-name and --source-key.")
+        if self.source_name == "" or re.search(r"[{}]", re.sub(r"{(folder|file)}", "", self.source_name or "")):
+            raise UsageError(
+                f"--source-name is a name, which may hold {{folder}} and {{file}}; not {self.source_name!r}."
+            )
+
+    def _check_filters(self) -> None:
+        if not isinstance(self.sample or {}, Mapping):
             raise UsageError(f"sample maps sources to rates, as in {{'ArXiv': 0.5}}, and cannot be {self.sample!r}.")
+        self._set("sample", dict(sorted((self.sample or {}).items())))
         for source, rate in self.sample.items():
             if not 0 <= rate <= 1:
                 raise UsageError(f"--sample {source}={rate}: a rate is the share of rows to keep, from 0 to 1.")
-        if self.min_tokens < 0:
-            raise UsageError("--min-tokens cannot be negative.")
-        if self.max_tokens is not None and self.max_tokens < max(self.min_tokens, 1):
-            raise UsageError("--max-tokens must be at least 1, and at least --min-tokens.")
-        self._check_fine_tuning()
-        try:
-            date.fromisoformat(self.chat_date or "2000-01-01")
-        except (TypeError, ValueError):
-            raise UsageError(f"--chat-date is a day such as 2025-07-26, not {self.chat_date!r}.") from None
-        if self.lang_chars is not None and self.lang_chars < 1:
-            raise UsageError("--lang-chars must be at least 1.")
+        if self.max_tokens is not None and self.max_tokens < self.min_tokens:
+            raise UsageError("--max-tokens must be at least --min-tokens.")
+        self._set("where", tuple(str(Condition.parse(each)) for each in as_tuple(self.where)))
+        self._set("lang_model", self.lang_model and os.fspath(self.lang_model))
+
+    def _check_reading(self) -> None:
         if not 0 < self.max_row_mb < 2048:
             raise UsageError("--max-row-mb must be over 0 and under 2048.")
         if not re.fullmatch(r"\d+|\d*\.?\d+%|all", str(self.max_bad_rows)):
@@ -94,44 +136,21 @@ class Settings:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"There is no encoding {self.encoding!r}. Try a name such as utf-16 or gb18030.") from None
-        self._check_format()
-        self._check_source_name()
-        conditions = [self.where] if isinstance(self.where, str) else self.where or ()
-        object.__setattr__(self, "where", tuple(str(Condition.parse(each)) for each in conditions))
-        if self.workers is not None and self.workers < 1:
-            raise UsageError("--workers must be at least 1.")
-        if self.append and self.overwrite:
-            raise UsageError("Choose one of --append and --overwrite.")
-
-    def _check_fine_tuning(self) -> None:
-        if self.train_on not in (None, "assistant", "last", "each"):
-            raise UsageError(f"train_on is 'assistant', 'last' or 'each', not {self.train_on!r}.")
-        if self.reasoning not in (None, "inline"):
-            raise UsageError(f"reasoning is 'inline' or None, not {self.reasoning!r}.")
-        for name in ("column", "template_arg"):
-            object.__setattr__(self, name, _by_name(getattr(self, name), name))
-        tokens = [self.add_token] if isinstance(self.add_token, str) else self.add_token or ()
-        object.__setattr__(self, "add_token", tuple(dict.fromkeys(tokens)))
-        if not all(each and isinstance(each, str) for each in [*self.add_token, *self.column.values()]):
-            raise UsageError("A token of --add-token and a key of --column are strings, and cannot be empty.")
-
-    def _check_format(self) -> None:
-        if self.read_as not in (None, *READ_AS):
-            raise UsageError(f"read_as is one of {', '.join(READ_AS)}; not {self.read_as!r}.")
         if self.records_key and self.read_as not in (None, "json", "jsonl"):
             raise UsageError(f"--records-key names a list in JSON, so it cannot go with --read-as {self.read_as}.")
         if self.read_as in TEXT_FORMATS and self.text_key:
             raise UsageError(f"With --read-as {self.read_as}, a row is a text and has no keys. Leave out --text-key.")
 
-    def _check_source_name(self) -> None:
-        if self.source_name is None:
-            return
-        if self.source_key:
-            raise UsageError("Choose one of --source-name and --source-key.")
-        if not self.source_name or re.search(r"[{}]", re.sub(r"{(folder|file)}", "", self.source_name)):
-            raise UsageError(
-                f"--source-name is a name, which may hold {{folder}} and {{file}}; not {self.source_name!r}."
-            )
+    def _check_fine_tuning(self) -> None:
+        for name in ("column", "template_arg"):
+            self._set(name, _by_name(getattr(self, name), name))
+        self._set("add_token", tuple(dict.fromkeys(as_tuple(self.add_token))))
+        if not all(each and isinstance(each, str) for each in [*self.add_token, *self.column.values()]):
+            raise UsageError("A token of --add-token and a key of --column are strings, and cannot be empty.")
+        try:
+            date.fromisoformat(self.chat_date or "2000-01-01")
+        except (TypeError, ValueError):
+            raise UsageError(f"--chat-date is a day such as 2025-07-26, not {self.chat_date!r}.") from None
 
     @property
     def conditions(self) -> list[Condition]:
@@ -173,19 +192,142 @@ def _json_or_word(value: str) -> object:
         return value
 
 
-SETTING_NAMES = [setting.name for setting in fields(Settings)]
-RECORDED_SETTINGS = SETTING_NAMES[: SETTING_NAMES.index("max_bad_rows")]
-# The settings about rows, which `stream` and a reader's constructor take as keywords too.
-ROW_SETTINGS = {*RECORDED_SETTINGS, "max_bad_rows", "skip_bad_files"} - {"corpus", "special_tokens", "dtype"}
+@dataclass(frozen=True, kw_only=True)
+class _TokenOptions(RowOptions):
+    tokenize: bool = run_option(True, None, "Store the text itself.")  # recorded as the dtype "utf-8"
+    special_tokens: SpecialTokens = option(
+        "text", None, "Whether <|endoftext|> in a text stays text or becomes its id."
+    )
+    engine: EngineName = run_option("auto", None, "reference encodes with the tokenizer's own library alone.")
 
 
-def flag_of(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
+@dataclass(frozen=True, kw_only=True)
+class _StoreOptions(_TokenOptions):
+    files_from: Any = run_option(None, "LIST", "Read more inputs, one a line.", kind=str, is_path=True)
+    exclude: Sequence[str] = run_option((), "GLOB", "Leave out matching files, folders and members.")
+    force_resume: bool = run_option(False, None, "Resume although the reader's code has changed.")
+    append: bool = switch("Add to a finished store the files that it does not hold yet.")
+    overwrite: bool = switch("Start again. A finished store stays until the new one is whole.")
+    quiet: bool = quiet_option()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("exclude", as_tuple(self.exclude))
+        if self.append and self.overwrite:
+            raise UsageError("Choose one of --append and --overwrite.")
 
 
-def row_settings(options: Mapping[str, object]) -> dict[str, Any]:
-    """Return a function's further keywords, and require that they are settings about rows."""
-    unknown = options.keys() - ROW_SETTINGS
-    if unknown:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    return dict(options)
+@dataclass(frozen=True, kw_only=True)
+class Settings(_StoreOptions):
+    """The options of a run, as one value that goes to the workers and into the manifest."""
+
+    corpus: str = _corpus_option()
+    dtype: str = option("int32", None, "")
+
+
+@dataclass(frozen=True)
+class BuildOptions(_StoreOptions):
+    inputs: StrPath | Iterable[object] | None = argument("INPUT...", kind=Sequence[str], is_path=True)
+    output: StrPath | None = _output_option()
+    tokenizer: object = _tokenizer_option()
+    corpus: str | type[Any] = _corpus_option()
+    _: KW_ONLY
+    dtype: Literal["int32", "uint16"] = option("int32", None, "The type of the stored ids. GLM reads only int32.")
+    shard: str | tuple[int, int] | None = run_option(
+        None, "I/N", "Build only shard I of N, with I from 0, as a part of STORE.", kind=str, is_in_recipe=False
+    )
+    shards: int | None = run_option(None, "N", "Build N shards side by side here, sharing the workers.")
+    dry_run: bool = switch("Try some of the input, estimate the whole, and write nothing.")
+
+    def __post_init__(self) -> None:
+        self._set("dtype", getattr(self.dtype, "__name__", str(self.dtype)))  # it may be NumPy's
+        super().__post_init__()
+        self._set_whole("shards")
+        if self.shards is not None and not 1 <= self.shards <= MAX_SHARDS_SIDE_BY_SIDE:
+            raise UsageError(f"--shards is from 1 to {MAX_SHARDS_SIDE_BY_SIDE}. For more, use `tokenmill submit`.")
+        if self.shards and self.shard:
+            raise UsageError("Choose one of --shard and --shards.")
+        if self.append and (self.shard or self.shards):
+            raise UsageError("A shard cannot --append. Build the new files as a store of their own, and merge the two.")
+        parse_shard(self.shard)
+
+
+@dataclass(frozen=True)
+class StreamOptions(_TokenOptions):
+    rows: StrPath | Iterable[object] = argument("INPUT")
+    tokenizer: object = _tokenizer_option()
+    corpus: str | type[Any] = _corpus_option()
+
+
+@dataclass(frozen=True)
+class MergeOptions(Options):
+    stores: Any = argument("STORE...", kind=Sequence[str])
+    output: StrPath = _output_option(MISSING)
+    _: KW_ONLY
+    tokenizer: object = _tokenizer_option("For a store that GLM wrote, the tokenizer that made its ids.")
+    overwrite: bool = switch("Replace the store that is at -o.")
+    quiet: bool = quiet_option()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Removals(Options):
+    """What `select` can remove. Each has a criterion in `curation/criteria.py`."""
+
+    dedup: bool = option(False, None, "Keep the first of the samples whose ids and mask are equal.")
+    drop_ids: StrPath | Iterable[StrPath] = option(
+        (), "FILE", "Remove the rows with these ids, one a line.", kind=Sequence[str], is_path=True
+    )
+    drop_overlap: StrPath | Iterable[object] | None = option(
+        None, "INPUT", "Remove what shares --ngram tokens in a row with its texts.", kind=Sequence[str], is_path=True
+    )
+    keep: object = option(None, "FILE.npy", "A boolean for each sample: whether it may stay.", kind=str, is_path=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OverlapOptions(RowOptions):
+    ngram: int = option(13, "N", "For --drop-overlap, how many tokens in a row must be shared.")
+    tokenizer: object = _tokenizer_option("For --drop-overlap, if the store has no copy of its own.")
+    corpus: str | type[Any] = _corpus_option()
+
+
+@dataclass(frozen=True)
+class SelectOptions(_OverlapOptions, Removals):
+    """The options about rows say how the inputs of `drop_overlap` are read."""
+
+    stores: Any = argument("STORE...", kind=Sequence[str], is_in_recipe=False)
+    output: StrPath | None = _output_option()
+    _: KW_ONLY
+    overwrite: bool = switch("Replace the store that is at -o.")
+    dry_run: bool = switch("Count what would be removed, and write nothing.")
+    quiet: bool = quiet_option()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("drop_ids", as_tuple(self.drop_ids))
+        for path in as_tuple(self.drop_ids):
+            if not (isinstance(path, str | os.PathLike) and local_path(path).exists()):
+                raise UsageError(f"There is no file {path}. --drop-ids takes a file with an id on each line.")
+        self._set_whole("ngram")
+        if not (removals := self.given(Removals)):
+            flags = ", ".join(each.flag for each in declared(Removals))
+            raise UsageError(f"Say what to remove, with some of {flags}. To copy, use merge.")
+        if "drop_overlap" not in removals and (spare := self.given(_OverlapOptions).keys() - {"workers"}):
+            raise UsageError(f"{flag_of(min(spare))} is about the texts of --drop-overlap, and none is named.")
+        if not 1 <= self.ngram <= MAX_NGRAM:
+            raise UsageError(f"--ngram is from 1 to {MAX_NGRAM:,}.")
+
+
+def output_of(options: BuildOptions | MergeOptions | SelectOptions) -> Path:
+    if options.output is None:
+        raise UsageError("Name the store to write with -o.")
+    return local_path(options.output)
+
+
+def parse_shard(shard: str | Iterable[int] | None) -> tuple[int, int] | None:
+    if shard is None:
+        return None
+    text = shard if isinstance(shard, str) else "/".join(map(str, shard))
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not (match and int(match[1]) < int(match[2]) <= MAX_SHARDS):
+        raise UsageError(f"--shard is I/N, with I from 0 to N - 1 and N at most {MAX_SHARDS:,}; not {text!r}.")
+    return int(match[1]), int(match[2])

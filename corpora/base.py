@@ -7,8 +7,10 @@ from dataclasses import replace
 from queue import Queue
 from typing import Any, SupportsIndex, cast
 
+from tokenmill.core.console import reporting
 from tokenmill.core.errors import TokenmillError, UsageError
-from tokenmill.core.settings import ROW_SETTINGS
+from tokenmill.core.options import declared
+from tokenmill.core.settings import RowOptions
 from tokenmill.core.urls import is_url
 from tokenmill.corpora.glm_hooks import Writer, parsed_rows
 from tokenmill.corpora.punctuation import punctuation_standardization
@@ -52,7 +54,7 @@ class DataReader:
         self.writers = writers
         self.tokenizer = tokenizer
         self.tokenize = tokenize
-        state, given = state_of(self), kwargs.keys() & {*ROW_SETTINGS, "workers", "quiet"}
+        state, given = state_of(self), kwargs.keys() & {"quiet", *(each.name for each in declared(RowOptions))}
         state.settings = replace(state.settings, **{name: kwargs[name] for name in given})
         if "path" in kwargs:
             self.PATH = kwargs["path"]
@@ -66,7 +68,8 @@ class DataReader:
 
     def process(self) -> None:
         """Run the pipeline over `PATH` into the writers, which the caller then closes."""
-        process_into_writers(self, corpus_name(type(self)))
+        with reporting(state_of(self).settings.quiet):
+            process_into_writers(self, corpus_name(type(self)))
 
     def setup(self) -> None:
         """Get ready in a new worker. Open here what cannot cross a fork, such as a connection."""

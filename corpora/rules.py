@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tokenmill.core.columns import UTF8, type_name
-from tokenmill.core.console import say
+from tokenmill.core.console import warn
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.corpora.results import SampleMaker, split_document, split_masks, split_prompts
@@ -153,7 +153,6 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
         cut_rule=CutRule(CUT_VERSION, pieces.PIECE_BYTES, () if is_built_in else columns),
         is_built_in=is_built_in,
         reports_columns=has_own_columns,
-        quiet=settings.quiet,
         skip_bad_files=settings.skip_bad_files,
         read_as=settings.read_as,
         records_key=settings.records_key,
@@ -168,7 +167,7 @@ def _columns(reader: Reader, settings: Settings) -> tuple[str, ...]:
     columns = sorted(reader.COLUMNS, key=str) if isinstance(reader.COLUMNS, Set) else reader.COLUMNS
     if not (isinstance(columns, list | tuple) and all(isinstance(key, str) for key in columns)):
         if columns is not None:  # which is no error, since a reader may have had such an attribute before we did
-            say(f"Warning: {type(reader).__name__}.COLUMNS is not a list of names, so all columns are read.")
+            warn(f"Warning: {type(reader).__name__}.COLUMNS is not a list of names, so all columns are read.")
         return ()
     # A built-in corpus's list says nothing about what the methods of a subclass read.
     if not columns or (overrides(reader, *_ROW_METHODS, "process_sample") and not is_set_by_user(reader, "COLUMNS")):

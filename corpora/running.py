@@ -44,6 +44,7 @@ def process_into_writers(reader: Reader, name: str) -> None:
         dtype = None if _uses_hooks(reader) else _column_type(reader, writers)
         rule = HookRule(reader, name, UTF8, writers) if dtype is None else make_rule(reader, name, dtype)
         run = Run(rule, find_inputs([reader.PATH], rule.settings))
+        run.announce()
         run.into(write)
     except BaseException:
         for writer in writers.values():

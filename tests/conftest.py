@@ -2,6 +2,7 @@ import functools
 import importlib.util
 import io
 import itertools
+import logging
 import os
 import signal
 from pathlib import Path
@@ -13,6 +14,7 @@ from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer
 
 import tokenmill
+from tokenmill.core import console
 from tokenmill.workers.inputs import pieces
 from tokenmill.writers.disk import appending, blocks
 
@@ -24,6 +26,14 @@ MARKERS = ["<extra_id_0>", "<extra_id_1>", "<extra_id_2>"]
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["TOKENMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def messages_on_stderr():
+    """As in a program that has not set up logging. pytest has."""
+    console.logger.addHandler(console.Stderr())
+    console.logger.setLevel(logging.INFO)
+    console.logger.propagate = False
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,8 +2,10 @@ import importlib.util
 import io
 import itertools
 import json
+import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import tarfile
@@ -14,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import tokenmill
 from tokenmill.corpora import KeyReader, PromptReader
 
 ROOT = Path(__file__).parent.parent
@@ -238,3 +241,22 @@ def pile_row(text, source="Pile-CC"):
 
 def record(*turns, **rest):
     return {"system": "", "conversations": [{"from": who, "value": what} for who, what in turns], **rest}
+
+
+def disturbed(work, rename, disturb):
+    """Run `work` in a child that calls `disturb` just before that rename, and return its exit code."""
+    if not (child := os.fork()):
+        status, numbers = 1, itertools.count()
+        try:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            sys.addaudithook(lambda event, _: event == "os.rename" and next(numbers) == rename and disturb())
+            work()
+            status = 0
+        except KeyboardInterrupt:
+            status = 2
+        except tokenmill.TokenmillError:
+            status = 3
+        finally:
+            os._exit(status)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -1,5 +1,6 @@
 """The README's and the docs' examples run, and their links lead somewhere."""
 
+import inspect
 import re
 import shlex
 import shutil
@@ -10,7 +11,6 @@ import pytest
 from helpers import ROOT, blocks_in, run
 
 import tokenmill
-from tokenmill.core.settings import ROW_SETTINGS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -34,14 +34,13 @@ def test_examples(tmp_path, gpt2):
 def test_the_api_reference_has_every_public_name_and_keyword():
     named = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
     packages = [tokenmill, tokenmill.corpora, tokenmill.workers, tokenmill.writers]
-    keywords = [
-        *tokenmill.build.__kwdefaults__,
-        *tokenmill.export.__kwdefaults__,
-        *tokenmill.mix.__kwdefaults__,
-        *tokenmill.select.__kwdefaults__,
-        *ROW_SETTINGS,
-    ]
-    assert {*keywords, *(name for package in packages for name in package.__all__)} - named == set()
+    functions = [tokenmill.build, tokenmill.export, tokenmill.mix, tokenmill.select, tokenmill.merge]
+    keywords = [name for function in functions for name in inspect.signature(function).parameters]
+    assert {*keywords, *(name for package in packages for name in package.__all__)} - named <= {
+        "inputs",
+        "output",
+        "stores",
+    }
 
 
 def test_links():

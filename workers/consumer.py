@@ -63,11 +63,7 @@ class Consumer:
                 if bad_rows > self._settings.max_bad_count:
                     raise self._refusal(piece.place, reject._replace(row=lines_before + reject.row), bad_rows)
         known = ledger.statistics.rows_by_source
-        if len(known) + sum(source not in known for source in result.statistics.rows_by_source) > MAX_SOURCES:
-            raise TokenmillError(
-                f"The rows name more than {MAX_SOURCES:,} sources, which is the limit. "
-                "A source is a kind of document: choose a --source-key with fewer values."
-            )
+        require_few_sources(len(known) + sum(source not in known for source in result.statistics.rows_by_source))
 
     def _book(self, result: Result) -> None:
         """Count a result that has been checked, and turn its row numbers from the piece's into the file's."""
@@ -116,4 +112,12 @@ def require_few_bad_rows(bad: int, read: int, settings: Settings) -> None:
         raise TokenmillError(
             f"{bad:,} of {read:,} rows are bad ({bad / read:.2%}), "
             "which is more than --max-bad-rows allows. Raise it to accept them."
+        )
+
+
+def require_few_sources(count: int) -> None:
+    if count > MAX_SOURCES:
+        raise TokenmillError(
+            f"The rows name more than {MAX_SOURCES:,} sources, which is the limit. "
+            "A source is a kind of document: choose a --source-key with fewer values."
         )

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tokenmill.core.counts import FileCounts, Notice, Notices, Statistics
+from tokenmill.core.options import flag_of
 from tokenmill.core.phrases import counted, printable
-from tokenmill.core.settings import Settings, flag_of
+from tokenmill.core.settings import Settings
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.layouts import describe_splits
 from tokenmill.workers.inputs.skipping import SkipRule, excluded_members

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tokenmill.core.counts import Ledger
+from tokenmill.core.errors import of_the_caller
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.own_rows import pieces_of_own_rows
@@ -33,5 +34,5 @@ def tasks_of_files(inputs: Inputs, options: InputOptions, start: Ledger, workers
 def tasks_of_own_rows(inputs: Inputs, options: InputOptions) -> Iterator[Task]:
     """Yield the tasks of what a caller gave in place of paths. A slow source shows results early, so none is held."""
     index = len(inputs.files) - 1
-    for piece in pieces_of_own_rows(inputs.rows, options):
+    for piece in of_the_caller(pieces_of_own_rows(inputs.rows, options)):
         yield [replace(piece, place=piece.place._replace(file=index))]

@@ -8,24 +8,23 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from tokenmill.core.console import say, scaled
-from tokenmill.core.counts import Ledger, Position
+from tokenmill.core.console import advance, is_verbose, progress, say, scaled, warn
+from tokenmill.core.counts import Ledger, Position, Statistics
 from tokenmill.core.phrases import counted, listed, printable
+from tokenmill.core.resources import default_worker_count
 from tokenmill.workers.consumer import Consumer, Sink
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import name_of_row
 from tokenmill.workers.oversights import Files, describe_oversights
 from tokenmill.workers.pool.load import Load
-from tokenmill.workers.pool.pool import Pool
-from tokenmill.workers.pool.resources import default_worker_count
+from tokenmill.workers.pool.pool import new_pool
 from tokenmill.workers.producer import tasks_of_files, tasks_of_own_rows
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Rule
 from tokenmill.workers.summary import describe_losses, summarize
 from tokenmill.workers.tokenizers.loading import vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.workers.watcher import Watcher
 from tokenmill.workers.worker import Worker
 from tokenmill.writers.store.identity import Cut
 
@@ -33,16 +32,13 @@ from tokenmill.writers.store.identity import Cut
 class Run:
     """Joins the producer, the workers and the consumer. It goes on from `ledger`, if an earlier run has left one."""
 
-    def __init__(
-        self, rule: Rule, inputs: Inputs, ledger: Ledger | None = None, watcher: Watcher | None = None
-    ) -> None:
+    def __init__(self, rule: Rule, inputs: Inputs, ledger: Ledger | None = None) -> None:
         self.rule = rule
-        self.watcher = watcher or Watcher(rule.settings.quiet)
         self.inputs = inputs
         self.paths = [file.path for file in inputs.files]
         self.ledger = ledger or Ledger()
         self.consumer = Consumer(inputs.files, rule.settings, self.ledger)
-        self.workers = rule.settings.workers or default_worker_count(vocab_size=vocabulary_size(rule.tokenizer))
+        self.workers = worker_count(rule)
         self.load: Load | None = None  # known once files have been read to the end
         self.has_ended = False
         self._start = self.inputs.shard_range.start if self.inputs.shard_range else Cut()
@@ -59,44 +55,44 @@ class Run:
         """
         rule, inputs, worker = self.rule, self.inputs, Worker(self.rule, self.inputs)
         window = min(2 * self.workers + 1, rule.max_batches_in_flight)
-        with Pool(worker, self.workers, window) as pool:
+        notes = set[str]()
+        with new_pool(worker, self.workers, window) as pool:
             if chosen is not None:
                 processed = pool.map(batched(chosen))
             elif inputs.rows is None:
-                processed = pool.map(tasks_of_files(inputs, rule.input_options, self.ledger, self.workers))
+                processed = pool.map(tasks_of_files(inputs, rule.input_options, self.ledger, self.workers or 1))
             else:
                 processed = pool.map_local(tasks_of_own_rows(inputs, rule.input_options))
             for each, lease in processed:
                 result = worker.finish(each)
                 result.lease = lease
-                for piece in result.pieces:
-                    for note in piece.place.notes:
-                        self.watcher.note(note)
+                for note in (note for piece in result.pieces for note in piece.place.notes if note not in notes):
+                    notes.add(note)
+                    warn(note) if note.startswith("Warning") else say(note, once=True)
                 yield result
             self.load, self.has_ended = pool.load, True
         rule.close()
 
+    def announce(self) -> None:
+        say(opening_lines(self.rule, self.inputs, self.workers))
+
     def into(self, sink: Sink, preview: Sink = lambda result: None) -> None:
         """Run to the end, showing progress. `preview` sees each result before it is booked."""
-        watcher = self.watcher
-        if not watcher.quiet:
-            say(opening_lines(self.rule, self.inputs, self.workers))
-        with watcher.showing(self.inputs.total_bytes, self.ledger.input_bytes), closing(self.results()) as results:
+        with progress(self.inputs.total_bytes, self.ledger.input_bytes), closing(self.results()) as results:
             for result in results:
                 preview(result)
                 self.consumer.take(result, sink)
-                watcher.advance(result.input_bytes, result.statistics.tokens)
+                advance(result.input_bytes, result.statistics.tokens)
         self.consumer.check_totals()
-        watcher.end(self.ledger.statistics.rows)
 
     def warn_of_losses(self, result: Result) -> None:
         """Print each bad row and damaged file of a booked result, for a run that has no store to record them in."""
         for piece in result.pieces:
             path = printable(self.paths[piece.place.file])
             for reject in piece.rejects:
-                say(f"Warning: {path}, row {reject.row} is bad ({reject.reason}): {printable(reject.content, 80)}")
+                warn(f"Warning: {path}, row {reject.row} is bad ({reject.reason}): {printable(reject.content, 80)}")
             if piece.place.damage:
-                say(f"Warning: {path} is damaged: {printable(piece.place.damage)}.")
+                warn(f"Warning: {path} is damaged: {printable(piece.place.damage)}.")
 
     @property
     def counts_by_file(self) -> Files:
@@ -106,16 +102,29 @@ class Run:
         """Return the warnings about flags that matched nothing, and text that was not read."""
         return describe_oversights(self.rule.settings, self.inputs, self.ledger.statistics, self.counts_by_file)
 
-    def report(self, closing_line: str = "", rejects_path: Path | None = None) -> None:
-        """Print the summary. What went wrong comes last, and even a quiet run prints that."""
-        statistics, files = self.ledger.statistics, self.counts_by_file
-        if not self.rule.settings.quiet:
-            shards = self.inputs.shard_range.shards if self.inputs.shard_range else 1
-            verdict = self.load.describe(self.workers * shards, shards) if self.load else ""
-            lines = [summarize(statistics, files, self.inputs.skipped), self.rule.remark, verdict, closing_line]
-            say("\n".join(["", *filter(None, lines)]))
-        for warning in filter(None, [*self.oversights(), describe_losses(statistics.rows, files, rejects_path)]):
-            say(warning)
+    def report(self, closing_line: str = "", rejects: Path | None = None) -> None:
+        verdict = self.load.describe(self.workers, 1) if self.load else ""
+        report(self.rule, self.inputs, self.ledger.statistics, self.counts_by_file, [verdict, closing_line], rejects)
+
+
+def worker_count(rule: Rule) -> int:
+    wanted = rule.settings.workers
+    return default_worker_count(vocab_size=vocabulary_size(rule.tokenizer)) if wanted is None else wanted
+
+
+def report(
+    rule: Rule, inputs: Inputs, statistics: Statistics, files: Files, closing: list[str], rejects: Path | None = None
+) -> None:
+    """Print the summary. What went wrong comes last, and even a quiet run prints that."""
+    if is_verbose():
+        say("\n".join(["", *filter(None, [summarize(statistics, files, inputs.skipped), rule.remark, *closing])]))
+    warn_about(rule, inputs, statistics, files, rejects)
+
+
+def warn_about(rule: Rule, inputs: Inputs, statistics: Statistics, files: Files, rejects: Path | None) -> None:
+    warn(
+        *describe_oversights(rule.settings, inputs, statistics, files), describe_losses(statistics.rows, files, rejects)
+    )
 
 
 def opening_lines(rule: Rule, inputs: Inputs, workers: int, shards: int | None = None) -> str:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 
 from tokenmill.core.counts import RowCounts, SampleCounts, Statistics
+from tokenmill.core.options import StrPath
 from tokenmill.core.phrases import counted, listed, printable, reasons
-from tokenmill.core.settings import StrPath
 from tokenmill.workers.oversights import Files, describe_notices
 from tokenmill.writers.store.parts import StoreParts
 

@@ -3,7 +3,7 @@
 import operator
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import SupportsIndex, TypedDict
@@ -13,14 +13,15 @@ from msgspec import to_builtins
 from numpy.typing import NDArray
 
 from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.options import JsonObject
+from tokenmill.core.phrases import bulleted
 from tokenmill.core.samples import UNTRAINED_LABEL
-from tokenmill.core.settings import JsonObject
 from tokenmill.writers.plan.planner import Account
 from tokenmill.writers.plan.receipt import Receipt
-from tokenmill.writers.plan.saving import SplitPlan, open_saved
+from tokenmill.writers.plan.saving import SplitPlan, damage_of_plan, open_saved
 from tokenmill.writers.plan.segments import Segment, SegmentReader
-from tokenmill.writers.store.parts import StoreParts
-from tokenmill.writers.store.store import Store
+from tokenmill.writers.store.parts import StoreParts, changed_store
+from tokenmill.writers.store.store import Store, max_mapped_parts
 
 
 class Row(TypedDict):
@@ -60,7 +61,7 @@ class Mix:
         self._receipt, self._account, self._separate_documents = receipt, account, separate_documents
         self._plan, self._gets_bos = plan
         self._reader = SegmentReader(stores, receipt.boundary_tokens)
-        self._paths = [store.path for store in stores]
+        self._parts, self._store = stores, lru_cache(max_mapped_parts() // 2 + 1)(Store)
         self._store_starts = list(accumulate((store.head.statistics.samples for store in stores), initial=0))
 
     def __len__(self) -> int:
@@ -85,10 +86,11 @@ class Mix:
         return {"input_ids": ids, "labels": labels, "position_ids": positions}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _reopen, (self.plan_path, self._account.split, self._separate_documents)
+        fingerprints = [store.fingerprint for store in self._parts]
+        return _reopen, (self.plan_path, fingerprints, self._account.split, self._separate_documents)
 
     def __repr__(self) -> str:
-        return f"<Mix of {', '.join(path.name for path in self._paths)}: {len(self):,} rows>"
+        return f"<Mix of {', '.join(store.path.name for store in self._parts)}: {len(self):,} rows>"
 
     @property
     def account(self) -> JsonObject:
@@ -99,9 +101,8 @@ class Mix:
         """Return the samples that a row is made of, in order. Padding follows the last."""
         origins: list[SegmentOrigin] = []
         for sample, start, length, _ in self._segments(self._segments_of(index)):
-            self._reader.check_unchanged(sample)
             number = bisect_right(self._store_starts, sample) - 1
-            store, position = self._stores[number], sample - self._store_starts[number]
+            store, position = self._store(self._parts[number]), sample - self._store_starts[number]
             source, file, row, _ = store.origin(position)
             origins.append(
                 SegmentOrigin(
@@ -136,10 +137,6 @@ class Mix:
         starts = range(rank * size, steps * global_batch_size, global_batch_size)
         return Batches(starts[step:], size)
 
-    @cached_property
-    def _stores(self) -> list[Store]:
-        return list(map(Store, self._paths))
-
     def _segments_of(self, index: SupportsIndex) -> slice:
         row = operator.index(index)
         if not -len(self) <= row < len(self):
@@ -164,12 +161,14 @@ class Batches:
         return (list(range(start, start + self._size)) for start in self._starts)
 
 
-def _reopen(plan_path: Path, split: str | None, separate_documents: bool) -> Mix:
+def _reopen(plan_path: Path, fingerprints: list[str], split: str | None, separate_documents: bool) -> Mix:
     """Open a mix again in another process, such as a DataLoader's worker."""
     receipt, plans = open_saved(plan_path)
     stores = [StoreParts(Path(record.path)) for record in receipt.stores]
-    for store, record in zip(stores, receipt.stores, strict=True):
-        if store.checksum != record.checksum:
-            raise TokenmillError(f"{store.path} has changed since the mix was opened. Put it back, or mix again.")
+    for store, fingerprint in zip(stores, fingerprints, strict=True):
+        if store.fingerprint != fingerprint:
+            raise changed_store(store.path)
+    if problems := damage_of_plan(plan_path, stores):
+        raise TokenmillError(f"Since the mix was opened, its files were damaged:{bulleted(problems)}\nMix again.")
     number = [account.split for account in receipt.splits].index(split)
     return Mix(stores, receipt, receipt.splits[number], plans[number], separate_documents, plan_path)

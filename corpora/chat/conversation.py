@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 
 Message = JsonObject
 Tools = list[JsonObject] | None

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenmill.core.errors import BadRow
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 from tokenmill.corpora.chat.conversation import REASONING_KEYS, Message, written_calls
 from tokenmill.corpora.chat.unsaid import holds_text
 from tokenmill.workers.keys import as_text, describe, lookup, required_text

@@ -4,7 +4,8 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from tokenmill.core.settings import Settings, flag_of
+from tokenmill.core.options import flag_of
+from tokenmill.core.settings import Settings
 from tokenmill.corpora.chat.unsaid import Omission
 from tokenmill.workers.outcomes import RowNotice
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tokenmill.core.errors import BadRow
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, are_plain, content_of
 from tokenmill.corpora.chat.messages import is_trained, is_turn, message_of, refuse_media, unpacked
 from tokenmill.corpora.chat.unsaid import FALSE_WORDS

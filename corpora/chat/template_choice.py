@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 import jiter
 
 from tokenmill.core.errors import BadRow, TokenmillError, UsageError
-from tokenmill.core.settings import Settings, StrPath
+from tokenmill.core.options import StrPath
+from tokenmill.core.settings import Settings
 from tokenmill.corpora.chat import notices
 from tokenmill.corpora.chat.conversation import Conversation
 from tokenmill.workers.outcomes import RowNotice

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from tokenmill.core.errors import BadRow
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 from tokenmill.corpora.chat.conversation import (
     INSTRUCTING_ROLES,
     REASONING_KEYS,

@@ -16,8 +16,8 @@ from measure import Command, build, peak_memory_bytes, seconds
 from tabulate import tabulate
 
 import tokenmill
+from tokenmill.core.export_settings import ExportSettings
 from tokenmill.writers.plan.packing import pack
-from tokenmill.writers.plan.settings import ExportSettings
 
 SAMPLES = 10_000_000
 SEQ_LEN = 4096

@@ -56,7 +56,7 @@ def stop_at(build, out, small_pieces, monkeypatch):
 
 WRITERS = {
     "a.jsonl": jsonl,
-    "a.gz": lambda rows: gzip.compress(jsonl(rows), 0, mtime=0)[:-8] + bytes(8),
+    "a.gz": lambda rows: gzip.compress(jsonl(rows), 0, mtime=0),
     "a.csv": FORMATS["a.csv"],
     "a.parquet": lambda rows: parquet(rows, compression="none", row_group_size=100, write_statistics=False),
 }
@@ -150,7 +150,6 @@ def redact(path):
 
 
 UNCOMPRESSED = WRITERS | {name: FORMATS[name] for name in ("a.tar", "file.arrow")}
-UNCOMPRESSED["a.gz"] = lambda rows: gzip.compress(jsonl(rows), 0)
 
 
 @pytest.mark.parametrize("name", UNCOMPRESSED)

@@ -35,6 +35,7 @@ import tokenmill
 from tokenmill.building import store_sink
 from tokenmill.building.reader_code import hash_reader_code
 from tokenmill.corpora import PromptReader
+from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.writers import LazyLoader
 from tokenmill.writers.disk import blocks
 
@@ -92,19 +93,15 @@ def test_it_goes_on_in_the_middle_of_any_file(name, compress, interrupt, build, 
 
 
 @pytest.mark.heavy
-def test_what_is_done_is_not_read_again(interrupt, build, out, tmp_path):
+def test_what_is_done_is_not_read_again(interrupt, build, out, tmp_path, monkeypatch):
     texts = random_texts(6000)
     finished = tmp_path / "a.gz"
     finished.write_bytes(gzip.compress(jsonl(documents(texts[:2000])), compresslevel=0))
     plain = write_jsonl(tmp_path / "b.jsonl", documents(texts[2000:]))
     interrupt([finished, plain], 5000)
-    for path in (finished, plain):
-        modified_ns = path.stat().st_mtime_ns
-        with path.open("r+b") as file:
-            file.seek(100_000)
-            file.write(b"\xff" * 100)
-        os.utime(path, ns=(modified_ns, modified_ns))
+    monkeypatch.setattr(InputFile, "span", lambda *_: pytest.fail("an untouched file is hashed again"))
     assert len(build([finished, plain], corpus=Fragile, output=out)) == len(texts)
+    assert min(map(int, (tmp_path / "seen").read_text().split())) > 4000
 
 
 def test_a_copy_elsewhere_resumes(interrupt, build, out, tmp_path):

@@ -29,9 +29,9 @@ from helpers import (
 )
 
 import tokenmill
+from tokenmill.core.resources import default_worker_count
 from tokenmill.corpora import PromptReader
 from tokenmill.workers.inputs import files, pieces
-from tokenmill.workers.pool.resources import default_worker_count
 from tokenmill.writers import LazyLoader
 from tokenmill.writers.store import merge
 
@@ -277,7 +277,7 @@ def test_unrelated_stores_are_joined(build, corpus, tmp_path, sentencepiece_mode
     for stores, output, message in [
         ([first, build(corpus / "f.jsonl", tokenizer=sentencepiece_model)], "new", "different tokenizers"),
         ([first, keyed], "new", "one has prompts"),
-        ([first], "both", "add --overwrite"),
+        ([first], "both", "with --overwrite"),
         ([both], "both", "which is to be read"),
     ]:
         with pytest.raises(tokenmill.TokenmillError, match=message):

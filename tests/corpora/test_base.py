@@ -190,7 +190,7 @@ class TestColumns:
         pq.write_table(pa.table({"text": ["a"], "by": ["b"]}), tmp_path / "signed.parquet")
         assert tokens(build(tmp_path / "signed.parquet", corpus=Signed, tokenize=False)) == ["ab"]
 
-    def test_a_resume_with_other_columns_loses_no_row(self, build, tmp_path, small_pieces):
+    def test_a_resume_with_other_columns_is_refused(self, build, tmp_path, small_pieces):
         def reader(columns, refused):
             members = {"COLUMNS": columns, "document": lambda _, row: None if row["text"] == refused else row["text"]}
             return type("Mine", (Edu,), members)
@@ -200,7 +200,9 @@ class TestColumns:
         settings = {"output": tmp_path / "out", "tokenize": False, "force_resume": True}
         with pytest.raises(tokenmill.TokenmillError, match="row 201 is bad"):
             build(tmp_path / "rows.parquet", corpus=reader(["text", "padding"], "row 200"), **settings)
-        assert tokens(build(tmp_path / "rows.parquet", corpus=reader(["text"], None), **settings)) == texts
+        with pytest.raises(tokenmill.TokenmillError, match="other COLUMNS"):  # which would cut the table elsewhere
+            build(tmp_path / "rows.parquet", corpus=reader(["text"], None), **settings)
+        assert tokens(build(tmp_path / "rows.parquet", corpus=reader(["text", "padding"], None), **settings)) == texts
 
 
 def test_no_reader_of_ours_has_a_private_member():

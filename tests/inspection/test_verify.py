@@ -8,7 +8,7 @@ from helpers import ROOT, documents, random_texts, run, write_jsonl
 from input_formats import FORMATS
 
 import tokenmill
-from tokenmill.building import resuming
+from tokenmill.building import builder
 from tokenmill.corpora import DocumentReader, PromptReader
 from tokenmill.writers import LazyLoader
 from tokenmill.writers.store.manifest import Manifest, write_manifest
@@ -126,7 +126,7 @@ def test_format_version_1_is_sound():
 
 def test_offsets_past_32_bits(build, tmp_path, encode, monkeypatch):
     """A store of 2^32 tokens, nearly all a hole in a sparse file, is appended to and read."""
-    monkeypatch.setattr(resuming, "require_intact_store", lambda folder: None)  # which would read all 16 GB
+    monkeypatch.setattr(builder, "require_intact_store", lambda folder: None)  # which would read all 16 GB
     store = build(documents(["a", "b", "c"]), output=tmp_path / "huge.lazy")
     manifest, lengths = json.loads(json.dumps(store.manifest)), [2**31 - 1, 2**31 - 1, 5]
     with (store.path / "text").open("r+b") as file:

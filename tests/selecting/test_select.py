@@ -23,8 +23,8 @@ from helpers import (
 
 import tokenmill
 from tokenmill.corpora import MaskReader, PromptReader
+from tokenmill.selecting import duplicates, overlap, passes, spill, stock
 from tokenmill.writers import LazyLoader
-from tokenmill.writers.selection import duplicates, overlap, passes, spill, stock
 
 
 class Answers(PromptReader):

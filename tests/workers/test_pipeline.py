@@ -23,9 +23,9 @@ from helpers import (
 from threadpoolctl import threadpool_info
 
 import tokenmill
+from tokenmill.core.resources import default_worker_count
 from tokenmill.corpora import PromptReader
 from tokenmill.workers.pool import shared_memory, supervisor
-from tokenmill.workers.pool.resources import default_worker_count
 
 TEXTS = random_texts(1500)
 

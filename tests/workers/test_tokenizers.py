@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenmill
-from tokenmill.workers.pool.resources import default_worker_count
+from tokenmill.core.resources import default_worker_count
 from tokenmill.workers.tokenizers import guard
 from tokenmill.workers.tokenizers.fast import Fastokens
 from tokenmill.workers.tokenizers.references import pattern_of

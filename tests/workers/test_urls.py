@@ -170,7 +170,8 @@ def test_no_secret_is_shown_or_stored_and_a_fresh_signature_resumes(server, tmp_
 def test_a_secret_in_an_earlier_releases_store_is_not_shown(build, tmp_path):
     path = build(ROWS[:3]).path
     manifest = json.loads((path / "manifest.json").read_text())
-    manifest["inputs"][0]["path"] = manifest["run"]["command"][0] = f"https://example.org/a.jsonl?sig={SECRET}"
+    manifest["inputs"][0]["path"] = url = f"https://example.org/a.jsonl?sig={SECRET}"
+    manifest["run"]["command"] = ["tokenmill", "build", url]
     (path / "manifest.json").write_text(json.dumps(manifest))
     said = run("stats", path, "--json").stdout + run("show", path).stdout + json.dumps(tokenmill.load(path).manifest)
     assert "example.org/a.jsonl" in said and SECRET not in said

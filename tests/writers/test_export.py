@@ -26,8 +26,9 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 import tokenmill
+from tokenmill.exporting import export_files
 from tokenmill.workers.candidates import Candidates
-from tokenmill.writers.export import exporter, rows
+from tokenmill.writers.export import rows
 from tokenmill.writers.plan.packing import best_fit
 
 
@@ -147,8 +148,8 @@ def test_a_store_that_is_rebuilt_during_the_export_stops_it(build, tmp_path, mon
         build(documents(["the wheel"]), output=store.path, overwrite=True)
         return read(*arguments)
 
-    monkeypatch.setattr(exporter, "output_files", rebuild_and_read)
-    with pytest.raises(tokenmill.TokenmillError, match="changed while it was read"):
+    monkeypatch.setattr(export_files, "output_files", rebuild_and_read)
+    with pytest.raises(tokenmill.TokenmillError, match="has changed since it was opened"):
         tokenmill.export(store, tmp_path / "out.pkl", "pickle")
     assert not (tmp_path / "out.pkl").exists()
 
@@ -328,7 +329,7 @@ def test_neighbouring_exports_are_left_alone(two_sources, tmp_path):
         tokenmill.export(two_sources["b"], tmp_path / name, "flat", eos=True)
     (tmp_path / "link").symlink_to(tmp_path / "sets/web")
     tokenmill.export(two_sources["b"], tmp_path / "link", "nanotron")
-    with pytest.raises(tokenmill.TokenmillError, match="holds more than this export"):
+    with pytest.raises(tokenmill.TokenmillError, match=r"No export to .* wrote"):
         tokenmill.export(two_sources["b"], tmp_path / "sets", "nanotron")
     with pytest.raises(tokenmill.TokenmillError, match="writes files"):
         tokenmill.export(two_sources["b"], f"{tmp_path}/sets/", "megatron")
@@ -350,7 +351,7 @@ def test_an_export_that_fails_or_is_killed_leaves_the_last_one(two_sources, tmp_
     with started(*arguments, "--tokens", "300M") as process:
         wait_until(lambda: list(tmp_path.glob(".*/new/out.bin")))
         process.suspend()
-        assert "Another export is writing" in run(*arguments, status=1).stderr
+        assert "Another export is writing" in run(*arguments, "--shuffle", status=1).stderr
     assert {path: path.read_bytes() for path in tmp_path.glob("out*")} == before
     run(*arguments)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -107,7 +107,7 @@ def test_llmc_has_the_end_token_first_and_once(build, encode, tmp_path, monkeypa
     )
     monkeypatch.setattr(llmc, "MAX_SHARD_TOKENS", 7)
     with pytest.raises(tokenmill.TokenmillError, match="--shards"):
-        tokenmill.export(store, tmp_path / "out.bin", "llmc", eos=True)
+        tokenmill.export(store, tmp_path / "large.bin", "llmc", eos=True)
 
 
 @pytest.mark.parametrize("pack", [None, "concat", "best-fit"])

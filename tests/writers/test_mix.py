@@ -1,6 +1,5 @@
 """`tokenmill.mix` against the export that it stands for, and its plan on the disk."""
 
-import fcntl
 import json
 import multiprocessing
 import os
@@ -129,37 +128,14 @@ def test_ranks_that_start_together_make_one_plan(two_sources, tmp_path):
 
 def test_a_maker_that_is_killed_leaves_no_plan_and_no_litter(two_sources, tmp_path):
     def killed_before_the_move():
-        sys.addaudithook(lambda event, paths: event == "os.rename" and os.path.isdir(paths[0]) and os._exit(9))
+        sys.addaudithook(lambda event, paths: event == "os.rename" and "starts" in str(paths[0]) and os._exit(9))
         tokenmill.mix(two_sources["a"], plan_folder=tmp_path, **PACKED)
 
     (maker := multiprocessing.get_context("fork").Process(target=killed_before_the_move)).start()
     maker.join()
-    assert maker.exitcode == 9 and len(list(tmp_path.glob("*.partial"))) == 1
+    assert maker.exitcode == 9 and len(list(tmp_path.glob("*/.partial"))) == 1
     rows = tokenmill.mix(two_sources["a"], plan_folder=tmp_path, **PACKED)
-    assert [path for path in tmp_path.iterdir() if path.is_dir()] == [rows.plan_path]
-
-
-def test_without_locks_the_second_maker_takes_the_firsts_plan(two_sources, tmp_path, monkeypatch):
-    def no_locks(*_):
-        raise OSError(38, "Function not implemented")
-
-    def save_after_another(*arguments, save=np.save):
-        monkeypatch.setattr(np, "save", save)
-        others.append(tokenmill.mix(two_sources["b"], plan_folder=tmp_path, **PACKED))
-        save(*arguments)
-
-    others = []
-    monkeypatch.setattr(fcntl, "flock", no_locks)
-    monkeypatch.setattr(np, "save", save_after_another)
-    rows = tokenmill.mix(two_sources["b"], plan_folder=tmp_path, **PACKED)
-    assert ids_of(rows) == ids_of(others[0]) and not list(tmp_path.glob("*.partial"))
-
-
-def test_a_plan_that_was_cut_short_is_refused(two_sources, tmp_path):
-    path = tokenmill.mix(two_sources["b"], plan_folder=tmp_path, **PACKED).plan_path
-    os.truncate(path / "0.starts.npy", 200)
-    with pytest.raises(tokenmill.TokenmillError, match="is gone or damaged"):
-        tokenmill.mix(two_sources["b"], plan_folder=tmp_path, **PACKED)
+    assert list(tmp_path.iterdir()) == [rows.plan_path] and not list(tmp_path.rglob(".*"))
 
 
 def test_a_changed_store_is_noticed(build, tmp_path, encode):
@@ -192,7 +168,7 @@ def test_a_receipt_holds_a_run_to_its_settings(two_sources, tmp_path):
 def test_a_damaged_store_gets_no_plan(build):
     path = build(documents(["the mill"])).path
     (path / "text").write_bytes(bytes(8))
-    with pytest.raises(tokenmill.TokenmillError, match="text is damaged"):
+    with pytest.raises(tokenmill.TokenmillError, match="text does not match its checksum"):
         tokenmill.mix(path)
 
 

@@ -111,8 +111,9 @@ def test_a_new_store_with_an_earlier_ones_rows_draws_a_warning(build, phase, tmp
 
 
 def test_every_phase_is_evaluated_on_the_same_samples(two_sources, export, tmp_path, capsys):
-    flags, receipt = {"split": {"train": 9, "val": 1}, "tokens": 10_000}, tmp_path / "out.pkl.tokenmill.json"
-    first, second = (export(two_sources["a"], after=after, **flags)[0] for after in (None, receipt))
+    flags, receipt = {"split": {"train": 9, "val": 1}, "tokens": 10_000}, tmp_path / "first.tokenmill.json"
+    tokenmill.export(two_sources["a"], tmp_path / "first", "pickle", quiet=True, **flags)
+    first, second = (export(two_sources["a"], after=after, overwrite=True, **flags)[0] for after in (None, receipt))
     assert first["val"] == second["val"] and not set(map(tuple, first["train"])) & set(map(tuple, second["train"]))
     assert not capsys.readouterr().err
     export(two_sources["b"], after=receipt)
@@ -131,7 +132,7 @@ def test_a_receipt_needs_its_stores_as_they_were(build, export, tmp_path, senten
 
     def refused(message, stores=other, after=receipt):
         with pytest.raises(tokenmill.TokenmillError, match=message):
-            export(stores, after=after)
+            export(stores, after=after, overwrite=True)
 
     refused("Name .*first.tokenmill.json", after=tmp_path / "there/first")
     refused("is not a receipt", after=other.path / "manifest.json")

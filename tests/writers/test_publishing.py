@@ -5,14 +5,11 @@ import itertools
 import os
 import shutil
 import signal
-import sys
-from pathlib import Path
 
 import pytest
-from helpers import documents, random_texts, write_jsonl
+from helpers import disturbed, documents, random_texts, write_jsonl
 
 import tokenmill
-from tokenmill.writers.export.staging import staged
 
 SPLIT = {"train": 3, "val": 1}
 # The flags of the earlier export, and of the one that replaces it.
@@ -41,25 +38,6 @@ def export(store, folder, **flags):
 def visible(folder):
     files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
     return {name: path.read_bytes() for name, path in files.items() if not name.startswith(".")}
-
-
-def disturbed(work, rename, disturb):
-    """Run `work` in a child that calls `disturb` just before that rename, and return its exit code."""
-    if not (child := os.fork()):
-        status, numbers = 1, itertools.count()
-        try:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            sys.addaudithook(lambda event, _: event == "os.rename" and next(numbers) == rename and disturb())
-            work()
-            status = 0
-        except KeyboardInterrupt:
-            status = 2
-        except tokenmill.TokenmillError:
-            status = 3
-        finally:
-            os._exit(status)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 class Replacement:
@@ -121,13 +99,7 @@ def test_a_kill_never_takes_an_export_of_one_file_away(stores, tmp_path):
     replacement = Replacement(stores, tmp_path, {"format": "flat"}, {})
     outcomes = replacement.outcomes(lambda: os.kill(os.getpid(), signal.SIGKILL))
     old, new = ({"out": files["out"]} for files in (replacement.old, replacement.new))  # with no receipt
-    assert list(outcomes) == [(-signal.SIGKILL, files) for files in (replacement.old, replacement.old, old, new)]
-
-
-def test_the_files_of_another_layout_are_named(stores, tmp_path, capsys):
-    export(stores[0], tmp_path, format="megatron")
-    export(stores[0], tmp_path, format="megatron", shards=2)
-    assert f"did not write {tmp_path}/out.bin, {tmp_path}/out.idx. " in capsys.readouterr().err
+    assert list(outcomes) == [(-signal.SIGKILL, files) for files in (*[replacement.old] * 3, old, new)]
 
 
 def test_the_corpus_of_a_store_is_not_replaced(build, tmp_path):
@@ -136,21 +108,3 @@ def test_the_corpus_of_a_store_is_not_replaced(build, tmp_path):
     with pytest.raises(tokenmill.UsageError, match="is an input of"):
         tokenmill.export(store, tmp_path / "rows.jsonl", "jsonl")
     assert (tmp_path / "rows.jsonl").read_bytes() == corpus
-
-
-def test_a_split_that_only_the_earlier_export_had_is_named(stores, tmp_path, capsys):
-    tokenmill.export(stores[0], tmp_path / "out_code", "megatron", split=SPLIT, quiet=True)
-    for _ in range(2):
-        export(stores[0], tmp_path, format="megatron", split={**SPLIT, "test": 1})
-    assert not capsys.readouterr().err
-    assert "out_test.bin" in export(stores[0], tmp_path, format="megatron", split=SPLIT)
-    assert f"did not write {tmp_path}/out_test.bin, {tmp_path}/out_test.idx. " in capsys.readouterr().err
-
-
-def test_a_number_in_the_name_of_a_lone_file_begins_no_series(tmp_path):
-    """MindRecord gives no number to the one file of `--shards 1`."""
-    for name in ("part2.mindrecord", "part1.mindrecord", "part1.mindrecord"):
-        with staged(tmp_path / name, [Path(name)]) as stage:
-            for end in ("", ".db"):
-                (stage / (name + end)).touch()
-    assert sorted(visible(tmp_path)) == [f"part{number}.mindrecord{end}" for number in (1, 2) for end in ("", ".db")]

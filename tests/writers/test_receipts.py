@@ -40,11 +40,11 @@ def test_shards_and_workers_write_the_bytes_of_a_single_run(two_sources, tmp_pat
     assert files_in(tmp_path / "workers") == expected
 
     export("shards", shards=8, seed=5, eos=False)  # an earlier export, of which nothing may stay
+    earlier = files_in(tmp_path / "shards")
     for index in (2, 0, 0):
         assert export("shards", shard=(index, 3), workers=2)["receipt"] is None
-    assert not (tmp_path / "shards/out.tokenmill.json").exists()
     so_far = {name: data for name, data in files_in(tmp_path / "shards").items() if not name.startswith(".")}
-    assert so_far and so_far.items() < expected.items()
+    assert so_far == earlier
     for _ in range(2):
         assert export("shards", shard="1/3")["receipt"] == str(tmp_path / "shards/out.tokenmill.json")
         assert sorted(path.relative_to(tmp_path / "shards") for path in (tmp_path / "shards").rglob("*")) == sorted(

@@ -2,105 +2,71 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
+from isal.isal_zlib import crc32
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.building.identity import record_of
-from tokenmill.building.merging import merge_stores, require_apart
 from tokenmill.core.columns import UTF8, Column, bounds_of, prefixed, steps, type_name
-from tokenmill.core.console import Progress, say
+from tokenmill.core.console import advance, progress
 from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
-from tokenmill.core.errors import TokenmillError, UsageError, writing
+from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.samples import ORIGIN, Samples, amounts_of
 from tokenmill.core.settings import Settings
-from tokenmill.version import __version__
-from tokenmill.workers.inputs.input_file import InputFile
-from tokenmill.workers.summary import summarize_store
-from tokenmill.workers.tokenizers.loading import as_tokenizer
+from tokenmill.step import Fingerprint
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.disk.files import make_folder
 from tokenmill.writers.store.field import Field
-from tokenmill.writers.store.folder import claimed, is_glm_store
-from tokenmill.writers.store.identity import ADOPTED, BuildIdentity
-from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, RunRecord, recorded_command
-from tokenmill.writers.store.merge import is_made_from, signature_of, starting_point
-from tokenmill.writers.store.parts import StoreParts
-from tokenmill.writers.store.store import open_all, open_glm_fields
+from tokenmill.writers.store.identity import ADOPTED, BuildIdentity, InputRecord
+from tokenmill.writers.store.integrity import checksum_of
+from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, RunRecord
+from tokenmill.writers.store.store import open_glm_fields
 from tokenmill.writers.store.writer import StoreWriter
 
 _TOKENS_PER_STEP = 1 << 20
 _MAX_COMMAND_TOKENS = 256  # GLM numbers its own tokens past the vocabulary, and pads that
 
 
-def merge_adopting(stores: Sequence[Path], folder: Path, tokenizer: object, overwrite: bool, quiet: bool) -> None:
-    """Merge stores of which some are GLM's. Beside others, each of those is first adopted into a scratch folder."""
-    started, tokenizer = time.monotonic(), None if tokenizer is None else as_tokenizer(tokenizer, "reference", "text")
-    for store in stores:
-        require_apart(folder, store)
-    if len(stores) == 1:
-        did_work = _adopt(stores[0], folder, tokenizer, overwrite, quiet)
-        done = f"Wrote {folder} in {time.monotonic() - started:.1f} s." if did_work else "Nothing to do."
-        return None if quiet else say(summarize_store(StoreParts(folder), folder, done))
-    make_folder(folder.absolute().parent)
-    with TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.absolute().parent) as scratch:
-        adopted = {
-            store: Path(scratch, str(number), store.name) for number, store in enumerate(stores) if is_glm_store(store)
-        }
-        for store, copy in adopted.items():
-            _adopt(store, copy, tokenizer, overwrite, quiet)
-        merge_stores(open_all([adopted.get(store, store) for store in stores]), folder, overwrite, quiet)
+class Adoption:
+    """A store that GLM wrote, on its way to being one of ours."""
 
+    def __init__(self, store: Path, tokenizer: object) -> None:
+        self._store, self._tokenizer, self._fields = store, tokenizer, open_glm_fields(store)
+        self._dtype = _stored_type(store, self._fields, tokenizer)
+        self._identity = BuildIdentity(
+            tokenizer=None if tokenizer is None else record_of(tokenizer),
+            settings=Settings(corpus=ADOPTED, dtype=type_name(self._dtype)),
+            reader_code=None,
+            lang_model_hash=None,
+            forced_resumes=[],
+            skipped={},
+            inputs=[InputRecord(str(store), store.name, None, None)],
+        )
+        files = [(checksum_of(field.path), crc32(field.offsets.data)) for field in self._fields.values()]
+        self.fingerprint = str(Fingerprint(store=[self._identity.to_json(), files]))
 
-def _adopt(store: Path, folder: Path, tokenizer: object, overwrite: bool, quiet: bool) -> bool:
-    """Copy the samples into a store of ours, and tell whether there was anything to do."""
-    started, fields = time.monotonic(), open_glm_fields(store)
-    dtype, source = _stored_type(store, fields, tokenizer), Path(os.path.abspath(store)).stem
-    files = [InputFile(str(field.path), name, field.path.stat().st_size).record() for name, field in fields.items()]
-    identity = BuildIdentity(
-        tokenizer=None if tokenizer is None else record_of(tokenizer),
-        settings=Settings(corpus=ADOPTED, dtype=type_name(dtype)),
-        reader_code=None,
-        lang_model_hash=None,
-        forced_resumes=[],
-        skipped={},
-        inputs=[InputFile(str(store), store.name, None).record()],
-    )
-    changed_at = [field.path.stat().st_mtime_ns for field in fields.values()]
-    signature, count, statistics = (
-        signature_of([], identity.tokenizer, files, changed_at),
-        len(fields["text"]),
-        Statistics(),
-    )
-    with writing(folder, "run again"), claimed(folder), Progress(fields["text"].data.nbytes, 0, quiet) as progress:
-        if not overwrite and is_made_from(folder, signature):
-            return False
-        starting_point(folder, signature, overwrite)
-        with closing(StoreWriter(folder, Layout())) as writer:
+    def write(self, folder: Path, fingerprint: str) -> None:
+        started, tokenizer, identity, fields = time.monotonic(), self._tokenizer, self._identity, self._fields
+        source, count, statistics = Path(os.path.abspath(self._store)).stem, len(fields["text"]), Statistics()
+        with progress(fields["text"].data.nbytes), closing(StoreWriter(folder, Layout())) as writer:
             for first, columns in _batches(fields):
-                samples = _as_samples(store, first, columns, dtype, source, identity)
+                samples = _as_samples(self._store, first, columns, self._dtype, source, identity)
                 amounts = amounts_of(samples.fields, getattr(tokenizer, "unknown_id", None))
                 statistics.count_samples(source, SampleCounts(*(int(amount.sum()) for amount in amounts)))
                 writer.append(samples)
-                progress.advance(columns["text"].data.nbytes, 0)
+                advance(columns["text"].data.nbytes)
             statistics.count_rows(source, RowCounts(count, count))
             if isinstance(tokenizer, Tokenizer):
                 writer.add_tokenizer(tokenizer.reference.files, tokenizer.roles)
             if identity.tokenizer:
                 identity.tokenizer.vocab_size = max(identity.tokenizer.vocab_size, writer.largest_id + 1)
-            seconds = round(time.monotonic() - started, 2)
-            run = RunRecord(__version__, recorded_command(), seconds=seconds, merged_from=signature, revision=REVISION)
-            writer.finish(
-                Manifest(
-                    writer.flush(), identity, statistics, [FileCounts(count, 1, count, RowCounts(count, count))], run
-                )
-            )
-    return True
+            run = RunRecord.of_this_run(started, merged_from=fingerprint, revision=REVISION)
+            counts = FileCounts(count, 1, count, RowCounts(count, count))
+            writer.finish(Manifest(writer.flush(), identity, statistics, [counts], run))
 
 
 def _stored_type(store: Path, fields: dict[str, Field], tokenizer: object) -> np.dtype:

@@ -1,114 +1,105 @@
-"""The steps of a build, from a reader and its inputs to a finished store."""
+"""The step that builds one folder: a store, or one shard's part of a store."""
 
-import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.building.appending import require_new_rows
-from tokenmill.building.identity import identify
-from tokenmill.building.resuming import choose_start as compare
-from tokenmill.building.resuming import new_start
-from tokenmill.building.sharding import inputs_of_shard, prepare_part
+from tokenmill.building.identity import identify, with_inputs
+from tokenmill.building.resuming import choose_start, new_start
 from tokenmill.building.store_sink import StoreSink
 from tokenmill.core.console import say, scaled
-from tokenmill.core.errors import OtherStoreError, TokenmillError, UsageError, writing
-from tokenmill.core.phrases import bulleted, counted
+from tokenmill.core.phrases import counted
 from tokenmill.corpora.rules import ReaderRule
+from tokenmill.step import Found, StoreStep
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
-from tokenmill.workers.oversights import describe_oversights
-from tokenmill.workers.run import Run
-from tokenmill.workers.summary import describe_losses
-from tokenmill.workers.watcher import Watcher
+from tokenmill.workers.run import Run, warn_about
 from tokenmill.writers.store.checkpoint import Checkpoint
-from tokenmill.writers.store.folder import REJECTS, claimed, clear, is_sharded, is_unfinished, remove_unfinished_flag
+from tokenmill.writers.store.folder import REJECTS, is_flat_store, is_sharded
 from tokenmill.writers.store.identity import BuildIdentity
 from tokenmill.writers.store.integrity import require_intact_store
-from tokenmill.writers.store.manifest import read_manifest
-from tokenmill.writers.store.parts import part_path
+from tokenmill.writers.store.parts import StoreParts
+from tokenmill.writers.store.store import Store, parts_of
+from tokenmill.writers.store.successor import make_way, publish_successor, successor_of
 
 
-def build_store(folder: Path, rule: ReaderRule, inputs: Inputs, shard: tuple[int, int] | None) -> Path:
-    """Build, resume or append to a store, or one shard's part of it, and report. Return the folder that was written."""
-    started, quiet = time.monotonic(), rule.settings.quiet
-    require_outside(inputs, folder)
-    if shard:
-        inputs = inputs_of_shard(folder, rule, inputs, *shard)
-    written = write_store(folder, rule, inputs, Watcher(quiet))
-    folder = part_path(folder, *shard) if shard else folder
-    if isinstance(written, StoreSink):
-        elapsed_s = time.monotonic() - started
-        rate = scaled(written.bytes_read / elapsed_s, "B/s")
-        written.run.report(f"Wrote {folder} in {elapsed_s:.1f} s ({rate}).", folder / REJECTS)
-    else:
-        manifest = read_manifest(folder)
-        losses = describe_losses(manifest.statistics.rows, manifest.counts_by_file, folder / REJECTS)
-        warnings = describe_oversights(rule.settings, inputs, manifest.statistics, manifest.counts_by_file)
-        if losses or warnings or not quiet:
-            say("\n".join([written, *warnings]) + losses)
-    return folder
+class FolderBuild(StoreStep):
+    """Builds, resumes or appends to the folder `output`. `check_totals` may refuse to finish it."""
+
+    other_cure = "Add new files to it with --append"
+
+    def __init__(self, output: Path, rule: ReaderRule, inputs: Inputs, common: BuildIdentity | None = None) -> None:
+        """`common` is the build's identity without its inputs, if that is known."""
+        self.output, self.overwrite = output, rule.settings.overwrite
+        self.rule, self.inputs, self._started = rule, inputs, time.monotonic()
+        self.identity = with_inputs(common or identify(rule), inputs)
+        self.start = new_start(self.identity, rule.input_options)
+        self.check_totals: Callable[[], None] = lambda: None
+        self.bytes_to_come: int | None = None  # for the disk, if they are not only this run's
+        self.sink: StoreSink | None = None
+        self._folder = output
+
+    def find(self) -> Found | None:
+        successor, options = successor_of(self.output), self.rule.input_options
+        if is_flat_store(successor) and not self.rule.settings.append:
+            start = choose_start(successor, self.identity, options, self.inputs)
+            if not (start.changes or start.is_new):
+                self._folder, self.start = successor, start
+                return Found(is_finished=False)
+        if is_sharded(self.output):
+            return Found(True, ["it is built in shards: give --shards or --shard. To append, merge it first"])
+        self._folder, self.start = self.output, choose_start(self.output, self.identity, options, self.inputs)
+        return None if self.start.is_new else Found(not self.start.checkpoint, self.start.changes)
+
+    def make(self) -> None:
+        start = new_start(self.identity, self.rule.input_options) if self.overwrite else self.start
+        if start.checkpoint:
+            self._fill(start.checkpoint, start.is_new, start.begins_append)
+        if self._folder != self.output:
+            publish_successor(self.output)
+
+    def _fill(self, checkpoint: Checkpoint, is_new: bool, begins_append: bool) -> None:
+        rule, inputs, ledger = self.rule, self.inputs, checkpoint.ledger
+        files = _files_of(checkpoint.identity, self.identity, inputs)
+        if begins_append:
+            require_intact_store(self.output)
+            require_new_rows(self.output, rule, files, ledger.files)
+            added = len(files) - len(ledger.files)
+            skipped = len(inputs.files) - added
+            say(f"Appending {counted(added, 'file')} to {self.output}, and skipping {skipped:,} that it holds.")
+        elif not is_new:
+            say(f"Resuming {self.output} after {counted(ledger.statistics.rows.read, 'row')}.")
+        if any(file.is_pipe for file in inputs.files):
+            say("Note: stdin, pipes and rows from Python cannot resume. If this run stops, it must start again.")
+        rule.input_options = rule.input_options._replace(hashes_files=True)
+        run = Run(rule, replace(inputs, files=files), ledger)
+        if is_new:
+            self._folder = make_way(self.output)
+        if not inputs.shard_range:
+            run.announce()
+        self.sink = StoreSink(self._folder, run, checkpoint, self.bytes_to_come)
+        self.sink.fill(self.check_totals)
+
+    def report(self) -> Store:
+        """Run the step, say what came of it, and open the store."""
+        self.run()
+        store, elapsed_s = Store(self.output), time.monotonic() - self._started
+        if self.sink:
+            closing = f"Wrote {self.output} in {elapsed_s:.1f} s ({scaled(self.sink.bytes_read / elapsed_s, 'B/s')})."
+            self.sink.run.report(closing, self.output / REJECTS)
+        else:
+            report_current(parts_of(store), self.output, self.rule, self.inputs)
+        return store
 
 
-def write_store(folder: Path, rule: ReaderRule, inputs: Inputs, watcher: Watcher) -> StoreSink | str:
-    """Finish the store or, if the inputs are a shard's, its part. Return the sink, or why there was nothing to do."""
-    wanted, shard_range = identify(rule, inputs), inputs.shard_range
-    with writing(folder, "run the same command to resume"):
-        if shard_range:
-            folder = prepare_part(folder, shard_range.shard, shard_range.shards, rule.settings.overwrite)
-        with claimed(folder):
-            start, message, is_new, begins_append = choose_start(folder, wanted, rule, inputs)
-            if start is None:
-                _remove_stale_checkpoint(folder)
-                return message
-            files = _files_of(start.identity, wanted, inputs)
-            rule.input_options = rule.input_options._replace(hashes_files=True)
-            if begins_append:
-                require_new_rows(folder, rule, files, start.ledger.files)
-            if message and not watcher.quiet:
-                say(message)
-            if any(file.is_pipe for file in inputs.files) and not watcher.quiet:
-                say("Note: stdin, pipes and rows from Python cannot resume. If this run stops, it must start again.")
-            run = Run(rule, replace(inputs, files=files), start.ledger, watcher)
-            if is_new:
-                clear(folder)
-            sink = StoreSink(folder, run, start)
-            sink.fill()
-            return sink
-
-
-def choose_start(
-    folder: Path, wanted: BuildIdentity, rule: ReaderRule, inputs: Inputs
-) -> tuple[Checkpoint | None, str, bool, bool]:
-    if wanted.settings.overwrite:
-        return new_start(wanted, rule.input_options).checkpoint, "", True, False
-    if is_sharded(folder):
-        raise TokenmillError(f"{folder} is built in shards. Give --shards or --shard, or replace it with --overwrite.")
-    start, changes, is_new, begins_append = compare(folder, wanted, rule.input_options, inputs)
-    if changes:
-        what = f"Cannot resume {folder}" if is_unfinished(folder) else f"{folder} is of another build"
-        raise OtherStoreError(f"{what}:{bulleted(list(changes))}\nUse --append, or --overwrite.", changes)
-    if begins_append:
-        require_intact_store(folder)
-    resumed = start and f"Resuming {folder} after {counted(start.ledger.statistics.rows.read, 'row')}."
-    return start, "" if is_new or begins_append else resumed or "Nothing to do.", is_new, begins_append
+def report_current(store: StoreParts, name: Path, rule: ReaderRule, inputs: Inputs) -> None:
+    state = "holds all of these files already" if rule.settings.append else "is up to date"
+    say(f"{name} {state}. Nothing to do.")
+    warn_about(rule, inputs, store.manifest.statistics, store.manifest.counts_by_file, name / store.rejects_name)
 
 
 def _files_of(identity: BuildIdentity, wanted: BuildIdentity, inputs: Inputs) -> list[InputFile]:
     """Return the file behind each of the store's inputs. One that an append is not given is known by its record."""
     named = dict(zip(map(id, wanted.inputs), inputs.files, strict=True))
     return [named[id(each)] if id(each) in named else InputFile.recorded_as(each) for each in identity.inputs]
-
-
-def _remove_stale_checkpoint(folder: Path) -> None:
-    """A build that was killed just after its manifest has left its checkpoint. An append under way keeps its own."""
-    checksums = read_manifest(folder, with_inputs=False).layout.checksums
-    if all((folder / name).stat().st_size == checksum.bytes for name, checksum in checksums.items()):
-        remove_unfinished_flag(folder)
-
-
-def require_outside(inputs: Inputs, folder: Path) -> None:
-    inside = os.path.join(os.path.abspath(folder), "")
-    one_by_folder = {file.path.rpartition("/")[0]: file.path for file in reversed(inputs.files)}
-    own = next((path for path in one_by_folder.values() if os.path.abspath(path).startswith(inside)), None)
-    if own:
-        raise UsageError(f"The input {own} lies in {folder}, which is to be written. Choose another -o.")

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from tokenmill.core.console import say, scaled
+from tokenmill.core.console import scaled, warn
 from tokenmill.core.samples import ORIGIN, Samples
 from tokenmill.workers.results import Result
 
@@ -41,4 +41,4 @@ class DiskSpaceWatch:
             if needed > free:
                 self._bytes_to_read = None
                 sizes = f"needs about {scaled(needed, 'B')} more, and its disk has {scaled(free, 'B')} free"
-                say(f"Warning: {self._folder} {sizes}. Make room, or start again with --dtype uint16 or another -o.")
+                warn(f"Warning: {self._folder} {sizes}. Make room, or start again with --dtype uint16 or another -o.")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from msgspec import Struct, to_builtins
 
-from tokenmill.writers.disk.files import PARTIAL_SUFFIX, read_json
+from tokenmill.writers.disk.files import read_json, replacing
+from tokenmill.writers.disk.locking import process_status
 from tokenmill.writers.store.folder import HEARTBEAT, UNFINISHED
 
 # Another machine's processes cannot be seen, so its build counts as running for this long after a beat.
@@ -39,10 +40,8 @@ def beat(store: Path, done_bytes: int, total_bytes: int | None, bytes_per_s: flo
     host, process, in_slurm = socket.gethostname(), _process_name(os.getpid()), "SLURM_JOB_ID" in os.environ
     state = Heartbeat(done_bytes, total_bytes, bytes_per_s, error, host, process, in_slurm, time.time())
     path = store / UNFINISHED / HEARTBEAT
-    with suppress(OSError):  # a lost heartbeat must not fail the build, and it is not synced
-        partial = path.with_name(path.name + PARTIAL_SUFFIX)
-        partial.write_text(json.dumps(to_builtins(state)))
-        partial.replace(path)
+    with suppress(OSError), replacing(path, is_durable=False) as file:  # a lost heartbeat must not fail the build
+        file.write(json.dumps(to_builtins(state)).encode())
 
 
 def read_heartbeat(store: Path) -> Heartbeat | None:
@@ -53,7 +52,5 @@ def read_heartbeat(store: Path) -> Heartbeat | None:
 
 def _process_name(pid: int) -> str:
     """Return a process's id with its start time, since ids are used again. It is empty if the process has ended."""
-    with suppress(OSError):
-        state, *others = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return "" if state == b"Z" else f"{pid}@{int(others[18])}"
-    return ""
+    status = process_status(pid)
+    return f"{pid}@{status[19]}" if status and status[0] != "Z" else ""

@@ -4,10 +4,11 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
+from msgspec import structs
 from xxhash import xxh3_128_hexdigest
 
 from tokenmill.building.reader_code import hash_reader_code
-from tokenmill.core.settings import StrPath
+from tokenmill.core.options import StrPath
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.workers.filters.language import language_model_file
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
@@ -18,24 +19,30 @@ from tokenmill.writers.store.identity import BuildIdentity, TokenizerRecord
 _PROBE = "The mill's wheel turned 1,024 times."
 
 
-def identify(rule: ReaderRule, inputs: Inputs) -> BuildIdentity:
+def identify(rule: ReaderRule) -> BuildIdentity:
+    """Return a build's identity without its inputs."""
     settings = rule.settings
     return BuildIdentity(
         tokenizer=None if rule.tokenizer is None else record_of(rule.tokenizer),
         settings=replace(
             settings,
-            sample=dict(sorted(settings.sample.items())),
-            lang_model=settings.lang_model and os.fspath(settings.lang_model),
             train_on=None if settings.train_on == "assistant" else settings.train_on,
             special_tokens="parse" if getattr(rule.reader.tokenizer, "parse_special_tokens", False) else "text",
         ),
         reader_code=hash_reader_code(type(rule.reader)),
         lang_model_hash=_hash_of_model(settings.lang_model) if settings.lang_model else None,
         forced_resumes=[],
-        skipped=inputs.skipped,
+        skipped={},
         exclude=list(rule.input_options.skip_rule.exclude),
+    )
+
+
+def with_inputs(identity: BuildIdentity, inputs: Inputs) -> BuildIdentity:
+    return structs.replace(
+        identity,
+        skipped=inputs.skipped,
         shard_range=inputs.shard_range,
-        accepts_other_code=bool(inputs.shard_range and settings.force_resume),
+        accepts_other_code=bool(inputs.shard_range and identity.settings.force_resume),
         inputs=[file.record() for file in inputs.files],
     )
 

@@ -1,15 +1,18 @@
 """Makes the rule of a run, and finds its inputs, from the arguments of a public function."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from functools import partial
+from itertools import chain, starmap
 from pathlib import Path
 
 import numpy as np
 
 from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
-from tokenmill.core.settings import Settings, flag_of
+from tokenmill.core.options import flag_of
+from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.corpora.base import DataReader, corpus_name
 from tokenmill.corpora.named.keys import KeyReader
 from tokenmill.corpora.registry import find_corpus
@@ -23,8 +26,8 @@ from tokenmill.workers.inputs.own_rows import paths_or_rows
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
 from tokenmill.writers.store.checkpoint import read_progress
-from tokenmill.writers.store.folder import part_numbers
-from tokenmill.writers.store.parts import part_path
+from tokenmill.writers.store.folder import part_numbers, part_path
+from tokenmill.writers.store.successor import successor_of
 
 _OWNERS = {
     "text_key": "text",
@@ -54,12 +57,31 @@ def prepare(
         raise UsageError("Name the input: a file, a folder, a glob, or - for stdin.")
     import_formats(found.files if found else [])  # while another thread may be loading the engine
     rule = prepare_rule(reader_class, tokenizer, settings, has_input=found is not None)
-    return rule, found or find_inputs([rule.reader.PATH], settings)
+    found = found or find_inputs([rule.reader.PATH], settings)
+    if store:
+        _require_outside(found, store)
+    return rule, found
+
+
+def prepare_build(options: BuildOptions) -> tuple[Path, ReaderRule, Inputs]:
+    output, settings = output_of(options), Settings.of(options, corpus="text")
+    return output, *prepare(options.inputs, options.corpus, options.tokenizer, settings, output)
+
+
+def _require_outside(inputs: Inputs, folder: Path) -> None:
+    inside = os.path.join(os.path.realpath(folder), "")
+    one_by_folder = {file.path.rpartition("/")[0]: file.path for file in reversed(inputs.files)}
+    own = next((path for path in one_by_folder.values() if os.path.realpath(path).startswith(inside)), None)
+    if own:
+        raise UsageError(f"The input {own} lies in {folder}, which is to be written. Choose another -o.")
 
 
 def _begun_chat_date(store: Path) -> str | None:
     """Return the date that a store's chat template has written so far. A run on a later day must write the same."""
-    for folder in chain([store], (part_path(store, *numbers) for numbers in part_numbers(store))):
+    homes = (successor_of(store), store)
+    for folder in (
+        each for home in homes for each in chain([home], starmap(partial(part_path, home), part_numbers(home)))
+    ):
         with suppress(TokenmillError, OSError):  # which the build reports, if that folder is its own
             if begun := read_progress(folder):
                 return begun.identity.settings.chat_date
@@ -67,6 +89,8 @@ def _begun_chat_date(store: Path) -> str | None:
 
 
 def _named_inputs(inputs: object, settings: Settings) -> Inputs | None:
+    if isinstance(inputs, Inputs):
+        return inputs
     arguments = paths_or_rows(inputs)
     if isinstance(arguments, Inputs):
         if settings.files_from or settings.exclude:
@@ -111,8 +135,6 @@ def prepare_rule(
 
 
 def _stored_type(reader: DataReader, dtype: str) -> np.dtype:
-    if dtype not in ("int32", "uint16", np.int32, np.uint16):
-        raise UsageError(f"dtype is 'int32' or 'uint16', not {dtype!r}.")
     if not reader.tokenize:
         return UTF8
     largest_id = vocabulary_size(reader.tokenizer) - 1

@@ -1,22 +1,25 @@
 """Puts a run's results into a store, with a checkpoint every few seconds."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
 from tokenmill.building.disk_space import DiskSpaceWatch
 from tokenmill.building.heartbeat import beat
+from tokenmill.core.console import warn
 from tokenmill.core.errors import TokenmillError
-from tokenmill.version import __version__
+from tokenmill.core.options import JsonObject
 from tokenmill.workers.inputs.pieces import Place
 from tokenmill.workers.results import Reject, Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.enlarging import files_for_transformers
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.blocks import MIN_THREADS
+from tokenmill.writers.disk.locking import require_locks
 from tokenmill.writers.store.checkpoint import Checkpoint, CheckpointWriter, snapshot
 from tokenmill.writers.store.folder import ROW_IN_SHARD
-from tokenmill.writers.store.manifest import REVISION, Manifest, RunRecord, recorded_command
+from tokenmill.writers.store.manifest import REVISION, Manifest, RunRecord
 from tokenmill.writers.store.writer import StoreWriter
 
 CHECKPOINT_INTERVAL_S = 5.0
@@ -26,24 +29,25 @@ _WORKERS_PER_WRITING_THREAD = 4
 class StoreSink:
     """Appends a run's results to a store, going on from the checkpoint `start`."""
 
-    def __init__(self, folder: Path, run: Run, start: Checkpoint) -> None:
+    def __init__(self, folder: Path, run: Run, start: Checkpoint, bytes_to_come: int | None) -> None:
         self._folder = folder
         self.run = run
         self._identity = start.identity
         # The checkpoints' folder comes first: it tells readers that the files may be longer than the manifest says.
         self._checkpoints = CheckpointWriter(folder, start)
         self._writer = StoreWriter(folder, start.layout, max(run.workers // _WORKERS_PER_WRITING_THREAD, MIN_THREADS))
+        self._fallback: tuple[JsonObject, int] | None = None
         self._started = self._saved_at = time.monotonic()
         self._bytes_before = run.ledger.input_bytes
         unread_bytes = run.inputs.total_bytes and run.inputs.total_bytes - self._bytes_before
-        self._disk_space = DiskSpaceWatch(folder, run.watcher.bytes_to_come(unread_bytes))
+        self._disk_space = DiskSpaceWatch(folder, unread_bytes if bytes_to_come is None else bytes_to_come)
 
     @property
     def bytes_read(self) -> int:
         """How much input this run has read, without what earlier runs did."""
         return self.run.ledger.input_bytes - self._bytes_before
 
-    def fill(self) -> None:
+    def fill(self, check_totals: Callable[[], None]) -> None:
         """Run to the end and finish the store, or leave it so that the same call goes on."""
         tokenizer = self.run.rule.tokenizer
         with closing(self._writer), closing(self._checkpoints):
@@ -51,6 +55,9 @@ class StoreSink:
             try:
                 self.run.into(self._take, self._preview)
                 self._require_samples()
+                if self._identity.shard_range:  # so that of two shards which end together, one sees the other's counts
+                    self._checkpoint()
+                    check_totals()
             except BaseException as error:
                 self._save_what_there_is(error)
                 self._beat(str(error) or "Interrupted.")
@@ -94,7 +101,7 @@ class StoreSink:
         }
 
     def _checkpoint(self) -> None:
-        self._checkpoints.save(self._writer.flush(), self.run.ledger)
+        self._checkpoints.save(self._writer.flush(), self.run.ledger, self.run.has_ended)
         self._saved_at = time.monotonic()
         self._beat()
 
@@ -107,6 +114,7 @@ class StoreSink:
 
     def _save_what_there_is(self, error: BaseException) -> None:
         with suppress(OSError):
+            require_locks()
             if isinstance(error, TokenmillError) and not self.run.consumer.has_seen_samples:
                 self._checkpoints.discard()  # as after a wrong --text-key: the next run may then use other settings
             elif self.run.consumer.is_between_results:
@@ -123,7 +131,7 @@ class StoreSink:
         try:
             tokenizer.IdToToken(max(largest, 0))
         except LookupError:
-            self.run.watcher.note(
+            warn(
                 f"Warning: the reader gave the id {largest:,}, and {tokenizer.name} has only {len(tokenizer):,} "
                 "tokens. The model needs an embedding for each id."
             )
@@ -132,12 +140,10 @@ class StoreSink:
         layout, ledger, record = self._writer.flush(), self.run.ledger, self._identity.tokenizer
         if record:  # GLM's command tokens lie past the vocabulary, and a model needs embeddings for those stored
             record.vocab_size = max(record.vocab_size, layout.largest_id + 1)
-        run = RunRecord(
-            tokenmill=__version__,
-            command=recorded_command(),
+        run = RunRecord.of_this_run(
+            self._started,
             engine=tokenizer.engine.name if isinstance(tokenizer, Tokenizer) else None,
             workers=self.run.workers,
-            seconds=round(time.monotonic() - self._started, 2),
             bytes_per_s=self._bytes_per_s,
             busy=self.run.load._asdict() if self.run.load else None,
             revision=REVISION,

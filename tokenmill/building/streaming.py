@@ -5,10 +5,11 @@ from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 
 from tokenmill.building.preparing import prepare_rule
-from tokenmill.core.console import say
+from tokenmill.core.console import warn
 from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.options import StrPath
 from tokenmill.core.samples import SampleDict
-from tokenmill.core.settings import Settings, StrPath
+from tokenmill.core.settings import Settings
 from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.workers.inputs.discovery import find_inputs
@@ -38,5 +39,4 @@ def _samples(run: Run) -> Generator[SampleDict, None, None]:
             yield from result.samples  # before booking, which raises at a bad row: those ahead of it are good
             run.consumer.take(result, run.warn_of_losses)
     run.consumer.check_totals()
-    for warning in run.oversights():
-        say(warning)
+    warn(*run.oversights())

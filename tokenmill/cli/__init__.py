@@ -2,20 +2,19 @@
 
 import atexit
 import gc
+import logging
 import os
 import signal
 
 import click
 
 import tokenmill
-from tokenmill.cli.build import build
-from tokenmill.cli.cluster import merge, status, submit
-from tokenmill.cli.export import export
+from tokenmill.cli.cluster import status, submit
 from tokenmill.cli.inspect import corpora, report, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
-from tokenmill.cli.run import run
-from tokenmill.cli.select import select
+from tokenmill.cli.steps import build, export, merge, run, select
 from tokenmill.core.allocator import keep_freed_memory
+from tokenmill.core.console import Stderr, logger, reporting
 
 _MAIN = [build, select, export, run, show, stats, report, verify, submit, status, merge, corpora]
 _JOBS = [train_tokenizer, clean_chat, merge_p3, text_to_mindrecord, wiki_to_pickle]
@@ -35,7 +34,8 @@ class _Group(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         try:
-            return super().invoke(ctx)
+            with reporting(quiet=False):
+                return super().invoke(ctx)
         except KeyboardInterrupt:
             hint = _AFTER_INTERRUPTION.get(str(ctx.invoked_subcommand), "")
             raise click.ClickException(f"Interrupted.{hint}") from None
@@ -69,4 +69,7 @@ def main() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     keep_freed_memory()
+    logger.addHandler(Stderr())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # a reader may set up logging of its own
     cli(prog_name="tokenmill")

@@ -1,19 +1,16 @@
-"""The commands for a build on many machines: `submit`, `status` and `merge`."""
+"""The commands for a build on many machines: `submit` and `status`."""
 
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-import tokenmill
-from tokenmill.cli.build import build
-from tokenmill.cli.export import export
 from tokenmill.cli.flags import given
-
-if TYPE_CHECKING:
-    from tokenmill.cluster.submission import Work
+from tokenmill.cli.steps import build, export
+from tokenmill.core.export_settings import ExportOptions
+from tokenmill.core.settings import BuildOptions
 
 _COMMANDS = {"build": build, "export": export}
 # Options of sbatch whose value may well be "build" or "export".
@@ -43,6 +40,7 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
       tokenmill submit --tasks 10 export pile.lazy -o pile --format megatron --shards 100
     """
     from tokenmill.cluster.submission import Submission
+    from tokenmill.cluster.work import BuildArray, ExportArray
 
     starts = [
         at for at, word in enumerate(words) if word in _COMMANDS and not (at and _TAKES_A_NAME.fullmatch(words[at - 1]))
@@ -55,46 +53,19 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
     own = next(filter(_SET_BY_US.fullmatch, sbatch_options), None)
     if own:
         raise click.UsageError(f"submit sets sbatch's {own} itself. Leave it out; --tasks is the number of shards.")
-    flags = _COMMANDS[name].make_context(f"tokenmill submit {name}", list(arguments)).params
-    dry_run |= flags.pop("dry_run")
-    work = _sharded_build(flags, tasks) if name == "build" else _sharded_export(flags, arguments, tasks)
+    flags: dict[str, Any] = {
+        "output": None,
+        **given(_COMMANDS[name].make_context(f"tokenmill submit {name}", list(arguments)).params),
+    }
+    dry_run |= flags.pop("dry_run", False)
+    flags.pop("as_json", None)
+    work = BuildArray(BuildOptions(**flags), tasks) if name == "build" else ExportArray(ExportOptions(**flags), tasks)
     submission = Submission(work, sbatch_options, max_running)
     if dry_run:
         return click.echo(submission.show())
     submission.submit()
     if wait:
         submission.wait()
-
-
-def _sharded_build(flags: dict[str, Any], tasks: int) -> "Work":
-    from tokenmill.cluster.builds import ShardedBuild
-    from tokenmill.cluster.checking import CheckedBuild
-
-    if not flags["output"]:
-        raise click.UsageError("Name the store to write with -o.")
-    checked = CheckedBuild(given(flags), tasks)
-    checked.announce()
-    return ShardedBuild(checked, _arguments_of_build)
-
-
-def _sharded_export(flags: dict[str, Any], arguments: list[str], tasks: int) -> "Work":
-    from tokenmill.cluster.exports import ShardedExport
-
-    del flags["as_json"]
-    return ShardedExport(given(flags), arguments, tasks)
-
-
-def _arguments_of_build(flags: dict[str, Any]) -> list[str]:
-    arguments = []
-    for option in build.params:
-        flag, value = max(option.opts, key=len), flags.get(str(option.name))
-        if isinstance(value, dict):
-            value = tuple(f"{name}={number}" for name, number in value.items())
-        if value is True:
-            arguments.append(flag)
-        elif value is not None and value is not False:
-            arguments += [f"{flag}={each}" for each in (value if isinstance(value, tuple) else [value])]
-    return arguments
 
 
 @click.command()
@@ -109,28 +80,7 @@ def status(store: Path, as_json: bool) -> None:
     Example:
       tokenmill status pile.lazy
     """
-    from tokenmill.cluster.exports import is_submitted_export, read_export_status
     from tokenmill.cluster.status import describe_status, read_status
 
-    statuses = read_export_status(store) if is_submitted_export(store) else read_status(store)
+    statuses = read_status(store)
     click.echo(json.dumps([each._asdict() for each in statuses], indent=2) if as_json else describe_status(statuses))
-
-
-@click.command()
-@click.argument("stores", nargs=-1, required=True, metavar="STORE...")
-@click.option("-o", "--output", required=True, metavar="STORE", help="The folder to write.")
-@click.option("-t", "--tokenizer", metavar="NAME", help="For a store that GLM wrote, the tokenizer that made its ids.")
-@click.option("--overwrite", is_flag=True, help="Replace the store that is there.")
-@click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
-def merge(**flags: Any) -> None:
-    """Copy a store's parts, or several stores, into one.
-
-    Only GLM's loader and --append need that. After a kill, the same command resumes. With -t, it adopts a store that
-    GLM or a LazyWriter wrote, which can then be selected from and exported.
-
-    \b
-    Examples:
-      tokenmill merge pile.lazy -o pile-flat.lazy
-      tokenmill merge glm.lazy -o adopted.lazy -t gpt2
-    """
-    tokenmill.merge(**flags)

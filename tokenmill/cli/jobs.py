@@ -7,13 +7,16 @@ from typing import Any
 import click
 
 from tokenmill.cli.flags import given
+from tokenmill.core.console import say
 from tokenmill.core.urls import local_path
 
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
 _SHOW_DEFAULTS = {"show_default": True}
 _output = partial(click.option, type=_PATH, callback=lambda context, option, path: local_path(path))
-_workers = click.option("--workers", type=_COUNT, metavar="N", help="[default: as cores and memory allow]")
+_workers = click.option(
+    "--workers", type=click.IntRange(min=0), metavar="N", help="[default: as cores and memory allow]"
+)
 _max_bad_rows = click.option("--max-bad-rows", metavar="N|P%|all", help="Go on past this many bad rows.  [default: 0]")
 
 
@@ -42,7 +45,7 @@ def text_to_mindrecord(batch_size: int | None, repeat: int | None, **flags: Any)
     from tokenmill.jobs.text_to_mindrecord import text_to_mindrecord
 
     if batch_size is not None or repeat is not None:
-        click.echo("Note: --batch_size and --repeat change nothing.", err=True)
+        say("Note: --batch_size and --repeat change nothing.")
     text_to_mindrecord(**given(flags))
 
 

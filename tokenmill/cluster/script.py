@@ -1,4 +1,4 @@
-"""The batch scripts. A user's text gets into them only as quoted words."""
+"""The batch script. A user's text gets into it only as quoted words."""
 
 import shlex
 from collections.abc import Sequence
@@ -8,13 +8,12 @@ WARNING_S = 30  # Slurm may signal up to a minute sooner
 
 _SCRIPT = """\
 #!/bin/bash
-# One shard of a tokenmill build. The argument is the shard that the array's task 0 stands for.
+# One shard of a tokenmill step. The argument is the shard that the array's task 0 stands for.
 #SBATCH --job-name=tokenmill
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --requeue
-#SBATCH --signal=B:USR1@{warning_s}
-#SBATCH --open-mode=append
+{signal}#SBATCH --open-mode=append
 
 shard=$((${{1:-0}} + SLURM_ARRAY_TASK_ID))
 task=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
@@ -24,8 +23,8 @@ cd {folder} || exit
 
 # USR1 warns of the time limit, and TERM comes with preemption and scancel. On TERM, the build checkpoints and exits.
 trap 'warned=yes; kill -TERM $! 2>/dev/null' USR1 TERM
-{command} \\
-    --shard="$shard/{shards}" &
+{command} --shard="$shard/{shards}" \\
+    {arguments} &
 wait $!
 status=$?
 [ -n "$warned" ] || exit $status
@@ -44,30 +43,13 @@ exit 1
 """
 
 
-# An export has no checkpoints, so it gains nothing by a warning of the time limit.
-_EXPORT_SCRIPT = """\
-#!/bin/bash
-# One shard of a tokenmill export. The argument is the shard that the array's task 0 stands for.
-#SBATCH --job-name=tokenmill
-#SBATCH --nodes=1
-#SBATCH --ntasks=1
-#SBATCH --requeue
-#SBATCH --open-mode=append
-
-shard=$((${{1:-0}} + SLURM_ARRAY_TASK_ID))
-echo "Shard $shard of {shards} on $HOSTNAME, attempt $((${{SLURM_RESTART_COUNT:-0}} + 1))."
-cd {folder} || exit
-exec {command} --shard="$shard/{shards}" {arguments}
-"""
-
-
-def export_script(command: Sequence[str], arguments: Sequence[str], folder: str, shards: int) -> str:
-    words = {"command": shlex.join(command), "arguments": shlex.join(arguments)}
-    return _EXPORT_SCRIPT.format(**words, folder=shlex.quote(folder), shards=shards)
-
-
-def batch_script(command: Sequence[str], arguments: Sequence[str], folder: str, shards: int) -> str:
-    lines = " \\\n    ".join([shlex.join(command), *map(shlex.quote, arguments)])
+def batch_script(command: Sequence[str], arguments: Sequence[str], folder: str, shards: int, resumes: bool) -> str:
+    """Return the script. Only a step that `resumes` gains by a warning of the time limit."""
     return _SCRIPT.format(
-        command=lines, folder=shlex.quote(folder), shards=shards, warning_s=WARNING_S, max_requeues=MAX_REQUEUES
+        signal=f"#SBATCH --signal=B:USR1@{WARNING_S}\n" * resumes,
+        command=shlex.join(command),
+        arguments=" \\\n    ".join(map(shlex.quote, arguments)),
+        folder=shlex.quote(folder),
+        shards=shards,
+        max_requeues=MAX_REQUEUES,
     )

@@ -1,4 +1,4 @@
-"""How far each shard of a build is, from its files and, if it was submitted, from Slurm's queue."""
+"""How far each shard of a build or an export is, from its files and, if it was submitted, from Slurm's queue."""
 
 from collections import Counter
 from pathlib import Path
@@ -7,14 +7,28 @@ from typing import NamedTuple
 from tokenmill.building.heartbeat import read_heartbeat
 from tokenmill.cluster.logs import failure_in, was_preempted
 from tokenmill.cluster.slurm import Job, Task, cancel_command
-from tokenmill.cluster.submissions import Submissions
-from tokenmill.core.console import say, scaled
+from tokenmill.cluster.submissions import SIGNATURE, Submissions
+from tokenmill.core.console import scaled, warn
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable, ranges
 from tokenmill.core.urls import local_path, without_secrets
-from tokenmill.writers.store.folder import has_manifest, is_being_appended_to, is_flat_store
+from tokenmill.exporting.export_shards import ExportShards
+from tokenmill.exporting.exporter import damage_of_export, earlier_export
+from tokenmill.writers.disk.publishing import Publisher
+from tokenmill.writers.store.folder import (
+    CHECKPOINT,
+    UNFINISHED,
+    has_manifest,
+    is_being_appended_to,
+    is_flat_store,
+    is_store,
+    is_unfinished,
+    part_path,
+)
+from tokenmill.writers.store.integrity import Memo, find_damage
 from tokenmill.writers.store.manifest import read_manifest
-from tokenmill.writers.store.parts import open_shards, part_path, shard_count
+from tokenmill.writers.store.parts import open_shards, shard_count
+from tokenmill.writers.store.successor import successor_of
 
 _MAX_SHOWN_ERRORS = 10
 
@@ -34,38 +48,72 @@ class ShardStatus(NamedTuple):
     cluster: str | None = None
 
 
-def read_status(store: Path) -> list[ShardStatus]:
-    if is_flat_store(local_path(store)):
-        return [_status(None, store, None, None)]
-    submissions = Submissions(store)
-    count = shard_count(store) or submissions.shard_count
+def read_status(output: Path) -> list[ShardStatus]:
+    if local_path(output).name and (Submissions.of_export(output).folder / SIGNATURE).exists():
+        return _of_export(output)
+    Publisher(output).settle()
+    home = next(filter(is_store, [successor_of(output)]), output)
+    if is_flat_store(home):
+        return [_of_folder(None, home, None, None)]
+    submissions = Submissions(output)
+    count = shard_count(home) or submissions.shard_count
     if not count:
-        problem = "is not a store" if store.exists() else "does not exist"
-        raise TokenmillError(f"{store} {problem}. Name the folder that was given to -o.")
-    paths = [part_path(store, shard, count) for shard in range(count)]
-    if all(map(has_manifest, paths)):
-        try:
-            open_shards(store)
-        except TokenmillError as error:
-            say(without_secrets(f"Warning: {error}"))
-    if submissions.shard_count != count:  # those were of a build that has been overwritten
-        return [_status(shard, path, None, None) for shard, path in enumerate(paths)]
+        problem = "is not a store" if output.exists() else "does not exist"
+        raise TokenmillError(f"{output} {problem}. Name the folder that was given to -o.")
+    paths, queue = [part_path(home, shard, count) for shard in range(count)], {}
+    is_submitted = submissions.shard_count == count  # or that was a build which has been overwritten
     try:  # first, or a task that ends meanwhile would seem to have failed
-        queue = {} if all(map(has_manifest, paths)) else submissions.in_queue()
+        if all(map(has_manifest, paths)):
+            open_shards(home)
+        elif is_submitted:
+            is_submitted = False
+            queue, is_submitted = submissions.in_queue(), True
     except TokenmillError as error:
-        say(f"Warning: waiting tasks cannot be seen. {error}")
-        return [_status(shard, path, None, None) for shard, path in enumerate(paths)]
-    return [_status(shard, path, queue.get(shard), submissions.log_of(shard)) for shard, path in enumerate(paths)]
+        warn(
+            without_secrets(
+                f"Warning: {'' if all(map(has_manifest, paths)) else 'waiting tasks cannot be seen. '}{error}"
+            )
+        )
+    if not home.exists():  # it has been published meanwhile
+        return read_status(output)
+    logs = [submissions.log_of(shard) if is_submitted else None for shard in range(count)]
+    return [_of_folder(shard, path, queue.get(shard), logs[shard]) for shard, path in enumerate(paths)]
 
 
-def _status(shard: int | None, folder: Path, task: Task | None, log: Path | None) -> ShardStatus:
-    heartbeat, log_name = read_heartbeat(folder), str(log) if log else None
-    if has_manifest(folder) and not (heartbeat and is_being_appended_to(folder)):
-        manifest = read_manifest(folder)
-        shard_range = manifest.identity.shard_range
-        size = shard_range.input_bytes if shard_range else sum(file.size or 0 for file in manifest.identity.inputs)
-        return ShardStatus(shard, "finished", size, size, manifest.run.bytes_per_s, log=log_name)
-    status = ShardStatus(shard, "stopped" if folder.exists() else "not started", log=log_name)
+def _of_export(output: Path) -> list[ShardStatus]:
+    submissions = Submissions.of_export(output)
+    count, signature = submissions.shard_count or 0, (submissions.folder / SIGNATURE).read_text()
+    queue, missing = submissions.in_queue(), set(ExportShards(output).missing(signature, count))
+    if (earlier := earlier_export(output)) and earlier.signature == signature and not damage_of_export(output):
+        missing.clear()
+    logs = list(map(submissions.log_of, range(count)))
+    return [
+        _of_unfinished(shard, None, queue.get(shard), log)
+        if shard in missing
+        else ShardStatus(shard, "finished", log=str(log) if log else None)
+        for shard, log in enumerate(logs)
+    ]
+
+
+def _of_folder(shard: int | None, folder: Path, task: Task | None, log: Path | None) -> ShardStatus:
+    folder = next(filter(is_unfinished, [successor_of(folder)]), folder)
+    if not has_manifest(folder) or (is_being_appended_to(folder) and read_heartbeat(folder)):
+        return _of_unfinished(shard, folder, task, log)
+    manifest, log_name = read_manifest(folder), str(log) if log else None
+    shard_range = manifest.identity.shard_range
+    size = shard_range.input_bytes if shard_range else sum(file.size or 0 for file in manifest.identity.inputs)
+    if problems := find_damage(folder, Memo.for_output(folder)):
+        return ShardStatus(
+            shard, "failed", size, size, error=f"It is damaged: {problems[0]}. Add --overwrite.", log=log_name
+        )
+    return ShardStatus(shard, "finished", size, size, manifest.run.bytes_per_s, log=log_name)
+
+
+def _of_unfinished(shard: int | None, folder: Path | None, task: Task | None, log: Path | None) -> ShardStatus:
+    heartbeat, log_name = folder and read_heartbeat(folder), str(log) if log else None
+    status = ShardStatus(
+        shard, "stopped" if folder and (folder / UNFINISHED / CHECKPOINT).exists() else "not started", log=log_name
+    )
     if heartbeat:
         status = status._replace(done_bytes=heartbeat.done_bytes, total_bytes=heartbeat.total_bytes)
     is_alive = heartbeat and heartbeat.is_alive

@@ -5,49 +5,28 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
-from pathlib import Path
-from typing import Protocol
 
 from tokenmill.cluster import slurm
-from tokenmill.cluster.status import ShardStatus, describe_status
-from tokenmill.cluster.submissions import Queue, Submissions
+from tokenmill.cluster.status import describe_status, read_status
+from tokenmill.cluster.submissions import Queue
+from tokenmill.cluster.work import ArrayWork
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, writing
 from tokenmill.core.phrases import counted, ranges
 from tokenmill.core.urls import without_secrets
-from tokenmill.writers.disk.files import locked
+from tokenmill.writers.disk.locking import locked
+from tokenmill.writers.disk.publishing import LOCK
 
 MAX_POLL_INTERVAL_S = 30.0
 _MAX_FAILED_POLLS = 20
 
 
-class Work(Protocol):
-    """A build or an export, in `count` shards that `script` runs."""
-
-    output: Path
-    count: int
-    overwrite: bool
-    submissions: Submissions
-    script: str
-    script_path: Path
-
-    def unfinished(self, queue: Queue) -> list[int]:
-        """Return the shards that are not done, or raise an error if they were begun with other settings."""
-
-    def stage(self) -> None:
-        """Write the script, and whatever else the tasks need."""
-
-    def status(self) -> list[ShardStatus]: ...
-
-    def summary(self) -> str: ...
-
-
 class Submission:
     """The Slurm jobs for one build or export."""
 
-    def __init__(self, work: Work, sbatch_options: Sequence[str], max_running: int | None) -> None:
+    def __init__(self, work: ArrayWork, sbatch_options: Sequence[str], max_running: int | None) -> None:
         self._work, self._submissions = work, work.submissions
-        self._output, self._count, self._overwrite = work.output, work.count, work.overwrite
+        self._output, self._count, self._overwrite = work.output, work.count, work.starts_anew
         self._sbatch_options = slurm.with_clusters_option(sbatch_options)
         self._clusters = slurm.named_clusters(self._sbatch_options)
         self._throttle = f"%{max_running}" if max_running else ""
@@ -64,7 +43,7 @@ class Submission:
         limit, submissions = slurm.max_array_size(self._clusters), self._submissions
         with writing(self._output, "submit again"):
             submissions.folder.mkdir(parents=True, exist_ok=True)
-            with locked(submissions.folder, f"Another submit is at work on {self._output}."):
+            with locked(submissions.folder / LOCK, f"Another submit is at work on {self._output}."):
                 submissions.reload()
                 queue = submissions.in_queue()
                 shards = self._to_do(queue)
@@ -93,7 +72,7 @@ class Submission:
                     raise
             interval_s = min(interval_s * 1.1, MAX_POLL_INTERVAL_S)
             time.sleep(interval_s)
-        statuses = self._work.status()
+        statuses = read_status(self._output)
         say(describe_status(statuses))
         failed = [shard for shard, status in enumerate(statuses) if status.state != "finished"]
         if failed:
@@ -106,7 +85,7 @@ class Submission:
                 f"Shards {ranges(sorted(queue))} of {self._output} are in the queue. Cancel them first, with: "
                 + slurm.cancel_command(task.job for task in queue.values())
             )
-        return [shard for shard in self._work.unfinished(queue) if shard not in queue]
+        return [shard for shard in self._work.unfinished(bool(queue)) if shard not in queue]
 
     def _stage(self, queue: Queue) -> None:
         if self._overwrite:
@@ -115,6 +94,7 @@ class Submission:
         anew = self._overwrite or self._submissions.shard_count != self._count
         self._submissions.begin(self._count, clusters, anew)
         self._work.stage()
+        self._work.write(self._work.script_path.name, self._work.script)
 
     def _arrays(self, shards: list[int], limit: int) -> list[tuple[int, list[int], list[str]]]:
         """Return, for each array, the shard that its index 0 stands for, its indices, and the arguments of `sbatch`."""

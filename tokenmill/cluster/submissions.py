@@ -12,6 +12,8 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.disk.files import write_json
 from tokenmill.writers.store.folder import SLURM
 
+SIGNATURE = "signature"  # a file with the fingerprint of a submitted export
+
 Queue = dict[int, slurm.Task]  # by shard
 
 
@@ -23,6 +25,10 @@ class Submissions:
         self._record = self.folder / "submissions.json"
         self._tag = f"tokenmill:{xxh3_64_hexdigest(os.fsencode(output.resolve()))}:"
         self.reload()
+
+    @classmethod
+    def of_export(cls, output: Path) -> "Submissions":
+        return cls(output, output.with_name(f".{output.name}.slurm"))
 
     def reload(self) -> None:
         saved = json.loads(self._record.read_bytes()) if self._record.exists() else {}

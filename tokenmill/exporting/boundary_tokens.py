@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.core.errors import UsageError
 from tokenmill.workers.tokenizers.roles import token_of_role
-from tokenmill.writers.plan.settings import BoundaryTokens
+from tokenmill.writers.plan.boundaries import BoundaryTokens
 from tokenmill.writers.store.identity import TokenizerRecord
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ class Vocabulary:
         self._role_ids = record.role_ids or {}
         self._tokenizer = tokenizer
         self.has_tokens = tokenizer is not None
-        self.found_tokens: dict[int, str] = {}
 
     def id_of(self, token: str) -> int | None:
         reference = self._reference
@@ -33,14 +32,14 @@ class Vocabulary:
         found = reference.special_tokens[token] if token in reference.special_tokens else reference.token_to_id(token)
         if found is None and len(ids := reference.encode(token, True)) == 1 and reference.decode(ids) == token:
             found = ids[0]  # a byte-level vocabulary has another name for "\n"
-        if found is not None:
-            self.found_tokens[found] = token
         return found
 
-    def look_up(self, token_id: int) -> None:
-        """Note the token of an id that was given as a number, so that the summary shows what it stands for."""
-        if self._reference and token_id < self._reference.vocab_size:
-            self.found_tokens[token_id] = self._reference.id_to_token(token_id)
+    def text_of(self, token_id: int) -> str | None:
+        reference = self._reference
+        if not (reference and token_id < reference.vocab_size):
+            return None
+        is_special = token_id in reference.special_tokens.values()
+        return (not is_special and reference.decode([token_id])) or reference.id_to_token(token_id)
 
     def id_of_role(self, *roles: str) -> int | None:
         """Return the id of the first of these roles that the tokenizer has a token for."""
@@ -88,6 +87,4 @@ def _boundary_id(vocabulary: Vocabulary, role: str, wanted: bool | int | str) ->
             f"--{role}-token {wanted!r} is not one token of {vocabulary.name}, whose ids are 0 to "
             f"{vocabulary.size - 1}. Give {either}."
         )
-    if not isinstance(wanted, str):
-        vocabulary.look_up(found)
     return found

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from tokenmill.core.console import say
+from tokenmill.core.console import warn
+from tokenmill.core.export_settings import shares_of
+from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, printable
-from tokenmill.core.settings import JsonObject
 from tokenmill.exporting.boundary_tokens import Vocabulary
 from tokenmill.writers.export.formats.format import Format
 from tokenmill.writers.plan.catalog import have_masks
 from tokenmill.writers.plan.planner import Account
 from tokenmill.writers.plan.receipt import Receipt
-from tokenmill.writers.plan.settings import shares_of
 from tokenmill.writers.store.parts import StoreParts
 
 _MIX_TOLERANCE = 0.01
@@ -39,9 +39,7 @@ def summarize(receipt: Receipt, vocabulary: Vocabulary, with_table: bool = False
             yield _mix_table(account.mix, with_earlier=bool(receipt.after))
 
 
-def warn(
-    receipt: Receipt, stores: Sequence[StoreParts], format: Format | None = None, left_in_place: Sequence[str] = ()
-) -> None:
+def warn_about_plan(receipt: Receipt, stores: Sequence[StoreParts], format: Format | None = None) -> None:
     """Print the warnings, which even a quiet run does."""
     warnings = [*_about_format(receipt, format, have_masks(stores))] if format else []
     for account in receipt.splits:
@@ -52,13 +50,7 @@ def warn(
                 "answers are trained without what came before. Use --pack best-fit with --overflow drop or truncate."
             )
     warnings += [*_about_copies(receipt), *_about_phases(receipt)]
-    if left_in_place:
-        warnings.append(
-            f"this export did not write {some(left_in_place)}. An earlier export's files may share samples with "
-            "the new ones: remove them, or name their split in --split."
-        )
-    for warning in warnings:
-        say(f"Warning: {warning}")
+    warn(*(f"Warning: {warning}" for warning in warnings))
 
 
 def some(names: Sequence[str]) -> str:
@@ -67,7 +59,7 @@ def some(names: Sequence[str]) -> str:
 
 def _boundary_tokens(receipt: Receipt, vocabulary: Vocabulary) -> Iterator[str]:
     def named(token: int) -> str:
-        text = vocabulary.found_tokens.get(token)
+        text = vocabulary.text_of(token)
         return f"id {token}" if text is None else f"{printable(text)} (id {token})"
 
     boundaries = receipt.boundary_tokens

@@ -4,7 +4,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
-from tokenmill.core.console import say
+from tokenmill.core.console import warn
 from tokenmill.core.phrases import printable
 from tokenmill.core.samples import SampleDict
 from tokenmill.workers.tokenizers.loading import load_tokenizer
@@ -32,7 +32,7 @@ def tokenizer_of(store: Store, name: str | None = None) -> Tokenizer | None:
     tokenizer = load_tokenizer(path, engine="reference") if path else None
     own = whole and whole.head.identity.tokenizer
     if name and tokenizer and own and own.file and own.fingerprint != tokenizer.reference.fingerprint:
-        say(f"Warning: the store was built with {printable(own.name)}, whose ids are not those of {name}.")
+        warn(f"Warning: the store was built with {printable(own.name)}, whose ids are not those of {name}.")
     return tokenizer
 
 

@@ -6,19 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
-from pathlib import Path
 
 import click
 from tqdm import tqdm
 
 from tokenmill.building.disk_space import MANIFEST_BYTES_PER_FILE, free_bytes, stored_bytes
 from tokenmill.building.preparing import prepare
-from tokenmill.core.console import say, scaled
+from tokenmill.core.console import is_verbose, scaled, warn
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, printable, printable_lines
 from tokenmill.core.samples import SampleDict
-from tokenmill.core.settings import JsonObject, Settings
-from tokenmill.corpora.base import DataReader
+from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.inspection.decoding import decode
 from tokenmill.inspection.samples import size_of
 from tokenmill.inspection.spot_reading import spot_pieces
@@ -26,7 +25,8 @@ from tokenmill.inspection.terminal import LEGEND, draw, wants_colour
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.oversights import describe_inputs, describe_notices
 from tokenmill.workers.results import Result
-from tokenmill.workers.run import Run, opening_lines
+from tokenmill.workers.run import Run
+from tokenmill.writers.store.folder import is_store
 
 SAMPLING_S = 4.0
 _WHOLE_UP_TO_PIECES = 8
@@ -42,17 +42,13 @@ _Key = str | tuple[str, str]  # a total's name, or a fate and a reason
 _TOTALS = ("samples", "tokens", "trained_tokens", "disk_bytes")
 
 
-def dry_run(
-    named: object,
-    output: Path | None,
-    tokenizer: object,
-    corpus: str | type[DataReader],
-    settings: Settings,
-) -> JsonObject:
-    rule, inputs = prepare(named, corpus, tokenizer, replace(settings, max_bad_rows="all"))
-    run, total_bytes, quiet = Run(rule, inputs), inputs.total_bytes, settings.quiet
-    if not quiet:
-        say(opening_lines(rule, inputs, run.workers))
+def dry_run(options: BuildOptions) -> JsonObject:
+    output, settings = None if options.output is None else output_of(options), Settings.of(options, corpus="text")
+    if options.shard or options.append or (output and is_store(output)):
+        warn("Note: a dry run tries the whole input, whatever --shard, --append or the store at -o would leave out.")
+    rule, inputs = prepare(options.inputs, options.corpus, options.tokenizer, replace(settings, max_bad_rows="all"))
+    run, total_bytes = Run(rule, inputs), inputs.total_bytes
+    run.announce()
     is_sampled = (total_bytes or 0) > _WHOLE_UP_TO_PIECES * pieces.PIECE_BYTES
     tally, started, elapsed_s = Tally(), time.monotonic(), 0.0
     firsts: list[list[tuple[str, SampleDict]]] = []
@@ -73,23 +69,23 @@ def dry_run(
     estimate = tally.estimate(total_bytes if covers == "estimate" else None, elapsed_s)
     estimate["covers"] = covers
     estimate["disk_bytes"] += len(inputs.files) * MANIFEST_BYTES_PER_FILE
-    if not quiet:
+    if is_verbose():
         shown = islice(filter(None, chain(*zip_longest(*firsts))), _SHOWN_SAMPLES)  # from as many batches as there are
         drawn = (draw(f"From {file}: {size_of(each)}", decode(each, rule.tokenizer, False)) for file, each in shown)
         click.echo(
             "\n".join([LEGEND, *drawn, "", *_describe(estimate, tally.rows_read, run.workers)]), color=wants_colour()
         )
     for problem in islice(problems.values(), _MAX_WARNINGS):
-        say(f"Warning: {problem}")
+        warn(f"Warning: {problem}")
     seen = inputs if covers == "all" else inputs.for_a_part([])
     for warning in [*describe_inputs(seen, run.counts_by_file), *describe_notices(run.counts_by_file)]:
-        say(warning)
+        warn(warning)
     if any(kind.startswith(_DAMAGE) for kind in problems) and not settings.skip_bad_files:
-        say("Warning: the build would stop at the first damaged file. See --skip-bad-files.")
+        warn("Warning: the build would stop at the first damaged file. See --skip-bad-files.")
     if estimate["rows"]["bad"] and not settings.max_bad_count:
-        say("Warning: the build would stop at its first bad row. See --max-bad-rows.")
+        warn("Warning: the build would stop at its first bad row. See --max-bad-rows.")
     if output and estimate["disk_bytes"] > (free := free_bytes(output)):
-        say(f"Warning: the disk of {output} has only {scaled(free, 'B')} free.")
+        warn(f"Warning: the disk of {output} has only {scaled(free, 'B')} free.")
     if not estimate["samples"]:
         raise TokenmillError("No sample was kept of the rows that were tried. Check the input, corpus and filters.")
     return estimate

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import printable
-from tokenmill.core.settings import JsonObject
 from tokenmill.workers.summary import MAX_TABLE_SOURCES
 from tokenmill.writers.store.parts import StoreParts
 

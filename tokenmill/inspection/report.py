@@ -9,8 +9,8 @@ import jinja2
 
 from tokenmill.core.console import scaled
 from tokenmill.core.errors import UsageError, writing
+from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import printable_lines
-from tokenmill.core.settings import JsonObject
 from tokenmill.inspection import charts, figures, samples
 from tokenmill.inspection.decoding import tokenizer_of
 from tokenmill.inspection.figures import Lengths
@@ -75,7 +75,7 @@ def _view(
         "files": len(whole.manifest.files),
         "parts": len(whole.parts),
         "head": head,
-        "command": _command(head.run.command),
+        "command": head.run.command and shlex.join(["tokenmill", *head.run.command[1:]]),
     }
 
 
@@ -83,8 +83,3 @@ def _largest(counts: dict[str, int], noun: str) -> dict[str, int]:
     ranked = Counter(counts).most_common()
     rest = ranked[_MAX_BARS:]
     return dict(ranked[:_MAX_BARS]) | ({f"{len(rest):,} more {noun}": sum(n for _, n in rest)} if rest else {})
-
-
-def _command(arguments: list[str]) -> str:
-    program = Path(arguments[0] if arguments else "")
-    return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *arguments[1:]])

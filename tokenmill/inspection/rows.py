@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenmill.core.errors import UsageError
+from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted
 from tokenmill.core.samples import UNTRAINED_LABEL, SampleDict
-from tokenmill.core.settings import JsonObject
 from tokenmill.inspection import terminal
 from tokenmill.inspection.decoding import decode, tokenizer_of
 from tokenmill.inspection.samples import heading, pick_ranks

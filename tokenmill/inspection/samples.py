@@ -7,9 +7,9 @@ from typing import cast
 import numpy as np
 
 from tokenmill.core.errors import UsageError
+from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.samples import SampleDict
-from tokenmill.core.settings import JsonObject
 from tokenmill.inspection.decoding import decode
 from tokenmill.writers.store.folder import is_glm_store
 from tokenmill.writers.store.parts import StoreParts

@@ -20,6 +20,7 @@ from tokenmill.core.samples import SampleDict
 from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.registry import NAMED_CORPORA, find_corpus
 from tokenmill.corpora.rules import ReaderRule
+from tokenmill.selecting.removed import removed_rows
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
@@ -27,7 +28,6 @@ from tokenmill.workers.inputs.options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece
 from tokenmill.workers.inputs.skipping import excluded_members
 from tokenmill.workers.run import Run
-from tokenmill.writers.selection.removed import removed_rows
 from tokenmill.writers.store.identity import ADOPTED, SEVERAL_CORPORA, Aspect, InputRecord, differences
 from tokenmill.writers.store.manifest import Manifest
 from tokenmill.writers.store.parts import StoreParts
@@ -129,7 +129,7 @@ def _rule_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer
         built.settings, tokenize=bool(built.tokenizer), dtype="int32", engine="reference", max_bad_rows="all"
     )
     rule = prepare_rule(find_corpus(corpus or settings.corpus), tokenizer, settings)
-    changes = differences(built, identify(rule, Inputs()), Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL)
+    changes = differences(built, identify(rule), Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL)
     if changes:
         raise TokenmillError(f"Cannot repeat the build: {'; '.join(changes)}.")
     return rule

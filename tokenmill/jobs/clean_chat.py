@@ -66,7 +66,7 @@ def clean_chat(
             conversations,
             lambda lines, _: file.write(lines.data.data),
             [output_file],
-            warn=_explain_removals,
+            explain=_explain_removals,
             max_bad_rows="all",
             workers=workers,
         )

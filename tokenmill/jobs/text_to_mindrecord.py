@@ -9,8 +9,10 @@ import numpy as np
 from tokenmill.core.columns import repeated, suffixed
 from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
+from tokenmill.core.export_settings import ExportOptions
+from tokenmill.core.options import JsonObject
 from tokenmill.exporting.boundary_tokens import Vocabulary
-from tokenmill.exporting.exporter import Exporter
+from tokenmill.exporting.exporter import Export
 from tokenmill.jobs.texts import temporary_store
 from tokenmill.writers.export.formats.format import Target
 from tokenmill.writers.export.rows import OutputFile, Rows
@@ -31,7 +33,7 @@ def text_to_mindrecord(
         raise UsageError(f"There is no file {model_file}. Give --model_file a SentencePiece model.")
     from tokenmill.writers.export.formats import mindrecord  # before the work, since the extra may be missing
 
-    with temporary_store(output_file.parent, input_file_path, model_file, "advertisegen", **settings) as store:
+    with temporary_store(output_file, input_file_path, model_file, "advertisegen", **settings) as store:
         stores = open_all(store)
         vocabulary = Vocabulary(common_tokenizer(stores), store.tokenizer_path)
         pad = vocabulary.id_of_role("pad", "unk") or 0
@@ -44,8 +46,14 @@ def text_to_mindrecord(
             mindrecord.write(target, blocks, description=dataset_type)
 
         format = replace(mindrecord.FORMAT, write=write, keeps_masks=False)
-        exporter = Exporter(
-            store, output_file, format, bos=True, eos=False, seq_len=seq_length, pack="concat", shards=file_partition
-        )
-        exporter.run(with_receipt=False)  # whose store would be gone
+        rows: JsonObject = {
+            "bos": True,
+            "eos": False,
+            "seq_len": seq_length,
+            "pack": "concat",
+            "shards": file_partition,
+        }
+        Export(
+            ExportOptions(store, output_file, format.name, overwrite=True, **rows), format, with_receipt=False
+        ).report()
     say(f"Each record also ends in the pad id {pad}, and so has {seq_length + 1:,} tokens.")

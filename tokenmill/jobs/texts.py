@@ -4,18 +4,19 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokenmill.api import build
 from tokenmill.building.bare_text import prepare_for_text, texts_of
+from tokenmill.building.sharding import build_step
 from tokenmill.core.columns import Column
 from tokenmill.core.errors import UsageError
+from tokenmill.core.options import StrPath
 from tokenmill.core.samples import Samples
-from tokenmill.core.settings import Settings, StrPath
+from tokenmill.core.settings import BuildOptions, Settings
 from tokenmill.corpora.base import DataReader
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
+from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.store import Store
 
 
@@ -25,7 +26,7 @@ def read_texts(
     take: Callable[[Column, Samples], object],
     outputs: Sequence[Path] = (),
     *,
-    warn: Callable[[Run, Result], None] = Run.warn_of_losses,
+    explain: Callable[[Run, Result], None] = Run.warn_of_losses,
     **settings: Any,
 ) -> Run:
     """Give `take` each batch's texts as UTF-8, prompts included, and its samples. No input may be in `outputs`."""
@@ -37,19 +38,20 @@ def read_texts(
     run = Run(rule, found)
 
     def sink(result: Result) -> None:
-        warn(run, result)
+        explain(run, result)
         if result.samples.fields:
             take(texts_of(result.samples), result.samples)
 
+    run.announce()
     run.into(sink)
     return run
 
 
 @contextmanager
 def temporary_store(
-    folder: Path, source: Path, tokenizer: StrPath, corpus: str | type[DataReader], **settings: Any
+    output: Path, source: Path, tokenizer: StrPath, corpus: str | type[DataReader], **settings: Any
 ) -> Iterator[Store]:
-    """Build a store that lasts for the `with` block. It lies in the output's folder, where there is space."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".tokenmill-", dir=folder, ignore_cleanup_errors=True) as scratch:
-        yield build(source, Path(scratch, "temporary.lazy"), tokenizer, corpus, **settings)
+    """Build a store that lasts for the `with` block. It lies beside the output, where there is space."""
+    scratch = Publisher(output.parent, f"{output.name}.store")
+    with scratch.claimed(f"Another job is writing {output}."), scratch.staging() as stage:
+        yield build_step(BuildOptions(source, stage / "temporary.lazy", tokenizer, corpus, **settings)).report()

@@ -8,15 +8,15 @@ import numpy as np
 from tokenmill.core.columns import Column, repeated, suffixed
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.samples import Samples
 from tokenmill.corpora.named.documents import BertData
-from tokenmill.exporting.exporter import Exporter
+from tokenmill.exporting.exporter import Export
 from tokenmill.jobs.texts import read_texts, temporary_store
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level
 from tokenmill.workers.inputs.chunks import chunks_of, decompressed, peek
 from tokenmill.workers.inputs.formats.articles import ARTICLE_START
 from tokenmill.writers.disk.files import replacing
-from tokenmill.writers.export.formats import find_format
 
 _ARTICLES = "wikicorpus_en_one_article_per_line.txt"
 _TOKENIZER = "gpt2-bpe-tokenizer.json"
@@ -40,11 +40,10 @@ def wiki_to_pickle(
     else:
         _write_articles(source, lines, settings)
     tokenizer = _train(lines, folder / _TOKENIZER) if use_bpe else "gpt2"
-    with temporary_store(folder, lines, tokenizer, articles, min_tokens=max(min_length - 1, 0), **settings) as store:
-        exporter = Exporter(
-            store, lines.with_suffix(".pkl"), find_format("pickle"), eos_token=END_OF_TEXT, shuffle=True, seed=seed
-        )
-        exporter.run(with_receipt=False)  # whose store would be gone
+    with temporary_store(lines, lines, tokenizer, articles, min_tokens=max(min_length - 1, 0), **settings) as store:
+        output = lines.with_suffix(".pkl")
+        options = ExportOptions(store, output, "pickle", eos_token=END_OF_TEXT, shuffle=True, seed=seed, overwrite=True)
+        Export(options, with_receipt=False).report()
         lengths = store.lengths + 1
     print(f"Length in tokens: mean {lengths.mean():.1f}, median {np.median(lengths):.1f}, longest {lengths.max()}")
 

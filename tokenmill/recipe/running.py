@@ -1,73 +1,257 @@
-"""Checks all the steps of a recipe, and then runs those that are not done."""
+"""Checks all the steps of a recipe, and then runs those that are not current."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from tokenmill.core.console import say
+from tokenmill.building.builder import FolderBuild
+from tokenmill.building.identity import identify
+from tokenmill.building.merging import require_apart
+from tokenmill.building.preparing import prepare
+from tokenmill.building.sharding import ShardedBuild, build_step
+from tokenmill.core.console import reporting, say, warn
 from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.export_settings import ExportOptions
+from tokenmill.core.options import as_tuple
 from tokenmill.core.phrases import bulleted
-from tokenmill.recipe.reading import Recipe, read_recipe
-from tokenmill.recipe.steps import BuildStep, ExportStep, SelectStep, State
+from tokenmill.core.settings import BuildOptions, SelectOptions, Settings, output_of
+from tokenmill.core.urls import is_url
+from tokenmill.corpora.state import traits_of
+from tokenmill.exporting.boundary_tokens import Vocabulary
+from tokenmill.exporting.exporter import Export, earlier_export, require_outside_stores
+from tokenmill.recipe.reading import Keywords, Recipe, read_recipe
+from tokenmill.selecting.selector import Selection
+from tokenmill.step import State, Status, Step
+from tokenmill.workers.inputs.discovery import find_inputs
+from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.tokenizers.enlarging import with_added_tokens
+from tokenmill.workers.tokenizers.loading import load_tokenizer
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.plan.receipt import read_receipt
+from tokenmill.writers.store.folder import has_manifest, is_glm_store, is_store, require_own
+from tokenmill.writers.store.identity import Aspect, InputRecord, TokenizerRecord, differences, name_inputs
+from tokenmill.writers.store.integrity import Memo, find_damage
+from tokenmill.writers.store.manifest import Manifest, read_manifest
+from tokenmill.writers.store.merge import CopyCheckpoint
+from tokenmill.writers.store.parts import finished_folders, recorded_manifest
+from tokenmill.writers.store.successor import tidy
 
-Step = BuildStep | SelectStep | ExportStep
+_SAID = {Status.MISSING: "is to be made.", Status.BEGUN: "is to be resumed.", Status.CURRENT: "is up to date."}
 
 
-def run_recipe(path: Path, dry_run: bool, quiet: bool) -> None:
+class _Build(NamedTuple):
+    """A store of a recipe, with what the checks of the later steps need. Its reader is made anew to run it."""
+
+    options: BuildOptions
+    output: Path
+    state: State
+    paths: list[str]
+    tokenizer: TokenizerRecord | None
+    has_masks: bool
+
+
+def run_recipe(path: Path, dry_run: bool, quiet: bool, overwrite: bool = False) -> None:
     """Run a recipe. This process moves to the recipe's folder, so that every kind of path starts there."""
-    recipe = read_recipe(path)
-    os.chdir(path.absolute().parent)
-    is_waiting = False  # in a dry run, for an earlier step
-    for table, step in _checked_steps(recipe).items():
-        with _about(table):
-            if is_waiting and not isinstance(step, BuildStep):
-                say(f"{table} {step.output} would follow, unless its stores come out as they are.")
-                continue
-            state = step.state()
-            if state.changes or not quiet:
-                say(f"{table} {step.output} {_describe(state)}")
-            if dry_run and isinstance(step, ExportStep):
-                step.dry_run()
-            elif dry_run:
-                is_waiting |= not state.is_done
-            elif not state.is_done:
-                step.run(quiet)
+    with reporting(quiet):
+        recipe = read_recipe(path)
+        os.chdir(path.absolute().parent)
+        builds, select, export = _checked(recipe, overwrite)
+        for table, build in builds.items():
+            with _about(table):
+                if _announce(table, build.output, build.state) and not dry_run:
+                    build_step(replace(build.options, overwrite=build.state.status is Status.STALE)).report()
+                elif not dry_run:
+                    tidy(build.output)
+        is_waiting = dry_run and any(build.state.status is not Status.CURRENT for build in builds.values())
+        for table, options in {"[select]": select, "[export]": export}.items():
+            if options and is_waiting:
+                say(f"{table} {options.output} would follow, unless its stores come out as they are.")
+            elif options:
+                with _about(table):
+                    is_waiting = _follow(table, options, dry_run)
 
 
-def _checked_steps(recipe: Recipe) -> dict[str, Step]:
-    builds = {}
+def _follow(table: str, options: SelectOptions | ExportOptions, dry_run: bool) -> bool:
+    """Run a step that reads the stores. In a dry run, tell whether any later one would have to wait for it."""
+    step = Selection(options) if isinstance(options, SelectOptions) else Export(replace(options, dry_run=dry_run))
+    has_work = _announce(table, step.output, state := step.state())
+    if isinstance(step, Selection):
+        step.overwrite = state.status is Status.STALE
+    if isinstance(step, Export) if dry_run else has_work:
+        step.report()
+    elif not dry_run:
+        step.tidy()
+    return dry_run and has_work
+
+
+def _announce(table: str, output: Path, state: State) -> bool:
+    """Say how far a step is, and tell whether it has work to do."""
+    if state.status is Status.STALE:
+        warn(f"{table} {output} is to be made again:{bulleted(state.reasons)}")
+    else:
+        say(f"{table} {output} {_SAID[state.status]}")
+    return state.status is not Status.CURRENT
+
+
+def _checked(recipe: Recipe, overwrite: bool) -> tuple[dict[str, _Build], SelectOptions | None, ExportOptions | None]:
+    """Check all that can be known before any step has run."""
+    builds, select, export, load = {}, None, None, cache(load_tokenizer)
     for name, keywords in recipe.stores.items():
         with _about(table := f"[stores.{name}]"):
-            builds[table] = BuildStep(name, keywords, recipe.folder)
-    steps: dict[str, Step] = {**builds}
-    exported = [build.output for build in builds.values()]
+            builds[table] = _checked_build(name, keywords, recipe.folder, load, overwrite)
+    stores = [build.output for build in builds.values()]
     if recipe.select is not None:
         with _about("[select]"):
-            steps["[select]"] = SelectStep(recipe.select, list(builds.values()), recipe.folder)
-        exported = [steps["[select]"].output]
+            select = SelectOptions(stores, **{"output": recipe.folder / "selected.lazy", **recipe.select})
+            _check_select(select, list(builds.values()), overwrite)
     if recipe.export is not None:
         with _about("[export]"):
-            steps["[export]"] = export = ExportStep(recipe.export, list(builds.values()), exported)
-        _require_kept(export.earlier_stores, steps)
-    return steps
+            export = ExportOptions([output_of(select)] if select else stores, overwrite=overwrite, **recipe.export)
+            _check_export(export, list(builds.values()))
+        _require_kept(export, builds, select)
+    return builds, select, export
 
 
-def _require_kept(stores: set[Path], steps: dict[str, Step]) -> None:
+def _checked_build(name: str, keywords: Keywords, folder: Path, load: Callable[..., object], overwrite: bool) -> _Build:
+    """A store's source is its name, unless the recipe says otherwise. All stores share each loaded tokenizer."""
+    source = keywords.get("source_name", None if "source_key" in keywords else name) or None
+    options = BuildOptions(**{"inputs": None, **keywords, "source_name": source}, output=folder / f"{name}.lazy")
+    options = replace(options, tokenizer=options.tokenizer and load(options.tokenizer, engine=options.engine))
+    output, stored = output_of(options), None
+    require_own(output)
+    with suppress(TokenmillError):
+        stored = recorded_manifest(output)
+    try:
+        step = build_step(options)
+    except TokenmillError as error:
+        if not stored or any(map(_is_still_there, stored.identity.inputs)):
+            raise
+        return _without_inputs(options, stored, error)
+    state = _state_of(step, overwrite)
+    if state.status is Status.STALE and not overwrite:
+        _require_remakeable(step, stored, state)
+    has_masks = traits_of(type(step.rule.reader)).gives == "masks"
+    return _Build(options, output, state, [file.path for file in step.inputs.files], step.identity.tokenizer, has_masks)
+
+
+def _state_of(step: Step, overwrite: bool) -> State:
+    try:
+        return step.state()
+    except TokenmillError as error:  # its record cannot be read
+        if not overwrite:
+            raise TokenmillError(f"{error} To replace it, add --overwrite.") from None
+        return State(Status.STALE, [str(error)])
+
+
+def _without_inputs(options: BuildOptions, stored: Manifest, error: TokenmillError) -> _Build:
+    """Take a store whose raw files are all gone as it is, if it is sound and has the recipe's settings."""
+    output, settings = output_of(options), Settings.of(options, corpus="text")
+    rule, _ = prepare(Inputs(), options.corpus, options.tokenizer, settings, output)
+    reasons = differences(stored.identity, identify(rule), Aspect.ALL & ~Aspect.INPUTS & ~Aspect.SHARD_RANGE)
+    reasons += [each for part in finished_folders(output) for each in find_damage(part, Memo.for_output(output))]
+    if reasons:
+        raise TokenmillError(f"{error}\nSo {output} cannot be made again, although:{bulleted(reasons)}")
+    return _Build(options, output, State(Status.CURRENT), [], stored.identity.tokenizer, "mask" in stored.layout.fields)
+
+
+def _require_remakeable(step: FolderBuild | ShardedBuild, stored: Manifest | None, state: State) -> None:
+    """Require that a stale store is the recipe's own, and that it holds no rows which are nowhere else."""
+    if stored:
+        named = {(file.size, file.hash_of_ends()) for file in step.inputs.files}
+        others = [each for each in stored.identity.inputs if each.hash is None or (each.size, each.hash) not in named]
+        if stored.run.command[1:2] == ["run"] and not stored.identity.selections:
+            problems = name_inputs([each.path for each in others if not _is_still_there(each)], "is gone")
+        else:
+            problems = name_inputs(
+                [each.path for each in others], "is not the recipe's, and another command made the store"
+            )
+        reasons = list(problems) or [*state.reasons] * bool(stored.identity.selections)
+    else:
+        reasons = [*state.reasons] * is_glm_store(step.output)
+    if reasons:
+        raise TokenmillError(
+            f"{step.output} would lose rows:{bulleted(reasons)}\nTo replace it all the same, add --overwrite."
+        )
+
+
+def _is_still_there(record: InputRecord) -> bool:
+    return is_url(record.path) or os.path.exists(record.path)
+
+
+def _check_select(options: SelectOptions, builds: list[_Build], overwrite: bool) -> None:
+    output = output_of(options)
+    _require_one_tokenizer(builds)
+    require_own(output)
+    for build in builds:
+        require_apart(output, build.output)
+        if build.has_masks != builds[0].has_masks:
+            raise UsageError(f"Of {builds[0].output} and {build.output}, only one has masks. Use two recipes.")
+        if options.drop_ids and not build.options.id_key:
+            raise UsageError(f"drop_ids needs the ids of {build.output}. Give that store an id_key.")
+    if options.keep and not Path(str(options.keep)).is_file():
+        raise UsageError(f"There is no file {options.keep}.")
+    if options.drop_overlap:
+        find_inputs(as_tuple(options.drop_overlap), Settings.of(options, corpus="text"))
+    is_selection = has_manifest(output) and read_manifest(output, with_inputs=False).identity.selections
+    if is_store(output) and not (overwrite or is_selection or CopyCheckpoint.read(output)):
+        raise TokenmillError(f"{output} is a store, and no selection. Choose another output, or add --overwrite.")
+
+
+def _check_export(options: ExportOptions, builds: list[_Build]) -> None:
+    step, first = Export(options), builds[0]
+    require_outside_stores(step.output, [*options.stores, *(build.output for build in builds)])
+    _require_one_tokenizer(builds)
+    if not first.tokenizer:
+        raise UsageError(f"{first.output} would hold text, and an export needs tokens. Take out tokenize = false.")
+    if isinstance(first.options.tokenizer, Tokenizer):
+        added = first.options.add_token
+        tokenizer = with_added_tokens(first.options.tokenizer, added) if added else first.options.tokenizer
+        step.request.boundary_tokens(Vocabulary(first.tokenizer, tokenizer.reference))
+    sources = [build.options.source_name for build in builds]
+    if all(name and "{" not in name for name in sources) and (unknown := options.source.keys() - sources):
+        raise UsageError(f"source names {min(unknown)!r}, and the sources are: {', '.join(map(str, sources))}.")
+    # No store may read what this step writes, or has written in an earlier run.
+    earlier = earlier_export(step.output)
+    written = {
+        (step.output.parent / name).resolve() for name in [step.output.name, *(earlier.outputs if earlier else ())]
+    }
+    base_names = {path.name for path in written}  # which spare most inputs the slow `resolve`
+    for build in builds:
+        for path in build.paths:
+            if path.rpartition("/")[2] in base_names and Path(path).resolve() in written:
+                raise UsageError(
+                    f"{path} is both a file of the export and an input of {build.output}. "
+                    "Choose another output, or give that store an `exclude`."
+                )
+
+
+def _require_kept(export: ExportOptions, builds: dict[str, _Build], select: SelectOptions | None) -> None:
     """Require that no step replaces one of the stores from which `after` learns what earlier phases took."""
-    are_built = all(step.state().is_done for step in steps.values() if isinstance(step, BuildStep))
-    for table, step in steps.items():
-        is_needed = step.output.resolve() in stores and step.output.exists()
-        if is_needed and ((isinstance(step, SelectStep) and not are_built) or step.state().changes):
+    if not export.after:
+        return
+    after = Path(export.after)
+    records = [record for phase in read_receipt(after).phases for record in phase.stores]
+    needed = {(after.parent / (record.relative_path or record.path)).resolve() for record in records}
+    replaced = {table: build.output for table, build in builds.items() if build.state.status is Status.STALE}
+    if select and (output := output_of(select)).resolve() in needed and output.exists():
+        are_built = all(build.state.status is Status.CURRENT for build in builds.values())
+        replaced |= {} if are_built and Selection(select).state().status is Status.CURRENT else {"[select]": output}
+    for table, output in replaced.items():
+        if output.resolve() in needed:
             raise UsageError(
-                f"{table} would replace {step.output}, which `after` needs as it is. Give the new one another name."
+                f"{table} would replace {output}, which `after` needs as it is. Give the new one another name."
             )
 
 
-def _describe(state: State) -> str:
-    if state.changes:
-        return f"is to be made again:{bulleted(list(state.changes))}"
-    return "is up to date." if state.is_done else "is to be resumed." if state.is_begun else "is to be made."
+def _require_one_tokenizer(builds: list[_Build]) -> None:
+    fingerprints = [build.tokenizer and build.tokenizer.fingerprint for build in builds]
+    for build, fingerprint in zip(builds, fingerprints, strict=True):
+        if fingerprint != fingerprints[0]:
+            raise UsageError(f"{builds[0].output} and {build.output} have different tokenizers. Give them one.")
 
 
 @contextmanager

@@ -9,25 +9,24 @@ import numpy as np
 from tokenmill.building.bare_text import prepare_for_text, texts_of
 from tokenmill.building.identity import record_of
 from tokenmill.core.columns import Column, bounds_of, gathered
-from tokenmill.core.console import say
+from tokenmill.core.console import reporting, warn
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import counted, printable
-from tokenmill.core.settings import Settings
-from tokenmill.corpora.base import DataReader
+from tokenmill.core.settings import SelectOptions, Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
+from tokenmill.selecting.overlap import MAX_HELD_OUT_TOKENS, MAX_TOKENS_SAVED
+from tokenmill.selecting.removed import as_json
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.loading import as_tokenizer, encode_with
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.selection.overlap import MAX_HELD_OUT_TOKENS, MAX_TOKENS_SAVED, Overlap
-from tokenmill.writers.selection.removed import as_json
 from tokenmill.writers.store.parts import StoreParts
 
 _MAX_BYTES_PER_TOKEN = 8  # in the mean; a larger input is refused before it is all in memory
 _CHARS_PER_TOKEN = 32  # enough of a text's beginning to hold its first tokens, whatever they are
 
 
-def tokenizer_of(store: StoreParts, given: object) -> object:
+def _tokenizer_for(store: StoreParts, given: object) -> object:
     """Return the store's tokenizer: its own copy, or the one given if that is the same."""
     record = store.head.identity.tokenizer
     if record is None:
@@ -40,17 +39,19 @@ def tokenizer_of(store: StoreParts, given: object) -> object:
     return tokenizer
 
 
-def overlap_with(
-    inputs: object, corpus: str | type[DataReader], settings: Settings, tokenizer: object, ngram: int
-) -> tuple[Overlap, list[str]]:
-    """Return the criterion for these inputs, and their paths."""
-    run = Run(*prepare_for_text(inputs, corpus, settings))
-    texts, places = _read(run)
+def held_out_texts(options: SelectOptions, store: StoreParts) -> tuple[Column, Callable[[int], object], list[str]]:
+    """Return the texts' ids in each spelling, what names the origin of one of those, and the inputs' paths."""
+    tokenizer, ngram = _tokenizer_for(store, options.tokenizer), options.ngram
+    run = Run(
+        *prepare_for_text(options.drop_overlap, options.corpus, Settings.of(options, corpus="text", overwrite=False))
+    )
+    with reporting(quiet=True):
+        texts, places = _read(run)
     encode = tokenizer.encode_batch if isinstance(tokenizer, Tokenizer) else partial(_encode_each, tokenizer)
     is_long = (alone := encode(texts)).lengths >= ngram
     if not is_long.all():
         file, row = places[is_long.argmin()]
-        say(
+        warn(
             f"Warning: {(~is_long).sum():,} of the {counted(len(texts), 'text')} for --drop-overlap have fewer than "
             f"{ngram} tokens, and match nothing. The first is {printable(run.paths[file])}, row {row}. Lower --ngram."
         )
@@ -64,7 +65,7 @@ def overlap_with(
         file, row = places[owners[match]]
         return {"file": as_json(run.paths[file]), "row": row}
 
-    return Overlap(Column.joined(columns), ngram, name_of), run.paths
+    return Column.joined(columns), name_of, run.paths
 
 
 def _read(run: Run) -> tuple[list[str], list[tuple[int, int]]]:

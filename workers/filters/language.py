@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.errors import TokenmillError, UsageError
-from tokenmill.core.settings import Settings, StrPath
+from tokenmill.core.options import StrPath
+from tokenmill.core.settings import Settings
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.filters.filter import Filter, Phase
 

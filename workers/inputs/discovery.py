@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.options import StrPath
 from tokenmill.core.phrases import printable
-from tokenmill.core.settings import Settings, StrPath
+from tokenmill.core.settings import Settings
 from tokenmill.core.urls import is_url, local_path, without_secrets
 from tokenmill.workers.inputs.file_state import unreadable
 from tokenmill.workers.inputs.input_file import FIXED_LIST_KEY, STDIN, InputFile, Inputs
@@ -36,8 +37,7 @@ class _Found(NamedTuple):
 
 
 def skip_rule(settings: Settings) -> SkipRule:
-    exclude = [settings.exclude] if isinstance(settings.exclude, str) else list(settings.exclude)
-    return SkipRule(exclude, files_are_documents=settings.read_as == "files")
+    return SkipRule(list(settings.exclude), files_are_documents=settings.read_as == "files")
 
 
 def read_file_list(path: StrPath) -> list[str] | Inputs:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.counts import Position, Span
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 from tokenmill.core.urls import is_http, is_url, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, ChunkReader
 from tokenmill.workers.inputs.file_state import FileState, passing_cause, unreadable

@@ -19,7 +19,6 @@ class InputOptions(NamedTuple):
     cut_rule: CutRule
     is_built_in: bool  # the corpus is one of ours, whose columns follow from the settings
     reports_columns: bool = False  # a user has named them, and is told which are missing or left unread
-    quiet: bool = False
     skip_bad_files: bool = False
     hashes_files: bool = False  # for a store, which records their checksums
     read_as: str | None = None

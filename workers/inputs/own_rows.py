@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import UsageError
-from tokenmill.core.settings import StrPath
+from tokenmill.core.options import StrPath
 from tokenmill.workers.inputs.files import read_pieces
 from tokenmill.workers.inputs.formats.format import RECORDS, Row, Unreadable
 from tokenmill.workers.inputs.input_file import Inputs, OpenFile

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from tokenmill.workers.pool.resources import WAITING_BYTES
+from tokenmill.core.resources import WAITING_BYTES
 
 MAX_THREADS = 16
 # A file or a row group with fewer bytes is read sooner than a thread is started.

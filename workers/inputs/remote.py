@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from tokenmill.core.console import say
+from tokenmill.core.console import warn
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.extras import install_hint
 from tokenmill.core.phrases import printable
@@ -262,7 +262,7 @@ def _with_retries(request: Callable[[], Answer], url: str) -> Answer:
             if told_s > MAX_TOLD_WAIT_S or not (wait_s or delays_s):
                 raise
             if wait_s and wait_s > RETRY_DELAYS_S[-1]:
-                say(f"Waiting {wait_s:,.0f} s for {printable(without_secrets(url))}, as its server asks.")
+                warn(f"Waiting {wait_s:,.0f} s for {printable(without_secrets(url))}, as its server asks.")
             time.sleep(wait_s or delays_s.pop(0))
 
 

@@ -7,15 +7,21 @@ import os
 import signal
 import struct
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
+from typing import Any
 
 import multiprocess
 
 from tokenmill.core.allocator import keep_freed_memory
+from tokenmill.core.console import Advance, Message, forward_to
+from tokenmill.core.errors import TokenmillError
+from tokenmill.workers.pool.messages import Reply, send
 
+Send = Callable[[Reply], None]
 FORK = multiprocess.get_context("fork")
 
 _ONE_THREAD = {
@@ -25,7 +31,16 @@ _ONE_THREAD = {
 _PARENTS_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
-class Notice:
+def new_semaphore(value: int) -> Any:
+    try:
+        return FORK.Semaphore(value)
+    except OSError as error:
+        raise TokenmillError(
+            f"Cannot make a semaphore in /dev/shm: {error.strerror}. Make room there, or use --workers 0."
+        ) from None
+
+
+class Label:
     """What a child is working on, and since when. It lies in shared memory, so posting it wakes nobody."""
 
     _HEAD = struct.Struct("dI")  # the time, and the length of the label that follows
@@ -34,8 +49,8 @@ class Notice:
         self._memory = mmap.mmap(-1, mmap.PAGESIZE)
 
     @contextmanager
-    def showing(self, label: str) -> Iterator[None]:
-        text = label.encode(errors="replace")[: len(self._memory) - self._HEAD.size]
+    def showing(self, name: str) -> Iterator[None]:
+        text = name.encode(errors="replace")[: len(self._memory) - self._HEAD.size]
         self._memory[: self._HEAD.size + len(text)] = self._HEAD.pack(time.monotonic(), len(text)) + text
         try:
             yield
@@ -61,17 +76,17 @@ def _quiet_tokenizers() -> Iterator[None]:
 
 
 class Child:
-    """A process that runs `main(outbox, notice)` until it is killed. So if `inbox` closes, it has died.
+    """A process that runs `main(send, label)` until it is killed. So if `inbox` closes, it has died.
 
     The pipe is the child's own: with a shared one, a child killed in mid-message would leave its reader waiting.
     """
 
-    def __init__(self, role: str, main: Callable[[Connection, Notice], None], has_children: bool = False) -> None:
+    def __init__(self, role: str, main: Callable[[Send, Label], None], has_children: bool = False) -> None:
         self.role = role
-        self.notice = Notice()
+        self.label = Label()
         self.inbox, outbox = FORK.Pipe(duplex=False)
         self.process = FORK.Process(
-            target=_run, args=(main, outbox, self.notice), name=f"tokenmill {role}", daemon=not has_children
+            target=_run, args=(main, outbox, self.label), name=f"tokenmill {role}", daemon=not has_children
         )
         # Held back until the child has dropped the parent's handlers.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
@@ -101,7 +116,7 @@ def kill_all(children: Sequence[Child]) -> None:
         child.inbox.close()
 
 
-def _run(main: Callable[[Connection, Notice], None], outbox: Connection, notice: Notice) -> None:
+def _run(main: Callable[[Send, Label], None], outbox: Connection, label: Label) -> None:
     _die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -112,7 +127,14 @@ def _run(main: Callable[[Connection, Notice], None], outbox: Connection, notice:
     gc.freeze()  # collecting inherited objects would copy every page that they lie on
     gc.set_threshold(100_000)  # a batch holds its samples to the end, so frequent collections find nothing
     keep_freed_memory()
-    main(outbox, notice)
+    sending = threading.Lock()  # a thread that reads ahead may have something to say
+
+    def send_to_parent(message: Reply | Message | Advance) -> None:
+        with sending:
+            send(outbox, message)
+
+    forward_to(send_to_parent)
+    main(send_to_parent, label)
     while True:
         signal.pause()
 

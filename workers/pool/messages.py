@@ -4,6 +4,7 @@ import pickle
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from tokenmill.core.console import Advance, Message
 from tokenmill.core.errors import TokenmillError, users_traceback
 
 # A pickle, and where in shared memory each of its large buffers starts and stops.
@@ -39,13 +40,13 @@ class Failure(NamedTuple):
         return cls(number, error)
 
 
-Message = Parcel | End | Failure
+Reply = Parcel | End | Failure
 
 
 # A connection's own `send` goes through dill, whose pickler is written in Python.
-def send(connection: Connection, message: Message) -> None:
+def send(connection: Connection, message: Reply | Message | Advance) -> None:
     connection.send_bytes(pickle.dumps(message, protocol=5))
 
 
-def receive(connection: Connection) -> Message:
+def receive(connection: Connection) -> Reply | Message | Advance:
     return pickle.loads(connection.recv_bytes())

@@ -1,20 +1,21 @@
 """The pool: a producer and N workers, whose results reach the calling process in input order."""
 
 import os
+import random
 import sys
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Generic, Protocol, TypeVar, cast
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tokenmill.core.allocator import release_freed_memory
 from tokenmill.core.lease import Lease
-from tokenmill.workers.pool.child import FORK, Child, Notice
-from tokenmill.workers.pool.load import Activity, Load
+from tokenmill.workers.pool.child import FORK, Child, Label, Send, new_semaphore
+from tokenmill.workers.pool.load import Activity, Load, Returned
 from tokenmill.workers.pool.messages import End, Failure, Parcel, receive, send
 from tokenmill.workers.pool.shared_memory import Arena, Slots
 from tokenmill.workers.pool.supervisor import Supervisor
@@ -41,6 +42,49 @@ class Work(Protocol[_Task, Batch, _Output]):
     def process(self, batch: Batch) -> _Output: ...
 
 
+def new_pool(
+    work: Work[Task, Batch, Output], workers: int, window: int
+) -> "Pool[Task, Batch, Output] | NoPool[Task, Batch, Output]":
+    return Pool(work, workers, window) if workers else NoPool(work)
+
+
+class NoPool(Generic[Task, Batch, Output]):
+    """Does a pool's work in the calling process, where a debugger and a profiler see it."""
+
+    load = None
+
+    def __init__(self, work: Work[Task, Batch, Output]) -> None:
+        self._work, self._folder = work, os.getcwd()
+
+    def __enter__(self) -> "NoPool[Task, Batch, Output]":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, None]]:
+        self._as_in_a_worker(self._work.setup, "The reader's setup()")
+        for task in tasks:
+            for batch in self._work.batches(task):
+                yield self._as_in_a_worker(partial(self._work.process, batch), "A worker"), None
+
+    map_local = map
+
+    def _as_in_a_worker(self, call: Callable[[], Returned], activity: str) -> Returned:
+        """Keep a reader's seeds and its working folder apart from the caller's."""
+        folder, state, numpy_state = os.getcwd(), random.getstate(), np.random.get_state()
+        os.chdir(self._folder)
+        try:
+            return call()
+        except Exception as error:
+            raise Failure.of(0, error, activity).error from None
+        finally:
+            self._folder = os.getcwd()
+            os.chdir(folder)
+            random.setstate(state)
+            np.random.set_state(numpy_state)
+
+
 class Pool(Generic[Task, Batch, Output]):
     """Maps `work.process` over the batches of some tasks, once. Leaving the `with` block ends every process.
 
@@ -55,9 +99,9 @@ class Pool(Generic[Task, Batch, Output]):
         self._window = window
         self._slots = Slots(window)
         self._arenas: dict[Child, Arena] = {}
-        self._credits = FORK.Semaphore(window)
+        self._credits = new_semaphore(window)
         self._tasks_in, self._tasks_out = FORK.Pipe(duplex=False)
-        self._tasks_lock = FORK.Lock()
+        self._tasks_lock = new_semaphore(1)
         self._supervisor = Supervisor()
         # A task that outgrew its slot can fill the pipe, and the consumer must never wait on that.
         self._sender = ThreadPoolExecutor(max_workers=1)
@@ -79,7 +123,7 @@ class Pool(Generic[Task, Batch, Output]):
     def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, Lease]]:
         """Yield the tasks' results. A producer process iterates `tasks`."""
         started = time.monotonic()
-        self._supervisor.watch(Child("producer", lambda outbox, _: self._produce(tasks, outbox)))
+        self._supervisor.watch(Child("producer", lambda reply, _: self._produce(tasks, reply)))
         self._start_workers()
         self._supervisor.activity.restart()  # forking is not writing
         number = 0
@@ -126,39 +170,39 @@ class Pool(Generic[Task, Batch, Output]):
                 self._arenas[worker] = arena
         self._tasks_in.close()
 
-    def _produce(self, tasks: Iterable[Task], outbox: Connection) -> None:
+    def _produce(self, tasks: Iterable[Task], reply: Send) -> None:
         number, activity = 0, Activity()
         try:
             for task in tasks:
                 activity.wait(self._credits.acquire)
                 activity.wait(send, self._tasks_out, Parcel(number, self._slots.pack(number, task)))
                 number += 1
-            send(outbox, End(number, activity.busy_s))
+            reply(End(number, activity.busy_s))
         except Exception as error:
-            send(outbox, Failure.of(number, error, "Reading the input"))
+            reply(Failure.of(number, error, "Reading the input"))
 
-    def _serve(self, arena: Arena, outbox: Connection, notice: Notice) -> None:
+    def _serve(self, arena: Arena, reply: Send, label: Label) -> None:
         try:
             self._work.setup()
         except Exception as error:
-            return send(outbox, Failure.of(Supervisor.AT_ONCE, error, "The reader's setup()"))
+            return reply(Failure.of(Supervisor.AT_ONCE, error, "The reader's setup()"))
         while True:
             with self._tasks_lock:
                 parcel = cast(Parcel, receive(self._tasks_in))
             try:
-                for result in self._process(parcel, arena, notice):
-                    send(outbox, result)
+                for result in self._process(parcel, arena, label):
+                    reply(result)
             except Exception as error:
-                send(outbox, Failure.of(parcel.number, error, "A worker"))
+                reply(Failure.of(parcel.number, error, "A worker"))
 
-    def _process(self, parcel: Parcel, arena: Arena, notice: Notice) -> Iterator[Parcel]:
+    def _process(self, parcel: Parcel, arena: Arena, label: Label) -> Iterator[Parcel]:
         work, started = self._work, time.monotonic()
         task = self._slots.unpack(parcel.number, parcel.packed)
-        with notice.showing(work.describe(task)):
+        with label.showing(work.describe(task)):
             batches = work.batches(task)
             batch: Batch | None = next(batches)
         while batch is not None:
-            with notice.showing(work.describe(batch)):
+            with label.showing(work.describe(batch)):
                 try:
                     result = work.process(batch)
                 finally:

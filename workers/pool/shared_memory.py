@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.lease import Lease
-from tokenmill.workers.pool.child import FORK
+from tokenmill.core.resources import WAITING_BYTES
+from tokenmill.workers.pool.child import new_semaphore
 from tokenmill.workers.pool.messages import Packed
-from tokenmill.workers.pool.resources import WAITING_BYTES
 
 SLOT_BYTES = 12 << 20  # room for the rows of the largest ordinary batch
 ARENA_BYTES = 2 * WAITING_BYTES  # only a single task's results may go past WAITING_BYTES
@@ -51,7 +51,7 @@ class Arena:
 
     def __init__(self) -> None:
         self._memory = memoryview(mmap.mmap(-1, ARENA_BYTES))
-        self._given_back = FORK.Semaphore(0)
+        self._given_back = new_semaphore(0)
         self._rooms: deque[_Room] = deque()  # in the worker, oldest first
         self._leases: deque[Lease] = deque()  # in the consumer, oldest first
         self._leases_lock = threading.Lock()

@@ -1,19 +1,24 @@
-"""The consumer's side of the pipeline: puts results back in order, and notices a dead or stalled process."""
+"""Watches child processes: the pool's, and those that run shards side by side."""
 
+import pickle
 import selectors
 import signal
+import sys
 import time
 from collections import defaultdict, deque
-from typing import NoReturn
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NoReturn, cast
 
-from tokenmill.core.console import say
+from tokenmill.core.console import Advance, Message, show, warn
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.pool.child import Child, kill_all
-from tokenmill.workers.pool.load import Activity
-from tokenmill.workers.pool.messages import End, Failure, Message, Parcel, receive
+from tokenmill.workers.pool.child import Child, Label, Send, kill_all
+from tokenmill.workers.pool.load import Activity, Returned
+from tokenmill.workers.pool.messages import End, Failure, Parcel, Reply, receive
 
 POLL_INTERVAL_S = 0.5
 STALL_WARNING_S = 120.0
+_MAX_STOPPING_S = 60.0
 
 
 class Supervisor:
@@ -24,7 +29,7 @@ class Supervisor:
     def __init__(self) -> None:
         self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
-        self._arrived: defaultdict[int, deque[tuple[Child, Message]]] = defaultdict(deque)
+        self._arrived: defaultdict[int, deque[tuple[Child, Reply]]] = defaultdict(deque)
         self.activity = Activity()
 
     def watch(self, child: Child) -> None:
@@ -50,6 +55,19 @@ class Supervisor:
             raise message.error
         return sender, message
 
+    def stop_all(self) -> None:
+        """End the children, giving them time for a checkpoint unless the user interrupts again."""
+        deadline = time.monotonic() + _MAX_STOPPING_S
+        try:
+            while time.monotonic() < deadline and (
+                alive := [each for each in self._children if each.process.is_alive()]
+            ):
+                for child in alive:
+                    child.process.terminate()
+                alive[0].process.join(POLL_INTERVAL_S)
+        finally:
+            self.kill_all()
+
     def kill_all(self) -> None:
         kill_all(self._children)
         self._selector.close()
@@ -69,12 +87,14 @@ class Supervisor:
             message = receive(child.inbox)
         except (EOFError, OSError):
             self._report_death(child)
+        if isinstance(message, Message | Advance):
+            return show(message)
         if isinstance(message, Failure) and message.number == self.AT_ONCE:
             raise message.error
         self._arrived[message.number].append((child, message))
 
     def _report_death(self, child: Child) -> NoReturn:
-        message, (label, _) = child.cause_of_death(), child.notice.read()
+        message, (label, _) = child.cause_of_death(), child.label.read()
         if label:
             message += f" while it worked on {label}"
         if child.process.exitcode == -signal.SIGKILL:
@@ -83,6 +103,48 @@ class Supervisor:
 
     def _warn_of_stalls(self) -> None:
         for child in self._children:
-            label, busy_s = child.notice.read()
+            label, busy_s = child.label.read()
             if label and busy_s >= STALL_WARNING_S:
-                say(f"Warning: worker {child.process.pid} has been on {label} for {busy_s:.0f} s.")
+                warn(f"Warning: worker {child.process.pid} has been on {label} for {busy_s:.0f} s.")
+
+
+def side_by_side(jobs: Mapping[str, Callable[[], Returned]]) -> list[Returned]:
+    """Run each job in a process of that name, and return their results. If one fails, the others are interrupted."""
+    supervisor = Supervisor()
+    try:
+        for number, (role, job) in enumerate(jobs.items()):
+            supervisor.watch(Child(role, partial(_run_job, number, job), has_children=True))
+        parcels = [cast(Parcel, supervisor.wait_for(number)[1]) for number in range(len(jobs))]
+        return [pickle.loads(parcel.packed[0]) for parcel in parcels]
+    finally:
+        supervisor.stop_all()
+
+
+def _run_job(number: int, job: Callable[[], object], reply: Send, label: Label) -> None:
+    result: Reply
+    try:
+        sys.unraisablehook = _await_next_interrupt
+        signal.signal(signal.SIGTERM, _interrupt_once)
+        try:
+            result = Parcel(number, (pickle.dumps(job()), []))
+        except Exception as error:
+            result = Failure.of(Supervisor.AT_ONCE, error, "A shard")
+        sys.stdout.flush()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    except KeyboardInterrupt:
+        result = Failure(Supervisor.AT_ONCE, TokenmillError("A shard was interrupted. The same command resumes."))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    reply(result)
+
+
+def _interrupt_once(number: int, frame: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the parent repeats its signal, and a checkpoint must go on
+    raise KeyboardInterrupt
+
+
+def _await_next_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that is raised in a finalizer, and then the interrupt has to come again."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        signal.signal(signal.SIGTERM, _interrupt_once)
+    else:
+        sys.__unraisablehook__(unraisable)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 from tokenmill.workers.tokenizers.references import TransformersReference
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.disk.files import PARTIAL_SUFFIX, sync_folder, sync_tree
+from tokenmill.writers.disk.files import sync_file
+from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.folder import ROLES_FILE
 
 _ORIGIN_FILE = "tokenmill_origin.json"
@@ -22,21 +23,25 @@ def bundle_path(tokenizer: Tokenizer, home: Path) -> Path:
 
 
 def save_bundle(tokenizer: Tokenizer, home: Path) -> None:
-    path = bundle_path(tokenizer, home)
-    if path.exists():
+    folder = home / bundle_path(tokenizer, home).relative_to(home).parts[0]
+    Publisher(folder).settle()
+    if (folder / _ORIGIN_FILE).exists():
         return
-    folder = home / path.relative_to(home).parts[0]
-    partial = folder.with_suffix(PARTIAL_SUFFIX)
-    partial.mkdir(exist_ok=True)
-    if isinstance(tokenizer.reference, TransformersReference):
-        tokenizer.reference.save(partial)
-    else:
-        for name, contents in {**tokenizer.reference.files, ROLES_FILE: json.dumps(tokenizer.roles).encode()}.items():
-            (partial / name).write_bytes(contents)
-    (partial / _ORIGIN_FILE).write_text(json.dumps(_origin(tokenizer)))
-    sync_tree(partial)
-    partial.rename(folder)
-    sync_folder(home)
+    publisher = Publisher(folder)
+    with publisher.claimed(), publisher.staging() as stage:
+        if isinstance(tokenizer.reference, TransformersReference):
+            tokenizer.reference.save(stage)
+        else:
+            for name, contents in {
+                **tokenizer.reference.files,
+                ROLES_FILE: json.dumps(tokenizer.roles).encode(),
+            }.items():
+                (stage / name).write_bytes(contents)
+        (stage / _ORIGIN_FILE).write_text(json.dumps(_origin(tokenizer)))
+        files = [path for path in stage.rglob("*") if path.is_file()]
+        for path in files:
+            sync_file(path)
+        publisher.publish([str(path.relative_to(stage)) for path in files], old=())
 
 
 def read_origin(path: Path) -> JsonObject:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 
 _PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # The characters that a tokenizer.json writes for the other bytes.

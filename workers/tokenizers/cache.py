@@ -12,7 +12,7 @@ import jiter
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.cache import cache_path, write_cache_file
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 
 _LAYOUT_VERSION = 6  # raise it with any change to what an entry holds, or to how that is worked out
 # Anything larger in a model's folder is weights.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from tokenmill.core.console import say
+from tokenmill.core.console import warn
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.cache import model_folder
 from tokenmill.workers.tokenizers.engine import probe_texts
@@ -61,7 +61,7 @@ def _shortened(text: str, differs: Callable[[str], bool]) -> str:
 
 def warn_of_difference(name: str, difference: str | None) -> None:
     if difference:
-        say(
+        warn(
             f"Warning: transformers {version('transformers')} departs from the tokenizer.json of {name}: "
             f"{difference}. The ids of transformers are used. {_cure(name)}"
         )

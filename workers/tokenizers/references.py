@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from xxhash import xxh3_128_hexdigest
 
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 from tokenmill.workers.tokenizers.engine import Engine, require_unicode
 
 if TYPE_CHECKING:

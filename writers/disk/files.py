@@ -1,13 +1,12 @@
-"""Replacing, syncing, mapping and locking files, and reading and writing typed JSON."""
+"""Replacing, syncing and mapping files, and reading and writing typed JSON."""
 
 import errno
-import fcntl
 import json
 import mmap
 import os
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -17,54 +16,45 @@ from msgspec.json import Encoder
 from numpy.typing import DTypeLike
 from xxhash import xxh32_hexdigest
 
-from tokenmill.core.errors import TokenmillError
-
 PARTIAL_SUFFIX = ".partial"
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading JSON of another shape raises
 Saved = TypeVar("Saved")
-LOCK = ".lock"
 
 _LOST_WRITE = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
-_LOCK_IS_HELD = (errno.EWOULDBLOCK, errno.EACCES)  # the second where flock is made of record locks, as on SMB
-_MAX_LOCK_TRIES = 3
-_LOCK_PATIENCE_S, _LOCK_POLL_S = 3.0, 0.02
 
 
 @contextmanager
-def replacing(path: Path, by_many: bool = False) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all, and that a power cut cannot take back.
+def replacing(path: Path, by_many: bool = False, is_durable: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all and, if it is durable, that a power cut cannot take back.
 
     With `by_many`, other processes may be doing the same.
     """
     partial = path.with_name((f".{os.urandom(8).hex()}" if by_many else path.name) + PARTIAL_SUFFIX)
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # which may have another mode
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    if is_durable:
+        sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:
     """Wait until the names in a folder are on the disk. Syncing a file does not cover its name."""
     try:
-        _sync(folder)
+        sync_file(folder)
     except OSError as error:
         if error.errno in _LOST_WRITE:  # any other says that this file system, or this user, cannot sync a folder
             raise
 
 
-def sync_tree(folder: Path) -> None:
-    """Wait until a folder and everything in it are on the disk."""
-    for path in [*folder.rglob("*"), folder]:
-        (sync_folder if path.is_dir() else _sync)(path)
-
-
-def _sync(path: Path) -> None:
+def sync_file(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -74,7 +64,7 @@ def _sync(path: Path) -> None:
 
 def make_folder(folder: Path) -> None:
     """Make a folder and its parents, where they are missing, and put their names on the disk."""
-    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    missing = list(takewhile(lambda path: not path.is_dir(), (folder, *folder.parents)))
     folder.mkdir(parents=True, exist_ok=True)
     for path in missing:
         sync_folder(path.parent)
@@ -124,56 +114,3 @@ def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:
         size = os.fstat(file.fileno()).st_size
         buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
     return np.frombuffer(buffer, dtype, count=size // np.dtype(dtype).itemsize)
-
-
-@contextmanager
-def waiting_for_lock(path: Path) -> Iterator[bool]:
-    """Wait for the lock of a file, which stays. Yield False on a file system without locks."""
-    with path.open("ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        except OSError:
-            is_locked = False
-        else:
-            is_locked = True
-        yield is_locked
-
-
-@contextmanager
-def locked(folder: Path, refusal: str) -> Iterator[None]:
-    """Lock a folder, or raise `refusal` if another process holds it. On a file system without locks, just go on.
-
-    The kernel releases the lock when its holder dies, so none goes stale. But the holder's children share the lock
-    and die a moment later, so it is waited for a little.
-    """
-    for tries_left in reversed(range(_MAX_LOCK_TRIES)):
-        with (folder / LOCK).open("ab") as lock:
-            deadline = time.monotonic() + _LOCK_PATIENCE_S
-            while _is_held_elsewhere(lock):
-                if time.monotonic() > deadline:
-                    raise TokenmillError(refusal)
-                time.sleep(_LOCK_POLL_S)
-            # A holder that finished just now has unlinked this file. But some file systems have no stable inodes.
-            if tries_left and not _is_at(lock, folder / LOCK):
-                folder.mkdir(exist_ok=True)  # an export also removes its folder
-                continue
-            try:
-                yield
-            finally:
-                (folder / LOCK).unlink(missing_ok=True)
-            return
-
-
-def _is_held_elsewhere(lock: BinaryIO) -> bool:
-    """Try to take the lock, and tell whether another process has it."""
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # having no locks is ENOSYS on Lustre, ENOLCK on NFS, 524 on Cray's DVS ...
-        return error.errno in _LOCK_IS_HELD
-    return False
-
-
-def _is_at(file: BinaryIO, path: Path) -> bool:
-    with suppress(OSError):
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    return False

@@ -5,7 +5,7 @@ appends each segment to its bucket in a scratch file. The second reads one bucke
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import Column, bounds_of, gathered, index_type, reordered, steps
+from tokenmill.core.console import advance
 from tokenmill.writers.plan.catalog import Catalog
 from tokenmill.writers.plan.packing import Plan
 
@@ -23,15 +24,13 @@ MIN_BUCKET_TOKENS = 1 << 22
 MIN_WRITE_TOKENS = 1 << 16
 
 
-def read_through_buckets(
-    catalog: Catalog, plan: Plan, cuts: NDArray[np.intp], folder: Path, advance: Callable[[int], None]
-) -> Iterator[Column]:
-    """Yield the plan's segments between each two `cuts`. `advance` gets the counts of tokens of the first pass."""
+def read_through_buckets(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp], folder: Path) -> Iterator[Column]:
+    """Yield the plan's segments between each two `cuts`."""
     token_cuts = bounds_of(plan.lengths)[cuts]
     bucket_tokens = max(MIN_BUCKET_TOKENS, math.isqrt(int(token_cuts[-1]) * MIN_WRITE_TOKENS))
     edges = steps(token_cuts, bucket_tokens)
     with TemporaryFile(dir=folder) as scratch:
-        _fill_buckets(catalog, plan, cuts[edges], token_cuts[edges], bucket_tokens, scratch, advance)
+        _fill_buckets(catalog, plan, cuts[edges], token_cuts[edges], bucket_tokens, scratch)
         scratch.seek(0)
         for first, last in pairwise(edges):
             bucket = np.frombuffer(
@@ -52,7 +51,6 @@ def _fill_buckets(
     token_edges: NDArray[np.int64],
     step_tokens: int,
     scratch: BinaryIO,
-    advance: Callable[[int], None],
 ) -> None:
     in_store_order = plan.samples.argsort(kind="stable").astype(index_type(len(plan.samples)))
     filled_to = token_edges.tolist()
@@ -65,4 +63,4 @@ def _fill_buckets(
             scratch.seek(filled_to[bucket] * tokens.itemsize)
             scratch.write(part.data)
             filled_to[bucket] += len(part)
-        advance(len(tokens))
+        advance(4 * len(tokens))

@@ -1,7 +1,7 @@
 """Fills a plan with its tokens, and hands them to a format as the rows of its output files."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, pairwise
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import Column, bounds_of, repeated, steps, suffixed
+from tokenmill.core.console import advance
 from tokenmill.core.samples import UNTRAINED_LABEL
 from tokenmill.writers.export.buckets import read_through_buckets
 from tokenmill.writers.plan.catalog import Catalog
@@ -73,15 +74,9 @@ def divide(plan: Plan, count: int, by_rows: bool, pad_to: int | None) -> Divisio
 
 
 def output_files(
-    catalog: Catalog,
-    plan: Plan,
-    layout: RowLayout,
-    division: Division,
-    numbers: range,
-    scratch: Path,
-    advance: Callable[[int], None],
+    catalog: Catalog, plan: Plan, layout: RowLayout, division: Division, numbers: range, scratch: Path
 ) -> list[OutputFile]:
-    """Return the files with these `numbers`. `advance` counts the tokens read."""
+    """Return the files with these `numbers`."""
     edges = division.edges[numbers.start : numbers.stop + 1]
     plan = plan.rows(edges[0], edges[-1])
     cuts = division.cuts[(division.cuts >= edges[0]) & (division.cuts <= edges[-1])] - edges[0]
@@ -89,14 +84,14 @@ def output_files(
     if layout.is_sequential:
         segments = _read_ahead(catalog, plan, segment_cuts)
     else:
-        segments = read_through_buckets(catalog, plan, segment_cuts, scratch, advance)
+        segments = read_through_buckets(catalog, plan, segment_cuts, scratch)
 
     def batches() -> Iterator[Rows]:
         for (a, b), tokens in zip(pairwise(cuts), segments, strict=True):
             own = plan.rows(a, b)
             rows = _rows(own, tokens, layout)
             yield rows._replace(row_ids=catalog.row_ids(own.samples)) if layout.with_row_ids else rows
-            advance(len(tokens.data))
+            advance(4 * len(tokens.data))
 
     shared = batches()
     own_batches = (islice(shared, length) for length in np.diff(division.cuts.searchsorted(edges)).tolist())

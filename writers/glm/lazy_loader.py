@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.core.columns import UTF8, type_name
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.settings import StrPath
+from tokenmill.core.options import StrPath
 from tokenmill.writers.glm.paths import get_lazy_path
 from tokenmill.writers.store.field import Field, checked_index
 from tokenmill.writers.store.folder import has_manifest, is_being_appended_to, is_sharded, is_unfinished

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenmill.core.columns import UTF8, Column
+from tokenmill.core.options import StrPath
 from tokenmill.core.samples import FIELD_NAMES
-from tokenmill.core.settings import StrPath
 from tokenmill.writers.disk.files import make_folder
 from tokenmill.writers.glm.paths import get_lazy_path
 from tokenmill.writers.store.field import FieldWriter

@@ -2,7 +2,7 @@
 
 import os
 
-from tokenmill.core.settings import StrPath
+from tokenmill.core.options import StrPath
 from tokenmill.core.urls import local_path
 
 

@@ -25,7 +25,7 @@ from tokenmill.core.columns import (
     suffixed,
 )
 from tokenmill.core.errors import TokenmillError, UsageError
-from tokenmill.writers.plan.settings import BoundaryTokens
+from tokenmill.writers.plan.boundaries import BoundaryTokens
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.folder import ROW_IDS
 from tokenmill.writers.store.identity import SEVERAL_CORPORA, TokenizerRecord

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from tokenmill.core.columns import Integers, index_type
 from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.export_settings import ExportSettings, shares_of
 from tokenmill.core.phrases import printable
 from tokenmill.writers.plan.catalog import Catalog
 from tokenmill.writers.plan.packing import check_size, kept_lengths
 from tokenmill.writers.plan.pool import Pool
-from tokenmill.writers.plan.settings import ExportSettings, shares_of
 from tokenmill.writers.store.parts import Part
 
 
@@ -69,8 +69,8 @@ def _choose_from(
     share: Fraction,
     settings: ExportSettings,
 ) -> Choice:
-    if settings.tokens:
-        wanted = _divided(settings.tokens * share, weights or [pool.available for pool in pools])
+    if settings.token_count:
+        wanted = _divided(settings.token_count * share, weights or [pool.available for pool in pools])
     else:
         wanted = _without_repeats(pools, names, weights)
     max_repeats = settings.max_repeats if split == settings.largest_split else None

@@ -1,6 +1,5 @@
 """Cuts samples into segments and lays those out in rows. It needs only their lengths."""
 
-import os
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,10 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import Integers, bounds_of, index_type, places_within
+from tokenmill.core.console import scaled
 from tokenmill.core.errors import UsageError
-from tokenmill.writers.plan.settings import ExportSettings
+from tokenmill.core.export_settings import ExportSettings
+from tokenmill.core.resources import memory_limit
 
 PEAK_BYTES_PER_SEGMENT = 50
+SMALLER_PLAN = "Allow more, check --tokens and --seq-len, or make several exports."
 
 Segments = tuple[Integers, NDArray[np.int32], NDArray[np.int32]]  # their samples, starts and lengths
 Judge = Callable[[Integers, NDArray[np.int32], NDArray[np.int32]], NDArray[np.bool_]]  # of each of some segments
@@ -40,11 +42,11 @@ class Plan(NamedTuple):
 
 
 def check_size(segments: int) -> None:
-    needed, memory = segments * PEAK_BYTES_PER_SEGMENT, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needed, memory = segments * PEAK_BYTES_PER_SEGMENT, memory_limit()
     if needed > memory:
         raise UsageError(
-            f"This export has {segments:,} samples or segments, and its plan needs {needed / 1e9:,.0f} GB of this "
-            f"machine's {memory / 1e9:,.0f}. Check --tokens and --seq-len, or make several exports."
+            f"This export has {segments:,} samples or segments, and its plan needs {scaled(needed, 'B')} of memory. "
+            f"This process may have {scaled(memory, 'B')}. {SMALLER_PLAN}"
         )
 
 

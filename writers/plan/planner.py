@@ -9,11 +9,11 @@ from xxhash import xxh3_64
 
 from tokenmill.core.columns import Integers
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.export_settings import ExportSettings
+from tokenmill.core.options import JsonObject
 from tokenmill.writers.plan.catalog import Catalog, have_masks
 from tokenmill.writers.plan.choosing import Choice, choose
 from tokenmill.writers.plan.packing import Plan, kept_lengths, pack
-from tokenmill.writers.plan.settings import ExportSettings
 
 Uses = dict[str, Integers]  # by a store's checksum, how often each of its samples has been taken
 

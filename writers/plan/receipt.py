@@ -7,10 +7,11 @@ from pathlib import Path
 from msgspec import Struct, convert, to_builtins
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.export_settings import ExportSettings
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import MALFORMED, replacing
+from tokenmill.writers.plan.boundaries import BoundaryTokens
 from tokenmill.writers.plan.planner import Account
-from tokenmill.writers.plan.settings import BoundaryTokens, ExportSettings
 from tokenmill.writers.store.identity import TokenizerRecord
 
 SUFFIX = ".tokenmill.json"
@@ -65,11 +66,15 @@ def receipt_path(output: Path) -> Path:
     return output.with_name(output.name + SUFFIX)
 
 
+def relative_path(store: Path, folder: Path) -> str:
+    return os.path.relpath(store.resolve(), folder.resolve())
+
+
 def write_receipt(path: Path, receipt: Receipt, folder: Path | None = None) -> None:
     """Write a receipt, which may be on its way to another `folder`. It has no date, so its bytes are repeatable."""
     saved = to_builtins(receipt)
     for store in (store for phase in [saved, *saved["after"]] for store in phase["stores"]):
-        store["relative_path"] = os.path.relpath(Path(store["path"]).resolve(), (folder or path.parent).resolve())
+        store["relative_path"] = relative_path(Path(store["path"]), folder or path.parent)
     head = {"format": _FORMAT, "format_version": FORMAT_VERSION, "tokenmill": saved.pop("tokenmill")}
     with replacing(path, by_many=True) as file:
         file.write(json.dumps(head | saved, indent=1).encode() + b"\n")

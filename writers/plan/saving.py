@@ -1,21 +1,23 @@
-"""Keeps the plans of a mix in a folder, which every rank maps. The folder appears whole or not at all."""
+"""The plans of a mix in a folder, which every rank maps."""
 
-import os
-import shutil
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.errors import TokenmillError, writing
-from tokenmill.writers.disk.files import PARTIAL_SUFFIX, make_folder, sync_folder, sync_tree, waiting_for_lock
+from tokenmill.core.console import progress
+from tokenmill.core.errors import TokenmillError
+from tokenmill.writers.disk.appending import Checksum
+from tokenmill.writers.disk.files import read_json, replacing, write_json
 from tokenmill.writers.plan.packing import Plan
 from tokenmill.writers.plan.planner import Planner
 from tokenmill.writers.plan.receipt import Receipt, read_receipt, write_receipt
+from tokenmill.writers.store.integrity import Memo, checksum_of, damaged_files, sample_checksums
+from tokenmill.writers.store.parts import StoreParts
 
-_RECEIPT = "receipt.json"
+RECEIPT, CHECKSUMS, _MEMO = "receipt.json", "checksums.json", "checked"
 _ARRAYS = (*Plan._fields, "gets_bos")
 
 
@@ -31,44 +33,40 @@ def split_plans(planner: Planner) -> list[SplitPlan]:
     return [SplitPlan(plan, gets_bos[plan.samples]) for plan in planner.plans]
 
 
-def ensure_saved(folder: Path, make: Callable[[], tuple[Planner, Receipt]]) -> None:
-    """Make and save the plans, unless they are there. Of processes that come together, one does, and the rest wait."""
-    if folder.exists():
-        return
-    with writing(folder.parent, "try again, or name another plan_folder"):
-        make_folder(folder.parent)
-        with waiting_for_lock(folder.with_suffix(".lock")) as is_alone:
-            if folder.exists():
-                return
-            for left_by_a_kill in folder.parent.glob(f"{folder.name}.*{PARTIAL_SUFFIX}") if is_alone else ():
-                shutil.rmtree(left_by_a_kill, ignore_errors=True)
-            _save(folder, *make())
+def save_plans(stage: Path, planner: Planner, receipt: Receipt) -> list[str]:
+    """Write the plans and their checksums, and return the files' names."""
+    for number, (plan, added) in enumerate(split_plans(planner)):
+        for name, array in zip(_ARRAYS, [*plan, added], strict=True):
+            with replacing(stage / f"{number}.{name}.npy") as file:  # `np.save` would not say why a write failed
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+                file.write(np.ascontiguousarray(array).data)
+    write_receipt(stage / RECEIPT, receipt)
+    checksums = {path.name: checksum_of(path) for path in sorted(stage.iterdir())}
+    write_json(stage / CHECKSUMS, checksums)
+    return [*checksums, CHECKSUMS]
+
+
+def damage_of_plan(folder: Path, stores: Sequence[StoreParts]) -> list[str]:
+    """List the damaged files of a plan and of its stores. Each is read once, and again only after it was touched."""
+    try:
+        checksums = read_json(folder / CHECKSUMS, dict[str, Checksum])
+    except (FileNotFoundError, ValueError):
+        return [f"{CHECKSUMS} is missing or damaged"]
+    return damaged_files(folder, checksums, Memo(folder / _MEMO)) + damage_of_stores(folder, stores)
+
+
+def damage_of_stores(plan: Path, stores: Sequence[StoreParts]) -> list[str]:
+    checksums = {str(path): checksum for path, checksum in sample_checksums(stores).items()}
+    with progress(sum(checksum.bytes for checksum in checksums.values())):
+        return damaged_files(plan, checksums, Memo(plan / _MEMO), may_be_longer=True)
 
 
 def open_saved(folder: Path) -> tuple[Receipt, list[SplitPlan]]:
     try:
-        receipt = read_receipt(folder / _RECEIPT)
+        receipt = read_receipt(folder / RECEIPT)
         return receipt, [_mapped(folder, number) for number in range(len(receipt.splits))]
     except (TokenmillError, FileNotFoundError, ValueError, EOFError):
-        raise TokenmillError(f"The plan {folder} is gone or damaged. Remove it, and `mix` makes it again.") from None
-
-
-def _save(folder: Path, planner: Planner, receipt: Receipt) -> None:
-    partial = folder.with_name(f"{folder.name}.{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
-    partial.mkdir()
-    try:
-        for number, (plan, gets_bos) in enumerate(split_plans(planner)):
-            for name, array in zip(_ARRAYS, [*plan, gets_bos], strict=True):
-                np.save(partial / f"{number}.{name}.npy", array)
-        write_receipt(partial / _RECEIPT, receipt)
-        sync_tree(partial)
-        partial.rename(folder)
-        sync_folder(folder.parent)
-    except OSError:
-        if not folder.exists():  # where locks do not reach, another machine may have saved the same plans first
-            raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        raise TokenmillError(f"The plan {folder} is gone or damaged. `mix` makes it again.") from None
 
 
 def _mapped(folder: Path, number: int) -> SplitPlan:

@@ -1,6 +1,5 @@
 """Reads one segment at a time, from anywhere in the stores. The catalog is for long runs of them."""
 
-import os
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -8,9 +7,8 @@ from itertools import accumulate
 
 import numpy as np
 
+from tokenmill.writers.plan.boundaries import BoundaryTokens
 from tokenmill.writers.plan.catalog import shortest_cut_length
-from tokenmill.writers.plan.settings import BoundaryTokens
-from tokenmill.writers.store.folder import MANIFEST
 from tokenmill.writers.store.parts import Part, StoreParts
 from tokenmill.writers.store.store import max_mapped_parts
 
@@ -24,7 +22,6 @@ class SegmentReader:
     def __init__(self, stores: Sequence[StoreParts], boundaries: BoundaryTokens) -> None:
         self._parts = [part for store in stores for part in store.parts if len(part)]
         self._starts = list(accumulate(map(len, self._parts), initial=0))
-        self._stamps: dict[Part, tuple[int, int]] = {}
         self._mapped = lru_cache(maxsize=max_mapped_parts())(self._map)
         self._bos, self._eos = (np.array([token or 0], np.int32) for token in (boundaries.bos, boundaries.eos))
 
@@ -51,22 +48,14 @@ class SegmentReader:
                 start, length, end = max(start - len(ids), 0), length - len(taken), end + len(taken)
         return runs, untrained
 
-    def check_unchanged(self, sample: int) -> None:
-        """Require that the part which has this sample is as it was opened."""
-        part = self._parts[bisect_right(self._starts, sample) - 1]
-        manifest = part.path / MANIFEST
-        status = os.stat(manifest) if manifest.exists() else None
-        stamp = (status.st_ino, status.st_mtime_ns) if status else (0, 0)
-        if self._stamps.get(part) != stamp:
-            part.check_unchanged()
-            self._stamps[part] = stamp
-
-    def _map(self, number: int) -> "_MappedPart":
-        self.check_unchanged(self._starts[number])
-        return _MappedPart(self._parts[number])
+    def _map(self, number: int) -> "_MappedSamples":
+        try:
+            return _MappedSamples(self._parts[number])
+        finally:
+            self._parts[number].check_unchanged()
 
 
-class _MappedPart:
+class _MappedSamples:
     """One part's fields. Their offsets are memoryviews, which give a Python int sooner than an array does."""
 
     def __init__(self, part: Part) -> None:

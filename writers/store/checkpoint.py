@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from tokenmill.core.counts import FileCounts, Ledger, Position, Statistics
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 from tokenmill.writers.disk.appending import Checksum, GrowingFile
 from tokenmill.writers.disk.files import MALFORMED, json_lines, read_json, write_json
+from tokenmill.writers.disk.locking import require_locks
 from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
 from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, InputRecord, differences
 from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, read_manifest
@@ -47,16 +48,8 @@ class Checkpoint(Struct):
     def follows(self, cut_rule: CutRule) -> bool:
         return (self.revision, self.cut_rule) == (REVISION, cut_rule)
 
-    def require_rules(self, store: Path, cut_rule: CutRule) -> None:
-        """Require that the rest of the input would be read and cut as its beginning was."""
-        if not self.follows(cut_rule):
-            raise TokenmillError(
-                f"{store} was begun under other rules for its rows: by another release of tokenmill, or with other "
-                "COLUMNS. Finish it with those, or start again with --overwrite. Nothing was touched."
-            )
-
     def conflicts(self, wanted: BuildIdentity, aspects: Aspect = Aspect.ALL) -> list[str]:
-        """Describe what would make the rest of the store unlike its beginning, if the build went on as `wanted`."""
+        """List the changes that forbid resuming as `wanted`."""
         # A limit that no row has met yet can be raised, and that is the cure for the first row to meet it.
         is_raised = wanted.settings.max_row_mb > self.identity.settings.max_row_mb
         if is_raised and "too_large" not in self.ledger.statistics.rows.bad:
@@ -156,6 +149,7 @@ class CheckpointWriter:
         self._write(layout, ledger, has_ended)
 
     def _write(self, layout: Layout, ledger: Ledger, has_ended: bool = False) -> None:
+        require_locks()
         saved = {
             "version": CHECKPOINT_VERSION,
             "revision": REVISION,

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.samples import FIELD_NAMES
 from tokenmill.core.urls import local_path
-from tokenmill.writers.disk.files import LOCK, PARTIAL_SUFFIX, locked, make_folder, sync_folder
+from tokenmill.writers.disk.files import PARTIAL_SUFFIX, sync_folder
+from tokenmill.writers.disk.publishing import LOCK, WORK, Publisher
 
 MANIFEST = "manifest.json"
 # A folder for the checkpoints. It is made first and removed last, so that a store is known to be ours throughout.
@@ -26,7 +27,7 @@ ROW_IN_SHARD = "row_in_shard"  # a reject's key in place of "row", where its sha
 
 _PART_NAME = re.compile(r"(\d+)-of-(\d+)")
 # In the order of removal: what makes a store look finished goes first.
-_OWN_FILES = [
+STORE_FILES = [
     MANIFEST,
     *(name + suffix for suffix in (".len.pkl", ".offsets", "") for name in FIELD_NAMES),
     *("lengths", "origins", ROW_IDS, f"{ROW_IDS}.offsets", REJECTS, REMOVED, UNMATCHED_IDS),
@@ -52,11 +53,14 @@ def is_being_appended_to(folder: Path) -> bool:
     return (folder / UNFINISHED).exists() and has_manifest(folder)
 
 
+def part_path(store: Path, index: int, count: int) -> Path:
+    return store / PARTS / f"{index}-of-{count}"
+
+
 def part_numbers(folder: Path, but_of: int | None = None) -> Iterator[tuple[int, int]]:
     """Yield I and N of each `parts/I-of-N` that is a store, except where N is `but_of`.
 
-    A user's own corpus may have such folders too. This looks into as few as it can, since each of thousands of shards
-    calls it.
+    A user's own corpus may have such folders too. This looks into as few as it can, since each shard calls it.
     """
     for match in map(_PART_NAME.fullmatch, _names_in(folder / PARTS)):
         if match and int(match[2]) != but_of and is_flat_store(folder / PARTS / match[0]):
@@ -85,8 +89,9 @@ def require_own(folder: Path) -> None:
     """Require that the folder is a store or holds nothing. Another shard may have just made empty folders in it."""
     if local_path(folder).exists() and not folder.is_dir():
         raise TokenmillError(f"{folder} is a file, and a store is a folder. Choose another -o.")
-    has_files = any(set(files) - {LOCK} for _, _, files in os.walk(folder))
-    if (has_files or {entry.name for entry in folder.glob("*")} - {LOCK, PARTS, SLURM}) and not is_store(folder):
+    Publisher(folder).settle()
+    has_files = any(set(files) - {LOCK} for name in (PARTS, SLURM) for _, _, files in os.walk(folder / name))
+    if (has_files or set(_names_in(folder)) - {LOCK, WORK, PARTS, SLURM}) and not is_store(folder):
         raise TokenmillError(f"{folder} holds other things than a store. Give -o a new or an empty folder.")
 
 
@@ -94,39 +99,25 @@ def require_own(folder: Path) -> None:
 def claimed(folder: Path) -> Iterator[None]:
     """Hold the folder against other builds."""
     require_own(folder)
-    make_folder(folder)
-    with locked(folder, f"Another build is writing {folder}. Wait for it, stop it, or choose another -o."):
+    with Publisher(folder).claimed(f"Another build is writing {folder}. Wait for it, stop it, or choose another -o."):
         yield
 
 
 def clear(folder: Path) -> None:
-    """Remove the store's own files and nothing else. At no moment does a part of it look finished or resumable."""
+    """Remove an unfinished store's own files. At no moment does what is left look finished or resumable."""
     (folder / UNFINISHED).mkdir(exist_ok=True)
     _remove(folder / UNFINISHED, CHECKPOINT_FILES)
     _remove_data(folder)
-    clear_parts(folder)
-    sync_folder(folder)  # or a power cut could bring the old manifest back, over new data
-
-
-def clear_flat(folder: Path) -> None:
-    """Remove a store that is not sharded, and leave any parts. Other shards may be doing the same."""
-    _remove_data(folder)
-    remove_unfinished_flag(folder)
-
-
-def clear_parts(folder: Path, but_of: int | None = None) -> None:
-    """Remove the parts, except those of that many shards."""
-    for index, count in part_numbers(folder, but_of):
-        part = folder / PARTS / f"{index}-of-{count}"
-        # Shards that clear the same parts at once must not take each other for a build.
-        with suppress(FileNotFoundError), nullcontext() if but_of else locked(part, f"A shard is writing {part}."):
-            clear_flat(part)
+    for numbers in part_numbers(folder):
+        with claimed(part := part_path(folder, *numbers)):
+            _remove_data(part)
+            remove_unfinished_flag(part)
+            Publisher(part).clear()
         with suppress(OSError):
-            (part / LOCK).unlink(missing_ok=True)
             part.rmdir()
-    if not but_of:
-        with suppress(OSError):
-            (folder / PARTS).rmdir()
+    with suppress(OSError):
+        (folder / PARTS).rmdir()
+    sync_folder(folder)  # or a power cut could bring the old manifest back, over new data
 
 
 def remove_unfinished_flag(folder: Path) -> None:
@@ -143,7 +134,7 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _remove_data(folder: Path) -> None:
-    _remove(folder, _OWN_FILES)
+    _remove(folder, STORE_FILES)
     with suppress(OSError):
         (folder / TOKENIZER_FOLDER).rmdir()
 

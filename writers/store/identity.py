@@ -8,8 +8,9 @@ from typing import NamedTuple
 from msgspec import UNSET, Struct, UnsetType, convert, to_builtins
 from msgspec.structs import replace
 
+from tokenmill.core.options import JsonObject, flag_of
 from tokenmill.core.phrases import printable
-from tokenmill.core.settings import RECORDED_SETTINGS, JsonObject, Settings, flag_of
+from tokenmill.core.settings import Settings
 from tokenmill.core.urls import without_secrets
 
 CUT_VERSION = 2  # 1 sized a table's slice by the buffers that it shares with others, and 2 by its own rows
@@ -19,6 +20,7 @@ SEVERAL_CORPORA = "several corpora"
 ADOPTED = "adopted from GLM"  # of which the same holds
 
 _MAX_NAMED_FILES = 5
+_RECORDED = list(Settings().record())
 
 
 class CutRule(Struct, frozen=True):
@@ -83,18 +85,6 @@ class ForcedResume(Struct):
     reader_code_before: str | None
 
 
-class SelectionRecord(Struct, omit_defaults=True):
-    """What one `select` was asked to remove, and how many samples it removed for each reason."""
-
-    stores: list[str]
-    removed: dict[str, int]
-    dedup: bool = False
-    keep: bool = False
-    drop_ids: list[str] = []
-    drop_overlap: list[str] = []
-    ngram: int | None = None
-
-
 class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_range": "share"}):
     """The tokenizer, settings, reader and inputs of a build."""
 
@@ -105,7 +95,7 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
     forced_resumes: list[ForcedResume]
     skipped: dict[str, str]  # the files that were passed over, with the reason
     exclude: list[str] = []
-    selections: list[SelectionRecord] = []  # that the samples have been through since they were built
+    selections: list[JsonObject] = []  # for each that the samples have been through: its stores, options and counts
     shard_range: ShardRange | None = None
     accepts_other_code: bool = False  # in the store's other parts
     inputs: list[InputRecord] = []
@@ -113,12 +103,11 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
     @classmethod
     def from_json(cls, saved: JsonObject) -> "BuildIdentity":
         # The settings' types are not checked, since they are recorded as a caller gave them: 1e6 for a count, say.
-        recorded = {name: value for name, value in saved["settings"].items() if name in RECORDED_SETTINGS}
+        recorded = {name: value for name, value in saved["settings"].items() if name in _RECORDED}
         return replace(convert({**saved, "settings": {}}, cls), settings=Settings(**recorded))
 
     def to_json(self) -> JsonObject:
-        recorded = {name: getattr(self.settings, name) for name in RECORDED_SETTINGS}
-        return {**to_builtins(replace(self, settings=None)), "settings": recorded}
+        return {**to_builtins(replace(self, settings=None)), "settings": self.settings.record()}
 
 
 class Aspect(Flag):
@@ -142,7 +131,7 @@ def differences(before: BuildIdentity, now: BuildIdentity, aspects: Aspect) -> l
         found.append(f"the tokenizer was {printable(old.name)}, and {printable(new.name)} gives other ids")
     if Aspect.LANGUAGE_MODEL in aspects and before.lang_model_hash != now.lang_model_hash:
         found.append("the language model (--lang-model) has changed")
-    for name in RECORDED_SETTINGS:
+    for name in _RECORDED:
         was, value = getattr(before.settings, name), getattr(now.settings, name)
         is_minded = (Aspect.ROW_LIMIT if name == "max_row_mb" else Aspect.SETTINGS) in aspects
         if is_minded and was != value and name != "lang_model":  # the model may move, since its hash is compared

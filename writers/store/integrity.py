@@ -14,11 +14,13 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.cache import cache_path
 from tokenmill.core.columns import named_type
+from tokenmill.core.console import advance
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted
 from tokenmill.core.samples import FIELD_NAMES, ORIGIN
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import map_array
+from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.field import offsets_path
 from tokenmill.writers.store.folder import (
     MANIFEST,
@@ -27,12 +29,11 @@ from tokenmill.writers.store.folder import (
     ROW_IDS,
     TOKENIZER_FOLDER,
     UNMATCHED_IDS,
-    has_manifest,
     is_being_appended_to,
     is_sharded,
 )
 from tokenmill.writers.store.length_pickle import length_pickle_chunks, length_pickle_path
-from tokenmill.writers.store.manifest import Manifest, read_manifest, sealed
+from tokenmill.writers.store.manifest import Manifest, is_sealed, read_manifest
 from tokenmill.writers.store.parts import Part, StoreParts, open_shards
 
 _READ_BYTES = 1 << 19  # stays in a core's cache
@@ -45,7 +46,7 @@ Checksums = dict[Path, Checksum]
 Key = TypeVar("Key")
 
 
-class _Span(NamedTuple):
+class _Stretch(NamedTuple):
     path: Path
     start: int
     size: int
@@ -79,17 +80,61 @@ class Memo:
 
 def require_sound(store: Path) -> None:
     """Raise an error that lists the faults of the first damaged part, if there is one."""
+    Publisher(store).settle()
     for folder in [part.path for part in open_shards(store)] if is_sharded(store) else [store]:
-        problems = list(_find_damage(folder))
-        if problems:
+        if problems := find_damage(folder):
             raise TokenmillError(f"{folder} is damaged:{bulleted(problems)}")
+
+
+def find_damage(folder: Path, memo: Memo | None = None) -> list[str]:
+    """List a store's faults. With a `memo`, only the files that were touched after the manifest are read."""
+    if (folder / MANIFEST).is_file() and not is_sealed((folder / MANIFEST).read_bytes()):
+        return [f"{MANIFEST} does not match its own checksum"]
+    layout, is_growing = read_manifest(folder, with_inputs=False).layout, is_being_appended_to(folder)
+    problems = damaged_files(folder, layout.checksums, memo, folder / MANIFEST, may_be_longer=is_growing)
+    if not (problems or memo):
+        problems += dict.fromkeys(_check_samples(folder, read_manifest(folder)))
+    for name in () if problems or is_growing or "uint16" in layout.fields.values() else layout.fields:
+        path = length_pickle_path(folder / name)
+        if not path.is_file():
+            problems.append(f"{path.name} is missing")
+        elif not memo or path.stat().st_ctime_ns > (folder / MANIFEST).stat().st_ctime_ns:
+            problems += _check_length_pickle(path, map_array(offsets_path(folder / name), np.int64))
+    return problems
+
+
+def damaged_files(
+    folder: Path,
+    checksums: Mapping[str, Checksum],
+    memo: Memo | None = None,
+    record: Path | None = None,
+    may_be_longer: bool = False,
+) -> list[str]:
+    """List the files that are not as they were written. With a `memo`, none that is older than its `record` is read."""
+    problems, facts = [], {}
+    written_at = record.stat().st_ctime_ns if memo and record else -1
+    for name, checksum in checksums.items():
+        status = (folder / name).stat() if (folder / name).is_file() else None
+        if status is None:
+            problems.append(f"{name} is missing")
+        elif status.st_size < checksum.bytes or (status.st_size > checksum.bytes and not may_be_longer):
+            problems.append(f"{name} has {status.st_size:,} bytes, and should have {checksum.bytes:,}")
+        elif status.st_ctime_ns > written_at:
+            facts[name] = name, status.st_mtime_ns, status.st_ctime_ns, checksum
+
+    def check(names: list[str]) -> list[str]:
+        failed = set(_mismatches({folder / name: checksums[name] for name in names}))
+        return [name for name in names if folder / name in failed]
+
+    failing = memo.failing(facts, check) if memo else check(list(facts))
+    return problems + [f"{name} does not match its checksum" for name in failing]
 
 
 def require_intact_description(store: StoreParts) -> None:
     """Require that the manifests and the tokenizer's copy, which say what the ids mean, are as they were written."""
     tokenizer_path = store.tokenizer_path
     for part in store.parts:
-        if not _is_sealed(part.path):
+        if not part.is_sealed:
             raise damaged(part.path / MANIFEST)
         if tokenizer_path and tokenizer_path.is_relative_to(part.path):  # the other parts' copies are never read
             require_intact(_checksums(part, lambda name: name.startswith(TOKENIZER_FOLDER)))
@@ -114,9 +159,9 @@ def sample_checksums_of(part: Part) -> Checksums:
     return _checksums(part, lambda name: not name.startswith((TOKENIZER_FOLDER, REJECTS, REMOVED, UNMATCHED_IDS)))
 
 
-def require_intact(checksums: Checksums, advance: Callable[[int], None] = lambda size: None) -> None:
-    """Require that the files match their checksums. `advance` counts the bytes read."""
-    mismatches = _mismatches(checksums, advance)
+def require_intact(checksums: Checksums) -> None:
+    """Require that the files match their checksums."""
+    mismatches = _mismatches(checksums)
     if mismatches:
         raise damaged(mismatches[0])
 
@@ -136,15 +181,10 @@ def _checksums(part: Part, is_wanted: Callable[[str], bool]) -> Checksums:
     return {part.path / name: checksum for name, checksum in part.head.layout.checksums.items() if is_wanted(name)}
 
 
-def _is_sealed(folder: Path) -> bool:
-    text = (folder / MANIFEST).read_bytes()
-    return has_manifest(folder) and b'"manifest_crc32": "' in text and sealed(text) == text
-
-
-def _mismatches(checksums: Checksums, advance: Callable[[int], None] = lambda size: None) -> list[Path]:
+def _mismatches(checksums: Checksums) -> list[Path]:
     """Return the files that do not match their checksums. What an unfinished append has added is not read."""
     spans = [
-        _Span(path, start, min(_SPAN_BYTES, checksum.bytes - start))
+        _Stretch(path, start, min(_SPAN_BYTES, checksum.bytes - start))
         for path, checksum in checksums.items()
         for start in range(0, checksum.bytes, _SPAN_BYTES)
     ]
@@ -161,10 +201,10 @@ def _mismatches(checksums: Checksums, advance: Callable[[int], None] = lambda si
 
 def checksum_of(path: Path) -> Checksum:
     size = path.stat().st_size
-    return Checksum(size, f"{_crc32_of(_Span(path, 0, size)):08x}")
+    return Checksum(size, f"{_crc32_of(_Stretch(path, 0, size)):08x}")
 
 
-def _crc32_of(span: _Span) -> int:
+def _crc32_of(span: _Stretch) -> int:
     buffer, value = memoryview(bytearray(_READ_BYTES)), 0
     with span.path.open("rb") as file:
         file.seek(span.start)
@@ -173,27 +213,9 @@ def _crc32_of(span: _Span) -> int:
     return value
 
 
-def _find_damage(folder: Path) -> Iterator[str]:
-    """Yield a line for each fault, which starts with the name of the file that has it."""
-    if (folder / MANIFEST).is_file() and not _is_sealed(folder):
-        yield f"{MANIFEST} does not match its own checksum"
-        return
-    manifest = read_manifest(folder)
-    problems, complete = [], {}
-    for name, checksum in manifest.layout.checksums.items():
-        size = (folder / name).stat().st_size if (folder / name).is_file() else None
-        if size is None:
-            problems.append(f"{name} is missing")
-        elif size < checksum.bytes or (size > checksum.bytes and not is_being_appended_to(folder)):
-            problems.append(f"{name} has {size:,} bytes, and should have {checksum.bytes:,}")
-        else:
-            complete[folder / name] = checksum
-    problems += [f"{path.relative_to(folder)} does not match its checksum" for path in _mismatches(complete)]
-    # A checksum shows that these are the bytes that were written; what follows, that they were written right.
-    yield from problems or dict.fromkeys(_check_samples(folder, manifest))
-
-
 def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
+    """A checksum shows that these are the bytes that were written; this, that they were written right."""
+
     def array(name: str, dtype: DTypeLike) -> np.ndarray:
         return map_array(folder / name, dtype)[: manifest.layout.checksums[name].bytes // np.dtype(dtype).itemsize]
 
@@ -241,14 +263,9 @@ def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
             outlier = int(min(data[name].min(), 0) or data[name].max())
             if outlier not in range(vocab_size):
                 yield f"{name} holds the id {outlier:,}, outside the vocabulary of {vocab_size:,}"
-        if "uint16" not in types.values() and not is_being_appended_to(folder):
-            yield from _check_length_pickle(length_pickle_path(folder / name), offsets[name])
 
 
 def _check_length_pickle(path: Path, offsets: NDArray[np.int64]) -> Iterator[str]:
-    if not path.is_file():
-        yield f"{path.name} is missing"
-        return
     with path.open("rb") as file:
         if any(file.read(len(chunk)) != chunk for chunk in length_pickle_chunks(offsets)) or file.read(1):
             yield f"{path.name} does not agree with the offsets"

@@ -4,17 +4,20 @@ import json
 import re
 import shlex
 import sys
-from itertools import takewhile
+import time
 from pathlib import Path
+from typing import Any
 
 from isal.isal_zlib import crc32
 from msgspec import Struct, convert, field, to_builtins
 from msgspec.structs import replace
+from xxhash import xxh3_64
 
 from tokenmill.core.counts import FileCounts, Statistics
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.settings import JsonObject
+from tokenmill.core.options import JsonObject
 from tokenmill.core.urls import without_secrets
+from tokenmill.version import __version__
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import MALFORMED, json_lines, replacing
 from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_glm_store, is_unfinished
@@ -46,16 +49,18 @@ class RunRecord(Struct):
     seconds: float | None = None
     bytes_per_s: int | None = None
     busy: dict[str, float] | None = None
-    merged_from: str | None = None  # a hash of the parts and the settings, if a merge or a selection wrote the store
+    merged_from: str | None = None  # the fingerprint of the merge or the selection that wrote the store
     revision: int = 1
     manifest_crc32: str = "00000000"
 
     def __post_init__(self) -> None:
-        self.command = list(map(without_secrets, self.command))  # the first release recorded a URL whole
+        # A script's own arguments may hold anything, and earlier releases recorded them, with each URL whole.
+        is_ours = bool(self.command) and f"/{self.command[0]}".endswith(("/tokenmill", "/tokenmill/__main__.py"))
+        self.command = list(map(without_secrets, self.command)) if is_ours else []
 
-
-def recorded_command() -> list[str]:
-    return list(map(without_secrets, sys.argv))
+    @classmethod
+    def of_this_run(cls, started: float, **more: Any) -> "RunRecord":
+        return cls(__version__, sys.argv, seconds=round(time.monotonic() - started, 2), **more)
 
 
 class Manifest(Struct):
@@ -119,8 +124,23 @@ def sealed(manifest: bytes) -> bytes:
     return _SEAL.sub(rb"\g<1>%08x" % crc32(blank), blank, count=1)
 
 
+def is_sealed(manifest: bytes) -> bool:
+    return b'"manifest_crc32": "' in manifest and sealed(manifest) == manifest
+
+
+def fingerprint_of(manifest: bytes) -> str:
+    """Hash a manifest without its `run`. It has the checksums of all the store's other files."""
+    start = manifest.find(b'\n "run": {')
+    digest = xxh3_64(memoryview(manifest)[:start])
+    digest.update(memoryview(manifest)[manifest.find(b"\n }", start) :])
+    return digest.hexdigest()
+
+
 def read_manifest(folder: Path, with_inputs: bool = True) -> Manifest:
-    """Read a store's manifest. The inputs, which come last and may be a million, can be left unread."""
+    return parse_manifest(folder, manifest_text(folder), with_inputs)
+
+
+def manifest_text(folder: Path) -> bytes:
     if is_unfinished(folder):
         raise TokenmillError(
             f"{folder} is not finished: its build is still running, or it stopped. "
@@ -134,8 +154,14 @@ def read_manifest(folder: Path, with_inputs: bool = True) -> Manifest:
     if not has_manifest(folder):
         problem = f"has no {MANIFEST} from tokenmill" if folder.exists() else "does not exist"
         raise TokenmillError(f"{folder} {problem}. Name the folder that `tokenmill build -o` wrote.")
+    return (folder / MANIFEST).read_bytes()
+
+
+def parse_manifest(folder: Path, text: bytes, with_inputs: bool = True) -> Manifest:
+    """Parse a store's manifest. The inputs, which come last and may be a million, can be left out."""
+    end = -1 if with_inputs else text.find(b',\n "inputs": [\n')
     try:
-        saved = json.loads(_read(folder / MANIFEST, with_inputs))
+        saved = json.loads(text if end < 0 else text[:end] + b"}")
         if not isinstance(saved.get("format_version"), int):
             raise ValueError("it has no format version")
         if saved["format_version"] > FORMAT_VERSION:
@@ -146,11 +172,3 @@ def read_manifest(folder: Path, with_inputs: bool = True) -> Manifest:
         return Manifest.from_json(saved)
     except MALFORMED as error:
         raise TokenmillError(f"{folder / MANIFEST} is damaged: {error}. Copy or build the store again.") from None
-
-
-def _read(path: Path, with_inputs: bool) -> bytes:
-    if with_inputs:
-        return path.read_bytes()
-    with path.open("rb") as file:
-        head = b"".join(takewhile(b' "inputs": [\n'.__ne__, file))
-    return head.removesuffix(b",\n") + b"}" if head.endswith(b",\n") else head

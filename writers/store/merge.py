@@ -9,15 +9,14 @@ from pathlib import Path
 
 import numpy as np
 from isal.isal_zlib import crc32
-from msgspec import Struct, to_builtins
+from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import DTypeLike
-from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.columns import UTF8, named_type
-from tokenmill.core.errors import TokenmillError
+from tokenmill.core.console import advance, progress
+from tokenmill.core.options import JsonObject
 from tokenmill.core.samples import ORIGIN
-from tokenmill.core.settings import JsonObject
 from tokenmill.writers.disk.files import read_json, write_json
 from tokenmill.writers.store.folder import (
     CHECKPOINT,
@@ -27,14 +26,9 @@ from tokenmill.writers.store.folder import (
     ROW_IN_SHARD,
     TOKENIZER_FOLDER,
     UNFINISHED,
-    claimed,
-    clear,
-    has_manifest,
-    is_sharded,
-    remove_unfinished_flag,
 )
 from tokenmill.writers.store.integrity import damaged, sample_checksums_of
-from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
+from tokenmill.writers.store.manifest import Layout, Manifest
 from tokenmill.writers.store.parts import Part, Placement, joined_manifest
 from tokenmill.writers.store.writer import StoreWriter
 
@@ -42,73 +36,55 @@ CHECKPOINT_INTERVAL_S = 5.0
 _READ_BYTES = 1 << 20
 
 
-class _MergeCheckpoint(Struct):
-    """How far a merge has got. `merged_from` is a hash of the parts."""
+class CopyCheckpoint(Struct):
+    """How far a merge or a selection has got. `merged_from` is its fingerprint."""
 
     merged_from: str
     parts_done: int = 0
     layout: Layout | None = None
 
+    @classmethod
+    def read(cls, folder: Path) -> "CopyCheckpoint | None":
+        with suppress(FileNotFoundError, ValueError):  # a build's checkpoint has other keys
+            return read_json(folder / UNFINISHED / CHECKPOINT, cls)
+        return None
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / UNFINISHED / CHECKPOINT, self)
+
 
 def merge_parts(
-    parts: Sequence[Part],
-    folder: Path,
-    overwrite: bool,
-    complete: Callable[[Manifest], None],
-    advance: Callable[[int], None],
-) -> bool:
-    """Copy the parts into `folder`, and tell whether there was anything to do. `complete` amends the manifest."""
-    signature, (manifest, placements) = signature_of(parts), joined_manifest(parts)
-    layout = merged_layout(manifest, parts)
-    has_row_ids = any(part.has_row_ids for part in parts)
-    with claimed(folder):
-        if not overwrite and is_made_from(folder, signature):
-            return False
-        start = starting_point(folder, signature, overwrite)
-        with closing(StoreWriter(folder, start.layout or layout)) as writer:
-            advance(sum(map(size_of, parts[: start.parts_done])))
-            saved_at = time.monotonic()
-            for number in range(start.parts_done, len(parts)):
-                _append(parts[number], placements[number], layout, has_row_ids, writer, advance)
-                if time.monotonic() - saved_at >= CHECKPOINT_INTERVAL_S or number + 1 == len(parts):
-                    checkpoint = _MergeCheckpoint(signature, number + 1, writer.flush())
-                    write_json(folder / UNFINISHED / CHECKPOINT, checkpoint)
-                    saved_at = time.monotonic()
-            manifest.layout, manifest.run = writer.flush(), replace(manifest.run, merged_from=signature)
-            complete(manifest)
-            writer.finish(manifest)
-    return True
-
-
-def signature_of(parts: Sequence[Part], *settings: object) -> str:
-    """Return a hash of all that decides a store which is made of these parts."""
-    checksums = [part.head.layout.checksums for part in parts]
-    return xxh3_64_hexdigest(json.dumps(to_builtins([*checksums, *settings])).encode())
-
-
-def is_made_from(folder: Path, signature: str) -> bool:
-    """Tell whether the folder has that store already, and clear what a kill just after its manifest has left."""
-    is_done = has_manifest(folder) and read_manifest(folder, with_inputs=False).run.merged_from == signature
-    if is_done:
-        remove_unfinished_flag(folder)
-    return is_done
+    parts: Sequence[Part], folder: Path, start: CopyCheckpoint, complete: Callable[[Manifest], None]
+) -> None:
+    """Copy the parts into `folder`, from `start` on. `complete` amends the manifest."""
+    manifest, placements = joined_manifest(parts)
+    layout, has_row_ids = merged_layout(manifest, parts), any(part.has_row_ids for part in parts)
+    numbers = {name: number for number, name in enumerate(layout.source_names)}
+    with (
+        closing(StoreWriter(folder, start.layout or layout)) as writer,
+        progress(sum(map(_size_of, parts)), sum(map(_size_of, parts[: start.parts_done]))),
+    ):
+        saved_at = time.monotonic()
+        for number in range(start.parts_done, len(parts)):
+            _append(parts[number], placements[number], layout, numbers, has_row_ids, writer)
+            if time.monotonic() - saved_at >= CHECKPOINT_INTERVAL_S or number + 1 == len(parts):
+                CopyCheckpoint(start.merged_from, number + 1, writer.flush()).save(folder)
+                saved_at = time.monotonic()
+        manifest.layout = writer.flush()
+        complete(manifest)
+        writer.finish(manifest)
 
 
 def merged_layout(manifest: Manifest, parts: Sequence[Part]) -> Layout:
     return replace(manifest.layout, fields={name: _widest(parts, name) for name in manifest.layout.fields})
 
 
-def size_of(part: Part) -> int:
+def _size_of(part: Part) -> int:
     return sum(checksum.bytes for checksum in sample_checksums_of(part).values())
 
 
 def _append(
-    part: Part,
-    placement: Placement,
-    layout: Layout,
-    has_row_ids: bool,
-    writer: StoreWriter,
-    advance: Callable[[int], None],
+    part: Part, placement: Placement, layout: Layout, number_of: dict[str, int], has_row_ids: bool, writer: StoreWriter
 ) -> None:
     def read(name: str, dtype: DTypeLike) -> Iterator[np.ndarray]:
         for chunk in _checked_chunks(part, name, np.dtype(dtype)):
@@ -133,7 +109,6 @@ def _append(
     for chunk in read("lengths", np.int32):
         writer.file("lengths").append(chunk)
 
-    number_of = {name: number for number, name in enumerate(layout.source_names)}
     sources = np.array([number_of[name] for name in part.head.layout.source_names], np.uint32)
     for origins in read("origins", ORIGIN):
         origins["row"] += (origins["file"] == 0) * np.uint64(placement.rows_before)
@@ -183,26 +158,3 @@ def _rejects(part: Part) -> Iterator[JsonObject]:
 def _widest(parts: Sequence[Part], field: str) -> str:
     types = {part.head.layout.fields[field] for part in parts if len(part)}
     return "int32" if len(types) > 1 else types.pop()
-
-
-def starting_point(folder: Path, signature: str, overwrite: bool) -> _MergeCheckpoint:
-    """Return where an earlier try at this merge stopped, or else clear the folder."""
-    earlier = require_replaceable(folder, overwrite)
-    if earlier and earlier.merged_from == signature and earlier.layout:
-        return earlier
-    clear(folder)
-    start = _MergeCheckpoint(signature)
-    write_json(folder / UNFINISHED / CHECKPOINT, start)
-    return start
-
-
-def require_replaceable(folder: Path, overwrite: bool) -> _MergeCheckpoint | None:
-    """Require that the folder has no store, unless a merge or a selection left it unfinished. Return its checkpoint."""
-    earlier = None
-    if not (overwrite or has_manifest(folder)):
-        with suppress(FileNotFoundError, ValueError):  # a build's checkpoint has other keys
-            earlier = read_json(folder / UNFINISHED / CHECKPOINT, _MergeCheckpoint)
-    has_data = any(path.is_file() for path in folder.iterdir() if not path.name.startswith(".")) or is_sharded(folder)
-    if has_data and not (overwrite or earlier):
-        raise TokenmillError(f"{folder} is another store. Choose another -o, or add --overwrite.")
-    return earlier

@@ -1,8 +1,9 @@
 """The parts of a store as one whole. The joint manifest of shards is the one that a single run would have written."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +19,10 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted, ranges
 from tokenmill.core.samples import ORIGIN
 from tokenmill.core.urls import local_path
+from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.folder import (
+    MANIFEST,
     PARTS,
     REJECTS,
     ROW_IDS,
@@ -28,11 +31,21 @@ from tokenmill.writers.store.folder import (
     is_being_appended_to,
     is_sharded,
     part_numbers,
+    part_path,
 )
 from tokenmill.writers.store.identity import Aspect, differences
-from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
+from tokenmill.writers.store.manifest import (
+    Layout,
+    Manifest,
+    fingerprint_of,
+    is_sealed,
+    manifest_text,
+    parse_manifest,
+    read_manifest,
+)
 
 _ORIGINS_PER_STEP = 1 << 18
+_MAX_KEPT_MANIFEST_BYTES = 1 << 20
 
 
 class Part:
@@ -40,7 +53,11 @@ class Part:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.head = read_manifest(path, with_inputs=False)
+        self._written_at = (path / MANIFEST).stat().st_ctime_ns if has_manifest(path) else None
+        text = manifest_text(path)
+        self.head = parse_manifest(path, text, with_inputs=False)
+        self.fingerprint, self.is_sealed = fingerprint_of(text), is_sealed(text)
+        self._text = text if len(text) < _MAX_KEPT_MANIFEST_BYTES else None
         may_be_longer = is_being_appended_to(path)
         for name, checksum in self.head.layout.checksums.items():
             file = path / name
@@ -53,6 +70,10 @@ class Part:
 
     def __len__(self) -> int:
         return self.head.statistics.samples
+
+    def read_manifest(self) -> Manifest:
+        """Return the whole manifest, as it was when the part was opened."""
+        return parse_manifest(self.path, self._text or self._unchanged_text())
 
     def open_fields(self) -> dict[str, Field]:
         return {
@@ -80,8 +101,20 @@ class Part:
                 yield np.fromfile(file, ORIGIN, min(left, _ORIGINS_PER_STEP))
 
     def check_unchanged(self) -> None:
-        if read_manifest(self.path, with_inputs=False).layout != self.head.layout:
-            raise TokenmillError(f"{self.path} changed while it was read. Run again when nothing is writing to it.")
+        with suppress(OSError):
+            if (self.path / MANIFEST).stat().st_ctime_ns == self._written_at:
+                return
+        self._unchanged_text()
+
+    def _unchanged_text(self) -> bytes:
+        with suppress(TokenmillError):
+            if fingerprint_of(text := manifest_text(self.path)) == self.fingerprint:
+                return text
+        raise changed_store(self.path)
+
+
+def changed_store(path: Path) -> TokenmillError:
+    return TokenmillError(f"{path} has changed since it was opened. Open it again when nothing is writing to it.")
 
 
 class Placement(NamedTuple):
@@ -100,6 +133,7 @@ class StoreParts:
 
     def __init__(self, path: Path) -> None:
         self.path = local_path(path).absolute()
+        Publisher(self.path).settle()
         self.is_sharded = is_sharded(self.path)
         self.parts = open_shards(self.path) if self.is_sharded else [Part(self.path)]
         self.head = joined_head(self.parts) if self.is_sharded else self.parts[0].head
@@ -110,7 +144,7 @@ class StoreParts:
 
     @cached_property
     def _joined(self) -> tuple[Manifest, list[Placement]]:
-        return joined_manifest(self.parts) if self.is_sharded else (read_manifest(self.path), [Placement()])
+        return joined_manifest(self.parts) if self.is_sharded else (self.parts[0].read_manifest(), [Placement()])
 
     @property
     def manifest(self) -> Manifest:
@@ -128,6 +162,11 @@ class StoreParts:
     @property
     def has_row_ids(self) -> bool:
         return any(part.has_row_ids for part in self.parts)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that a reader can see of the store: its samples, sources, origins, ids and tokenizer."""
+        return xxh3_64_hexdigest("".join(part.fingerprint for part in self.parts).encode())
 
     @cached_property
     def checksum(self) -> str:
@@ -177,7 +216,7 @@ def joined_manifest(parts: Sequence[Part]) -> tuple[Manifest, list[Placement]]:
     """Return the parts' joint manifest, and where each part lies in it."""
     whole, placements, samples_before = joined_head(parts), [], 0
     for part in parts:
-        own = read_manifest(part.path)
+        own = part.read_manifest()
         inputs, shard_range = own.identity.inputs, own.identity.shard_range
         placement = Placement(len(whole.files))
         if inputs and shard_range and shard_range.start.piece:  # it begins within the previous part's last file
@@ -200,10 +239,6 @@ def joined_manifest(parts: Sequence[Part]) -> tuple[Manifest, list[Placement]]:
     return whole, placements
 
 
-def part_path(store: Path, index: int, count: int) -> Path:
-    return store / PARTS / f"{index}-of-{count}"
-
-
 def shard_count(store: Path) -> int | None:
     counts = sorted({count for _, count in part_numbers(store)})
     if len(counts) > 1:
@@ -219,6 +254,8 @@ def open_shards(store: Path) -> list[Part]:
     if not count:
         raise TokenmillError(f"{store} is not finished: none of its shards has begun. See `tokenmill status`.")
     paths = [part_path(store, index, count) for index in range(count)]
+    for path in filterfalse(has_manifest, paths):
+        Publisher(path).settle()
     faulty = [index for index, path in enumerate(paths) if not has_manifest(path)]
     if faulty:
         named = [
@@ -250,3 +287,16 @@ def _require_matching(neighbours: Iterable[tuple[Part, Part]], aspects: Aspect) 
                 f"The parts {before.path.name} and {after.path.name} of {before.path.parents[1]} do not match. "
                 f"From the first to the second:{bulleted(changes)}\nBuild the wrong one again with --overwrite."
             )
+
+
+def finished_folders(store: Path) -> list[Path]:
+    return [part_path(store, *each) for each in sorted(part_numbers(store))] if is_sharded(store) else [store]
+
+
+def recorded_manifest(store: Path) -> Manifest:
+    """Return what a finished store says of itself, though its files be damaged. A file may be listed for two shards."""
+    first, *others = [read_manifest(folder) for folder in finished_folders(store)] or [read_manifest(store)]
+    whole = next((each for each in [first, *others] if each.statistics.samples), first)
+    return replace(
+        whole, identity=replace(whole.identity, inputs=[f for each in [first, *others] for f in each.identity.inputs])
+    )

@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 
 from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.options import JsonObject, StrPath
 from tokenmill.core.samples import FIELD_NAMES, ORIGIN, SampleDict, sample_from_fields
-from tokenmill.core.settings import JsonObject, StrPath
 from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.files import map_array
+from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.field import Field, checked_index
 from tokenmill.writers.store.folder import ROW_IDS, is_glm_store
 from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.integrity import require_intact_description
 from tokenmill.writers.store.length_pickle import length_pickle_path
-from tokenmill.writers.store.parts import Part, StoreParts
+from tokenmill.writers.store.manifest import read_manifest
+from tokenmill.writers.store.parts import Part, StoreParts, changed_store
 
 _FILES_PER_OPEN_PART = 8  # each map holds a descriptor
 _IDS_TO_JUDGE_BY = 64
@@ -47,8 +49,11 @@ class Store:
     but has no manifest, statistics or origins.
     """
 
-    def __init__(self, path: StrPath) -> None:
+    def __init__(self, path: StrPath | StoreParts) -> None:
+        if isinstance(path, StoreParts):
+            self._whole, path = path, path.path
         self.path = local_path(path).absolute()
+        Publisher(self.path).settle()
         self._mapped = lru_cache(maxsize=max_mapped_parts())(_MappedFolder)
         self._folders: Sequence[Part | Path] = [self.path] if is_glm_store(self.path) else self._whole.parts
         counts = map(len, self._whole.parts) if len(self._folders) > 1 else [self._mapped(self._folders[0]).count]
@@ -62,7 +67,7 @@ class Store:
         return sample_from_fields({name: field[position] for name, field in folder.fields.items()})
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Store, (self.path,)
+        return _reopen, (self.path, None if self._folders == [self.path] else self._whole.fingerprint)
 
     def __repr__(self) -> str:
         return f"<Store {self.path}: {len(self):,} samples>"
@@ -99,7 +104,10 @@ class Store:
         """The length of every sample, prompt included: in tokens, or in bytes for a store of text."""
         if len(self._folders) == 1:
             return self._mapped(self._folders[0]).lengths
-        return np.concatenate([part.read_lengths() for part in self._whole.parts if len(part)])
+        lengths = np.concatenate([part.read_lengths() for part in self._whole.parts if len(part)])
+        for part in self._whole.parts:
+            part.check_unchanged()
+        return lengths
 
     @cached_property
     def manifest(self) -> JsonObject:
@@ -114,6 +122,10 @@ class Store:
     @property
     def tokenizer_path(self) -> Path | None:
         """The store's copy of its tokenizer, for `load_tokenizer`."""
+        if (own := self._whole.head.identity.tokenizer) and own.file:
+            now = read_manifest(self._whole.parts[0].path, with_inputs=False).identity.tokenizer
+            if not now or now.fingerprint != own.fingerprint:
+                raise changed_store(self.path)
         return self._whole.tokenizer_path
 
     @cached_property
@@ -127,33 +139,44 @@ class Store:
         return number, self._mapped(self._folders[number]), position - self._starts[number]
 
 
+def parts_of(store: Store) -> StoreParts:
+    return store._whole  # noqa: SLF001
+
+
+def _reopen(path: Path, fingerprint: str | None) -> Store:
+    store = Store(path)
+    if fingerprint and parts_of(store).fingerprint != fingerprint:
+        raise changed_store(path)
+    return store
+
+
 class _MappedFolder:
-    """The mapped files of one part, or of a folder that GLM wrote."""
+    """The files of one part, or of a folder that GLM wrote. All are mapped at once, and so are of one store."""
 
     def __init__(self, folder: Part | Path) -> None:
-        self._part = folder if isinstance(folder, Part) else None
-        self._path = folder.path if isinstance(folder, Part) else folder
-        self.fields = folder.open_fields() if isinstance(folder, Part) else open_glm_fields(folder)
+        self.row_ids, self.origins = None, np.empty(0, ORIGIN)
+        if isinstance(folder, Path):
+            self.fields = open_glm_fields(folder)
+        else:
+            try:
+                self.fields, self.row_ids = folder.open_fields(), folder.open_field(ROW_IDS)
+                if len(folder):
+                    self.origins = map_array(folder.path / "origins", ORIGIN)
+                    self.lengths = map_array(folder.path / "lengths", np.int32)[: len(folder)]
+            finally:
+                folder.check_unchanged()
         counts = {len(field) for field in self.fields.values()}
         if len(counts) > 1:
             listing = " and ".join(f"{len(field):,} in {name}" for name, field in self.fields.items())
-            raise TokenmillError(f"{self._path} is damaged: it has {listing}. Copy or build it again.")
+            raise TokenmillError(
+                f"{getattr(folder, 'path', folder)} is damaged: it has {listing}. Copy or build it again."
+            )
         self.count = max(counts, default=0)  # a shard's part may be empty
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
-        if self._part is not None and self.count:
-            return map_array(self._path / "lengths", np.int32)[: self.count]
         lengths = (np.diff(field.offsets) for name, field in self.fields.items() if name != "mask")
         return sum(lengths, np.zeros(self.count, np.int64)).astype(np.int32)
-
-    @cached_property
-    def row_ids(self) -> Field | None:
-        return None if self._part is None else self._part.open_field(ROW_IDS)
-
-    @cached_property
-    def origins(self) -> NDArray[np.void]:
-        return map_array(self._path / "origins", ORIGIN)
 
 
 StoreLike = StrPath | Store

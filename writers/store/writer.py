@@ -14,6 +14,7 @@ from tokenmill.core.samples import ORIGIN, Samples
 from tokenmill.writers.disk.appending import GrowingFile
 from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.disk.files import sync_folder
+from tokenmill.writers.disk.locking import require_locks
 from tokenmill.writers.store.field import FieldWriter
 from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, ROW_IDS, TOKENIZER_FOLDER, remove_unfinished_flag
 from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
@@ -96,6 +97,7 @@ class StoreWriter:
 
     def finish(self, manifest: Manifest) -> None:
         """Write the files that make the store finished. The manifest's layout is the one that `flush` last returned."""
+        require_locks()
         # GLM always reads int32. Without these files it refuses a uint16 store rather than misreading it.
         if "uint16" not in self._types.values():
             for field in self._fields.values():

@@ -24,7 +24,7 @@ def columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str]
     missing = [key for key in options.columns if not (_holders(schema, key) or key in options.folder_keys)]
     notes = [f"Warning: COLUMNS names {key!r}, but a table has only {_names(schema.names)}." for key in missing]
     unread = [name for name in schema.names if name not in wanted]
-    if unread and not options.quiet:
+    if unread:
         notes.append(f"Not reading {_names(unread)}, which COLUMNS leaves out.")
     return wanted, tuple(notes)
 

@@ -3,12 +3,11 @@
 from importlib import import_module
 
 from tokenmill.core.errors import UsageError
+from tokenmill.core.export_settings import FORMATS
 from tokenmill.writers.export.formats.format import Format
-
-NAMES = ("megatron", "nanotron", "flat", "llmc", "parquet", "jsonl", "mindrecord", "pickle", "scatter")
 
 
 def find_format(name: str) -> Format:
-    if name not in NAMES:
-        raise UsageError(f"There is no format {name!r}. Choose one of: {', '.join(NAMES)}.")
+    if name not in FORMATS:
+        raise UsageError(f"There is no format {name!r}. Choose one of: {', '.join(FORMATS)}.")
     return import_module(f"{__name__}.{name}").FORMAT

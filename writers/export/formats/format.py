@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tokenmill.core.errors import UsageError
+from tokenmill.core.export_settings import ExportSettings
 from tokenmill.writers.disk.appending import Checksum, GrowingFile
 from tokenmill.writers.export.rows import OutputFile
-from tokenmill.writers.plan.settings import ExportSettings
 
 
 class Target(NamedTuple):
@@ -50,6 +50,7 @@ class Format:
     name: str
     write: Callable[[Target, Sequence[OutputFile]], None]
     separates: Literal["nothing", "rows", "documents"]  # what its reader can tell apart with no end token
+    files: Callable[[Target, int], list[Path]] = lambda target, number: [target.path]  # of one output file
     id_type: Callable[[int], np.dtype] = lambda vocab_size: np.dtype("<i4")
     keeps_masks: bool = False
     keeps_row_ids: bool = False
@@ -62,7 +63,6 @@ class Format:
     trainer_splits: bool = False  # its trainer cuts a validation set from the rows, unless it is given one
     suffixes: tuple[str, ...] = ()
     folder: Literal["never", "if sharded", "always", "for each split"] = "never"
-    own_files: str = ""  # a pattern of the files in its folder, to recognize an earlier export
     note_on_masks: str | None = None
 
     def check(self, settings: ExportSettings, eos: bool | None) -> None:
@@ -85,14 +85,8 @@ class Format:
             return Path(output.name)
         if self.is_folder(is_sharded) and self.folder != "for each split":
             return Path(output.name, split)
-        return Path(self.split_prefix(output) + split + self._suffix(output))
-
-    def split_prefix(self, output: Path) -> str:
-        """Return what stands before a split's name, where that is part of a file's name."""
-        return output.name.removesuffix(self._suffix(output)) + "_"
-
-    def _suffix(self, output: Path) -> str:
-        return output.suffix if output.suffix in self.suffixes else ""
+        suffix = output.suffix if output.suffix in self.suffixes else ""
+        return Path(f"{output.name.removesuffix(suffix)}_{split}{suffix}")
 
 
 def unsigned_type(vocab_size: int) -> np.dtype:

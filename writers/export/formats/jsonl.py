@@ -12,7 +12,7 @@ from tokenmill.writers.export.rows import OutputFile
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     schema, encoder = schema_for(target), Encoder()
     for output in outputs:
-        path = target.in_folder(output.number, ".jsonl")
+        (path,) = FORMAT.files(target, output.number)
         with target.appending(path) as file:
             for rows in output.batches:
                 file.append(encoder.encode_lines(table_of(rows, schema).to_pylist()))
@@ -22,10 +22,10 @@ FORMAT = Format(
     "jsonl",
     write,
     separates="documents",
+    files=lambda target, number: [target.in_folder(number, ".jsonl")],
     keeps_masks=True,
     keeps_row_ids=True,
     pads=False,
     suffixes=(".jsonl",),
     folder="if sharded",
-    own_files=r"part-\d+-of-\d+\.jsonl",
 )

@@ -22,4 +22,6 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     flat.write(target, outputs, header=lambda output: _HEADER.pack(*kind, output.token_count))
 
 
-FORMAT = Format("llmc", write, separates="nothing", id_type=unsigned_type, eos_leads=True, suffixes=flat.SUFFIXES)
+FORMAT = Format(
+    "llmc", write, separates="nothing", files=flat.files, id_type=unsigned_type, eos_leads=True, suffixes=flat.SUFFIXES
+)

@@ -15,17 +15,23 @@ _UINT16_BELOW = 65_500  # Megatron's own rule
 _TYPE_CODES = {"uint16": 8, "int32": 4}
 
 
+def files(target: Target, number: int) -> list[Path]:
+    prefix = target._replace(path=target.path.with_name(target.path.name.removesuffix(".bin")))
+    return [
+        Path(f"{prefix.numbered(number, '') if target.is_sharded else prefix.path}.{end}") for end in ("bin", "idx")
+    ]
+
+
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     dtype, type_code = target.dtype, _TYPE_CODES[target.dtype.name]
-    prefix = target._replace(path=target.path.with_name(target.path.name.removesuffix(".bin")))
     for output in outputs:
-        path = prefix.numbered(output.number, "") if target.is_sharded else prefix.path
+        data_path, index_path = files(target, output.number)
         lengths = []
-        with target.appending(Path(f"{path}.bin")) as data:
+        with target.appending(data_path) as data:
             for rows in output.batches:
                 data.append(rows.ids.data.astype(dtype, copy=False))
                 lengths.append(rows.ids.lengths.astype("<i4"))
-        with target.appending(Path(f"{path}.idx")) as index:
+        with target.appending(index_path) as index:
             index.append(_HEADER.pack(b"MMIDIDX\0\0", 1, type_code, output.row_count, output.row_count + 1))
             all_lengths = np.concatenate(lengths)
             index.append(all_lengths)
@@ -39,4 +45,6 @@ def _id_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size < _UINT16_BELOW else "<i4")
 
 
-FORMAT = Format("megatron", write, separates="rows", id_type=_id_type, trainer_splits=True, suffixes=(".bin",))
+FORMAT = Format(
+    "megatron", write, separates="rows", files=files, id_type=_id_type, trainer_splits=True, suffixes=(".bin",)
+)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +20,11 @@ except ModuleNotFoundError:
 
 MAX_ROW_TOKENS = 4_000_000  # twice that many int32 fit in a page of 32 MB
 _SCHEMA = {name: {"type": "int32", "shape": [-1]} for name in ("input_ids", "labels")}
+
+
+def files(target: Target, number: int) -> list[Path]:
+    digits = f"{number:0{len(str(target.file_count - 1))}}" if target.file_count > 1 else ""  # as MindSpore has it
+    return [Path(f"{target.path}{digits}{end}") for end in ("", ".db")]
 
 
 def write(target: Target, outputs: Sequence[OutputFile], description: str = "tokenmill") -> None:
@@ -41,6 +47,7 @@ FORMAT = Format(
     "mindrecord",
     write,
     separates="rows",
+    files=files,
     keeps_masks=True,
     max_shards=1000,
     links_files=True,

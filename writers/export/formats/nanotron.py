@@ -12,12 +12,17 @@ from tokenmill.writers.export.formats.format import Format, Target, unsigned_typ
 from tokenmill.writers.export.rows import OutputFile, Rows
 
 
+def files(target: Target, number: int) -> list[Path]:
+    ends = ["", ".index", ".metadata", *[".loss"] * target.have_masks]
+    return [target.path / f"{number:05}_tokens.ds{end}" for end in ends]
+
+
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     dtype = target.dtype
     for output in outputs:
-        path = target.path / f"{output.number:05}_tokens.ds"
-        losses = target.appending(Path(f"{path}.loss")) if target.have_masks else nullcontext()
-        with target.appending(path) as data, target.appending(Path(f"{path}.index")) as index, losses as loss:
+        data_path, index_path, metadata_path, *loss_path = files(target, output.number)
+        losses = target.appending(*loss_path) if loss_path else nullcontext()
+        with target.appending(data_path) as data, target.appending(index_path) as index, losses as loss:
             for batch, rows in enumerate(output.batches):
                 # A document ends where the next begins, so a row's padding counts to its last.
                 begins = _starts_of_segments(rows) + data.size // dtype.itemsize
@@ -30,7 +35,7 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
                     loss.append(rows.trained)
             index.append(np.array([output.token_count], "<u8"))
         metadata = f"{target.tokenizer_name}|{dtype.itemsize}\n{output.token_count}\n{_metric(output.token_count)}T"
-        Path(f"{path}.metadata").write_text(metadata, encoding="utf-8")
+        metadata_path.write_text(metadata, encoding="utf-8")
 
 
 def _starts_of_segments(rows: Rows) -> NDArray[np.int64]:
@@ -52,6 +57,6 @@ FORMAT = Format(
     id_type=unsigned_type,
     keeps_masks=True,
     folder="always",
-    own_files=r"\d+_tokens\.ds(\.(index|loss|metadata))?",
+    files=files,
     note_on_masks="They are in the .ds.loss files, but datatrove's and nanotron's readers do not open those.",
 )

@@ -12,7 +12,7 @@ from tokenmill.writers.export.rows import OutputFile
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     schema = schema_for(target)
     for output in outputs:
-        path = target.in_folder(output.number, ".parquet")
+        (path,) = FORMAT.files(target, output.number)
         with (
             path.open("wb") as file,
             pq.ParquetWriter(file, schema, write_statistics=False, use_dictionary=False, compression="zstd") as writer,
@@ -25,10 +25,10 @@ FORMAT = Format(
     "parquet",
     write,
     separates="documents",
+    files=lambda target, number: [target.in_folder(number, ".parquet")],
     keeps_masks=True,
     keeps_row_ids=True,
     pads=False,
     suffixes=(".parquet",),
     folder="if sharded",
-    own_files=r"part-\d+-of-\d+\.parquet",
 )

@@ -1,6 +1,7 @@
 """GLM's `.scatter` folder: a lazy store for each data-parallel rank."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -10,10 +11,17 @@ from tokenmill.writers.export.rows import OutputFile, Rows
 from tokenmill.writers.glm.lazy_writer import LazyWriter
 
 
+def files(target: Target, number: int) -> list[Path]:
+    ends = ("", ".offsets", ".len.pkl")
+    return [target.path / f"{number}.lazy/{name}{end}" for name in _fields_of(target) for end in ends]
+
+
+def _fields_of(target: Target) -> tuple[str, str]:
+    return ("text", "mask") if target.have_runs else ("prompt", "text")
+
+
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
-    names, fields_of = (
-        (("text", "mask"), _text_and_mask) if target.have_runs else (("prompt", "text"), _prompt_and_text)
-    )
+    names, fields_of = _fields_of(target), _text_and_mask if target.have_runs else _prompt_and_text
     for output in outputs:
         first, second = (LazyWriter(target.path / f"{output.number}.lazy", name, is_array=True) for name in names)
         with first, second:
@@ -50,5 +58,5 @@ FORMAT = Format(
     trainer_splits=True,
     suffixes=(".scatter",),
     folder="for each split",
-    own_files=r"\d+\.lazy/(prompt|text|mask)(\.offsets|\.len\.pkl)?",
+    files=files,
 )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.columns import Integers
 from tokenmill.core.counts import RowCounts, SampleCounts
-from tokenmill.writers.selection.stock import starts_row
+from tokenmill.selecting.stock import starts_row
 from tokenmill.writers.store.manifest import Manifest
 
 

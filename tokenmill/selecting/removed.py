@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 from msgspec.json import Encoder
 
 from tokenmill.core.columns import Column, Integers, bounds_of
-from tokenmill.writers.selection.stock import Stock
+from tokenmill.selecting.stock import Stock
 from tokenmill.writers.store.folder import REMOVED
 from tokenmill.writers.store.parts import StoreParts
 

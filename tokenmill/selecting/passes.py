@@ -14,12 +14,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.core.columns import Integers
 from tokenmill.core.samples import Samples, amounts_of
-from tokenmill.writers.selection.accounts import Losses
-from tokenmill.writers.selection.criteria import Criterion
-from tokenmill.writers.selection.duplicates import are_equal, keys_of
-from tokenmill.writers.selection.removed import described, removal_lines
-from tokenmill.writers.selection.spill import Records, Spill
-from tokenmill.writers.selection.stock import Stock
+from tokenmill.selecting.accounts import Losses
+from tokenmill.selecting.criteria import Criterion
+from tokenmill.selecting.duplicates import are_equal, keys_of
+from tokenmill.selecting.removed import described, removal_lines
+from tokenmill.selecting.spill import Records, Spill
+from tokenmill.selecting.stock import Stock
 
 DUPLICATE = "duplicate"
 # A sample that is to go. `reason` is its criterion's place, or for a duplicate the place after the last.
@@ -66,8 +66,8 @@ def steps_with_verdicts(stock: Stock, spill: Spill) -> Iterator[tuple[range, Rec
         held, positions = held[count:], positions[count:]
 
 
-class Selection:
-    """What is to be removed from a stock. A sample has the first reason that applies, and `--dedup` sees the others."""
+class Passes:
+    """A sample has the first reason that applies, and `--dedup` sees the others."""
 
     def __init__(self, stock: Stock, criteria: Sequence[Criterion], dedup: bool, unknown_id: int | None) -> None:
         self.stock = stock

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.columns import Column, Integers, bounds_of
-from tokenmill.writers.selection.spill import Records, Spill
-from tokenmill.writers.selection.stock import Stock
+from tokenmill.selecting.spill import Records, Spill
+from tokenmill.selecting.stock import Stock
 
 KEY = np.dtype([("hash", "<u8"), ("position", "<i8")])
 KEYS_PER_BUCKET = 1 << 20

@@ -1,8 +1,9 @@
-"""How many workers this process may sensibly start."""
+"""How much memory this process has, and how many workers it may sensibly start."""
 
 import math
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 # For each worker, this much may wait for its turn: its own results, or what the producer has decoded ahead.
@@ -13,27 +14,31 @@ SHARED_BYTES = 300 << 20
 # That covers a small vocabulary. The workers share a tokenizer's tables, but these grow with each further token.
 SMALL_VOCAB_SIZE = 1 << 16
 BYTES_PER_TOKEN = 2 << 10
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def default_worker_count(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup"), *, vocab_size: int = 0
-) -> int:
+def memory_limit(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int:
+    """Return the bytes past which this process would be killed: the machine's, or its cgroup's."""
+    files = (group / name for group in _cgroups(membership, root) for name in ("memory.max", "memory.limit_in_bytes"))
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *chain.from_iterable(map(_numbers, files))])
+
+
+def default_worker_count(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS, *, vocab_size: int = 0) -> int:
     """Return the number of usable cores, or fewer where a container or a Slurm job limits CPU time or memory."""
     cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for group in _cgroups(membership, root):
         quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if quota:
             cores = min(cores, quota[0] / quota[1])
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            memory_bytes = min([memory_bytes, *_numbers(group / name)])
+
     # Slurm enforces an allocation only where the site has set it up to.
     cores = min([cores, *_from_environment("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")])
     megabytes = [
         *_from_environment("SLURM_MEM_PER_NODE"),
         *(n * math.ceil(cores) for n in _from_environment("SLURM_MEM_PER_CPU")),
     ]
-    memory_bytes = min([memory_bytes, *(n << 20 for n in megabytes)])
+    limits = [number for group in _cgroups(membership, root) for number in _numbers(group / "memory.high")]
+    memory_bytes = min([memory_limit(membership, root), *limits, *(n << 20 for n in megabytes)])
     shared_bytes = SHARED_BYTES + max(0, vocab_size - SMALL_VOCAB_SIZE) * BYTES_PER_TOKEN
     return max(1, min(math.ceil(cores), (memory_bytes - shared_bytes) // WORKER_BYTES))
 

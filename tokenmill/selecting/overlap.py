@@ -5,7 +5,6 @@ hash of each anchor is looked up in a Bloom filter. The runs around the few that
 then their tokens are compared.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.columns import Column, Integers, bounds_of, places_within
-from tokenmill.writers.selection.criteria import NO_MATCH, Criterion
-from tokenmill.writers.selection.stock import Stock
 
+NO_MATCH = -1
 MAX_HELD_OUT_TOKENS = 50_000_000
 MAX_TOKENS_SAVED = 3  # by a space before a text, in place of which its first word may take several tokens
 
@@ -56,16 +54,11 @@ class _Runs(NamedTuple):
     filter: _BloomFilter  # of the hashes, which spares most of the slow searches
 
 
-class Overlap(Criterion):
-    """Matches a sample with the first of `texts` that has one of its runs of `ngram` tokens.
+class RunIndex:
+    """Matches a sample with the first of `texts` that has one of its runs of `ngram` tokens, or is all in it."""
 
-    A text that is shorter is matched whole. `name_of` says where a text is from, given its number.
-    """
-
-    reason = "overlap"
-
-    def __init__(self, texts: Column, ngram: int, name_of: Callable[[int], object]) -> None:
-        self._tokens, self._bounds, self._name_of = texts.data.astype(np.uint32), bounds_of(texts.lengths), name_of
+    def __init__(self, texts: Column, ngram: int) -> None:
+        self._tokens, self._bounds = texts.data.astype(np.uint32), bounds_of(texts.lengths)
         self.digest = xxh3_64_hexdigest(b"%d" % ngram + self._tokens.tobytes() + self._bounds.tobytes())
         run_lengths = texts.lengths.clip(max=ngram)
         self._runs = [self._runs_of(length, run_lengths == length) for length in np.unique(run_lengths).tolist()]
@@ -74,12 +67,12 @@ class Overlap(Criterion):
         self._stride = shortest - self._anchor_length + 1
         self._anchors = _BloomFilter(_short_hashes(self._tokens, self._anchor_length))
 
-    def matches(self, stock: Stock, positions: Integers) -> NDArray[np.int64]:
-        data, lengths = stock.tokens(positions)
+    def matches(self, batch: Column) -> NDArray[np.int64]:
+        data, lengths = batch
         tokens, bounds = data.view(np.uint32) if data.dtype == np.int32 else data.astype(np.uint32), bounds_of(lengths)
         starts = self._candidates(tokens)
         samples = bounds.searchsorted(starts, "right") - 1
-        matches = np.full(len(positions), NO_MATCH)
+        matches = np.full(len(lengths), NO_MATCH)
         # Counted within each sample, so that a match does not depend on how the samples are batched.
         is_first_tried = (starts - bounds[samples]) % _FIRST_TRIED == 0
         for is_tried in (is_first_tried, ~is_first_tried):
@@ -91,9 +84,6 @@ class Overlap(Criterion):
                 hit_samples, firsts = np.unique(samples[tried[found >= 0]], return_index=True)
                 matches[hit_samples] = self._bounds.searchsorted(found[found >= 0][firsts], "right") - 1
         return matches
-
-    def describe(self, match: int) -> object:
-        return self._name_of(match)
 
     def _runs_of(self, length: int, has_them: NDArray[np.bool_]) -> _Runs:
         counts = (np.diff(self._bounds) - length + 1) * has_them

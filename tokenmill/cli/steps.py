@@ -1,0 +1,116 @@
+"""The commands that write: `build`, `select`, `export`, `merge`, and `run` for a recipe of them."""
+
+import json
+from typing import Any
+
+import click
+
+import tokenmill
+from tokenmill.cli.flags import flags_of, given
+from tokenmill.core.export_settings import ExportOptions
+from tokenmill.core.options import declared
+from tokenmill.core.settings import BuildOptions, MergeOptions, RowOptions, SelectOptions
+from tokenmill.core.urls import local_path
+
+_FOR_OVERLAP = ("corpus", "text_key", "read_as", "records_key", "encoding", "max_bad_rows")
+
+
+def keywords_of(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return a step's keywords. A dry run is never quiet, since its only result is what it says."""
+    return {"output": None, **given(flags), "quiet": bool(flags["quiet"] and not flags.get("dry_run"))}
+
+
+@click.command(params=flags_of(BuildOptions))
+def build(inputs: tuple[str, ...], **flags: Any) -> None:
+    """Tokenize a corpus into a store.
+
+    An INPUT is a file, a folder, a glob, a URL, or - for stdin. With none, the corpus's own PATH is read.
+    After any failure or kill, the same command resumes.
+
+    \b
+    Examples:
+      tokenmill build data/ -o data.lazy -t gpt2
+      tokenmill build 'pile/*.zst' -o pile.lazy -t gpt2 --corpus pile
+      tokenmill build chats.jsonl -o chats.lazy -t my-model/ --corpus chat
+      tokenmill build recipes.jsonl -o recipes.lazy -t gpt2 --corpus my.py:Recipes
+    """
+    if flags["tokenizer"] and flags["engine"] != "reference":
+        from tokenmill.workers.tokenizers import head_start
+
+        head_start.begin_for(flags["tokenizer"])
+    tokenmill.build(inputs, **keywords_of(flags))
+
+
+@click.command(
+    params=flags_of(SelectOptions, {each.name for each in declared(RowOptions)} - {*_FOR_OVERLAP, "workers"})
+)
+def select(**flags: Any) -> None:
+    """Write a store of some of the samples of others.
+
+    Nothing is tokenized again, and the stores that are read never change. The new store's removed.jsonl has a line
+    for each sample that went. --corpus and the flags about rows say how --drop-overlap is read, as in build.
+
+    \b
+    Examples:
+      tokenmill select web.lazy books.lazy -o clean.lazy --dedup
+      tokenmill select web.lazy -o clean.lazy --drop-ids takedown.txt
+      tokenmill select web.lazy -o clean.lazy --drop-overlap gsm8k.jsonl --text-key question
+    """
+    tokenmill.select(**keywords_of(flags))
+
+
+@click.command(params=flags_of(ExportOptions))
+@click.option("--json", "as_json", is_flag=True, help="Print the counts of samples and tokens as JSON.")
+def export(as_json: bool, **flags: Any) -> None:
+    """Write stores in a trainer's format.
+
+    On the way, it can shuffle, pack, split and mix them. A receipt is written beside the output.
+
+    \b
+    Examples:
+      tokenmill export data.lazy -o data --format megatron --eos
+      tokenmill export a.lazy=0.7 b.lazy=0.3 -o mix.bin --format flat --eos \\
+          --tokens 10B --shuffle --split train=98,val=2
+      tokenmill export chat.lazy -o chat.parquet --format parquet \\
+          --seq-len 4096 --pack best-fit
+    """
+    report = tokenmill.export(output=flags.pop("output"), **given(flags))
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+
+
+@click.command(params=flags_of(MergeOptions))
+def merge(**flags: Any) -> None:
+    """Copy a store's parts, or several stores, into one.
+
+    Only GLM's loader and --append need that. After a kill, the same command resumes. With -t, it adopts a store that
+    GLM or a LazyWriter wrote, which can then be selected from and exported.
+
+    \b
+    Examples:
+      tokenmill merge pile.lazy -o pile-flat.lazy
+      tokenmill merge glm.lazy -o adopted.lazy -t gpt2
+    """
+    tokenmill.merge(**keywords_of(flags))
+
+
+@click.command()
+@click.argument("recipe", metavar="RECIPE.toml")
+@click.option(
+    "--overwrite", is_flag=True, help="Replace outputs that cannot be made again, or that are not the recipe's."
+)
+@click.option("--dry-run", is_flag=True, help="Check the recipe, say what is to be done, and write nothing.")
+@click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary.")
+def run(recipe: str, overwrite: bool, dry_run: bool, quiet: bool) -> None:
+    """Build, select and export as a recipe says.
+
+    Its keys are the flags of those commands, and its paths start at its own folder. A second run resumes what was
+    stopped, and replaces what has changed.
+
+    \b
+    Example:
+      tokenmill run examples/pretrain.toml --dry-run
+    """
+    from tokenmill.recipe.running import run_recipe
+
+    run_recipe(local_path(recipe), dry_run, quiet and not dry_run, overwrite)

@@ -1,0 +1,143 @@
+"""The one way in which an output replaces another: it is made beside its place, and swapped in when it is whole."""
+
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from tokenmill.core.errors import writing
+from tokenmill.writers.disk.files import make_folder, read_json, sync_folder, write_json
+from tokenmill.writers.disk.locking import locked, require_locks
+
+WORK, LOCK = ".partial", ".lock"
+# What a reader opens first goes first and comes last: records, and before them indexes.
+_LAST = ((".idx", ".db", ".len.pkl"), (".json",))
+
+
+class Publisher:
+    """Publishes files in the folder `home`. An output that shares that folder with others has a `name`."""
+
+    def __init__(self, home: Path, name: str = "") -> None:
+        self.home = home
+        self.work, self._lock = (home / f"{name and '.'}{name}{suffix}" for suffix in (WORK, LOCK))
+        self.stage, self._old, self._journal = self.work / "new", self.work / "old", self.work / "swap.json"
+
+    @contextmanager
+    def claimed(self, refusal: str | None = None, gives_up: Callable[[], bool] = bool) -> Iterator[None]:
+        """Hold the output's lock, and finish any swap that a kill has cut short. With no `refusal`, wait for it."""
+        make_folder(self.home)
+        with locked(self._lock, refusal, gives_up):
+            if self._journal.exists():
+                self._swap(*read_json(self._journal, tuple[list[str], list[str]]), can_undo=False)
+            yield
+
+    def settle(self) -> None:
+        """See any swap to its end, before the output is read."""
+        if os.path.exists(self._journal):
+            with writing(self.home, "run the command that was replacing it again"), self.claimed():
+                pass
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """Yield an empty folder to write in, which is gone afterwards."""
+        self.clear()
+        try:
+            self.stage.mkdir(parents=True)
+            yield self.stage
+        finally:
+            if not self._journal.exists():
+                self.clear()
+
+    def clear(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def publish(self, new: Collection[str], old: Iterable[str]) -> None:
+        """Move the `new` files, which are synced, from the stage. `old` are those that the old output's record lists.
+
+        Old and new files are never there together. After a failure the old are back, and after a kill the next
+        command finishes the swap. Ctrl-C, SIGTERM and SIGHUP wait until then.
+        """
+        require_locks()
+        going = {name for name in {*old, *new} if _is_below(name) and _is_file(self.home / name)}
+        data = {name for name in going | {*new} if not _rank(name)}
+        # A lone file of data replaces its namesake in one step, so that its place is never empty.
+        going -= data if len(data) == 1 and all(_rank(name) != 1 for name in new) and data <= {*new} else set()
+        with _signals_put_off():
+            write_json(self._journal, [sorted(going), sorted(new)])
+            self._swap(sorted(going), sorted(new), can_undo=True)
+
+    def _swap(self, going: list[str], coming: list[str], can_undo: bool) -> None:
+        """Make whichever moves are still to make, and clear up."""
+        done: list[tuple[Path, Path]] = []
+        try:
+            for names, source, target in self._stages(going, coming):
+                for name in names:
+                    if _is_file(source / name) and not (target == self._old and _is_file(target / name)):
+                        is_final = _is_file(target / name)
+                        move(source / name, target / name)
+                        done.append((source / name, target / name))
+                        can_undo &= not is_final
+                for folder in {(self.home / name).parent for name in names}:
+                    sync_folder(folder)
+                    if source == self.home:
+                        self._remove_if_empty(folder)
+        except OSError:
+            if can_undo:
+                for source, target in reversed(done):
+                    move(target, source)
+                self._journal.unlink()
+            raise
+        self._journal.unlink()
+        sync_folder(self.work)  # or a power cut could bring the journal back without the old files
+        self.clear()
+
+    def _stages(self, going: list[str], coming: list[str]) -> Iterator[tuple[list[str], Path, Path]]:
+        yield from (([name for name in going if _rank(name) == rank], self.home, self._old) for rank in (2, 1, 0))
+        yield from (([name for name in coming if _rank(name) == rank], self.stage, self.home) for rank in (0, 1, 2))
+
+    def _remove_if_empty(self, folder: Path) -> None:
+        with suppress(OSError):
+            while folder != self.home:
+                folder.rmdir()
+                folder = folder.parent
+
+
+def move(source: Path, target: Path) -> None:
+    make_folder(target.parent)
+    source.replace(target)
+
+
+def _rank(name: str) -> int:
+    return next((rank for rank, suffixes in enumerate(_LAST, 1) if name.endswith(suffixes)), 0)
+
+
+def _is_below(name: str) -> bool:
+    """Tell whether a name stays within its folder. A record may have come from anywhere."""
+    return not (os.path.isabs(name) or ".." in name.split("/"))
+
+
+def _is_file(path: Path) -> bool:
+    return path.is_symlink() or path.is_file()
+
+
+@contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """Handle the signals that end a process only after the block. Masking them would not do: any thread takes them."""
+    caught: list[int] = []
+    try:
+        with ExitStack() as handlers:
+            if threading.current_thread() is threading.main_thread():  # no other may set a handler
+                for number in filter(_is_replaceable, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)):
+                    earlier = signal.signal(number, lambda number, _: caught.append(number))
+                    handlers.callback(signal.signal, number, earlier)
+            yield
+    finally:
+        for received in caught:
+            signal.raise_signal(received)
+
+
+def _is_replaceable(number: int) -> bool:
+    return signal.getsignal(number) is not None  # a handler that was not set from Python could not be put back
