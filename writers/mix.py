@@ -59,7 +59,7 @@ class Mix:
     ) -> None:
         self.plan_path = plan_path
         self._receipt, self._account, self._separate_documents = receipt, account, separate_documents
-        self._plan, self._gets_bos = plan
+        self._plan, self._marks = plan
         self._reader = SegmentReader(stores, receipt.boundary_tokens)
         self._parts, self._store = stores, lru_cache(max_mapped_parts() // 2 + 1)(Store)
         self._store_starts = list(accumulate((store.head.statistics.samples for store in stores), initial=0))
@@ -145,7 +145,7 @@ class Mix:
         return slice(*self._plan.row_bounds[row : row + 2].tolist())
 
     def _segments(self, own: slice) -> Iterator[Segment]:
-        return zip(*(array.tolist() for array in (*self._plan.segments(own), self._gets_bos[own])), strict=True)
+        return zip(*(array.tolist() for array in (*self._plan.segments(own), self._marks[own])), strict=True)
 
 
 class Batches:

@@ -48,16 +48,19 @@ def choose(
     sizes = kept_lengths(catalog.lengths, settings)
     names, pool_of = _pools(catalog, settings.source)
     weights = list(settings.source.values()) or store_weights
+    has_tokens = np.zeros(len(names) + 1, bool)
+    has_tokens[pool_of[sizes > 0]] = True
     for number, weight in enumerate(weights or ()):
-        if weight and not sizes.any(where=pool_of == number):
+        if weight and not has_tokens[number]:
             raise TokenmillError(f"{printable(names[number])} has no tokens, so it cannot be mixed. Leave it out.")
     shares = {name: share for name, share in shares_of(settings.split).items() if share}
     split_of = _splits(catalog, shares) if shares else None
     for split, share in (shares or {None: Fraction(1)}).items():
         is_largest = split == settings.largest_split
-        in_split = True if split is None else split_of == sorted(shares).index(split)
-        members = (_members((pool_of == number) & in_split) for number in range(len(names)))
-        pools = [Pool(catalog, samples, sizes, uses if is_largest else None) for samples in members]
+        members = pool_of if split is None else np.where(split_of == sorted(shares).index(split), pool_of, len(names))
+        pools = [
+            Pool(catalog, samples, sizes, uses if is_largest else None) for samples in _grouped(members, len(names))
+        ]
         yield _choose_from(pools, names, weights, split, share, settings)
 
 
@@ -119,8 +122,10 @@ def _splits(catalog: Catalog, shares: Mapping[Any, Fraction]) -> Integers:
     return catalog.classify(lambda _, origins: ends.searchsorted(origins["hash"], "right").astype(np.uint8))
 
 
-def _members(is_member: NDArray[np.bool_]) -> Integers:
-    return np.flatnonzero(is_member).astype(index_type(len(is_member)))
+def _grouped(pool_of: Integers, count: int) -> list[Integers]:
+    """Return the samples of each pool, in order. Those with the number `count` are in none."""
+    order = pool_of.argsort(kind="stable").astype(index_type(len(pool_of)))
+    return np.split(order, np.bincount(pool_of, minlength=count)[:count].cumsum())[:count]
 
 
 def _divided(total: Fraction, weights: Sequence[float]) -> list[int]:

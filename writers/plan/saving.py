@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.core.console import progress
 from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import read_json, replacing, write_json
+from tokenmill.writers.plan.boundaries import Marks
 from tokenmill.writers.plan.packing import Plan
 from tokenmill.writers.plan.planner import Planner
 from tokenmill.writers.plan.receipt import Receipt, read_receipt, write_receipt
@@ -18,25 +18,25 @@ from tokenmill.writers.store.integrity import Memo, checksum_of, damaged_files, 
 from tokenmill.writers.store.parts import StoreParts
 
 RECEIPT, CHECKSUMS, _MEMO = "receipt.json", "checksums.json", "checked"
-_ARRAYS = (*Plan._fields, "gets_bos")
+_ARRAYS = (*Plan._fields, "marks")
 
 
 class SplitPlan(NamedTuple):
     """All that it takes to read any row of one split."""
 
     plan: Plan
-    gets_bos: NDArray[np.bool_]  # for each segment, whether its sample is given a start token
+    marks: Marks  # of each segment's sample
 
 
 def split_plans(planner: Planner) -> list[SplitPlan]:
-    gets_bos = planner.catalog.gets_bos
-    return [SplitPlan(plan, gets_bos[plan.samples]) for plan in planner.plans]
+    marks = planner.catalog.marks
+    return [SplitPlan(plan, marks[plan.samples]) for plan in planner.plans]
 
 
 def save_plans(stage: Path, planner: Planner, receipt: Receipt) -> list[str]:
     """Write the plans and their checksums, and return the files' names."""
-    for number, (plan, added) in enumerate(split_plans(planner)):
-        for name, array in zip(_ARRAYS, [*plan, added], strict=True):
+    for number, (plan, marks) in enumerate(split_plans(planner)):
+        for name, array in zip(_ARRAYS, [*plan, marks], strict=True):
             with replacing(stage / f"{number}.{name}.npy") as file:  # `np.save` would not say why a write failed
                 np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
                 file.write(np.ascontiguousarray(array).data)
@@ -70,5 +70,5 @@ def open_saved(folder: Path) -> tuple[Receipt, list[SplitPlan]]:
 
 
 def _mapped(folder: Path, number: int) -> SplitPlan:
-    *plan, gets_bos = (np.asarray(np.load(folder / f"{number}.{name}.npy", mmap_mode="r")) for name in _ARRAYS)
-    return SplitPlan(Plan(*plan), gets_bos)
+    *plan, marks = (np.asarray(np.load(folder / f"{number}.{name}.npy", mmap_mode="r")) for name in _ARRAYS)
+    return SplitPlan(Plan(*plan), marks)

@@ -7,12 +7,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from tokenmill.writers.plan.boundaries import BoundaryTokens
-from tokenmill.writers.plan.catalog import shortest_cut_length
+from tokenmill.writers.plan.boundaries import GETS_BOS, TRAINS_EOS, BoundaryTokens
 from tokenmill.writers.store.parts import Part, StoreParts
 from tokenmill.writers.store.store import max_mapped_parts
 
-Segment = tuple[int, int, int, bool]  # its sample, start and length, and whether the sample is given a start token
+Segment = tuple[int, int, int, int]  # its sample, start and length, and the sample's marks
 Span = tuple[np.ndarray, bool]  # some ids, and whether they are trained
 
 
@@ -31,17 +30,17 @@ class SegmentReader:
         A segment reaches past its sample's stored ids only where an end token is added.
         """
         runs, untrained, end = [], [], 0
-        for sample, start, length, gets_bos in segments:
+        for sample, start, length, marks in segments:
             number = bisect_right(self._starts, sample) - 1
             part, position = self._mapped(number), sample - self._starts[number]
-            if part.is_all_trained and not gets_bos:  # most documents
+            if part.is_all_trained and not marks & GETS_BOS:  # most documents
                 runs.append(ids := part.text(position)[start : start + length])
                 if len(ids) < length:
                     runs.append(self._eos)
                 end += length
                 continue
-            stored, is_end_trained = part.spans(position)
-            for ids, is_trained in [*[(self._bos, False)] * gets_bos, *stored, (self._eos, is_end_trained)]:
+            bos, eos = [(self._bos, False)] * (marks & GETS_BOS), (self._eos, marks & TRAINS_EOS > 0)
+            for ids, is_trained in [*bos, *part.spans(position), eos]:
                 runs.append(taken := ids[start : start + length])
                 if not is_trained:
                     untrained.append(slice(end, end + len(taken)))
@@ -61,7 +60,6 @@ class _MappedSamples:
     def __init__(self, part: Part) -> None:
         fields = {name: (field.data, field.offsets.data) for name, field in part.open_fields().items()}
         self._text, self._mask = fields["text"], fields.get("mask")
-        self._shortest_cut_length = shortest_cut_length(part)
         self._prompt = fields["prompt"] if "prompt" in fields and len(fields["prompt"][0]) else None
         self.is_all_trained = not (self._mask or self._prompt)
 
@@ -69,16 +67,13 @@ class _MappedSamples:
         data, offsets = self._text
         return data[offsets[position] : offsets[position + 1]]
 
-    def spans(self, position: int) -> tuple[list[Span], bool]:
-        """Return a sample, and whether an end token after it would be trained."""
+    def spans(self, position: int) -> list[Span]:
         text = self.text(position)
         if self._mask:
             data, offsets = self._mask
             ends = list(accumulate(data[offsets[position] : offsets[position + 1]].tolist(), initial=0))
-            spans = [(text[ends[run] : ends[run + 1]], run % 2 == 1) for run in range(len(ends) - 1)]
-            ends_trained = next((trained for ids, trained in reversed(spans) if len(ids)), False)
-            return spans, ends_trained and len(text) < self._shortest_cut_length
+            return [(text[ends[run] : ends[run + 1]], run % 2 == 1) for run in range(len(ends) - 1)]
         if self._prompt:
             data, offsets = self._prompt
-            return [(data[offsets[position] : offsets[position + 1]], False), (text, True)], True
-        return [(text, True)], True
+            return [(data[offsets[position] : offsets[position + 1]], False), (text, True)]
+        return [(text, True)]

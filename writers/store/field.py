@@ -66,6 +66,9 @@ class Field:
         position = checked_index(index, len(self))
         return self.data[self.offsets[position] : self.offsets[position + 1]]
 
+    def sizes(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.offsets[items + 1] - self.offsets[items]
+
     def __reduce__(self) -> tuple[object, ...]:
         return Field, (self.path, self.data.dtype, len(self))
 
