@@ -1,8 +1,8 @@
-"""Installs the four top-level folders inside `tokenmill`, where their names cannot collide with a user's."""
+"""Installs the three top-level folders inside `tokenmill`, where their names cannot collide with a user's."""
 
 from setuptools import find_packages, setup
 
-LAYERS = ["core", "corpora", "workers", "writers"]
+LAYERS = ["corpora", "workers", "writers"]
 
 # The symlinks in tokenmill/ serve mypy and editors only: a clone may not have them.
 front_door = [name for name in find_packages("tokenmill") if name.partition(".")[0] not in LAYERS]

@@ -14,10 +14,10 @@ from tokenmill.core.settings import RowOptions
 from tokenmill.core.urls import is_url
 from tokenmill.corpora.glm_hooks import Writer, parsed_rows
 from tokenmill.corpora.punctuation import punctuation_standardization
-from tokenmill.corpora.results import split_document, split_prompts, split_source
-from tokenmill.corpora.running import process_into_writers
+from tokenmill.corpora.returned import split_document, split_prompts, split_source
+from tokenmill.corpora.rule_choice import process_into_writers
 from tokenmill.corpora.state import new_reader, state_of, traits
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import Dropped
 from tokenmill.workers.tokenizers.deferred_ids import DeferredIds
 from tokenmill.workers.tokenizers.engine import require_unicode

@@ -20,8 +20,8 @@ import numpy as np
 from tokenmill.core.errors import BadRow, TokenmillError, UsageError, as_bad_row
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.state import Reader, RowNotes, overrides, state_of
-from tokenmill.workers.inputs.formats.format import BLANK, Blank, Format, Row
 from tokenmill.workers.inputs.formats.lines import JSON, TEXT, JsonLines
+from tokenmill.workers.inputs.formats.row_format import BLANK, Blank, Format, Row
 from tokenmill.workers.outcomes import Dropped, Kept, Outcome, Sample
 from tokenmill.workers.rule import Context
 from tokenmill.workers.tokenizers.ids import TokenIds

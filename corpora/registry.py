@@ -11,7 +11,7 @@ from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
 from tokenmill.corpora.base import CORPORA_BY_NAME, DataReader
 from tokenmill.corpora.chat.readers import Alpaca, Chat, NemoChat, PromptCompletion
 from tokenmill.corpora.named import chinese, documents, p3, web
-from tokenmill.corpora.named.keys import KeyReader
+from tokenmill.corpora.named.headings import KeyReader
 
 NAMED_CORPORA = CORPORA_BY_NAME  # a user may add to it, as in GLM
 NAMED_CORPORA |= {

@@ -11,14 +11,14 @@ from tokenmill.core.columns import UTF8, type_name
 from tokenmill.core.console import warn
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
-from tokenmill.corpora.results import SampleMaker, split_document, split_masks, split_prompts
+from tokenmill.corpora.returned import SampleMaker, split_document, split_masks, split_prompts
 from tokenmill.corpora.state import Reader, RowNotes, is_ours, is_set_by_user, overrides, state_of, traits_of
 from tokenmill.workers.filters import filters_for
 from tokenmill.workers.filters.length import NoTokens
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.discovery import skip_rule
-from tokenmill.workers.inputs.formats.format import Row
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.formats.row_format import Row
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.outcomes import Kept, Outcome
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.loading import vocabulary_size

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.filter import Filter
-from tokenmill.workers.inputs.formats.format import BLANK, Row
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row
 from tokenmill.workers.outcomes import Dropped, Kept, RowNotice, Sample
 from tokenmill.workers.rule import Context
 

@@ -8,8 +8,8 @@ from tokenmill.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tokenmill.api import build, export, merge, mix, select, stream, verify
+    from tokenmill.training.dataset import Mix
     from tokenmill.workers.tokenizers.loading import load_tokenizer
-    from tokenmill.writers.mix import Mix
     from tokenmill.writers.store.store import Store, load
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Mix": "writers.mix",
+    "Mix": "training.dataset",
     "Store": "writers.store.store",
     "load": "writers.store.store",
     "load_tokenizer": "workers",

@@ -15,7 +15,7 @@ from tokenmill.core.urls import local_path
 if TYPE_CHECKING:
     from tokenmill.core.samples import SampleDict
     from tokenmill.corpora.base import DataReader
-    from tokenmill.writers.mix import Mix
+    from tokenmill.training.dataset import Mix
     from tokenmill.writers.store.store import Store
 
 
@@ -58,7 +58,7 @@ def export(options: ExportOptions) -> JsonObject:
     `stores` is one, a list, or a mapping from each to its weight. `bos_token` and `eos_token` may be ids.
     With `dry_run`, it writes nothing, and `output` may be None.
     """
-    from tokenmill.exporting.exporter import Export
+    from tokenmill.training.exporter import Export
 
     with reporting(options.quiet):
         return Export(options).report()
@@ -74,7 +74,7 @@ def mix(options: MixOptions) -> "Mix | Any":
     The plan is kept in `plan_folder`, or else in the user's cache.
     `receipt` is a file to write. If it is there, the mix must be the one that it records.
     """
-    from tokenmill.exporting.mixing import open_mix
+    from tokenmill.training.mixing import open_mix
 
     with reporting(options.quiet):
         splits = open_mix(options)
@@ -101,7 +101,7 @@ def select(options: SelectOptions) -> "Store | Any":
     `drop_overlap` is whatever `build` takes as its inputs, and `corpus` and the options about rows say how to read it.
     With `dry_run`, it writes nothing, and the result is a dict of counts.
     """
-    from tokenmill.selecting.selector import Selection
+    from tokenmill.curation.selector import Selection
 
     with reporting(options.quiet):
         return Selection(options).count() if options.dry_run else Selection(options).report()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.core.errors import BadRow
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 
 _MISSING = object()
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tokenmill.core.errors import BadRow
-from tokenmill.workers.inputs.formats.format import Blank
+from tokenmill.workers.inputs.formats.row_format import Blank
 from tokenmill.workers.tokenizers.ids import IntArray
 
 

@@ -10,8 +10,8 @@ from tokenmill.core.counts import Notice, Notices
 from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
 from tokenmill.workers.filters.where import Comparison
-from tokenmill.workers.inputs.formats.format import BLANK, Format, Row
 from tokenmill.workers.inputs.formats.lines import JSON
+from tokenmill.workers.inputs.formats.row_format import BLANK, Format, Row
 from tokenmill.workers.keys import as_text, describe, lookup, required, source_of
 from tokenmill.workers.outcomes import Dropped, Outcome, Verdict
 from tokenmill.workers.rule import Rule

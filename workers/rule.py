@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.filter import Filter
-from tokenmill.workers.inputs.formats.format import RECORDS, Format, Row
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.formats.row_format import RECORDS, Format, Row
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.outcomes import Outcome
 
 

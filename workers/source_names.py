@@ -2,7 +2,7 @@
 
 import os
 
-from tokenmill.workers.inputs.files import stem_of
+from tokenmill.workers.inputs.file_reading import stem_of
 
 
 def source_named(pattern: str, path: str, member: str | None) -> str:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from tokenmill.core.counts import Notice, Notices
 from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
-from tokenmill.workers.inputs.formats.format import BLANK, Format, Row
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.formats.row_format import BLANK, Format, Row
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, may_be_prose, strings_in
 from tokenmill.workers.outcomes import Verdict
 

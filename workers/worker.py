@@ -18,7 +18,7 @@ from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.collecting import JudgedPiece, collect
 from tokenmill.workers.filters.filter import Phase
 from tokenmill.workers.filters.where import Comparison
-from tokenmill.workers.inputs.formats.format import BLANK, Row
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tokenmill.core.errors import BadRow
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.keys import as_text, describe, required
 from tokenmill.workers.tokenizers.locating import Span
 

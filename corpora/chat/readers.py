@@ -13,7 +13,7 @@ from tokenmill.corpora.chat.shapes import RowShape, from_alpaca, from_chat, from
 from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.chat.unsaid import unheeded_flags, unread_keys
 from tokenmill.corpora.state import state_of, traits
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.keys import lookup, source_of
 from tokenmill.workers.outcomes import RowNotice
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer

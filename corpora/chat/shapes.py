@@ -11,7 +11,7 @@ from tokenmill.core.options import JsonObject
 from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, are_plain, content_of
 from tokenmill.corpora.chat.messages import is_trained, is_turn, message_of, refuse_media, unpacked
 from tokenmill.corpora.chat.unsaid import FALSE_WORDS
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.keys import as_text, describe, lookup, required
 
 _LISTS = ("messages", "conversations", "conversation")

@@ -4,7 +4,7 @@ import re
 
 from tokenmill.corpora.base import Document, DocumentReader, Prompted, PromptReader
 from tokenmill.corpora.state import state_of, traits
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.keys import as_text, optional_text, required, required_text, source_of
 
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from tokenmill.corpora.base import Prompted, PromptReader
 from tokenmill.corpora.state import state_of, traits
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.keys import optional_text, required_text
 
 TASKS = """

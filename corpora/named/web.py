@@ -6,7 +6,7 @@ from tokenmill.corpora.base import Document, DocumentReader, if_longer
 from tokenmill.corpora.state import overrides, state_of, traits
 from tokenmill.workers.filters.language import Language, checked_model, is_language, load_language_model
 from tokenmill.workers.filters.sampling import is_drawn
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.keys import optional_text, required_text
 
 

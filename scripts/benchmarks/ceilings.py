@@ -20,7 +20,7 @@ from measure import build, seconds
 from tabulate import tabulate
 
 from tokenmill.core.lease import Lease
-from tokenmill.writers.disk.appending import GrowingFile
+from tokenmill.writers.disk.growing import GrowingFile
 
 TARGET_S_PER_GB = 0.3
 LARGE_COPIES = 7

@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 import tokenmill
 from tokenmill.core.export_settings import ExportSettings
-from tokenmill.writers.plan.packing import pack
+from tokenmill.training.plan.packing import pack
 
 SAMPLES = 10_000_000
 SEQ_LEN = 4096

@@ -31,9 +31,9 @@ from helpers import (
 import tokenmill
 from tokenmill.core.resources import default_worker_count
 from tokenmill.corpora import PromptReader
-from tokenmill.workers.inputs import files, pieces
+from tokenmill.workers.inputs import file_reading, pieces
 from tokenmill.writers import LazyLoader
-from tokenmill.writers.store import merge
+from tokenmill.writers.store import copying
 
 
 class Drawing(PromptReader):
@@ -46,7 +46,7 @@ class Drawing(PromptReader):
 @pytest.fixture
 def corpus(tmp_path, small_pieces, monkeypatch):
     """Files of every kind, with blank lines and bad rows."""
-    monkeypatch.setattr(files, "HEAD_BYTES", 3000)
+    monkeypatch.setattr(file_reading, "HEAD_BYTES", 3000)
     (folder := tmp_path / "corpus").mkdir()
     rows = documents(random_texts(400))
     lines = [b"\n" * (n % 7 == 0) + (b'{"broken\n' if n % 50 == 9 else jsonl([row])) for n, row in enumerate(rows)]
@@ -173,7 +173,7 @@ def test_a_forced_resume_in_a_later_shard_is_placed_in_the_whole_store(build, tm
         def process_line(self, data, tokenizer, tokenize):
             return [""], [data["text"] if data["n"] != 350 else None]
 
-    monkeypatch.setattr(files, "HEAD_BYTES", 3000)
+    monkeypatch.setattr(file_reading, "HEAD_BYTES", 3000)
     rows = [{"text": text, "n": n} for n, text in enumerate(random_texts(400))]
     settings = {"output": tmp_path / "out", "tokenize": False}
     build(rows, shard="0/2", corpus=Reader, **settings)
@@ -292,7 +292,7 @@ def test_unrelated_stores_are_joined(build, corpus, tmp_path, sentencepiece_mode
 def test_a_merge_survives_a_kill_at_any_step(build, corpus, tmp_path, monkeypatch):
     sharded = in_shards(build, corpus, tmp_path / "out", 3, max_bad_rows="all")
     expected = contents(tokenmill.merge(sharded, tmp_path / "clean").path)
-    monkeypatch.setattr(merge, "CHECKPOINT_INTERVAL_S", 0)
+    monkeypatch.setattr(copying, "CHECKPOINT_INTERVAL_S", 0)
     for steps in range(1, 60, 5):
         shutil.rmtree(tmp_path / "merged", ignore_errors=True)
         if not (child := os.fork()):

@@ -24,7 +24,7 @@ from helpers import (
 )
 
 import tokenmill
-from tokenmill.workers.inputs import files
+from tokenmill.workers.inputs import file_reading
 
 TEXTS = random_texts(900)
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -81,7 +81,7 @@ def test_the_limit_on_bad_rows_is_for_all_shards_together(too_few, enough, build
 
 
 def test_a_shard_without_rows_does_not_lift_that_limit(build, tmp_path, out, monkeypatch):
-    monkeypatch.setattr(files, "HEAD_BYTES", 3000)
+    monkeypatch.setattr(file_reading, "HEAD_BYTES", 3000)
     (tmp_path / "rows.jsonl").write_bytes(jsonl(documents(["a", "b " * 9000, "c"])) + b"{\n")
     build(tmp_path / "rows.jsonl", output=out, shard=(1, 3))
     for _ in range(2):

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from helpers import documents, jsonl, mostly_heavy, random_texts, run, tar, write_jsonl
 
 from tokenmill.cli import cli
-from tokenmill.workers.inputs import chunks, files
+from tokenmill.workers.inputs import chunks, file_reading
 from tokenmill.writers import LazyWriter
 
 HOSTILE = "</pre></text><script>document.title='run'</script><img src=x onerror=alert(1)> $a_b^{$ \x1b[2J\r\x9b\u202e"
@@ -31,7 +31,7 @@ def command(*arguments):
 @pytest.mark.parametrize("form", mostly_heavy(["one file", "parquet", "gzip files", "small files", "tar files"]))
 def test_a_dry_run_samples_the_whole_input(build, tmp_path, small_pieces, monkeypatch, form):
     """The second half is unlike the first: Chinese, of which every other row is empty."""
-    monkeypatch.setattr(files, "HEAD_BYTES", 1000)
+    monkeypatch.setattr(file_reading, "HEAD_BYTES", 1000)
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 200)
     rows = documents(
         [*(f"{n} the mill wheel turns " * 3 for n in range(4000)), *(f"{n}磨坊" * 9 * (n % 2) for n in range(6000))]

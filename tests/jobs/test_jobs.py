@@ -13,7 +13,7 @@ from helpers import EOT, documents, mindrecord_rows, random_texts, rejects, run,
 from tokenizers import Tokenizer
 
 import tokenmill
-from tokenmill.jobs.texts import read_texts
+from tokenmill.jobs.corpus_texts import read_texts
 from tokenmill.jobs.train_tokenizer import TextSample
 from tokenmill.workers.inputs.formats.articles import article_lines
 

@@ -15,7 +15,7 @@ from helpers import documents, mounted, random_texts, run, tokens, write_jsonl
 import tokenmill
 from tokenmill.core import resources
 from tokenmill.recipe.running import run_recipe
-from tokenmill.writers.plan import packing
+from tokenmill.training.plan import packing
 from tokenmill.writers.store import integrity
 from tokenmill.writers.store.manifest import sealed
 

@@ -33,11 +33,11 @@ import os, random, threading, time
 from tokenmill.building import store_sink
 from tokenmill.corpora import PromptReader
 from tokenmill.workers.inputs import pieces
-from tokenmill.writers.disk import appending
+from tokenmill.writers.disk import growing
 
 store_sink.CHECKPOINT_INTERVAL_S = 0.005
 pieces.PIECE_BYTES = 3000
-appending.HELD_BYTES = appending.MIN_LENT_BYTES = 4096
+growing.HELD_BYTES = growing.MIN_LENT_BYTES = 4096
 
 def slow_pwrite(*arguments, pwrite=os.pwrite):  # so that most kills strike while writes are in flight
     time.sleep(0 if threading.current_thread() is threading.main_thread() else 0.01)
@@ -110,11 +110,11 @@ import itertools, os, pathlib, threading, time
 from tokenmill.building import store_sink
 from tokenmill.corpora import DocumentReader
 from tokenmill.workers.inputs import pieces
-from tokenmill.writers.disk import appending
+from tokenmill.writers.disk import growing
 
 store_sink.CHECKPOINT_INTERVAL_S = float(os.environ["INTERVAL_S"])
 pieces.PIECE_BYTES = 3000
-appending.HELD_BYTES = appending.MIN_LENT_BYTES = 4096
+growing.HELD_BYTES = growing.MIN_LENT_BYTES = 4096
 writes = itertools.count()
 
 def pwrite(*arguments, real=os.pwrite):

@@ -14,7 +14,7 @@ from input_formats import FORMATS
 
 import tokenmill
 from tokenmill.corpora import DocumentReader
-from tokenmill.workers.inputs import files, portions
+from tokenmill.workers.inputs import file_reading, portions
 from tokenmill.workers.pool import shared_memory
 
 TEXTS = random_texts(1200)
@@ -33,7 +33,7 @@ class Drawing(DocumentReader):
 @pytest.fixture
 def readers(monkeypatch, tmp_path):
     """Gives, for the number of each input, the kinds of process that have read it."""
-    real = files.FileReader._read_file
+    real = file_reading.FileReader._read_file
 
     def read_file(reader):
         with (tmp_path / "readers").open("a") as log:
@@ -44,7 +44,7 @@ def readers(monkeypatch, tmp_path):
         lines = [line.split() for line in (tmp_path / "readers").read_text().splitlines()]
         return {int(index): {who for other, who in lines if other == index} for index, _ in lines}
 
-    monkeypatch.setattr(files.FileReader, "_read_file", read_file)
+    monkeypatch.setattr(file_reading.FileReader, "_read_file", read_file)
     return readers
 
 

@@ -12,7 +12,7 @@ import pytest
 from helpers import contents, documents, jsonl, random_texts, rejects, wait_until
 
 import tokenmill
-from tokenmill.workers.inputs import files, read_ahead
+from tokenmill.workers.inputs import file_reading, read_ahead
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 from tokenmill.workers.pool.load import Load
 from tokenmill.workers.worker import Worker
@@ -113,7 +113,7 @@ def test_threads_share_one_parquet_file(build, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("stage", "owner", "method"),
     [
-        ("reading", files.FileReader, "_place"),
+        ("reading", file_reading.FileReader, "_place"),
         ("workers", Worker, "process"),
         ("writing", StoreWriter, "append"),
     ],

@@ -12,7 +12,7 @@ import pytest
 from helpers import mounted
 
 from tokenmill.core.lease import Lease
-from tokenmill.writers.disk.appending import Checksum, GrowingFile
+from tokenmill.writers.disk.growing import Checksum, GrowingFile
 
 SIZES = [0, 1, 4095, 4096, 4097, 1 << 17, (1 << 20) - 1, 3 << 20, (9 << 20) + 5]
 

@@ -11,7 +11,7 @@ import numpy as np
 from isal.isal_zlib import crc32
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.building.identity import record_of
+from tokenmill.building.identifying import record_of
 from tokenmill.core.columns import UTF8, Column, bounds_of, prefixed, steps, type_name
 from tokenmill.core.console import advance, progress
 from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics

@@ -15,7 +15,7 @@ from tokenmill.core.counts import FileCounts, Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable
 from tokenmill.core.urls import is_http
-from tokenmill.workers.inputs.files import read_pieces
+from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.pieces import batched
 from tokenmill.workers.rule import Rule

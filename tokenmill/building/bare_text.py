@@ -15,7 +15,7 @@ from tokenmill.corpora.chat.readers import parser_of
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.state import traits_of
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.tokenizers.commands import CommandToken
 

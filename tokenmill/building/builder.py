@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.building.appending import require_new_rows
-from tokenmill.building.identity import identify, with_inputs
+from tokenmill.building.identifying import identify, with_inputs
 from tokenmill.building.resuming import choose_start, new_start
 from tokenmill.building.store_sink import StoreSink
 from tokenmill.core.console import say, scaled

@@ -8,10 +8,10 @@ from pathlib import Path
 from tokenmill.core.counts import FileCounts, Position, Span
 from tokenmill.core.phrases import printable
 from tokenmill.core.urls import is_url
+from tokenmill.workers.inputs.file_reading import END, read_pieces
 from tokenmill.workers.inputs.file_state import unreadable
-from tokenmill.workers.inputs.files import END, read_pieces
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.writers.store.checkpoint import Checkpoint
 from tokenmill.writers.store.identity import InputRecord
 from tokenmill.writers.store.integrity import Memo

@@ -17,10 +17,10 @@ from tokenmill.workers.consumer import require_few_sources
 from tokenmill.workers.summary import summarize_store
 from tokenmill.workers.tokenizers.loading import as_tokenizer
 from tokenmill.writers.disk.publishing import Publisher
+from tokenmill.writers.store.copying import CopyCheckpoint, merge_parts
 from tokenmill.writers.store.folder import clear, has_manifest, is_glm_store, is_sharded, is_unfinished
 from tokenmill.writers.store.identity import SEVERAL_CORPORA, Aspect, differences
 from tokenmill.writers.store.manifest import Manifest, RunRecord, read_manifest
-from tokenmill.writers.store.merge import CopyCheckpoint, merge_parts
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store, open_all, parts_of, paths_of
 from tokenmill.writers.store.successor import make_way, publish_successor, successor_of

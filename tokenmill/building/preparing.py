@@ -14,13 +14,13 @@ from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
 from tokenmill.core.options import flag_of
 from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.corpora.base import DataReader, corpus_name
-from tokenmill.corpora.named.keys import KeyReader
+from tokenmill.corpora.named.headings import KeyReader
 from tokenmill.corpora.registry import find_corpus
+from tokenmill.corpora.rule_choice import make_rule
 from tokenmill.corpora.rules import ReaderRule
-from tokenmill.corpora.running import make_rule
 from tokenmill.corpora.state import new_reader, traits_of
 from tokenmill.workers.inputs.discovery import find_inputs, read_file_list
-from tokenmill.workers.inputs.files import import_formats
+from tokenmill.workers.inputs.file_reading import import_formats
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.own_rows import paths_or_rows
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens

@@ -10,7 +10,7 @@ from tokenmill.building.appending import with_new_inputs
 from tokenmill.building.changed_inputs import changed_members, edited_files
 from tokenmill.core.counts import Ledger
 from tokenmill.workers.inputs.input_file import Inputs
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.writers.store.checkpoint import Checkpoint, read_checkpoint
 from tokenmill.writers.store.folder import is_flat_store, is_glm_store, is_unfinished
 from tokenmill.writers.store.identity import Aspect, BuildIdentity, ForcedResume, differences, name_inputs

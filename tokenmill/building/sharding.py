@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import structs
 
 from tokenmill.building.builder import FolderBuild, report_current
-from tokenmill.building.identity import identify
+from tokenmill.building.identifying import identify
 from tokenmill.building.preparing import prepare_build
 from tokenmill.building.resuming import OTHER_RULES
 from tokenmill.core.console import progress, reporting, say, scaled, warn

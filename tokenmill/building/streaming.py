@@ -13,7 +13,7 @@ from tokenmill.core.settings import Settings
 from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.workers.inputs.discovery import find_inputs
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.run import Run
 

@@ -96,7 +96,7 @@ def show(
       tokenmill show data.lazy --source ArXiv --random 5
       tokenmill show mix.tokenmill.json 81920
     """
-    from tokenmill.inspection import decoding, rows, samples, terminal
+    from tokenmill.inspection import decoding, picking, plan_rows, terminal
 
     if indices and count:
         raise click.UsageError("Choose one of INDEX and --random.")
@@ -106,19 +106,19 @@ def show(
     if local_path(store).is_file() or store.endswith(".json"):
         if sources:
             raise click.UsageError("--source is for a store. A receipt's rows may each have several sources.")
-        opened_rows = rows.ReceiptRows(local_path(store), split, tokenizer)
+        opened_rows = plan_rows.ReceiptRows(local_path(store), split, tokenizer)
         described = [opened_rows.describe(index, whole) for index in opened_rows.pick(*choice)]
-        printed = [{**row, "origins": list(map(samples.as_json, row["origins"]))} for row in described]
-        drawn = list(map(rows.draw, described))
+        printed = [{**row, "origins": list(map(picking.as_json, row["origins"]))} for row in described]
+        drawn = list(map(plan_rows.draw, described))
     else:
         if split:
             raise click.UsageError("--split is for a receipt. A store has no splits.")
         opened = tokenmill.load(store)
-        chosen = samples.pick(opened, next(iter(sources), None), *choice)
+        chosen = picking.pick(opened, next(iter(sources), None), *choice)
         decoder = decoding.tokenizer_of(opened, tokenizer)
-        described = [samples.describe(opened, index, decoder, whole) for index in chosen]
-        printed = list(map(samples.as_json, described))
-        drawn = [terminal.draw(samples.heading(sample), sample["spans"]) for sample in described]
+        described = [picking.describe(opened, index, decoder, whole) for index in chosen]
+        printed = list(map(picking.as_json, described))
+        drawn = [terminal.draw(picking.heading(sample), sample["spans"]) for sample in described]
     if as_json:
         return click.echo(json.dumps(printed))
     color = terminal.wants_colour() if color is None else color

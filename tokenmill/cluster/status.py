@@ -7,13 +7,13 @@ from typing import NamedTuple
 from tokenmill.building.heartbeat import read_heartbeat
 from tokenmill.cluster.logs import failure_in, was_preempted
 from tokenmill.cluster.slurm import Job, Task, cancel_command
-from tokenmill.cluster.submissions import SIGNATURE, Submissions
+from tokenmill.cluster.task_records import SIGNATURE, Submissions
 from tokenmill.core.console import scaled, warn
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable, ranges
 from tokenmill.core.urls import local_path, without_secrets
-from tokenmill.exporting.export_shards import ExportShards
-from tokenmill.exporting.exporter import damage_of_export, earlier_export
+from tokenmill.training.export_shards import ExportShards
+from tokenmill.training.exporter import damage_of_export, earlier_export
 from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.folder import (
     CHECKPOINT,

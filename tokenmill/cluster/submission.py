@@ -8,7 +8,7 @@ from itertools import groupby
 
 from tokenmill.cluster import slurm
 from tokenmill.cluster.status import describe_status, read_status
-from tokenmill.cluster.submissions import Queue
+from tokenmill.cluster.task_records import Queue
 from tokenmill.cluster.work import ArrayWork
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, writing

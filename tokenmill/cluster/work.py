@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenmill.building.preparing import prepare_build
 from tokenmill.building.sharding import ShardedBuild
 from tokenmill.cluster.script import batch_script
-from tokenmill.cluster.submissions import SIGNATURE, Submissions
+from tokenmill.cluster.task_records import SIGNATURE, Submissions
 from tokenmill.core.console import say, scaled, warn
 from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import TokenmillError, UsageError
@@ -20,14 +20,14 @@ from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.options import Options, declared, flag_of
 from tokenmill.core.phrases import bulleted, counted
 from tokenmill.core.settings import BuildOptions
-from tokenmill.exporting.exporter import Export
 from tokenmill.step import Status
+from tokenmill.training.exporter import Export
+from tokenmill.training.plan.receipt import receipt_path
 from tokenmill.workers.filters.language import language_model_file
 from tokenmill.workers.oversights import describe_inputs
 from tokenmill.workers.summary import summarize_store
 from tokenmill.workers.tokenizers.bundle import bundle_path, save_bundle
 from tokenmill.writers.disk.files import read_json, replacing
-from tokenmill.writers.plan.receipt import receipt_path
 from tokenmill.writers.store.checkpoint import Checkpoint
 from tokenmill.writers.store.folder import IDENTITY, require_own
 from tokenmill.writers.store.identity import BuildIdentity

@@ -19,7 +19,7 @@ from tokenmill.core.phrases import counted, printable, printable_lines
 from tokenmill.core.samples import SampleDict
 from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.inspection.decoding import decode
-from tokenmill.inspection.samples import size_of
+from tokenmill.inspection.picking import size_of
 from tokenmill.inspection.spot_reading import spot_pieces
 from tokenmill.inspection.terminal import LEGEND, draw, wants_colour
 from tokenmill.workers.inputs import pieces

@@ -11,7 +11,7 @@ from tokenmill.core.console import scaled
 from tokenmill.core.errors import UsageError, writing
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import printable_lines
-from tokenmill.inspection import charts, figures, samples
+from tokenmill.inspection import charts, figures, picking
 from tokenmill.inspection.decoding import tokenizer_of
 from tokenmill.inspection.figures import Lengths
 from tokenmill.writers.disk.files import replacing
@@ -58,7 +58,7 @@ def _view(
     ]
     labels, counts, colours = zip(*fates, strict=True)
     shown = [
-        samples.describe(store, index, tokenizer, False) for index in samples.pick(store, None, (), _SAMPLES, seed)
+        picking.describe(store, index, tokenizer, False) for index in picking.pick(store, None, (), _SAMPLES, seed)
     ]
     return {
         "name": name,
@@ -70,7 +70,7 @@ def _view(
         "length_chart": charts.histogram(lengths, longest, unit),
         "fits": {label: lengths.shares_within(limit) for label, limit in CONTEXT_LENGTHS.items()},
         "figures": figures.figure_rows(statistics),
-        "samples": [(samples.heading(sample), sample["spans"]) for sample in shown],
+        "samples": [(picking.heading(sample), sample["spans"]) for sample in shown],
         "damaged": [path for path, counts in whole.manifest.counts_by_file if counts.damage],
         "files": len(whole.manifest.files),
         "parts": len(whole.parts),

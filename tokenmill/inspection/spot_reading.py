@@ -9,9 +9,9 @@ from itertools import accumulate, chain, islice
 
 from tokenmill.core.counts import Position
 from tokenmill.workers.inputs import pieces
-from tokenmill.workers.inputs.files import read_pieces
+from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.input_file import InputFile
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import divisible_format, piece_at
 

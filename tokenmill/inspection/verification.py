@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenmill.building.identity import identify
+from tokenmill.building.identifying import identify
 from tokenmill.building.preparing import prepare_rule
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import TokenmillError, UsageError
@@ -20,11 +20,11 @@ from tokenmill.core.samples import SampleDict
 from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.registry import NAMED_CORPORA, find_corpus
 from tokenmill.corpora.rules import ReaderRule
-from tokenmill.selecting.removed import removed_rows
+from tokenmill.curation.removed import removed_rows
 from tokenmill.workers.inputs import pieces
-from tokenmill.workers.inputs.files import read_pieces
+from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece
 from tokenmill.workers.inputs.skipping import excluded_members
 from tokenmill.workers.run import Run

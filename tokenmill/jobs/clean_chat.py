@@ -15,8 +15,8 @@ from tokenmill.corpora.chat.messages import ROLES
 from tokenmill.corpora.chat.nemo import MARKERS, NemoRecord
 from tokenmill.corpora.chat.shapes import from_alpaca, from_chat
 from tokenmill.corpora.chat.template_choice import TemplateChoice
-from tokenmill.jobs.texts import read_texts
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.jobs.corpus_texts import read_texts
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.loading import load_tokenizer

@@ -15,8 +15,8 @@ from tokenmill.core.samples import Samples
 from tokenmill.corpora.base import Prompted
 from tokenmill.corpora.named.p3 import P3, TASKS, task_of
 from tokenmill.corpora.state import state_of
-from tokenmill.jobs.texts import read_texts
-from tokenmill.workers.inputs.formats.format import Row
+from tokenmill.jobs.corpus_texts import read_texts
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.writers.disk.files import replacing
 
 

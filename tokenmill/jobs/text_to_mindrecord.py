@@ -11,12 +11,11 @@ from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.options import JsonObject
-from tokenmill.exporting.boundary_tokens import Vocabulary
-from tokenmill.exporting.exporter import Export
-from tokenmill.jobs.texts import temporary_store
-from tokenmill.writers.export.formats.format import Target
-from tokenmill.writers.export.rows import OutputFile, Rows
-from tokenmill.writers.plan.catalog import common_tokenizer
+from tokenmill.jobs.corpus_texts import temporary_store
+from tokenmill.training.exporter import Export
+from tokenmill.training.plan.catalog import common_tokenizer
+from tokenmill.training.vocabulary import Vocabulary
+from tokenmill.writers.formats.format import OutputFile, Rows, Target
 from tokenmill.writers.store.store import open_all
 
 
@@ -31,7 +30,7 @@ def text_to_mindrecord(
 ) -> None:
     if not model_file.is_file():
         raise UsageError(f"There is no file {model_file}. Give --model_file a SentencePiece model.")
-    from tokenmill.writers.export.formats import mindrecord  # before the work, since the extra may be missing
+    from tokenmill.writers.formats import mindrecord  # before the work, since the extra may be missing
 
     with temporary_store(output_file, input_file_path, model_file, "advertisegen", **settings) as store:
         stores = open_all(store)

@@ -13,7 +13,7 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import counted
 from tokenmill.core.samples import Samples
 from tokenmill.core.urls import local_path
-from tokenmill.jobs.texts import read_texts
+from tokenmill.jobs.corpus_texts import read_texts
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level, train_sentencepiece
 from tokenmill.writers.disk.files import replacing
 

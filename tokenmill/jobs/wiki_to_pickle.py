@@ -11,9 +11,9 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.samples import Samples
 from tokenmill.corpora.named.documents import BertData
-from tokenmill.exporting.exporter import Export
-from tokenmill.jobs.texts import read_texts, temporary_store
+from tokenmill.jobs.corpus_texts import read_texts, temporary_store
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level
+from tokenmill.training.exporter import Export
 from tokenmill.workers.inputs.chunks import chunks_of, decompressed, peek
 from tokenmill.workers.inputs.formats.articles import ARTICLE_START
 from tokenmill.writers.disk.files import replacing

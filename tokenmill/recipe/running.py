@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.building.builder import FolderBuild
-from tokenmill.building.identity import identify
+from tokenmill.building.identifying import identify
 from tokenmill.building.merging import require_apart
 from tokenmill.building.preparing import prepare
 from tokenmill.building.sharding import ShardedBuild, build_step
@@ -21,22 +21,22 @@ from tokenmill.core.phrases import bulleted
 from tokenmill.core.settings import BuildOptions, SelectOptions, Settings, output_of
 from tokenmill.core.urls import is_url
 from tokenmill.corpora.state import traits_of
-from tokenmill.exporting.boundary_tokens import Vocabulary
-from tokenmill.exporting.exporter import Export, earlier_export, require_outside_stores
+from tokenmill.curation.selector import Selection
 from tokenmill.recipe.reading import Keywords, Recipe, read_recipe
-from tokenmill.selecting.selector import Selection
 from tokenmill.step import State, Status, Step
+from tokenmill.training.exporter import Export, earlier_export, require_outside_stores
+from tokenmill.training.plan.receipt import read_receipt
+from tokenmill.training.vocabulary import Vocabulary
 from tokenmill.workers.inputs.discovery import find_inputs
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.plan.receipt import read_receipt
+from tokenmill.writers.store.copying import CopyCheckpoint
 from tokenmill.writers.store.folder import has_manifest, is_glm_store, is_store, require_own
 from tokenmill.writers.store.identity import Aspect, InputRecord, TokenizerRecord, differences, name_inputs
 from tokenmill.writers.store.integrity import Memo, find_damage
 from tokenmill.writers.store.manifest import Manifest, read_manifest
-from tokenmill.writers.store.merge import CopyCheckpoint
 from tokenmill.writers.store.parts import finished_folders, recorded_manifest
 from tokenmill.writers.store.successor import tidy
 

@@ -9,10 +9,10 @@ from typing import Any
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import StrPath
-from tokenmill.workers.inputs.files import read_pieces
-from tokenmill.workers.inputs.formats.format import RECORDS, Row, Unreadable
+from tokenmill.workers.inputs.file_reading import read_pieces
+from tokenmill.workers.inputs.formats.row_format import RECORDS, Row, Unreadable
 from tokenmill.workers.inputs.input_file import Inputs, OpenFile
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece, Place
 
 _MAX_ROWS, _MAX_BYTES = 256, 1 << 19  # of a piece

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tokenmill.core.counts import Position, Span
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
 from tokenmill.workers.inputs.file_state import FileState, unreadable
-from tokenmill.workers.inputs.formats.format import RECORDS, Format, Row
+from tokenmill.workers.inputs.formats.row_format import RECORDS, Format, Row
 from tokenmill.workers.inputs.read_ahead import Item
 from tokenmill.writers.disk.files import read_at
 

@@ -234,7 +234,7 @@ class _StoredFile:
 def _source(url: str) -> Any:
     if not is_http(url):
         return _StoredFile(url)
-    from tokenmill.workers.inputs.web import WebFile
+    from tokenmill.workers.inputs.http_file import WebFile
 
     return WebFile(url)
 

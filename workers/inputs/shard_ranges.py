@@ -10,10 +10,10 @@ from xxhash import xxh3_64_hexdigest
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
-from tokenmill.workers.inputs.files import read_pieces
-from tokenmill.workers.inputs.formats.format import Format
+from tokenmill.workers.inputs.file_reading import read_pieces
+from tokenmill.workers.inputs.formats.row_format import Format
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.pieces import ByteRange
 from tokenmill.writers.store.identity import Cut, CutRule, ShardRange
 

@@ -15,8 +15,8 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers import head_start, llama_style
 from tokenmill.workers.tokenizers.engine import Engine, first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.fast import Fastokens
-from tokenmill.workers.tokenizers.preparing import PreparingEngine, PreparingReference
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference
+from tokenmill.workers.tokenizers.text_preparation import PreparingEngine, PreparingReference
 from tokenmill.workers.tokenizers.word_cache import WordCache
 from tokenmill.workers.tokenizers.word_rules import splits_at_whitespace
 

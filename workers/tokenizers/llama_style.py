@@ -10,10 +10,10 @@ import numpy as np
 from tokenmill.core.columns import Column, lengths_of
 from tokenmill.workers.tokenizers import head_start
 from tokenmill.workers.tokenizers.byte_level import ByteLevelBPE, CharacterBPE, over_bytes
-from tokenmill.workers.tokenizers.cache import restated_entry
 from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.fast import Fastokens
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
+from tokenmill.workers.tokenizers.resolved import restated_entry
 
 _SPACE_SYMBOL = "\u2581"
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]

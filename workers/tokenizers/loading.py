@@ -10,13 +10,13 @@ from typing import Any
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.settings import EngineName, SpecialTokens
 from tokenmill.workers.tokenizers.bundle import read_origin
-from tokenmill.workers.tokenizers.cache import json_entry
 from tokenmill.workers.tokenizers.engine import first_disagreement, probe_texts, require_unicode
 from tokenmill.workers.tokenizers.folders import chat_template_in, load_vocabulary, lone_file, lone_word_list
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.makers import is_ranks_file, is_tekken_file, load_ranks, load_tekken
 from tokenmill.workers.tokenizers.pretrained import Model, load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
+from tokenmill.workers.tokenizers.resolved import json_entry
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.folder import ROLES_FILE
 

@@ -11,15 +11,15 @@ import jiter
 from xxhash import xxh3_128_hexdigest
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.tokenizers.cache import restated_entry
-from tokenmill.workers.tokenizers.preparing import (
+from tokenmill.workers.tokenizers.ranks import define
+from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
+from tokenmill.workers.tokenizers.resolved import restated_entry
+from tokenmill.workers.tokenizers.text_preparation import (
     Preparation,
     PreparingReference,
     cut_as_meta_does,
     normalize_as_qwen_does,
 )
-from tokenmill.workers.tokenizers.ranks import define
-from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
 
 _BOM = b"\xef\xbb\xbf"
 _RANK_LINES = re.compile(rb"\s*(?:[A-Za-z0-9+/]+=* \d+\s+){2}")

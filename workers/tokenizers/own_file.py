@@ -11,9 +11,9 @@ from pathlib import Path
 
 from tokenmill.core.console import warn
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.tokenizers.cache import model_folder
 from tokenmill.workers.tokenizers.engine import probe_texts
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, serialize
+from tokenmill.workers.tokenizers.resolved import model_folder
 
 _PLAIN_TEXTS = [
     "The old mill turns 24 hours a day, doesn't it?",

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.tokenizers.cache import model_entry
 from tokenmill.workers.tokenizers.engine import first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.folders import has_config
 from tokenmill.workers.tokenizers.own_file import compare_with_own_file, warn_of_difference
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
+from tokenmill.workers.tokenizers.resolved import model_entry
 
 # A reference, the strings of its special tokens by role, and its chat template.
 Model = tuple[Reference, dict[str, str], str | dict[str, str] | None]

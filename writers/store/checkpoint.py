@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from tokenmill.core.counts import FileCounts, Ledger, Position, Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
-from tokenmill.writers.disk.appending import Checksum, GrowingFile
 from tokenmill.writers.disk.files import MALFORMED, json_lines, read_json, write_json
+from tokenmill.writers.disk.growing import Checksum, GrowingFile
 from tokenmill.writers.disk.locking import require_locks
 from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
 from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, InputRecord, differences

@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 from tokenmill.core.columns import Column, type_name
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lease import Lease
-from tokenmill.writers.disk.appending import GrowingFile
 from tokenmill.writers.disk.files import map_array
+from tokenmill.writers.disk.growing import GrowingFile
 from tokenmill.writers.store.length_pickle import is_foreign, length_pickle_path, read_offsets, write_length_pickle
 
 

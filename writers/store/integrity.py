@@ -18,8 +18,8 @@ from tokenmill.core.console import advance
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted
 from tokenmill.core.samples import FIELD_NAMES, ORIGIN
-from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import map_array
+from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.field import offsets_path
 from tokenmill.writers.store.folder import (

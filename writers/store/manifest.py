@@ -18,8 +18,8 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.urls import without_secrets
 from tokenmill.version import __version__
-from tokenmill.writers.disk.appending import Checksum
 from tokenmill.writers.disk.files import MALFORMED, json_lines, replacing
+from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_glm_store, is_unfinished
 from tokenmill.writers.store.identity import BuildIdentity, InputRecord
 

@@ -11,9 +11,9 @@ from tokenmill.core.columns import type_name
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lease import Lease
 from tokenmill.core.samples import ORIGIN, Samples
-from tokenmill.writers.disk.appending import GrowingFile
 from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.disk.files import sync_folder
+from tokenmill.writers.disk.growing import GrowingFile
 from tokenmill.writers.disk.locking import require_locks
 from tokenmill.writers.store.field import FieldWriter
 from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, ROW_IDS, TOKENIZER_FOLDER, remove_unfinished_flag

@@ -4,8 +4,8 @@ import re
 
 from tokenmill.core.errors import BadRow
 from tokenmill.workers.inputs.chunks import Chunks
-from tokenmill.workers.inputs.formats.format import BLANK, Row, Unreadable
 from tokenmill.workers.inputs.formats.lines import TextLines
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row, Unreadable
 
 ARTICLE_START = b'<doc id="'
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed
-from tokenmill.workers.inputs.formats.format import BLANK, Row, Unreadable
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row, Unreadable
+from tokenmill.workers.inputs.input_options import InputOptions
 
 _EXCEL_HINT = re.compile(r"sep=(.)\r?\n")
 _MAX_TITLE_LINES = 50

@@ -6,7 +6,7 @@ import json
 from jiter import from_json
 
 from tokenmill.core.errors import BadRow
-from tokenmill.workers.inputs.formats.format import BLANK, Format, Row, Unreadable
+from tokenmill.workers.inputs.formats.row_format import BLANK, Format, Row, Unreadable
 
 
 class TextLines(Format):

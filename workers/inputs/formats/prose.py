@@ -5,8 +5,8 @@ from codecs import BOM_UTF8
 from itertools import chain
 
 from tokenmill.workers.inputs.chunks import Chunks, peek
-from tokenmill.workers.inputs.formats.format import BLANK, Format, Row, Unreadable
 from tokenmill.workers.inputs.formats.lines import TextLines
+from tokenmill.workers.inputs.formats.row_format import BLANK, Format, Row, Unreadable
 
 _HIDDEN_LF = b"\xfe"  # a byte that UTF-8 never has
 _BLANK_LINES = re.compile(rb"\xfe(?:[ \t\f\v]*\xfe)+")

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.formats.arrow_types import may_hold_text
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS
 
 _COLUMN_OVERHEAD_BYTES = 400  # a page's header holds the least and the greatest value

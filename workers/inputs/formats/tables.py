@@ -27,10 +27,10 @@ from tokenmill.workers.inputs.formats.arrow_types import (
     type_at,
     unshared_slices,
 )
-from tokenmill.workers.inputs.formats.format import Format, Row, Unreadable
+from tokenmill.workers.inputs.formats.row_format import Format, Row, Unreadable
 from tokenmill.workers.inputs.formats.table_columns import column_notices, columns_to_read, columns_with
 from tokenmill.workers.inputs.input_file import InputFile
-from tokenmill.workers.inputs.options import InputOptions
+from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 from tokenmill.workers.inputs.texts import may_be_prose, strings_in
 

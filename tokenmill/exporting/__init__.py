@@ -1,1 +1,0 @@
-"""`tokenmill.export`: what an export needs of the tokenizer and says to the user. The rest is in `writers/export`."""

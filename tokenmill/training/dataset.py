@@ -1,0 +1,174 @@
+"""A mix as a dataset: the rows of an export, read from the stores when they are asked for."""
+
+import operator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import SupportsIndex, TypedDict
+
+import numpy as np
+from msgspec import to_builtins
+from numpy.typing import NDArray
+
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.options import JsonObject
+from tokenmill.core.phrases import bulleted
+from tokenmill.core.samples import UNTRAINED_LABEL
+from tokenmill.training.plan.planner import Account
+from tokenmill.training.plan.receipt import Receipt
+from tokenmill.training.plan.saving import SplitPlan, damage_of_plan, open_saved
+from tokenmill.training.segments import Segment, SegmentReader
+from tokenmill.writers.store.parts import StoreParts, changed_store
+from tokenmill.writers.store.store import Store, max_mapped_parts
+
+
+class Row(TypedDict):
+    """One row, as transformers' causal models take it. The labels are not shifted."""
+
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    position_ids: NDArray[np.int64]
+
+
+class SegmentOrigin(TypedDict):
+    """Where some tokens of a row came from: `length` of them, from `start` in sample `index` of `store`."""
+
+    store: str
+    index: int
+    source: str
+    file: str
+    row: int
+    id: str | None
+    start: int
+    length: int
+
+
+class Mix:
+    """The rows of a mix, or of one of its splits, as a map-style dataset. `tokenmill.mix` opens one."""
+
+    def __init__(
+        self,
+        stores: Sequence[StoreParts],
+        receipt: Receipt,
+        account: Account,
+        plan: SplitPlan,
+        separate_documents: bool,
+        plan_path: Path | None = None,
+    ) -> None:
+        self.plan_path = plan_path
+        self._receipt, self._account, self._separate_documents = receipt, account, separate_documents
+        self._plan, self._marks = plan
+        self._reader = SegmentReader(stores, receipt.boundary_tokens)
+        self._parts, self._store = stores, lru_cache(max_mapped_parts() // 2 + 1)(Store)
+        self._store_starts = list(accumulate((store.head.statistics.samples for store in stores), initial=0))
+
+    def __len__(self) -> int:
+        return self._account.rows
+
+    def __getitem__(self, index: SupportsIndex) -> Row:
+        own = self._segments_of(index)
+        runs, untrained = self._reader.read(self._segments(own))
+        lengths = self._plan.lengths[own]
+        if padding := self._receipt.pad_to and self._receipt.pad_to - int(lengths.sum()):
+            runs.append(np.full(padding, self._receipt.boundary_tokens.pad))
+            untrained.append(slice(-padding, None))
+            lengths = np.append(lengths, padding)
+        ids = np.concatenate(runs, dtype=np.int64)
+        labels, positions = ids.copy(), np.arange(len(ids))
+        for run in untrained:
+            labels[run] = UNTRAINED_LABEL
+        if self._separate_documents and len(ids):
+            starts = lengths.cumsum() - lengths
+            positions -= starts.repeat(lengths)
+            labels[starts] = UNTRAINED_LABEL  # or the document before would predict them
+        return {"input_ids": ids, "labels": labels, "position_ids": positions}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        fingerprints = [store.fingerprint for store in self._parts]
+        return _reopen, (self.plan_path, fingerprints, self._account.split, self._separate_documents)
+
+    def __repr__(self) -> str:
+        return f"<Mix of {', '.join(store.path.name for store in self._parts)}: {len(self):,} rows>"
+
+    @property
+    def account(self) -> JsonObject:
+        """The counts of samples and tokens, and the mix table, as `export --json` gives them for a split."""
+        return to_builtins(self._account)
+
+    def origins(self, index: SupportsIndex) -> list[SegmentOrigin]:
+        """Return the samples that a row is made of, in order. Padding follows the last."""
+        origins: list[SegmentOrigin] = []
+        for sample, start, length, _ in self._segments(self._segments_of(index)):
+            number = bisect_right(self._store_starts, sample) - 1
+            store, position = self._store(self._parts[number]), sample - self._store_starts[number]
+            source, file, row, _ = store.origin(position)
+            origins.append(
+                SegmentOrigin(
+                    store=str(store.path),
+                    index=position,
+                    source=source,
+                    file=file,
+                    row=row,
+                    id=store.id(position),
+                    start=start,
+                    length=length,
+                )
+            )
+        return origins
+
+    def batches(self, global_batch_size: int, step: int = 0, rank: int = 0, world_size: int = 1) -> "Batches":
+        """Return one rank's row numbers for each step from `step` on, as a DataLoader's `batch_sampler`.
+
+        Step S always has the rows from `S * global_batch_size`, so a run may resume on any number of ranks.
+        """
+        if not 0 <= rank < world_size or global_batch_size < 1 or global_batch_size % world_size:
+            raise UsageError(
+                f"Rank {rank} of {world_size} cannot take an equal share of a batch of {global_batch_size}. "
+                "Ranks count from 0, and the global batch size must be a multiple of their number."
+            )
+        steps, size = len(self) // global_batch_size, global_batch_size // world_size
+        if not steps or not 0 <= step <= steps:
+            raise UsageError(
+                f"The mix has {len(self):,} rows, or {steps:,} steps of {global_batch_size:,}, so it has no step "
+                f"{step:,}. Raise its `tokens`."
+            )
+        starts = range(rank * size, steps * global_batch_size, global_batch_size)
+        return Batches(starts[step:], size)
+
+    def _segments_of(self, index: SupportsIndex) -> slice:
+        row = operator.index(index)
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"row {row} is out of range for {len(self)} rows")
+        row %= len(self)
+        return slice(*self._plan.row_bounds[row : row + 2].tolist())
+
+    def _segments(self, own: slice) -> Iterator[Segment]:
+        return zip(*(array.tolist() for array in (*self._plan.segments(own), self._marks[own])), strict=True)
+
+
+class Batches:
+    """The row numbers of one rank, a list for each step."""
+
+    def __init__(self, starts: range, size: int) -> None:
+        self._starts, self._size = starts, size
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (list(range(start, start + self._size)) for start in self._starts)
+
+
+def _reopen(plan_path: Path, fingerprints: list[str], split: str | None, separate_documents: bool) -> Mix:
+    """Open a mix again in another process, such as a DataLoader's worker."""
+    receipt, plans = open_saved(plan_path)
+    stores = [StoreParts(Path(record.path)) for record in receipt.stores]
+    for store, fingerprint in zip(stores, fingerprints, strict=True):
+        if store.fingerprint != fingerprint:
+            raise changed_store(store.path)
+    if problems := damage_of_plan(plan_path, stores):
+        raise TokenmillError(f"Since the mix was opened, its files were damaged:{bulleted(problems)}\nMix again.")
+    number = [account.split for account in receipt.splits].index(split)
+    return Mix(stores, receipt, receipt.splits[number], plans[number], separate_documents, plan_path)

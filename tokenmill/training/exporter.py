@@ -1,0 +1,259 @@
+"""The step that exports some stores, or one shard of it. It replaces an earlier export, and nothing else unasked."""
+
+import os
+import re
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from tokenmill.core.console import is_verbose, say
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.export_settings import ExportOptions
+from tokenmill.core.options import JsonObject, StrPath
+from tokenmill.core.phrases import ranges
+from tokenmill.core.settings import parse_shard
+from tokenmill.core.urls import local_path
+from tokenmill.step import Found, Status, Step
+from tokenmill.training.export_files import ExportFiles, Share, divided
+from tokenmill.training.export_shards import ExportShards
+from tokenmill.training.plan.receipt import (
+    Phase,
+    Receipt,
+    find_receipt,
+    read_receipt,
+    receipt_path,
+    relative_path,
+    write_receipt,
+)
+from tokenmill.training.plan_summary import some, summarize, warn_about_plan
+from tokenmill.training.request import PlanRequest, check_data, contents_of_inputs
+from tokenmill.workers.inputs.input_file import InputFile
+from tokenmill.writers.disk.publishing import Publisher
+from tokenmill.writers.formats import find_format
+from tokenmill.writers.formats.format import Format
+from tokenmill.writers.store.integrity import Memo, damaged_files
+from tokenmill.writers.store.parts import StoreParts
+
+_NUMBER = re.compile(r"_\d{6}(?=\.\w+$)")
+
+
+class Export(Step):
+    """Making one checks the options, and opens no file. A job whose store will be gone asks for no receipt."""
+
+    after_a_failure = "export again"
+
+    def __init__(self, options: ExportOptions, format: Format | None = None, with_receipt: bool = True) -> None:
+        self._options, self._format, self._with_receipt = options, format or find_format(options.format), with_receipt
+        self.request, self._shard = PlanRequest(options, options.stores, self._format), parse_shard(options.shard)
+        if options.output is None and not options.dry_run:
+            raise UsageError("Name the file, prefix or folder to write with -o.")
+        if self._shard and self._format.links_files:
+            raise UsageError(f"The files of {self._format.name} name each other, so one run writes all. Drop --shard.")
+        self.output = Path("export") if options.output is None else self._checked(options.output)
+        self.overwrite = options.overwrite and not self._shard  # or a late shard would begin the export anew
+        self._home, self._receipt_path = self.output.parent, receipt_path(self.output)
+        self._shards, self._started = ExportShards(self.output), time.monotonic()
+        self._publisher = self._shards.publisher
+        self._made: tuple[Receipt, list[int]] | None = None  # with the shards that are still to come
+        if options.output and options.after and local_path(options.after).resolve() == self._receipt_path.resolve():
+            raise UsageError(
+                f"{options.after} is this export's own receipt, and its phase would be lost. Choose another -o."
+            )
+
+    def find(self) -> Found | None:
+        self._publisher.settle()
+        if earlier := earlier_export(self.output):
+            changes = self.request.fingerprint.changes_since(earlier.signature)
+            places = [relative_path(store.path, self._home) for store in self.request.stores]
+            has_moved = places != [record.relative_path for record in earlier.stores]
+            return Found(True, changes or ["its stores have moved"] * has_moved)
+        return Found(is_finished=False) if self._shards.records() else None
+
+    def damage(self) -> list[str]:
+        return damage_of_export(self.output)
+
+    def unfinished(self) -> list[int]:
+        assert self._shard
+        is_current = self.state().status is Status.CURRENT
+        return [] if is_current else self._shards.missing(str(self.request.fingerprint), self._shard[1])
+
+    def tidy(self) -> None:
+        if self._publisher.work.exists() and not (self._shard or self._shards.folder.exists()):
+            with suppress(TokenmillError, OSError), self._publisher.claimed("in use"):
+                self._publisher.clear()
+
+    def make(self) -> None:
+        files, receipt = self._planned
+        self._require_replaceable()
+        if self._shard:
+            return self._make_share(files, receipt, *self._shard)
+        check_data(self.request.parts)
+        with self._publisher.claimed(f"Another export is writing {self.output}. Wait for it, or choose another -o."):
+            self._shards.discard()
+            with self._publisher.staging() as stage:
+                receipt = self._written(files, files.whole, stage, receipt)
+                self._require_replaceable()  # again, since hours may have passed
+                self._publish(receipt, receipt.outputs)
+        self._made = receipt, []
+
+    def report(self, closing: str = "Nothing was written.") -> JsonObject:
+        """Run the step, unless it is a dry run that ends with `closing`. Print the accounts, and return them."""
+        paths, has_receipt = list[str](), False
+        if self._options.dry_run:
+            receipt = self._planned[1]
+            if self._options.output is not None:
+                self._require_replaceable()
+        else:
+            self.run()
+            receipt, missing = self._made or (read_receipt(self._receipt_path), [])
+            paths = sorted({str(self._home / Path(name).parts[0]) for name in receipt.outputs})
+            closing = f"Wrote {some(paths) or 'no file'} in {time.monotonic() - self._started:.1f} s."
+            closing = closing if self._made else f"{self.output} is up to date. Nothing to do."
+            has_receipt = self._with_receipt and not missing
+            closing += f" The receipt is {self._receipt_path}." * has_receipt
+            closing += f" Still to come: shards {ranges(missing)}." * bool(missing)
+        if is_verbose():
+            say("\n".join([*summarize(receipt, self.request.vocabulary, self._options.dry_run), "", closing]))
+        warn_about_plan(receipt, self.request.stores, self._format)
+        return {
+            "format": self._format.name,
+            "bos": receipt.boundary_tokens.bos,
+            "eos": receipt.boundary_tokens.eos,
+            "paths": paths,
+            "receipt": str(self._receipt_path) if has_receipt else None,
+            "splits": to_builtins(receipt.splits),
+        }
+
+    @cached_property
+    def _planned(self) -> tuple[ExportFiles, Receipt]:
+        planner, receipt = self.request.plan()
+        return ExportFiles(planner, self._format, self.output, receipt.boundary_tokens.pad), receipt
+
+    def _make_share(self, files: ExportFiles, receipt: Receipt, index: int, count: int) -> None:
+        shards, share, own = (
+            self._shards,
+            divided(files.whole, index, count),
+            Publisher(self._shards.folder, str(index)),
+        )
+        if index in shards.missing(receipt.signature, count):
+            with own.claimed(f"Another export is writing shard {index} of {self.output}."), own.staging() as stage:
+                check_data(files.parts_read_for(share))
+                written = self._written(files, share, stage, receipt)
+                replaces_any = any(
+                    os.path.lexists(self._home / name) for name in [self._receipt_path.name, *written.outputs]
+                )
+                shards.hand_in(index, count, stage, written, replaces_any)
+        else:
+            written = replace(receipt, outputs=shards.records()[index].outputs)
+        with self._publisher.claimed():
+            missing = self.unfinished()
+            if not missing and (records := shards.records().values()):  # or another has just published it
+                outputs = dict(sorted(pair for record in records for pair in record.outputs.items()))
+                self._publish(replace(receipt, outputs=outputs), outputs.keys() - shards.placed_files())
+        self._made = written, missing
+
+    def _written(self, files: ExportFiles, share: Share, stage: Path, receipt: Receipt) -> Receipt:
+        outputs = files.write(share, stage, self._options.workers)
+        for part in self.request.parts:
+            part.check_unchanged()
+        return replace(receipt, outputs=outputs)
+
+    def _publish(self, receipt: Receipt, staged: Collection[str]) -> None:
+        earlier, name, stage = earlier_export(self.output), self._receipt_path.name, self._publisher.stage
+        if self._with_receipt:
+            stage.mkdir(exist_ok=True)
+            write_receipt(stage / name, receipt, self._home)
+        old = [name, *(earlier.outputs.keys() - receipt.outputs.keys())] if earlier else []
+        self._publisher.publish([*staged, *[name] * self._with_receipt], old)
+
+    def _checked(self, output: StrPath) -> Path:
+        path, name = local_path(output), self._format.name
+        if os.fspath(output).endswith("/") and not self._format.is_folder(self.request.settings.shards is not None):
+            raise UsageError(f"-o {output} is a folder, and {name} writes files. Name them, as in {output}train.")
+        path = path.resolve() if path.is_symlink() else path
+        if path.name in ("", ".."):
+            raise UsageError(f"-o {path} has no name for the export. Give one, as in {path / 'train'}.")
+        return path
+
+    def _require_replaceable(self) -> None:
+        """Require that no input is in the way and, without `overwrite`, no file that we did not write."""
+        files, receipt = self._planned
+        home, stores = self._home, self.request.stores
+        require_outside_stores(self.output, [store.path for store in stores])
+        self._publisher.settle()
+        names = [*files.names(files.whole), *[self._receipt_path.name] * self._with_receipt]
+        present, earlier = self._files_in_the_way(names), earlier_export(self.output)
+        ours = self._shards.placed_files() | {*([self._receipt_path.name, *earlier.outputs] if earlier else ())}
+        for name in names:
+            if (home / name).is_dir() and not any(each.startswith(f"{name}/") for each in ours):
+                raise UsageError(f"{home / name} is a folder, and this export writes a file there. Choose another -o.")
+        _require_no_input([home / name for name in sorted(present | ours) if (home / name).is_file()], stores)
+        if self._options.overwrite:
+            return
+        if strangers := sorted(present - ours):
+            raise UsageError(
+                f"No export to {self.output} wrote {some([str(home / name) for name in strangers])}. "
+                "Choose another -o, or add --overwrite, which replaces only files of the same names."
+            )
+        if earlier and any(_is_same_phase(phase, earlier) for phase in receipt.after):
+            raise UsageError(
+                f"{self.output} is an earlier phase of this export. Choose another -o, or add --overwrite."
+            )
+
+    def _files_in_the_way(self, names: list[str]) -> set[str]:
+        """Return the files that have one of these names, or that a trainer would read with them."""
+        home, series = self._home, {_NUMBER.sub("_", name) for name in names if self._options.shards}
+        tops = {Path(name).parts[0] for name in names if "/" in name}
+        found = {name for name in [*names, *tops] if os.path.lexists(home / name) and not (home / name).is_dir()}
+        found |= {
+            path.name
+            for path in home.glob("*_*")
+            if _NUMBER.search(path.name) and _NUMBER.sub("_", path.name) in series
+        }
+        return found | {
+            str(path.relative_to(home)) for top in tops for path in (home / top).rglob("*") if not path.is_dir()
+        }
+
+
+def earlier_export(output: Path) -> Receipt | None:
+    receipt = find_receipt(receipt_path(output))
+    return receipt if receipt and receipt.outputs else None  # a mix's has none
+
+
+def damage_of_export(output: Path) -> list[str]:
+    path = receipt_path(output)
+    return damaged_files(output.parent, read_receipt(path).outputs, Memo.for_output(output), path)
+
+
+def _is_same_phase(one: Phase, other: Phase) -> bool:
+    return one.plan_checksum == other.plan_checksum and [s.checksum for s in one.stores] == [
+        s.checksum for s in other.stores
+    ]
+
+
+def _require_no_input(files: list[Path], stores: Iterable[StoreParts]) -> None:
+    """Refuse a file that a store was built from. It is known by its contents, or after an edit by its real path."""
+    sizes = {path: path.stat().st_size for path in files}
+    for store in stores if files else ():
+        inputs = store.manifest.identity.inputs
+        contents, known_sizes = contents_of_inputs(store), {each.size for each in inputs}
+        names = {os.path.basename(each) for path in files for each in (path, path.resolve())}
+        named = [each.path for each in inputs if os.path.basename(each.path) in names]
+        places = {(folder / path).resolve() for path in named for folder in (Path(), store.path.parent)}
+        for path, size in sizes.items():
+            is_alike = size in known_sizes and (size, InputFile(str(path), "", size).hash_of_ends()) in contents
+            if is_alike or path.resolve() in places:
+                raise UsageError(
+                    f"{path} is an input of {store.path}, and would be lost or mixed in. Choose another -o."
+                )
+
+
+def require_outside_stores(output: Path, stores: Iterable[Path]) -> None:
+    for store in stores:
+        if output.resolve().is_relative_to(store.resolve()):
+            raise UsageError(f"{output} lies in the store {store}. Choose another -o.")

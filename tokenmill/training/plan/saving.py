@@ -1,0 +1,74 @@
+"""The plans of a mix in a folder, which every rank maps."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.core.console import progress
+from tokenmill.core.errors import TokenmillError
+from tokenmill.training.plan.boundaries import Marks
+from tokenmill.training.plan.packing import Plan
+from tokenmill.training.plan.planner import Planner
+from tokenmill.training.plan.receipt import Receipt, read_receipt, write_receipt
+from tokenmill.writers.disk.files import read_json, replacing, write_json
+from tokenmill.writers.disk.growing import Checksum
+from tokenmill.writers.store.integrity import Memo, checksum_of, damaged_files, sample_checksums
+from tokenmill.writers.store.parts import StoreParts
+
+RECEIPT, CHECKSUMS, _MEMO = "receipt.json", "checksums.json", "checked"
+_ARRAYS = (*Plan._fields, "marks")
+
+
+class SplitPlan(NamedTuple):
+    """All that it takes to read any row of one split."""
+
+    plan: Plan
+    marks: Marks  # of each segment's sample
+
+
+def split_plans(planner: Planner) -> list[SplitPlan]:
+    marks = planner.catalog.marks
+    return [SplitPlan(plan, marks[plan.samples]) for plan in planner.plans]
+
+
+def save_plans(stage: Path, planner: Planner, receipt: Receipt) -> list[str]:
+    """Write the plans and their checksums, and return the files' names."""
+    for number, (plan, marks) in enumerate(split_plans(planner)):
+        for name, array in zip(_ARRAYS, [*plan, marks], strict=True):
+            with replacing(stage / f"{number}.{name}.npy") as file:  # `np.save` would not say why a write failed
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+                file.write(np.ascontiguousarray(array).data)
+    write_receipt(stage / RECEIPT, receipt)
+    checksums = {path.name: checksum_of(path) for path in sorted(stage.iterdir())}
+    write_json(stage / CHECKSUMS, checksums)
+    return [*checksums, CHECKSUMS]
+
+
+def damage_of_plan(folder: Path, stores: Sequence[StoreParts]) -> list[str]:
+    """List the damaged files of a plan and of its stores. Each is read once, and again only after it was touched."""
+    try:
+        checksums = read_json(folder / CHECKSUMS, dict[str, Checksum])
+    except (FileNotFoundError, ValueError):
+        return [f"{CHECKSUMS} is missing or damaged"]
+    return damaged_files(folder, checksums, Memo(folder / _MEMO)) + damage_of_stores(folder, stores)
+
+
+def damage_of_stores(plan: Path, stores: Sequence[StoreParts]) -> list[str]:
+    checksums = {str(path): checksum for path, checksum in sample_checksums(stores).items()}
+    with progress(sum(checksum.bytes for checksum in checksums.values())):
+        return damaged_files(plan, checksums, Memo(plan / _MEMO), may_be_longer=True)
+
+
+def open_saved(folder: Path) -> tuple[Receipt, list[SplitPlan]]:
+    try:
+        receipt = read_receipt(folder / RECEIPT)
+        return receipt, [_mapped(folder, number) for number in range(len(receipt.splits))]
+    except (TokenmillError, FileNotFoundError, ValueError, EOFError):
+        raise TokenmillError(f"The plan {folder} is gone or damaged. `mix` makes it again.") from None
+
+
+def _mapped(folder: Path, number: int) -> SplitPlan:
+    *plan, marks = (np.asarray(np.load(folder / f"{number}.{name}.npy", mmap_mode="r")) for name in _ARRAYS)
+    return SplitPlan(Plan(*plan), marks)

@@ -1,0 +1,344 @@
+"""Reads input files as pieces, choosing each one's format."""
+
+import re
+import sys
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pickle import PickleBuffer
+from typing import BinaryIO
+
+from tokenmill.core.counts import Position, Span
+from tokenmill.core.settings import TEXT_FORMATS
+from tokenmill.workers.inputs.chunks import (
+    READ_ERRORS,
+    Chunks,
+    Tally,
+    chunks_of,
+    decompressed,
+    is_compressed,
+    limited,
+    peek,
+    sound_length,
+    spooled,
+    transcoded,
+)
+from tokenmill.workers.inputs.file_state import passing_cause, unreadable
+from tokenmill.workers.inputs.formats.archives import Members, is_tar, is_zip, tar_members, zip_members
+from tokenmill.workers.inputs.formats.articles import ARTICLE_START, ARTICLES, article_lines
+from tokenmill.workers.inputs.formats.delimited import delimited_rows
+from tokenmill.workers.inputs.formats.foreign import LFS_POINTER, refuse_foreign, refuse_pointer, refuse_utf16
+from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_lines, lines_under_key
+from tokenmill.workers.inputs.formats.lines import JSON, TEXT
+from tokenmill.workers.inputs.formats.prose import PARAGRAPHS, WHOLE_FILES, paragraph_lines, whole_file
+from tokenmill.workers.inputs.formats.row_format import CELLS, Format, Partition
+from tokenmill.workers.inputs.input_file import InputFile, OpenFile
+from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.layouts import partition_columns, split_of
+from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut
+from tokenmill.workers.inputs.read_ahead import ReadAhead
+
+_SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz|lzma|lz4))?$")
+# An object, or an array of objects or strings, perhaps after the tail of a broken row.
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?((\[\s*)?{\s*"|\[\s*"([^"\\]|\\.)*"\s*[,\]])')
+_MAGIC_BYTES = 10
+_TABLE_MAGIC = (b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff")
+END = sys.maxsize  # a number past every piece
+
+
+def read_pieces(files: Sequence[InputFile | OpenFile], options: InputOptions, start: Position) -> Iterator[Piece]:
+    """Yield the files' pieces from `start` on, all in this thread."""
+    ahead = ReadAhead(workers=1)
+    for index in range(start.file, len(files)):
+        numbers = range(start.piece if index == start.file else 0, END)
+        yield from FileReader(index, files[index], options, numbers, ahead).pieces()
+
+
+def plain_document(index: int, file: InputFile, options: InputOptions) -> Piece | None:
+    """Return the one piece that `FileReader` would give for a small file of plain text, in a third of the time."""
+    if (
+        options.read_as != "files"
+        or options.encoding
+        or options.asked_keys
+        or not (file.size and file.size <= HEAD_BYTES)
+    ):
+        return None
+    try:
+        data = file.read_at_once(file.size, checks_state=True)
+    except OSError:
+        return None
+    if len(data) < file.size or b"\0" in data or is_compressed(data) or data.startswith(LFS_POINTER):
+        return None  # an archive has a NUL too
+    place = Place(index, 0, file.size, is_first=True, is_last=True, span=Span.of(data))
+    return Piece(place, WHOLE_FILES, data, file.size)
+
+
+def import_formats(files: Sequence[InputFile]) -> None:
+    """Import Arrow if the files' names call for it. Before the fork, that is done once, and its pages are shared."""
+    if any(file.name.endswith((".parquet", ".arrow")) for file in files):
+        import tokenmill.workers.inputs.formats.tables  # noqa: F401
+
+
+class FileReader:
+    """Reads one file as pieces. Those before `numbers` are passed over unread where the format allows.
+
+    `numbers` may stop before `END` only between the row groups of a local Parquet file.
+    """
+
+    def __init__(
+        self, index: int, file: InputFile | OpenFile, options: InputOptions, numbers: range, ahead: ReadAhead
+    ) -> None:
+        self._ahead = ahead
+        self._index = index
+        self._file = file
+        self._options = options
+        self._numbers = numbers
+        self._tally = Tally(iter(()))
+        self._member: str | None = None
+        self._member_base = self._next_number = 0
+        self._is_stream = bool(options.hashes_files and file.size)  # so the tally has the span of all that was read
+        self._is_unverified = False
+
+    def pieces(self) -> Iterator[Piece]:
+        """Yield at least one piece. The file's last has `is_last` set, so that a resume need not open it again."""
+        wanted = (piece for piece in self._read_file() if piece.place.number >= self._numbers.start)
+        held = next(wanted, None if self._numbers.start else Piece(Place(self._index, 0)))
+        if held is None:
+            return
+        for piece in wanted:
+            yield held
+            held = piece
+        place = held.place._replace(is_last=self._numbers.stop == END)
+        if self._is_stream and place.is_last and (self._options.skip_bad_files or not place.damage):
+            place = place._replace(span=self._hash_the_rest())  # such as what follows the end of a tar
+        yield replace(held, place=place)
+
+    def _hash_the_rest(self) -> Span:
+        file, tally = self._file, self._tally
+        if self._is_stream and isinstance(file, InputFile) and tally.span.stop < (file.size or 0):
+            try:
+                tally.span = tally.span.joined(file.span(tally.span.stop, file.size or 0))
+            except OSError as error:
+                self._require_damage(error)
+        return tally.span
+
+    def _read_file(self) -> Iterator[Piece]:
+        file = self._file
+        try:
+            with file.open() as stream:
+                self._tally = Tally(chunks_of(stream))
+                found = self._read(file.name, self._tally, stream if file.size else None)
+                yield from self._while_unchanged(found, stream) if file.size and file.is_local else found
+        except READ_ERRORS as error:
+            yield self._damage(error)
+
+    def _while_unchanged(self, found: Iterator[Piece], stream: BinaryIO) -> Iterator[Piece]:
+        """Pass on each piece that was read from the file as it was found. Nor is a change taken for damage."""
+        check = partial(self._file.state.require_of, stream.fileno(), self._file.path)
+        try:
+            for piece in found:
+                check()
+                yield piece
+        except READ_ERRORS:
+            check()
+            raise
+        check()
+
+    def _read(self, name: str, chunks: Chunks, seekable: BinaryIO | None) -> Iterator[Piece]:
+        """Yield the pieces of a file or a member. `seekable` is the file itself, if `chunks` are its own bytes."""
+        options, is_document = self._options, self._options.read_as == "files"
+        head, chunks = peek(chunks, _MAGIC_BYTES)
+        if was_compressed := is_compressed(head):
+            self._is_unverified = not options.skip_bad_files
+            chunks = self._sound_part(chunks, bool(seekable)) if options.skip_bad_files else decompressed(chunks)[0]
+        head, chunks = peek(chunks, HEAD_BYTES)
+        seekable = seekable if getattr(seekable, "has_ranges", True) and not was_compressed else None
+        local = seekable if self._file.is_local else None
+        why_skipped = partial(options.skip_rule.of_member, self._file.path, set())
+        if is_tar(head):
+            yield from self._read_members(tar_members(chunks, why_skipped))
+        elif is_zip(head) and (name.lower().endswith(".zip") or not is_document):  # a .jar or a .docx is a zip too
+            with spooled(chunks, local) as file:
+                if local:
+                    self._hash_the_rest()  # since its members may lie anywhere
+                self._is_unverified = not options.skip_bad_files
+                tally = self._tally if local else None
+                yield from self._read_members(zip_members(file, why_skipped, tally, options.skip_bad_files))
+        elif head.startswith(_TABLE_MAGIC) and b"\0" in head and not is_document:
+            with spooled(chunks, seekable) as file:
+                yield from self._read_table(head, file, is_in_place=seekable is not None)
+        else:
+            refuse_pointer(head)
+            if not is_document:
+                refuse_foreign(name, head)
+            chunks = transcoded(chunks, options.encoding) if options.encoding else chunks
+            if is_document:
+                format = self._with_folder_columns(WHOLE_FILES) if options.asked_keys else WHOLE_FILES
+                yield self._piece(0, format, whole_file(chunks, options.max_row_bytes))
+            else:
+                yield from self._read_text(name, chunks, in_place=local is not None and not options.encoding)
+
+    def _sound_part(self, chunks: Chunks, can_reopen: bool) -> Chunks:
+        """Decompress a stream without any corrupt member. Only a member's end shows that, so it is read twice."""
+        with self._file.open() if can_reopen else spooled(chunks, None) as file:
+            file.seek(0)
+            length = sound_length(chunks_of(file))
+            file.seek(0)
+            yield from limited(decompressed(chunks if can_reopen else chunks_of(file))[0], length)
+
+    def _read_members(self, members: Members) -> Iterator[Piece]:
+        for name, contents in members:
+            self._member, self._member_base = name, self._next_number
+            if isinstance(contents, str):
+                yield Piece(self._place(0)._replace(skipped=contents))
+            else:
+                try:
+                    split = self._options.read_as != "files" and split_of(name)
+                    for piece in self._read(name, contents, None):
+                        notices = (*piece.place.notices, (f"split:{split}", ""))
+                        yield replace(piece, place=piece.place._replace(notices=notices)) if split else piece
+                except READ_ERRORS as error:
+                    yield self._damage(error)
+            self._member = None
+
+    def _read_table(self, head: bytes, file: BinaryIO, is_in_place: bool) -> Iterator[Piece]:
+        from tokenmill.workers.inputs.formats.tables import Table, table_slices
+
+        options = self._options._replace(folder_keys=self._folder_columns())
+        format = self._with_folder_columns(Table(decodes_bytes=options.is_built_in))
+        ignored = _ignored(options, "read_as", "records_key", "encoding")
+        wanted = self._numbers if self._member is None else range(END)
+        path = self._file.absolute_path if is_in_place and self._file.is_local else None
+        if path and not head.startswith(b"PAR1"):
+            self._hash_the_rest()  # since Arrow's batches do not say where they lie
+        # Parquet is hashed by row groups; and of a remote table, only some columns are ever fetched.
+        has_own_spans = is_in_place and (head.startswith(b"PAR1") or not path)
+        for rows, fraction, data, notes, notices, damage, span in table_slices(
+            head, file, options, wanted, self._ahead, path
+        ):
+            self._is_stream &= not has_own_spans
+            place = self._place(rows.start)._replace(notes=notes, notices=notices + ignored)
+            place = place._replace(span=span) if span else place
+            if self._member is None:  # so damage has the number of the first lost row, and falls to that row's shard
+                self._next_number = rows.stop
+            if is_in_place:
+                place = place._replace(input_bytes=round(fraction * (self._file.size or 0)))
+            if damage:
+                yield Piece(place._replace(damage=damage, lost_rows=len(rows)))
+            else:
+                yield Piece(place, format, PickleBuffer(data), len(data))
+
+    def _read_text(self, name: str, chunks: Chunks, in_place: bool) -> Iterator[Piece]:
+        head, chunks = peek(chunks, HEAD_BYTES)
+        refuse_utf16(head)
+        options = self._options
+        kind = options.read_as or _guess(head, _suffix(name, is_pipe=self._file.is_pipe and not self._member), options)
+        if kind in ("csv", "tsv"):
+            format, ignored = self._with_folder_columns(CELLS), _ignored(options, "records_key")
+            for number, (rows, size) in enumerate(delimited_rows(chunks, f".{kind}", options)):
+                yield Piece(self._place(number)._replace(notices=ignored), format, rows, size)
+            return
+        format, chunks, was_rewritten = _as_lines(kind, chunks, options)
+        format = self._with_folder_columns(format) if kind not in TEXT_FORMATS or options.asked_keys else format
+        if in_place and not was_rewritten and (self._file.size or 0) > HEAD_BYTES:
+            yield from self._byte_ranges(format, self._file.size or 0)
+        else:
+            for number, data in cut(chunks, options.cut_rule.piece_bytes, options.max_row_bytes):
+                yield self._piece(number, format, data)
+
+    def _folder_columns(self) -> dict[str, str | None]:
+        """Return the columns that the file's folders give. Those above the input count only if they are asked for."""
+        member, asked = f"/{self._member}" if self._member else "", {*self._options.columns, *self._options.asked_keys}
+        columns = partition_columns(self._file.absolute_path + member)
+        if columns and not self._options.columns:
+            asked |= partition_columns(self._file.name + member).keys()
+        return {key: value for key, value in columns.items() if key in asked}
+
+    def _with_folder_columns(self, format: Format) -> Format:
+        columns = self._folder_columns()
+        return Partition(format, columns) if columns else format
+
+    def _piece(self, number: int, format: Format, data: bytes) -> Piece:
+        content = PickleBuffer(data) if len(data) > HEAD_BYTES else data  # only a large one is worth a slot
+        return Piece(self._place(number), format, content, len(data))
+
+    def _byte_ranges(self, format: Format, file_bytes: int) -> Iterator[Piece]:
+        path, step = self._file.absolute_path, self._options.cut_rule.piece_bytes
+        self._is_stream = False
+        for start in range(self._numbers.start * step, file_bytes, step):
+            size = min(step, file_bytes - start)
+            place = self._place(start // step)._replace(input_bytes=size)
+            yield Piece(place, format, ByteRange(path, self._file.state, start, start + size), size)
+
+    def _require_damage(self, error: Exception) -> None:
+        if cause := passing_cause(error):
+            raise unreadable(self._file.path, cause) from None
+
+    def _damage(self, error: Exception) -> Piece:
+        self._require_damage(error)
+        problem = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
+        # Pieces that a resume passes over are not counted, and the report of damage must not be passed over too.
+        number = self._next_number if self._member else max(self._next_number, self._numbers.start)
+        lost_rows = 0 if self._numbers.stop == END else self._numbers.stop - number  # other row groups follow
+        return Piece(self._place(number - self._member_base)._replace(damage=problem, lost_rows=lost_rows))
+
+    def _place(self, number_in_member: int) -> Place:
+        number = self._member_base + number_in_member
+        self._next_number = number + 1
+        return Place(
+            self._index,
+            number,
+            self._tally.take(),
+            self._member,
+            is_first=number_in_member == 0,
+            span=self._tally.span if self._is_stream else None,
+            is_unverified=self._is_unverified,
+        )
+
+
+def _guess(head: bytes, suffix: str | None, options: InputOptions) -> str:
+    """Return the format of a text file, under the name that `--read-as` has for it, or "articles"."""
+    looks_like_json = _JSON_START.match(head)
+    if not (options.json or options.records_key):
+        return "lines"
+    if suffix in (".csv", ".tsv") and not looks_like_json:
+        return suffix[1:]
+    if options.records_key:
+        return "json"
+    if head.removeprefix(BOM_UTF8).lstrip().startswith(ARTICLE_START):
+        return "articles"
+    # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.
+    if options.text and suffix in (".txt", ".text") and not looks_like_json:
+        return "lines"
+    # A file of one line that is an array may be one row or many, and only its name can tell.
+    return "jsonl" if options.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip() else "json"
+
+
+def _as_lines(kind: str, chunks: Chunks, options: InputOptions) -> tuple[Format, Chunks, bool]:
+    """Return the format of the rows, the stream with one on each line, and whether it was rewritten for that."""
+    if options.records_key:
+        return JSON, lines_under_key(chunks, options.records_key), True
+    if kind == "json":
+        return JSON, *as_json_lines(chunks)
+    if kind == "articles":
+        return ARTICLES, article_lines(chunks), True
+    if kind == "paragraphs":
+        return PARAGRAPHS, paragraph_lines(chunks), True
+    return TEXT if kind == "lines" else JSON, chunks, False
+
+
+def _ignored(options: InputOptions, *settings: str) -> tuple[tuple[str, str], ...]:
+    """Return a notice for each of these settings that was given, and means nothing for the format at hand."""
+    return tuple((f"ignored:{name}", "") for name in settings if getattr(options, name))
+
+
+def stem_of(name: str) -> str:
+    """Return a file's name without the extensions of its format and its compression."""
+    return name[: next(_SUFFIX.finditer(name.lower())).start()] or name
+
+
+def _suffix(name: str, is_pipe: bool) -> str | None:
+    """Return the name's extension before that of any compression. A pipe with none may hold text."""
+    match = _SUFFIX.search(name.lower())
+    return (match and match[1]) or (".txt" if is_pipe else None)

@@ -1,1 +1,0 @@
-"""Writes a plan as a trainer's files."""

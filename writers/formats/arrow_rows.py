@@ -1,0 +1,36 @@
+"""Rows as an Arrow table, for the formats that have named columns: `input_ids`, `labels`, `seq_lengths`, and any id."""
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.core.columns import Column, bounds_of
+from tokenmill.writers.formats.format import Rows, Target
+
+_ID_TYPES = {"id": pa.string(), "ids": pa.list_(pa.string())}
+
+
+def schema_for(target: Target) -> pa.Schema:
+    fields = [(name, pa.list_(pa.int32())) for name in ("input_ids", "labels", "seq_lengths")]
+    return pa.schema(fields + [(name, kind) for name, kind in _ID_TYPES.items() if name == target.id_column])
+
+
+def table_of(rows: Rows, schema: pa.Schema) -> pa.Table:
+    columns = [_lists(each.data, each.lengths) for each in (rows.ids, rows.labels, rows.segments)]
+    if rows.row_ids is not None:
+        strings = _strings(rows.row_ids)
+        columns.append(strings if "id" in schema.names else _lists(strings, rows.segments.lengths))
+    return pa.table(columns, schema=schema)
+
+
+def _lists(values: object, lengths: np.ndarray) -> pa.ListArray:
+    return pa.ListArray.from_arrays(bounds_of(lengths).astype(np.int32), values)
+
+
+def _strings(column: Column) -> pa.StringArray:
+    """Return the items as strings, with a null for each that is empty."""
+    buffers = (
+        bounds_of(column.lengths).astype(np.int32),
+        column.data,
+        np.packbits(column.lengths > 0, bitorder="little"),
+    )
+    return pa.StringArray.from_buffers(len(column.lengths), *map(pa.py_buffer, buffers))
