@@ -21,7 +21,7 @@ from tokenmill.core.errors import BadRow, TokenmillError, UsageError, as_bad_row
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.state import Reader, RowNotes, overrides, state_of
 from tokenmill.workers.inputs.formats.lines import JSON, TEXT, JsonLines
-from tokenmill.workers.inputs.formats.row_format import BLANK, Blank, Format, Row
+from tokenmill.workers.inputs.formats.row_format import BLANK, Blank, Row, RowFormat
 from tokenmill.workers.outcomes import Dropped, Kept, Outcome, Sample
 from tokenmill.workers.rule import Context
 from tokenmill.workers.tokenizers.ids import TokenIds
@@ -118,7 +118,7 @@ class HookRule(ReaderRule):
     def close(self) -> None:
         self.reader.print_info(self._info)
 
-    def _as_in_glm(self, format: Format, unparsed: Row) -> tuple[Row, Row] | Blank:
+    def _as_in_glm(self, format: RowFormat, unparsed: Row) -> tuple[Row, Row] | Blank:
         """Return what GLM gives `tokenize_worker`, a line of text or else a parsed record, beside the unparsed row."""
         if not self.reader.split_row:
             given = format.parse(unparsed)

@@ -17,7 +17,7 @@ from tokenmill.core.counts import Notices, RowCounts, SampleCounts, Statistics
 from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.core.samples import ORIGIN, Samples, trained_lengths
 from tokenmill.workers.candidates import Candidates
-from tokenmill.workers.inputs.formats.row_format import Format, Row
+from tokenmill.workers.inputs.formats.row_format import Row, RowFormat
 from tokenmill.workers.inputs.pieces import Piece, Place
 from tokenmill.workers.outcomes import Verdict
 from tokenmill.workers.results import PieceReport, Reject, Result
@@ -34,7 +34,7 @@ class JudgedPiece(Struct, gc=False):
     """
 
     place: Place
-    format: Format
+    format: RowFormat
     rows: list[Row] | Piece
     outcomes: list[Verdict]
     notices: Notices

@@ -11,7 +11,7 @@ from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.inputs.formats.lines import JSON
-from tokenmill.workers.inputs.formats.row_format import BLANK, Format, Row
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat
 from tokenmill.workers.keys import as_text, describe, lookup, required, source_of
 from tokenmill.workers.outcomes import Dropped, Outcome, Verdict
 from tokenmill.workers.rule import Rule
@@ -22,7 +22,7 @@ _DROPPED = Dropped("where")
 class RowStep:
     """Stands before the rule for one piece. `outcomes` is the list that the worker fills, so its length is the row."""
 
-    def __init__(self, rule: Rule, comparisons: list[Comparison], format: Format, outcomes: list[Verdict]) -> None:
+    def __init__(self, rule: Rule, comparisons: list[Comparison], format: RowFormat, outcomes: list[Verdict]) -> None:
         self.row_ids: dict[int, bytes] = {}
         self._rule, self._comparisons, self._format, self._outcomes = rule, comparisons, format, outcomes
         self._absences = Counter[str]()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.filter import Filter
-from tokenmill.workers.inputs.formats.row_format import RECORDS, Format, Row
+from tokenmill.workers.inputs.formats.row_format import RECORDS, Row, RowFormat
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.outcomes import Outcome
 
@@ -15,7 +15,7 @@ class Context(NamedTuple):
     """Where the rows at hand come from. `seed` is the same for a piece whichever worker or shard gets it."""
 
     file_name: str = ""
-    format: Format = RECORDS
+    format: RowFormat = RECORDS
     seed: int = 0
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenmill.core.counts import Notice, Notices
 from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
-from tokenmill.workers.inputs.formats.row_format import BLANK, Format, Row
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, may_be_prose, strings_in
 from tokenmill.workers.outcomes import Verdict
@@ -19,7 +19,9 @@ from tokenmill.workers.outcomes import Verdict
 _PROBED_ROWS = 6
 
 
-def notices_about(rows: Sequence[Row], outcomes: Sequence[Verdict], format: Format, options: InputOptions) -> Notices:
+def notices_about(
+    rows: Sequence[Row], outcomes: Sequence[Verdict], format: RowFormat, options: InputOptions
+) -> Notices:
     """Return the notices about a piece's unparsed rows, given their outcomes."""
     if options.expected_keys is None or not outcomes or type(rows[0]) is str:
         return {}

@@ -16,7 +16,7 @@ from tokenmill.core.errors import BadRow, TokenmillError, as_bad_row
 from tokenmill.core.phrases import printable
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.collecting import JudgedPiece, collect
-from tokenmill.workers.filters.filter import Phase
+from tokenmill.workers.filters.filter import Stage
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row
 from tokenmill.workers.inputs.input_file import Inputs
@@ -129,18 +129,18 @@ class Worker:
         return candidates
 
     def _filter_and_encode(self, candidates: Candidates) -> Candidates:
-        self._filter(candidates, Phase.TEXT)
+        self._filter(candidates, Stage.TEXT)
         candidates.encode(self._encode_batch)
         if not candidates.are_bare and (lowest := candidates.lowest_id) < 0:
             problem = f"the reader gave the id {lowest}. To leave tokens untrained, use a prompt or a MaskReader."
             raise BadRow("invalid_result", problem)
-        self._filter(candidates, Phase.TOKENS)
-        self._filter(candidates, Phase.LANGUAGE)
+        self._filter(candidates, Stage.TOKENS)
+        self._filter(candidates, Stage.LANGUAGE)
         return candidates
 
-    def _filter(self, candidates: Candidates, phase: Phase) -> None:
+    def _filter(self, candidates: Candidates, stage: Stage) -> None:
         for each in self._rule.filters:
-            if each.phase is phase and candidates:
+            if each.stage is stage and candidates:
                 candidates.keep(each.keeps(candidates), each.reason)
 
     def _encode_batch(self, texts: list[str]) -> Column:

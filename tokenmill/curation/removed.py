@@ -15,7 +15,7 @@ from tokenmill.writers.store.folder import REMOVED
 from tokenmill.writers.store.parts import StoreParts
 
 
-class Sample(Struct, gc=False):
+class SampleOrigin(Struct, gc=False):
     """A sample of a store that was read. Its names are JSON already: msgspec refuses one that is not UTF-8."""
 
     store: Raw
@@ -26,13 +26,13 @@ class Sample(Struct, gc=False):
     id: str | None
 
 
-class _Removal(Sample, gc=False):
+class _Removal(SampleOrigin, gc=False):
     reason: str
     matched: object
 
 
-def described(stock: Stock, positions: Integers) -> list[Sample]:
-    return list(map(Sample, *_columns(stock, positions)))
+def described(stock: Stock, positions: Integers) -> list[SampleOrigin]:
+    return list(map(SampleOrigin, *_columns(stock, positions)))
 
 
 def removal_lines(stock: Stock, positions: Integers, reasons: Sequence[str], matched: Sequence[object]) -> bytes:

@@ -50,7 +50,7 @@ def dry_run(options: BuildOptions) -> JsonObject:
     run, total_bytes = Run(rule, inputs), inputs.total_bytes
     run.announce()
     is_sampled = (total_bytes or 0) > _WHOLE_UP_TO_PIECES * pieces.PIECE_BYTES
-    tally, started, elapsed_s = Tally(), time.monotonic(), 0.0
+    tally, started, elapsed_s = SampledCounts(), time.monotonic(), 0.0
     firsts: list[list[tuple[str, SampleDict]]] = []
     problems: dict[str, str] = {}
     with closing(run.results(spot_pieces(inputs.files, rule.input_options) if is_sampled else None)) as results:
@@ -115,7 +115,7 @@ def _describe(estimate: JsonObject, rows_read: int, workers: int) -> Iterator[st
     yield f"Time:    about {tqdm.format_interval(max(estimate['seconds'], 1))} with {counted(workers, 'worker')}"
 
 
-class Tally:
+class SampledCounts:
     """The counts of the sampled batches. These are drawn by bytes of input, so the counts scale by its size."""
 
     def __init__(self) -> None:

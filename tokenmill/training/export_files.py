@@ -14,7 +14,7 @@ from tokenmill.training.plan.planner import Planner
 from tokenmill.workers.pool.supervisor import side_by_side
 from tokenmill.writers.disk.files import sync_file
 from tokenmill.writers.disk.growing import Checksum
-from tokenmill.writers.formats.format import Format, Target
+from tokenmill.writers.formats.format import ExportFormat, Target
 from tokenmill.writers.store.integrity import checksum_of
 from tokenmill.writers.store.parts import Part
 
@@ -31,7 +31,7 @@ def divided(share: Share, index: int, count: int) -> Share:
 class ExportFiles:
     """A plan on its way to `output` in one format."""
 
-    def __init__(self, planner: Planner, format: Format, output: Path, pad: int) -> None:
+    def __init__(self, planner: Planner, format: ExportFormat, output: Path, pad: int) -> None:
         self._planner, self._format, self._output = planner, format, output
         settings = planner.settings
         self._is_sharded = settings.shards is not None

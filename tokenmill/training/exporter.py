@@ -35,7 +35,7 @@ from tokenmill.training.request import PlanRequest, check_data, contents_of_inpu
 from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.formats import find_format
-from tokenmill.writers.formats.format import Format
+from tokenmill.writers.formats.format import ExportFormat
 from tokenmill.writers.store.integrity import Memo, damaged_files
 from tokenmill.writers.store.parts import StoreParts
 
@@ -47,7 +47,7 @@ class Export(Step):
 
     after_a_failure = "export again"
 
-    def __init__(self, options: ExportOptions, format: Format | None = None, with_receipt: bool = True) -> None:
+    def __init__(self, options: ExportOptions, format: ExportFormat | None = None, with_receipt: bool = True) -> None:
         self._options, self._format, self._with_receipt = options, format or find_format(options.format), with_receipt
         self.request, self._shard = PlanRequest(options, options.stores, self._format), parse_shard(options.shard)
         if options.output is None and not options.dry_run:

@@ -32,7 +32,7 @@ class RowLayout(NamedTuple):
     with_row_ids: bool
 
 
-class Division(NamedTuple):
+class FileLayout(NamedTuple):
     """Where a plan's rows are cut into output files and into batches. It is the same whoever writes which files."""
 
     edges: NDArray[np.intp]  # the first row of each file, and the end
@@ -40,16 +40,16 @@ class Division(NamedTuple):
     token_counts: NDArray[np.int64]  # of each file, with padding
 
 
-def divide(plan: Plan, count: int, by_rows: bool, pad_to: int | None) -> Division:
+def divide(plan: Plan, count: int, by_rows: bool, pad_to: int | None) -> FileLayout:
     """Divide the rows among `count` files of about as many tokens, or rows."""
     row_tokens = bounds_of(plan.lengths)[plan.row_bounds]
     edges = _file_edges(row_tokens, count, by_rows)
     token_counts = np.diff(edges * pad_to if pad_to else row_tokens[edges])
-    return Division(edges, np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges), token_counts)
+    return FileLayout(edges, np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges), token_counts)
 
 
 def output_files(
-    catalog: Catalog, plan: Plan, layout: RowLayout, division: Division, numbers: range, scratch: Path
+    catalog: Catalog, plan: Plan, layout: RowLayout, division: FileLayout, numbers: range, scratch: Path
 ) -> list[OutputFile]:
     """Return the files with these `numbers`."""
     edges = division.edges[numbers.start : numbers.stop + 1]

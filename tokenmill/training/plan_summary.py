@@ -10,7 +10,7 @@ from tokenmill.training.plan.catalog import have_masks
 from tokenmill.training.plan.planner import Account
 from tokenmill.training.plan.receipt import Receipt
 from tokenmill.training.vocabulary import Vocabulary
-from tokenmill.writers.formats.format import Format
+from tokenmill.writers.formats.format import ExportFormat
 from tokenmill.writers.store.parts import StoreParts
 
 _MIX_TOLERANCE = 0.01
@@ -39,7 +39,7 @@ def summarize(receipt: Receipt, vocabulary: Vocabulary, with_table: bool = False
             yield _mix_table(account.mix, with_earlier=bool(receipt.after))
 
 
-def warn_about_plan(receipt: Receipt, stores: Sequence[StoreParts], format: Format | None = None) -> None:
+def warn_about_plan(receipt: Receipt, stores: Sequence[StoreParts], format: ExportFormat | None = None) -> None:
     """Print the warnings, which even a quiet run does."""
     warnings = [*_about_format(receipt, format, have_masks(stores))] if format else []
     for account in receipt.splits:
@@ -73,7 +73,7 @@ def _boundary_tokens(receipt: Receipt, vocabulary: Vocabulary) -> Iterator[str]:
         yield f"Padding: {named(boundaries.pad)}"
 
 
-def _about_format(receipt: Receipt, format: Format, has_masks: bool) -> Iterator[str]:
+def _about_format(receipt: Receipt, format: ExportFormat, has_masks: bool) -> Iterator[str]:
     if has_masks and not format.keeps_masks:
         yield (
             f"the {format.name} format cannot hold loss masks, so prompts and other untrained tokens will be trained "

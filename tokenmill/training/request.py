@@ -17,7 +17,7 @@ from tokenmill.training.plan.receipt import Receipt, StoreRecord, read_receipt
 from tokenmill.training.plan.replaying import Replay
 from tokenmill.training.vocabulary import Vocabulary, choose_boundary_tokens
 from tokenmill.version import __version__
-from tokenmill.writers.formats.format import Format
+from tokenmill.writers.formats.format import ExportFormat
 from tokenmill.writers.store.identity import TokenizerRecord
 from tokenmill.writers.store.integrity import data_checksums, index_checksums, require_intact
 from tokenmill.writers.store.parts import Part, StoreParts
@@ -27,7 +27,7 @@ from tokenmill.writers.store.store import open_all, paths_of
 class PlanRequest:
     """What `export` and `mix` share. No file is opened until it is needed. A mix may have no `format`."""
 
-    def __init__(self, options: PlanOptions, stores: object, format: Format | None) -> None:
+    def __init__(self, options: PlanOptions, stores: object, format: ExportFormat | None) -> None:
         if isinstance(stores, Mapping) and options.source:
             raise UsageError("Give weights to the stores or to their sources, not to both.")
         self.format, self._named_stores, self.settings = format, paths_of(cast(Any, stores)), ExportSettings.of(options)

@@ -1,4 +1,4 @@
-"""What every filter has: a phase, in which the worker runs it, and the reason under which its drops are counted."""
+"""What every filter has: a stage, in which the worker runs it, and the reason under which its drops are counted."""
 
 from enum import Enum, auto
 from typing import Protocol
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.workers.candidates import Candidates
 
 
-class Phase(Enum):
+class Stage(Enum):
     """When a filter runs. The cheapest come first, so that the dearer steps see fewer samples."""
 
     TEXT = auto()  # before encoding
@@ -18,7 +18,7 @@ class Phase(Enum):
 
 
 class Filter(Protocol):
-    phase: Phase
+    stage: Stage
     reason: str
 
     def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:

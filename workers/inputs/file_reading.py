@@ -32,7 +32,7 @@ from tokenmill.workers.inputs.formats.foreign import LFS_POINTER, refuse_foreign
 from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_lines, lines_under_key
 from tokenmill.workers.inputs.formats.lines import JSON, TEXT
 from tokenmill.workers.inputs.formats.prose import PARAGRAPHS, WHOLE_FILES, paragraph_lines, whole_file
-from tokenmill.workers.inputs.formats.row_format import CELLS, Format, Partition
+from tokenmill.workers.inputs.formats.row_format import CELLS, Partition, RowFormat
 from tokenmill.workers.inputs.input_file import InputFile, OpenFile
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.layouts import partition_columns, split_of
@@ -255,15 +255,15 @@ class FileReader:
             asked |= partition_columns(self._file.name + member).keys()
         return {key: value for key, value in columns.items() if key in asked}
 
-    def _with_folder_columns(self, format: Format) -> Format:
+    def _with_folder_columns(self, format: RowFormat) -> RowFormat:
         columns = self._folder_columns()
         return Partition(format, columns) if columns else format
 
-    def _piece(self, number: int, format: Format, data: bytes) -> Piece:
+    def _piece(self, number: int, format: RowFormat, data: bytes) -> Piece:
         content = PickleBuffer(data) if len(data) > HEAD_BYTES else data  # only a large one is worth a slot
         return Piece(self._place(number), format, content, len(data))
 
-    def _byte_ranges(self, format: Format, file_bytes: int) -> Iterator[Piece]:
+    def _byte_ranges(self, format: RowFormat, file_bytes: int) -> Iterator[Piece]:
         path, step = self._file.absolute_path, self._options.cut_rule.piece_bytes
         self._is_stream = False
         for start in range(self._numbers.start * step, file_bytes, step):
@@ -315,7 +315,7 @@ def _guess(head: bytes, suffix: str | None, options: InputOptions) -> str:
     return "jsonl" if options.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip() else "json"
 
 
-def _as_lines(kind: str, chunks: Chunks, options: InputOptions) -> tuple[Format, Chunks, bool]:
+def _as_lines(kind: str, chunks: Chunks, options: InputOptions) -> tuple[RowFormat, Chunks, bool]:
     """Return the format of the rows, the stream with one on each line, and whether it was rewritten for that."""
     if options.records_key:
         return JSON, lines_under_key(chunks, options.records_key), True

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tokenmill.core.counts import Position, Span
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
 from tokenmill.workers.inputs.file_state import FileState, unreadable
-from tokenmill.workers.inputs.formats.row_format import RECORDS, Format, Row
+from tokenmill.workers.inputs.formats.row_format import RECORDS, Row, RowFormat
 from tokenmill.workers.inputs.read_ahead import Item
 from tokenmill.writers.disk.files import read_at
 
@@ -79,7 +79,7 @@ class Piece:
     """Some rows of one input, or where to read them. `size` is roughly how many bytes the rows have."""
 
     place: Place
-    format: Format = RECORDS
+    format: RowFormat = RECORDS
     content: ByteRange | PickleBuffer | bytes | list[Row] = field(default_factory=list)
     size: int = 0
 

@@ -11,7 +11,7 @@ from tokenmill.core.counts import Position
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.file_reading import read_pieces
-from tokenmill.workers.inputs.formats.row_format import Format
+from tokenmill.workers.inputs.formats.row_format import RowFormat
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.pieces import ByteRange
@@ -83,7 +83,7 @@ class Division:
         return min(bisect_right(self._offsets, offset), len(self._inputs.files)) - 1
 
 
-def divisible_format(file: InputFile, options: InputOptions) -> Format | None:
+def divisible_format(file: InputFile, options: InputOptions) -> RowFormat | None:
     """Return the file's format if reading can begin at any of its pieces, and otherwise None."""
     first = next(read_pieces([file], options, Position()))
     if first.format.is_table:
@@ -92,7 +92,7 @@ def divisible_format(file: InputFile, options: InputOptions) -> Format | None:
     return first.format if isinstance(first.content, ByteRange) else None
 
 
-def piece_at(file: InputFile, format: Format, offset: int, cut_rule: CutRule) -> tuple[int, int]:
+def piece_at(file: InputFile, format: RowFormat, offset: int, cut_rule: CutRule) -> tuple[int, int]:
     """Return the number of the piece that lies at about this offset of a divisible file, and where it begins."""
     if not format.is_table:
         return offset // cut_rule.piece_bytes, offset - offset % cut_rule.piece_bytes

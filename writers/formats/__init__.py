@@ -4,10 +4,10 @@ from importlib import import_module
 
 from tokenmill.core.errors import UsageError
 from tokenmill.core.export_settings import FORMATS
-from tokenmill.writers.formats.format import Format
+from tokenmill.writers.formats.format import ExportFormat
 
 
-def find_format(name: str) -> Format:
+def find_format(name: str) -> ExportFormat:
     if name not in FORMATS:
         raise UsageError(f"There is no format {name!r}. Choose one of: {', '.join(FORMATS)}.")
     return import_module(f"{__name__}.{name}").FORMAT

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tokenmill.writers.formats.format import Format, OutputFile, Target, unsigned_type
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target, unsigned_type
 
 SUFFIXES = (".bin", ".npy")
 
@@ -21,4 +21,4 @@ def write(target: Target, outputs: Sequence[OutputFile], header: Callable[[Outpu
                 file.append(rows.ids.data.astype(target.dtype, copy=False))
 
 
-FORMAT = Format("flat", write, separates="nothing", files=files, id_type=unsigned_type, suffixes=SUFFIXES)
+FORMAT = ExportFormat("flat", write, separates="nothing", files=files, id_type=unsigned_type, suffixes=SUFFIXES)

@@ -71,7 +71,7 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Format:
+class ExportFormat:
     """An export format: its writer, and what it can hold."""
 
     name: str

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.json import Encoder
 
 from tokenmill.writers.formats.arrow_rows import schema_for, table_of
-from tokenmill.writers.formats.format import Format, OutputFile, Target
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
@@ -17,7 +17,7 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
                 file.append(encoder.encode_lines(table_of(rows, schema).to_pylist()))
 
 
-FORMAT = Format(
+FORMAT = ExportFormat(
     "jsonl",
     write,
     separates="documents",

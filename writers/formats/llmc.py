@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenmill.core.errors import UsageError
 from tokenmill.writers.formats import flat
-from tokenmill.writers.formats.format import Format, OutputFile, Target, unsigned_type
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target, unsigned_type
 
 MAX_SHARD_TOKENS = 2**31 - 1
 _HEADER = struct.Struct("<3i1012x")
@@ -21,6 +21,6 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
     flat.write(target, outputs, header=lambda output: _HEADER.pack(*kind, output.token_count))
 
 
-FORMAT = Format(
+FORMAT = ExportFormat(
     "llmc", write, separates="nothing", files=flat.files, id_type=unsigned_type, eos_leads=True, suffixes=flat.SUFFIXES
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.core.columns import bounds_of
-from tokenmill.writers.formats.format import Format, OutputFile, Target
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
 
 _HEADER = struct.Struct("<9sQBQQ")
 _UINT16_BELOW = 65_500  # Megatron's own rule
@@ -44,6 +44,6 @@ def _id_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size < _UINT16_BELOW else "<i4")
 
 
-FORMAT = Format(
+FORMAT = ExportFormat(
     "megatron", write, separates="rows", files=files, id_type=_id_type, trainer_splits=True, suffixes=(".bin",)
 )

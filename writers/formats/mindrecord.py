@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.extras import install_hint
-from tokenmill.writers.formats.format import Format, OutputFile, Target
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
 
 try:
     from mindspore.mindrecord import FileWriter
@@ -42,7 +42,7 @@ def write(target: Target, outputs: Sequence[OutputFile], description: str = "tok
     writer.commit()
 
 
-FORMAT = Format(
+FORMAT = ExportFormat(
     "mindrecord",
     write,
     separates="rows",

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import bounds_of
-from tokenmill.writers.formats.format import Format, OutputFile, Rows, Target, unsigned_type
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Rows, Target, unsigned_type
 
 
 def files(target: Target, number: int) -> list[Path]:
@@ -49,7 +49,7 @@ def _metric(count: int) -> str:
     return f"{count / 1000**thousands:.{2 - digits}f} {['', *'kMGTPE'][thousands]}"
 
 
-FORMAT = Format(
+FORMAT = ExportFormat(
     "nanotron",
     write,
     separates="documents",

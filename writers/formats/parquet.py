@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow.parquet as pq
 
 from tokenmill.writers.formats.arrow_rows import schema_for, table_of
-from tokenmill.writers.formats.format import Format, OutputFile, Target
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
@@ -20,7 +20,7 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
                 writer.write_table(table_of(rows, schema))
 
 
-FORMAT = Format(
+FORMAT = ExportFormat(
     "parquet",
     write,
     separates="documents",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenmill.core.columns import Column, prefixed, suffixed
-from tokenmill.writers.formats.format import Format, OutputFile, Target
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
 from tokenmill.writers.store.length_pickle import LIST_HEADER, pickled_ints
 
 
@@ -27,4 +27,4 @@ def _each(opcodes: bytes, count: int) -> Column:
     return Column(np.frombuffer(opcodes * count, np.uint8), np.full(count, len(opcodes)))
 
 
-FORMAT = Format("pickle", write, separates="rows", pads=False, max_shards=1, suffixes=(".pkl", ".pickle"))
+FORMAT = ExportFormat("pickle", write, separates="rows", pads=False, max_shards=1, suffixes=(".pkl", ".pickle"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.core.columns import Column, bounds_of
-from tokenmill.writers.formats.format import Format, OutputFile, Rows, Target
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Rows, Target
 from tokenmill.writers.glm.lazy_writer import LazyWriter
 
 
@@ -47,7 +47,7 @@ def _text_and_mask(rows: Rows) -> tuple[Column, Column]:
     return rows.ids, Column(np.diff(run_ends, prepend=0).astype(np.int32), np.diff(changes_before) + 1)
 
 
-FORMAT = Format(
+FORMAT = ExportFormat(
     "scatter",
     write,
     separates="rows",

@@ -14,7 +14,7 @@ from tokenmill.core.export_settings import ExportSettings, shares_of
 from tokenmill.core.phrases import printable
 from tokenmill.training.plan.catalog import Catalog
 from tokenmill.training.plan.packing import check_size, kept_lengths
-from tokenmill.training.plan.pool import Pool
+from tokenmill.training.plan.pool import SamplePool
 from tokenmill.writers.store.parts import Part
 
 
@@ -59,13 +59,14 @@ def choose(
         is_largest = split == settings.largest_split
         members = pool_of if split is None else np.where(split_of == sorted(shares).index(split), pool_of, len(names))
         pools = [
-            Pool(catalog, samples, sizes, uses if is_largest else None) for samples in _grouped(members, len(names))
+            SamplePool(catalog, samples, sizes, uses if is_largest else None)
+            for samples in _grouped(members, len(names))
         ]
         yield _choose_from(pools, names, weights, split, share, settings)
 
 
 def _choose_from(
-    pools: list[Pool],
+    pools: list[SamplePool],
     names: list[str],
     weights: Sequence[float] | None,
     split: str | None,
@@ -132,7 +133,7 @@ def _divided(total: Fraction, weights: Sequence[float]) -> list[int]:
     return [round(total * share) for share in shares_of(dict(enumerate(weights))).values()]
 
 
-def _without_repeats(pools: list[Pool], names: list[str], weights: Sequence[float] | None) -> list[int]:
+def _without_repeats(pools: list[SamplePool], names: list[str], weights: Sequence[float] | None) -> list[int]:
     """Return how many tokens each pool gives to the largest mix that repeats nothing."""
     unused = [pool.room(1) for pool in pools]
     if not weights:

@@ -9,7 +9,7 @@ from tokenmill.core.columns import Integers
 from tokenmill.training.plan.catalog import Catalog
 
 
-class Pool:
+class SamplePool:
     """The samples of one store or source in one split.
 
     `sizes` and `uses` cover the whole catalog: how many tokens each sample gives, and how often earlier phases took it.

@@ -6,10 +6,10 @@ import json
 from jiter import from_json
 
 from tokenmill.core.errors import BadRow
-from tokenmill.workers.inputs.formats.row_format import BLANK, Format, Row, Unreadable
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat, Unreadable
 
 
-class TextLines(Format):
+class TextLines(RowFormat):
     """Plain text. As in Python's text mode, a lone CR ends a line too."""
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:

@@ -6,7 +6,7 @@ from itertools import chain
 
 from tokenmill.workers.inputs.chunks import Chunks, peek
 from tokenmill.workers.inputs.formats.lines import TextLines
-from tokenmill.workers.inputs.formats.row_format import BLANK, Format, Row, Unreadable
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat, Unreadable
 
 _HIDDEN_LF = b"\xfe"  # a byte that UTF-8 never has
 _BLANK_LINES = re.compile(rb"\xfe(?:[ \t\f\v]*\xfe)+")
@@ -54,7 +54,7 @@ def whole_file(chunks: Chunks, max_row_bytes: int) -> bytes:
     return b"".join(held)
 
 
-class WholeFiles(Format):
+class WholeFiles(RowFormat):
     """A file as one row, with its line ends as they are."""
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:

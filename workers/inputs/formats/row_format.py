@@ -40,7 +40,7 @@ class Unreadable(NamedTuple):
         return cls("invalid_utf8", problem, content)
 
 
-class Format:
+class RowFormat:
     """A format whose rows reach the workers parsed already, as a caller's own do."""
 
     is_table = False  # its records have every column, with nulls for what a row lacks
@@ -73,20 +73,20 @@ class Format:
         return row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=str)
 
 
-class Cells(Format):
+class Cells(RowFormat):
     """The records of CSV or TSV, in which every value is a string."""
 
     def is_untyped(self, key: str) -> bool:
         return True
 
 
-RECORDS, CELLS = Format(), Cells()
+RECORDS, CELLS = RowFormat(), Cells()
 
 
-class Partition(Format):
+class Partition(RowFormat):
     """Another format's rows, with the columns that their file's folders give. A row's own key comes first."""
 
-    def __init__(self, format: Format, columns: Mapping[str, str | None]) -> None:
+    def __init__(self, format: RowFormat, columns: Mapping[str, str | None]) -> None:
         self._format = format
         self.folder_columns = columns
         self.is_table = format.is_table

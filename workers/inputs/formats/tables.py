@@ -27,7 +27,7 @@ from tokenmill.workers.inputs.formats.arrow_types import (
     type_at,
     unshared_slices,
 )
-from tokenmill.workers.inputs.formats.row_format import Format, Row, Unreadable
+from tokenmill.workers.inputs.formats.row_format import Row, RowFormat, Unreadable
 from tokenmill.workers.inputs.formats.table_columns import column_notices, columns_to_read, columns_with
 from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.workers.inputs.input_options import InputOptions
@@ -281,7 +281,7 @@ def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
     return sink.getvalue()
 
 
-class Table(Format):
+class Table(RowFormat):
     """A slice of a Parquet or Arrow file, in Arrow's stream format. A built-in corpus takes its bytes for text."""
 
     is_table = True
