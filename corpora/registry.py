@@ -10,7 +10,7 @@ from types import ModuleType
 from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
 from tokenmill.corpora.base import CORPORA_BY_NAME, DataReader
 from tokenmill.corpora.chat.readers import Alpaca, Chat, NemoChat, PromptCompletion
-from tokenmill.corpora.named import chinese, documents, p3, web
+from tokenmill.corpora.named import chinese, documents, web
 from tokenmill.corpora.named.headings import KeyReader
 
 NAMED_CORPORA = CORPORA_BY_NAME  # a user may add to it, as in GLM
@@ -32,7 +32,7 @@ NAMED_CORPORA |= {
     "wudao": chinese.WuDaoCorpus,
     "advertisegen": chinese.AdvertiseGen,
     "wikiextractor": documents.WikiExtractor,
-    "p3": p3.P3,
+    "p3": documents.P3,
     "chat": Chat,
     "alpaca": Alpaca,
     "completion": PromptCompletion,

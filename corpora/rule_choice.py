@@ -15,7 +15,7 @@ from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import load_tokenizer
-from tokenmill.writers.glm.lazy_writer import LazyWriter
+from tokenmill.writers.glm.lazy import LazyWriter
 
 
 def make_rule(reader: Reader, name: str, dtype: np.dtype) -> ReaderRule:

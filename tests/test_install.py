@@ -14,7 +14,7 @@ from environments import call, make_environment
 from helpers import ROOT, tokens
 
 import tokenmill
-from tokenmill.core.extras import EXTRAS
+from tokenmill.core.errors import EXTRAS
 
 
 @pytest.fixture(autouse=True)

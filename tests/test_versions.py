@@ -10,7 +10,7 @@ import pytest
 from environments import call, make_environment, requirements
 from helpers import BERT, ROOT
 
-from tokenmill.core.extras import EXTRAS
+from tokenmill.core.errors import EXTRAS
 
 # MindSpore is left out: scripts/test pins the lowest that is allowed, and there is none for Python 3.13.
 BOUNDED = [*requirements(), *requirements("report"), *requirements("s3")]

@@ -1,5 +1,6 @@
-"""What the pipeline itself takes from a row before the rule gets it: whether it meets `--where`, and its id."""
+"""What the pipeline itself takes from a row: whether it meets `--where`, its id, and its `--source-name`."""
 
+import os
 from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
@@ -10,10 +11,10 @@ from tokenmill.core.counts import Notice, Notices
 from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
 from tokenmill.workers.filters.where import Comparison
+from tokenmill.workers.inputs.file_reading import stem_of
 from tokenmill.workers.inputs.formats.lines import JSON
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat
-from tokenmill.workers.keys import as_text, describe, lookup, required, source_of
-from tokenmill.workers.outcomes import Dropped, Outcome, Verdict
+from tokenmill.workers.outcomes import Dropped, Outcome, Verdict, as_text, describe, lookup, required, source_of
 from tokenmill.workers.rule import Rule
 
 _DROPPED = Dropped("where")
@@ -80,3 +81,11 @@ def _id_in(record: dict[str, Row], key: str) -> str:
         return str(value)
     kind = "a fraction" if isinstance(value, float) else describe(value)
     raise BadRow("wrong_type", f"its {key!r} is {kind}. Point --id-key at a string or an integer.")
+
+
+def source_named(pattern: str, path: str, member: str | None) -> str:
+    """Fill in `{file}` and `{folder}`. An archive stands for a folder, and a name is taken without its extensions."""
+    if "{" not in pattern:
+        return pattern
+    folder, file = os.path.split(os.path.normpath(f"{stem_of(path)}/{member}" if member else path))
+    return pattern.format(folder=os.path.basename(folder), file=stem_of(file))

@@ -23,13 +23,11 @@ from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
-from tokenmill.workers.oversights import notices_of_rule
+from tokenmill.workers.oversights import notices_about, notices_of_rule
 from tokenmill.workers.results import Result
-from tokenmill.workers.row_step import RowStep
+from tokenmill.workers.row_step import RowStep, source_named
 from tokenmill.workers.rule import Context, Rule
-from tokenmill.workers.source_names import source_named
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.workers.unread_text import notices_about
 
 _MAX_ROWS_PER_BATCH = 1 << 15  # or tiny rows would take many times their bytes in memory; a piece stays whole
 

@@ -1,9 +1,10 @@
-"""A conversation in the one shape that chat templates take, and the other ways to say the same."""
+"""A conversation in the one shape that chat templates take, and the dialects in which some of them want it."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tokenmill.core.options import JsonObject
 
@@ -16,6 +17,8 @@ PLAIN_ROLES = ("system", "user", "assistant")
 
 _COMMONER_ROLES = {"developer": "system", "environment": "tool"}
 _CONTENT = itemgetter("content")
+
+ContentForm = Literal["text", "parts", "either"]
 
 
 class Conversation(NamedTuple):
@@ -134,3 +137,47 @@ def _as_text(message: Message) -> str:
     copies = ["thinking"] if message.get("thinking") == message.get("reasoning_content") else []
     rest = {key: value for key, value in message.items() if key not in ("role", "content", *copies)}
     return content_of(message) + (json.dumps(rest, ensure_ascii=False, default=str) if rest else "")
+
+
+class Dialect(NamedTuple):
+    """One way to write tools and their calls."""
+
+    wraps_tools: bool = False  # in {"type": "function", "function": ...}
+    arguments_as_text: bool = False
+    empty_content: object = ...  # of a turn that only calls tools: "" or None, or else as the row has it
+
+    def messages(self, messages: list[Message], form: ContentForm) -> list[Message]:
+        return [
+            message
+            if form != "parts" and len(message) == 2 and type(message.get("content")) is str
+            else self._message(message, form)
+            for message in messages
+        ]
+
+    def tools(self, tools: Tools) -> Tools:
+        if not (tools and self.wraps_tools):
+            return tools
+        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+    def _message(self, message: Message, form: ContentForm) -> Message:
+        message, content = dict(message), content_of(message)
+        if "content" in message and form != "either":
+            parts = message["content"] if isinstance(message["content"], list) else [{"type": "text", "text": content}]
+            message["content"] = parts if form == "parts" else content
+        if calls := message.get("tool_calls"):
+            if not content and self.empty_content is not ...:
+                message["content"] = self.empty_content
+            if self.arguments_as_text:
+                message["tool_calls"] = [
+                    {**call, "function": _with_text_arguments(**call["function"])} for call in calls
+                ]
+        return message
+
+
+def _with_text_arguments(name: str, arguments: object) -> dict[str, str]:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"name": name, "arguments": text}
+
+
+# The first is transformers' own convention. A row takes the first in which the template renders all its calls.
+DIALECTS = [Dialect(*choices) for choices in product([False, True], [False, True], [..., "", None])]

@@ -15,9 +15,9 @@ from tokenmill.corpora.chat.shapes import Completion
 from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.chat.unsaid import Omission, unheeded_flags
 from tokenmill.workers.outcomes import RowNotice
+from tokenmill.workers.tokenizers.commands import token_of_role
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.locating import Locator, Span
-from tokenmill.workers.tokenizers.roles import token_of_role
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from tokenmill.core.errors import BadRow
 from tokenmill.core.options import JsonObject
 from tokenmill.corpora.chat.conversation import REASONING_KEYS, Message, written_calls
 from tokenmill.corpora.chat.unsaid import holds_text
-from tokenmill.workers.keys import as_text, describe, lookup, required_text
+from tokenmill.workers.outcomes import as_text, describe, lookup, required_text
 
 ROLES = {
     **{role: role for role in ("system", "developer", "environment")},

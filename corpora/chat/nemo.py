@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tokenmill.core.errors import BadRow
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.keys import as_text, describe, required
+from tokenmill.workers.outcomes import as_text, describe, required
 from tokenmill.workers.tokenizers.locating import Span
 
 MARKERS = SYSTEM, TURN, LABEL = "<extra_id_0>", "<extra_id_1>", "<extra_id_2>"

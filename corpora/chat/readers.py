@@ -14,8 +14,7 @@ from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.chat.unsaid import unheeded_flags, unread_keys
 from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.keys import lookup, source_of
-from tokenmill.workers.outcomes import RowNotice
+from tokenmill.workers.outcomes import RowNotice, lookup, source_of
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 Pairs = list[Pair]

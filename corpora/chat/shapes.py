@@ -12,7 +12,7 @@ from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, ar
 from tokenmill.corpora.chat.messages import is_trained, is_turn, message_of, refuse_media, unpacked
 from tokenmill.corpora.chat.unsaid import FALSE_WORDS
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.keys import as_text, describe, lookup, required
+from tokenmill.workers.outcomes import as_text, describe, lookup, required
 
 _LISTS = ("messages", "conversations", "conversation")
 _NEEDED = ("messages", "prompt", "completion", "instruction", "output")

@@ -3,7 +3,7 @@
 from tokenmill.core.errors import BadRow
 from tokenmill.corpora.base import Document, DocumentReader, Prompted, PromptReader, if_longer
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.keys import describe, lookup, optional_text, required_text
+from tokenmill.workers.outcomes import describe, lookup, optional_text, required_text
 
 
 class zhihu(PromptReader):

@@ -6,7 +6,7 @@ from typing import Any
 from tokenmill.core.errors import BadRow
 from tokenmill.corpora.base import MaskReader
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.keys import required
+from tokenmill.workers.outcomes import required
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.loading import encode_with
 

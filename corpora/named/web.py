@@ -7,7 +7,7 @@ from tokenmill.corpora.state import overrides, state_of, traits
 from tokenmill.workers.filters.language import Language, checked_model, is_language, load_language_model
 from tokenmill.workers.filters.sampling import is_drawn
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.keys import optional_text, required_text
+from tokenmill.workers.outcomes import optional_text, required_text
 
 
 def _prepare_language(reader: "OpenWebText") -> None:

@@ -23,7 +23,7 @@ from helpers import (
 
 import tokenmill
 from tokenmill.corpora import MaskReader, PromptReader
-from tokenmill.curation import duplicates, overlap, passes, spill, stock
+from tokenmill.curation import duplicates, overlap, passes, stock
 from tokenmill.writers import LazyLoader
 
 
@@ -43,7 +43,7 @@ class Masked(MaskReader):
 def small_steps(monkeypatch):
     """Many steps, buckets and spills from few samples."""
     monkeypatch.setattr(stock, "TOKENS_PER_STEP", 1000)
-    monkeypatch.setattr(spill, "HELD_RECORDS", 20)
+    monkeypatch.setattr(duplicates, "HELD_RECORDS", 20)
     monkeypatch.setattr(duplicates, "KEYS_PER_BUCKET", 70)
     monkeypatch.setattr(passes, "POSITIONS_PER_BUCKET", 50)
     monkeypatch.setattr(overlap, "_BLOCK_TOKENS", 64)

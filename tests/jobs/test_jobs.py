@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 import tokenmill
 from tokenmill.jobs.corpus_texts import read_texts
 from tokenmill.jobs.train_tokenizer import TextSample
-from tokenmill.workers.inputs.formats.articles import article_lines
+from tokenmill.workers.inputs.formats.lines import article_lines
 
 STEM = "wikicorpus_en_one_article_per_line"
 

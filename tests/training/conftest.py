@@ -6,7 +6,7 @@ import pytest
 from helpers import BOS, EOT, Prompts, Runs, random_texts, write_jsonl
 
 import tokenmill
-from tokenmill.training import buckets, filling
+from tokenmill.training import buckets, export_files
 
 
 @pytest.fixture(scope="session")
@@ -47,7 +47,7 @@ def two_sources(tmp_path_factory, gpt2):
 
 @pytest.fixture
 def small_steps(monkeypatch):
-    monkeypatch.setattr(filling, "TOKENS_PER_STEP", 200)
+    monkeypatch.setattr(export_files, "TOKENS_PER_STEP", 200)
     monkeypatch.setattr(buckets, "MIN_BUCKET_TOKENS", 300)
     monkeypatch.setattr(buckets, "MIN_WRITE_TOKENS", 1)
 

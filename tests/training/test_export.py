@@ -26,7 +26,7 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 import tokenmill
-from tokenmill.training import export_files, filling
+from tokenmill.training import export_files
 from tokenmill.training.plan.packing import best_fit
 from tokenmill.workers.candidates import Candidates
 
@@ -143,7 +143,7 @@ def test_packing_keeps_the_shuffle(build, export, pack):
 def test_a_store_that_is_rebuilt_during_the_export_stops_it(build, tmp_path, monkeypatch):
     store = build(documents(["the mill"]))
 
-    def rebuild_and_read(*arguments, read=filling.output_files):
+    def rebuild_and_read(*arguments, read=export_files.output_files):
         build(documents(["the wheel"]), output=store.path, overwrite=True)
         return read(*arguments)
 

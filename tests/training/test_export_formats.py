@@ -12,7 +12,7 @@ import pytest
 from helpers import EOT, documents, mindrecord_rows, parquet_rows, random_texts, write_jsonl
 
 import tokenmill
-from tokenmill.training import filling
+from tokenmill.training import export_files
 from tokenmill.writers import KeyDataset, LazyLoader, PromptDataset, exists_scatter, get_scatter_path
 from tokenmill.writers.formats import llmc
 
@@ -21,7 +21,7 @@ TEXTS = random_texts(41)
 
 @pytest.fixture(autouse=True)
 def several_batches(monkeypatch):
-    monkeypatch.setattr(filling, "TOKENS_PER_STEP", 150)
+    monkeypatch.setattr(export_files, "TOKENS_PER_STEP", 150)
 
 
 @pytest.fixture(scope="module")

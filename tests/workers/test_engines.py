@@ -15,7 +15,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
 
 import tokenmill
-from tokenmill.workers.tokenizers import word_cache, word_table
+from tokenmill.workers.tokenizers import word_cache
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -214,7 +214,7 @@ def test_the_word_cache(name, auto_tokenizer, check):
 def test_a_word_cache_that_is_always_full(auto_tokenizer, check, monkeypatch, tmp_path):
     monkeypatch.setattr(word_cache, "MAX_CACHED_IDS", 3000)
     monkeypatch.setattr(word_cache, "MAX_DICT_BYTES", 20_000)
-    monkeypatch.setattr(word_table, "MAX_SLOT_BITS", 8)
+    monkeypatch.setattr(word_cache, "MAX_SLOT_BITS", 8)
     backend = Tokenizer.from_str(auto_tokenizer("google-bert/bert-base-uncased").backend_tokenizer.to_str())
     backend.add_tokens(["<think>", "l.w"])
     check(saved(backend, tmp_path), "word cache", ids_of(backend))

@@ -16,7 +16,7 @@ from input_formats import delimited, parquet
 
 import tokenmill
 from tokenmill.workers.inputs.formats.json_layouts import lines_under_key
-from tokenmill.workers.inputs.formats.prose import PARAGRAPHS, paragraph_lines
+from tokenmill.workers.inputs.formats.lines import PARAGRAPHS, paragraph_lines
 from tokenmill.workers.inputs.formats.row_format import BLANK
 
 TEXTS = random_texts(300)

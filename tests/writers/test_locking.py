@@ -7,7 +7,7 @@ import socket
 import time
 
 import pytest
-from helpers import documents, wait_until
+from helpers import documents, random_texts, wait_until
 
 import tokenmill
 from tokenmill.writers.disk import locking
@@ -78,12 +78,14 @@ def test_a_holder_that_has_lost_its_lock_stops(holder, tmp_path):
             require_locks()
 
 
-def test_two_machines_make_one_plan(two_sources, tmp_path):
+def test_two_machines_make_one_plan(build, tmp_path):
+    store, plans = build(documents(random_texts(500))), tmp_path / "plans"
+
     def mix():
-        return tokenmill.mix(two_sources["a"], tokens="5M", shuffle=True, plan_folder=tmp_path, quiet=True)
+        return tokenmill.mix(store, tokens="5M", shuffle=True, plan_folder=plans, quiet=True)
 
     other = FORK.Process(target=lambda: as_another_machine() or mix())
     other.start()
     rows = mix()
     other.join()
-    assert other.exitcode == 0 and os.listdir(tmp_path) == [rows.plan_path.name]
+    assert other.exitcode == 0 and os.listdir(plans) == [rows.plan_path.name]

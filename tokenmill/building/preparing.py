@@ -1,6 +1,7 @@
-"""Makes the rule of a run, and finds its inputs, from the arguments of a public function."""
+"""Makes the rule of a run, and finds its inputs, from the options of a public function."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,11 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenmill.core.columns import UTF8
+from tokenmill.core.columns import UTF8, Column, prefixed
 from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
 from tokenmill.core.options import flag_of
+from tokenmill.core.samples import Samples
 from tokenmill.core.settings import BuildOptions, Settings, output_of
-from tokenmill.corpora.base import DataReader, corpus_name
+from tokenmill.corpora.base import DataReader, DocumentReader, corpus_name
+from tokenmill.corpora.chat.masking import Record
+from tokenmill.corpora.chat.readers import parser_of
 from tokenmill.corpora.named.headings import KeyReader
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.corpora.rule_choice import make_rule
@@ -21,8 +25,10 @@ from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.state import new_reader, traits_of
 from tokenmill.workers.inputs.discovery import find_inputs, read_file_list
 from tokenmill.workers.inputs.file_reading import import_formats
+from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.own_rows import paths_or_rows
+from tokenmill.workers.tokenizers.commands import CommandToken
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
 from tokenmill.writers.store.checkpoint import read_progress
@@ -143,3 +149,39 @@ def _stored_type(reader: DataReader, dtype: str) -> np.dtype:
     if largest_id > np.iinfo(dtype).max:
         raise UsageError(f"This tokenizer has ids up to {largest_id:,}, and uint16 ends at 65,535. Use --dtype int32.")
     return np.dtype(dtype)
+
+
+def prepare_for_text(inputs: object, corpus: str | type[DataReader], settings: Settings) -> tuple[ReaderRule, Inputs]:
+    """Return a rule whose samples `texts_of` reads, and the inputs."""
+    reader_class = find_corpus(corpus)
+    if parse := parser_of(reader_class):
+        reader_class = _without_template(reader_class, parse)
+    tokenizer = _Bytes() if traits_of(reader_class).gives == "masks" else None
+    return prepare(inputs, reader_class, tokenizer, replace(settings, tokenize=bool(tokenizer)))
+
+
+def texts_of(samples: Samples) -> Column:
+    """Return each sample's text as UTF-8, its prompt included."""
+    fields = samples.fields
+    texts = prefixed(fields["text"], fields["prompt"]) if "prompt" in fields else fields["text"]
+    return texts._replace(data=texts.data.astype(np.uint8, copy=False))
+
+
+class _Bytes:
+    """Stands in for the tokenizer that a corpus with masks needs, and gives its text back."""
+
+    def EncodeAsIds(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def get_command(self, name: str) -> CommandToken:
+        return CommandToken(name, "\n", ord("\n"))
+
+
+def _without_template(corpus: type[DataReader], parse: Callable[[Row], Record]) -> type[DataReader]:
+    class conversations(DocumentReader):
+        PATH = corpus.PATH
+
+        def document(self, row: Row) -> str:
+            return parse(row).text
+
+    return conversations

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokenmill.building.appending import with_new_inputs
-from tokenmill.building.changed_inputs import changed_members, edited_files
+from tokenmill.building.appending import changed_members, edited_files, with_new_inputs
 from tokenmill.core.counts import Ledger
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.input_options import InputOptions

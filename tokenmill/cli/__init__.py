@@ -13,8 +13,8 @@ from tokenmill.cli.cluster import status, submit
 from tokenmill.cli.inspect import corpora, report, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
 from tokenmill.cli.steps import build, export, merge, run, select
-from tokenmill.core.allocator import keep_freed_memory
 from tokenmill.core.console import Stderr, logger, reporting
+from tokenmill.core.resources import keep_freed_memory
 
 _MAIN = [build, select, export, run, show, stats, report, verify, submit, status, merge, corpora]
 _JOBS = [train_tokenizer, clean_chat, merge_p3, text_to_mindrecord, wiki_to_pickle]

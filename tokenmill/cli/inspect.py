@@ -96,7 +96,7 @@ def show(
       tokenmill show data.lazy --source ArXiv --random 5
       tokenmill show mix.tokenmill.json 81920
     """
-    from tokenmill.inspection import decoding, picking, plan_rows, terminal
+    from tokenmill.inspection import decoding, picking, plan_rows
 
     if indices and count:
         raise click.UsageError("Choose one of INDEX and --random.")
@@ -118,11 +118,11 @@ def show(
         decoder = decoding.tokenizer_of(opened, tokenizer)
         described = [picking.describe(opened, index, decoder, whole) for index in chosen]
         printed = list(map(picking.as_json, described))
-        drawn = [terminal.draw(picking.heading(sample), sample["spans"]) for sample in described]
+        drawn = [picking.draw(picking.heading(sample), sample["spans"]) for sample in described]
     if as_json:
         return click.echo(json.dumps(printed))
-    color = terminal.wants_colour() if color is None else color
-    click.echo("\n".join([terminal.LEGEND, *drawn]), color=color)
+    color = picking.wants_colour() if color is None else color
+    click.echo("\n".join([picking.LEGEND, *drawn]), color=color)
 
 
 @click.command()

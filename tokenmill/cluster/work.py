@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenmill.building.preparing import prepare_build
 from tokenmill.building.sharding import ShardedBuild
-from tokenmill.cluster.script import batch_script
+from tokenmill.cluster.slurm import batch_script
 from tokenmill.cluster.task_records import SIGNATURE, Submissions
 from tokenmill.core.console import say, scaled, warn
 from tokenmill.core.counts import Ledger

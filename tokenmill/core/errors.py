@@ -1,16 +1,23 @@
-"""The errors that every layer raises."""
+"""The errors that every layer raises, and the one for a missing extra."""
 
 import errno
 import re
+import shlex
+import shutil
+import sys
 import traceback
 from bdb import BdbQuit
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
 Item = TypeVar("Item")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]*")  # in an object's repr. It differs from run to run, and a store must not
+
+# As in setup.cfg. tokenmill is on no index, so a command that named it would find nothing, or a stranger's package.
+EXTRAS = {"mindrecord": "mindspore>=2.10,<3", "report": "matplotlib>=3.8", "s3": "s3fs>=2025.3.2"}
 
 
 class TokenmillError(Exception):
@@ -72,3 +79,14 @@ def as_bad_row(error: Exception) -> BadRow:
     if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
         return BadRow("lone_surrogate", "it has half of a surrogate pair, which is not text.")
     return BadRow("reader_error", "the reader raised an error.\n" + _ADDRESS.sub("", users_traceback(error)))
+
+
+def install_hint(extra: str) -> str:
+    """Return a sentence with the command that installs an extra into the running environment, activated or not."""
+    if find_spec("pip"):
+        installer = [sys.executable, "-m", "pip", "install"]
+    elif shutil.which("uv"):
+        installer = ["uv", "pip", "install", "--python", sys.executable]
+    else:
+        installer = ["pip", "--python", sys.executable, "install"]
+    return f"Install it with: {shlex.join([*installer, EXTRAS[extra]])}"

@@ -1,5 +1,6 @@
-"""How much memory this process has, and how many workers it may sensibly start."""
+"""The memory and the cores that this process has, and how its allocator is set."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ SHARED_BYTES = 300 << 20
 SMALL_VOCAB_SIZE = 1 << 16
 BYTES_PER_TOKEN = 2 << 10
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def memory_limit(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int:
@@ -64,3 +67,15 @@ def _numbers(*files: Path) -> list[int]:
     except OSError:
         return []
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def keep_freed_memory() -> None:
+    """Stop returning each batch's buffers to the kernel, which would clear the same pages for the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def release_freed_memory() -> None:
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)

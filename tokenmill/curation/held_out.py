@@ -6,8 +6,8 @@ from itertools import compress
 
 import numpy as np
 
-from tokenmill.building.bare_text import prepare_for_text, texts_of
 from tokenmill.building.identifying import record_of
+from tokenmill.building.preparing import prepare_for_text, texts_of
 from tokenmill.core.columns import Column, bounds_of, gathered
 from tokenmill.core.console import reporting, warn
 from tokenmill.core.errors import TokenmillError, UsageError

@@ -14,11 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.core.columns import Integers
 from tokenmill.core.samples import Samples, amounts_of
-from tokenmill.curation.accounts import Losses
 from tokenmill.curation.criteria import Criterion
-from tokenmill.curation.duplicates import are_equal, keys_of
-from tokenmill.curation.removed import described, removal_lines
-from tokenmill.curation.spill import Records, Spill
+from tokenmill.curation.duplicates import Records, Spill, are_equal, keys_of
+from tokenmill.curation.removed import Losses, described, removal_lines
 from tokenmill.curation.stock import Stock
 
 DUPLICATE = "duplicate"

@@ -15,11 +15,10 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, printable, reasons
 from tokenmill.core.resources import default_worker_count
 from tokenmill.core.settings import Removals, SelectOptions, output_of
-from tokenmill.curation.accounts import Losses
 from tokenmill.curation.criteria import CRITERIA, ListedIds
-from tokenmill.curation.duplicates import KeyIndex
+from tokenmill.curation.duplicates import KeyIndex, Spill
 from tokenmill.curation.passes import Passes, steps_with_verdicts, verdict_spill, verdicts_on
-from tokenmill.curation.spill import Spill
+from tokenmill.curation.removed import Losses
 from tokenmill.curation.stock import Stock
 from tokenmill.step import Fingerprint
 from tokenmill.workers.pool.pool import new_pool

@@ -10,8 +10,7 @@ import numpy as np
 from markupsafe import Markup
 
 from tokenmill.core.console import scaled
-from tokenmill.core.errors import TokenmillError
-from tokenmill.core.extras import install_hint
+from tokenmill.core.errors import TokenmillError, install_hint
 from tokenmill.core.phrases import printable
 from tokenmill.inspection.figures import Lengths
 

@@ -1,19 +1,29 @@
-"""Picks some of a store's samples, and describes them."""
+"""Picks some of a store's samples, describes them, and draws them so that no text can act on a terminal."""
 
+import os
 import random
-from collections.abc import Iterator, Sequence
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
+import click
 import numpy as np
 
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.samples import SampleDict
-from tokenmill.inspection.decoding import decode
+from tokenmill.inspection.decoding import TextSpan, decode
 from tokenmill.writers.store.folder import is_glm_store
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store
+
+_BRACKETS = re.compile("[⟦⟧⟨⟩]")
+_GUTTER = "│ "
+LEGEND = ", ".join(
+    [click.style("⟦trained⟧", fg="green"), click.style("not trained", dim=True), click.style("⟨special⟩", bold=True)]
+)
 
 
 def pick(store: Store, source: str | None, indices: Sequence[int], count: int, seed: int | None) -> list[int]:
@@ -75,3 +85,24 @@ def _positions_in_source(store: Store, source: str, ranks: list[int]) -> Iterato
             start, passed = start + len(origins), passed + len(hits)
             if passed > ranks[-1]:
                 return
+
+
+def wants_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def draw(heading: str, spans: Iterable[TextSpan]) -> str:
+    """Return a sample with both colours and brackets, so that it can be read without the colours too."""
+    body, in_trained = "", False
+    for span in [*spans, TextSpan("", False)]:
+        if span.trained != in_trained:
+            body += click.style("⟦" if span.trained else "⟧", fg="green")
+            in_trained = span.trained
+        lines = [_BRACKETS.sub(lambda match: ascii(match[0])[1:-1], printable(line)) for line in span.text.split("\n")]
+        if span.special:
+            lines = ["⟨" + "\\n".join(lines) + "⟩"]
+        elif span.left_out:
+            lines = [f"⟨… {span.left_out:,} more …⟩"]
+        colour, dim, bold = "green" if span.trained else None, not span.trained or None, span.special or None
+        body += f"\n{_GUTTER}".join(line and click.style(line, fg=colour, dim=dim, bold=bold) for line in lines)
+    return f"\n{click.style(printable(heading), bold=True)}\n{_GUTTER}{body}"

@@ -7,12 +7,11 @@ from tokenmill.core.errors import UsageError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted
 from tokenmill.core.samples import UNTRAINED_LABEL, SampleDict
-from tokenmill.inspection import terminal
+from tokenmill.inspection import picking
 from tokenmill.inspection.decoding import decode, tokenizer_of
 from tokenmill.inspection.picking import heading, pick_ranks
 from tokenmill.training.dataset import Mix
-from tokenmill.training.plan.receipt import read_receipt
-from tokenmill.training.plan.replaying import Replay
+from tokenmill.training.plan.receipt import Replay, read_receipt
 from tokenmill.training.plan.saving import split_plans
 from tokenmill.writers.store.store import Store
 
@@ -58,5 +57,5 @@ def draw(row: JsonObject) -> str:
     lines = [f"\nRow {row['index']}: {tokens} from {counted(len(row['origins']), 'sample')}{padding}"]
     for segment in row["origins"]:
         start = f", from its token {segment['start']:,}" if segment["start"] else ""
-        lines.append(terminal.draw(f"{segment['store']}: {heading(segment)}{start}", segment["spans"]))
+        lines.append(picking.draw(f"{segment['store']}: {heading(segment)}{start}", segment["spans"]))
     return "\n".join(lines)

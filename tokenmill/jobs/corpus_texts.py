@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tokenmill.building.bare_text import prepare_for_text, texts_of
+from tokenmill.building.preparing import prepare_for_text, texts_of
 from tokenmill.building.sharding import build_step
 from tokenmill.core.columns import Column
 from tokenmill.core.errors import UsageError

@@ -15,7 +15,7 @@ from tokenmill.jobs.corpus_texts import read_texts, temporary_store
 from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level
 from tokenmill.training.exporter import Export
 from tokenmill.workers.inputs.chunks import chunks_of, decompressed, peek
-from tokenmill.workers.inputs.formats.articles import ARTICLE_START
+from tokenmill.workers.inputs.formats.lines import ARTICLE_START
 from tokenmill.writers.disk.files import replacing
 
 _ARTICLES = "wikicorpus_en_one_article_per_line.txt"

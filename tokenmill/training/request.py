@@ -13,8 +13,7 @@ from tokenmill.training.plan.boundaries import BoundaryTokens
 from tokenmill.training.plan.catalog import Catalog, common_tokenizer
 from tokenmill.training.plan.packing import SMALLER_PLAN
 from tokenmill.training.plan.planner import Planner, Uses
-from tokenmill.training.plan.receipt import Receipt, StoreRecord, read_receipt
-from tokenmill.training.plan.replaying import Replay
+from tokenmill.training.plan.receipt import Receipt, Replay, StoreRecord, read_receipt
 from tokenmill.training.vocabulary import Vocabulary, choose_boundary_tokens
 from tokenmill.version import __version__
 from tokenmill.writers.formats.format import ExportFormat

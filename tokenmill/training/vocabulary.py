@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.core.errors import UsageError
 from tokenmill.training.plan.boundaries import BoundaryTokens
-from tokenmill.workers.tokenizers.roles import token_of_role
+from tokenmill.workers.tokenizers.commands import token_of_role
 from tokenmill.writers.store.identity import TokenizerRecord
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tokenmill.core.conditions import Condition, kind_of
 from tokenmill.core.errors import BadRow
-from tokenmill.workers.keys import as_text, describe
+from tokenmill.workers.outcomes import as_text, describe
 
 # Each takes the condition's value first, so that `partial` makes a test that runs no Python.
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {

@@ -26,12 +26,20 @@ from tokenmill.workers.inputs.chunks import (
 )
 from tokenmill.workers.inputs.file_state import passing_cause, unreadable
 from tokenmill.workers.inputs.formats.archives import Members, is_tar, is_zip, tar_members, zip_members
-from tokenmill.workers.inputs.formats.articles import ARTICLE_START, ARTICLES, article_lines
 from tokenmill.workers.inputs.formats.delimited import delimited_rows
 from tokenmill.workers.inputs.formats.foreign import LFS_POINTER, refuse_foreign, refuse_pointer, refuse_utf16
 from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_lines, lines_under_key
-from tokenmill.workers.inputs.formats.lines import JSON, TEXT
-from tokenmill.workers.inputs.formats.prose import PARAGRAPHS, WHOLE_FILES, paragraph_lines, whole_file
+from tokenmill.workers.inputs.formats.lines import (
+    ARTICLE_START,
+    ARTICLES,
+    JSON,
+    PARAGRAPHS,
+    TEXT,
+    WHOLE_FILES,
+    article_lines,
+    paragraph_lines,
+    whole_file,
+)
 from tokenmill.workers.inputs.formats.row_format import CELLS, Partition, RowFormat
 from tokenmill.workers.inputs.input_file import InputFile, OpenFile
 from tokenmill.workers.inputs.input_options import InputOptions

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from tokenmill.core.console import warn
-from tokenmill.core.errors import TokenmillError
-from tokenmill.core.extras import install_hint
+from tokenmill.core.errors import TokenmillError, install_hint
 from tokenmill.core.phrases import printable
 from tokenmill.core.urls import is_http, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks

@@ -16,10 +16,10 @@ from typing import Any
 
 import multiprocess
 
-from tokenmill.core.allocator import keep_freed_memory
 from tokenmill.core.console import Advance, Message, forward_to
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.pool.messages import Reply, send
+from tokenmill.core.resources import keep_freed_memory
+from tokenmill.workers.pool.parcels import Reply, send
 
 Send = Callable[[Reply], None]
 FORK = multiprocess.get_context("fork")

@@ -12,11 +12,11 @@ from typing import Generic, Protocol, TypeVar, cast
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from tokenmill.core.allocator import release_freed_memory
 from tokenmill.core.lease import Lease
+from tokenmill.core.resources import release_freed_memory
 from tokenmill.workers.pool.child import FORK, Child, Label, Send, new_semaphore
 from tokenmill.workers.pool.load import Activity, Load, Returned
-from tokenmill.workers.pool.messages import End, Failure, Parcel, receive, send
+from tokenmill.workers.pool.parcels import End, Failure, Parcel, receive, send
 from tokenmill.workers.pool.shared_memory import Arena, Slots
 from tokenmill.workers.pool.supervisor import Supervisor
 

@@ -14,7 +14,7 @@ from tokenmill.core.console import Advance, Message, show, warn
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.pool.child import Child, Label, Send, kill_all
 from tokenmill.workers.pool.load import Activity, Returned
-from tokenmill.workers.pool.messages import End, Failure, Parcel, Reply, receive
+from tokenmill.workers.pool.parcels import End, Failure, Parcel, Reply, receive
 
 POLL_INTERVAL_S = 0.5
 STALL_WARNING_S = 120.0

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenmill.core.errors import TokenmillError
-from tokenmill.core.extras import install_hint
+from tokenmill.core.errors import TokenmillError, install_hint
 from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
 
 try:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill.core.columns import Column, bounds_of
 from tokenmill.writers.formats.format import ExportFormat, OutputFile, Rows, Target
-from tokenmill.writers.glm.lazy_writer import LazyWriter
+from tokenmill.writers.glm.lazy import LazyWriter
 
 
 def files(target: Target, number: int) -> list[Path]:

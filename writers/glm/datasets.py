@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.samples import SampleDict, masked_sample, prompt_sample
-from tokenmill.writers.glm.lazy_loader import LazyLoader
+from tokenmill.writers.glm.lazy import LazyLoader
 
 
 class PromptDataset:

@@ -1,15 +1,142 @@
-"""Which columns of a table are read, and what a user should know about the others."""
+"""Which columns of a table are read, and how their Arrow types become Python values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
 
 import pyarrow as pa
+from jiter import from_json
 
 from tokenmill.core.phrases import printable
-from tokenmill.workers.inputs.formats.arrow_types import may_hold_text
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS
 
+Converter = Callable[[Any], Any]
+Retyping = Callable[[pa.DataType], pa.DataType]
+
+_IS_BINARY = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_view, pa.types.is_fixed_size_binary)
+_IS_STRING = (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view)
+
 _COLUMN_OVERHEAD_BYTES = 400  # a page's header holds the least and the greatest value
+
+
+def within(kind: pa.DataType) -> Iterator[pa.DataType]:
+    """Yield the type, and all the types that it is made of."""
+    yield kind
+    for inner in [kind.value_type] if pa.types.is_dictionary(kind) else _children(kind):
+        yield from within(inner)
+
+
+def type_at(schema: pa.Schema, key: str) -> pa.DataType | None:
+    """Return the type of a key's values. Dots in the key may lead into structs and maps."""
+    kind = pa.struct(schema)
+    for step in [key] if key in schema.names else key.split("."):
+        if pa.types.is_map(kind):
+            kind = kind.item_type
+        elif pa.types.is_struct(kind) and (index := kind.get_field_index(step)) >= 0:
+            kind = kind.field(index).type
+        else:
+            return None
+    return kind
+
+
+def is_string(kind: pa.DataType) -> bool:
+    return any(test(kind) for test in _IS_STRING)
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    return any(test(kind) for test in _IS_BINARY)
+
+
+def may_hold_text(kind: pa.DataType) -> bool:
+    return any(is_string(each) or is_binary(each) for each in within(kind))
+
+
+def is_json(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.JsonType)
+
+
+def has_shared_buffers(schema: pa.Schema) -> bool:
+    """Tell whether there are views or dictionaries, a slice of which keeps all of its table's data."""
+    return not _retyped_schema(schema, _unshared).equals(schema)
+
+
+def unshared_slices(batch: pa.RecordBatch, step: int) -> Iterator[pa.RecordBatch]:
+    """Yield the batch in slices of `step` rows, each of which holds its own data and no more."""
+    if not has_shared_buffers(batch.schema):
+        return (batch.slice(start, step) for start in range(0, len(batch), step))
+    unshared = _retyped_schema(batch.schema, _unshared)
+    batch = batch.cast(_retyped_schema(batch.schema, _with_plain_values))  # Arrow cannot look up a view
+    return (batch.slice(start, step).cast(unshared) for start in range(0, len(batch), step))
+
+
+def _unshared(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return pa.large_string() if is_string(kind.value_type) else _retyped(kind.value_type, _unshared)
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+
+def _with_plain_values(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _unshared(kind.value_type), kind.ordered)
+    return kind
+
+
+@lru_cache(maxsize=16)
+def _retyped_schema(schema: pa.Schema, change: Retyping) -> pa.Schema:
+    return pa.schema(_retyped(pa.struct(schema), change))
+
+
+def _retyped(kind: pa.DataType, change: Retyping) -> pa.DataType:
+    """Return the type with `change` made to each of the types in it that are no struct, map or list."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(_retyped(field.type, change))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(inner, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(inner(kind.key_field), inner(kind.item_field), kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(inner(kind.value_field))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(inner(kind.value_field), getattr(kind, "list_size", -1))
+    return change(kind)
+
+
+@lru_cache(maxsize=16)
+def row_converter(schema: pa.Schema, decodes_bytes: bool) -> Converter | None:
+    """Return what parses the JSON cells of a row from `to_pylist`, and decodes its bytes; or None if it has neither."""
+    return _converter(pa.struct(schema), decodes_bytes)
+
+
+def _converter(kind: pa.DataType, decodes_bytes: bool) -> Converter | None:
+    if is_json(kind):
+        return lambda text: text and from_json(text.encode())
+    if is_binary(kind):
+        return _decoded if decodes_bytes else None
+    if pa.types.is_struct(kind):
+        inner = {field.name: convert for field in kind if (convert := _converter(field.type, decodes_bytes))}
+        return (lambda row: row and row | {name: inner[name](row[name]) for name in inner}) if inner else None
+    if pa.types.is_map(kind):
+        value = _converter(kind.item_type, decodes_bytes)
+        return value and (lambda pairs: pairs and {key: value(each) for key, each in pairs.items()})
+    element = _converter(kind.value_field.type, decodes_bytes) if hasattr(kind, "value_field") else None
+    return element and (lambda elements: elements and list(map(element, elements)))
+
+
+def _decoded(data: bytes | None) -> str | bytes | None:
+    """Return the text that the bytes are. Others stay bytes, since the corpus may have no use for them."""
+    with suppress(UnicodeDecodeError):
+        return None if data is None else data.decode()
+    return data
+
+
+def _children(kind: pa.DataType) -> list[pa.DataType]:
+    return [kind.field(index).type for index in range(kind.num_fields)]
 
 
 def columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str], tuple[str, ...]]:

@@ -19,16 +19,18 @@ from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.chunks import Malformed
 from tokenmill.workers.inputs.file_state import passing_cause
-from tokenmill.workers.inputs.formats.arrow_types import (
+from tokenmill.workers.inputs.formats.row_format import Row, RowFormat, Unreadable
+from tokenmill.workers.inputs.formats.table_columns import (
     Converter,
+    column_notices,
+    columns_to_read,
+    columns_with,
     has_shared_buffers,
     is_string,
     row_converter,
     type_at,
     unshared_slices,
 )
-from tokenmill.workers.inputs.formats.row_format import Row, RowFormat, Unreadable
-from tokenmill.workers.inputs.formats.table_columns import column_notices, columns_to_read, columns_with
 from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead

@@ -1,6 +1,7 @@
-"""Reads one field of a store."""
+"""GLM's lazy loader and writer, each for one field of a store, and its rule for where a store lives."""
 
 import operator
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex, overload
@@ -8,16 +9,47 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tokenmill.core.columns import UTF8, type_name
+from tokenmill.core.columns import UTF8, Column, type_name
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import StrPath
-from tokenmill.writers.glm.paths import get_lazy_path
-from tokenmill.writers.store.field import Field, checked_index
-from tokenmill.writers.store.folder import has_manifest, is_being_appended_to, is_sharded, is_unfinished
+from tokenmill.core.samples import FIELD_NAMES
+from tokenmill.core.urls import local_path
+from tokenmill.writers.disk.files import make_folder
+from tokenmill.writers.store.field import Field, FieldWriter, checked_index
+from tokenmill.writers.store.folder import (
+    MANIFEST,
+    has_manifest,
+    is_being_appended_to,
+    is_sharded,
+    is_unfinished,
+    remove_unfinished_flag,
+)
 from tokenmill.writers.store.length_pickle import length_pickle_path
 from tokenmill.writers.store.manifest import read_manifest
 
 _ITEMS_PER_STEP = 1 << 16
+
+
+def get_lazy_path(path: StrPath) -> str:
+    return _stem(path) + ".lazy"
+
+
+def exists_lazy(path: StrPath, data_type: str = "data") -> bool:
+    field = os.path.join(get_lazy_path(path), data_type)
+    return os.path.exists(field) and os.path.exists(field + ".len.pkl")
+
+
+def get_scatter_path(path: StrPath, scatter_rank: int) -> str:
+    return os.path.join(_stem(path) + ".scatter", str(scatter_rank))
+
+
+def exists_scatter(path: StrPath, scatter_num: int = 64, data_type: str = "data") -> bool:
+    return all(exists_lazy(get_scatter_path(path, rank), data_type) for rank in range(scatter_num))
+
+
+def _stem(path: StrPath) -> str:
+    local_path(path)  # which refuses a URL
+    return os.path.splitext(path)[0]
 
 
 class Differences(Sequence[int]):
@@ -132,3 +164,52 @@ class LazyLoader:
         if self._tokenizer is not None:
             return self._tokenizer(item, process_fn=self.map_fn)
         return item if self.map_fn is None else self.map_fn(item)
+
+
+class LazyWriter:
+    """Appends strings, or with `is_array` sequences of ids, to the field `data_type`. Only `close` finishes it."""
+
+    def __init__(
+        self, path: StrPath, data_type: str, is_array: bool = False, array_data_type: DTypeLike = np.int32
+    ) -> None:
+        folder = Path(get_lazy_path(path))
+        make_folder(folder)
+        if data_type in (*FIELD_NAMES, "lengths", "origins"):  # what a build said of this folder stops being true
+            if has_manifest(folder):
+                (folder / MANIFEST).unlink()
+            remove_unfinished_flag(folder)
+        length_pickle_path(folder / data_type).unlink(missing_ok=True)
+        self.datapath = str(folder / data_type)
+        self.lenpath = self.get_len_path(path, data_type)
+        self.is_array = is_array
+        self.array_data_type = array_data_type
+        self.field_writer = FieldWriter(folder.absolute() / data_type)
+
+    @staticmethod
+    def get_len_path(path: StrPath, data_type: str) -> str:
+        return str(length_pickle_path(Path(get_lazy_path(path), data_type)))
+
+    def write(self, s: Any) -> None:
+        """Append one item. A dict stands for its `text`."""
+        item = s["text"] if isinstance(s, dict) else s
+        # Through a list, NumPy refuses an id that does not fit, where a cast would wrap it round.
+        data = np.array(list(item), self.array_data_type) if self.is_array else np.frombuffer(item.encode(), UTF8)
+        self.field_writer.extend(Column(data, np.array([len(data)], np.int64)))
+
+    def close(self) -> None:
+        """Finish the field, unless a run into it has failed."""
+        field = self.field_writer
+        for file in field.files:
+            if field.can_finish:
+                file.sync()
+            file.close()
+        if field.can_finish:
+            field.write_length_pickle()
+            field.can_finish = False  # which makes a second `close` harmless
+
+    def __enter__(self) -> "LazyWriter":
+        return self
+
+    def __exit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
+        self.field_writer.can_finish &= exception_type is None
+        self.close()
