@@ -6,8 +6,9 @@ import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from backports import zstd
 from helpers import jsonl, tar
+
+from tokenmill.workers.inputs.chunks import zstd
 
 
 def parquet(rows, schema=None, **options):

@@ -98,13 +98,13 @@ def bucket(monkeypatch):
 
 @pytest.mark.heavy
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="MindSpore has no build for this Python")
-def test_a_training_environment_keeps_its_transformers(clone, bucket, tmp_path, encode):
-    python = make_environment(tmp_path / "environment", ["pip", "transformers==4.57.6"])
+def test_a_training_environment_keeps_its_versions(clone, bucket, tmp_path, encode):
+    python = make_environment(tmp_path / "environment", ["pip", "transformers==4.57.6", "protobuf==6.33.6"])
     command = python.with_name("tokenmill")
 
     def versions():
         return re.findall(
-            r"^(?:transformers|tokenizers|huggingface.hub)==.*", call(python, "-m", "pip", "freeze"), re.M
+            r"^(?:transformers|tokenizers|huggingface.hub|protobuf)==.*", call(python, "-m", "pip", "freeze"), re.M
         )
 
     before = versions()
@@ -114,5 +114,5 @@ def test_a_training_environment_keeps_its_transformers(clone, bucket, tmp_path, 
     cure(command, "export", "out", "-o", "out.mindrecord", "--format", "mindrecord")
     call(python, "-m", "pip", "install", "--quiet", f"{clone}[{','.join(EXTRAS)}]")
     call(python, "-m", "pip", "check")
-    assert len(before) == 3 and versions() == before
+    assert len(before) == 4 and versions() == before
     assert tokens(tokenmill.load("out")) == [encode("Hello, mill.")]

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from backports import zstd
 from isal import igzip
 from measure import build, seconds
 from tabulate import tabulate
 
 from tokenmill.core.lease import Lease
+from tokenmill.workers.inputs.chunks import zstd
 from tokenmill.writers.disk.growing import GrowingFile
 
 TARGET_S_PER_GB = 0.3

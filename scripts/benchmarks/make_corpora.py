@@ -18,7 +18,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import sentencepiece
-from backports import zstd
+
+from tokenmill.workers.inputs.chunks import zstd
 
 DOCUMENT_CHARS = 4000
 BIG_COPIES = 8

@@ -4,11 +4,11 @@ import gzip
 import json
 
 import pytest
-from backports import zstd
 from helpers import ENGLISH, GERMAN, documents, pile_row, sample_file, tokens, write_jsonl
 
 import tokenmill
 from tokenmill.corpora import Pile
+from tokenmill.workers.inputs.chunks import zstd
 
 CURLY, PLAIN = "“a” ‘b’ c–d", "\"a\" 'b' c-d"
 X100, X101 = "x" * 100, "x" * 101

@@ -9,7 +9,6 @@ import tarfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from backports import zstd
 from helpers import documents, jsonl, mostly_heavy, random_texts, rejects, run, sample_file, tar, tokens
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +17,7 @@ from input_formats import FORMATS, arrow, delimited, parquet
 import tokenmill
 from tokenmill.corpora import PromptReader
 from tokenmill.workers.inputs import pieces
+from tokenmill.workers.inputs.chunks import zstd
 
 TEXTS = random_texts(400)
 ROWS = documents(TEXTS)

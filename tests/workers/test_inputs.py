@@ -9,12 +9,12 @@ import threading
 from functools import partial
 
 import pytest
-from backports import zstd
 from helpers import documents, jsonl, random_texts, run, tokens, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenmill
+from tokenmill.workers.inputs.chunks import zstd
 from tokenmill.workers.inputs.file_state import FileState
 from tokenmill.workers.inputs.formats.json_layouts import as_json_lines
 from tokenmill.workers.inputs.pieces import ByteRange, cut

@@ -8,13 +8,13 @@ import multiprocess
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from backports import zstd
 from helpers import contents, documents, jsonl, random_texts, rejects, tokens
 from input_formats import FORMATS
 
 import tokenmill
 from tokenmill.corpora import DocumentReader
 from tokenmill.workers.inputs import file_reading, portions
+from tokenmill.workers.inputs.chunks import zstd
 from tokenmill.workers.pool import shared_memory
 
 TEXTS = random_texts(1200)

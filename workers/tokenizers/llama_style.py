@@ -1,5 +1,6 @@
 """Runs Llama-style BPE on the byte-level engine, from a SentencePiece model or from its `tokenizer.json`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import chain
@@ -63,11 +64,11 @@ class LlamaStyle(Engine):
 
 
 def of_sentencepiece(reference: SentencePieceReference) -> LlamaStyle:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from tokenmill.workers.tokenizers.sentencepiece_model import BPE, parse_model
 
-    proto = ModelProto.FromString(reference.model)
+    proto = parse_model(reference.model)
     training, spec = proto.trainer_spec, proto.normalizer_spec
-    if training.model_type != training.BPE or not training.byte_fallback or not spec.escape_whitespaces:
+    if training.model_type != BPE or not training.byte_fallback or not spec.escape_whitespaces:
         raise ValueError("it is not BPE with byte fallback")
     normalize = reference.normalize
     if not (spec.precompiled_charsmap or spec.remove_extra_whitespaces or training.treat_whitespace_as_suffix):
@@ -102,8 +103,9 @@ def _restated(source: bytes, read: Callable[[], CharacterBPE]) -> ByteLevelBPE:
 
 
 def _from_scores(proto: Any) -> CharacterBPE:
-    kinds = proto.SentencePiece
-    by_kind: dict[int, dict[str, int]] = {kind: {} for kind in kinds.Type.values()}
+    from tokenmill.workers.tokenizers import sentencepiece_model as kinds
+
+    by_kind = defaultdict[int, dict[str, int]](dict)
     for token_id, token in enumerate(proto.pieces):
         by_kind[token.type][_with_spaces(token.piece)] = token_id
     tokens = by_kind[kinds.NORMAL]
