@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -145,11 +146,20 @@ def _auto_tokenizer(name: str) -> Any:
         raise TokenmillError(
             f"Cannot load the tokenizer {name!r}: {_whole_sentences(str(error))}\n"
             "Give -t a Hub name, a model's folder, or a file such as tokenizer.json or tokenizer.model."
+            + _protobuf_cure()
         ) from None
     # Given only a config.json, transformers makes a tokenizer that knows nothing but its special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise TokenmillError(f"{name} holds no vocabulary. Give -t a model that has its tokenizer's files.")
     return tokenizer
+
+
+def _protobuf_cure() -> str:
+    try:
+        import_module("sentencepiece.sentencepiece_model_pb2")  # as transformers does to convert such a model
+    except Exception:  # protobuf's VersionError, which its older releases lack
+        return " For a SentencePiece model, transformers also needs a newer protobuf, or sentencepiece==0.2.2."
+    return ""
 
 
 def _whole_sentences(message: str) -> str:
