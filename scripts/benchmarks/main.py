@@ -10,6 +10,7 @@ import scale
 from ceilings import measure_ceilings
 from chart import draw
 from exports import measure_exports, measure_merge
+from growth import measure_growth
 from limits import measure_limits
 from make_corpora import make_completions, make_conversations, make_corpora, make_encodings
 from measure import build, peak_memory_bytes, seconds
@@ -68,6 +69,7 @@ PARTS = {
     "merge": lambda given: measure_merge(given.folder, given.rounds),
     "select": lambda given: measure_selection(given.folder, given.peers_python, given.rounds),
     "mix": lambda given: measure_mixing(given.folder, given.megatron_python, given.rounds),
+    "growth": lambda given: measure_growth(given.folder, given.rounds),
     "limits": lambda given: measure_limits(given.folder),
 }
 

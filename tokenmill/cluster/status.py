@@ -123,7 +123,7 @@ def read_status(output: Path) -> list[ShardStatus]:
 def _of_export(output: Path) -> list[ShardStatus]:
     submissions = Submissions.of_export(output)
     count, signature = submissions.shard_count or 0, (submissions.folder / SIGNATURE).read_text()
-    queue, missing = submissions.in_queue(), set(ExportShards(output).missing(signature, count))
+    queue, missing = submissions.in_queue(), set(range(count)) - ExportShards(output).done(signature, count)
     if (earlier := earlier_export(output)) and earlier.signature == signature and not damage_of_export(output):
         missing.clear()
     logs = list(map(submissions.log_of, range(count)))

@@ -1,8 +1,11 @@
 """The shards of an export. Each leaves a record in the publisher's folder, and the last to end writes the receipt.
 
 A shard's files wait on the stage if they are to replace any. Otherwise they go straight to their place.
+Only the first shard and the last look at the others' files, or N shards would open N² of them.
 """
 
+import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,26 +34,31 @@ class ExportShards:
         self._output, self.publisher = output, Publisher(output.parent, output.name)
         self.folder = self.publisher.work / "shards"
 
-    def records(self) -> dict[int, _Record]:
+    def handed_in(self) -> set[int]:
+        """Return the shards that have a record, without opening any."""
+        with suppress(FileNotFoundError):
+            return {int(name[:-5]) for name in os.listdir(self.folder) if name.endswith(".json")}
+        return set()
+
+    def records(self, of: Iterable[int] | None = None) -> dict[int, _Record]:
         records = {}
-        for path in self.folder.glob("*.json"):
+        for index in self.handed_in() if of is None else of:
             with suppress(FileNotFoundError):
-                records[int(path.stem)] = read_json(path, _Record)
+                records[index] = read_json(self.folder / f"{index}.json", _Record)
         return records
 
-    def placed_files(self) -> set[str]:
-        return {name for record in self.records().values() if not record.is_staged for name in record.outputs}
+    def placed_files(self, of: Iterable[int] | None = None) -> set[str]:
+        return {name for record in self.records(of).values() if not record.is_staged for name in record.outputs}
 
-    def missing(self, signature: str, count: int) -> list[int]:
-        """Return the shards that are still to do. Raise an error if those of another export are under way."""
-        records = self.records()
+    def done(self, signature: str, count: int, of: Iterable[int] | None = None) -> set[int]:
+        """Return the shards whose files are all there. Raise an error if they are of another export."""
+        records = self.records(of)
         if any((record.signature, record.count) != (signature, count) for record in records.values()):
             raise TokenmillError(
                 f"Some shards of {self._output} were written with other stores or settings, or as one of another N. "
                 f"Give every shard the same command. To start again, remove {self.publisher.work} and add --overwrite."
             )
-        done = {index for index, record in records.items() if record.is_moved and self._are_there(record)}
-        return [index for index in range(count) if index not in done]
+        return {index for index, record in records.items() if record.is_moved and self._are_there(record)}
 
     def hand_in(self, index: int, count: int, written_in: Path, receipt: Receipt, replaces_any: bool) -> None:
         """Move a shard's files. Its record comes first, so that no other shard takes them for a stranger's."""

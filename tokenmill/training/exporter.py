@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from msgspec import to_builtins
@@ -72,15 +73,17 @@ class Export(Step):
             places = [relative_path(store.path, self._home) for store in self.request.stores]
             has_moved = places != [record.relative_path for record in earlier.stores]
             return Found(True, changes or ["its stores have moved"] * has_moved)
-        return Found(is_finished=False) if self._shards.records() else None
+        return Found(is_finished=False) if self._shards.handed_in() else None
 
     def damage(self) -> list[str]:
         return damage_of_export(self.output)
 
     def unfinished(self) -> list[int]:
         assert self._shard
-        is_current = self.state().status is Status.CURRENT
-        return [] if is_current else self._shards.missing(str(self.request.fingerprint), self._shard[1])
+        if self.state().status is Status.CURRENT:
+            return []
+        count = self._shard[1]
+        return sorted(set(range(count)) - self._shards.done(str(self.request.fingerprint), count))
 
     def tidy(self) -> None:
         if self._publisher.work.exists() and not (self._shard or self._shards.folder.exists()):
@@ -89,9 +92,9 @@ class Export(Step):
 
     def make(self) -> None:
         files, receipt = self._planned
-        self._require_replaceable()
         if self._shard:
             return self._make_share(files, receipt, *self._shard)
+        self._require_replaceable()
         check_data(self.request.parts)
         with self._publisher.claimed(f"Another export is writing {self.output}. Wait for it, or choose another -o."):
             self._shards.discard()
@@ -135,12 +138,15 @@ class Export(Step):
         return ExportFiles(planner, self._format, self.output, receipt.boundary_tokens.pad), receipt
 
     def _make_share(self, files: ExportFiles, receipt: Receipt, index: int, count: int) -> None:
-        shards, share, own = (
-            self._shards,
-            divided(files.whole, index, count),
-            Publisher(self._shards.folder, str(index)),
-        )
-        if index in shards.missing(receipt.signature, count):
+        shards, share = self._shards, divided(files.whole, index, count)
+        others = shards.handed_in()
+        is_done = index in shards.done(receipt.signature, count, of=[index, *islice(others, 1)])
+        if others:
+            self._require_own(self._files_named(files.names(share)), shards.placed_files([index]))
+        else:
+            self._require_replaceable()
+        if not is_done:
+            own = Publisher(shards.folder, str(index))
             with own.claimed(f"Another export is writing shard {index} of {self.output}."), own.staging() as stage:
                 check_data(files.parts_read_for(share))
                 written = self._written(files, share, stage, receipt)
@@ -149,10 +155,12 @@ class Export(Step):
                 )
                 shards.hand_in(index, count, stage, written, replaces_any)
         else:
-            written = replace(receipt, outputs=shards.records()[index].outputs)
+            written = replace(receipt, outputs=shards.records([index])[index].outputs)
         with self._publisher.claimed():
-            missing = self.unfinished()
-            if not missing and (records := shards.records().values()):  # or another has just published it
+            missing = sorted(set(range(count)) - shards.handed_in())
+            if len(missing) in (0, count):  # the second if another shard has just published them all
+                missing = self.unfinished()
+            if not missing and (records := shards.records().values()):
                 outputs = dict(sorted(pair for record in records for pair in record.outputs.items()))
                 self._publish(replace(receipt, outputs=outputs), outputs.keys() - shards.placed_files())
         self._made = written, missing
@@ -183,41 +191,45 @@ class Export(Step):
     def _require_replaceable(self) -> None:
         """Require that no input is in the way and, without `overwrite`, no file that we did not write."""
         files, receipt = self._planned
-        home, stores = self._home, self.request.stores
-        require_outside_stores(self.output, [store.path for store in stores])
+        require_outside_stores(self.output, [store.path for store in self.request.stores])
         self._publisher.settle()
         names = [*files.names(files.whole), *[self._receipt_path.name] * self._with_receipt]
-        present, earlier = self._files_in_the_way(names), earlier_export(self.output)
-        ours = self._shards.placed_files() | {*([self._receipt_path.name, *earlier.outputs] if earlier else ())}
+        present, ours = self._files_named(names) | self._files_read_with(names), self._earlier_files()
+        ours |= self._shards.placed_files()
         for name in names:
-            if (home / name).is_dir() and not any(each.startswith(f"{name}/") for each in ours):
-                raise UsageError(f"{home / name} is a folder, and this export writes a file there. Choose another -o.")
-        _require_no_input([home / name for name in sorted(present | ours) if (home / name).is_file()], stores)
-        if self._options.overwrite:
-            return
-        if strangers := sorted(present - ours):
-            raise UsageError(
-                f"No export to {self.output} wrote {some([str(home / name) for name in strangers])}. "
-                "Choose another -o, or add --overwrite, which replaces only files of the same names."
-            )
+            if (path := self._home / name).is_dir() and not any(each.startswith(f"{name}/") for each in ours):
+                raise UsageError(f"{path} is a folder, and this export writes a file there. Choose another -o.")
+        self._require_own(present | ours, ours)
+        earlier = not self._options.overwrite and earlier_export(self.output)
         if earlier and any(_is_same_phase(phase, earlier) for phase in receipt.after):
             raise UsageError(
                 f"{self.output} is an earlier phase of this export. Choose another -o, or add --overwrite."
             )
 
-    def _files_in_the_way(self, names: list[str]) -> set[str]:
-        """Return the files that have one of these names, or that a trainer would read with them."""
+    def _require_own(self, names: set[str], ours: set[str]) -> None:
+        paths = {name: self._home / name for name in sorted(names)}
+        _require_no_input(list(filter(Path.is_file, paths.values())), self.request.stores)
+        strangers = names - ours and names - ours - self._earlier_files()
+        if strangers and not self._options.overwrite:
+            raise UsageError(
+                f"No export to {self.output} wrote {some([str(paths[name]) for name in sorted(strangers)])}. "
+                "Choose another -o, or add --overwrite, which replaces only files of the same names."
+            )
+
+    def _earlier_files(self) -> set[str]:
+        earlier = earlier_export(self.output)
+        return {self._receipt_path.name, *earlier.outputs} if earlier else set()
+
+    def _files_named(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if os.path.lexists(self._home / name) and not (self._home / name).is_dir()}
+
+    def _files_read_with(self, names: list[str]) -> set[str]:
+        """Return the files that a trainer would read with these: others of their series, or in their folder."""
         home, series = self._home, {_NUMBER.sub("_", name) for name in names if self._options.shards}
         tops = {Path(name).parts[0] for name in names if "/" in name}
-        found = {name for name in [*names, *tops] if os.path.lexists(home / name) and not (home / name).is_dir()}
-        found |= {
-            path.name
-            for path in home.glob("*_*")
-            if _NUMBER.search(path.name) and _NUMBER.sub("_", path.name) in series
-        }
-        return found | {
-            str(path.relative_to(home)) for top in tops for path in (home / top).rglob("*") if not path.is_dir()
-        }
+        numbered = (path.name for path in home.glob("*_*") if _NUMBER.search(path.name))
+        within = (str(path.relative_to(home)) for top in tops for path in (home / top).rglob("*"))
+        return self._files_named([*tops, *within, *(name for name in numbered if _NUMBER.sub("_", name) in series)])
 
 
 def earlier_export(output: Path) -> Receipt | None:
