@@ -16,7 +16,7 @@ from tokenmill.core.errors import BadRow, TokenmillError, as_bad_row
 from tokenmill.core.phrases import printable
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.collecting import JudgedPiece, collect
-from tokenmill.workers.filters.filter import Stage
+from tokenmill.workers.filters.filter import Timing
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row
 from tokenmill.workers.inputs.input_file import Inputs
@@ -127,18 +127,18 @@ class Worker:
         return candidates
 
     def _filter_and_encode(self, candidates: Candidates) -> Candidates:
-        self._filter(candidates, Stage.TEXT)
+        self._filter(candidates, Timing.TEXT)
         candidates.encode(self._encode_batch)
         if not candidates.are_bare and (lowest := candidates.lowest_id) < 0:
             problem = f"the reader gave the id {lowest}. To leave tokens untrained, use a prompt or a MaskReader."
             raise BadRow("invalid_result", problem)
-        self._filter(candidates, Stage.TOKENS)
-        self._filter(candidates, Stage.LANGUAGE)
+        self._filter(candidates, Timing.TOKENS)
+        self._filter(candidates, Timing.LANGUAGE)
         return candidates
 
-    def _filter(self, candidates: Candidates, stage: Stage) -> None:
+    def _filter(self, candidates: Candidates, timing: Timing) -> None:
         for each in self._rule.filters:
-            if each.stage is stage and candidates:
+            if each.timing is timing and candidates:
                 candidates.keep(each.keeps(candidates), each.reason)
 
     def _encode_batch(self, texts: list[str]) -> Column:

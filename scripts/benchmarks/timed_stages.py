@@ -59,7 +59,9 @@ def produce(self, tasks, outbox, real=pool.Pool._produce):
 
 
 pool.Pool._produce = produce
-preparing.find_inputs, builder.build_store = map(in_deciding_thread, [preparing.find_inputs, builder.build_store])
+preparing.find_inputs = in_deciding_thread(preparing.find_inputs)
+for method in ("__init__", "report"):
+    setattr(builder.FolderBuild, method, in_deciding_thread(getattr(builder.FolderBuild, method)))
 os.pwrite, os.fsync = map(without_gil, [os.pwrite, os.fsync])
 blocks._copy, blocks._fallocate = map(without_gil, [blocks._copy, blocks._fallocate])
 blocks.SimpleQueue = type("TimedQueue", (SimpleQueue,), {"get": without_gil(SimpleQueue.get)})

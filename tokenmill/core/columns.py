@@ -1,4 +1,4 @@
-"""Columns: items of varying length, kept in one array so that moving them takes no Python work for each token."""
+"""Columns: ragged arrays, which are moved with no Python work for each token."""
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ Integers = NDArray[np.integer]  # of whichever width is enough
 
 
 class Column(NamedTuple):
-    """Some items of a field: their elements back to back, and how many each has."""
+    """A ragged array: concatenated values, and each item's length."""
 
     data: np.ndarray
     lengths: NDArray[np.int64]

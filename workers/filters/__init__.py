@@ -1,4 +1,4 @@
-"""The filters that work with any corpus. Each has a stage, and gives a reason for what it drops."""
+"""The filters that work with any corpus. Each has a timing, and gives a reason for what it drops."""
 
 from tokenmill.core.errors import UsageError
 from tokenmill.core.settings import Settings

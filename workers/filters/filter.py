@@ -1,4 +1,4 @@
-"""What every filter has: a stage, in which the worker runs it, and the reason under which its drops are counted."""
+"""What every filter has: its timing within a batch, and the reason under which its drops are counted."""
 
 from enum import Enum, auto
 from typing import Protocol
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.workers.candidates import Candidates
 
 
-class Stage(Enum):
+class Timing(Enum):
     """When a filter runs. The cheapest come first, so that the dearer steps see fewer samples."""
 
     TEXT = auto()  # before encoding
@@ -18,7 +18,7 @@ class Stage(Enum):
 
 
 class Filter(Protocol):
-    stage: Stage
+    timing: Timing
     reason: str
 
     def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:

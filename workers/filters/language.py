@@ -13,7 +13,7 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import StrPath
 from tokenmill.core.settings import Settings
 from tokenmill.workers.candidates import Candidates
-from tokenmill.workers.filters.filter import Filter, Stage
+from tokenmill.workers.filters.filter import Filter, Timing
 
 _LABEL_PREFIX = "__label__"
 _WHERE_TO_GET = (
@@ -31,7 +31,7 @@ class LanguageModel(Protocol):
 class Language(Filter):
     """`--lang`: keeps the samples in one language. It is made before the fork, so the workers share one model."""
 
-    stage, reason = Stage.LANGUAGE, "language"
+    timing, reason = Timing.LANGUAGE, "language"
 
     def __init__(self, model: LanguageModel | None, settings: Settings, tokenizer: object) -> None:
         self._model = checked_model(model, settings)

@@ -6,13 +6,13 @@ from numpy.typing import NDArray
 from tokenmill.core.columns import Column, bounds_of, gathered
 from tokenmill.core.samples import trained_lengths
 from tokenmill.workers.candidates import Candidates
-from tokenmill.workers.filters.filter import Filter, Stage
+from tokenmill.workers.filters.filter import Filter, Timing
 
 
 class NoTokens(Filter):
     """Drops a sample that has no token at all, as when a tokenizer's normalizer removes all of its text."""
 
-    stage, reason = Stage.TOKENS, "empty"
+    timing, reason = Timing.TOKENS, "empty"
 
     def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:
         return candidates.lengths > 0
@@ -21,7 +21,7 @@ class NoTokens(Filter):
 class MinTokens(Filter):
     """`--min-tokens`: drops shorter samples."""
 
-    stage, reason = Stage.TOKENS, "min_tokens"
+    timing, reason = Timing.TOKENS, "min_tokens"
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -36,7 +36,7 @@ class MaxTokens(Filter):
     A cut sample keeps its text and so its hash, because its split must not depend on the tokenizer.
     """
 
-    stage, reason = Stage.TOKENS, "max_tokens"
+    timing, reason = Timing.TOKENS, "max_tokens"
 
     def __init__(self, limit: int) -> None:
         self._limit = int(min(limit, np.iinfo(np.int32).max))

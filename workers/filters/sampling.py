@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.workers.candidates import Candidates
-from tokenmill.workers.filters.filter import Filter, Stage
+from tokenmill.workers.filters.filter import Filter, Timing
 
 
 class DownSample(Filter):
     """`--sample`: keeps a fraction of each named source."""
 
-    stage, reason = Stage.TEXT, "downsampled"
+    timing, reason = Timing.TEXT, "downsampled"
 
     def __init__(self, rates: Mapping[str, float], seed: int) -> None:
         self._rates = rates

@@ -50,7 +50,7 @@ def _fast_engine(reference: Reference) -> Engine:
     if isinstance(reference, SentencePieceReference):
         return llama_style.of_sentencepiece(reference)
     if not isinstance(reference, TokenizersReference):
-        raise ValueError("transformers runs Python code for it")
+        raise ValueError("it is a slow (Python) tokenizer")
     if isinstance(reference, PreparingReference):
         return PreparingEngine(_fastokens(reference.definition_after_preparing, reference), reference.prepare)
     if reference.is_split_bpe:

@@ -38,8 +38,8 @@ class Locator:
         reference = tokenizer.reference
         if not isinstance(reference, SentencePieceReference | TokenizersReference):
             raise TokenmillError(
-                f"transformers runs Python code for {tokenizer.name}, which does not say where a token lies in the "
-                "text, so no mask can be established. Give -t its tokenizer.json or its .model."
+                f"{tokenizer.name} is a slow (Python) tokenizer and gives no offsets, which loss masks need. "
+                "Give -t its tokenizer.json or its .model."
             )
         self._reference = reference
         self._prepare = reference.prepare if isinstance(reference, PreparingReference) else None

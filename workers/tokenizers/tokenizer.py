@@ -75,7 +75,7 @@ class Tokenizer:
         return ids
 
     def encode_batch(self, texts: Sequence[str]) -> Column:
-        """Return the ids of all the texts back to back, and how many each has."""
+        """Return the texts' ids as a ragged array."""
         return self.engine.encode_batch(texts, self.parse_special_tokens)
 
     def EncodeAsIds(self, text: str, process_fn: Callable[[str], str] | None = None) -> Tokenization:

@@ -92,7 +92,7 @@ class WordCache(Engine):
 
 
 class _Words:
-    """The ids of the known words, back to back. A word's span of them is one number: `start << 32 | length`."""
+    """The concatenated ids of the known words. A word's span of them is one number: `start << 32 | length`."""
 
     _ids: NDArray[np.int32]
     _id_count: int

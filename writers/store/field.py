@@ -1,4 +1,4 @@
-"""A field: items of varying length back to back in one file, and their offsets in another."""
+"""A field: a ragged array on disk, with its values in one file and its offsets in another."""
 
 import operator
 from collections.abc import Callable
