@@ -108,7 +108,7 @@ class Notice(Struct, omit_defaults=True, frozen=True):
 Notices = dict[str, Notice]  # by kind and subject, as in "unread:body"
 
 
-class Span(NamedTuple):
+class Span(Struct, array_like=True, frozen=True, gc=False):
     """A range of a file's bytes, with their CRC-32. Those of pieces and of shards join up to the whole file's."""
 
     start: int = 0

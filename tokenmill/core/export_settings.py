@@ -46,6 +46,8 @@ def _stores_argument() -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class _RowLayoutOptions(Options):
+    """Which samples a plan takes, and how it lays them out in rows."""
+
     seq_len: int | None = option(None, "N", "The most tokens that a row may have.")
     pack: Literal["concat", "best-fit"] | None = option(
         None, None, "Cut rows from one stream, or fill them with whole samples.  [default: a sample a row]"
@@ -132,6 +134,8 @@ class PlanOptions(_RowLayoutOptions):
 
 @dataclass(frozen=True)
 class ExportOptions(PlanOptions, ExportSettings):
+    """The options of `export`."""
+
     stores: Any = _stores_argument()
     output: StrPath | None = run_option(
         MISSING, "PATH", "A file, a prefix or a folder, by the format.", kind=str, short="-o", is_path=True
@@ -153,6 +157,8 @@ class ExportOptions(PlanOptions, ExportSettings):
 
 @dataclass(frozen=True)
 class MixOptions(PlanOptions):
+    """The options of `mix`."""
+
     stores: Any = _stores_argument()
     _: KW_ONLY
     format: str | None = option(None, None, "Give exactly this format's rows: parquet has no padding.")

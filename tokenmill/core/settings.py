@@ -194,6 +194,8 @@ def _json_or_word(value: str) -> object:
 
 @dataclass(frozen=True, kw_only=True)
 class _TokenOptions(RowOptions):
+    """What `build` and `stream` share."""
+
     tokenize: bool = run_option(True, None, "Store the text itself.")  # recorded as the dtype "utf-8"
     special_tokens: SpecialTokens = option(
         "text", None, "Whether <|endoftext|> in a text stays text or becomes its id."
@@ -203,6 +205,8 @@ class _TokenOptions(RowOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class _StoreOptions(_TokenOptions):
+    """What a build has both as options and in its `Settings`."""
+
     files_from: Any = run_option(None, "LIST", "Read more inputs, one a line.", kind=str, is_path=True)
     exclude: Sequence[str] = run_option((), "GLOB", "Leave out matching files, folders and members.")
     force_resume: bool = run_option(False, None, "Resume although the reader's code has changed.")
@@ -227,6 +231,8 @@ class Settings(_StoreOptions):
 
 @dataclass(frozen=True)
 class BuildOptions(_StoreOptions):
+    """The options of `build`."""
+
     inputs: StrPath | Iterable[object] | None = argument("INPUT...", kind=Sequence[str], is_path=True)
     output: StrPath | None = _output_option()
     tokenizer: object = _tokenizer_option()
@@ -254,6 +260,8 @@ class BuildOptions(_StoreOptions):
 
 @dataclass(frozen=True)
 class StreamOptions(_TokenOptions):
+    """The options of `stream`."""
+
     rows: StrPath | Iterable[object] = argument("INPUT")
     tokenizer: object = _tokenizer_option()
     corpus: str | type[Any] = _corpus_option()
@@ -261,6 +269,8 @@ class StreamOptions(_TokenOptions):
 
 @dataclass(frozen=True)
 class MergeOptions(Options):
+    """The options of `merge`."""
+
     stores: Any = argument("STORE...", kind=Sequence[str])
     output: StrPath = _output_option(MISSING)
     _: KW_ONLY
@@ -285,6 +295,8 @@ class Removals(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class _OverlapOptions(RowOptions):
+    """How `select` reads and matches the held-out texts."""
+
     ngram: int = option(13, "N", "For --drop-overlap, how many tokens in a row must be shared.")
     tokenizer: object = _tokenizer_option("For --drop-overlap, if the store has no copy of its own.")
     corpus: str | type[Any] = _corpus_option()

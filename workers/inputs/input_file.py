@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import repeat, takewhile
 from typing import Any, BinaryIO, NamedTuple, cast
 
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
 
 from tokenmill.core.counts import Position, Span
 from tokenmill.core.options import JsonObject
@@ -15,7 +15,7 @@ from tokenmill.core.urls import is_http, is_url, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, ChunkReader
 from tokenmill.workers.inputs.file_state import FileState, passing_cause, unreadable
 from tokenmill.workers.inputs.remote import RemoteFile
-from tokenmill.writers.disk.files import read_at, stamp_of
+from tokenmill.writers.disk.files import read_at
 from tokenmill.writers.store.identity import InputRecord, ShardRange
 
 STDIN, OWN_ROWS = "-", "the stream"
@@ -50,7 +50,8 @@ class InputFile(NamedTuple):
 
     @property
     def stamp(self) -> str:
-        return stamp_of(self.size, self.version, self.changed_at)
+        """A hash of the size and the times. While it is the same, the bytes need not be hashed again."""
+        return xxh32_hexdigest(f"{self.size} {self.version} {self.changed_at}".encode())
 
     @property
     def state(self) -> FileState:

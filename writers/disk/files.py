@@ -14,7 +14,6 @@ import numpy as np
 from msgspec import convert, to_builtins
 from msgspec.json import Encoder
 from numpy.typing import DTypeLike
-from xxhash import xxh32_hexdigest
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -68,11 +67,6 @@ def make_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for path in missing:
         sync_folder(path.parent)
-
-
-def stamp_of(*facts: object) -> str:
-    """Hash a file's size and times. While its stamp is the same, its bytes need not be hashed again."""
-    return xxh32_hexdigest(repr(facts).encode())
 
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:

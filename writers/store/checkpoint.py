@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tokenmill.core.counts import FileCounts, Ledger, Position, Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
-from tokenmill.writers.disk.files import MALFORMED, json_lines, read_json, write_json
+from tokenmill.writers.disk.files import MALFORMED, json_lines, read_json, replacing, write_json
 from tokenmill.writers.disk.growing import Checksum, GrowingFile
 from tokenmill.writers.disk.locking import require_locks
 from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
@@ -131,7 +131,11 @@ class CheckpointWriter:
             self._write(start.layout, start.ledger)  # it may be a fallback, to which the files are about to be cut
         self._journal = GrowingFile(self._folder / JOURNAL, start.journal)
         self._journaled = start.ledger.position.file if start.journal else 0
-        write_json(self._folder / IDENTITY, start.identity.to_json())
+        head = replace(start.identity, inputs=[]).to_json()
+        head.pop("inputs", None)
+        with replacing(self._folder / IDENTITY) as file:
+            inputs = b",".join(json_lines(start.identity.inputs))
+            file.write(b'%s, "inputs": [%s]}' % (json.dumps(head)[:-1].encode(), inputs))
 
     @property
     def unverified_file(self) -> int | None:
