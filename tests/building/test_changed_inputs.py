@@ -13,6 +13,7 @@ from helpers import (
     documents,
     files_in,
     jsonl,
+    mostly_heavy,
     random_texts,
     tar,
     tokens,
@@ -153,7 +154,7 @@ UNCOMPRESSED = WRITERS | {name: FORMATS[name] for name in ("a.tar", "file.arrow"
 
 
 @pytest.mark.parametrize("name", UNCOMPRESSED)
-@pytest.mark.parametrize("more", [{}, {"shards": 3}, {"append": True}], ids=["again", "shards", "append"])
+@pytest.mark.parametrize("more", mostly_heavy([{}, {"shards": 3}, {"append": True}]), ids=["again", "shards", "append"])
 def test_a_redaction_is_noticed_and_a_copy_is_not(name, more, build, out, tmp_path):
     (path := tmp_path / name).write_bytes(UNCOMPRESSED[name](documents(TEXTS * 6)))
     settings = {"output": out, "tokenize": False, **more}
@@ -187,7 +188,7 @@ def zipped(data):
 
 
 @pytest.mark.parametrize("pack", [lambda data: gzip.compress(data, 0), zipped], ids=["gzip", "zip"])
-@pytest.mark.parametrize("cure", ["copy", "skip", "skip at once"])
+@pytest.mark.parametrize("cure", mostly_heavy(["copy", "skip", "skip at once"]))
 def test_no_row_of_a_corrupt_stream_is_kept(pack, cure, build, out, tmp_path, small_pieces, monkeypatch):
     monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", 0)
     paths = [write_jsonl(tmp_path / "first", documents(EDITED[:100])), tmp_path / "second"]

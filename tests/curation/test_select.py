@@ -12,6 +12,7 @@ from helpers import (
     BERT,
     contents,
     documents,
+    mostly_heavy,
     random_texts,
     rejects,
     run,
@@ -215,7 +216,7 @@ class TestDropIds:
 class TestDropOverlap:
     QUESTION = "Natalia sold clips to her friends in April and half as many in May"
 
-    @pytest.mark.parametrize("ngram", [1, 2, 5, 6, 13])
+    @pytest.mark.parametrize("ngram", mostly_heavy([1, 2, 5, 6, 13]))
     def test_a_sample_goes_if_it_shares_a_run(self, ngram, build, select, small_steps, encode):
         draw, words = random.Random(ngram), [" mill", " wheel", *(f" {n}" for n in range(200 * (ngram < 5)))]
         texts, held_out = (

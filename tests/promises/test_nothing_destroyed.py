@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import contents, disturbed, documents, files_in, jsonl, random_texts, tokens, write_jsonl
+from helpers import contents, disturbed, documents, files_in, jsonl, mostly_heavy, random_texts, tokens, write_jsonl
 
 import tokenmill
 from tokenmill.writers import LazyWriter
@@ -113,7 +113,7 @@ class TestOverwrite:
         return text_store
 
     @pytest.mark.parametrize("after", [None, 3])
-    @pytest.mark.parametrize("before", [None, 2])
+    @pytest.mark.parametrize("before", mostly_heavy([None, 2]))
     def test_a_failed_build_leaves_the_store_and_can_be_resumed(self, build, before, after):
         build(OLD, shards=before)
         Path("out/notes.txt").write_text("mine")
@@ -150,7 +150,7 @@ class TestOverwrite:
         build(NEW, overwrite=True)
         assert Path("out/rejects.jsonl").read_text() == "mine"
 
-    @pytest.mark.parametrize("step", ["build", pytest.param("shards", marks=pytest.mark.heavy), "select", "merge"])
+    @pytest.mark.parametrize("step", mostly_heavy(["build", "shards", "merge", "select"]))
     def test_after_a_kill_at_any_rename_one_store_opens_whole(self, build, step):
         new = build(NEW, output="new")
         replace = {

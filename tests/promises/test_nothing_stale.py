@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import documents, mounted, random_texts, run, tokens, write_jsonl
+from helpers import documents, mostly_heavy, mounted, random_texts, run, tokens, write_jsonl
 
 import tokenmill
 from tokenmill.core import resources
@@ -110,7 +110,9 @@ class TestRecipe:
         self.run(overwrite=True)
         assert len(tokenmill.load("a.lazy")) == 60
 
-    @pytest.mark.parametrize("path", ["a.lazy/text", "selected.lazy/text", "a.lazy/text.len.pkl", "mix.pkl"])
+    @pytest.mark.parametrize(
+        "path", mostly_heavy(["a.lazy/text", "selected.lazy/text", "a.lazy/text.len.pkl", "mix.pkl"])
+    )
     def test_a_damaged_output_is_made_again(self, path):
         good = Path(path).read_bytes()
         for damage in (os.remove, lambda path: os.truncate(path, 10), overwrite_with_zeros):
@@ -120,7 +122,7 @@ class TestRecipe:
 
 
 @pytest.mark.parametrize("step", [tokenmill.merge, lambda *a, **k: tokenmill.select(*a, dedup=True, **k)])
-@pytest.mark.parametrize("change", [{"source_name": "new"}, {"id_key": "other"}])
+@pytest.mark.parametrize("change", mostly_heavy([{"source_name": "new"}, {"id_key": "other"}]))
 def test_a_copy_of_a_store_that_has_changed_is_stale(step, change, build):
     rows, settings = [{"text": "mill", "id": 1, "other": 2}], {"output": "in", "id_key": "id", "overwrite": True}
     step(build(rows, **settings), "out")

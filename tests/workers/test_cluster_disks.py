@@ -10,7 +10,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
-from helpers import documents, jsonl, random_texts, run, tokens, write_jsonl
+from helpers import documents, jsonl, mostly_heavy, random_texts, run, tokens, write_jsonl
 from input_formats import parquet
 
 import tokenmill
@@ -38,7 +38,7 @@ def test_short_reads_lose_nothing(on_cluster, tmp_path):
     assert tokens(tokenmill.load(tmp_path / "once")) == TEXTS
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", mostly_heavy(WRITERS))
 def test_a_passing_error_is_no_damage(name, on_cluster, tmp_path):
     (tmp_path / name).write_bytes(WRITERS[name](documents(TEXTS)))
     (tmp_path / "fault").touch()
