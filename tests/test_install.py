@@ -111,8 +111,11 @@ def test_a_training_environment_keeps_its_versions(clone, bucket, tmp_path, enco
     call(python, "-m", "pip", "install", "--quiet", "--no-compile", clone)
     cure(command, "build", f"{bucket}/rows.jsonl", "-o", "out", "-t", "gpt2")
     cure(command, "report", "out", "-o", "out.html")
+    assert versions() == before
     cure(command, "export", "out", "-o", "out.mindrecord", "--format", "mindrecord")
     call(python, "-m", "pip", "install", "--quiet", f"{clone}[{','.join(EXTRAS)}]")
     call(python, "-m", "pip", "check")
-    assert len(before) == 4 and versions() == before
+    assert len(before) == 4 and {each.split("==")[0] for each in {*before} - {*versions()}} <= {
+        "protobuf"
+    }  # MindSpore's
     assert tokens(tokenmill.load("out")) == [encode("Hello, mill.")]

@@ -17,7 +17,7 @@ from tokenmill.core.columns import named_type
 from tokenmill.core.console import advance
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted
-from tokenmill.core.samples import FIELD_NAMES, ORIGIN
+from tokenmill.core.samples import ORIGIN
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.disk.publishing import Publisher
@@ -39,7 +39,7 @@ from tokenmill.writers.store.parts import Part, StoreParts, open_shards
 _READ_BYTES = 1 << 19  # stays in a core's cache
 _SPAN_BYTES = 1 << 26  # what one thread reads in a row
 _THREADS = 4
-_DATA_FILES = (*FIELD_NAMES, ROW_IDS)
+_DATA_FILES = {"prompt", "text", ROW_IDS}
 _SAMPLES_PER_STEP = 1 << 20
 
 Checksums = dict[Path, Checksum]
@@ -146,12 +146,12 @@ def sample_checksums(stores: Sequence[StoreParts]) -> Checksums:
 
 
 def index_checksums(stores: Sequence[StoreParts]) -> Checksums:
-    """Return the checksums of the small files that say where the samples lie and came from, which a plan trusts."""
+    """Return the checksums of the small files that a plan trusts: offsets, lengths, origins and masks."""
     return {path: checksum for path, checksum in sample_checksums(stores).items() if path.name not in _DATA_FILES}
 
 
 def data_checksums(parts: Iterable[Part]) -> Checksums:
-    """Return the checksums of the samples' other files, which hold their ids, masks and row ids."""
+    """Return the checksums of the samples' other files, which hold their ids and row ids."""
     return {path: each for part in parts for path, each in _checksums(part, _DATA_FILES.__contains__).items()}
 
 
