@@ -217,6 +217,7 @@ def test_a_context_that_only_the_answer_has_is_named(chat, corpus, keys, capsys)
     assert not capsys.readouterr().err
 
 
+@pytest.mark.heavy
 def test_columns_and_a_system_turn(chat, live, tmp_path, capsys):
     rows = [{"instruction": "a", "context": "c", "reply": {"text": "b"}, "rule": rule} for rule in ("own", None)]
     flags = ["--column", "input=context", "--column", "output=reply.text", "--column", "system=rule", "--system", "s"]

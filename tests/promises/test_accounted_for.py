@@ -73,6 +73,7 @@ def test_a_row_limit_that_has_set_a_row_aside_may_not_be_raised(build, tmp_path,
         build(rows, output=tmp_path / "out", max_bad_rows=2, tokenize=False)
 
 
+@pytest.mark.heavy
 def test_the_limit_on_sources(build):
     rows = [{"text": "a", "from": n} for n in range(65_537)]
     with pytest.raises(tokenmill.TokenmillError, match="more than 65,536 sources"):

@@ -173,6 +173,7 @@ class TestSavedPlan:
         with pytest.raises(tokenmill.UsageError, match=r"may have 1\.00MB"):
             mix(tokens="10M")
 
+    @pytest.mark.heavy
     def test_so_is_one_past_the_rlimit(self, mix):
         def limit():
             resource.setrlimit(resource.RLIMIT_DATA, (1 << 29, 1 << 29))

@@ -258,6 +258,7 @@ def test_the_command_line_reports_marks_and_repeats(two_sources, tmp_path):
         ("gpt2", {"eos_token": "\n"}, ("<|endoftext|>", "Ċ")),
     ],
 )
+@pytest.mark.heavy
 def test_whose_marks(build, export, auto_tokenizer, name, flags, ends):
     (row,), _ = export(build(documents(["mill"]), tokenizer=name), bos=True, eos=True, **flags)
     assert [row[0], row[-1]] == auto_tokenizer(name).convert_tokens_to_ids(ends)

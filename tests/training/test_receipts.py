@@ -83,6 +83,7 @@ def test_a_shard_checks_the_parts_that_it_reads(build, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["worker", "parent"])
+@pytest.mark.heavy
 def test_a_kill_among_the_workers(two_sources, tmp_path, victim):
     flags = ["--format", "parquet", "--shards", 2, "--workers", 2, "--tokens", "300M"]
     with started("export", two_sources["a"].path, "-o", tmp_path / "out", *flags) as process:

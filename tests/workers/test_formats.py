@@ -52,6 +52,7 @@ def test_any_rows_in_any_format_cut_anywhere_give_the_same_tokens(name, read, en
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.heavy
 def test_glms_hooks_get_lines_of_json_from_any_format(name, read, small_pieces):
     class Hooked(PromptReader):
         def tokenize_worker(self, input, output, info, tokenizer, tokenize):

@@ -95,6 +95,7 @@ def test_a_failing_setup_ends_the_run(build):
         build(documents(TEXTS), corpus=Reader)
 
 
+@pytest.mark.heavy
 def test_a_stalled_batch_is_named(build, monkeypatch, capsys):
     monkeypatch.setattr(supervisor, "STALL_WARNING_S", 0.2)
     build(documents(["a"]), corpus=reader_that(lambda text: time.sleep(1.2)), tokenize=False)

@@ -102,6 +102,7 @@ def test_a_missing_file(server, build):
         build(f"{server.url}/missing")
 
 
+@pytest.mark.heavy
 def test_a_busy_server_is_waited_for_as_long_as_it_asks(server, build):
     server.refusals = [(503, {}), (429, {"Retry-After": "1"})]
     assert tokens(build(f"{server.url}/a.jsonl", tokenize=False)) == TEXTS

@@ -56,6 +56,7 @@ def test_a_second_build_is_refused(is_elsewhere, number, holder, tmp_path):
 
 
 @pytest.mark.parametrize("is_elsewhere", [False, True])
+@pytest.mark.heavy
 def test_a_dead_holders_lock_is_taken(is_elsewhere, holder, tmp_path):
     holder(is_elsewhere).kill()  # and not reaped
     time.sleep(0.1)
