@@ -48,7 +48,7 @@ def stream(options: StreamOptions) -> "Generator[SampleDict, None, None]":
     """
     from tokenmill.building.streaming import stream_samples
 
-    return stream_samples(options.rows, options.corpus, options.tokenizer, Settings.of(options, corpus="text"))
+    return stream_samples(options.rows, options.corpus, options.tokenizer, Settings.of(options))
 
 
 @taking(ExportOptions)

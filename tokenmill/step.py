@@ -113,8 +113,7 @@ class StoreStep(Step):
         return claimed(self.output)
 
     def damage(self) -> list[str]:
-        memo = Memo.for_output(self.output)
-        return [problem for folder in self.finished_folders() for problem in find_damage(folder, memo)]
+        return damage_of_store(self.output, self.finished_folders())
 
     def finished_folders(self) -> list[Path]:
         return finished_folders(self.output)
@@ -129,3 +128,8 @@ class StoreStep(Step):
 
     def tidy(self) -> None:
         tidy(self.output)
+
+
+def damage_of_store(store: Path, folders: Sequence[Path]) -> list[str]:
+    memo = Memo.for_output(store)
+    return [problem for folder in folders for problem in find_damage(folder, memo)]

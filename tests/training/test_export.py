@@ -23,6 +23,7 @@ from helpers import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layouts import LAYOUTS
 from xxhash import xxh3_64_intdigest
 
 import tokenmill
@@ -48,15 +49,7 @@ def chunks(items, size):
 
 
 @settings(max_examples=60)
-@given(
-    bos=st.booleans(),
-    eos=st.booleans(),
-    seq_len=st.none() | st.integers(3, 45),
-    pack=st.sampled_from([None, "concat", "best-fit"]),
-    overflow=st.sampled_from(["split", "truncate", "drop"]),
-    shuffle=st.booleans(),
-    shards=st.integers(1, 4),
-)
+@given(**LAYOUTS, shards=st.integers(1, 4))
 def test_every_token_and_label_arrives(
     stores, small_steps, tmp_path, bos, eos, seq_len, pack, overflow, shuffle, shards
 ):

@@ -13,6 +13,7 @@ import pytest
 from helpers import BOS, EOT, documents, files_in, mounted, parquet_rows, random_texts, run, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layouts import LAYOUTS
 
 import tokenmill
 
@@ -24,15 +25,7 @@ def ids_of(rows):
 
 
 @settings(max_examples=25)
-@given(
-    bos=st.booleans(),
-    eos=st.booleans(),
-    seq_len=st.none() | st.integers(3, 45),
-    pack=st.sampled_from([None, "concat", "best-fit"]),
-    overflow=st.sampled_from(["split", "truncate", "drop"]),
-    shuffle=st.booleans(),
-    tokens=st.none() | st.integers(500, 5000),
-)
+@given(**LAYOUTS, tokens=st.none() | st.integers(500, 5000))
 def test_each_row_is_the_exports(stores, tmp_path, bos, eos, seq_len, pack, overflow, shuffle, tokens):
     pack, overflow = (pack, overflow) if seq_len else (None, "split")
     flags = {"seq_len": seq_len, "pack": pack, "overflow": overflow, "shuffle": shuffle, "tokens": tokens}

@@ -70,7 +70,7 @@ def prepare(
 
 
 def prepare_build(options: BuildOptions) -> tuple[Path, ReaderRule, Inputs]:
-    output, settings = output_of(options), Settings.of(options, corpus="text")
+    output, settings = output_of(options), Settings.of(options)
     return output, *prepare(options.inputs, options.corpus, options.tokenizer, settings, output)
 
 

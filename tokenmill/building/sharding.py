@@ -166,6 +166,8 @@ class ShardedBuild(StoreStep):
             return Found(True, [f"it has the parts of {other[1]} shards"])
         changes, finished = list[str](), 0
         for shard in self._shards:
+            if not part_path(home, shard, self.count).exists():  # which spares hashing its inputs twice
+                continue
             part = self._part(shard)
             if found := part.find():
                 changes, finished = changes + list(found.changes), finished + found.is_finished
@@ -199,7 +201,8 @@ class ShardedBuild(StoreStep):
                     self.home = successor_of(self.output)
                 elif not self._has_room_for_own_part():
                     self.start_anew()
-        warn(*(f"Warning: this shard is idle. {why}" for why in filter(None, [self.division.why_idle(shard)])))
+        if why := self.division.why_idle(shard):
+            warn(f"Warning: this shard is idle. {why}")
         part = self._part(shard)
         part.check_totals = partial(self._check_totals, replace(self.rule.settings, max_bad_rows="all"))
         say(opening_lines(self.rule, part.inputs, worker_count(self.rule)))

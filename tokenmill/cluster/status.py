@@ -102,18 +102,15 @@ def read_status(output: Path) -> list[ShardStatus]:
         raise TokenmillError(f"{output} {problem}. Name the folder that was given to -o.")
     paths, queue = [part_path(home, shard, count) for shard in range(count)], {}
     is_submitted = submissions.shard_count == count  # or that was a build which has been overwritten
+    is_finished = all(map(has_manifest, paths))
     try:  # first, or a task that ends meanwhile would seem to have failed
-        if all(map(has_manifest, paths)):
+        if is_finished:
             open_shards(home)
         elif is_submitted:
-            is_submitted = False
-            queue, is_submitted = submissions.in_queue(), True
+            queue = submissions.in_queue()
     except TokenmillError as error:
-        warn(
-            without_secrets(
-                f"Warning: {'' if all(map(has_manifest, paths)) else 'waiting tasks cannot be seen. '}{error}"
-            )
-        )
+        is_submitted &= is_finished  # without the queue, a log cannot tell that its task has failed
+        warn(without_secrets(f"Warning: {'' if is_finished else 'waiting tasks cannot be seen. '}{error}"))
     if not home.exists():  # it has been published meanwhile
         return read_status(output)
     logs = [submissions.log_of(shard) if is_submitted else None for shard in range(count)]
@@ -123,7 +120,7 @@ def read_status(output: Path) -> list[ShardStatus]:
 def _of_export(output: Path) -> list[ShardStatus]:
     submissions = Submissions.of_export(output)
     count, signature = submissions.shard_count or 0, (submissions.folder / SIGNATURE).read_text()
-    queue, missing = submissions.in_queue(), set(range(count)) - ExportShards(output).done(signature, count)
+    queue, missing = submissions.in_queue(), set(ExportShards(output).missing(signature, count))
     if (earlier := earlier_export(output)) and earlier.signature == signature and not damage_of_export(output):
         missing.clear()
     logs = list(map(submissions.log_of, range(count)))

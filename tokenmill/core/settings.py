@@ -228,6 +228,11 @@ class Settings(_StoreOptions):
     corpus: str = _corpus_option()
     dtype: str = option("int32", None, "")
 
+    @classmethod
+    def of(cls, other: object, **changes: Any) -> "Settings":
+        """A step's `corpus` may be a class, so its name is filled in when the reader is made."""
+        return super().of(other, **{"corpus": "text", **changes})
+
 
 @dataclass(frozen=True)
 class BuildOptions(_StoreOptions):

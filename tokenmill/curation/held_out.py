@@ -42,9 +42,7 @@ def _tokenizer_for(store: StoreParts, given: object) -> object:
 def held_out_texts(options: SelectOptions, store: StoreParts) -> tuple[Column, Callable[[int], object], list[str]]:
     """Return the texts' ids in each spelling, what names the origin of one of those, and the inputs' paths."""
     tokenizer, ngram = _tokenizer_for(store, options.tokenizer), options.ngram
-    run = Run(
-        *prepare_for_text(options.drop_overlap, options.corpus, Settings.of(options, corpus="text", overwrite=False))
-    )
+    run = Run(*prepare_for_text(options.drop_overlap, options.corpus, Settings.of(options, overwrite=False)))
     with reporting(quiet=True):
         texts, places = _read(run)
     encode = tokenizer.encode_batch if isinstance(tokenizer, Tokenizer) else partial(_encode_each, tokenizer)

@@ -95,7 +95,7 @@ def _from_a_stream(files: Sequence[InputFile], number: int, options: InputOption
 
 
 def dry_run(options: BuildOptions) -> JsonObject:
-    output, settings = None if options.output is None else output_of(options), Settings.of(options, corpus="text")
+    output, settings = None if options.output is None else output_of(options), Settings.of(options)
     if options.shard or options.append or (output and is_store(output)):
         warn("Note: a dry run tries the whole input, whatever --shard, --append or the store at -o would leave out.")
     rule, inputs = prepare(options.inputs, options.corpus, options.tokenizer, replace(settings, max_bad_rows="all"))
@@ -130,8 +130,7 @@ def dry_run(options: BuildOptions) -> JsonObject:
     for problem in islice(problems.values(), _MAX_WARNINGS):
         warn(f"Warning: {problem}")
     seen = inputs if covers == "all" else inputs.for_a_part([])
-    for warning in [*describe_inputs(seen, run.counts_by_file), *describe_notices(run.counts_by_file)]:
-        warn(warning)
+    warn(*describe_inputs(seen, run.counts_by_file), *describe_notices(run.counts_by_file))
     if any(kind.startswith(_DAMAGE) for kind in problems) and not settings.skip_bad_files:
         warn("Warning: the build would stop at the first damaged file. See --skip-bad-files.")
     if estimate["rows"]["bad"] and not settings.max_bad_count:

@@ -23,7 +23,7 @@ from tokenmill.core.urls import is_url
 from tokenmill.corpora.state import traits_of
 from tokenmill.curation.selector import Selection
 from tokenmill.recipe.reading import Keywords, Recipe, read_recipe
-from tokenmill.step import State, Status, Step
+from tokenmill.step import State, Status, Step, damage_of_store
 from tokenmill.training.exporter import Export, earlier_export, require_outside_stores
 from tokenmill.training.plan.receipt import read_receipt
 from tokenmill.training.vocabulary import Vocabulary
@@ -35,7 +35,6 @@ from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.copying import CopyCheckpoint
 from tokenmill.writers.store.folder import has_manifest, is_glm_store, is_store, require_own
 from tokenmill.writers.store.identity import Aspect, InputRecord, TokenizerRecord, differences, name_inputs
-from tokenmill.writers.store.integrity import Memo, find_damage
 from tokenmill.writers.store.manifest import Manifest, read_manifest
 from tokenmill.writers.store.parts import finished_folders, recorded_manifest
 from tokenmill.writers.store.successor import tidy
@@ -149,10 +148,10 @@ def _state_of(step: Step, overwrite: bool) -> State:
 
 def _without_inputs(options: BuildOptions, stored: Manifest, error: TokenmillError) -> _Build:
     """Take a store whose raw files are all gone as it is, if it is sound and has the recipe's settings."""
-    output, settings = output_of(options), Settings.of(options, corpus="text")
+    output, settings = output_of(options), Settings.of(options)
     rule, _ = prepare(Inputs(), options.corpus, options.tokenizer, settings, output)
     reasons = differences(stored.identity, identify(rule), Aspect.ALL & ~Aspect.INPUTS & ~Aspect.SHARD_RANGE)
-    reasons += [each for part in finished_folders(output) for each in find_damage(part, Memo.for_output(output))]
+    reasons += damage_of_store(output, finished_folders(output))
     if reasons:
         raise TokenmillError(f"{error}\nSo {output} cannot be made again, although:{bulleted(reasons)}")
     return _Build(options, output, State(Status.CURRENT), [], stored.identity.tokenizer, "mask" in stored.layout.fields)
@@ -195,7 +194,7 @@ def _check_select(options: SelectOptions, builds: list[_Build], overwrite: bool)
     if options.keep and not Path(str(options.keep)).is_file():
         raise UsageError(f"There is no file {options.keep}.")
     if options.drop_overlap:
-        find_inputs(as_tuple(options.drop_overlap), Settings.of(options, corpus="text"))
+        find_inputs(as_tuple(options.drop_overlap), Settings.of(options))
     is_selection = has_manifest(output) and read_manifest(output, with_inputs=False).identity.selections
     if is_store(output) and not (overwrite or is_selection or CopyCheckpoint.read(output)):
         raise TokenmillError(f"{output} is a store, and no selection. Choose another output, or add --overwrite.")

@@ -162,10 +162,11 @@ class ExportFiles:
 
     def write(self, share: Share, stage: Path, workers: int | None) -> dict[str, Checksum]:
         """Write and sync a share of the files, with up to `workers` processes, and return their checksums."""
-        useful = min(default_worker_count(), self.tokens_to_move(share) // MIN_TOKENS_PER_WORKER)
+        tokens = self.tokens_to_move(share)
+        useful = min(default_worker_count(), tokens // MIN_TOKENS_PER_WORKER)
         count = 1 if self._format.links_files else min(useful if workers is None else workers, max(map(len, share)))
         jobs = {f"export worker {n}": partial(self._write, divided(share, n, count), stage) for n in range(count)}
-        with progress(4 * self.tokens_to_move(share)):
+        with progress(4 * tokens):
             written = side_by_side(jobs) if count > 1 else [self._write(share, stage)]
         return dict(sorted(pair for checksums in written for pair in checksums.items()))
 
@@ -178,9 +179,10 @@ class ExportFiles:
                     self._format.files(target, numbers[0])[0].parent.mkdir(parents=True, exist_ok=True)
                     outputs = output_files(self._planner.catalog, plan, self._layout, division, numbers, stage)
                     self._format.write(target, outputs)
-            for name in self.names(share):
+            names = self.names(share)
+            for name in names:
                 sync_file(stage / name)
-            return {name: known.get(stage / name) or checksum_of(stage / name) for name in self.names(share)}
+            return {name: known.get(stage / name) or checksum_of(stage / name) for name in names}
 
     def _targets(self, folder: Path, checksums: dict[Path, Checksum]) -> Iterator[Target]:
         catalog, id_column = self._planner.catalog, "ids" if self._planner.settings.pack else "id"

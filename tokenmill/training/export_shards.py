@@ -60,6 +60,9 @@ class ExportShards:
             )
         return {index for index, record in records.items() if record.is_moved and self._are_there(record)}
 
+    def missing(self, signature: str, count: int) -> list[int]:
+        return sorted(set(range(count)) - self.done(signature, count))
+
     def hand_in(self, index: int, count: int, written_in: Path, receipt: Receipt, replaces_any: bool) -> None:
         """Move a shard's files. Its record comes first, so that no other shard takes them for a stranger's."""
         record, path = _Record(receipt.signature, count, receipt.outputs, replaces_any), self.folder / f"{index}.json"

@@ -80,10 +80,7 @@ class Export(Step):
 
     def unfinished(self) -> list[int]:
         assert self._shard
-        if self.state().status is Status.CURRENT:
-            return []
-        count = self._shard[1]
-        return sorted(set(range(count)) - self._shards.done(str(self.request.fingerprint), count))
+        return self._shards.missing(str(self.request.fingerprint), self._shard[1])
 
     def tidy(self) -> None:
         if self._publisher.work.exists() and not (self._shard or self._shards.folder.exists()):
@@ -159,7 +156,7 @@ class Export(Step):
         with self._publisher.claimed():
             missing = sorted(set(range(count)) - shards.handed_in())
             if len(missing) in (0, count):  # the second if another shard has just published them all
-                missing = self.unfinished()
+                missing = [] if self.state().status is Status.CURRENT else self.unfinished()
             if not missing and (records := shards.records().values()):
                 outputs = dict(sorted(pair for record in records for pair in record.outputs.items()))
                 self._publish(replace(receipt, outputs=outputs), outputs.keys() - shards.placed_files())

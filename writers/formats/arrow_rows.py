@@ -1,10 +1,12 @@
 """Rows as an Arrow table, for the formats that have named columns: `input_ids`, `labels`, `seq_lengths`, and any id."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.columns import Column, bounds_of
-from tokenmill.writers.formats.format import Rows, Target
+from tokenmill.writers.formats.format import ExportFormat, OutputFile, Rows, Target
 
 _ID_TYPES = {"id": pa.string(), "ids": pa.list_(pa.string())}
 
@@ -34,3 +36,18 @@ def _strings(column: Column) -> pa.StringArray:
         np.packbits(column.lengths > 0, bitorder="little"),
     )
     return pa.StringArray.from_buffers(len(column.lengths), *map(pa.py_buffer, buffers))
+
+
+def table_format(name: str, write: Callable[[Target, Sequence[OutputFile]], None]) -> ExportFormat:
+    """Describe a format of these columns, whose files end in its name."""
+    return ExportFormat(
+        name,
+        write,
+        separates="documents",
+        files=lambda target, number: [target.in_folder(number, f".{name}")],
+        keeps_masks=True,
+        keeps_row_ids=True,
+        pads=False,
+        suffixes=(f".{name}",),
+        folder="if sharded",
+    )

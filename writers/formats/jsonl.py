@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.json import Encoder
 
-from tokenmill.writers.formats.arrow_rows import schema_for, table_of
-from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
+from tokenmill.writers.formats.arrow_rows import schema_for, table_format, table_of
+from tokenmill.writers.formats.format import OutputFile, Target
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
@@ -17,14 +17,4 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
                 file.append(encoder.encode_lines(table_of(rows, schema).to_pylist()))
 
 
-FORMAT = ExportFormat(
-    "jsonl",
-    write,
-    separates="documents",
-    files=lambda target, number: [target.in_folder(number, ".jsonl")],
-    keeps_masks=True,
-    keeps_row_ids=True,
-    pads=False,
-    suffixes=(".jsonl",),
-    folder="if sharded",
-)
+FORMAT = table_format("jsonl", write)

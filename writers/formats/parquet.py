@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pyarrow.parquet as pq
 
-from tokenmill.writers.formats.arrow_rows import schema_for, table_of
-from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
+from tokenmill.writers.formats.arrow_rows import schema_for, table_format, table_of
+from tokenmill.writers.formats.format import OutputFile, Target
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:
@@ -20,14 +20,4 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
                 writer.write_table(table_of(rows, schema))
 
 
-FORMAT = ExportFormat(
-    "parquet",
-    write,
-    separates="documents",
-    files=lambda target, number: [target.in_folder(number, ".parquet")],
-    keeps_masks=True,
-    keeps_row_ids=True,
-    pads=False,
-    suffixes=(".parquet",),
-    folder="if sharded",
-)
+FORMAT = table_format("parquet", write)

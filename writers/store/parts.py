@@ -56,7 +56,7 @@ class Part:
         self._written_at = (path / MANIFEST).stat().st_ctime_ns if has_manifest(path) else None
         text = manifest_text(path)
         self.head = parse_manifest(path, text, with_inputs=False)
-        self.fingerprint, self.is_sealed = fingerprint_of(text), is_sealed(text)
+        self.fingerprint = fingerprint_of(text)
         self._text = text if len(text) < _MAX_KEPT_MANIFEST_BYTES else None
         may_be_longer = is_being_appended_to(path)
         for name, checksum in self.head.layout.checksums.items():
@@ -70,6 +70,10 @@ class Part:
 
     def __len__(self) -> int:
         return self.head.statistics.samples
+
+    @property
+    def is_sealed(self) -> bool:
+        return is_sealed(self._text or self._unchanged_text())
 
     def read_manifest(self) -> Manifest:
         """Return the whole manifest, as it was when the part was opened."""
