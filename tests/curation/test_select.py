@@ -204,13 +204,13 @@ class TestDropIds:
             with pytest.raises(tokenmill.UsageError, match=message):
                 select(source, drop_ids=given)
 
-    def test_samples_without_ids(self, build, select, tmp_path, capfd):
+    def test_samples_without_ids(self, build, select, tmp_path):
         stores = [build([{"text": "a", "id": 1}], id_key="id"), build(documents("bc"))]
         (tmp_path / "ids").write_text("1")
         with pytest.raises(tokenmill.UsageError, match="Build it again with --id-key"):
             select(stores, drop_ids=tmp_path / "ids")
-        assert len(select(tokenmill.merge(stores, tmp_path / "merged"), drop_ids=tmp_path / "ids")) == 2
-        assert "cannot match 2 samples" in capfd.readouterr().err
+        with pytest.raises(tokenmill.UsageError, match="cannot match 2 samples"):
+            select(tokenmill.merge(stores, tmp_path / "merged"), drop_ids=tmp_path / "ids")
 
 
 class TestDropOverlap:

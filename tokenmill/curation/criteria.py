@@ -14,6 +14,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_128_digest
 from tokenmill.core.columns import Integers
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import JsonObject, as_tuple
+from tokenmill.core.phrases import counted
 from tokenmill.core.settings import SelectOptions
 from tokenmill.core.urls import local_path
 from tokenmill.curation.overlap import NO_MATCH, RunIndex
@@ -77,6 +78,11 @@ class ListedIds(Criterion):
         if without := next((store for store in stock.stores if not store.has_row_ids), None):
             raise UsageError(
                 f"{without.path} has no ids, so --drop-ids can match nothing in it. Build it again with --id-key."
+            )
+        if count := stock.count_without_id():
+            raise UsageError(
+                f"--drop-ids cannot match {counted(count, 'sample')}, merged from a store without ids, so a listed "
+                "document could stay. Build that store again with --id-key, or select from the others before merging."
             )
         self._files = list(map(os.fspath, as_tuple(options.drop_ids)))
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115, of the lines, since a file may be a pipe

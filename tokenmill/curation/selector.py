@@ -169,8 +169,6 @@ class Selection(CopyStep):
             )
         elif not len(self._listed):
             warn("Warning: the files of --drop-ids have no id.")
-        if without := self._stock.count_without_id():
-            warn(f"Warning: --drop-ids cannot match {counted(without, 'sample')}, built without --id-key.")
 
 
 def _unknown_id(stock: Stock) -> int | None:
