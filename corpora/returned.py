@@ -90,7 +90,7 @@ class SampleMaker:
         source_text = _source_text(prompt_part, text_part)
         if source_text is None:
             prompt_part, text_part = _ids(prompt), _ids(text)
-        return Sample(_copied(prompt_part), _copied(text_part), None, source_text)
+        return Sample(_copied(prompt_part), _copied(text_part), None, source_text, _source_text(prompt_part))
 
     def masked(self, text: object, mask: object) -> Sample:
         if self._stores_text:

@@ -76,7 +76,7 @@ class ReaderRule(Rule):
 
     def apply(self, row: Row) -> Outcome:
         reader, notes = self.reader, self._state.notes
-        notes.drop, notes.source, notes.notices = None, None, ()
+        notes.drop, notes.source, notes.prompt, notes.notices = None, None, None, ()
         result = reader.process_line(row, self._tokenizer, reader.tokenize)
         firsts, seconds, source = (split_masks if self._gives_masks else split_prompts)(reader, result)
         make = self._samples.masked if self._gives_masks else self._samples.prompted

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.filter import Filter
@@ -33,11 +33,14 @@ class RowNotes:
 
     drop: Dropped | None = None
     source: object = None
+    prompt: str | None = None  # of all its samples, which have masks
     notices: Sequence[RowNotice] = ()
 
     def outcome(self, samples: Sequence[str | Sample]) -> Kept | Dropped:
         """Return the outcome of the row, given the samples that the reader made of it."""
         source = str(self.source) if self.source else None
+        for sample in cast(Sequence[Sample], samples) if self.prompt else ():
+            sample.prompt_text = self.prompt
         if samples:
             return Kept(samples, source, self.notices)
         return Dropped(self.drop.reason, self.drop.source or source) if self.drop else Dropped("no_samples", source)

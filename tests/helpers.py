@@ -49,7 +49,12 @@ def blocks_in(page, language):
 
 def outputs_in(folder):
     """The names in a folder, without the receipts."""
-    return sorted(path.name for path in folder.iterdir() if not path.name.endswith(".tokenmill.json"))
+    return sorted(path.name for path in folder.iterdir() if ".tokenmill.json" not in path.name)
+
+
+def litter_in(folder):
+    """The hidden names in a folder, other than those of receipts."""
+    return [path.name for path in folder.glob(".*") if not path.name.endswith((".tokenmill.json", ".usage"))]
 
 
 def files_in(folder):

@@ -8,6 +8,7 @@ from tokenmill.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tokenmill.api import build, export, merge, mix, select, stream, verify
+    from tokenmill.training.collating import collate
     from tokenmill.training.dataset import Mix
     from tokenmill.workers.tokenizers.loading import load_tokenizer
     from tokenmill.writers.store.store import Store, load
@@ -18,6 +19,7 @@ __all__ = [
     "TokenmillError",
     "UsageError",
     "build",
+    "collate",
     "export",
     "load",
     "load_tokenizer",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "Mix": "training.dataset",
     "Store": "writers.store.store",
+    "collate": "training.collating",
     "load": "writers.store.store",
     "load_tokenizer": "workers",
 }

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 from tokenmill.core.columns import UTF8, Column, bounds_of, lengths_of, named_type
 from tokenmill.core.counts import Notices, RowCounts, SampleCounts, Statistics
 from tokenmill.core.errors import BadRow, TokenmillError
-from tokenmill.core.samples import ORIGIN, Samples, trained_lengths
+from tokenmill.core.samples import ORIGIN, PROMPT_HASHES, ROW_IDS, Samples, trained_lengths
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.inputs.formats.row_format import Row, RowFormat
 from tokenmill.workers.inputs.pieces import Piece, Place
@@ -71,7 +71,11 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id, crc32s)
     if rule.settings.id_key:
         owners = chain.from_iterable(map(repeat, [piece.row_ids or {} for piece in pieces], sample_counts.tolist()))
-        samples.row_ids = Column.of(list(map(getitem, owners, (origins["row"] - 1).tolist())), UTF8)
+        samples.extras[ROW_IDS] = Column.of(list(map(getitem, owners, (origins["row"] - 1).tolist())), UTF8)
+    prompts = [] if candidates.are_bare else [getattr(sample, "prompt_text", "") for sample in candidates.samples]
+    if any(prompts):
+        hashes = [xxh3_64_intdigest(each.encode()).to_bytes(8, "little") if each else b"" for each in prompts]
+        samples.extras[PROMPT_HASHES] = Column.of(hashes, UTF8)
     _count_samples(samples, candidates, content_bytes, rule, statistics)
     return Result(samples, statistics, reports)
 

@@ -24,6 +24,7 @@ class Sample(Struct, gc=False):
     text: str | IntArray
     mask: IntArray | None  # run lengths that alternate untrained and trained, in place of a prompt
     source_text: str | None
+    prompt_text: str | None = None  # what it answers. Samples that share this stay in one split
 
 
 class RowNotice(NamedTuple):

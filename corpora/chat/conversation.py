@@ -44,6 +44,13 @@ class Conversation(NamedTuple):
 
     @property
     def prompt(self) -> str:
+        """The words before the first trained answer to a user."""
+        asked = next((at for at, message in enumerate(self.messages) if message["role"] == "user"), 0)
+        end = next((at for at, is_trained in self.answers.items() if is_trained and at > asked), None)
+        return "\n".join(map(content_of, self.messages[:end]))
+
+    @property
+    def questions(self) -> str:
         """The words of the turns that are not trained on."""
         return "\n".join([content_of(each) for at, each in enumerate(self.messages) if not self.answers.get(at)])
 

@@ -45,6 +45,10 @@ class NemoRecord(NamedTuple):
         """All that the record says. A sample's hash is made from this."""
         return "\n".join([self.system, *(part for turn in self.turns for part in turn if part is not None)])
 
+    @property
+    def prompt(self) -> str:
+        return f"{self.system}\n{self.turns[0].value}"
+
     def render(self, only_last: bool) -> tuple[str, list[Span]]:
         """Return the text and its trained spans. A speaker is also trained on the marker that opens the next turn."""
         labels_last = self.kind == _LABEL_LAST

@@ -53,14 +53,16 @@ def _process(reader: DataReader, row: Row, shape: RowShape | None) -> Pairs:
     if state.context.format.is_table and isinstance(row, dict):
         row = {key: without_nulls(value) for key, value in row.items()}
     if shape is None:
-        return state.prepared.mask(NemoRecord.of(row), noticed) or reader.drop("nothing_to_train_on", source)
+        state.notes.prompt = (nemo_record := NemoRecord.of(row)).prompt
+        return state.prepared.mask(nemo_record, noticed) or reader.drop("nothing_to_train_on", source)
     rest = renamed(row, columns)
     if is_unwanted(rest):
         return reader.drop("unwanted_answer", source)
     pairs = state.prepared.mask(record := shape.read(rest, columns), noticed)
+    state.notes.prompt = record.prompt or record.text
     if rest:
         honoured = [key, settings.id_key, *state.prepared.keys_of_where]
-        unread = unread_keys(rest, record.text, record.prompt)
+        unread = unread_keys(rest, record.text, record.questions)
         noticed += [notices.unread_key(each) for each in unread if each not in honoured]
         noticed += [notices.unclear_flag(each, rest[each]) for each in unheeded_flags(rest) if each not in honoured]
     if columns:

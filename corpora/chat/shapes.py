@@ -30,6 +30,10 @@ class Completion(NamedTuple):
     def text(self) -> str:
         return self.prompt + self.completion
 
+    @property
+    def questions(self) -> str:
+        return self.prompt
+
 
 @dataclass(frozen=True)
 class RowShape:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.core.errors import BadRow
 from tokenmill.corpora.base import MaskReader
+from tokenmill.corpora.state import state_of
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import required
 from tokenmill.workers.tokenizers.ids import TokenIds
@@ -24,6 +25,7 @@ class KeyReader(MaskReader):
         keys, contents = _strings(data, "key"), _strings(data, "content")
         if len(keys) != len(contents):
             raise BadRow("wrong_type", f"it has {len(keys)} keys and {len(contents)} contents, which must pair up.")
+        state_of(self).notes.prompt = "\n".join(keys)
         end_of_piece = tokenizer.get_command("eop").Id
         encode = partial(encode_with, tokenizer, parse_special_tokens=type(self).parse_special_tokens)
         summary, text = encode("Summary: "), TokenIds.of(())

@@ -89,7 +89,7 @@ def _with_workers(store: Path, output: Path, rounds: int) -> str:
 
 def _planning(lengths: np.ndarray) -> str:
     samples, drawn = np.arange(SAMPLES, dtype=np.int32), np.random.default_rng(0).choice(lengths, SAMPLES)
-    elapsed_s = _seconds_of(lambda: pack(samples, drawn, ExportSettings(seq_len=SEQ_LEN, pack="best-fit")))
+    elapsed_s = _seconds_of(lambda: pack((samples, 0 * drawn, drawn), ExportSettings(seq_len=SEQ_LEN, pack="best-fit")))
     return f"It plans {SAMPLES:,} samples of those lengths in {elapsed_s:.1f} s; target: 60."
 
 

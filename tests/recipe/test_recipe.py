@@ -31,7 +31,7 @@ drop_ids = ["takedown.txt"]
 output = "mix"
 format = "megatron"
 eos = true
-tokens = 2e3
+tokens = 1e3
 source = { web = 0.8, code = 0.2 }
 """
 
@@ -74,22 +74,17 @@ def test_a_recipe_gives_what_its_commands_give(project, tmp_path):
     web = tokenmill.build("web/", tmp_path / "web.lazy", where=["score >= 3"], source_name="web", **common)
     code = tokenmill.build("repos/**/*.jsonl", tmp_path / "code.lazy", source_name="code", **common)
     clean = tokenmill.select([web, code], tmp_path / "clean.lazy", dedup=True, drop_ids="takedown.txt")
-    tokenmill.export(clean, tmp_path / "mix", "megatron", eos=True, tokens=2000, source={"web": 0.8, "code": 0.2})
+    tokenmill.export(clean, tmp_path / "mix", "megatron", eos=True, tokens=1000, source={"web": 0.8, "code": 0.2})
     assert contents(project / "stores/web.lazy") == contents(web.path)
     assert contents(project / "stores/selected.lazy") == contents(clean.path)
     assert all((project / name).read_bytes() == (tmp_path / name).read_bytes() for name in ("mix.bin", "mix.idx"))
 
 
-def test_a_seed_that_does_not_reach_the_export_draws_a_warning(project, capsys):
-    def is_warned():
-        read_recipe(project / "recipe.toml")
-        return "Give [export] its own" in capsys.readouterr().err
-
-    assert not is_warned()
+def test_the_seed_at_the_top_is_the_exports_too(project):
     edit(project, 'folder = "stores"', "seed = 7")
-    assert is_warned()
-    edit(project, "eos = true", "seed = 7")
-    assert not is_warned()
+    assert read_recipe(project / "recipe.toml").export["seed"] == 7
+    edit(project, "eos = true", "seed = 8")
+    assert read_recipe(project / "recipe.toml").export["seed"] == 8
 
 
 def test_a_second_run_redoes_only_what_changed(project, capsys):

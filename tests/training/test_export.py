@@ -3,14 +3,18 @@
 import itertools
 import json
 import os
+import re
 import resource
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from helpers import (
     BOS,
     EOT,
+    ROOT,
+    SMOL,
     Prompts,
     documents,
     outputs_in,
@@ -32,8 +36,8 @@ from tokenmill.training.plan.packing import best_fit
 from tokenmill.workers.candidates import Candidates
 
 
-def marked(store, bos, eos):
-    """Each sample as pairs of an id and its label."""
+def marked(store, bos, eos, cut_to=None):
+    """Each sample as pairs of an id and its label, and its length before any cut."""
     for sample in store:
         ids, mask = sample["tokens"], sample["loss_masks"]
         pairs = [(token, token if trained else -100) for token, trained in zip(ids, mask, strict=True)]
@@ -41,7 +45,11 @@ def marked(store, bos, eos):
         before = [(BOS, -100)] if bos and ids[:1] != [BOS] else []
         has_end = ids[-1:] == [EOT] or (store.path.name == "Runs" and ids[-2:-1] == [EOT] and not mask[-1])
         after = [(EOT, EOT if ends_trained else -100)] if eos and not has_end else []
-        yield before + pairs + after
+        if eos and len(before + pairs + after) > (cut_to or 99):
+            is_trained = ends_trained and mask[:1] != [0]
+            yield [*(before + pairs)[: cut_to - 1], (EOT, EOT if is_trained else -100)], len(before + pairs) + 1
+        else:
+            yield (before + pairs + after)[:cut_to], len(before + pairs + after)
 
 
 def chunks(items, size):
@@ -55,9 +63,11 @@ def test_every_token_and_label_arrives(
 ):
     pack, overflow = (pack, overflow) if seq_len else (None, "split")
     flags = {"seq_len": seq_len, "pack": pack, "overflow": overflow, "shuffle": shuffle, "shards": shards}
-    report = tokenmill.export(
-        stores, tmp_path / "out", "parquet", bos_token=BOS if bos else None, eos=eos, quiet=True, **flags
-    )
+    try:
+        report = tokenmill.export(stores, tmp_path / "out", "parquet", bos_token=BOS if bos else None, eos=eos, **flags)
+    except tokenmill.UsageError as error:
+        assert pack == "concat" and overflow != "split" and "at the end of a row" in str(error)
+        return
     found = parquet_rows(tmp_path / "out")
     pairs = [list(zip(row["input_ids"], row["labels"], strict=True)) for row in found]
     pieces = [
@@ -66,13 +76,12 @@ def test_every_token_and_label_arrives(
         for end, length in zip(itertools.accumulate(lengths), lengths, strict=True)
     ]
     assert [sum(row["seq_lengths"]) for row in found] == list(map(len, pairs))
+    for row in found if pack else ():
+        assert row["position_ids"] == [position for length in row["seq_lengths"] for position in range(length)]
 
-    whole = [sample for store in stores for sample in marked(store, bos, eos)]
-    kept = {
-        "split": whole,
-        "truncate": [sample[:seq_len] for sample in whole],
-        "drop": [sample for sample in whole if len(sample) <= (seq_len or 99)],
-    }[overflow]
+    cut_to = seq_len if overflow == "truncate" else None
+    whole, lengths = zip(*(each for store in stores for each in marked(store, bos, eos, cut_to)), strict=True)
+    kept = [sample for sample in whole if overflow != "drop" or len(sample) <= seq_len]
     stream = list(itertools.chain(*kept))
     left_over = len(stream) % seq_len if pack == "concat" else 0
 
@@ -89,7 +98,7 @@ def test_every_token_and_label_arrives(
         assert shuffle or pack or pairs == expected
         assert max(map(len, pairs)) <= (seq_len or 99)
 
-    stored, with_marks = sum(store.statistics["tokens"] for store in stores), sum(map(len, whole))
+    stored, with_marks = sum(store.statistics["tokens"] for store in stores), sum(lengths)
     assert report["splits"][0]["rows"] == len(found)
     assert report["splits"][0]["tokens"] == {
         "in": stored,
@@ -130,7 +139,63 @@ def test_packing_keeps_the_shuffle(build, export, pack):
     store = build([{"prompt": [], "text": [n] * 4} for n in range(120)], corpus=Prompts)
     shuffled, _ = export(store, shuffle=True)
     packed, _ = export(store, shuffle=True, seq_len=12, pack=pack, eos=False)
-    assert packed == chunks(list(itertools.chain(*shuffled)), 12) and shuffled != sorted(shuffled)
+    assert sorted(packed) == sorted(chunks(list(itertools.chain(*shuffled)), 12)) and shuffled != sorted(shuffled)
+
+
+@pytest.mark.parametrize("pack", [None, "concat", "best-fit"])
+def test_a_long_document_is_spread_over_the_batches(build, pack):
+    store = build(documents(["mill " * 3200, *random_texts(400, max_words=20)]))
+    rows = tokenmill.mix(store, seq_len=32, pack=pack, shuffle=True, quiet=True)
+    is_book = np.array([rows.origins(row)[0]["index"] == 0 for row in range(len(rows))])
+    assert all(0.5 < quarter.mean() / is_book.mean() < 1.5 for quarter in np.array_split(is_book, 4))
+
+
+def test_segments_stay_together_where_the_trainer_joins_them(build, tmp_path):
+    store = build(documents(random_texts(20)))
+    tokenmill.export(store, tmp_path / "out.bin", "flat", seq_len=8, shuffle=True)
+    stream = np.fromfile(tmp_path / "out.bin", np.uint16)
+    found = [each[:-1].tolist() for each in np.split(stream, np.flatnonzero(stream == EOT) + 1)[:-1]]
+    assert sorted(found) == sorted(tokens(store)) and found != tokens(store)
+
+
+def test_a_weighted_mix_is_shuffled_unless_told_not_to(two_sources, export, encode):
+    a, b, both = two_sources.values()
+    for flags in [{"stores": {a: 1, b: 1}}, {"stores": both, "source": {"a": 1, "b": 1}}]:
+        mixed, in_turn = ([row[:1] == encode("a") for row in export(**flags, shuffle=s)[0]] for s in (None, False))
+        assert 0.3 < np.mean(mixed[:100]) < 0.7 and in_turn == sorted(mixed, reverse=True)
+    assert export([a, b])[0] == tokens(a) + tokens(b)
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        *(({"format": name}, 3) for name in ("megatron", "nanotron", "flat", "llmc")),
+        ({"format": "parquet", "seq_len": 64, "pack": "best-fit"}, 3),
+        ({"seq_len": 64, "pack": "best-fit"}, 3),
+        ({"format": "flat", "seq_len": 16, "overflow": "truncate"}, 3),
+        ({"format": "megatron", "eos": False}, 0),
+        ({"format": "parquet"}, 0),
+        ({}, 0),
+    ],
+)
+def test_documents_that_are_joined_get_the_end_token(build, flags, count):
+    rows = tokenmill.mix(build(documents(["mill " * 30, "a b", "c d"])), quiet=True, separate_documents=False, **flags)
+    ids = [row["input_ids"][: sum(each["length"] for each in rows.origins(n))] for n, row in enumerate(rows)]
+    assert np.count_nonzero(np.concatenate(ids) == EOT) == count
+
+
+def test_a_tokenizer_with_no_end_token_is_refused(build, tmp_path):
+    store = build(documents(["mill"]), tokenizer=ROOT / "tests/stores/3d5db05/tokenizer.json")
+    with pytest.raises(tokenmill.UsageError, match="--eos-token, or add --no-eos"):
+        tokenmill.export(store, tmp_path / "out", "megatron")
+
+
+@pytest.mark.parametrize("eos", [None, True])
+def test_a_document_does_not_end_as_a_turn_does(build, tmp_path, eos):
+    store = build(documents(["mill"]), tokenizer=SMOL)
+    with pytest.raises(tokenmill.UsageError, match=re.escape("--eos-token '<|endoftext|>'")):
+        tokenmill.export(store, tmp_path / "out", "megatron", eos=eos)
+    assert tokenmill.export(store, tmp_path / "out", "megatron", eos_token="<|endoftext|>")["eos"] == 0
 
 
 def test_a_store_that_is_rebuilt_during_the_export_stops_it(build, tmp_path, monkeypatch):
@@ -177,27 +242,24 @@ def test_a_mix_is_by_tokens(two_sources, export, encode, by):
             assert set(Counter(own).values()) <= {np.floor(repeats), np.ceil(repeats)}
 
 
-def test_only_the_largest_split_repeats_samples(two_sources, export, capsys):
+def test_only_the_largest_split_repeats_samples(two_sources, export):
     a, b, _ = two_sources.values()
     held_out = [
         store[i]["tokens"] for store in (a, b) for i in range(len(store)) if store.origin(i).hash >= 0.9 * 2**64
     ]
     parts, _ = export({a: 1, b: 1}, tokens=400_000, split={"val": 1, "train": 9})
-    assert parts["val"] == held_out
+    assert sorted(parts["val"]) == sorted(held_out)
     assert not set(map(tuple, parts["train"])) & set(map(tuple, held_out))
     assert sum(map(len, parts["train"])) == pytest.approx(360_000, rel=0.01)
-    assert capsys.readouterr().err.count("of 20,000 tokens in val: it has no more there, and only the largest") == 2
 
 
 @pytest.mark.parametrize("size", [None, 100_000])
-def test_a_small_store_may_miss_a_split(two_sources, build, export, tmp_path, capsys, size):
+def test_a_small_store_may_miss_a_split(two_sources, build, export, tmp_path, size):
     texts = [text for text in random_texts(20, seed=5) if xxh3_64_intdigest(text.encode()) < 0.99 * 2**64][:12]
     small = build(documents(texts), output=tmp_path / "small.lazy")
     parts, _ = export({two_sources["a"]: 1, small: 1}, tokens=size, split={"train": 99, "val": 1})
     assert all(sample in parts["train"] for sample in tokens(small))
     assert parts["val"] and set(map(tuple, parts["val"])) <= set(map(tuple, tokens(two_sources["a"])))
-    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "small.lazy gives" in line]
-    assert warning.startswith("Warning: small.lazy gives 0 of") and "in val: none of its samples" in warning
 
 
 def test_a_store_with_nothing_for_any_split_cannot_be_mixed(two_sources, build, export):
@@ -207,7 +269,7 @@ def test_a_store_with_nothing_for_any_split_cannot_be_mixed(two_sources, build, 
 
 
 @pytest.mark.parametrize(
-    ("flags", "warns"),
+    ("flags", "is_refused"),
     [
         ({"format": "megatron", "tokens": 50_000}, True),
         ({"format": "scatter", "tokens": 50_000}, True),
@@ -216,10 +278,10 @@ def test_a_store_with_nothing_for_any_split_cannot_be_mixed(two_sources, build, 
         ({"format": "parquet", "tokens": 50_000}, False),
     ],
 )
-def test_repeats_for_a_trainer_that_splits_draw_a_warning(two_sources, tmp_path, capsys, flags, warns):
-    tokenmill.export({two_sources["a"]: 1, two_sources["b"]: 1}, tmp_path / "out", quiet=True, **flags)
-    said = capsys.readouterr().err
-    assert ("Warning: samples of b.lazy are repeated" in said) == ("Add --split" in said) == warns
+def test_repeats_are_refused_for_a_trainer_that_splits(two_sources, tmp_path, flags, is_refused):
+    with pytest.raises(tokenmill.UsageError, match=r"b\.lazy are repeated.* --split") if is_refused else nullcontext():
+        tokenmill.export({two_sources["a"]: 1, two_sources["b"]: 1}, tmp_path / "out", quiet=True, **flags)
+    assert bool(os.listdir(tmp_path)) != is_refused
 
 
 def test_the_command_line_reports_marks_and_repeats(two_sources, tmp_path):
@@ -239,13 +301,12 @@ def test_the_command_line_reports_marks_and_repeats(two_sources, tmp_path):
     train = json.loads(process.stdout)["splits"][0]
     assert "<|endoftext|> (id 50256)" in process.stderr and f"{train['mix'][1]['repeats']:.2f}×" in process.stderr
     assert (tmp_path / "new/mix_train.bin").stat().st_size == 2 * train["tokens"]["out"]
-    assert sorted(os.listdir(tmp_path / "new")) == ["mix.bin.tokenmill.json", "mix_train.bin", "mix_val.bin"]
+    assert outputs_in(tmp_path / "new") == ["mix_train.bin", "mix_val.bin"]
 
 
 @pytest.mark.parametrize(
     ("name", "flags", "ends"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", {}, ("<|im_start|>", "<|im_end|>")),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", {"eos_token": "<|endoftext|>"}, ("<|im_start|>", "<|endoftext|>")),
         ("google-bert/bert-base-uncased", {}, ("[CLS]", "[SEP]")),
         ("gpt2", {"eos_token": "\n"}, ("<|endoftext|>", "Ċ")),
@@ -260,9 +321,9 @@ def test_whose_marks(build, export, auto_tokenizer, name, flags, ends):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"format": "flat"}, "--eos .* or --no-eos"),
-        ({"format": "llmc", "bos": True}, "--eos .* or --no-eos"),
-        ({"seq_len": 8, "pack": "concat"}, "between packed documents"),
+        ({"after_row": 3}, "Name its receipt with --after"),
+        ({"split_by": "id"}, "needs --split"),
+        ({"split": {"a": 1, "b": 1}, "split_by": "id"}, "Build it again with --id-key"),
         ({"format": "npz"}, "Choose one of: megatron"),
         ({"pack": "concat"}, "needs --seq-len"),
         ({"eos_token": "<|im_end|>"}, "is not one token of gpt2"),
@@ -295,7 +356,7 @@ def test_a_negative_id_is_not_exported(build, export, monkeypatch):
     monkeypatch.setattr(Candidates, "lowest_id", 0)  # as in the first release, whose builds let one pass
     store = build([{"prompt": [-100], "text": [1]}], corpus=Prompts)
     with pytest.raises(tokenmill.TokenmillError, match="prompt has the id -100, which no tokenizer gives"):
-        export(store)
+        export(store, ignore_masks=True)
 
 
 def test_only_an_earlier_export_is_replaced(two_sources, tmp_path):
@@ -333,6 +394,7 @@ def test_neighbouring_exports_are_left_alone(two_sources, tmp_path):
 @pytest.mark.heavy
 def test_an_export_that_fails_or_is_killed_leaves_the_last_one(two_sources, tmp_path):
     arguments = ["export", two_sources["a"].path, "-o", tmp_path / "out", "--format", "megatron"]
+    arguments += ["--split", "train=1"]
     run(*arguments)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
@@ -342,9 +404,9 @@ def test_an_export_that_fails_or_is_killed_leaves_the_last_one(two_sources, tmp_
     assert "Cannot write" in run(*arguments, "--tokens", "5M", status=1, preexec_fn=limit_files).stderr
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     with started(*arguments, "--tokens", "300M") as process:
-        wait_until(lambda: list(tmp_path.glob(".*/new/out.bin")))
+        wait_until(lambda: list(tmp_path.glob(".*/new/out_train.bin")))
         process.suspend()
         assert "Another export is writing" in run(*arguments, "--shuffle", status=1).stderr
-    assert {path: path.read_bytes() for path in tmp_path.glob("out*")} == before
+    assert {path: path.read_bytes() for path in tmp_path.glob("*out*") if path in before} == before
     run(*arguments)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

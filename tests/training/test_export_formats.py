@@ -54,7 +54,8 @@ def numbers_tokenizer(size):
 
 
 def test_megatrons_layout(build, tmp_path):
-    tokenmill.export(build(documents(["1 2 3", "4 5"]), tokenizer=numbers_tokenizer(6)), tmp_path / "v1.5", "megatron")
+    store = build(documents(["1 2 3", "4 5"]), tokenizer=numbers_tokenizer(6))
+    tokenmill.export(store, tmp_path / "v1.5", "megatron", eos=False)
     assert (tmp_path / "v1.5.bin").read_bytes() == struct.pack("<5H", 1, 2, 3, 4, 5)
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 2, 3)
     assert (tmp_path / "v1.5.idx").read_bytes() == header + struct.pack("<2i2q3q", 3, 2, 0, 6, 0, 1, 2)
@@ -112,7 +113,9 @@ def test_llmc_has_the_end_token_first_and_once(build, encode, tmp_path, monkeypa
 
 @pytest.mark.parametrize("pack", [None, "concat", "best-fit"])
 def test_nanotrons_index_losses_and_metadata(prompted, tmp_path, pack):
-    tokenmill.export(prompted, tmp_path / "out", "nanotron", eos=True, pack=pack, seq_len=pack and 200)
+    tokenmill.export(
+        prompted, tmp_path / "out", "nanotron", ignore_masks=True, pack=pack, seq_len=pack and 200, overflow="split"
+    )
     (path,) = (tmp_path / "out").glob("*.ds")
     ids, ends, losses = np.fromfile(path, "<u2"), np.fromfile(f"{path}.index", "<i8"), np.fromfile(f"{path}.loss", bool)
     found = list(
@@ -143,10 +146,12 @@ def test_scatter_keeps_prompts_and_runs(prompted, build, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["megatron", "flat", "llmc", "pickle", "nanotron", "parquet"])
-def test_masks_are_never_lost_in_silence(prompted, plain, tmp_path, capsys, name):
-    for store in (plain, prompted):
-        tokenmill.export(store, tmp_path / "out", name, eos=True, quiet=True)
-        assert ("loss masks" in capsys.readouterr().err) == (store is prompted and name != "parquet")
+def test_masks_are_never_lost_in_silence(prompted, plain, tmp_path, name):
+    tokenmill.export(plain, tmp_path / "out", name)
+    if name != "parquet":
+        with pytest.raises(tokenmill.UsageError, match="--ignore-masks"):
+            tokenmill.export(prompted, tmp_path / "out", name)
+    assert tokenmill.export(prompted, tmp_path / "out", name, ignore_masks=name != "parquet")["paths"]
 
 
 def test_a_missing_extra_is_named(plain, tmp_path, monkeypatch):

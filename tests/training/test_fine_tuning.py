@@ -1,9 +1,11 @@
 """From a store of conversations to the loss: exports, trl's own preparation, and the recipes in the docs."""
 
 import re
+from collections import Counter
 
+import numpy as np
 import pytest
-from helpers import ROOT, SMOL, answer, blocks_in, parquet_rows, question
+from helpers import ROOT, SMOL, Runs, answer, blocks_in, parquet_rows, question
 
 import tokenmill
 
@@ -33,17 +35,59 @@ def test_no_end_token_is_trained_in_mid_answer_or_added_twice(build, tmp_path):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("flags", [{"overflow": "truncate"}, {}, {"pack": "best-fit"}, {"pack": "concat"}])
-def test_no_row_is_without_a_trained_label(build, tmp_path, flags, capsys):
+def test_no_row_is_without_a_trained_label(build, tmp_path, flags):
     store = build([[question("grain " * 200), answer("Yes.")], DIALOGS[2]] * 3, corpus="chat", tokenizer=SMOL)
-    rows, account = exported(store, tmp_path, seq_len=64, **flags)
+    rows, account = exported(store, tmp_path, seq_len=64, **{"overflow": "split", **flags})
     assert all(set(row["labels"]) != {-100} for row in rows) and account["untrained_segments"] >= 3
     counts = account["tokens"]
     assert counts["in"] - counts["cut"] - counts["left_over"] == sum(len(row["labels"]) for row in rows)
-    assert ("had to be split" in capsys.readouterr().err) == ("overflow" not in flags)
+    assert bool(account["split_conversations"]) == ("overflow" not in flags)
     if not {"truncate", "concat"} & set(flags.values()):
         assert sum(label != -100 for row in rows for label in row["labels"]) == store.statistics["trained_tokens"]
         with pytest.raises(tokenmill.TokenmillError, match="used every sample"):
             tokenmill.mix(store, after=tmp_path / "out.tokenmill.json")
+
+
+def test_a_conversation_is_cut_only_when_asked(build, tmp_path):
+    store = build([[question("grain " * 200), answer("Yes.")], *DIALOGS * 3], corpus="chat", tokenizer=SMOL)
+    with pytest.raises(tokenmill.UsageError, match=r"too short for 1 conversation.*--overflow drop"):
+        tokenmill.mix(store, seq_len=80, pack="best-fit")
+    with pytest.raises(tokenmill.UsageError, match="Use --pack best-fit"):
+        tokenmill.mix(store, seq_len=80, pack="concat", overflow="drop")
+    rows, _ = exported(store, tmp_path, seq_len=80, pack="best-fit", overflow="drop")
+    assert sorted(length for row in rows for length in row["seq_lengths"]) == sorted(store.lengths[1:])
+
+
+@pytest.mark.parametrize("corpus", ["completion", "chat", "test", Runs])
+def test_the_answers_to_one_prompt_stay_in_one_split(build, tmp_path, encode, corpus):
+    pairs = [(f"What is {n}: ", reply) for n in range(40) for reply in ("It is so.", "4", '"no"')]
+    row_of = {
+        "completion": lambda prompt, text: {"prompt": prompt, "completion": text},
+        "chat": lambda prompt, text: {"messages": [question(prompt), answer(text)]},
+        "test": lambda prompt, text: {"prompt": prompt, "text": text},
+        Runs: lambda prompt, text: {"text": encode(prompt) + encode(text), "mask": [5, len(encode(text))]},
+    }[corpus]
+    rows = [{"id": n // 6, **row_of(*pair)} for n, pair in enumerate(pairs)]
+    first = build(rows, corpus=corpus, tokenizer=SMOL, id_key="id")
+
+    def held_out(store, **flags):
+        val = tokenmill.mix(store, split={"train": 7, "val": 3}, quiet=True, **flags)["val"]
+        return [val.origins(row)[0]["row"] - 1 for row in range(len(val))]
+
+    assert set(Counter(n // 3 for n in held_out(first)).values()) == {3}
+    assert set(Counter(n // 6 for n in held_out(first, split_by="id")).values()) == {6}
+    assert set(Counter(n // 3 for n in held_out(first, split_by="text")).values()) != {3}
+    kept = tokenmill.select(tokenmill.merge(first, tmp_path / "merged"), tmp_path / "kept", keep=np.arange(120) % 3 > 0)
+    assert held_out(kept) == [n for n in held_out(first) if n % 3]
+    if corpus in ("completion", "test"):
+        assert held_out(build(rows, corpus=corpus)) == held_out(first)
+
+
+def test_a_split_that_one_prompt_would_empty_is_refused(build):
+    store = build([{"prompt": "Go on:", "text": f" {n}"} for n in range(50)], corpus="test")
+    with pytest.raises(tokenmill.TokenmillError, match="--split-by text"):
+        tokenmill.mix(store, split={"train": 7, "val": 3})
+    assert sum(map(len, tokenmill.mix(store, split={"train": 7, "val": 3}, split_by="text").values())) == 50
 
 
 @pytest.fixture(scope="module")

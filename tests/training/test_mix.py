@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import BOS, EOT, documents, files_in, mounted, parquet_rows, random_texts, run, write_jsonl
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from layouts import LAYOUTS
 
@@ -30,6 +30,7 @@ def test_each_row_is_the_exports(stores, tmp_path, bos, eos, seq_len, pack, over
     pack, overflow = (pack, overflow) if seq_len else (None, "split")
     flags = {"seq_len": seq_len, "pack": pack, "overflow": overflow, "shuffle": shuffle, "tokens": tokens}
     flags |= {"bos_token": BOS if bos else None, "eos": eos, "format": "parquet", "quiet": True}
+    assume(pack != "concat" or overflow == "split")
     report = tokenmill.export(stores, tmp_path / "out.parquet", **flags)
     exported = parquet_rows(tmp_path / "out.parquet")
     joined, apart = (tokenmill.mix(stores, separate_documents=each, **flags) for each in (False, True))
@@ -46,8 +47,8 @@ def test_each_row_is_the_exports(stores, tmp_path, bos, eos, seq_len, pack, over
 
 @pytest.mark.parametrize(("format", "header"), [("flat", 0), ("llmc", 512)])
 def test_padding_and_a_leading_end_token(stores, tmp_path, format, header):
-    flags = {"eos": True, "seq_len": 50, "pack": "best-fit", "shuffle": True, "quiet": True}
-    tokenmill.export(stores, tmp_path / "out.bin", format, **flags)
+    flags = {"eos": True, "seq_len": 50, "pack": "best-fit", "overflow": "split", "shuffle": True, "quiet": True}
+    tokenmill.export(stores, tmp_path / "out.bin", format, ignore_masks=True, **flags)
     rows = tokenmill.mix(stores, format=format, **flags)
     assert ids_of(rows) == np.fromfile(tmp_path / "out.bin", np.uint16)[header:].reshape(-1, 50).tolist()
     sizes = [sum(origin["length"] for origin in rows.origins(index)) for index in range(len(rows))]
@@ -116,7 +117,7 @@ def test_ranks_that_start_together_make_one_plan(two_sources, tmp_path):
     printed, said = ([getattr(rank, pipe).read() for rank in ranks] for pipe in ("stdout", "stderr"))
     assert [rank.wait() for rank in ranks] == [0, 0, 0], said
     assert len(set(printed)) == 1 and sum("The plan is kept in" in each for each in said) == 1
-    assert os.listdir(tmp_path / "run") == ["r.json"]
+    assert os.listdir(tmp_path / "run") == [".r.json.usage", "r.json"]
 
 
 def test_a_maker_that_is_killed_leaves_no_plan_and_no_litter(two_sources, tmp_path):

@@ -7,7 +7,7 @@ import shutil
 import signal
 
 import pytest
-from helpers import disturbed, documents, random_texts, write_jsonl
+from helpers import disturbed, documents, litter_in, random_texts, write_jsonl
 
 import tokenmill
 
@@ -92,14 +92,14 @@ def test_a_kill_never_mixes_two_exports_and_the_same_command_mends_it(replacemen
         assert files.items() <= replacement.old.items() or files.items() <= replacement.new.items()
         assert all(name.replace(".idx", ".bin") in files for name in files)
         assert replacement.run() == replacement.new
-        assert not list(replacement.folder.glob(".*"))
+        assert not litter_in(replacement.folder)
 
 
 def test_a_kill_never_takes_an_export_of_one_file_away(stores, tmp_path):
     replacement = Replacement(stores, tmp_path, {"format": "flat"}, {})
     outcomes = replacement.outcomes(lambda: os.kill(os.getpid(), signal.SIGKILL))
     old, new = ({"out": files["out"]} for files in (replacement.old, replacement.new))  # with no receipt
-    assert list(outcomes) == [(-signal.SIGKILL, files) for files in (*[replacement.old] * 3, old, new)]
+    assert list(outcomes) == [(-signal.SIGKILL, files) for files in (*[replacement.old] * 3, old, old, new, new)]
 
 
 def test_the_corpus_of_a_store_is_not_replaced(build, tmp_path):

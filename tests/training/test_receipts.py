@@ -8,7 +8,18 @@ import zlib
 import numpy as np
 import psutil
 import pytest
-from helpers import documents, files_in, is_gone, mostly_heavy, random_texts, run, started, wait_until, write_jsonl
+from helpers import (
+    documents,
+    files_in,
+    is_gone,
+    litter_in,
+    mostly_heavy,
+    random_texts,
+    run,
+    started,
+    wait_until,
+    write_jsonl,
+)
 
 import tokenmill
 
@@ -71,7 +82,7 @@ def test_shards_of_two_exports_do_not_mix(two_sources, tmp_path):
         with pytest.raises(tokenmill.TokenmillError, match="Give every shard the same command"):
             export(**flags)
     export(shards=2, seed=1)
-    assert not list(tmp_path.glob(".*"))
+    assert not litter_in(tmp_path)
 
 
 def test_a_shard_checks_the_parts_that_it_reads(build, tmp_path):
@@ -99,7 +110,7 @@ def test_a_receipt_says_how_an_export_was_made(two_sources, tmp_path):
     a, b, _ = two_sources.values()
     flags = {"eos": True, "seed": 3, "tokens": "20k", "quiet": True}
     report = tokenmill.export({a: np.float32(0.7), b: 0.3}, tmp_path / "set", "nanotron", **flags)
-    assert sorted(os.listdir(tmp_path)) == ["set", "set.tokenmill.json"]
+    assert sorted(os.listdir(tmp_path)) == [".set.tokenmill.json.usage", "set", "set.tokenmill.json"]
     receipt = json.loads((tmp_path / "set.tokenmill.json").read_text())
     assert (receipt["tokenmill"], receipt["output_format"]) == (tokenmill.__version__, "nanotron")
     assert (receipt["dtype"], receipt["tokenizer"]["name"], receipt["splits"]) == ("uint16", "gpt2", report["splits"])

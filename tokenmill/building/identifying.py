@@ -56,7 +56,10 @@ def record_of(tokenizer: object) -> TokenizerRecord:
     if isinstance(tokenizer, Tokenizer):
         reference = tokenizer.reference
         file = next(iter(reference.files), None)
-        return TokenizerRecord(tokenizer.name, len(tokenizer), reference.fingerprint, file, tokenizer.roles)
+        record = TokenizerRecord(tokenizer.name, len(tokenizer), reference.fingerprint, file, tokenizer.roles)
+        if any(name in str(tokenizer.chat_template) for name in ("eos_token", tokenizer.roles.get("eos", "eos_token"))):
+            record.eos_ends_turns = True
+        return record
     record = TokenizerRecord(type(tokenizer).__name__, vocabulary_size(tokenizer), None)
     if role_ids := command_ids(tokenizer):
         record.role_ids, record.vocab_size = role_ids, max(record.vocab_size, max(role_ids.values()) + 1)

@@ -22,7 +22,7 @@ from tokenmill.core.phrases import bulleted, counted
 from tokenmill.core.settings import BuildOptions
 from tokenmill.step import Status
 from tokenmill.training.exporter import Export
-from tokenmill.training.plan.receipt import receipt_path
+from tokenmill.training.plan.receipt import located, receipt_path
 from tokenmill.workers.filters.language import language_model_file
 from tokenmill.workers.oversights import describe_inputs
 from tokenmill.workers.summary import summarize_store
@@ -161,7 +161,7 @@ class ExportArray(ArrayWork):
         self.write(SIGNATURE, self._signature)
 
     def summary(self) -> str:
-        return f"{self.output} is finished. The receipt is {receipt_path(self.output)}."
+        return f"{self.output} is finished. The receipt is {located(receipt_path(self.output))}."
 
 
 def _arguments(options: Options) -> Iterator[str]:

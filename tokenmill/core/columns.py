@@ -78,6 +78,15 @@ def places_within(counts: Integers) -> NDArray[np.int64]:
     return places
 
 
+def positions_in(known: np.ndarray, values: np.ndarray) -> NDArray[np.intp]:
+    """Return where each value first stands in a sorted array, or -1."""
+    if not len(known):
+        return np.full(len(values), -1)
+    positions = known.searchsorted(values).clip(max=len(known) - 1)
+    positions[known[positions] != values] = -1
+    return positions
+
+
 def gathered(data: np.ndarray, starts: Integers, lengths: np.ndarray) -> Column:
     """Return those slices of `data`. Adjacent slices are taken at once, so items in their own order cost no copy."""
     starts, stops = starts[lengths > 0], (starts + lengths)[lengths > 0]

@@ -52,10 +52,15 @@ class _RowLayoutOptions(Options):
     pack: Literal["concat", "best-fit"] | None = option(
         None, None, "Cut rows from one stream, or fill them with whole samples.  [default: a sample a row]"
     )
-    overflow: Literal["split", "truncate", "drop"] = option("split", None, "The fate of a sample over --seq-len.")
-    shuffle: bool = option(False, None, "Put the samples in a random order.")
+    overflow: Literal["split", "truncate", "drop"] | None = option(
+        None, None, "The fate of a sample over --seq-len.  [default: split a document, and refuse a conversation]"
+    )
+    shuffle: bool | None = option(None, None, "Put samples and rows in a random order.  [default: for a weighted mix]")
     seed: int = option(0, "N", "Seeds the shuffle and the mix.")
-    split: Mapping[str, float] = option(None, "train=98,val=2", "Divide by the hash of the text.", parse=_parse_split)
+    split: Mapping[str, float] = option(None, "train=98,val=2", "Hold some samples out.", parse=_parse_split)
+    split_by: Literal["text", "prompt", "id"] | None = option(
+        None, None, "Samples that share this stay in one split.  [default: prompt, or the text of a document]"
+    )
     source: Mapping[str, float] = option(
         None, "NAME=WEIGHT", "Mix these sources by tokens, and leave out the others.", parse=parse_weights
     )
@@ -65,11 +70,11 @@ class _RowLayoutOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set_whole("seq_len", "seed", "max_repeats")
-        self._set("shuffle", bool(self.shuffle))
+        self._set("shuffle", None if self.shuffle is None else bool(self.shuffle))
         self._set("tokens", self.token_count)
         for name in ("split", "source"):
             self._set(name, checked_weights(getattr(self, name) or {}, f"--{name}"))
-        if self.seq_len is None and (self.pack or self.overflow != "split"):
+        if self.seq_len is None and (self.pack or self.overflow not in (None, "split")):
             raise UsageError(f"--{'pack' if self.pack else 'overflow'} needs --seq-len, the length of a row.")
         if self.seq_len is not None and not 1 <= self.seq_len <= MAX_SEQ_LEN:
             raise UsageError(f"--seq-len is from 1 to {MAX_SEQ_LEN:,}.")
@@ -109,27 +114,33 @@ class PlanOptions(_RowLayoutOptions):
     """The options that `export` and `mix` share."""
 
     bos: bool = option(False, None, "Begin each sample with the start token.")
-    eos: bool | None = option(None, None, "End each sample with the end token, or do not.")
+    eos: bool | None = option(None, None, "End each sample with the end token.  [default: where documents are joined]")
     bos_token: str | int | None = _token_option("start", "--bos")
     eos_token: str | int | None = _token_option("end", "--eos")
     after: StrPath | None = run_option(
         None, "RECEIPT", "Go on with the samples that this earlier phase did not use.", kind=str, is_path=True
     )
+    after_row: int | None = option(None, "N", "That phase was stopped after N rows.  [default: all]", least=0)
     quiet: bool = quiet_option()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._set_whole("after_row")
+        if self.after_row is not None and self.after is None:
+            raise UsageError("--after-row counts the rows of an earlier phase. Name its receipt with --after.")
+        if self.split_by and not (self.split or self.after):
+            raise UsageError("--split-by needs --split, as in --split train=98,val=2.")
         if self.bos not in (None, False, True) or self.eos not in (None, False, True):
             raise UsageError("bos and eos are True or False. To name a token, use bos_token or eos_token.")
         if self.eos_token is not None and self.eos is False:
             raise UsageError("Choose one of --eos-token and --no-eos.")
 
-    def boundary(self, role: str) -> bool | str | int:
-        """Return whether to add the tokenizer's own "bos" or "eos", or else the token to add."""
+    def boundary(self, role: str) -> bool | str | int | None:
+        """Return whether to add the tokenizer's own "bos" or "eos", if that was said, or else the token to add."""
         token = getattr(self, f"{role}_token")
-        return (
-            bool(getattr(self, role)) if token is None else token if isinstance(token, str) else operator.index(token)
-        )
+        if token is None:
+            return None if getattr(self, role) is None else bool(getattr(self, role))
+        return token if isinstance(token, str) else operator.index(token)
 
 
 @dataclass(frozen=True)
@@ -145,6 +156,7 @@ class ExportOptions(PlanOptions, ExportSettings):
     shard: str | tuple[int, int] | None = run_option(
         None, "I/N", "Write share I of N of the files, which are N unless --shards says.", kind=str, is_in_recipe=False
     )
+    ignore_masks: bool = run_option(False, None, "Train on prompts too, in a format that cannot hold loss masks.")
     workers: int | None = workers_option()
     overwrite: bool = switch("Replace files that no earlier export to -o has written.")
     dry_run: bool = switch("Print the mix table and the counts, and write nothing.")

@@ -1,7 +1,7 @@
 """Phrases for messages: users' text made safe for a terminal, counts and lists."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 _MAX_LISTED_FILES = 20
@@ -43,3 +43,7 @@ def ranges(numbers: Iterable[int]) -> str:
     """Write numbers as in `0-3,7`, which is also how Slurm takes them."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def some(names: Sequence[str]) -> str:
+    return printable(", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1:,} more")

@@ -13,6 +13,9 @@ from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, places_wit
 ORIGIN = np.dtype([("hash", "<u8"), ("row", "<u8"), ("file", "<u4"), ("source", "<u4")])
 UNTRAINED_LABEL = -100  # which PyTorch's losses ignore
 FIELD_NAMES = ("prompt", "text", "mask")
+# Columns of bytes that a store may have beside its fields. A sample that lacks one has an empty item there.
+ROW_IDS, PROMPT_HASHES = "row_ids", "prompt_hashes"
+EXTRA_NAMES = (ROW_IDS, PROMPT_HASHES)
 
 
 class _MayHaveId(TypedDict, total=False):
@@ -36,7 +39,7 @@ class Samples:
     source_names: list[str]
     largest_id: int
     crc32s: dict[str, int] = field(default_factory=dict)  # of the fields' data, where a worker has computed them
-    row_ids: Column | None = None  # the id of each sample's row, as UTF-8
+    extras: dict[str, Column] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -56,7 +59,7 @@ class Samples:
             self.source_names,
             self.largest_id,
             self.crc32s,
-            self.row_ids,
+            self.extras,
         )
 
     def __iter__(self) -> Iterator[SampleDict]:
@@ -64,9 +67,9 @@ class Samples:
         samples = (
             sample_from_fields(dict(zip(self.fields, values, strict=True))) for values in zip(*items, strict=True)
         )
-        if self.row_ids is None:
+        if ROW_IDS not in self.extras:
             return samples
-        pairs = zip(samples, self.row_ids.items(), strict=True)
+        pairs = zip(samples, self.extras[ROW_IDS].items(), strict=True)
         return (SampleDict(**sample, id=str(row_id, "utf-8")) for sample, row_id in pairs)
 
 

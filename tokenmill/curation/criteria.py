@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_128_digest
 
-from tokenmill.core.columns import Integers
+from tokenmill.core.columns import Integers, positions_in
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import JsonObject, as_tuple
 from tokenmill.core.phrases import counted
@@ -121,8 +121,8 @@ class ListedIds(Criterion):
     def _lines_of(self, hashes: np.ndarray) -> NDArray[np.int64]:
         if not self._count:
             return np.full(len(hashes), NO_MATCH)
-        places = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
-        return np.where(self._hashes[places] == hashes, self._lines[places], NO_MATCH)
+        places = positions_in(self._hashes, hashes)
+        return np.where(places >= 0, self._lines[places], NO_MATCH)
 
     def describe(self, match: int) -> object:
         file = int(np.searchsorted(self._first_lines, match, "right")) - 1

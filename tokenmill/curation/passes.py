@@ -97,7 +97,7 @@ class Passes:
             [],
             stock.layout.largest_id,
             {name: crc32(column.data.data) for name, column in fields.items()},
-            stock.row_ids(kept) if stock.has_row_ids else None,
+            stock.extras(kept),
         )
         return Copied(step, self._losses(step, verdicts), samples, np.frombuffer(self._lines(verdicts), np.uint8))
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, lengths_of, named_type, prefixed, steps
-from tokenmill.writers.store.copying import merged_layout
-from tokenmill.writers.store.folder import ROW_IDS
+from tokenmill.core.samples import ROW_IDS
+from tokenmill.writers.store.copying import extras_of, merged_layout
 from tokenmill.writers.store.identity import SEVERAL_CORPORA
 from tokenmill.writers.store.numbered import NumberedSamples
 from tokenmill.writers.store.parts import StoreParts, joined_manifest
@@ -26,6 +26,7 @@ class Stock:
         self.layout = merged_layout(self.manifest, self.parts)
         self.has_row_ids = any(store.has_row_ids for store in stores)
         self.store_bounds = bounds_of(np.array([store.head.statistics.samples for store in stores]))
+        self._extra_names = extras_of(self.parts)
         self._samples = NumberedSamples(self.parts)
         number_of = {name: number for number, name in enumerate(self.layout.source_names)}
         own_names = [part.head.layout.source_names for part in self.parts]
@@ -40,7 +41,7 @@ class Stock:
         """Yield all positions, in stretches of about equal work. The samples of one row stay together."""
         for part, first in zip(self.parts, self._samples.bounds.tolist(), strict=False):
             start = offset = first
-            for origins in part.read_origins() if len(part) else ():
+            for origins in part.read_origins():
                 lengths = np.fromfile(part.path / "lengths", np.int32, len(origins), offset=4 * (offset - first))
                 row_starts = np.flatnonzero(starts_row(origins))[1:]
                 wanted = row_starts.searchsorted(
@@ -63,6 +64,9 @@ class Stock:
         """Return each sample's ids, prompt included."""
         fields = self.fields(positions)
         return prefixed(fields["text"], fields["prompt"]) if "prompt" in fields else fields["text"]
+
+    def extras(self, positions: Integers) -> dict[str, Column]:
+        return {name: self._samples.column(name, positions, UTF8) for name in self._extra_names}
 
     def row_ids(self, positions: Integers) -> Column:
         return self._samples.column(ROW_IDS, positions, UTF8)

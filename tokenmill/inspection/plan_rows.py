@@ -11,7 +11,7 @@ from tokenmill.inspection import picking
 from tokenmill.inspection.decoding import decode, tokenizer_of
 from tokenmill.inspection.picking import heading, pick_ranks
 from tokenmill.training.dataset import Mix
-from tokenmill.training.plan.receipt import Replay, read_receipt
+from tokenmill.training.plan.replay import Replay
 from tokenmill.training.plan.saving import split_plans
 from tokenmill.writers.store.store import Store
 
@@ -20,14 +20,14 @@ class ReceiptRows:
     """The rows of one split of a receipt, by default its largest."""
 
     def __init__(self, path: Path, split: str | None, tokenizer: str | None) -> None:
-        receipt, replay = read_receipt(path), Replay(path)
+        replay = Replay(path)
+        receipt = replay.receipt
         names = [account.split for account in receipt.splits]
         split = split or receipt.settings.largest_split
         if split not in names:
             listing = f"Its splits are: {', '.join(map(str, names))}" if names[0] else "Leave out --split"
             raise UsageError(f"{path} has no split {split!r}. {listing}.")
-        replay.count(receipt.after)
-        planner, number = replay.plan(receipt), names.index(split)
+        planner, number = replay.planner(), names.index(split)
         stores, plan = planner.catalog.stores, split_plans(planner)[number]
         self._rows = Mix(stores, receipt, receipt.splits[number], plan, separate_documents=False)
         self._tokenizer = tokenizer_of(Store(stores[0].path), tokenizer)

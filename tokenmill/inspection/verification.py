@@ -170,7 +170,7 @@ def _stored_positions(store: StoreParts, stretches: list[tuple[int, range]]) -> 
     )
     positions, start = defaultdict[Place, list[int]](list), 0
     for part, placement in zip(store.parts, store.placements, strict=True):
-        for origins in part.read_origins() if len(part) else ():
+        for origins in part.read_origins():
             files = origins["file"].astype(np.int64) + placement.first_input
             rows = origins["row"].astype(np.int64) + (origins["file"] == 0) * placement.rows_before
             is_within = edges.searchsorted(files.astype(np.uint64) << _ROW_BITS | rows.astype(np.uint64), "right") % 2

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import tomli
 from msgspec import ValidationError, convert
 
-from tokenmill.core.console import warn
 from tokenmill.core.errors import UsageError
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.options import Option, declared
@@ -25,7 +24,6 @@ _KEYS = {step: {each.name: each for each in declared(kind) if each.is_in_recipe}
 del _KEYS["build"]["output"]  # which is the table's name
 _FOLDER = Option(kind=str, is_path=True)
 _TABLES = ("stores", "select", "export")
-_SEEDED_EXPORT_KEYS = {"shuffle", "source", "tokens"}
 
 
 class Recipe(NamedTuple):
@@ -56,14 +54,12 @@ def read_recipe(path: Path) -> Recipe:
     if select is not None:
         recipe = recipe._replace(select=_checked(select, _KEYS["select"], "[select]", problems))
     if export is not None:
-        recipe = recipe._replace(export=_checked(export, _KEYS["export"], "[export]", problems))
+        seed = {"seed": defaults["seed"]} if "seed" in defaults else {}
+        recipe = recipe._replace(export=seed | _checked(export, _KEYS["export"], "[export]", problems))
         missing = [key for key in ("output", "format") if isinstance(export, dict) and key not in export]
         problems += [f"[export] needs the key `{key}`." for key in missing]
     if problems:
         raise UsageError(f"{path} cannot run:{bulleted(list(map(printable, problems)))}")
-    export_keys = (recipe.export or {}).keys()
-    if "seed" in defaults and "seed" not in export_keys and export_keys & _SEEDED_EXPORT_KEYS:
-        warn("Warning: the `seed` at the top is for the stores, and the export draws with 0. Give [export] its own.")
     return recipe
 
 

@@ -13,7 +13,7 @@ from tokenmill.building.identifying import identify
 from tokenmill.building.merging import require_apart
 from tokenmill.building.preparing import prepare
 from tokenmill.building.sharding import ShardedBuild, build_step
-from tokenmill.core.console import reporting, say, warn
+from tokenmill.core.console import reporting, say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.options import as_tuple
@@ -25,13 +25,14 @@ from tokenmill.curation.selector import Selection
 from tokenmill.recipe.reading import Keywords, Recipe, read_recipe
 from tokenmill.step import State, Status, Step, damage_of_store
 from tokenmill.training.exporter import Export, earlier_export, require_outside_stores
-from tokenmill.training.plan.receipt import read_receipt
+from tokenmill.training.plan.replay import Replay
 from tokenmill.training.vocabulary import Vocabulary
 from tokenmill.workers.inputs.discovery import find_inputs
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+from tokenmill.writers.formats import find_format
 from tokenmill.writers.store.copying import CopyCheckpoint
 from tokenmill.writers.store.folder import has_manifest, is_glm_store, is_store, require_own
 from tokenmill.writers.store.identity import Aspect, InputRecord, TokenizerRecord, differences, name_inputs
@@ -90,7 +91,7 @@ def _follow(table: str, options: SelectOptions | ExportOptions, dry_run: bool) -
 def _announce(table: str, output: Path, state: State) -> bool:
     """Say how far a step is, and tell whether it has work to do."""
     if state.status is Status.STALE:
-        warn(f"{table} {output} is to be made again:{bulleted(state.reasons)}")
+        say(f"{table} {output} is to be made again:{bulleted(state.reasons)}")
     else:
         say(f"{table} {output} {_SAID[state.status]}")
     return state.status is not Status.CURRENT
@@ -209,7 +210,10 @@ def _check_export(options: ExportOptions, builds: list[_Build]) -> None:
     if isinstance(first.options.tokenizer, Tokenizer):
         added = first.options.add_token
         tokenizer = with_added_tokens(first.options.tokenizer, added) if added else first.options.tokenizer
-        step.request.boundary_tokens(Vocabulary(first.tokenizer, tokenizer.reference))
+        has_documents = not all(build.has_masks for build in builds)
+        step.request.boundary_tokens(Vocabulary(first.tokenizer, tokenizer.reference), has_documents)
+    if any(build.has_masks for build in builds) and not options.source:
+        find_format(options.format).check_masks(options.ignore_masks)
     sources = [build.options.source_name for build in builds]
     if all(name and "{" not in name for name in sources) and (unknown := options.source.keys() - sources):
         raise UsageError(f"source names {min(unknown)!r}, and the sources are: {', '.join(map(str, sources))}.")
@@ -229,12 +233,10 @@ def _check_export(options: ExportOptions, builds: list[_Build]) -> None:
 
 
 def _require_kept(export: ExportOptions, builds: dict[str, _Build], select: SelectOptions | None) -> None:
-    """Require that no step replaces one of the stores from which `after` learns what earlier phases took."""
-    if not export.after:
+    """Require that no step replaces a store that `after` needs, as a receipt without a usage file does."""
+    if not (export.after and (replay := Replay(Path(export.after))).needs_stores):
         return
-    after = Path(export.after)
-    records = [record for phase in read_receipt(after).phases for record in phase.stores]
-    needed = {(after.parent / (record.relative_path or record.path)).resolve() for record in records}
+    needed = {Path(record.path) for phase in replay.phases for record in phase.stores}
     replaced = {table: build.output for table, build in builds.items() if build.state.status is Status.STALE}
     if select and (output := output_of(select)).resolve() in needed and output.exists():
         are_built = all(build.state.status is Status.CURRENT for build in builds.values())

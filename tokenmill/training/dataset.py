@@ -16,7 +16,7 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import bulleted
 from tokenmill.core.samples import UNTRAINED_LABEL
-from tokenmill.training.plan.boundaries import GETS_BOS, TRAINS_EOS, BoundaryTokens
+from tokenmill.training.plan.boundaries import GETS_BOS, IS_CUT, TRAINS_EOS, BoundaryTokens
 from tokenmill.training.plan.planner import Account
 from tokenmill.training.plan.receipt import Receipt
 from tokenmill.training.plan.saving import SplitPlan, damage_of_plan, open_saved
@@ -34,6 +34,7 @@ class SegmentReader:
         self._parts = [part for store in stores for part in store.parts if len(part)]
         self._starts = list(accumulate(map(len, self._parts), initial=0))
         self._mapped = lru_cache(maxsize=max_mapped_parts())(self._map)
+        self._cut_at = boundaries.cut_at or 0
         self._bos, self._eos = (np.array([token or 0], np.int32) for token in (boundaries.bos, boundaries.eos))
 
     def read(self, segments: Iterable[Segment]) -> tuple[list[np.ndarray], list[slice]]:
@@ -45,14 +46,19 @@ class SegmentReader:
         for sample, start, length, marks in segments:
             number = bisect_right(self._starts, sample) - 1
             part, position = self._mapped(number), sample - self._starts[number]
-            if part.is_all_trained and not marks & GETS_BOS:  # most documents
+            if part.is_all_trained and not marks & (GETS_BOS | IS_CUT):  # most documents
                 runs.append(ids := part.text(position)[start : start + length])
                 if len(ids) < length:
                     runs.append(self._eos)
                 end += length
                 continue
-            bos, eos = [(self._bos, False)] * (marks & GETS_BOS), (self._eos, marks & TRAINS_EOS > 0)
-            for ids, is_trained in [*bos, *part.spans(position), eos]:
+            spans = [*[(self._bos, False)] * (marks & GETS_BOS), *part.spans(position)]
+            if marks & IS_CUT:
+                begins = accumulate((len(ids) for ids, _ in spans), initial=0)
+                spans = [
+                    (ids[: max(self._cut_at - at, 0)], flag) for (ids, flag), at in zip(spans, begins, strict=False)
+                ]
+            for ids, is_trained in [*spans, (self._eos, marks & TRAINS_EOS > 0)]:
                 runs.append(taken := ids[start : start + length])
                 if not is_trained:
                     untrained.append(slice(end, end + len(taken)))
@@ -185,24 +191,28 @@ class Mix:
             )
         return origins
 
-    def batches(self, global_batch_size: int, step: int = 0, rank: int = 0, world_size: int = 1) -> "Batches":
-        """Return one rank's row numbers for each step from `step` on, as a DataLoader's `batch_sampler`.
+    def batches(
+        self, global_batch_size: int, step: int = 0, rank: int = 0, world_size: int = 1, *, first_row: int | None = None
+    ) -> "Batches":
+        """Return one rank's row numbers for each step from `first_row` on, as a DataLoader's `batch_sampler`.
 
-        Step S always has the rows from `S * global_batch_size`, so a run may resume on any number of ranks.
+        So a run may resume with any batch size and any number of ranks. `step` stands for that many whole batches.
         """
         if not 0 <= rank < world_size or global_batch_size < 1 or global_batch_size % world_size:
             raise UsageError(
                 f"Rank {rank} of {world_size} cannot take an equal share of a batch of {global_batch_size}. "
                 "Ranks count from 0, and the global batch size must be a multiple of their number."
             )
-        steps, size = len(self) // global_batch_size, global_batch_size // world_size
-        if not steps or not 0 <= step <= steps:
+        if step and first_row is not None:
+            raise UsageError("Give first_row or step, and not both.")
+        first, size = step * global_batch_size if first_row is None else first_row, global_batch_size // world_size
+        if len(self) < global_batch_size or not 0 <= first <= len(self):
             raise UsageError(
-                f"The mix has {len(self):,} rows, or {steps:,} steps of {global_batch_size:,}, so it has no step "
-                f"{step:,}. Raise its `tokens`."
+                f"The mix has {len(self):,} rows, so it has no batch of {global_batch_size:,} from row {first:,}. "
+                "Raise its `tokens`."
             )
-        starts = range(rank * size, steps * global_batch_size, global_batch_size)
-        return Batches(starts[step:], size)
+        end = len(self) - (len(self) - first) % global_batch_size
+        return Batches(range(first + rank * size, end, global_batch_size), size)
 
     def _segments_of(self, index: SupportsIndex) -> slice:
         row = operator.index(index)
@@ -219,13 +229,23 @@ class Batches:
     """The row numbers of one rank, a list for each step."""
 
     def __init__(self, starts: range, size: int) -> None:
-        self._starts, self._size = starts, size
+        self._starts, self.batch_size = starts, size
+
+    @property
+    def drop_last(self) -> bool:
+        """A DataLoader never asks for this. accelerate does, when it is about to share the batches among the ranks."""
+        if self.batch_size < self._starts.step:
+            raise UsageError(
+                "These batches are one rank's share already, and sharing them again would leave rows unseen. "
+                "Under accelerate, leave out rank and world_size, and set split_batches=True."
+            )
+        return True
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (list(range(start, start + self._size)) for start in self._starts)
+        return (list(range(start, start + self.batch_size)) for start in self._starts)
 
 
 def _reopen(plan_path: Path, fingerprints: list[str], split: str | None, separate_documents: bool) -> Mix:

@@ -38,7 +38,7 @@ class RowLayout(NamedTuple):
     """How rows are made of a plan's segments."""
 
     is_sequential: bool  # the segments are in the stores' own order
-    is_stream: bool  # rows are cut from one stream, across documents
+    is_stream: bool  # each row goes on where the one before it ends
     with_masks: bool
     pad_to: int | None
     pad: int  # the id that fills a row up to `pad_to`
@@ -111,6 +111,7 @@ def _rows(plan: Plan, segments: Column, layout: RowLayout) -> Rows:
     if layout.with_masks:
         trained, ids = ids.data >= 0, ids._replace(data=ids.data ^ (ids.data >> 31))
     continued = (plan.starts > 0) & layout.is_stream
+    continued[1:] &= (np.diff(plan.samples) == 0) & (np.diff(plan.starts) == plan.lengths[:-1])
     return Rows(ids, trained, Column(segments.lengths.astype(np.int32), np.diff(plan.row_bounds)), continued)
 
 
@@ -128,7 +129,7 @@ class ExportFiles:
         self._is_sharded = settings.shards is not None
         self._layout = RowLayout(
             is_sequential=not settings.shuffle and settings.pack != "best-fit",
-            is_stream=settings.pack == "concat",
+            is_stream=settings.pack == "concat" and not settings.shuffle,
             with_masks=format.keeps_masks,
             pad_to=planner.pad_to,
             pad=pad,
@@ -185,7 +186,7 @@ class ExportFiles:
             return {name: known.get(stage / name) or checksum_of(stage / name) for name in names}
 
     def _targets(self, folder: Path, checksums: dict[Path, Checksum]) -> Iterator[Target]:
-        catalog, id_column = self._planner.catalog, "ids" if self._planner.settings.pack else "id"
+        catalog = self._planner.catalog
         for place, division in zip(self._places, self._divisions, strict=True):
             yield Target(
                 path=folder / place,
@@ -195,7 +196,8 @@ class ExportFiles:
                 dtype=self._format.id_type(catalog.tokenizer.vocab_size),
                 have_masks=have_masks(catalog.stores),
                 have_runs=any("mask" in store.head.layout.fields for store in catalog.stores),
-                id_column=id_column if self._layout.with_row_ids else None,
+                is_packed=bool(self._planner.settings.pack),
+                has_row_ids=self._layout.with_row_ids,
                 checksums=checksums,
             )
 

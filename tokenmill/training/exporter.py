@@ -1,5 +1,6 @@
 """The step that exports some stores, or one shard of it. It replaces an earlier export, and nothing else unasked."""
 
+import dataclasses
 import os
 import re
 import time
@@ -16,23 +17,27 @@ from tokenmill.core.console import is_verbose, say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.options import JsonObject, StrPath
-from tokenmill.core.phrases import ranges
+from tokenmill.core.phrases import counted, ranges, some
 from tokenmill.core.settings import parse_shard
 from tokenmill.core.urls import local_path
 from tokenmill.step import Found, Status, Step
 from tokenmill.training.export_files import ExportFiles, Share, divided
 from tokenmill.training.export_shards import ExportShards
+from tokenmill.training.plan.planner import Account, Planner
 from tokenmill.training.plan.receipt import (
     Phase,
     Receipt,
     find_receipt,
+    located,
     read_receipt,
     receipt_path,
     relative_path,
+    usage_path,
     write_receipt,
 )
-from tokenmill.training.plan_summary import some, summarize, warn_about_plan
-from tokenmill.training.request import PlanRequest, check_data, contents_of_inputs
+from tokenmill.training.plan.usage import write_usage
+from tokenmill.training.plan_summary import summarize
+from tokenmill.training.request import PlanRequest, check_data, repeated_stores
 from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.formats import find_format
@@ -57,11 +62,13 @@ class Export(Step):
             raise UsageError(f"The files of {self._format.name} name each other, so one run writes all. Drop --shard.")
         self.output = Path("export") if options.output is None else self._checked(options.output)
         self.overwrite = options.overwrite and not self._shard  # or a late shard would begin the export anew
-        self._home, self._receipt_path = self.output.parent, receipt_path(self.output)
+        self._home, self._receipt_path = self.output.parent, receipt_path(self.output, self._format.hides_receipt)
+        self._records = [self._receipt_path.name, usage_path(self._receipt_path).name] * with_receipt
         self._shards, self._started = ExportShards(self.output), time.monotonic()
         self._publisher = self._shards.publisher
         self._made: tuple[Receipt, list[int]] | None = None  # with the shards that are still to come
-        if options.output and options.after and local_path(options.after).resolve() == self._receipt_path.resolve():
+        own = {receipt_path(self.output, hidden).resolve() for hidden in (False, True)}
+        if options.output and options.after and local_path(options.after).resolve() in own:
             raise UsageError(
                 f"{options.after} is this export's own receipt, and its phase would be lost. Choose another -o."
             )
@@ -88,7 +95,7 @@ class Export(Step):
                 self._publisher.clear()
 
     def make(self) -> None:
-        files, receipt = self._planned
+        _, files, receipt = self._planned
         if self._shard:
             return self._make_share(files, receipt, *self._shard)
         self._require_replaceable()
@@ -105,7 +112,7 @@ class Export(Step):
         """Run the step, unless it is a dry run that ends with `closing`. Print the accounts, and return them."""
         paths, has_receipt = list[str](), False
         if self._options.dry_run:
-            receipt = self._planned[1]
+            receipt = self._planned[2]
             if self._options.output is not None:
                 self._require_replaceable()
         else:
@@ -119,7 +126,6 @@ class Export(Step):
             closing += f" Still to come: shards {ranges(missing)}." * bool(missing)
         if is_verbose():
             say("\n".join([*summarize(receipt, self.request.vocabulary, self._options.dry_run), "", closing]))
-        warn_about_plan(receipt, self.request.stores, self._format)
         return {
             "format": self._format.name,
             "bos": receipt.boundary_tokens.bos,
@@ -130,9 +136,31 @@ class Export(Step):
         }
 
     @cached_property
-    def _planned(self) -> tuple[ExportFiles, Receipt]:
+    def _planned(self) -> tuple[Planner, ExportFiles, Receipt]:
+        self._require_masks_kept()
         planner, receipt = self.request.plan()
-        return ExportFiles(planner, self._format, self.output, receipt.boundary_tokens.pad), receipt
+        self._require_trainable(receipt.splits)
+        return planner, ExportFiles(planner, self._format, self.output, receipt.boundary_tokens.pad), receipt
+
+    def _require_masks_kept(self) -> None:
+        format, weights = self._format, self._options.source
+        counts = (each for store in self.request.stores for each in store.head.statistics.sources.items())
+        if any(own.trained_tokens < own.tokens for name, own in counts if weights.get(name) or not weights):
+            format.check_masks(self._options.ignore_masks)
+
+    def _require_trainable(self, accounts: list[Account]) -> None:
+        format, shards = self._format, self._options.shards or 1
+        if format.divides_by_rows and (fewest := min(account.rows for account in accounts)) < shards:
+            raise UsageError(f"{counted(fewest, 'row')} cannot give each of {shards:,} ranks one. Lower --shards.")
+        mix = accounts[0].mix if format.trainer_splits and not accounts[0].split else []
+        repeated = [each["name"] for each in mix if each["taken"] > max(each["available"] - each["taken_before"], 0)]
+        if repeated := repeated or (mix and repeated_stores(self.request.stores)):
+            cure = "Begin the phases with" if self._options.after else "Add"
+            raise UsageError(
+                f"Samples of {some(repeated)} are repeated, so a validation set that the trainer cuts from these rows "
+                f"would be trained on too. {cure} --split train=99,val=1, and give the trainer both. "
+                "If it cuts none, add --split train=1."
+            )
 
     def _make_share(self, files: ExportFiles, receipt: Receipt, index: int, count: int) -> None:
         shards, share = self._shards, divided(files.whole, index, count)
@@ -148,7 +176,8 @@ class Export(Step):
                 check_data(files.parts_read_for(share))
                 written = self._written(files, share, stage, receipt)
                 replaces_any = any(
-                    os.path.lexists(self._home / name) for name in [self._receipt_path.name, *written.outputs]
+                    os.path.lexists(self._home / name)
+                    for name in [*self._records, *self._earlier_files(), *written.outputs]
                 )
                 shards.hand_in(index, count, stage, written, replaces_any)
         else:
@@ -169,16 +198,17 @@ class Export(Step):
         return replace(receipt, outputs=outputs)
 
     def _publish(self, receipt: Receipt, staged: Collection[str]) -> None:
-        earlier, name, stage = earlier_export(self.output), self._receipt_path.name, self._publisher.stage
+        stage = self._publisher.stage
         if self._with_receipt:
             stage.mkdir(exist_ok=True)
-            write_receipt(stage / name, receipt, self._home)
-        old = [name, *(earlier.outputs.keys() - receipt.outputs.keys())] if earlier else []
-        self._publisher.publish([*staged, *[name] * self._with_receipt], old)
+            path = stage / self._receipt_path.name
+            usage = write_usage(usage_path(path), self._planned[0], self.request.earlier_usage)
+            write_receipt(path, replace(receipt, usage=usage), self._home)
+        self._publisher.publish([*staged, *self._records], self._earlier_files() - receipt.outputs.keys())
 
     def _checked(self, output: StrPath) -> Path:
         path, name = local_path(output), self._format.name
-        if os.fspath(output).endswith("/") and not self._format.is_folder(self.request.settings.shards is not None):
+        if os.fspath(output).endswith("/") and not self._format.is_folder(self._options.shards is not None):
             raise UsageError(f"-o {output} is a folder, and {name} writes files. Name them, as in {output}train.")
         path = path.resolve() if path.is_symlink() else path
         if path.name in ("", ".."):
@@ -187,10 +217,10 @@ class Export(Step):
 
     def _require_replaceable(self) -> None:
         """Require that no input is in the way and, without `overwrite`, no file that we did not write."""
-        files, receipt = self._planned
+        _, files, receipt = self._planned
         require_outside_stores(self.output, [store.path for store in self.request.stores])
         self._publisher.settle()
-        names = [*files.names(files.whole), *[self._receipt_path.name] * self._with_receipt]
+        names = [*files.names(files.whole), *self._records]
         present, ours = self._files_named(names) | self._files_read_with(names), self._earlier_files()
         ours |= self._shards.placed_files()
         for name in names:
@@ -198,14 +228,20 @@ class Export(Step):
                 raise UsageError(f"{path} is a folder, and this export writes a file there. Choose another -o.")
         self._require_own(present | ours, ours)
         earlier = not self._options.overwrite and earlier_export(self.output)
-        if earlier and any(_is_same_phase(phase, earlier) for phase in receipt.after):
+        if earlier and not all(phase.differs_from(earlier) for phase in receipt.after):
             raise UsageError(
                 f"{self.output} is an earlier phase of this export. Choose another -o, or add --overwrite."
+            )
+        if earlier and _is_same_command(earlier, receipt) and receipt.differs_from(earlier):
+            raise UsageError(
+                f"An earlier release wrote other rows to {self.output}, so a run that is under way could not resume on "
+                "these. Choose another -o, or add --overwrite."
             )
 
     def _require_own(self, names: set[str], ours: set[str]) -> None:
         paths = {name: self._home / name for name in sorted(names)}
         _require_no_input(list(filter(Path.is_file, paths.values())), self.request.stores)
+        ours = ours | {*self._records[1:]}  # a usage file is of no use once its receipt has been removed
         strangers = names - ours and names - ours - self._earlier_files()
         if strangers and not self._options.overwrite:
             raise UsageError(
@@ -215,7 +251,8 @@ class Export(Step):
 
     def _earlier_files(self) -> set[str]:
         earlier = earlier_export(self.output)
-        return {self._receipt_path.name, *earlier.outputs} if earlier else set()
+        path = located(receipt_path(self.output))
+        return {path.name, usage_path(path).name, *earlier.outputs} if earlier else set()
 
     def _files_named(self, names: Iterable[str]) -> set[str]:
         return {name for name in names if os.path.lexists(self._home / name) and not (self._home / name).is_dir()}
@@ -235,14 +272,23 @@ def earlier_export(output: Path) -> Receipt | None:
 
 
 def damage_of_export(output: Path) -> list[str]:
-    path = receipt_path(output)
-    return damaged_files(output.parent, read_receipt(path).outputs, Memo.for_output(output), path)
+    receipt = read_receipt(path := located(receipt_path(output)))
+    usage = {usage_path(path).name: receipt.usage.checksum} if receipt.usage else {}
+    return damaged_files(output.parent, receipt.outputs | usage, Memo.for_output(output), path)
 
 
-def _is_same_phase(one: Phase, other: Phase) -> bool:
-    return one.plan_checksum == other.plan_checksum and [s.checksum for s in one.stores] == [
-        s.checksum for s in other.stores
+def _is_same_command(earlier: Phase, now: Phase) -> bool:
+    """Tell whether only the defaults of two releases can differ between two exports."""
+    asked = [
+        (
+            [(each.checksum, each.weight) for each in phase.stores],
+            dataclasses.replace(
+                phase.settings, overflow=phase.settings.overflow or "split", shuffle=None, split_by=None
+            ),
+        )
+        for phase in (earlier, now)
     ]
+    return earlier.version < now.version and asked[0] == asked[1]
 
 
 def _require_no_input(files: list[Path], stores: Iterable[StoreParts]) -> None:
@@ -250,7 +296,7 @@ def _require_no_input(files: list[Path], stores: Iterable[StoreParts]) -> None:
     sizes = {path: path.stat().st_size for path in files}
     for store in stores if files else ():
         inputs = store.manifest.identity.inputs
-        contents, known_sizes = contents_of_inputs(store), {each.size for each in inputs}
+        contents, known_sizes = {(each.size, each.hash) for each in inputs if each.size}, {each.size for each in inputs}
         names = {os.path.basename(each) for path in files for each in (path, path.resolve())}
         named = [each.path for each in inputs if os.path.basename(each.path) in names]
         places = {(folder / path).resolve() for path in named for folder in (Path(), store.path.parent)}

@@ -1,6 +1,7 @@
 """Opens a mix: finds its plan on the disk, or makes it."""
 
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,11 +15,11 @@ from tokenmill.core.phrases import bulleted
 from tokenmill.core.urls import local_path
 from tokenmill.step import Fingerprint, Found, Status, Step
 from tokenmill.training.dataset import Mix
-from tokenmill.training.plan.receipt import Receipt, read_receipt, write_receipt
-from tokenmill.training.plan.saving import CHECKSUMS, damage_of_plan, damage_of_stores, open_saved, save_plans
-from tokenmill.training.plan_summary import summarize, warn_about_plan
+from tokenmill.training.plan.receipt import Receipt, read_receipt, usage_path, write_receipt
+from tokenmill.training.plan.saving import CHECKSUMS, USAGE, damage_of_plan, damage_of_stores, open_saved, save_plans
+from tokenmill.training.plan_summary import summarize
 from tokenmill.training.request import PlanRequest
-from tokenmill.writers.disk.files import make_folder
+from tokenmill.writers.disk.files import replacing
 from tokenmill.writers.disk.locking import LockLost, require_locks
 from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.formats import find_format
@@ -59,7 +60,7 @@ class PlanStep(Step):
             raise TokenmillError(f"A store is damaged:{bulleted(problems)}\nCopy or build it again.")
         require_locks()
         with self._publisher.staging() as stage:
-            self._publisher.publish(save_plans(stage, planner, receipt), old=())
+            self._publisher.publish(save_plans(stage, planner, receipt, request.earlier_usage), old=())
         self.damage()  # once, for the other ranks too
         if is_verbose():
             say("\n".join([*summarize(receipt, request.vocabulary), "", f"The plan is kept in {self.output}."]))
@@ -72,39 +73,29 @@ def open_mix(options: MixOptions) -> dict[str | None, Mix]:
     step, is_apart = PlanStep(request, home or cache_folder("plans")), options.separate_documents
     step.run()
     receipt, plans = open_saved(step.output)
-    warn_about_plan(receipt, request.stores)
     if receipt_path:
-        _keep(replace(receipt, separate_documents=is_apart), receipt_path)
+        _keep(replace(receipt, separate_documents=is_apart), receipt_path, step.output / USAGE)
     return {
         account.split: Mix(request.stores, receipt, account, plan, is_apart, step.output)
         for account, plan in zip(receipt.splits, plans, strict=True)
     }
 
 
-def _keep(receipt: Receipt, path: Path) -> None:
+def _keep(receipt: Receipt, path: Path, usage: Path) -> None:
     """Write the receipt or, if a run has written it already, require that this one goes on with the same rows."""
     if not path.exists():
-        with writing(path, "try again"):
-            make_folder(path.parent)
-            write_receipt(path, receipt)
-    elif difference := _difference(read_receipt(path), receipt):
+        publisher = Publisher(path.parent, path.name)
+        with writing(path, "try again"), suppress(LockLost), publisher.claimed(gives_up=path.exists):
+            if not path.exists():
+                with usage.open("rb") as source, replacing(usage_path(path)) as copy:
+                    shutil.copyfileobj(source, copy)
+                write_receipt(path, receipt)
+    earlier = read_receipt(path)
+    difference = receipt.differs_from(earlier)
+    if earlier.separate_documents not in (None, receipt.separate_documents):
+        difference = difference or f"it had separate_documents={earlier.separate_documents}"
+    if difference:
         raise TokenmillError(
-            f"{path} is the receipt of another mix: {difference}. A run that resumed now would see other rows. "
-            "Undo the change, or name a new receipt."
+            f"{path} is the receipt of another mix: {difference}. A run that resumed now would see other rows. Undo "
+            f"the change, or go on with after={str(path)!r}, after_row= the rows trained so far, and a new receipt."
         )
-
-
-def _difference(earlier: Receipt, now: Receipt) -> str | None:
-    if [store.checksum for store in earlier.stores] != [store.checksum for store in now.stores]:
-        known = {store.checksum for store in earlier.stores}
-        new = next((store.path for store in now.stores if store.checksum not in known), None)
-        return f"{new} has changed, or was not in it" if new else "it had more stores, or in another order"
-    if (earlier.plan_checksum, earlier.boundary_tokens, earlier.pad_to) != (
-        now.plan_checksum,
-        now.boundary_tokens,
-        now.pad_to,
-    ):
-        return "it had other settings"
-    if earlier.separate_documents not in (None, now.separate_documents):
-        return f"it had separate_documents={earlier.separate_documents}"
-    return None

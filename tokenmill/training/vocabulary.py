@@ -1,13 +1,15 @@
 """Finds the ids of the start, end and padding tokens in a store's copy of its tokenizer."""
 
 import operator
+import shlex
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.core.errors import UsageError
+from tokenmill.core.phrases import printable
 from tokenmill.training.plan.boundaries import BoundaryTokens
-from tokenmill.workers.tokenizers.commands import token_of_role
+from tokenmill.workers.tokenizers.commands import USUAL_TOKENS, token_of_role
 from tokenmill.writers.store.identity import TokenizerRecord
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ class Vocabulary:
     def __init__(self, record: TokenizerRecord, tokenizer: "Path | Reference | None") -> None:
         self.name = record.name
         self.size = record.vocab_size
-        self._roles = record.roles
+        self._roles, self._eos_ends_turns = record.roles, record.eos_ends_turns
         self._role_ids = record.role_ids or {}
         self._tokenizer = tokenizer
         self.has_tokens = tokenizer is not None
@@ -51,6 +53,17 @@ class Vocabulary:
                 return self.id_of(token)
         return None
 
+    def require_end_of_text(self) -> None:
+        """Refuse an instruct model's end token, which would teach it that a document is a turn."""
+        own = self._roles.get("eos")
+        if own and own not in USUAL_TOKENS["eos"] and self._reference:
+            usual = token_of_role("eos", {}, self._reference.special_tokens)
+            if usual or self._eos_ends_turns:
+                raise UsageError(
+                    f"The end token of {self.name}, {printable(own)}, ends a turn and not a document. Name the one "
+                    f"that does, as with --eos-token {shlex.quote(usual or own)}."
+                )
+
     @cached_property
     def _reference(self) -> "Reference | None":
         from tokenmill.workers.tokenizers.loading import load_reference
@@ -77,7 +90,8 @@ def _boundary_id(vocabulary: Vocabulary, role: str, wanted: bool | int | str) ->
         found = vocabulary.id_of_role(role)
         if found is None:
             raise UsageError(
-                f"The tokenizer {vocabulary.name} names no {role.upper()}. Give its text or its id with --{role}-token."
+                f"The tokenizer {vocabulary.name} names no {role.upper()}. Give its text or its id with --{role}-token"
+                f"{', or add --no-eos' * (role == 'eos')}."
             )
         return found
     found = vocabulary.id_of(wanted) if isinstance(wanted, str) else operator.index(wanted)

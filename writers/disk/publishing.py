@@ -14,7 +14,7 @@ from tokenmill.writers.disk.locking import locked, require_locks
 
 WORK, LOCK = ".partial", ".lock"
 # What a reader opens first goes first and comes last: records, and before them indexes.
-_LAST = ((".idx", ".db", ".len.pkl"), (".json",))
+_LAST = ((".idx", ".db", ".len.pkl"), (".usage",), (".json",))
 
 
 class Publisher:
@@ -95,8 +95,8 @@ class Publisher:
         self.clear()
 
     def _stages(self, going: list[str], coming: list[str]) -> Iterator[tuple[list[str], Path, Path]]:
-        yield from (([name for name in going if _rank(name) == rank], self.home, self._old) for rank in (2, 1, 0))
-        yield from (([name for name in coming if _rank(name) == rank], self.stage, self.home) for rank in (0, 1, 2))
+        yield from (([name for name in going if _rank(name) == rank], self.home, self._old) for rank in (3, 2, 1, 0))
+        yield from (([name for name in coming if _rank(name) == rank], self.stage, self.home) for rank in range(4))
 
     def _remove_if_empty(self, folder: Path) -> None:
         with suppress(OSError):

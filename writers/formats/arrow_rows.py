@@ -1,23 +1,24 @@
-"""Rows as an Arrow table, for the formats that have named columns: `input_ids`, `labels`, `seq_lengths`, and any id."""
+"""Rows as an Arrow table, for the formats that have named columns."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.columns import Column, bounds_of
+from tokenmill.core.columns import Column, bounds_of, places_within
 from tokenmill.writers.formats.format import ExportFormat, OutputFile, Rows, Target
-
-_ID_TYPES = {"id": pa.string(), "ids": pa.list_(pa.string())}
 
 
 def schema_for(target: Target) -> pa.Schema:
-    fields = [(name, pa.list_(pa.int32())) for name in ("input_ids", "labels", "seq_lengths")]
-    return pa.schema(fields + [(name, kind) for name, kind in _ID_TYPES.items() if name == target.id_column])
+    names = ["input_ids", "labels", "seq_lengths", *["position_ids"] * target.is_packed]
+    row_ids = ("ids", pa.list_(pa.string())) if target.is_packed else ("id", pa.string())
+    return pa.schema([*((name, pa.list_(pa.int32())) for name in names), *[row_ids] * target.has_row_ids])
 
 
 def table_of(rows: Rows, schema: pa.Schema) -> pa.Table:
     columns = [_lists(each.data, each.lengths) for each in (rows.ids, rows.labels, rows.segments)]
+    if "position_ids" in schema.names:
+        columns.append(_lists(places_within(rows.segments.data).astype(np.int32), rows.ids.lengths))
     if rows.row_ids is not None:
         strings = _strings(rows.row_ids)
         columns.append(strings if "id" in schema.names else _lists(strings, rows.segments.lengths))
@@ -43,7 +44,7 @@ def table_format(name: str, write: Callable[[Target, Sequence[OutputFile]], None
     return ExportFormat(
         name,
         write,
-        separates="documents",
+        hides_receipt=True,
         files=lambda target, number: [target.in_folder(number, f".{name}")],
         keeps_masks=True,
         keeps_row_ids=True,

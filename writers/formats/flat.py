@@ -21,4 +21,4 @@ def write(target: Target, outputs: Sequence[OutputFile], header: Callable[[Outpu
                 file.append(rows.ids.data.astype(target.dtype, copy=False))
 
 
-FORMAT = ExportFormat("flat", write, separates="nothing", files=files, id_type=unsigned_type, suffixes=SUFFIXES)
+FORMAT = ExportFormat("flat", write, joins_rows=True, files=files, id_type=unsigned_type, suffixes=SUFFIXES)

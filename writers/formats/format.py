@@ -51,7 +51,8 @@ class Target(NamedTuple):
     dtype: np.dtype
     have_masks: bool  # some token is untrained
     have_runs: bool  # some store has a mask field, and not only prompts
-    id_column: str | None  # "id", or "ids" if a row may hold several samples
+    is_packed: bool
+    has_row_ids: bool
     checksums: dict[Path, Checksum]  # of the files that `appending` wrote, which so need not be read again
 
     @contextmanager
@@ -76,10 +77,11 @@ class ExportFormat:
 
     name: str
     write: Callable[[Target, Sequence[OutputFile]], None]
-    separates: Literal["nothing", "rows", "documents"]  # what its reader can tell apart with no end token
     files: Callable[[Target, int], list[Path]] = lambda target, number: [target.path]  # of one output file
     id_type: Callable[[int], np.dtype] = lambda vocab_size: np.dtype("<i4")
+    joins_rows: bool = False  # its trainer reads them as one stream, in which only a token can end a document
     keeps_masks: bool = False
+    trainer_ignores_masks: bool = False
     keeps_row_ids: bool = False
     pads: bool = True
     packs: bool = True
@@ -88,19 +90,21 @@ class ExportFormat:
     divides_by_rows: bool = False
     links_files: bool = False  # its files name each other, so one process must write them all
     trainer_splits: bool = False  # its trainer cuts a validation set from the rows, unless it is given one
+    hides_receipt: bool = False  # or `load_dataset` on the folder would take it for data
     suffixes: tuple[str, ...] = ()
     folder: Literal["never", "if sharded", "always", "for each split"] = "never"
-    note_on_masks: str | None = None
 
-    def check(self, settings: ExportSettings, eos: bool | None) -> None:
+    def check(self, settings: ExportSettings) -> None:
         if (settings.shards or 1) > self.max_shards:
             raise UsageError(f"The {self.name} format takes at most --shards {self.max_shards:,}.")
         if settings.pack and not self.packs:
             raise UsageError(f"The {self.name} format holds samples, and its trainer packs them. Leave out --pack.")
-        if eos is None and (self.separates == "nothing" or (self.separates == "rows" and settings.pack)):
+
+    def check_masks(self, are_ignored: bool) -> None:
+        if not are_ignored and (self.trainer_ignores_masks or not self.keeps_masks):
             raise UsageError(
-                f"The {self.name} format keeps no boundary between {'packed ' if settings.pack else ''}documents. "
-                "Add --eos to end each with the end token, or --no-eos to let them run together."
+                f"The samples have loss masks, which a trainer does not get from the {self.name} format, so it would "
+                "train on the prompts too. Use --format parquet, or accept that with --ignore-masks."
             )
 
     def is_folder(self, is_sharded: bool) -> bool:

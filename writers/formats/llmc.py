@@ -22,5 +22,5 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
 
 
 FORMAT = ExportFormat(
-    "llmc", write, separates="nothing", files=flat.files, id_type=unsigned_type, eos_leads=True, suffixes=flat.SUFFIXES
+    "llmc", write, joins_rows=True, files=flat.files, id_type=unsigned_type, eos_leads=True, suffixes=flat.SUFFIXES
 )

@@ -45,5 +45,5 @@ def _id_type(vocab_size: int) -> np.dtype:
 
 
 FORMAT = ExportFormat(
-    "megatron", write, separates="rows", files=files, id_type=_id_type, trainer_splits=True, suffixes=(".bin",)
+    "megatron", write, joins_rows=True, files=files, id_type=_id_type, trainer_splits=True, suffixes=(".bin",)
 )

@@ -44,7 +44,6 @@ def write(target: Target, outputs: Sequence[OutputFile], description: str = "tok
 FORMAT = ExportFormat(
     "mindrecord",
     write,
-    separates="rows",
     files=files,
     keeps_masks=True,
     max_shards=1000,

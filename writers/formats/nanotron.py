@@ -52,10 +52,10 @@ def _metric(count: int) -> str:
 FORMAT = ExportFormat(
     "nanotron",
     write,
-    separates="documents",
+    joins_rows=True,
     id_type=unsigned_type,
     keeps_masks=True,
     folder="always",
     files=files,
-    note_on_masks="They are in the .ds.loss files, but datatrove's and nanotron's readers do not open those.",
+    trainer_ignores_masks=True,  # neither datatrove's reader nor nanotron's opens a .ds.loss
 )

@@ -1,4 +1,4 @@
-"""Parquet for `datasets` and transformers: `input_ids`, `labels` and `seq_lengths`, with no padding."""
+"""Parquet for `datasets` and transformers, with no padding."""
 
 from collections.abc import Sequence
 

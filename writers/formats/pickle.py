@@ -27,4 +27,4 @@ def _each(opcodes: bytes, count: int) -> Column:
     return Column(np.frombuffer(opcodes * count, np.uint8), np.full(count, len(opcodes)))
 
 
-FORMAT = ExportFormat("pickle", write, separates="rows", pads=False, max_shards=1, suffixes=(".pkl", ".pickle"))
+FORMAT = ExportFormat("pickle", write, pads=False, max_shards=1, suffixes=(".pkl", ".pickle"))

@@ -50,7 +50,6 @@ def _text_and_mask(rows: Rows) -> tuple[Column, Column]:
 FORMAT = ExportFormat(
     "scatter",
     write,
-    separates="rows",
     keeps_masks=True,
     packs=False,
     divides_by_rows=True,

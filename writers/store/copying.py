@@ -16,13 +16,12 @@ from numpy.typing import DTypeLike
 from tokenmill.core.columns import UTF8, named_type
 from tokenmill.core.console import advance, progress
 from tokenmill.core.options import JsonObject
-from tokenmill.core.samples import ORIGIN
+from tokenmill.core.samples import EXTRA_NAMES, ORIGIN
 from tokenmill.writers.disk.files import read_json, write_json
 from tokenmill.writers.store.folder import (
     CHECKPOINT,
     REJECTS,
     REMOVED,
-    ROW_IDS,
     ROW_IN_SHARD,
     TOKENIZER_FOLDER,
     UNFINISHED,
@@ -58,7 +57,7 @@ def merge_parts(
 ) -> None:
     """Copy the parts into `folder`, from `start` on. `complete` amends the manifest."""
     manifest, placements = joined_manifest(parts)
-    layout, has_row_ids = merged_layout(manifest, parts), any(part.has_row_ids for part in parts)
+    layout, extras = merged_layout(manifest, parts), extras_of(parts)
     numbers = {name: number for number, name in enumerate(layout.source_names)}
     with (
         closing(StoreWriter(folder, start.layout or layout)) as writer,
@@ -66,7 +65,7 @@ def merge_parts(
     ):
         saved_at = time.monotonic()
         for number in range(start.parts_done, len(parts)):
-            _append(parts[number], placements[number], layout, numbers, has_row_ids, writer)
+            _append(parts[number], placements[number], layout, numbers, extras, writer)
             if time.monotonic() - saved_at >= CHECKPOINT_INTERVAL_S or number + 1 == len(parts):
                 CopyCheckpoint(start.merged_from, number + 1, writer.flush()).save(folder)
                 saved_at = time.monotonic()
@@ -79,12 +78,16 @@ def merged_layout(manifest: Manifest, parts: Sequence[Part]) -> Layout:
     return replace(manifest.layout, fields={name: _widest(parts, name) for name in manifest.layout.fields})
 
 
+def extras_of(parts: Sequence[Part]) -> list[str]:
+    return [name for name in EXTRA_NAMES if any(name in part.head.layout.checksums for part in parts)]
+
+
 def _size_of(part: Part) -> int:
     return sum(checksum.bytes for checksum in sample_checksums_of(part).values())
 
 
 def _append(
-    part: Part, placement: Placement, layout: Layout, number_of: dict[str, int], has_row_ids: bool, writer: StoreWriter
+    part: Part, placement: Placement, layout: Layout, number_of: dict[str, int], extras: list[str], writer: StoreWriter
 ) -> None:
     def read(name: str, dtype: DTypeLike) -> Iterator[np.ndarray]:
         for chunk in _checked_chunks(part, name, np.dtype(dtype)):
@@ -94,12 +97,12 @@ def _append(
     types = {
         name: (named_type(kind), named_type(layout.fields[name])) for name, kind in part.head.layout.fields.items()
     }
-    for name, (own_type, merged_type) in (types | {ROW_IDS: (UTF8, UTF8)} if has_row_ids else types).items():
+    for name, (own_type, merged_type) in (types | dict.fromkeys(extras, (UTF8, UTF8))).items():
         data, offsets = writer.file(name), writer.file(f"{name}.offsets")
         base = data.size // merged_type.itemsize
         if not offsets.size:
             offsets.append(np.zeros(1, np.int64))
-        if name not in part.head.layout.checksums:  # each of its samples gets an empty id
+        if name not in part.head.layout.checksums:  # each of its samples gets an empty item
             for left in range(len(part), 0, -_READ_BYTES):
                 offsets.append(np.full(min(left, _READ_BYTES), base, np.int64))
         for chunk in read(name, own_type):

@@ -15,6 +15,8 @@ from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.disk.growing import GrowingFile
 from tokenmill.writers.store.length_pickle import is_foreign, length_pickle_path, read_offsets, write_length_pickle
 
+_ITEMS_PER_STEP = 1 << 20
+
 
 def offsets_path(field_path: Path) -> Path:
     return field_path.with_name(field_path.name + ".offsets")
@@ -37,6 +39,11 @@ class FieldWriter:
             column.lengths.cumsum() + self._end if len(column.data) else np.full(len(column.lengths), self._end)
         )
         self._end += len(column.data)
+
+    def skip(self, count: int) -> None:
+        """Append that many empty items."""
+        for left in range(count, 0, -_ITEMS_PER_STEP):
+            self._offsets.append(np.full(min(left, _ITEMS_PER_STEP), self._end))
 
     def write_length_pickle(self) -> None:
         """Write GLM's list of lengths. Close the files first: GLM takes it to mean that the field is complete."""

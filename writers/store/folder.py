@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.samples import FIELD_NAMES
+from tokenmill.core.samples import EXTRA_NAMES, FIELD_NAMES
 from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.files import PARTIAL_SUFFIX, sync_folder
 from tokenmill.writers.disk.publishing import LOCK, WORK, Publisher
@@ -21,7 +21,6 @@ PARTS, SLURM = "parts", "slurm"
 TOKENIZER_FOLDER = "tokenizer"
 ROLES_FILE, TOKENIZER_CONFIG = "tokenmill_roles.json", "tokenizer_config.json"
 REJECTS = "rejects.jsonl"
-ROW_IDS = "row_ids"
 REMOVED, UNMATCHED_IDS = "removed.jsonl", "unmatched_ids.txt"
 ROW_IN_SHARD = "row_in_shard"  # a reject's key in place of "row", where its shard began within the file
 
@@ -30,7 +29,8 @@ _PART_NAME = re.compile(r"(\d+)-of-(\d+)")
 STORE_FILES = [
     MANIFEST,
     *(name + suffix for suffix in (".len.pkl", ".offsets", "") for name in FIELD_NAMES),
-    *("lengths", "origins", ROW_IDS, f"{ROW_IDS}.offsets", REJECTS, REMOVED, UNMATCHED_IDS),
+    *(name + suffix for suffix in (".offsets", "") for name in EXTRA_NAMES),
+    *("lengths", "origins", REJECTS, REMOVED, UNMATCHED_IDS),
     *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer.model", ROLES_FILE, TOKENIZER_CONFIG)),
 ]
 

@@ -59,6 +59,7 @@ class TokenizerRecord(Struct):
     fingerprint: str | None
     file: str | None = None
     roles: dict[str, str] = {}
+    eos_ends_turns: bool | UnsetType = UNSET  # in its chat template
     role_ids: dict[str, int] | UnsetType = UNSET  # for a user's own object, of which the store has no copy
 
 

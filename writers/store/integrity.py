@@ -17,7 +17,7 @@ from tokenmill.core.columns import named_type
 from tokenmill.core.console import advance
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted
-from tokenmill.core.samples import ORIGIN
+from tokenmill.core.samples import EXTRA_NAMES, ORIGIN, ROW_IDS
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.disk.publishing import Publisher
@@ -26,7 +26,6 @@ from tokenmill.writers.store.folder import (
     MANIFEST,
     REJECTS,
     REMOVED,
-    ROW_IDS,
     TOKENIZER_FOLDER,
     UNMATCHED_IDS,
     is_being_appended_to,
@@ -229,10 +228,10 @@ def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
         f"{name}.offsets" for name, ends in offsets.items() if len(ends) != count + 1 or ends[-1] != len(data[name])
     ]
     faulty += [name for name, items in [("lengths", lengths), ("origins", origins)] if len(items) != count]
-    if ROW_IDS in manifest.layout.checksums:
-        id_ends = array(f"{ROW_IDS}.offsets", np.int64)
-        if len(id_ends) != count + 1 or id_ends[-1] != manifest.layout.checksums[ROW_IDS].bytes:
-            faulty.append(ROW_IDS)
+    for name in filter(manifest.layout.checksums.__contains__, EXTRA_NAMES):
+        item_ends = array(f"{name}.offsets", np.int64)
+        if len(item_ends) != count + 1 or item_ends[-1] != manifest.layout.checksums[name].bytes:
+            faulty.append(name)
     if faulty:
         yield from (f"{name} does not describe the manifest's {count:,} samples" for name in faulty)
         return

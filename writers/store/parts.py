@@ -17,7 +17,7 @@ from tokenmill.core.columns import UTF8, named_type
 from tokenmill.core.counts import Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted, ranges
-from tokenmill.core.samples import ORIGIN
+from tokenmill.core.samples import ORIGIN, ROW_IDS
 from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.field import Field
@@ -25,7 +25,6 @@ from tokenmill.writers.store.folder import (
     MANIFEST,
     PARTS,
     REJECTS,
-    ROW_IDS,
     TOKENIZER_FOLDER,
     has_manifest,
     is_being_appended_to,
@@ -100,9 +99,9 @@ class Part:
 
     def read_origins(self) -> Iterator[NDArray[np.void]]:
         """Yield the origins in steps. Files and sources are numbered as in this part's own manifest."""
-        with (self.path / "origins").open("rb") as file:
-            for left in range(len(self), 0, -_ORIGINS_PER_STEP):
-                yield np.fromfile(file, ORIGIN, min(left, _ORIGINS_PER_STEP))
+        for first in range(0, len(self), _ORIGINS_PER_STEP):
+            count = min(len(self) - first, _ORIGINS_PER_STEP)
+            yield np.fromfile(self.path / "origins", ORIGIN, count, offset=first * ORIGIN.itemsize)
 
     def check_unchanged(self) -> None:
         with suppress(OSError):

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import JsonObject, StrPath
-from tokenmill.core.samples import FIELD_NAMES, ORIGIN, SampleDict, sample_from_fields
+from tokenmill.core.samples import FIELD_NAMES, ORIGIN, ROW_IDS, SampleDict, sample_from_fields
 from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.field import Field, checked_index
-from tokenmill.writers.store.folder import ROW_IDS, is_glm_store
+from tokenmill.writers.store.folder import is_glm_store
 from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.integrity import require_intact_description
 from tokenmill.writers.store.length_pickle import length_pickle_path

@@ -10,13 +10,13 @@ import numpy as np
 from tokenmill.core.columns import type_name
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lease import Lease
-from tokenmill.core.samples import ORIGIN, Samples
+from tokenmill.core.samples import EXTRA_NAMES, ORIGIN, Samples
 from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.disk.files import sync_folder
 from tokenmill.writers.disk.growing import GrowingFile
 from tokenmill.writers.disk.locking import require_locks
 from tokenmill.writers.store.field import FieldWriter
-from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, ROW_IDS, TOKENIZER_FOLDER, remove_unfinished_flag
+from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, TOKENIZER_FOLDER, remove_unfinished_flag
 from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
 
 
@@ -42,7 +42,9 @@ class StoreWriter:
         if folder / REJECTS not in self._files:
             (folder / REJECTS).unlink(missing_ok=True)  # begun after the checkpoint
         self._fields = {name: FieldWriter(folder / name, self._file) for name in self._types}
-        self._row_ids = FieldWriter(folder / ROW_IDS, self._file) if ROW_IDS in layout.checksums else None
+        self._extras = {
+            name: FieldWriter(folder / name, self._file) for name in EXTRA_NAMES if name in layout.checksums
+        }
 
     def close(self) -> None:
         for file in self._files.values():
@@ -58,9 +60,11 @@ class StoreWriter:
             self._fields = {name: FieldWriter(self.folder / name, self._file) for name in self._types}
         for name, column in samples.fields.items():
             self._fields[name].extend(column, samples.crc32s.get(name), lease)
-        if samples.row_ids is not None:
-            self._row_ids = self._row_ids or FieldWriter(self.folder / ROW_IDS, self._file)
-            self._row_ids.extend(samples.row_ids)
+        for name in samples.extras.keys() - self._extras.keys():
+            self._extras[name] = FieldWriter(self.folder / name, self._file)
+            self._extras[name].skip(self._file(self._lengths_path).size // samples.lengths.itemsize)
+        for name, extra in self._extras.items():
+            extra.extend(samples.extras[name]) if name in samples.extras else extra.skip(len(samples))
         numbers = [self._source_numbers.setdefault(name, len(self._source_numbers)) for name in samples.source_names]
         origins = samples.origins.view(np.uint8)
         if numbers != list(range(len(numbers))):

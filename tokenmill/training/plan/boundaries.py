@@ -1,7 +1,7 @@
 """The rule for boundary tokens and masks. Planning applies it once, and export and mix read the marks that it gives.
 
 A sample gets a start or an end token unless it has that token there already. A start token, a prompt and padding are
-never trained. An end token is trained as the token before it is, but not after a conversation that was cut short.
+never trained. An end token is trained as the token before it is, but not after an answer that was cut short.
 """
 
 import math
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from tokenmill.core.columns import Integers, bounds_of, gathered, places_within
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.identity import SEVERAL_CORPORA
+from tokenmill.writers.store.manifest import Manifest
 from tokenmill.writers.store.parts import Part
 
-GETS_BOS, GETS_EOS, TRAINS_EOS = 1, 2, 4  # the bits of a sample's marks
+GETS_BOS, GETS_EOS, TRAINS_EOS, IS_CUT, HAS_PROMPT = 1, 2, 4, 8, 16  # the bits of a sample's marks
 Marks = NDArray[np.int8]
 
 _SAMPLES_PER_STEP = 1 << 12
@@ -30,24 +31,34 @@ class BoundaryTokens:
     eos: int | None = None
     pad: int = 0
     eos_leads: bool = False
+    spares_conversations: bool = False  # which end in a token of their own
+    cut_at: int | None = None  # a sample that is truncated has its end token after this many
+
+
+def holds_conversations(head: Manifest) -> bool:
+    return "mask" in head.layout.fields and head.statistics.trained_tokens < head.statistics.tokens
 
 
 def mark(part: Part, boundaries: BoundaryTokens) -> tuple[Marks, NDArray[np.int8]]:
     """Return the marks of a part's samples, and by how many tokens each sample grows."""
-    gets_bos, gets_eos = _lacks(part, boundaries.bos, at_start=True), _lacks(part, boundaries.eos, at_start=False)
-    trains_eos = np.ones(len(part), bool)
-    if boundaries.eos is not None and "mask" in part.head.layout.fields:
-        for samples, fields in _in_steps(part):
+    eos = None if boundaries.spares_conversations and holds_conversations(part.head) else boundaries.eos
+    gets_bos, gets_eos = _lacks(part, boundaries.bos, at_start=True), _lacks(part, eos, at_start=False)
+    trains_eos, is_cut, has_prompt = np.ones(len(part), bool), np.zeros(len(part), bool), _has_prompt(part)
+    if eos is not None and "mask" in part.head.layout.fields:
+        for samples, fields in in_steps(part):
             text, sizes = fields["text"], fields["text"].sizes(samples)
             ends_trained = _ends_trained(fields["mask"], samples, sizes)
             trains_eos[samples] = ends_trained & (sizes < _shortest_cut_length(part))
             # Some templates write a line end after their end token.
             unsure = samples[(sizes > 1) & ~ends_trained]
-            gets_eos[unsure] &= text.data[text.offsets[unsure + 1] - 2] != boundaries.eos
+            gets_eos[unsure] &= text.data[text.offsets[unsure + 1] - 2] != eos
+    if eos is not None and boundaries.cut_at is not None:
+        is_cut = part.read_lengths() + gets_bos + gets_eos > boundaries.cut_at + 1
+        gets_eos, trains_eos = gets_eos | is_cut, trains_eos & ~(is_cut & has_prompt)
     added = gets_bos.astype(np.int8) + gets_eos
     if boundaries.eos_leads:  # one that the sample has at its end moves to the front
         added -= ~_lacks(part, boundaries.bos, at_start=False) & (part.read_lengths() + added > 1)
-    bits = {GETS_BOS: gets_bos, GETS_EOS: gets_eos, TRAINS_EOS: trains_eos}
+    bits = {GETS_BOS: gets_bos, GETS_EOS: gets_eos, TRAINS_EOS: trains_eos, IS_CUT: is_cut, HAS_PROMPT: has_prompt}
     return np.bitwise_or.reduce([is_set * np.int8(bit) for bit, is_set in bits.items()]), added
 
 
@@ -59,6 +70,22 @@ def mask_of(masks: Field, samples: NDArray[np.int64], skipped: Integers, taken: 
     last = first + np.repeat(taken, counts)
     overlaps = bounds[1:].clip(first, last) - bounds[:-1].clip(first, last)
     return np.repeat((places_within(counts) % 2 - 1).astype(np.int8), overlaps)
+
+
+def prompt_of(fields: dict[str, Field], samples: NDArray[np.int64]) -> tuple[Field, NDArray[np.int64]]:
+    """Return the field that has the untrained tokens with which the samples begin, and how many each has."""
+    if "prompt" in fields:
+        return fields["prompt"], fields["prompt"].sizes(samples)
+    masks, lengths = fields["mask"], np.zeros_like(samples)
+    has_runs = masks.sizes(samples) > 0
+    lengths[has_runs] = masks.data[masks.offsets[samples[has_runs]]]
+    return fields["text"], lengths
+
+
+def _has_prompt(part: Part) -> NDArray[np.bool_]:
+    if part.head.statistics.trained_tokens == part.head.statistics.tokens:
+        return np.zeros(len(part), bool)
+    return np.concatenate([prompt_of(fields, samples)[1] > 0 for samples, fields in in_steps(part)])
 
 
 def _ends_trained(masks: Field, samples: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -81,14 +108,14 @@ def _lacks(part: Part, token: int | None, at_start: bool) -> NDArray[np.bool_]:
     if token is None or token > part.head.layout.largest_id:  # which saves a pass over the store
         return lacks
     names = ("text", "prompt") if at_start else ("prompt", "text")  # the second decides, unless it is empty
-    for samples, fields in _in_steps(part):
+    for samples, fields in in_steps(part):
         for field in (fields[name] for name in names if name in fields):
             filled = samples[field.sizes(samples) > 0]
             lacks[filled] = field.data[field.offsets[filled] if at_start else field.offsets[filled + 1] - 1] != token
     return lacks
 
 
-def _in_steps(part: Part) -> Iterator[tuple[NDArray[np.int64], dict[str, Field]]]:
+def in_steps(part: Part) -> Iterator[tuple[NDArray[np.int64], dict[str, Field]]]:
     """Yield some samples at a time. The files are mapped anew for each step, to keep memory flat."""
     for first in range(0, len(part), _SAMPLES_PER_STEP):
         yield np.arange(first, min(first + _SAMPLES_PER_STEP, len(part))), part.open_fields()

@@ -4,6 +4,7 @@ Where masks are kept, an untrained id travels inverted (`~id`), so that a mask g
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -23,9 +24,19 @@ from tokenmill.core.columns import (
     suffixed,
 )
 from tokenmill.core.errors import TokenmillError, UsageError
-from tokenmill.training.plan.boundaries import GETS_BOS, GETS_EOS, TRAINS_EOS, BoundaryTokens, Marks, mark, mask_of
+from tokenmill.core.samples import ROW_IDS
+from tokenmill.training.plan.boundaries import (
+    GETS_BOS,
+    GETS_EOS,
+    IS_CUT,
+    TRAINS_EOS,
+    BoundaryTokens,
+    Marks,
+    mark,
+    mask_of,
+)
+from tokenmill.training.plan.split_keys import split_keys
 from tokenmill.writers.store.field import Field
-from tokenmill.writers.store.folder import ROW_IDS
 from tokenmill.writers.store.identity import TokenizerRecord
 from tokenmill.writers.store.numbered import NumberedSamples
 from tokenmill.writers.store.parts import Part, StoreParts
@@ -50,7 +61,7 @@ class Catalog:
     """Reads samples by their number. `lengths` include the boundary tokens, and `added` counts those."""
 
     def __init__(self, stores: Sequence[StoreParts], boundaries: BoundaryTokens, with_masks: bool) -> None:
-        self.stores = stores
+        self.stores, self.boundaries = stores, boundaries
         self.tokenizer = common_tokenizer(stores)
         self.dtype = np.dtype(np.int32 if with_masks or self.tokenizer.vocab_size > 1 << 16 else np.uint16)
         self._parts = [part for store in stores for part in store.parts if len(part)]
@@ -63,13 +74,16 @@ class Catalog:
         ranks = np.argsort([store.checksum for store in stores], kind="stable").argsort()
         self._ranks = ranks.astype(np.min_scalar_type(len(stores)))
 
-    @property
+    @cached_property
     def marks(self) -> Marks:
         return np.concatenate([reader.marks for reader in self._readers])
 
-    def by_checksum(self, samples: Integers) -> Integers:
-        """Reorder sorted samples by their stores' checksums, so that it does not matter which store is named first."""
-        return samples[self._ranks[self._stores_of(samples)].argsort(kind="stable")]
+    def split_keys(self, by: str | None) -> NDArray[np.uint64]:
+        return np.concatenate([split_keys(part, by) for part in self._parts])
+
+    def by_checksum(self, samples: Integers) -> NDArray[np.intp]:
+        """Order sorted samples by their stores' checksums, so that it does not matter which store is named first."""
+        return self._ranks[self.store_bounds[1:].searchsorted(samples, "right")].argsort(kind="stable")
 
     def parts_with(self, samples: Integers) -> list[Part]:
         owners = (self._numbered.owners(step) for step in np.array_split(samples, len(samples) // _OWNERS_PER_STEP + 1))
@@ -82,11 +96,6 @@ class Catalog:
     def row_ids(self, samples: Integers) -> Column:
         """Return the id of each sample's row, which is empty if it has none."""
         return self._numbered.column(ROW_IDS, samples, UTF8)
-
-    def are_conversations(self, samples: Integers) -> NDArray[np.bool_]:
-        """Tell which samples are of a store that has masks, and not only prompts."""
-        has_masks = np.array(["mask" in store.head.layout.fields for store in self.stores])
-        return has_masks[self._stores_of(samples)]
 
     def read(self, samples: Integers, starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:
         """Return the ids of one slice of each sample. The reads are long if the samples are in order."""
@@ -103,9 +112,6 @@ class Catalog:
                 which = order[a:b][run]
                 found[which] = reader.train_something(own, starts[which], lengths[which])
         return found
-
-    def _stores_of(self, samples: Integers) -> Integers:
-        return self.store_bounds[1:].searchsorted(samples, "right")
 
     def _runs(self, samples: Integers) -> Iterator[tuple["_PartReader", NDArray[np.int64], slice]]:
         """Yield each run of samples that lie in one part: its reader, their positions there, and the run."""
@@ -129,15 +135,14 @@ class _PartReader:
         prompts, texts = fields.get("prompt"), fields["text"]
         skipped, taken = self._measured(fields, samples, starts, lengths)
         ids = _ids(texts, samples, skipped[2], taken[2], self._dtype)
-        eos: Any = np.int32(self._boundaries.eos or 0)
+        eos = np.int32(self._boundaries.eos or 0)
         if prompts is not None:
             prompt = _ids(prompts, samples, skipped[1], taken[1], self._dtype)
             ids = prefixed(ids, prompt._replace(data=self._untrained(prompt.data)))
         elif self._with_masks:
             ids = ids._replace(data=ids.data ^ mask_of(fields["mask"], samples, skipped[2], taken[2]))
-            eos = np.where(self.marks[samples] & TRAINS_EOS, eos, ~eos)
         ids = prefixed(ids, repeated(self._untrained(np.int32(self._boundaries.bos or 0)), taken[0]))
-        return suffixed(ids, repeated(eos, taken[3]))
+        return suffixed(ids, repeated(np.where(self.marks[samples] & TRAINS_EOS, eos, self._untrained(eos)), taken[3]))
 
     def train_something(
         self, samples: NDArray[np.int64], starts: NDArray[np.int32], lengths: NDArray[np.int32]
@@ -159,6 +164,9 @@ class _PartReader:
         marks = self.marks[samples]
         prompts = fields["prompt"].sizes(samples) if "prompt" in fields else np.zeros_like(samples)
         sizes = np.array([marks & GETS_BOS > 0, prompts, fields["text"].sizes(samples), marks & GETS_EOS > 0])
+        if (is_cut := marks & IS_CUT > 0).any():
+            ends = sizes[:3, is_cut].cumsum(axis=0).clip(max=self._boundaries.cut_at or 0)
+            sizes[:3, is_cut] = np.diff(ends, axis=0, prepend=0)
         begins = sizes.cumsum(axis=0) - sizes
         skipped = (starts - begins).clip(0, sizes)
         return skipped, (starts + lengths - begins).clip(0, sizes) - skipped

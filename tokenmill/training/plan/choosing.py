@@ -8,28 +8,58 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import Integers, index_type
+from tokenmill.core.columns import Integers, index_type, positions_in
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportSettings, shares_of
 from tokenmill.core.phrases import printable
 from tokenmill.training.plan.catalog import Catalog
-from tokenmill.training.plan.packing import check_size, kept_lengths
+from tokenmill.training.plan.packing import Segments, check_size, kept_lengths
 from tokenmill.writers.store.parts import Part
 
 
-class SamplePool:
-    """The samples of one store or source in one split.
+class HeldOut(NamedTuple):
+    """What the first phase holds out, as every later one must."""
 
-    `sizes` and `uses` cover the whole catalog: how many tokens each sample gives, and how often earlier phases took it.
+    keys: NDArray[np.uint64]  # of all the samples that fell into a smaller split, sorted
+    samples: dict[str | None, Integers]  # those that are evaluated, by split and in order
+
+
+class Supply(NamedTuple):
+    """What there is to draw from: the samples, each cut into stretches wherever earlier phases have used only a part.
+
+    In a first phase, a stretch is a whole sample and has its number, and only the `sizes` are needed.
     """
 
-    def __init__(self, catalog: Catalog, samples: Integers, sizes: NDArray[np.int32], uses: Integers | None) -> None:
-        self._catalog, self._samples, self._sizes, self._uses = catalog, samples, sizes, uses
-        self.available = self.tokens_of(samples)
-        # The tokens of the samples that were used never, once, twice and so on.
+    sizes: NDArray[np.int32]  # what `--overflow` leaves of each stretch
+    uses: Integers | None = None
+    samples: Integers | None = None
+    starts: NDArray[np.int32] | None = None
+    held_out: HeldOut | None = None
+
+    def samples_of(self, stretches: Integers) -> Integers:
+        return stretches if self.samples is None else self.samples[stretches]
+
+    def joined(self, stretches: Integers) -> Segments:
+        """Return the stretches, with those that follow each other in a sample made one again."""
+        samples, sizes = self.samples_of(stretches), self.sizes[stretches]
+        if self.starts is None or not len(stretches):
+            return samples, np.zeros_like(sizes), sizes
+        firsts = np.flatnonzero(np.append(True, (np.diff(stretches) != 1) | (np.diff(samples) != 0)))
+        return samples[firsts], self.starts[stretches[firsts]], np.add.reduceat(sizes, firsts, dtype=np.int32)
+
+
+class Pool:
+    """The stretches of one store or source in one split."""
+
+    def __init__(self, catalog: Catalog, supply: Supply, stretches: Integers) -> None:
+        self._catalog, self._supply, self._samples = catalog, supply, stretches
+        self._sizes, self._uses = sizes, uses = supply.sizes, supply.uses
+        self.available = self.tokens_of(stretches)
+        # The tokens that were used never, once, twice and so on.
         self._tokens_by_uses = [self.available]
         if uses is not None and self.available:
-            self._tokens_by_uses = np.trim_zeros(np.bincount(uses[samples], sizes[samples]), "b").astype(int).tolist()
+            by_uses = np.bincount(uses[stretches], sizes[stretches])
+            self._tokens_by_uses = np.trim_zeros(by_uses, "b").astype(int).tolist()
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -63,7 +93,8 @@ class SamplePool:
     def _part_of(self, samples: Integers, missing: int, random: np.random.RandomState) -> Integers:
         if not missing:
             return samples[:0]
-        candidates = random.permutation(self._catalog.by_checksum(samples[self._sizes[samples] > 0]))
+        candidates = samples[self._sizes[samples] > 0]
+        candidates = random.permutation(candidates[self._catalog.by_checksum(self._supply.samples_of(candidates))])
         part = [samples[:0]]
         while len(candidates):
             ends = self._sizes[candidates].cumsum(dtype=np.int64)
@@ -87,49 +118,62 @@ class Ingredient(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The samples of one split, in order, and what they were drawn from."""
+    """The samples of one split, in order, and what they were drawn from. `keys` are those of all that it holds out."""
 
     split: str | None
-    samples: Integers
+    segments: Segments
     ingredients: list[Ingredient]
+    keys: NDArray[np.uint64]
+
+
+def generator(seed: int, *stream: int) -> np.random.RandomState:
+    """Return the generator whose stream is the same in every release of NumPy."""
+    return np.random.RandomState([*divmod(seed % 2**64, 2**32), *stream])
 
 
 def choose(
-    catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings, uses: Integers | None
+    catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings, supply: Supply
 ) -> Iterator[Choice]:
     """Yield each split's samples. Splitting comes before mixing, so that a sample's repeats stay in its split.
 
-    Only the largest split repeats samples: a sample that is evaluated twice tells nothing new. And only that split
-    minds the `uses` of earlier phases, so that every phase is evaluated on the same samples.
+    Only the largest split repeats samples, and goes on from phase to phase. The others are the first phase's.
     """
-    sizes = kept_lengths(catalog.lengths, settings)
+    kept = supply.sizes if supply.samples is None else kept_lengths(catalog.lengths, settings)
     names, pool_of = _pools(catalog, settings.source)
     weights = list(settings.source.values()) or store_weights
     has_tokens = np.zeros(len(names) + 1, bool)
-    has_tokens[pool_of[sizes > 0]] = True
+    has_tokens[pool_of[kept > 0]] = True
     for number, weight in enumerate(weights or ()):
         if weight and not has_tokens[number]:
             raise TokenmillError(f"{printable(names[number])} has no tokens, so it cannot be mixed. Leave it out.")
-    shares = {name: share for name, share in shares_of(settings.split).items() if share}
-    split_of = _splits(catalog, shares) if shares else None
-    for split, share in (shares or {None: Fraction(1)}).items():
-        is_largest = split == settings.largest_split
-        members = pool_of if split is None else np.where(split_of == sorted(shares).index(split), pool_of, len(names))
+    for split, share, is_member, keys in _splits(catalog, settings, supply.held_out):
+        members, own = np.where(is_member, pool_of, len(names)).astype(pool_of.dtype), supply
+        if split != settings.largest_split:
+            own, keys = Supply(kept), keys[(np.append(weights or [1] * len(names), 0) > 0)[members]]
         pools = [
-            SamplePool(catalog, samples, sizes, uses if is_largest else None)
-            for samples in _grouped(members, len(names))
+            Pool(catalog, own, stretches)
+            for stretches in _grouped(members if own.samples is None else members[own.samples], len(names))
         ]
-        yield _choose_from(pools, names, weights, split, share, settings)
+        if supply.held_out and split != settings.largest_split:
+            samples = supply.held_out.samples[split]
+            taken = np.bincount(pool_of[samples], kept[samples], len(names)).astype(int).tolist()
+            ingredients = [
+                Ingredient(name, each, each, each, 0, False) for name, each in zip(names, taken, strict=False)
+            ]
+            yield Choice(split, own.joined(samples), ingredients, keys)
+        else:
+            yield Choice(split, *_choose_from(own, pools, names, weights, split, share, settings), keys)
 
 
 def _choose_from(
-    pools: list[SamplePool],
+    supply: Supply,
+    pools: list[Pool],
     names: list[str],
     weights: Sequence[float] | None,
     split: str | None,
     share: Fraction,
     settings: ExportSettings,
-) -> Choice:
+) -> tuple[Segments, list[Ingredient]]:
     if settings.token_count:
         wanted = _divided(settings.token_count * share, weights or [pool.available for pool in pools])
     else:
@@ -144,15 +188,17 @@ def _choose_from(
     drawn, ingredients = [], []
     for name, want, allowance in zip(names, wanted, allowed, strict=True):
         pool = pools.pop(0)  # to free its memory
-        # Each pool starts the generator anew. Its stream is the same in every release of NumPy.
-        random = np.random.RandomState(divmod(settings.seed % 2**64, 2**32))
+        random = generator(settings.seed)  # anew for each pool, so that its draw does not depend on the others
         drawn.append(pool.draw(allowance, random))
         capped = bool(max_repeats and pool.available and allowance < want)
         ingredients.append(Ingredient(name, pool.available, want, pool.tokens_of(drawn[-1]), pool.taken_before, capped))
-    samples = np.concatenate(drawn)
-    if settings.shuffle:
-        random.shuffle(samples)
-    return Choice(split, samples, ingredients)
+    stretches = np.concatenate(drawn)
+    del drawn, pool
+    if settings.shuffle and supply.starts is None:
+        random.shuffle(stretches)
+    samples, starts, sizes = supply.joined(stretches)
+    order = random.permutation(len(samples)) if settings.shuffle and supply.starts is not None else slice(None)
+    return (samples[order], starts[order], sizes[order]), ingredients
 
 
 def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], Integers]:
@@ -174,10 +220,25 @@ def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], I
     return list(sources), catalog.classify(label)
 
 
-def _splits(catalog: Catalog, shares: Mapping[Any, Fraction]) -> Integers:
-    """Return each sample's split. The splits divide the range of the hash in the order of their names."""
+def _splits(
+    catalog: Catalog, settings: ExportSettings, held_out: HeldOut | None
+) -> Iterator[tuple[str | None, Fraction, Any, NDArray[np.uint64]]]:
+    """Yield each split with its share, whether each sample is in it, and for a smaller one each sample's key."""
+    shares, no_keys = {name: share for name, share in shares_of(settings.split).items() if share}, np.empty(0, "u8")
+    if not shares:
+        yield None, Fraction(1), True, no_keys
+        return
+    # The splits divide the range of the keys, in the order of their names.
     ends = np.array([int(end * 2**64) for end in accumulate(map(shares.__getitem__, sorted(shares)))][:-1], np.uint64)
-    return catalog.classify(lambda _, origins: ends.searchsorted(origins["hash"], "right").astype(np.uint8))
+    keys = catalog.split_keys(settings.split_by)
+    for name, share in shares.items():
+        is_largest = name == settings.largest_split
+        if held_out:  # samples that have come since are all trained, unless they share a key with those held out
+            evaluated = [keys[samples] for samples in held_out.samples.values()]
+            is_member = is_largest and positions_in(np.sort(np.concatenate([held_out.keys, *evaluated])), keys) < 0
+        else:
+            is_member = ends.searchsorted(keys, "right") == sorted(shares).index(name)
+        yield name, share, is_member, no_keys if is_largest else keys
 
 
 def _grouped(pool_of: Integers, count: int) -> list[Integers]:
@@ -190,7 +251,7 @@ def _divided(total: Fraction, weights: Sequence[float]) -> list[int]:
     return [round(total * share) for share in shares_of(dict(enumerate(weights))).values()]
 
 
-def _without_repeats(pools: list[SamplePool], names: list[str], weights: Sequence[float] | None) -> list[int]:
+def _without_repeats(pools: list[Pool], names: list[str], weights: Sequence[float] | None) -> list[int]:
     """Return how many tokens each pool gives to the largest mix that repeats nothing."""
     unused = [pool.room(1) for pool in pools]
     if not weights:

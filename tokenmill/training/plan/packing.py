@@ -35,6 +35,13 @@ class Plan(NamedTuple):
     def segments(self, which: slice | Integers) -> Segments:
         return self.samples[which], self.starts[which], self.lengths[which]
 
+    def reordered(self, rows: Integers) -> "Plan":
+        """Return the plan of those rows, in that order."""
+        counts = np.diff(self.row_bounds)[rows]
+        segments = places_within(counts)
+        segments += self.row_bounds[rows].repeat(counts)
+        return Plan(*self.segments(segments), bounds_of(counts))
+
     def rows(self, start: int, stop: int) -> "Plan":
         """Return the plan of those rows alone."""
         bounds = self.row_bounds[start : stop + 1]
@@ -52,29 +59,27 @@ def check_size(segments: int) -> None:
 
 def kept_lengths(lengths: NDArray[np.int32], settings: ExportSettings) -> NDArray[np.int32]:
     """Return what `--overflow` leaves of samples of these lengths."""
-    if settings.seq_len is None or settings.overflow == "split":
+    if settings.seq_len is None or settings.overflow in (None, "split"):
         return lengths
     return np.where(lengths <= settings.seq_len, lengths, settings.seq_len if settings.overflow == "truncate" else 0)
 
 
-def pack(
-    samples: Integers, lengths: NDArray[np.int32], settings: ExportSettings, is_useful: Judge | None = None
-) -> Plan:
-    """Plan the rows of samples, of which `lengths` tokens are kept. With `--seq-len`, an empty sample gets no row.
+def pack(whole: Segments, settings: ExportSettings, is_useful: Judge | None = None) -> Plan:
+    """Plan the rows of some samples, or of stretches of them. With `--seq-len`, an empty one gets no row.
 
     Nor does a segment that is not useful, unless the rows are cut from one stream and another in its row is.
     """
     seq_len = settings.seq_len
     if seq_len is None:
-        return Plan(samples, np.zeros_like(lengths), lengths, _one_a_row(len(samples)))
+        return Plan(*whole, _one_a_row(len(whole[0])))
     if settings.pack == "concat":
-        indents = (bounds_of(lengths)[:-1] % seq_len).astype(np.int32)
-        samples, starts, lengths, ends_row = _cut(samples, lengths, seq_len, indents)
-        del indents
+        samples, starts, lengths, ends_row = _cut(whole, seq_len, (bounds_of(whole[2])[:-1] % seq_len).astype(np.int32))
         row_bounds = np.append(0, np.flatnonzero(ends_row) + 1)
         plan = Plan(samples[: row_bounds[-1]], starts[: row_bounds[-1]], lengths[: row_bounds[-1]], row_bounds)
-        return _useful_rows(plan, is_useful) if is_useful else plan
-    samples, starts, lengths, _ = _cut(samples, lengths, seq_len, np.zeros_like(lengths))
+        if not is_useful:
+            return plan
+        return plan.reordered(np.flatnonzero(np.diff(bounds_of(is_useful(*plan.segments(slice(None))))[row_bounds])))
+    samples, starts, lengths, _ = _cut(whole, seq_len, np.zeros_like(whole[2]))
     if is_useful:
         stays = is_useful(samples, starts, lengths)
         samples, starts, lengths = samples[stays], starts[stays], lengths[stays]
@@ -86,32 +91,29 @@ def pack(
     return Plan(samples[order], starts[order], lengths[order], row_bounds)
 
 
-def _useful_rows(plan: Plan, is_useful: Judge) -> Plan:
-    counts = np.diff(plan.row_bounds)
-    stays = np.diff(bounds_of(is_useful(*plan.segments(slice(None))))[plan.row_bounds]) > 0
-    return Plan(*plan.segments(np.flatnonzero(np.repeat(stays, counts))), bounds_of(counts[stays]))
-
-
 def _one_a_row(segments: int) -> Integers:
     return np.arange(segments + 1, dtype=index_type(segments))
 
 
 def _cut(
-    samples: Integers, lengths: NDArray[np.int32], seq_len: int, indents: NDArray[np.int32]
+    whole: Segments, seq_len: int, indents: NDArray[np.int32]
 ) -> tuple[Integers, NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]:
     """Return the segments of samples that begin `indents` tokens into a row, and whether each reaches its row's end."""
+    samples, firsts, lengths = whole
     counts = ((lengths - 1 + indents) // seq_len + 1) * (lengths > 0)
     check_size(int(counts.sum(dtype=np.int64)))
     row_starts = places_within(counts).astype(np.int32) * seq_len - np.repeat(indents, counts)
     starts, rest = row_starts.clip(min=0), np.repeat(lengths, counts) - row_starts
-    return np.repeat(samples, counts), starts, rest.clip(max=seq_len) - (starts - row_starts), rest >= seq_len
+    lengths = rest.clip(max=seq_len) - (starts - row_starts)
+    starts += np.repeat(firsts, counts)
+    return np.repeat(samples, counts), starts, lengths, rest >= seq_len
 
 
 def best_fit(lengths: NDArray[np.int32], seq_len: int) -> Integers:
     """Return the row of each segment: from the longest down, each goes where it leaves the least room.
 
     Segments of one length are placed together, so the steps are far fewer than the segments. Rows are numbered in the
-    order of the segments that opened them, which keeps a shuffle shuffled.
+    order of the segments that opened them.
     """
     longest_first = (-lengths).argsort(kind="stable").astype(index_type(len(lengths)))
     rows = np.empty_like(longest_first)  # each named by the segment that opened it

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from msgspec import Struct
 from xxhash import xxh3_64
 
-from tokenmill.core.columns import Integers
-from tokenmill.core.errors import TokenmillError
-from tokenmill.core.export_settings import ExportSettings
+from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.export_settings import MAX_SEQ_LEN, ExportSettings
 from tokenmill.core.options import JsonObject
+from tokenmill.core.phrases import counted
+from tokenmill.training.plan.boundaries import GETS_BOS, HAS_PROMPT, BoundaryTokens
 from tokenmill.training.plan.catalog import Catalog, have_masks
-from tokenmill.training.plan.choosing import Choice, choose
+from tokenmill.training.plan.choosing import Choice, HeldOut, Supply, choose, generator
 from tokenmill.training.plan.packing import Plan, kept_lengths, pack
-
-Uses = dict[str, Integers]  # by a store's checksum, how often each of its samples has been taken
 
 _HASHED_PER_STEP = 1 << 16
 
@@ -35,24 +35,29 @@ class Account:
     split_conversations: int = 0
 
 
+class RowRule(Struct, kw_only=True):
+    """All that decides the rows of one phase, given its samples."""
+
+    settings: ExportSettings
+    boundary_tokens: BoundaryTokens
+    pad_to: int | None
+    keeps_masks: bool
+    shuffles_rows: bool = False
+
+
 class Planner:
     """The `plans` and `accounts` of all the splits. Planning finds whatever is wrong, before anything is written."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        weights: Sequence[float] | None,
-        settings: ExportSettings,
-        pad_to: int | None,
-        keeps_masks: bool,
-        uses: Uses,
-    ) -> None:
-        self.catalog, self.settings, self.pad_to = catalog, settings, pad_to
+    def __init__(self, catalog: Catalog, weights: Sequence[float] | None, rule: RowRule, supply: Supply | None) -> None:
+        self.catalog, self.settings, self.pad_to, self._rule = catalog, rule.settings, rule.pad_to, rule
         # A row with no trained label would give a loss of 0 / 0.
-        self._is_useful = catalog.train_something if keeps_masks and have_masks(catalog.stores) else None
-        self._has_conversations = any("mask" in store.head.layout.fields for store in catalog.stores)
-        splits = list(map(self._plan, choose(catalog, weights, settings, self._of_each_sample(uses))))
-        self.plans, self.accounts = [plan for plan, _ in splits], [account for _, account in splits]
+        self._is_useful = catalog.train_something if rule.keeps_masks and have_masks(catalog.stores) else None
+        self.plans, self.accounts = list[Plan](), list[Account]()
+        self.held_out = HeldOut(np.empty(0, np.uint64), {})
+        supply = supply or Supply(kept_lengths(catalog.lengths, self.settings))
+        for choice in choose(catalog, weights, self.settings, supply):
+            self._add(choice, supply.held_out is not None)
+        self.training = self.plans[[each.split for each in self.accounts].index(self.settings.largest_split)]
 
     @cached_property
     def checksum(self) -> str:
@@ -63,58 +68,65 @@ class Planner:
                 digest.update(array[start : start + _HASHED_PER_STEP].astype("<i8").data)
         return digest.hexdigest()
 
-    def count_uses(self, uses: Uses) -> None:
-        """Add the samples that are in some row. One that was dropped or left over has not been used."""
-        samples = np.concatenate(list(map(self._beginnings, self.plans)))
-        counts = np.bincount(samples, minlength=len(self.catalog.lengths)).astype(np.int32)
-        for store, own in zip(self.catalog.stores, np.split(counts, self.catalog.store_bounds[1:-1]), strict=True):
-            uses[store.checksum] = own + uses.get(store.checksum, 0)
-
-    def _beginnings(self, plan: Plan) -> Integers:
-        """Return a sample for each time that it is taken. Its first segment may have been left out."""
-        firsts = np.full(len(self.catalog.lengths), np.iinfo(np.int32).max, np.int32)
-        np.minimum.at(firsts, plan.samples, plan.starts)
-        return plan.samples[plan.starts == firsts[plan.samples]]
-
-    def _of_each_sample(self, uses: Uses) -> Integers | None:
-        stores = self.catalog.stores
-        if not any(store.checksum in uses for store in stores):
-            return None
-        return np.concatenate(
-            [uses.get(store.checksum, np.zeros(store.head.statistics.samples, np.int32)) for store in stores]
-        )
-
-    def _plan(self, choice: Choice) -> tuple[Plan, Account]:
-        settings = self.settings
-        lengths = self.catalog.lengths[choice.samples]
-        kept = kept_lengths(lengths, settings)
-        plan = pack(choice.samples, kept, settings, self._is_useful)
-        added, total, uncut, packed = (
-            int(part.sum(dtype=np.int64)) for part in (self.catalog.added[choice.samples], lengths, kept, plan.lengths)
-        )
+    def _add(self, choice: Choice, is_later_phase: bool) -> None:
+        settings, catalog, (samples, starts, sizes) = self.settings, self.catalog, choice.segments
+        plan = pack(choice.segments, settings, self._is_useful)
+        lengths, marks = catalog.lengths[samples], catalog.marks[samples]
+        reaches_end = starts + sizes == kept_lengths(lengths, settings)
+        gets_bos = marks & GETS_BOS
+        parts = gets_bos * (starts == 0) + (catalog.added[samples] - gets_bos) * reaches_end, sizes, plan.lengths
+        added, uncut, packed = (int(part.sum(dtype=np.int64)) for part in parts)
+        total = int(np.where(reaches_end, lengths - starts, sizes).sum(dtype=np.int64))
         left_over = uncut % settings.seq_len if settings.pack == "concat" and settings.seq_len else 0
         if not packed:
-            raise TokenmillError(_why_empty(choice, uncut, left_over, total))
+            raise TokenmillError(_why_empty(choice, uncut, left_over, total, settings, is_later_phase))
+        is_overlong = lengths > (settings.seq_len or MAX_SEQ_LEN)
+        split_conversations = 0
+        if self._is_useful:
+            later_segments = np.unique(plan.samples[plan.starts > 0])
+            split_conversations = int(np.count_nonzero(catalog.marks[later_segments] & HAS_PROMPT))
+            _require_whole(int(np.count_nonzero(marks[is_overlong] & HAS_PROMPT)), split_conversations, settings)
         is_thinned = packed < uncut - left_over
-        later_segments = plan.samples[plan.starts > 0] if self._has_conversations else plan.samples[:0]
         out = plan.row_count * self.pad_to if self.pad_to else packed
         tokens = {"in": total - added, "added": added, "padded": out - packed, "cut": total - packed - left_over}
-        return plan, Account(
+        account = Account(
             split=choice.split,
-            samples=len(choice.samples),
-            overlong_samples=int(np.count_nonzero(lengths > settings.seq_len)) if settings.seq_len else 0,
+            samples=len(samples),
+            overlong_samples=int(np.count_nonzero(is_overlong)),
             rows=plan.row_count,
             shards=min(settings.shards or 1, plan.row_count),
             tokens={**tokens, "left_over": left_over, "out": out},
             mix=[{**each._asdict(), "repeats": each.taken / (each.available or 1)} for each in choice.ingredients],
-            untrained_segments=len(pack(choice.samples, kept, settings).samples) - len(plan.samples)
-            if is_thinned
-            else 0,
-            split_conversations=int(self.catalog.are_conversations(np.unique(later_segments)).sum()),
+            untrained_segments=len(pack(choice.segments, settings).samples) - len(plan.samples) if is_thinned else 0,
+            split_conversations=split_conversations,
+        )
+        del lengths
+        if choice.split != settings.largest_split:
+            evaluated = {**self.held_out.samples, choice.split: samples[np.isin(samples, plan.samples)]}
+            self.held_out = HeldOut(np.union1d(self.held_out.keys, choice.keys), evaluated)
+        if self._rule.shuffles_rows:
+            plan = plan.reordered(generator(settings.seed, 1).permutation(plan.row_count))
+        self.plans.append(plan)
+        self.accounts.append(account)
+
+
+def _require_whole(overlong: int, split: int, settings: ExportSettings) -> None:
+    """Refuse to train an answer without its question, unless that was asked for."""
+    if split and settings.pack == "concat" and settings.overflow != "split":
+        raise UsageError(
+            f"--pack concat would cut {counted(split, 'conversation')} at the end of a row, and train answers without "
+            "their questions. Use --pack best-fit, or accept that with --overflow split."
+        )
+    if overlong and not settings.overflow:
+        raise UsageError(
+            f"--seq-len {settings.seq_len} is too short for {counted(overlong, 'conversation')}. Raise it, or add "
+            "--overflow drop or --overflow truncate. --overflow split would train answers without their questions."
         )
 
 
-def _why_empty(choice: Choice, uncut: int, left_over: int, total: int) -> str:
+def _why_empty(
+    choice: Choice, uncut: int, left_over: int, total: int, settings: ExportSettings, is_later_phase: bool
+) -> str:
     what = f"The split {choice.split}" if choice.split else "The export"
     if uncut > left_over:
         return f"{what} would be empty: no row would have a trained token. Raise --seq-len."
@@ -122,6 +134,14 @@ def _why_empty(choice: Choice, uncut: int, left_over: int, total: int) -> str:
         return f"{what} has {uncut:,} tokens, which do not fill one row. Ask for shorter rows."
     if total:
         return f"{what} would be empty: every sample is longer than --seq-len. Raise it, or change --overflow."
+    if is_later_phase and choice.split != settings.largest_split:
+        return (
+            f"{what} would be empty: no store has the samples that the first phase held out. Name one that does, "
+            "with the weight 0 if it is not to be trained on."
+        )
+    if choice.split and not any(each.available for each in choice.ingredients):
+        cure = "" if settings.split_by == "text" else ", or add --split-by text"
+        return f"{what} would be empty: no sample falls into it by its {settings.split_by}. Raise its share{cure}."
     if any(each.capped for each in choice.ingredients):
         return (
             f"{what} would be empty: the earlier phases took every sample as often as --max-repeats allows. Raise it."

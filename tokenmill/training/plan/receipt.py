@@ -2,26 +2,19 @@
 
 import json
 import os
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct, convert, to_builtins
-from msgspec.structs import replace
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.export_settings import ExportSettings
-from tokenmill.training.plan.boundaries import BoundaryTokens
-from tokenmill.training.plan.catalog import Catalog
-from tokenmill.training.plan.planner import Account, Planner, Uses
+from tokenmill.training.plan.planner import Account, RowRule
+from tokenmill.training.plan.usage import UsageRecord
 from tokenmill.writers.disk.files import MALFORMED, replacing
 from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.store.identity import TokenizerRecord
-from tokenmill.writers.store.integrity import index_checksums, require_intact
-from tokenmill.writers.store.parts import StoreParts
 
 SUFFIX = ".tokenmill.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FORMAT = "tokenmill receipt"
 _MAX_BYTES = 1 << 29
@@ -35,18 +28,24 @@ class StoreRecord(Struct):
     samples: int
     weight: float | None = None
     relative_path: str | None = None
-    shares_inputs_with: str | None = None  # a store of an earlier phase, if this one was in none
 
 
-class Phase(Struct, kw_only=True):
+class Phase(RowRule, kw_only=True):
     """All that decides the rows of one export or mix, given the phases before it."""
 
     stores: list[StoreRecord]
-    settings: ExportSettings
-    boundary_tokens: BoundaryTokens
-    pad_to: int | None
-    keeps_masks: bool
     plan_checksum: str
+    after_row: int | None = None  # of the phase before
+    version: int = 1  # of the format that first recorded it
+
+    def differs_from(self, earlier: "Phase") -> str | None:
+        """Say why an earlier phase has other rows, if it has."""
+        known = [store.checksum for store in earlier.stores]
+        if known != [store.checksum for store in self.stores]:
+            new = next((store.path for store in self.stores if store.checksum not in known), None)
+            return f"{new} has changed, or was not in it" if new else "it had more stores, or in another order"
+        one, other = ((each.plan_checksum, each.boundary_tokens, each.pad_to) for each in (earlier, self))
+        return None if one == other else "it had other settings or defaults"
 
 
 class Receipt(Phase, kw_only=True):
@@ -60,6 +59,7 @@ class Receipt(Phase, kw_only=True):
     splits: list[Account]
     after: list[Phase] = []
     separate_documents: bool | None = None  # of a mix
+    usage: UsageRecord | None = None
     outputs: dict[str, Checksum] = {}  # by their paths from the receipt's folder
 
     @property
@@ -68,8 +68,18 @@ class Receipt(Phase, kw_only=True):
         return [*self.after, Phase(**{name: getattr(self, name) for name in Phase.__struct_fields__})]
 
 
-def receipt_path(output: Path) -> Path:
-    return output.with_name(output.name + SUFFIX)
+def receipt_path(output: Path, hidden: bool = False) -> Path:
+    return output.with_name("." * hidden + output.name + SUFFIX)
+
+
+def located(path: Path) -> Path:
+    """Return where the receipt of this name lies, which may be hidden."""
+    hidden = path.parent / f".{path.name}"
+    return hidden if path.name.endswith(SUFFIX) and hidden.exists() and not path.exists() else path
+
+
+def usage_path(receipt: Path) -> Path:
+    return receipt.with_name(f".{receipt.name.removeprefix('.')}.usage")
 
 
 def relative_path(store: Path, folder: Path) -> str:
@@ -87,6 +97,7 @@ def write_receipt(path: Path, receipt: Receipt, folder: Path | None = None) -> N
 
 
 def read_receipt(path: Path) -> Receipt:
+    path = located(path)
     if not path.is_file() or path.stat().st_size > _MAX_BYTES:
         raise _not_a_receipt(path)
     try:
@@ -111,55 +122,5 @@ def find_receipt(path: Path) -> Receipt | None:
 def _not_a_receipt(path: Path) -> TokenmillError:
     problem = "is not a receipt, or is damaged" if path.exists() else "does not exist"
     beside = Path(f"{path}{SUFFIX}")
-    cure = f"Name {beside}." if beside.is_file() else f"An export writes its receipt as OUTPUT{SUFFIX}."
+    cure = f"Name {beside}." if located(beside).is_file() else f"An export writes its receipt as OUTPUT{SUFFIX}."
     return TokenmillError(f"{path} {problem}. {cure}")
-
-
-class Replay:
-    """Plans the phases of the receipt at `path`, in turn. `known` stores stand in for recorded ones that have moved."""
-
-    def __init__(self, path: Path, known: Sequence[StoreParts] = ()) -> None:
-        self.uses: Uses = {}
-        self.phases: list[Phase] = []  # those that are counted in `uses`, with their stores' present paths
-        self._path = path
-        self._stores = {store.checksum: store for store in known}
-
-    def count(self, phases: Sequence[Phase]) -> None:
-        for phase in phases:
-            self.plan(phase).count_uses(self.uses)
-            stores = [replace(record, path=str(self._stores[record.checksum].path)) for record in phase.stores]
-            self.phases.append(replace(phase, stores=stores))
-
-    @property
-    def counted_stores(self) -> list[StoreParts]:
-        return [self._stores[checksum] for checksum in self.uses]
-
-    def plan(self, phase: Phase) -> Planner:
-        """Return the plans of the phase that follows those which were counted."""
-        stores = list(map(self._find, phase.stores))
-        require_intact(index_checksums(stores))
-        weights = [record.weight for record in phase.stores if record.weight is not None] or None
-        catalog = Catalog(stores, phase.boundary_tokens, with_masks=False)
-        planner = Planner(catalog, weights, phase.settings, phase.pad_to, phase.keeps_masks, self.uses)
-        if planner.checksum != phase.plan_checksum:
-            raise TokenmillError(
-                f"The settings and the stores of {self._path} no longer give the rows that it records. Either it was "
-                "edited, or a store was built again with other sources. Put back what changed."
-            )
-        return planner
-
-    def _find(self, record: StoreRecord) -> StoreParts:
-        places = [Path(record.path), (self._path.parent / (record.relative_path or record.path)).resolve()]
-        for place in reversed(places):
-            with suppress(TokenmillError):
-                if (store := StoreParts(place)).checksum == record.checksum:
-                    self._stores[record.checksum] = store
-                    return store
-        if record.checksum in self._stores:
-            return self._stores[record.checksum]
-        there = next(filter(Path.exists, places), None)
-        problem = f"{there} has changed since, or does not open" if there else f"{record.path} is gone"
-        raise TokenmillError(
-            f"{self._path} needs its stores to tell which samples it took, and {problem}. "
-            "Put the store back, or correct its path in the receipt."
-        )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenmill.core.console import progress
 from tokenmill.core.errors import TokenmillError
@@ -12,12 +13,13 @@ from tokenmill.training.plan.boundaries import Marks
 from tokenmill.training.plan.packing import Plan
 from tokenmill.training.plan.planner import Planner
 from tokenmill.training.plan.receipt import Receipt, read_receipt, write_receipt
+from tokenmill.training.plan.usage import Usage, write_usage
 from tokenmill.writers.disk.files import read_json, replacing, write_json
 from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.store.integrity import Memo, checksum_of, damaged_files, sample_checksums
 from tokenmill.writers.store.parts import StoreParts
 
-RECEIPT, CHECKSUMS, _MEMO = "receipt.json", "checksums.json", "checked"
+RECEIPT, USAGE, CHECKSUMS, _MEMO = "receipt.json", "usage", "checksums.json", "checked"
 _ARRAYS = (*Plan._fields, "marks")
 
 
@@ -33,14 +35,14 @@ def split_plans(planner: Planner) -> list[SplitPlan]:
     return [SplitPlan(plan, marks[plan.samples]) for plan in planner.plans]
 
 
-def save_plans(stage: Path, planner: Planner, receipt: Receipt) -> list[str]:
+def save_plans(stage: Path, planner: Planner, receipt: Receipt, earlier: Usage | None) -> list[str]:
     """Write the plans and their checksums, and return the files' names."""
     for number, (plan, marks) in enumerate(split_plans(planner)):
         for name, array in zip(_ARRAYS, [*plan, marks], strict=True):
             with replacing(stage / f"{number}.{name}.npy") as file:  # `np.save` would not say why a write failed
                 np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
                 file.write(np.ascontiguousarray(array).data)
-    write_receipt(stage / RECEIPT, receipt)
+    write_receipt(stage / RECEIPT, replace(receipt, usage=write_usage(stage / USAGE, planner, earlier)))
     checksums = {path.name: checksum_of(path) for path in sorted(stage.iterdir())}
     write_json(stage / CHECKSUMS, checksums)
     return [*checksums, CHECKSUMS]
