@@ -181,6 +181,8 @@ class MaskReader(DataReader):
     A mask is a list of run lengths that alternate untrained and trained, and add up to the number of ids.
     """
 
+    reserve_punct = True
+
     def tokenize_worker(
         self, input: Queue[Row], output: Queue[object], info: Queue[object], tokenizer: object, tokenize: bool
     ) -> None:

@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from tokenmill.core.columns import UTF8, type_name
-from tokenmill.core.console import warn
+from tokenmill.core.console import say
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.corpora.returned import SampleMaker, split_document, split_masks, split_prompts
 from tokenmill.corpora.state import Reader, RowNotes, is_ours, is_set_by_user, overrides, state_of, traits_of
 from tokenmill.workers.filters import filters_for
+from tokenmill.workers.filters.language import MIN_SCORE
 from tokenmill.workers.filters.length import NoTokens
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.discovery import skip_rule
@@ -42,6 +43,8 @@ class ReaderRule(Rule):
             self._tokenizer = reader.tokenizer.variant(parse_special_tokens=True, reference_only=False)
         tokenizer = self._tokenizer if reader.tokenize else None
         settings = replace(state.settings, corpus=name, dtype=type_name(dtype))
+        if settings.lang and settings.lang_min_score is None and not self._traits.filters_language:
+            settings = replace(settings, lang_min_score=MIN_SCORE)
         filters = filters_for(settings, tokenizer, with_language=not self._traits.filters_language) + state.filters
         self.has_own_filters = bool(filters)
         self.keeps_empty = self._traits.keeps_empty
@@ -53,8 +56,8 @@ class ReaderRule(Rule):
         self.max_batches_in_flight = min((limit for limit in limits if limit and limit > 0), default=sys.maxsize)
         self.prepare_text = None if type(reader).reserve_punct else punctuation_standardization
         self._samples = SampleMaker(dtype == UTF8, tokenizer, self.prepare_text)
-        self._gives_masks = self.gives_notices = self._traits.gives == "masks"
-        if tokenizer is not None and self.prepare_text and _changes_punctuation_unasked(reader):
+        self._gives_masks = self._traits.gives == "masks"
+        if tokenizer is not None and self.prepare_text and not is_set_by_user(reader, "reserve_punct"):
             cure = "" if is_ours(type(reader)) else " To keep them, set reserve_punct = True in the class."
             self.remark = f"{name} makes curly quotes and en dashes ASCII, as in GLM.{cure}"
         if settings.add_token:
@@ -76,7 +79,7 @@ class ReaderRule(Rule):
 
     def apply(self, row: Row) -> Outcome:
         reader, notes = self.reader, self._state.notes
-        notes.drop, notes.source, notes.prompt, notes.notices = None, None, None, ()
+        notes.drop = notes.source = notes.prompt = None
         result = reader.process_line(row, self._tokenizer, reader.tokenize)
         firsts, seconds, source = (split_masks if self._gives_masks else split_prompts)(reader, result)
         make = self._samples.masked if self._gives_masks else self._samples.prompted
@@ -130,18 +133,11 @@ def _can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
     return type(reader.tokenizer) is Tokenizer if reader.tokenize else dtype == UTF8
 
 
-def _changes_punctuation_unasked(reader: Reader) -> bool:
-    """Tell whether the reader's text goes through `process_sample`, with no word of a user's on `reserve_punct`."""
-    if is_set_by_user(reader, "reserve_punct"):
-        return False
-    return traits_of(type(reader)).gives != "masks" or overrides(reader, "process_line")
-
-
 def _input_options(reader: Reader, settings: Settings) -> InputOptions:
     own_traits, is_built_in = traits_of(type(reader)), is_ours(type(reader))
     columns, has_own_columns = _columns(reader, settings), is_set_by_user(reader, "COLUMNS")
-    # Without the key of its text, a row of the `text` corpus is bad, and --source-key has a warning of its own.
-    optional = columns if "text_key" in own_traits.flags else own_traits.optional_keys
+    # Without the key of its text, a row of the `text` corpus is bad, and --source-key has a check of its own.
+    optional = columns if "text_key" in own_traits.flags and not has_own_columns else own_traits.optional_keys
     source_key = settings.source_key if "source_key" in own_traits.flags else None
     return InputOptions(
         json=reader.is_json or not reader.split_row,
@@ -152,12 +148,12 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
         max_row_bytes=settings.max_row_bytes,
         cut_rule=CutRule(CUT_VERSION, pieces.PIECE_BYTES, () if is_built_in else columns),
         is_built_in=is_built_in,
-        reports_columns=has_own_columns,
+        has_own_columns=has_own_columns,
         skip_bad_files=settings.skip_bad_files,
         read_as=settings.read_as,
         records_key=settings.records_key,
         asked_keys=[*filter(None, [source_key, settings.id_key]), *(each.key for each in settings.conditions)],
-        expected_keys=None if has_own_columns or not columns else [key for key in columns if key not in optional],
+        expected_keys=[key for key in columns if key not in [*optional, *settings.ignore_key, source_key]],
         skip_rule=skip_rule(settings),
     )
 
@@ -167,7 +163,7 @@ def _columns(reader: Reader, settings: Settings) -> tuple[str, ...]:
     columns = sorted(reader.COLUMNS, key=str) if isinstance(reader.COLUMNS, Set) else reader.COLUMNS
     if not (isinstance(columns, list | tuple) and all(isinstance(key, str) for key in columns)):
         if columns is not None:  # which is no error, since a reader may have had such an attribute before we did
-            warn(f"Warning: {type(reader).__name__}.COLUMNS is not a list of names, so all columns are read.")
+            say(f"{type(reader).__name__}.COLUMNS is not a list of names, so all columns are read.", once=True)
         return ()
     # A built-in corpus's list says nothing about what the methods of a subclass read.
     if not columns or (overrides(reader, *_ROW_METHODS, "process_sample") and not is_set_by_user(reader, "COLUMNS")):

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.filter import Filter
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row
-from tokenmill.workers.outcomes import Dropped, Kept, RowNotice, Sample
+from tokenmill.workers.outcomes import Dropped, Kept, Sample
 from tokenmill.workers.rule import Context
 
 Reader = Any  # a DataReader. Its class lies in the layer above, and a subclass may give any member any type
@@ -34,7 +34,6 @@ class RowNotes:
     drop: Dropped | None = None
     source: object = None
     prompt: str | None = None  # of all its samples, which have masks
-    notices: Sequence[RowNotice] = ()
 
     def outcome(self, samples: Sequence[str | Sample]) -> Kept | Dropped:
         """Return the outcome of the row, given the samples that the reader made of it."""
@@ -42,7 +41,7 @@ class RowNotes:
         for sample in cast(Sequence[Sample], samples) if self.prompt else ():
             sample.prompt_text = self.prompt
         if samples:
-            return Kept(samples, source, self.notices)
+            return Kept(samples, source)
         return Dropped(self.drop.reason, self.drop.source or source) if self.drop else Dropped("no_samples", source)
 
 

@@ -13,15 +13,16 @@ from numpy.typing import ArrayLike, NDArray
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.columns import UTF8, Column, bounds_of, lengths_of, named_type
-from tokenmill.core.counts import Notices, RowCounts, SampleCounts, Statistics
+from tokenmill.core.counts import RowCounts, SampleCounts, Statistics
 from tokenmill.core.errors import BadRow, TokenmillError
+from tokenmill.core.phrases import printable
 from tokenmill.core.samples import ORIGIN, PROMPT_HASHES, ROW_IDS, Samples, trained_lengths
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.inputs.formats.row_format import Row, RowFormat
 from tokenmill.workers.inputs.pieces import Piece, Place
 from tokenmill.workers.outcomes import Verdict
 from tokenmill.workers.results import PieceReport, Reject, Result
-from tokenmill.workers.rule import Rule
+from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 _HASHED_AT_ONCE = 64  # so that the texts' bytes stay in the cache, and are not a second copy of the batch
@@ -37,7 +38,7 @@ class JudgedPiece(Struct, gc=False):
     format: RowFormat
     rows: list[Row] | Piece
     outcomes: list[Verdict]
-    notices: Notices
+    context: Context
     row_ids: dict[int, bytes] | None = None  # by row, with --id-key
 
     def show(self, row: int, max_row_bytes: int) -> str:
@@ -49,6 +50,9 @@ class JudgedPiece(Struct, gc=False):
 def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -> Result:
     """Return the result of a batch whose candidates have passed every filter."""
     statistics = Statistics(cut_samples=int(candidates.is_cut.sum()))
+    unread = {str(key) for piece in pieces for key in piece.context.unread} - set(rule.input_options.read_keys)
+    statistics.add_unread_keys(printable(key, 80) for key in unread)
+    statistics.remarks = dict(sum((piece.context.remarks for piece in pieces if piece.context.remarks), Counter[str]()))
     bounds = bounds_of(lengths_of([piece.outcomes for piece in pieces]))
     sample_counts = np.diff(candidates.rows.searchsorted(bounds))
     reports = _count_rows(pieces, candidates, bounds, rule, statistics)
@@ -91,9 +95,7 @@ def _hashes_and_sizes(contents: Iterator[bytes]) -> tuple[NDArray[np.uint64], ND
 def _count_rows(
     pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: NDArray[np.int64], rule: Rule, statistics: Statistics
 ) -> list[PieceReport]:
-    reports = [
-        PieceReport(piece.place, len(piece.outcomes) + piece.place.lost_rows, notices=piece.notices) for piece in pieces
-    ]
+    reports = [PieceReport(piece.place, len(piece.outcomes) + piece.place.lost_rows) for piece in pieces]
     sources, reasons = list(candidates.source_numbers), list(candidates.reason_numbers)
     row_reasons, lost_samples = candidates.settle()
     statistics.samples_dropped_from_kept_rows = dict(Counter(str(reasons[lost]) for lost in lost_samples.tolist()))

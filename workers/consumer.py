@@ -1,6 +1,7 @@
 """The consumer: takes the workers' results in input order, gives rows their true numbers, and keeps the accounts."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 from tokenmill.core.counts import FileCounts, Ledger, Position
 from tokenmill.core.errors import TokenmillError
@@ -8,7 +9,8 @@ from tokenmill.core.phrases import printable, printable_lines
 from tokenmill.core.settings import Settings
 from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.workers.inputs.pieces import Place
-from tokenmill.workers.results import Reject, Result
+from tokenmill.workers.oversights import require_sound_file
+from tokenmill.workers.results import PieceReport, Reject, Result
 
 MAX_SOURCES = 65_536
 
@@ -22,6 +24,7 @@ class Consumer:
         self.paths = [file.path for file in files]
         self.ledger = ledger
         self.name_row_of_first_file: Callable[[int], str] = "row {}".format  # a shard may begin within that file
+        self.begins_within_a_file = False
         self.has_seen_samples = bool(ledger.statistics.samples)
         self.is_between_results = True  # so the ledger and the sink agree, and a checkpoint may be taken
         self._settings = settings
@@ -62,8 +65,19 @@ class Consumer:
                 bad_rows += 1
                 if bad_rows > self._settings.max_bad_count:
                     raise self._refusal(piece.place, reject._replace(row=lines_before + reject.row), bad_rows)
+        self._check_files(result.pieces)
         known = ledger.statistics.rows_by_source
         require_few_sources(len(known) + sum(source not in known for source in result.statistics.rows_by_source))
+
+    def _check_files(self, pieces: list[PieceReport]) -> None:
+        if any(piece.place.notices for piece in pieces) or (pieces and self.ledger.files[pieces[0].place.file].notices):
+            for file, own in groupby(pieces, lambda piece: piece.place.file):
+                counts = FileCounts.zero()
+                counts.add(self.ledger.files[file])
+                for piece in own:
+                    counts.add(piece.counts)
+                is_whole = piece.place.is_last and not (file == 0 and self.begins_within_a_file)
+                require_sound_file(self.paths[file], counts, is_whole)
 
     def _book(self, result: Result) -> None:
         """Count a result that has been checked, and turn its row numbers from the piece's into the file's."""

@@ -2,10 +2,11 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
+from tokenmill.core.counts import UNKNOWN_SOURCE
 from tokenmill.core.errors import BadRow
 from tokenmill.workers.inputs.formats.row_format import Blank, Row
 from tokenmill.workers.tokenizers.ids import IntArray
@@ -27,20 +28,11 @@ class Sample(Struct, gc=False):
     prompt_text: str | None = None  # what it answers. Samples that share this stay in one split
 
 
-class RowNotice(NamedTuple):
-    """Something that a rule wants said about a row: a clause, and a sentence on what to do about it."""
-
-    problem: str
-    cure: str
-    only_if_always: bool = False  # it is worth saying only if it holds for every row that is kept
-
-
 class Kept(Struct, gc=False):
     """A row that gives samples. A bare string is a sample of that text with no prompt."""
 
     samples: Sequence[str | Sample]
     source: str | None = None
-    notices: Sequence[RowNotice] = ()
 
 
 class Dropped(Struct, gc=False):
@@ -117,7 +109,7 @@ def source_of(data: Row, key: str) -> str:
     if isinstance(source, dict | list):
         raise BadRow("wrong_type", f"its {key!r} is {describe(source)}. Point --source-key at a name, as in a.b.")
     source = as_text(source, key) if isinstance(source, bytes) else source
-    return "unknown" if source is None or source == "" else str(source)
+    return UNKNOWN_SOURCE if source is None or source == "" else str(source)
 
 
 def describe(value: object) -> str:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
-from tokenmill.core.counts import FileCounts, Notice, Notices, RowCounts, Statistics
+from tokenmill.core.counts import FileCounts, Notice, RowCounts, Statistics
 from tokenmill.core.lease import Lease
 from tokenmill.core.samples import Samples
 from tokenmill.workers.inputs.pieces import Place
@@ -29,17 +28,14 @@ class PieceReport(Struct, gc=False):
     samples: int = 0
     rows: RowCounts = field(default_factory=RowCounts)
     rejects: list[Reject] = []
-    notices: Notices = {}
 
     @property
     def counts(self) -> FileCounts:
         """What the piece adds to its file's counts."""
         place = self.place
         counts = FileCounts(self.lines, 1, self.samples, self.rows, hashed=place.span)
-        for name, notice in self.notices.items():
-            counts.notices[name] = replace(notice, member=place.member)
         for name, detail in place.notices:
-            counts.notices[name] = Notice(self.rows.judged_count, 1, detail, place.member)
+            counts.notices[name] = Notice(self.rows.judged_count, detail)
         if place.damage:
             counts.damage.append(f"{place.member}: {place.damage}" if place.member else place.damage)
         if place.skipped:

@@ -1,13 +1,11 @@
 """What the pipeline itself takes from a row: whether it meets `--where`, its id, and its `--source-name`."""
 
 import os
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from numbers import Integral
 from uuid import UUID
 
-from tokenmill.core.counts import Notice, Notices
 from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
 from tokenmill.workers.filters.where import Comparison
@@ -26,8 +24,6 @@ class RowStep:
     def __init__(self, rule: Rule, comparisons: list[Comparison], format: RowFormat, outcomes: list[Verdict]) -> None:
         self.row_ids: dict[int, bytes] = {}
         self._rule, self._comparisons, self._format, self._outcomes = rule, comparisons, format, outcomes
-        self._absences = Counter[str]()
-        self._first_absence: dict[str, tuple[int, str]] = {}
 
     def before(self, apply: Callable[[Row], Outcome]) -> Callable[[Row], Outcome]:
         """Return `apply` with this step before it. The usual row costs no call in Python."""
@@ -36,7 +32,7 @@ class RowStep:
         row_ids, outcomes, holds = self.row_ids, self._outcomes, self._holds
 
         def step(row: Row) -> Outcome:
-            record = row if type(row) is dict else self._record_of(row)
+            record = row if type(row) is dict else keys_of(self._rule, self._format, row)
             for key, plain_types, test, comparison in tests:
                 value = record.get(key)
                 if not (test(value) if type(value) in plain_types else holds(comparison, record)):
@@ -48,27 +44,37 @@ class RowStep:
 
         return step
 
-    @property
-    def notices(self) -> Notices:
-        """For each key of a condition that some rows lack, how many those are."""
-        return {f"where:{key}": Notice(rows, *self._first_absence[key]) for key, rows in self._absences.items()}
-
     def _holds(self, comparison: Comparison, record: dict[str, Row]) -> bool:
-        key = comparison.key
-        value = lookup(record, key, BLANK)
-        if value is not BLANK:
-            return comparison.holds_for(value, self._format.is_untyped(key))
-        self._absences[key] += 1
-        if key not in self._first_absence:
-            self._first_absence[key] = len(self._outcomes) + 1, printable(", ".join(map(str, record)), 200)
-        return False
+        value = lookup(record, comparison.key)
+        return value is not None and comparison.holds_for(value, self._format.is_untyped(comparison.key))
 
-    def _record_of(self, row: Row) -> dict[str, Row]:
-        """Return the keys of a row that the rule does not take as a dict. Bare text has only those of its folders."""
-        row = self._rule.row_behind(row)
-        if isinstance(row, str) and not self._rule.input_options.json and row.lstrip().startswith("{"):
-            row = JSON.parse(row.encode())  # for a reader that parses its lines itself
-        return {**self._format.folder_columns, **(row if hasattr(row, "keys") else {})}
+
+def keys_of(rule: Rule, format: RowFormat, parsed: Row) -> dict[str, Row]:
+    """Return the keys of a row that the rule does not take as a dict. Bare text has only those of its folders."""
+    row = rule.row_behind(parsed)
+    if isinstance(row, str) and not rule.input_options.json and row.lstrip().startswith("{"):
+        row = JSON.parse(row.encode())  # for a reader that parses its lines itself
+    return {**format.folder_columns, **(row if hasattr(row, "keys") else {})}
+
+
+def absent_keys(rule: Rule, format: RowFormat, records: Iterable[dict[str, Row]]) -> tuple[tuple[str, str], ...]:
+    """Return a notice for each key that is asked for and that no row of a piece has. Mostly, the first has all."""
+    options, settings = rule.input_options, rule.settings
+    absent = [("where", each.key) for each in settings.conditions] + [
+        ("column", key) for key in settings.column.values()
+    ]
+    absent += [("absent", key) for key in options.expected_keys if format.is_table or not options.has_own_columns]
+    first: dict[str, Row] | None = None
+    for record in records if absent else ():
+        first = record if first is None else first
+        # Bare text has no keys, and the corpus that takes it looks for none.
+        absent = [
+            (kind, key) for kind, key in absent if lookup(record, key, BLANK) is BLANK and (record or kind == "where")
+        ]
+        if not absent:
+            break
+    keys = printable(", ".join(map(str, first or ())), 200) or "no key"
+    return () if first is None else tuple((f"{kind}:{key}", keys) for kind, key in absent)
 
 
 def _id_in(record: dict[str, Row], key: str) -> str:

@@ -1,8 +1,9 @@
 """A rule: what the pipeline knows of a corpus. It says, for one row, which samples that gives or why it gives none."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.filter import Filter
@@ -11,12 +12,17 @@ from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.outcomes import Outcome
 
 
-class Context(NamedTuple):
+@dataclass(slots=True)
+class Context:
     """Where the rows at hand come from. `seed` is the same for a piece whichever worker or shard gets it."""
 
     file_name: str = ""
     format: RowFormat = RECORDS
     seed: int = 0
+    asked_keys: Sequence[str] = ()
+    # What the rule has to add to the summary: keys that it has not read, and for each remark the number of rows.
+    unread: set[str] = field(default_factory=set)
+    remarks: Counter[str] = field(default_factory=Counter)
 
 
 class Rule:
@@ -27,7 +33,6 @@ class Rule:
 
     # An ordered rule's outcomes are provisional: the consumer passes each to `finish`, in input order.
     is_ordered = False
-    gives_notices = False  # with the rows that it keeps
     max_batches_in_flight = sys.maxsize
     remark = ""  # for the summary, about what the rule does to text
 

@@ -16,13 +16,13 @@ from tokenmill.workers.consumer import Consumer, Sink
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import name_of_row
-from tokenmill.workers.oversights import Files, describe_oversights
+from tokenmill.workers.oversights import Files, require_used_flags
 from tokenmill.workers.pool.load import Load
 from tokenmill.workers.pool.pool import new_pool
 from tokenmill.workers.producer import tasks_of_files, tasks_of_own_rows
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Rule
-from tokenmill.workers.summary import describe_losses, summarize
+from tokenmill.workers.summary import describe_losses, describe_spare_patterns, summarize
 from tokenmill.workers.tokenizers.loading import vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.workers.worker import Worker
@@ -44,6 +44,7 @@ class Run:
         self._start = self.inputs.shard_range.start if self.inputs.shard_range else Cut()
         if self._start.piece and self.inputs.files:
             self.ledger.position = max(self.ledger.position, Position(0, self._start.piece))
+            self.consumer.begins_within_a_file = True
             self.consumer.name_row_of_first_file = partial(
                 name_of_row, self.inputs.files[0], rule.input_options, self._start.piece
             )
@@ -55,7 +56,6 @@ class Run:
         """
         rule, inputs, worker = self.rule, self.inputs, Worker(self.rule, self.inputs)
         window = min(2 * self.workers + 1, rule.max_batches_in_flight)
-        notes = set[str]()
         with new_pool(worker, self.workers, window) as pool:
             if chosen is not None:
                 processed = pool.map(batched(chosen))
@@ -66,9 +66,6 @@ class Run:
             for each, lease in processed:
                 result = worker.finish(each)
                 result.lease = lease
-                for note in (note for piece in result.pieces for note in piece.place.notes if note not in notes):
-                    notes.add(note)
-                    warn(note) if note.startswith("Warning") else say(note, once=True)
                 yield result
             self.load, self.has_ended = pool.load, True
         rule.close()
@@ -83,24 +80,25 @@ class Run:
                 preview(result)
                 self.consumer.take(result, sink)
                 advance(result.input_bytes, result.statistics.tokens)
+        self.check_totals()
+
+    def check_totals(self) -> None:
         self.consumer.check_totals()
+        if not self.inputs.shard_range:  # one shard may well lack a source
+            require_used_flags(self.rule.settings, self.ledger.statistics, self.counts_by_file)
 
     def warn_of_losses(self, result: Result) -> None:
         """Print each bad row and damaged file of a booked result, for a run that has no store to record them in."""
         for piece in result.pieces:
             path = printable(self.paths[piece.place.file])
             for reject in piece.rejects:
-                warn(f"Warning: {path}, row {reject.row} is bad ({reject.reason}): {printable(reject.content, 80)}")
+                warn(f"{path}, row {reject.row} is bad ({reject.reason}): {printable(reject.content, 80)}")
             if piece.place.damage:
-                warn(f"Warning: {path} is damaged: {printable(piece.place.damage)}.")
+                warn(f"{path} is damaged: {printable(piece.place.damage)}.")
 
     @property
     def counts_by_file(self) -> Files:
         return list(zip(self.paths, self.ledger.files, strict=True))
-
-    def oversights(self) -> list[str]:
-        """Return the warnings about flags that matched nothing, and text that was not read."""
-        return describe_oversights(self.rule.settings, self.inputs, self.ledger.statistics, self.counts_by_file)
 
     def report(self, closing_line: str = "", rejects: Path | None = None) -> None:
         verdict = self.load.describe(self.workers, 1) if self.load else ""
@@ -115,16 +113,11 @@ def worker_count(rule: Rule) -> int:
 def report(
     rule: Rule, inputs: Inputs, statistics: Statistics, files: Files, closing: list[str], rejects: Path | None = None
 ) -> None:
-    """Print the summary. What went wrong comes last, and even a quiet run prints that."""
+    """Print the summary. What was lost comes last, and even a quiet run prints that."""
     if is_verbose():
-        say("\n".join(["", *filter(None, [summarize(statistics, files, inputs.skipped), rule.remark, *closing])]))
-    warn_about(rule, inputs, statistics, files, rejects)
-
-
-def warn_about(rule: Rule, inputs: Inputs, statistics: Statistics, files: Files, rejects: Path | None) -> None:
-    warn(
-        *describe_oversights(rule.settings, inputs, statistics, files), describe_losses(statistics.rows, files, rejects)
-    )
+        summary = [summarize(statistics, files, inputs.skipped), describe_spare_patterns(inputs, files), rule.remark]
+        say("\n".join(["", *filter(None, [*summary, *closing])]))
+    warn(describe_losses(statistics.rows, files, rejects))
 
 
 def opening_lines(rule: Rule, inputs: Inputs, workers: int, shards: int | None = None) -> str:

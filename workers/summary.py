@@ -1,12 +1,14 @@
 """The table that ends a run, and that `tokenmill stats` prints again."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from tokenmill.core.counts import RowCounts, SampleCounts, Statistics
+from tokenmill.core.counts import MAX_UNREAD_KEYS, RowCounts, SampleCounts, Statistics
 from tokenmill.core.options import StrPath
 from tokenmill.core.phrases import counted, listed, printable, reasons
-from tokenmill.workers.oversights import Files, describe_notices
+from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.inputs.skipping import SkipRule, excluded_members
+from tokenmill.workers.oversights import Files
 from tokenmill.writers.store.parts import StoreParts
 
 MAX_TABLE_SOURCES = 50
@@ -27,11 +29,28 @@ def summarize(statistics: Statistics, files: Files, skipped: Mapping[str, str]) 
         lines.append(f"Special tokens' strings that stayed text: {strings:,}{where} (see --special-tokens)")
     if statistics.cut_samples:
         lines.append(f"Samples cut at --max-tokens: {statistics.cut_samples:,}")
+    lines += describe_notes(statistics)
     if skipped:
         path, reason = next(iter(skipped.items()))
         lines.append(f"Files and folders skipped: {len(skipped):,}; the first is {printable(path)} ({reason})")
     lines += listed([f"Skipped in {path}: {name}" for path, counts in files for name in counts.skipped_members])
     return "\n".join(lines)
+
+
+def describe_notes(statistics: Statistics) -> Iterator[str]:
+    yield from (f"Rows in which {remark}: {count:,}" for remark, count in statistics.remarks.items())
+    if keys := statistics.unread_keys:
+        yield f"Keys not read: {', '.join(keys)}{', ...' * (len(keys) == MAX_UNREAD_KEYS)}"
+
+
+def describe_spare_patterns(inputs: Inputs, files: Files = ()) -> str:
+    """Name the patterns of `--exclude` that match neither a file nor a member of one of `files`."""
+    spare = [pattern for pattern, has_matched in inputs.exclude.items() if not has_matched]
+    for path, counts in files if spare else ():
+        for member in excluded_members(counts):
+            matching = SkipRule(spare).matching_patterns(f"{path}/{member}", member)
+            spare = [pattern for pattern in spare if pattern not in matching]
+    return f"Patterns of --exclude that match nothing: {', '.join(map(repr, spare))}" if spare else ""
 
 
 def describe_losses(rows: RowCounts, files: Files, rejects_path: StrPath | None) -> str:
@@ -56,7 +75,7 @@ def summarize_store(store: StoreParts, name: StrPath, remark: str) -> str:
     statistics, files = store.manifest.statistics, store.manifest.counts_by_file
     losses = describe_losses(statistics.rows, files, os.path.join(name, store.rejects_name))
     summary = summarize(statistics, files, store.head.identity.skipped)
-    return "\n".join([summary, remark, *describe_notices(files)]) + losses
+    return "\n".join([summary, remark]) + losses
 
 
 def _table(statistics: Statistics) -> str:

@@ -5,6 +5,8 @@ rows ─▶ --where ─▶ rule ─▶ text filters ─▶ encode, one call a ba
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -23,9 +25,8 @@ from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
-from tokenmill.workers.oversights import notices_about, notices_of_rule
 from tokenmill.workers.results import Result
-from tokenmill.workers.row_step import RowStep, source_named
+from tokenmill.workers.row_step import RowStep, absent_keys, keys_of, source_named
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
@@ -41,6 +42,7 @@ class Worker:
         self._paths = [file.path for file in inputs.files]
         self._first_input = inputs.shard_range.start.file if inputs.shard_range else 0
         self._comparisons = list(map(Comparison, rule.settings.conditions))
+        self._expects_keys = bool(self._comparisons or rule.settings.column or rule.input_options.expected_keys)
         self._folder = os.getcwd()  # which a reader may change
         self._stops_at_bad_row = not rule.settings.max_bad_count
         self._bytes_per_row = 16  # in the last piece; a cautious guess until there is one
@@ -75,7 +77,9 @@ class Worker:
     def _judge(self, piece: Piece) -> JudgedPiece:
         rule, place = self._rule, piece.place
         seed = xxh3_64_intdigest(b"%d %d %d" % (rule.settings.seed, self._first_input + place.file, place.number))
-        parse = rule.begin(Context((place.member or self._paths[place.file]).rpartition("/")[2], piece.format, seed))
+        name = (place.member or self._paths[place.file]).rpartition("/")[2]
+        context = Context(name, piece.format, seed, rule.input_options.asked_keys, set(place.unread))
+        parse = rule.begin(context)
         rows, place = piece.read(rule.input_options.max_row_bytes)
         self._bytes_per_row = piece.size // len(rows) + 1 if rows else self._bytes_per_row
         outcomes: list[Verdict] = []
@@ -84,22 +88,31 @@ class Worker:
             for each in self._comparisons
         ]
         step = RowStep(rule, comparisons, piece.format, outcomes) if comparisons or rule.settings.id_key else None
-        self._each_row(rows, parse, step.before(rule.apply) if step else rule.apply, outcomes)
+        keys = context.unread if rule.input_options.columns else None  # of which those that are read go later
+        self._each_row(rows, parse, step.before(rule.apply) if step else rule.apply, outcomes, keys)
         rule.end()
-        notices = notices_about(rows, outcomes, piece.format, rule.input_options)
-        notices |= notices_of_rule(outcomes) if rule.gives_notices else {}
+        again = partial(_records_again, rows, outcomes, lambda row: keys_of(rule, piece.format, parse(row)))
+        if keys is not None and rule.is_ordered:  # whose parser gives no dict
+            keys.update(*again())
+        if self._expects_keys and (absent := absent_keys(rule, piece.format, again())):
+            place = place._replace(notices=place.notices + absent)
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
         kept = piece if isinstance(piece.content, ByteRange) else rows
-        if step:
-            return JudgedPiece(place, piece.format, kept, outcomes, notices | step.notices, step.row_ids)
-        return JudgedPiece(place, piece.format, kept, outcomes, notices)
+        return JudgedPiece(place, piece.format, kept, outcomes, context, step.row_ids if step else None)
 
     def _each_row(
-        self, rows: Iterable[Row], parse: Callable[[Row], Row], apply: Callable[[Row], Outcome], outcomes: list[Verdict]
+        self,
+        rows: Iterable[Row],
+        parse: Callable[[Row], Row],
+        apply: Callable[[Row], Outcome],
+        outcomes: list[Verdict],
+        keys: set[str] | None = None,
     ) -> list[Verdict]:
         for unparsed in rows:
             try:
                 row = parse(unparsed)
+                if keys is not None and type(row) is dict:
+                    keys.update(row)
                 outcomes.append(row if row is BLANK else apply(row))
             except Exception as error:
                 outcomes.append(as_bad_row(error))
@@ -173,6 +186,13 @@ class Worker:
             if self._stops_at_bad_row and piece.outcomes and isinstance(piece.outcomes[-1], BadRow):
                 break
         return taken
+
+
+def _records_again(rows: list[Row], outcomes: list[Verdict], parse: Callable[[Row], Row]) -> Iterator[Row]:
+    for row, outcome in zip(rows, outcomes, strict=False):
+        if outcome is not BLANK and not isinstance(outcome, BadRow):
+            with suppress(BadRow):  # which GLM's hooks find out later
+                yield parse(row)
 
 
 def _unless_bad(outcome: Row) -> Row:

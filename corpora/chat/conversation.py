@@ -1,6 +1,7 @@
 """A conversation in the one shape that chat templates take, and the dialects in which some of them want it."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from operator import itemgetter
@@ -16,9 +17,25 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 PLAIN_ROLES = ("system", "user", "assistant")
 
 _COMMONER_ROLES = {"developer": "system", "environment": "tool"}
+_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.S)
 _CONTENT = itemgetter("content")
 
 ContentForm = Literal["text", "parts", "either"]
+
+
+class Completion(NamedTuple):
+    """A prompt and its completion as bare strings, which take no template."""
+
+    prompt: str
+    completion: str
+
+    @property
+    def text(self) -> str:
+        return self.prompt + self.completion
+
+    @property
+    def questions(self) -> str:
+        return self.prompt
 
 
 class Conversation(NamedTuple):
@@ -67,6 +84,14 @@ class Conversation(NamedTuple):
     def up_to(self, position: int) -> "Conversation":
         answers = {at: flag for at, flag in self.answers.items() if at <= position}
         return self._replace(messages=self.messages[: position + 1], answers=answers)
+
+    def without_reasoning(self) -> "Conversation":
+        messages = list(self.messages)
+        for at in () if self.is_plain else self.answers:
+            messages[at] = {key: value for key, value in messages[at].items() if key not in REASONING_KEYS}
+            if thought := _THOUGHT.match(content := content_of(messages[at])):
+                messages[at]["content"] = content[thought.end() :]
+        return self._replace(messages=messages)
 
     def with_inline_reasoning(self, positions: Iterable[int]) -> "Conversation":
         """Return the conversation with the reasoning of these answers before their words, in `<think>` tags."""

@@ -7,14 +7,21 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.core.errors import BadRow, TokenmillError, UsageError
+from tokenmill.core.options import flag_of
 from tokenmill.core.settings import Settings
-from tokenmill.corpora.chat import notices
-from tokenmill.corpora.chat.conversation import Conversation, Message, content_of, written_calls
+from tokenmill.corpora.chat.conversation import (
+    REASONING_KEYS,
+    Completion,
+    Conversation,
+    Message,
+    content_of,
+    written_calls,
+)
 from tokenmill.corpora.chat.nemo import NemoRecord
-from tokenmill.corpora.chat.shapes import Completion
+from tokenmill.corpora.chat.omissions import Omission
 from tokenmill.corpora.chat.template_choice import TemplateChoice
-from tokenmill.corpora.chat.unsaid import Omission, unheeded_flags
-from tokenmill.workers.outcomes import RowNotice
+from tokenmill.corpora.chat.unread import require_clear_flags, unread_key
+from tokenmill.workers.rule import Context
 from tokenmill.workers.tokenizers.commands import token_of_role
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.locating import Locator, Span
@@ -27,6 +34,7 @@ _FOR_MESSAGES = ("system", "chat_template", "template_arg", "reasoning")
 
 Record = Conversation | Completion | NemoRecord
 Pair = tuple[TokenIds, TokenIds]  # a sample's ids, and the runs of its mask
+Renderings = list[tuple[Conversation, "Masked"]]  # one for each sample of a row
 
 
 class Masker:
@@ -41,15 +49,19 @@ class Masker:
         self._locator = Locator(tokenizer, templates.examples if isinstance(templates, TemplateChoice) else ())
         self._tokenizer, self._settings, self._templates = tokenizer, settings, templates
         self._parses_markers = tokenizer.parse_special_tokens
-        self.keys_of_where = [condition.key for condition in settings.conditions]
-        self._notices_about_strings = [
-            notices.needs_messages(name) for name in _FOR_MESSAGES if getattr(settings, name)
-        ]
+        self._flags_for_messages = [flag_of(name) for name in _FOR_MESSAGES if getattr(settings, name)]
 
-    def mask(self, record: Record, noticed: list[RowNotice]) -> list[Pair]:
-        """Return the record's samples, which are none if there is nothing to train on, and add to `noticed`."""
+    def mask(self, record: Record, context: Context) -> list[Pair]:
+        """Return the record's samples, which are none if there is nothing to train on."""
         if isinstance(record, Completion):
-            noticed += self._notices_about_strings
+            if self._flags_for_messages:
+                flag, cure = (
+                    self._flags_for_messages[0],
+                    "use the template with --corpus chat --column completion=completion",
+                )
+                raise BadRow(
+                    "wrong_type", f"it has strings, for which {flag} means nothing. Leave that out, or {cure}."
+                )
             return self._of_completion(record)
         said = record.text  # also for each of several samples, so that a split keeps them together
         if isinstance(record, NemoRecord):
@@ -57,22 +69,41 @@ class Masker:
             return [self._pair(record, said, text, spans)] if spans else []
         if self._settings.system:
             record = record.with_system(self._settings.system)
-        noticed += self._chosen_templates.notices_about(record)
-        if not record.is_plain:
-            answers = [record.messages[at] for at in _trained(record)]
-            noticed += [notices.unheeded_flag(key) for answer in answers for key in unheeded_flags(answer)]
-        pairs = []
-        for view, (text, spans, omissions) in self._renderings(record):
-            pairs.append(self._pair(view, said, text, spans))
-            if omissions:
-                lost = [each for each in omissions if not self._is_in_own_sample(each, view)]
-                noticed += [notices.omitted(each, self._settings) for each in lost]
-        return pairs
+        if self._settings.reasoning == "drop":
+            record = record.without_reasoning()
+        renderings = self._renderings(record, self._settings.train_on)
+        if not record.is_plain or record.tools or record.template_args:
+            renderings = self._with_nothing_lost(record, renderings, context)
+        return [self._pair(view, said, masked.text, masked.spans) for view, masked in renderings]
 
-    def _is_in_own_sample(self, omission: Omission, view: Conversation) -> bool:
-        """Tell whether it is the reasoning of an earlier answer, which `--train-on each` has given a sample."""
-        is_earlier = not view.answers.get(omission.position)
-        return self._settings.train_on == "each" and omission.kind == "reasoning" and is_earlier
+    def _with_nothing_lost(self, record: Conversation, renderings: Renderings, context: Context) -> Renderings:
+        """Refuse renderings that lose what was to be trained, or give each answer a sample if that keeps it."""
+        settings, templates = self._settings, self._chosen_templates
+        for at in _trained(record):
+            require_clear_flags(record.messages[at], settings.ignore_key, is_turn=True)
+        if settings.reasoning != "drop" and _lost_to_training(renderings):
+            of_each = renderings if settings.train_on in ("each", "last") else self._renderings(record, "each")
+            if lost := _lost_to_training(of_each):
+                cure = "Use another --chat-template" if settings.reasoning else "To keep it, add --reasoning inline"
+                cure = cure if lost[0].what == "reasoning" else "Use another --chat-template"
+                problem = f"the template does not render {lost[0].what}. {cure}. To do without, use --reasoning drop."
+                raise BadRow("lost_in_template", problem)
+            renderings = renderings if settings.train_on else of_each
+        trained = {at for view, _ in renderings if len(renderings) > 1 for at in _trained(view)}
+        omitted = [each for _, masked in renderings for each in masked.omissions]
+        for each in omitted:
+            if each.kind == "key" and each.what not in settings.ignore_key:
+                raise unread_key(each.what, "Move its text to the turn's content")
+        remarks = {
+            f"the chat template leaves out {each.what}"
+            for each in omitted
+            if each.kind == "description" or (each.kind == "reasoning" and each.position not in trained)
+        }
+        context.remarks.update(remarks | ({"each answer has a sample"} if trained and not settings.train_on else set()))
+        keys = {key for message in record.messages for key in message} - {"role", "content", *REASONING_KEYS}
+        context.unread.update(f"messages.{key}" for key in keys if not templates.mentions(key))
+        context.unread.update(f"chat_template_kwargs.{name}" for name in templates.unused(record.template_args or ()))
+        return renderings
 
     @cached_property
     def _chosen_templates(self) -> TemplateChoice:
@@ -81,29 +112,29 @@ class Masker:
         assert self._templates
         return self._templates
 
-    def _views(self, conversation: Conversation) -> list[Conversation]:
+    def _views(self, conversation: Conversation, train_on: str | None) -> list[Conversation]:
         """Return a conversation for each sample, as `--train-on` has it."""
-        train_on, trained = self._settings.train_on, _trained(conversation)
+        trained = _trained(conversation)
         if train_on == "each":
             return [conversation.up_to(at).training_only(at) for at in trained]
         if train_on == "last":
             return [conversation.training_only(at) for at in trained[-1:] if at == max(conversation.answers)]
         return [conversation] if trained else []
 
-    def _renderings(self, conversation: Conversation) -> list[tuple[Conversation, "Masked"]]:
+    def _renderings(self, conversation: Conversation, train_on: str | None) -> Renderings:
         """Return each sample's conversation in the words that the template takes, and its rendering."""
         try:
-            return [(view, self._rendered(view)) for view in self._views(conversation)]
+            return [(view, self._rendered(view)) for view in self._views(conversation, train_on)]
         except BadRow:
             for paraphrase in conversation.paraphrases():
                 with suppress(BadRow):
-                    return [(view, self._rendered(view)) for view in self._views(paraphrase)]
+                    return [(view, self._rendered(view)) for view in self._views(paraphrase, train_on)]
             raise
 
     def _rendered(self, conversation: Conversation) -> "Masked":
         """Render a conversation. With `--reasoning inline`, reasoning moves into each answer where that keeps it."""
         masked = self._find(conversation)
-        if masked.omissions and self._settings.reasoning and (lost := _lost_reasoning(masked)):
+        if masked.omissions and self._settings.reasoning == "inline" and (lost := _lost_reasoning(masked)):
             with suppress(BadRow):
                 inline = self._find(conversation.with_inline_reasoning(lost))
                 helped = lost - _lost_reasoning(inline)
@@ -175,6 +206,11 @@ def _trained(conversation: Conversation) -> list[int]:
 
 def _lost_reasoning(masked: "Masked") -> set[int]:
     return {each.position for each in masked.omissions if each.kind == "reasoning"}
+
+
+def _lost_to_training(renderings: Renderings) -> list[Omission]:
+    omitted = ((view, each) for view, masked in renderings for each in masked.omissions)
+    return [each for view, each in omitted if each.kind == "reasoning" and view.answers.get(each.position)]
 
 
 def _says_something(message: Message) -> bool:

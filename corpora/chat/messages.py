@@ -1,15 +1,16 @@
 """Makes a message of one turn, in the spelling of OpenAI, ShareGPT or a fine-tuning tool, and reads its flags."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 from tokenmill.core.errors import BadRow
 from tokenmill.core.options import JsonObject
 from tokenmill.corpora.chat.conversation import REASONING_KEYS, Message, written_calls
-from tokenmill.corpora.chat.unsaid import holds_text
-from tokenmill.workers.outcomes import as_text, describe, lookup, required_text
+from tokenmill.workers.outcomes import as_text, describe, lookup, required, required_text
 
 ROLES = {
     **{role: role for role in ("system", "developer", "environment")},
@@ -19,11 +20,12 @@ ROLES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_NO_WORDS = ("reasoning", "tool_call")  # the other types of LLaMA-Factory's parts
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _LABELS = ("role", "name", "id", "type", "index", "call_id", "tool_call_id")  # which say nothing themselves
 
 # Whether a turn is trained. OpenAI's and ms-swift's flags count only on an answer; axolotl's and verl's on any turn.
-_ANSWER_FLAGS = ("weight", "loss", "loss_scale")
+_ANSWER_FLAGS = ("weight", "loss", "loss_scale", "loss_weight")
 _TURN_FLAGS = ("train", "training", "loss_mask", "step_loss_mask")
 _FLAGS = (*_ANSWER_FLAGS, *_TURN_FLAGS)
 _SPAN_FLAGS = ("train_detail", "training_detail")  # axolotl's, for characters within a turn
@@ -57,10 +59,14 @@ def message_of(turn: object) -> Message:
     if message.get("value") == content:
         message.pop("value", None)
     content = content or turn.get("refusal") or content
+    calls: list[JsonObject] = []
+    if isinstance(content, list) and role == "assistant":
+        content, calls = _without_thought_and_calls(content, message)
     if kind == "function_call" and content:
-        calls, content = _calls(_without_thought(content, message), message), None
+        content, written = _words_and_calls(content, message)
+        calls += [call for each in written for call in _calls(each, message)]
     else:
-        calls = _calls(turn.get("tool_calls"), message)
+        calls += _calls(turn.get("tool_calls"), message)
         functions = [call["function"] for call in calls]  # some rows have one call in both spellings
         calls += [call for call in _calls(turn.get("function_call"), message) if call["function"] not in functions]
     if calls:
@@ -113,14 +119,32 @@ def unpacked(value: Any, key: str) -> Any:
         raise BadRow("invalid_json", f"its {key!r} is a string that is not JSON: {error}.") from None
 
 
-def _without_thought(value: Any, message: Message) -> Any:
-    """Return the call of a ShareGPT turn. LLaMA-Factory puts any reasoning before it, which goes into `message`."""
-    if isinstance(value, str) and value.lstrip().startswith("<think>"):
-        thought, end, call = value.lstrip().removeprefix("<think>").partition("</think>")
-        if end:
-            message["reasoning_content"] = thought.strip("\n")
-            value = call
-    return value.strip().removeprefix("<tool_call>").removesuffix("</tool_call>") if isinstance(value, str) else value
+def _words_and_calls(value: Any, message: Message) -> tuple[str | None, list[Any]]:
+    """Take apart a ShareGPT turn that calls. LLaMA-Factory puts any reasoning first, which goes into `message`."""
+    if not isinstance(value, str):
+        return None, [value]
+    if value.lstrip().startswith("<think>") and "</think>" in value:
+        thought, _, value = value.lstrip().removeprefix("<think>").partition("</think>")
+        message["reasoning_content"] = thought.strip("\n")
+    words, tag, calls = value.strip().partition("<tool_call>")
+    if not tag or words.startswith(("{", "[")):
+        return None, [value]
+    return words.strip() or None, re.split(r"</tool_call>\s*<tool_call>", calls.removesuffix("</tool_call>"))
+
+
+def _without_thought_and_calls(parts: list[Any], message: Message) -> tuple[list[Any] | None, list[JsonObject]]:
+    """Return an answer's other parts, and its calls. Its reasoning goes into `message`."""
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
+    thoughts, calls = ([part for part in compress(parts, kinds) if part["type"] == kind] for kind in _NO_WORDS)
+    if thoughts:
+        earlier = filter(None, [as_text(message.get("reasoning_content"), "reasoning_content")])
+        message["reasoning_content"] = "\n".join([*earlier, *map(_words_of, thoughts)])
+    others = [part for part, kind in zip(parts, kinds, strict=True) if kind not in _NO_WORDS]
+    return others or None, [call for part in calls for call in _calls(required(part, "value"), message)]
+
+
+def _words_of(part: JsonObject) -> str:
+    return required_text(part, "value" if part.get("text") is None and "value" in part else "text")
 
 
 def _content(content: object, message: Message) -> str | list[dict[str, str]]:
@@ -146,9 +170,9 @@ def _text_part(part: Any, message: Message) -> dict[str, str]:
         raise BadRow(medium, f"a turn has a part of the type {kind!r:.40}, and only text can be tokenized.")
     refuse_media({key.removesuffix("_url"): value for key, value in part.items() if value})
     for key, value in part.items():
-        if key not in ("type", "text") and isinstance(value, str) and holds_text(key, value):
+        if key not in ("type", "text", "value") and value and isinstance(value, str):
             message[f"content.{key}"] = value
-    return {"type": "text", "text": required_text(part, "text")}
+    return {"type": "text", "text": _words_of(part)}
 
 
 def _calls(given: object, message: Message) -> list[JsonObject]:

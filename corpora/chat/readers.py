@@ -5,22 +5,20 @@ from functools import partial
 
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.corpora.base import DataReader, MaskReader
-from tokenmill.corpora.chat import notices
-from tokenmill.corpora.chat.conversation import without_nulls
+from tokenmill.corpora.chat.conversation import REASONING_KEYS, without_nulls
 from tokenmill.corpora.chat.masking import Masker, Pair, Record
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.shapes import RowShape, from_alpaca, from_chat, from_completion, is_unwanted, renamed
 from tokenmill.corpora.chat.template_choice import TemplateChoice
-from tokenmill.corpora.chat.unsaid import unheeded_flags, unread_keys
+from tokenmill.corpora.chat.unread import require_clear_flags, require_read
 from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.outcomes import RowNotice, lookup, source_of
+from tokenmill.workers.outcomes import source_of
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 Pairs = list[Pair]
 
 _TEMPLATE_FLAGS = ("chat_template", "chat_date", "template_arg", "system", "reasoning")
-_ABSENT = object()
 
 
 def _prepare(reader: DataReader, shape: RowShape | None) -> None:
@@ -36,7 +34,9 @@ def _prepare(reader: DataReader, shape: RowShape | None) -> None:
     tokenizer = tokenizer.variant(parse_special_tokens=type(reader).parse_special_tokens, reference_only=False)
     templates: TemplateChoice | TokenmillError | None = None
     try:
-        templates = TemplateChoice(tokenizer, state.settings) if shape else None
+        if shape:
+            templates = TemplateChoice(tokenizer, state.settings)
+            templates.require_fit(tokenizer)
     except TokenmillError as error:
         if shape is not from_completion or state.settings.chat_template:
             raise
@@ -47,27 +47,25 @@ def _prepare(reader: DataReader, shape: RowShape | None) -> None:
 
 def _process(reader: DataReader, row: Row, shape: RowShape | None) -> Pairs:
     state = state_of(reader)
-    settings, noticed = state.settings, list[RowNotice]()
+    settings, context = state.settings, state.context
     key, columns = settings.source_key, settings.column
     state.notes.source = source = source_of(row if isinstance(row, dict) else {}, key) if key else None
-    if state.context.format.is_table and isinstance(row, dict):
+    if context.format.is_table and isinstance(row, dict):
         row = {key: without_nulls(value) for key, value in row.items()}
     if shape is None:
         state.notes.prompt = (nemo_record := NemoRecord.of(row)).prompt
-        return state.prepared.mask(nemo_record, noticed) or reader.drop("nothing_to_train_on", source)
+        return state.prepared.mask(nemo_record, context) or reader.drop("nothing_to_train_on", source)
     rest = renamed(row, columns)
     if is_unwanted(rest):
         return reader.drop("unwanted_answer", source)
-    pairs = state.prepared.mask(record := shape.read(rest, columns), noticed)
+    record = shape.read(rest, columns)
     state.notes.prompt = record.prompt or record.text
     if rest:
-        honoured = [key, settings.id_key, *state.prepared.keys_of_where]
-        unread = unread_keys(rest, record.text, record.questions)
-        noticed += [notices.unread_key(each) for each in unread if each not in honoured]
-        noticed += [notices.unclear_flag(each, rest[each]) for each in unheeded_flags(rest) if each not in honoured]
-    if columns:
-        noticed += [notices.absent_column(each) for each in columns.values() if lookup(row, each, _ABSENT) is _ABSENT]
-    state.notes.notices = noticed
+        ignored = {key, settings.id_key, *settings.ignore_key, *(REASONING_KEYS * (settings.reasoning == "drop"))}
+        require_read({name: rest[name] for name in rest if str(name).strip() not in ignored}, record, shape.names)
+        require_clear_flags(rest, [*settings.ignore_key, *context.asked_keys])
+        context.unread.update(str(name).strip() for name in rest)
+    pairs = state.prepared.mask(record, context)
     return pairs or reader.drop("nothing_to_train_on", source)
 
 

@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenmill.core.errors import BadRow
 from tokenmill.core.options import JsonObject
-from tokenmill.corpora.chat.conversation import Conversation, Message, Tools, are_plain, content_of
+from tokenmill.corpora.chat.conversation import Completion, Conversation, Message, Tools, are_plain, content_of
 from tokenmill.corpora.chat.messages import is_trained, is_turn, message_of, refuse_media, unpacked
-from tokenmill.corpora.chat.unsaid import FALSE_WORDS
+from tokenmill.corpora.chat.unread import FALSE_WORDS
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import as_text, describe, lookup, required
 
@@ -18,21 +18,6 @@ _LISTS = ("messages", "conversations", "conversation")
 _NEEDED = ("messages", "prompt", "completion", "instruction", "output")
 _OPTIONAL = ("system", "tools", "label", "chat_template_kwargs")
 _NO_COLUMNS: Mapping[str, str] = {}
-
-
-class Completion(NamedTuple):
-    """A prompt and its completion as bare strings, which take no template."""
-
-    prompt: str
-    completion: str
-
-    @property
-    def text(self) -> str:
-        return self.prompt + self.completion
-
-    @property
-    def questions(self) -> str:
-        return self.prompt
 
 
 @dataclass(frozen=True)
@@ -84,7 +69,8 @@ def _chat(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
 
 def _alpaca(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
     if "completion" in columns:
-        rest["output"], rest["output "] = rest.pop("completion"), rest.get("output")
+        rest |= {"output ": rest["output"]} if "output" in rest else {}
+        rest["output"] = rest.pop("completion")
     _refuse_preference(rest, "output", rest.get("output"))
     _require(rest, "instruction", "output")
     instruction, context, output = (as_text(rest.pop(name, None), name) for name in ("instruction", "input", "output"))
@@ -184,7 +170,8 @@ def _template_args(rest: JsonObject) -> JsonObject | None:
     columns = {key: rest.pop(key) for key in ("enable_thinking",) if rest.get(key) is not None}  # as verl has it
     arguments = columns | {name: value for name, value in given.items() if value is not None}
     if "tools" in arguments:
-        rest["tools"], rest["tools "] = arguments.pop("tools"), rest.get("tools")
+        rest |= {"tools ": rest["tools"]} if rest.get("tools") else {}
+        rest["tools"] = arguments.pop("tools")
     return arguments or None
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import date
@@ -15,9 +16,7 @@ import jiter
 from tokenmill.core.errors import BadRow, TokenmillError, UsageError
 from tokenmill.core.options import StrPath
 from tokenmill.core.settings import Settings
-from tokenmill.corpora.chat import notices
 from tokenmill.corpora.chat.conversation import Conversation
-from tokenmill.workers.outcomes import RowNotice
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 _MAX_FINDERS = 64
 _OWN_ARGUMENTS = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
 _ANY_TAG = re.compile(r"<(?!/?think>)[^<>\s]+>")
-_BARRED_TAG = re.compile(r"<[|\uff5c][^<>\s]+>")
 
 
 class TemplateChoice:
@@ -57,10 +55,16 @@ class TemplateChoice:
         self._finder_with = lru_cache(maxsize=_MAX_FINDERS)(self._learn)
         self._finders = {name: self._learn(name, "{}") for name in sources}
         self.examples = [finder.example for finder in self._finders.values()]  # a made-up conversation, from each
-        is_borrowed = sources["default"] != _by_name(tokenizer.chat_template).get("default")
-        markers = _unknown_markers(self._finders["default"], tokenizer, is_borrowed)
-        self._notices = [notices.unknown_markers(markers)] if markers else []
-        self._notices += self._unused(settings.template_arg)
+
+    def require_fit(self, tokenizer: Tokenizer) -> None:
+        if markers := _unknown_markers(self._finders["default"], tokenizer):
+            flags = " ".join(f"--add-token {shlex.quote(marker)}" for marker in markers)
+            raise UsageError(
+                f"{tokenizer.name} has no token for the end of the chat template's turns, so the model could not stop. "
+                f"Add {flags}, or use the template's own tokenizer."
+            )
+        if unused := self.unused(self.settings.template_arg):
+            raise UsageError(f"The chat template has no use for --template-arg {unused[0]}. Check its spelling.")
 
     def finder_for(self, conversation: Conversation) -> "TurnFinder":
         name = "tool_use" if conversation.tools and "tool_use" in self._finders else "default"
@@ -71,8 +75,11 @@ class TemplateChoice:
         except TokenmillError as error:
             raise BadRow("template_error", f"its 'chat_template_kwargs' cannot be used. {error}") from None
 
-    def notices_about(self, conversation: Conversation) -> list[RowNotice]:
-        return self._notices + self._unused(conversation.template_args) if conversation.template_args else self._notices
+    def unused(self, arguments: Iterable[str]) -> list[str]:
+        return [name for name in arguments if name not in self._used_names]
+
+    def mentions(self, key: str) -> bool:
+        return any(key in source for source in self.settings.chat_template.values())
 
     def _learn(self, name: str, own_arguments: str) -> "TurnFinder":
         """Learn how a template frames an answer, given a row's own arguments as JSON."""
@@ -83,24 +90,17 @@ class TemplateChoice:
             raise UsageError(f"The template's argument {min(ours)!r} is not one to set. Leave it out.")
         return TurnFinder(self._templates[name].with_arguments(arguments), self._roles)
 
-    def _unused(self, arguments: Mapping[str, object]) -> list[RowNotice]:
-        return [notices.unused_template_arg(name) for name in arguments if name not in self._used_names]
-
 
 def _by_name(templates: str | Mapping[str, str] | None) -> dict[str, str]:
     sources = {"default": templates} if isinstance(templates, str) else templates or {}
     return {name: sources[name] for name in ("default", "tool_use") if name in sources}
 
 
-def _unknown_markers(finder: "TurnFinder", tokenizer: Tokenizer, is_borrowed: bool) -> list[str]:
-    """Return the tags that were meant to be tokens and are not. A model's own template may have some as plain text."""
-
-    def unknown(tags: Iterable[str]) -> list[str]:
-        return [tag for tag in dict.fromkeys(tags) if tokenizer.reference.token_to_id(tag) is None]
-
-    if unknown(finder.end_markers):
-        return unknown([*_ANY_TAG.findall(finder.example), *finder.end_markers])
-    return unknown(_BARRED_TAG.findall(finder.example)) if is_borrowed else []
+def _unknown_markers(finder: "TurnFinder", tokenizer: Tokenizer) -> list[str]:
+    """Return the tags that are no tokens, if the one that ends a turn is among them. Others may well be plain text."""
+    tags = dict.fromkeys([*_ANY_TAG.findall(finder.example), *finder.end_markers])
+    unknown = [tag for tag in tags if tokenizer.reference.token_to_id(tag) is None]
+    return unknown if set(finder.end_markers) & set(unknown) else []
 
 
 def _read(given: StrPath | Mapping[str, str]) -> str | Mapping[str, str]:

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.corpora.chat.conversation import DIALECTS, ContentForm, Conversation, Dialect, Message, Tools, content_of
+from tokenmill.corpora.chat.omissions import Omission, omissions
 from tokenmill.corpora.chat.stand_ins import WORDS, Shape, Turn, plain_shape_of, shape_of, stand_in, word
 from tokenmill.corpora.chat.template import Rendered, Stretch, Template
-from tokenmill.corpora.chat.unsaid import Omission, omissions
 from tokenmill.workers.tokenizers.locating import Span
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"

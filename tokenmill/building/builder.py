@@ -9,12 +9,14 @@ from tokenmill.building.appending import require_new_rows
 from tokenmill.building.identifying import identify, with_inputs
 from tokenmill.building.resuming import choose_start, new_start
 from tokenmill.building.store_sink import StoreSink
-from tokenmill.core.console import say, scaled
+from tokenmill.core.console import say, scaled, warn
 from tokenmill.core.phrases import counted
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.step import Found, StoreStep
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
-from tokenmill.workers.run import Run, warn_about
+from tokenmill.workers.oversights import require_used_flags
+from tokenmill.workers.run import Run
+from tokenmill.workers.summary import describe_losses
 from tokenmill.writers.store.checkpoint import Checkpoint
 from tokenmill.writers.store.folder import REJECTS, is_flat_store, is_sharded
 from tokenmill.writers.store.identity import BuildIdentity
@@ -36,7 +38,7 @@ class FolderBuild(StoreStep):
         self.identity = with_inputs(common or identify(rule), inputs)
         self.start = new_start(self.identity, rule.input_options)
         self.check_totals: Callable[[], None] = lambda: None
-        self.bytes_to_come: int | None = None  # for the disk, if they are not only this run's
+
         self.sink: StoreSink | None = None
         self._folder = output
 
@@ -78,7 +80,7 @@ class FolderBuild(StoreStep):
             self._folder = make_way(self.output)
         if not inputs.shard_range:
             run.announce()
-        self.sink = StoreSink(self._folder, run, checkpoint, self.bytes_to_come)
+        self.sink = StoreSink(self._folder, run, checkpoint)
         self.sink.fill(self.check_totals)
 
     def report(self) -> Store:
@@ -95,8 +97,11 @@ class FolderBuild(StoreStep):
 
 def report_current(store: StoreParts, name: Path, rule: ReaderRule, inputs: Inputs) -> None:
     state = "holds all of these files already" if rule.settings.append else "is up to date"
+    statistics, files = store.manifest.statistics, store.manifest.counts_by_file
+    if not inputs.shard_range:
+        require_used_flags(rule.settings, statistics, files)
     say(f"{name} {state}. Nothing to do.")
-    warn_about(rule, inputs, store.manifest.statistics, store.manifest.counts_by_file, name / store.rejects_name)
+    warn(describe_losses(statistics.rows, files, name / store.rejects_name))
 
 
 def _files_of(identity: BuildIdentity, wanted: BuildIdentity, inputs: Inputs) -> list[InputFile]:

@@ -26,7 +26,6 @@ def identify(rule: ReaderRule) -> BuildIdentity:
         tokenizer=None if rule.tokenizer is None else record_of(rule.tokenizer),
         settings=replace(
             settings,
-            train_on=None if settings.train_on == "assistant" else settings.train_on,
             special_tokens="parse" if getattr(rule.reader.tokenizer, "parse_special_tokens", False) else "text",
         ),
         reader_code=hash_reader_code(type(rule.reader)),

@@ -22,12 +22,13 @@ from tokenmill.corpora.named.headings import KeyReader
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.corpora.rule_choice import make_rule
 from tokenmill.corpora.rules import ReaderRule
-from tokenmill.corpora.state import new_reader, traits_of
+from tokenmill.corpora.state import is_ours, new_reader, traits_of
 from tokenmill.workers.inputs.discovery import find_inputs, read_file_list
 from tokenmill.workers.inputs.file_reading import import_formats
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.own_rows import paths_or_rows
+from tokenmill.workers.oversights import require_known_sources
 from tokenmill.workers.tokenizers.commands import CommandToken
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
@@ -122,6 +123,8 @@ def prepare_rule(
             raise UsageError(f"{flag_of(setting)} belongs to --corpus {owners}, and not to {name}.")
     if not settings.tokenize and own_traits.gives == "masks":
         raise UsageError(f"{name} writes loss masks, which count tokens, so it cannot go with --no-tokenize.")
+    if settings.sample and (only := _only_source(reader_class, settings)):
+        require_known_sources(settings, [only])
     if settings.tokenize and tokenizer is None:
         raise UsageError("Name a tokenizer with -t, or store the text itself with --no-tokenize.")
     special_tokens = "parse" if reader_class.parse_special_tokens else settings.special_tokens
@@ -138,6 +141,14 @@ def prepare_rule(
     if not (hasattr(reader, "tokenizer") and hasattr(reader, "tokenize")):
         raise UsageError(f"{name}.__init__ must call super().__init__(*args, **kwargs).")
     return make_rule(reader, name, _stored_type(reader, settings.dtype))
+
+
+def _only_source(reader_class: type[DataReader], settings: Settings) -> str | None:
+    """Return the source that every row will have, if that is known."""
+    if settings.source_name:
+        return None if "{" in settings.source_name else settings.source_name
+    names_none = is_ours(reader_class) and "source_key" in traits_of(reader_class).flags and not settings.source_key
+    return corpus_name(reader_class) if names_none else None
 
 
 def _stored_type(reader: DataReader, dtype: str) -> np.dtype:

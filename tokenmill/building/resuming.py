@@ -1,5 +1,6 @@
 """Decides whether a build starts, resumes, appends or has nothing to do. Nothing here changes a store."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokenmill.building.appending import changed_members, edited_files, with_new_inputs
-from tokenmill.core.counts import Ledger
+from tokenmill.core.counts import UNKNOWN_SOURCE, Ledger
+from tokenmill.core.options import flag_of
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.writers.store.checkpoint import Checkpoint, read_checkpoint
@@ -83,12 +85,33 @@ def _resume(
     """Go on from a checkpoint. The `inputs` follow the `held` files of the store that is appended to."""
     if not begun.follows(options.cut_rule):
         return Start(changes=[OTHER_RULES])
-    # Rows whose checksum was still to come are read again, if their file may have been corrupt.
-    if begun.fallback and (options.skip_bad_files or _is_last_file_replaced(folder, begun, inputs, held)):
+    # The last file's rows are read again if it may have been corrupt, or if it was refused.
+    is_in_doubt = options.skip_bad_files or "exclude" in begun.named_flags
+    if begun.fallback and (is_in_doubt or _is_last_file_replaced(folder, begun, inputs, held)):
         begun = begun.fallback
+    if "source_key" in begun.named_flags and not (wanted.settings.source_key or wanted.settings.sample or held):
+        begun = _without_source_key(begun)
     changes = begun.conflicts(wanted, Aspect.ALL & ~Aspect.INPUTS if held else Aspect.ALL)
     changes = changes or [*_edits(folder, begun, inputs, held), *changed_members(begun, options, inputs)]
+    if changes and not held and all(change.startswith(tuple(map(flag_of, begun.named_flags))) for change in changes):
+        return new_start(wanted, options)  # the cure was taken, and it makes the stored rows wrong
     return Start(changes=changes) if changes else Start(_continued_as(begun, wanted))
+
+
+def _without_source_key(begun: Checkpoint) -> Checkpoint:
+    """Return what the build would have done without a `--source-key`, if no row had it."""
+    settings, before = begun.identity.settings, begun.ledger.statistics
+    if before.rows_by_source.keys() != {UNKNOWN_SOURCE}:
+        return begun
+    name = settings.corpus
+    sources = dict.fromkeys([name], before.sources[UNKNOWN_SOURCE]) if before.sources else {}
+    statistics = replace(before, sources=sources, rows_by_source={name: before.rows_by_source[UNKNOWN_SOURCE]})
+    return replace(
+        begun,
+        identity=replace(begun.identity, settings=dataclasses.replace(settings, source_key=None)),
+        layout=replace(begun.layout, source_names=list(sources)),
+        ledger=replace(begun.ledger, statistics=statistics),
+    )
 
 
 def _is_last_file_replaced(folder: Path, begun: Checkpoint, inputs: Inputs, held: int) -> bool:

@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -16,8 +17,8 @@ from tokenmill.building.builder import FolderBuild, report_current
 from tokenmill.building.identifying import identify
 from tokenmill.building.preparing import prepare_build
 from tokenmill.building.resuming import OTHER_RULES
-from tokenmill.core.console import progress, reporting, say, scaled, warn
-from tokenmill.core.counts import RowCounts
+from tokenmill.core.console import progress, reporting, say, scaled
+from tokenmill.core.counts import FileCounts, Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted, counted
 from tokenmill.core.settings import BuildOptions, Settings, parse_shard
@@ -26,6 +27,7 @@ from tokenmill.step import Found, StoreStep
 from tokenmill.workers.consumer import require_few_bad_rows, require_few_sources
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.shard_ranges import Division
+from tokenmill.workers.oversights import require_sound_file, require_used_flags
 from tokenmill.workers.pool.load import Load
 from tokenmill.workers.pool.supervisor import side_by_side
 from tokenmill.workers.run import opening_lines, report, worker_count
@@ -202,7 +204,7 @@ class ShardedBuild(StoreStep):
                 elif not self._has_room_for_own_part():
                     self.start_anew()
         if why := self.division.why_idle(shard):
-            warn(f"Warning: this shard is idle. {why}")
+            say(f"This shard is idle. {why}")
         part = self._part(shard)
         part.check_totals = partial(self._check_totals, replace(self.rule.settings, max_bad_rows="all"))
         say(opening_lines(self.rule, part.inputs, worker_count(self.rule)))
@@ -234,7 +236,7 @@ class ShardedBuild(StoreStep):
         say(opening_lines(rule, self.inputs, total and sum(workers.values()), self.count))
         if done_bytes:
             say(f"Resuming {self.output} after {scaled(done_bytes, 'B')}.")
-        self.warn_of_idle_shards()
+        self.tell_of_idle_shards()
         settings = rule.settings
 
         def build(shard: int) -> int:
@@ -245,7 +247,6 @@ class ShardedBuild(StoreStep):
             )
             part = self._part(shard)
             part.check_totals = partial(self._check_totals, settings)
-            part.bytes_to_come = total_bytes - done_bytes if self._busy[:1] == [shard] else 0  # one warns for all
             with reporting(quiet=True):
                 return _run(part)
 
@@ -254,20 +255,30 @@ class ShardedBuild(StoreStep):
             self._bytes_read = sum(side_by_side(jobs) if total else [job() for job in jobs.values()])
         rule.settings = settings
 
-    def warn_of_idle_shards(self) -> None:
+    def tell_of_idle_shards(self) -> None:
         if reasons := list(filter(None, map(self.division.why_idle, range(self.count)))):
-            warn(f"Warning: {len(reasons):,} of the shards will be idle. {reasons[0]}")
+            say(f"{len(reasons):,} of the shards will be idle. {reasons[0]}")
 
     def _check_totals(self, settings: Settings) -> None:
         """Hold all shards together to the limits. The last to end does, so that the store stays unfinished."""
-        rows, sources = RowCounts(), set[str]()
-        for shard in reversed(range(self.count)):
-            if not (counts := final_statistics(part_path(self.home, shard, self.count))):
+        parts = [part_path(self.home, shard, self.count) for shard in range(self.count)]
+        totals = Statistics()
+        for part in reversed(parts):
+            if not (counts := final_statistics(part)):
                 return
-            rows.add(counts.rows)
-            sources |= counts.rows_by_source.keys()
-            require_few_sources(len(sources))
-        require_few_bad_rows(rows.bad_count, rows.read, settings)
+            totals.add(counts)
+            require_few_sources(len(totals.rows_by_source))
+        require_few_bad_rows(totals.rows.bad_count, totals.rows.read, settings)
+        files = defaultdict[int, FileCounts](FileCounts.zero)
+        is_asked = settings.where or settings.column or self.rule.input_options.expected_keys
+        for ended in filter(None, map(read_progress, parts if is_asked else ())):
+            assert ended.identity.shard_range
+            for index, own in enumerate(ended.ledger.files, ended.identity.shard_range.start.file):
+                files[index].add(own)
+        counts_by_file = [(self.inputs.files[index].path, own) for index, own in files.items()]
+        for path, own in counts_by_file:
+            require_sound_file(path, own, is_whole=True)
+        require_used_flags(settings, totals, counts_by_file)
 
 
 def _run(part: FolderBuild) -> int:

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from tokenmill.building.disk_space import DiskSpaceWatch
 from tokenmill.building.heartbeat import beat
-from tokenmill.core.console import warn
+from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.options import JsonObject
+from tokenmill.core.options import JsonObject, flag_of
 from tokenmill.workers.inputs.pieces import Place
 from tokenmill.workers.results import Reject, Result
 from tokenmill.workers.run import Run
@@ -17,7 +16,7 @@ from tokenmill.workers.tokenizers.enlarging import files_for_transformers
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.disk.locking import require_locks
-from tokenmill.writers.store.checkpoint import Checkpoint, CheckpointWriter, snapshot
+from tokenmill.writers.store.checkpoint import MENDABLE, Checkpoint, CheckpointWriter, snapshot
 from tokenmill.writers.store.folder import ROW_IN_SHARD
 from tokenmill.writers.store.manifest import REVISION, Manifest, RunRecord
 from tokenmill.writers.store.writer import StoreWriter
@@ -29,7 +28,7 @@ _WORKERS_PER_WRITING_THREAD = 4
 class StoreSink:
     """Appends a run's results to a store, going on from the checkpoint `start`."""
 
-    def __init__(self, folder: Path, run: Run, start: Checkpoint, bytes_to_come: int | None) -> None:
+    def __init__(self, folder: Path, run: Run, start: Checkpoint) -> None:
         self._folder = folder
         self.run = run
         self._identity = start.identity
@@ -39,8 +38,6 @@ class StoreSink:
         self._fallback: tuple[JsonObject, int] | None = None
         self._started = self._saved_at = time.monotonic()
         self._bytes_before = run.ledger.input_bytes
-        unread_bytes = run.inputs.total_bytes and run.inputs.total_bytes - self._bytes_before
-        self._disk_space = DiskSpaceWatch(folder, unread_bytes if bytes_to_come is None else bytes_to_come)
 
     @property
     def bytes_read(self) -> int:
@@ -66,21 +63,21 @@ class StoreSink:
                 settings = self.run.rule.settings
                 more = files_for_transformers(tokenizer, settings.chat_template) if settings.add_token else {}
                 self._writer.add_tokenizer(tokenizer.reference.files | more, tokenizer.roles)
-                self._warn_of_unknown_id(tokenizer)
+                self._tell_of_unknown_id(tokenizer)
             self._checkpoint()  # or a resume could cut the data back behind the length files that come next
             self._checkpoints.close()  # NFS cannot remove a folder that has an open file
             self._writer.finish(self._manifest(tokenizer))
 
     def _preview(self, result: Result) -> None:
-        """Keep the state from before a compressed file's first rows, in case its checksum fails at its end."""
+        """Keep the state from before a file's first rows, if its checksum or its keys may yet have it refused."""
         place = result.pieces[-1].place if result.pieces else Place(0, 0)
-        is_first = place.is_unverified and not place.is_last and place.file != self._checkpoints.unverified_file
+        is_in_doubt = (place.is_unverified or place.notices) and not place.is_last
+        is_first = is_in_doubt and place.file != self._checkpoints.unverified_file
         self._fallback = (snapshot(self._writer.layout, self.run.ledger), place.file) if is_first else None
 
     def _take(self, result: Result) -> None:
         if self._fallback:
             self._checkpoints.set_fallback(*self._fallback)
-        self._disk_space.count(result)
         self._writer.append(result.samples, result.lease)
         for piece in result.pieces:
             for reject in piece.rejects:
@@ -118,21 +115,23 @@ class StoreSink:
             if isinstance(error, TokenmillError) and not self.run.consumer.has_seen_samples:
                 self._checkpoints.discard()  # as after a wrong --text-key: the next run may then use other settings
             elif self.run.consumer.is_between_results:
+                self._checkpoints.named_flags = [name for name in MENDABLE if flag_of(name) in str(error)]
                 self._checkpoint()
 
     def _require_samples(self) -> None:
         statistics = self.run.ledger.statistics
         if not (statistics.samples or self._identity.shard_range):
-            problem = f"No sample was kept. {statistics.rows}. Check the corpus and the filters."
-            raise TokenmillError("\n".join([problem, *self.run.oversights()]))
+            lacking = (name.partition(":")[2] for name in self.run.ledger.files[0].notices if name.startswith("where:"))
+            hint = "".join(f" No row of the first file has the key {key!r}." for key in lacking)
+            raise TokenmillError(f"No sample was kept. {statistics.rows}.{hint} Check the corpus and the filters.")
 
-    def _warn_of_unknown_id(self, tokenizer: Tokenizer) -> None:
+    def _tell_of_unknown_id(self, tokenizer: Tokenizer) -> None:
         largest = self._writer.largest_id
         try:
             tokenizer.IdToToken(max(largest, 0))
         except LookupError:
-            warn(
-                f"Warning: the reader gave the id {largest:,}, and {tokenizer.name} has only {len(tokenizer):,} "
+            say(
+                f"The reader gave the id {largest:,}, and {tokenizer.name} has only {len(tokenizer):,} "
                 "tokens. The model needs an embedding for each id."
             )
 

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 
 from tokenmill.building.preparing import prepare_rule
-from tokenmill.core.console import warn
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import StrPath
 from tokenmill.core.samples import SampleDict
@@ -38,5 +37,4 @@ def _samples(run: Run) -> Generator[SampleDict, None, None]:
         for result in results:
             yield from result.samples  # before booking, which raises at a bad row: those ahead of it are good
             run.consumer.take(result, run.warn_of_losses)
-    run.consumer.check_totals()
-    warn(*run.oversights())
+    run.check_totals()

@@ -10,6 +10,7 @@ import click
 
 import tokenmill
 from tokenmill.cli.cluster import status, submit
+from tokenmill.cli.flags import require_flags_once
 from tokenmill.cli.inspect import corpora, report, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
 from tokenmill.cli.steps import build, export, merge, run, select
@@ -31,6 +32,14 @@ class _Group(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # in the order of use, and not of the alphabet
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            require_flags_once(command, arguments)
+        return name, command, arguments
 
     def invoke(self, ctx: click.Context) -> object:
         try:

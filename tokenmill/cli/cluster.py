@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tokenmill.cli.flags import given
+from tokenmill.cli.flags import given, require_flags_once
 from tokenmill.cli.steps import build, export
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.settings import BuildOptions
@@ -53,6 +53,7 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
     own = next(filter(_SET_BY_US.fullmatch, sbatch_options), None)
     if own:
         raise click.UsageError(f"submit sets sbatch's {own} itself. Leave it out; --tasks is the number of shards.")
+    require_flags_once(_COMMANDS[name], arguments)
     flags: dict[str, Any] = {
         "output": None,
         **given(_COMMANDS[name].make_context(f"tokenmill submit {name}", list(arguments)).params),

@@ -1,6 +1,7 @@
 """Turns declared options into a command's flags."""
 
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import MISSING
 from functools import partial
 from typing import Any
@@ -21,6 +22,20 @@ def flags_of(options: type[Options], without: Collection[str] = ()) -> list[clic
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """Return the flags that the user set, so that only the library has defaults."""
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def require_flags_once(command: click.Command, arguments: Sequence[str]) -> None:
+    """Refuse a flag of one value that is given twice, of which click would take the last."""
+    context = click.Context(command, **command.context_settings, resilient_parsing=True)
+    for flag, count in Counter(command.make_parser(context).parse_args(list(arguments))[2]).items():
+        if (
+            count > 1
+            and isinstance(flag, click.Option)
+            and not flag.multiple
+            and (flag.secondary_opts or not flag.is_flag)
+        ):
+            cure = "Name several languages as in --lang de,fr" if flag.name == "lang" else "Leave one out"
+            raise click.UsageError(f"{flag.opts[-1]} takes one value, and is given {count} times. {cure}.")
 
 
 def _parameter(option: Option) -> click.Parameter:

@@ -51,14 +51,16 @@ status=$?
 
 trap '' USR1 TERM
 wait $! && exit
+# A busy controller times out now and then.
+retrying() {{ for _ in 1 2 3 4 5 6 7 8; do "$@" && return; sleep 1; done; return 1; }}
 # A task that is no longer RUNNING was cancelled or preempted, and whether it runs again is for Slurm to say.
-[ "$(squeue --noheader --jobs="$task" --format=%T)" = RUNNING ] || exit 1
+state=$(retrying squeue --noheader --jobs="$task" --format=%T) && [ "$state" = RUNNING ] || exit 1
 if ((restarts >= {max_requeues})); then
     echo "Error: requeued {max_requeues} times, and still not done. Submit again, perhaps with a longer --time."
     exit 1
 fi
 echo "Requeuing."
-scontrol requeue "$task"
+retrying scontrol requeue "$task"
 exit 1
 """
 

@@ -110,7 +110,7 @@ def read_status(output: Path) -> list[ShardStatus]:
             queue = submissions.in_queue()
     except TokenmillError as error:
         is_submitted &= is_finished  # without the queue, a log cannot tell that its task has failed
-        warn(without_secrets(f"Warning: {'' if is_finished else 'waiting tasks cannot be seen. '}{error}"))
+        warn(without_secrets(f"{'' if is_finished else 'Waiting tasks cannot be seen. '}{error}"))
     if not home.exists():  # it has been published meanwhile
         return read_status(output)
     logs = [submissions.log_of(shard) if is_submitted else None for shard in range(count)]

@@ -13,7 +13,7 @@ from tokenmill.building.preparing import prepare_build
 from tokenmill.building.sharding import ShardedBuild
 from tokenmill.cluster.slurm import batch_script
 from tokenmill.cluster.task_records import SIGNATURE, Submissions
-from tokenmill.core.console import say, scaled, warn
+from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportOptions
@@ -24,8 +24,7 @@ from tokenmill.step import Status
 from tokenmill.training.exporter import Export
 from tokenmill.training.plan.receipt import located, receipt_path
 from tokenmill.workers.filters.language import language_model_file
-from tokenmill.workers.oversights import describe_inputs
-from tokenmill.workers.summary import summarize_store
+from tokenmill.workers.summary import describe_spare_patterns, summarize_store
 from tokenmill.workers.tokenizers.bundle import bundle_path, save_bundle
 from tokenmill.writers.disk.files import read_json, replacing
 from tokenmill.writers.store.checkpoint import Checkpoint
@@ -103,8 +102,9 @@ class BuildArray(ArrayWork):
         )
         size = scaled(inputs.total_bytes or 0, "B")
         say(f"{counted(len(inputs.files), 'file')} ({size}) in {counted(count, 'shard')}.")
-        self._step.warn_of_idle_shards()
-        warn(*describe_inputs(inputs.for_a_part([])))
+        self._step.tell_of_idle_shards()
+        if spare := describe_spare_patterns(inputs.for_a_part([])):
+            say(spare)
 
     def unfinished(self, has_queued_tasks: bool) -> list[int]:
         step = self._step

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from tokenmill.core.errors import UsageError
 
@@ -10,6 +10,9 @@ Scalar = str | int | float | bool
 
 _CONDITION = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|<|>|(?<=\s)in(?=[\s\[]))\s*(.+?)\s*", re.S)
 _BARE_WORD = re.compile(r"[^\s\"'\[\]{}<>=!&|()]+")
+_NUMBER = re.compile(r"[+-]?(0|[1-9]\d*(_\d{3})*|(?=\.\d))(\.\d*)?([eE][+-]?\d+)?")
+_LIKE_A_NUMBER = re.compile(r"(?!\d{4}-\d\d)[-+\u2212.$]*\d.*")  # and no date
+_LIKE_A_NULL = re.compile(r"[+-]?(null|none|nan|inf|infinity)", re.I)
 
 
 class Condition(NamedTuple):
@@ -26,7 +29,7 @@ class Condition(NamedTuple):
             raise _refusal(text, "it is not KEY OP VALUE, where OP is one of == != < <= > >= in")
         key, operator, written = match.groups()
         try:
-            value = json.loads(written, parse_constant=str)
+            value = json.loads(written, parse_constant=_no_number)
         except (ValueError, RecursionError):
             if not _BARE_WORD.fullmatch(written):
                 raise _refusal(
@@ -34,7 +37,7 @@ class Condition(NamedTuple):
                     'its value is neither JSON nor one word. Write a string as "a b" and a list as ["a", "b"], and '
                     "give --where again for each further condition",
                 ) from None
-            value = {"True": True, "False": False}.get(written, written)
+            value = _bare_value(text, written, operator)
         if isinstance(value, list) != (operator == "in"):
             raise _refusal(text, 'a list goes with `in`, and `in` with a list, as in: lang in ["en", "fr"]')
         values = value if isinstance(value, list) else [value]
@@ -47,6 +50,24 @@ class Condition(NamedTuple):
     def __str__(self) -> str:
         value = list(self.values) if self.operator == "in" else self.values[0]
         return f"{self.key} {self.operator} {json.dumps(value, ensure_ascii=False)}"
+
+
+def _no_number(word: str) -> NoReturn:
+    raise ValueError(word)
+
+
+def _bare_value(text: str, word: str, operator: str) -> Scalar:
+    """Return what a word that is not JSON stands for. As a string, a mistyped number or list would match no row."""
+    if _NUMBER.fullmatch(word):
+        return int(word) if word.lstrip("+-").replace("_", "").isdigit() else float(word)
+    is_doubtful_number = _LIKE_A_NUMBER.fullmatch(word) and (operator not in ("==", "!=") or word.isdigit())
+    if is_doubtful_number or _LIKE_A_NULL.fullmatch(word) or re.search("[,;]", word):
+        raise _refusal(
+            text,
+            f'{word} could be meant in several ways. Write a number as 0.5, a list as in ["en", "fr"], and a string in '
+            "double quotes. For several != give --where again",
+        )
+    return {"true": True, "false": False}.get(word.lower(), word)
 
 
 def kind_of(value: object) -> type | None:

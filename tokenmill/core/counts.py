@@ -1,7 +1,7 @@
 """What became of every row, by source and by file. The fields have the names and the order of the manifest's keys."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32, crc32_combine
@@ -10,6 +10,9 @@ from msgspec.structs import replace
 
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import reasons
+
+UNKNOWN_SOURCE = "unknown"  # of a row that lacks the --source-key
+MAX_UNREAD_KEYS = 100  # rows may have any number
 
 
 class RowCounts(Struct, gc=False):
@@ -70,6 +73,8 @@ class Statistics(SampleCounts):
     special_token_strings: int = 0
     samples_with_special_token_strings: int = 0
     cut_samples: int = 0
+    unread_keys: list[str] = []  # the first in sorted order
+    remarks: dict[str, int] = {}  # on kept rows, with the number of those
 
     def count_rows(self, source: str, rows: RowCounts) -> None:
         self.rows.add(rows)
@@ -90,22 +95,26 @@ class Statistics(SampleCounts):
         self.special_token_strings += other.special_token_strings
         self.samples_with_special_token_strings += other.samples_with_special_token_strings
         self.cut_samples += other.cut_samples
+        self.remarks = _summed(self.remarks, other.remarks)
+        self.add_unread_keys(other.unread_keys)
+
+    def add_unread_keys(self, keys: Iterable[str]) -> None:
+        self.unread_keys = sorted({*self.unread_keys, *keys})[:MAX_UNREAD_KEYS]
 
     def to_json(self) -> JsonObject:
         """Return the counts as a manifest holds them: the rows first, and the sources in sorted order."""
-        return {"rows": None, **to_builtins(self, order="deterministic")}
+        counts = {"rows": None, **to_builtins(self, order="deterministic")}
+        return {name: each for name, each in counts.items() if each or name not in ("unread_keys", "remarks")}
 
 
 class Notice(Struct, omit_defaults=True, frozen=True):
-    """Something that a user should know about some rows of a file: how many they are, and which is the first."""
+    """What holds for some rows of a file, and is refused if it holds for all: how many they are, and some detail."""
 
     rows: int
-    first_row: int = 1
     detail: str = ""
-    member: str | None = None  # of an archive
 
 
-Notices = dict[str, Notice]  # by kind and subject, as in "unread:body"
+Notices = dict[str, Notice]  # by kind and subject, as in "where:score"
 
 
 class Span(Struct, array_like=True, frozen=True, gc=False):
@@ -145,10 +154,14 @@ class FileCounts(Struct, omit_defaults=True, gc=False):
     def zero(cls) -> "FileCounts":
         return cls(0, 0, 0, RowCounts())
 
+    def all_lack(self, notice: str) -> bool:
+        """Tell whether a notice holds for every row that is not bad."""
+        return self.notices.get(notice, Notice(0)).rows >= self.rows.judged_count
+
     def add(self, other: "FileCounts") -> None:
         """Add the counts of the rows that come next in the file."""
         for name, later in other.notices.items():
-            first = self.notices.get(name) or replace(later, rows=0, first_row=self.lines + later.first_row)
+            first = self.notices.get(name) or replace(later, rows=0)
             self.notices[name] = replace(first, rows=first.rows + later.rows)
         self.lines += other.lines
         self.pieces += other.pieces

@@ -82,21 +82,25 @@ class RowOptions(Options):
     min_tokens: int = option(0, "N", "Drop shorter samples.", least=0)
     max_tokens: int | None = option(None, "N", "Cut longer samples.", least=1)
     seed: int = option(0, "N", "Seeds down-sampling and a reader's own draws.")
-    lang: str | None = option(None, "LABEL", "Keep only this language, such as en. Needs --lang-model.")
+    lang: str | None = option(None, "LABEL,...", "Keep only these languages, such as en,fr. Needs --lang-model.")
+    lang_min_score: float | None = option(None, "P", "The least probability of that label.  [default: 0.5]", least=0)
     lang_model: str | None = option(None, "PATH", "A fastText model: a file, or hf://OWNER/REPO/FILE.", is_path=True)
     lang_chars: int | None = option(None, "N", "Judge only the first N characters.", least=1)
     # A path or a template's text, until the corpus resolves it to texts by name.
     chat_template: Any = option(None, "FILE", "A Jinja template in place of the tokenizer's.", kind=str, is_path=True)
     chat_date: str | None = option(None, "YYYY-MM-DD", "For a template that writes the date.  [default: today]")
     train_on: Literal["assistant", "last", "each"] | None = option(
-        None, None, "Train on all answers, on the last, or on each in a sample of its own.  [default: assistant]"
+        None, None, "Train on all answers, on the last, or on each in a sample of its own.  [default: as fits]"
     )
     column: Mapping[str, str] = option(None, "NAME=KEY", "Read KEY where the corpus would read NAME.")
     system: str | None = option(None, "TEXT", "The system turn of conversations that have none.")
     template_arg: Mapping[str, Any] = option(
         None, "NAME=VALUE", "A variable of the chat template, as JSON or a word. A row's chat_template_kwargs wins."
     )
-    reasoning: Literal["inline"] | None = option(None, None, "Put reasoning in the answer if the template omits it.")
+    reasoning: Literal["inline", "drop"] | None = option(
+        None, None, "Put reasoning in the answer if the template omits it, or train without any."
+    )
+    ignore_key: Sequence[str] = option((), "KEY", "Accept that this key is not read, or that a whole file lacks it.")
     add_token: Sequence[str] = option((), "TEXT", "Add a special token to the tokenizer.")
     max_row_mb: float = option(64, "N", "A larger row is bad.")
     max_bad_rows: int | str = run_option(0, "N|P%|all", "Set this many bad rows aside in rejects.jsonl.")
@@ -125,6 +129,10 @@ class RowOptions(Options):
         if self.max_tokens is not None and self.max_tokens < self.min_tokens:
             raise UsageError("--max-tokens must be at least --min-tokens.")
         self._set("where", tuple(str(Condition.parse(each)) for each in as_tuple(self.where)))
+        if (self.lang_min_score or 0) > 1:
+            raise UsageError("--lang-min-score is a probability, from 0 to 1.")
+        labels = [label.strip() for each in as_tuple(self.lang or None) for label in each.split(",")]
+        self._set("lang", ",".join(sorted(set(labels))) or None)
         self._set("lang_model", self.lang_model and os.fspath(self.lang_model))
 
     def _check_reading(self) -> None:
@@ -144,6 +152,7 @@ class RowOptions(Options):
     def _check_fine_tuning(self) -> None:
         for name in ("column", "template_arg"):
             self._set(name, _by_name(getattr(self, name), name))
+        self._set("ignore_key", tuple(sorted(set(as_tuple(self.ignore_key)))))
         self._set("add_token", tuple(dict.fromkeys(as_tuple(self.add_token))))
         if not all(each and isinstance(each, str) for each in [*self.add_token, *self.column.values()]):
             raise UsageError("A token of --add-token and a key of --column are strings, and cannot be empty.")

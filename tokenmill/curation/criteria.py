@@ -14,7 +14,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_128_digest
 from tokenmill.core.columns import Integers, positions_in
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import JsonObject, as_tuple
-from tokenmill.core.phrases import counted
+from tokenmill.core.phrases import counted, some
 from tokenmill.core.settings import SelectOptions
 from tokenmill.core.urls import local_path
 from tokenmill.curation.overlap import NO_MATCH, RunIndex
@@ -101,6 +101,8 @@ class ListedIds(Criterion):
                 self._copy.write(text := b"\n".join([*lines, b""]))
                 digest.update(text)
                 count += len(lines)
+        if not hashes:
+            raise UsageError(f"There is no id in {some(self._files)}, so nothing would be taken down. List one a line.")
         self._hashes, firsts = np.unique(np.frombuffer(hashes, "S16"), return_index=True)
         self._lines = np.frombuffer(numbers, np.int64)[firsts]  # the first line with an id counts for it
         self.digest, self.record, self._count = digest.hexdigest(), {"drop_ids": self._files}, len(firsts)
@@ -119,8 +121,6 @@ class ListedIds(Criterion):
         return self._lines_of(np.frombuffer(b"".join(map(xxh3_128_digest, stock.row_ids(positions).items())), "S16"))
 
     def _lines_of(self, hashes: np.ndarray) -> NDArray[np.int64]:
-        if not self._count:
-            return np.full(len(hashes), NO_MATCH)
         places = positions_in(self._hashes, hashes)
         return np.where(places >= 0, self._lines[places], NO_MATCH)
 

@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.building.identifying import record_of
 from tokenmill.building.preparing import prepare_for_text, texts_of
 from tokenmill.core.columns import Column, bounds_of, gathered
-from tokenmill.core.console import reporting, warn
+from tokenmill.core.console import reporting, say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.settings import SelectOptions, Settings
@@ -49,8 +49,8 @@ def held_out_texts(options: SelectOptions, store: StoreParts) -> tuple[Column, C
     is_long = (alone := encode(texts)).lengths >= ngram
     if not is_long.all():
         file, row = places[is_long.argmin()]
-        warn(
-            f"Warning: {(~is_long).sum():,} of the {counted(len(texts), 'text')} for --drop-overlap have fewer than "
+        say(
+            f"{(~is_long).sum():,} of the {counted(len(texts), 'text')} for --drop-overlap have fewer than "
             f"{ngram} tokens, and match nothing. The first is {printable(run.paths[file])}, row {row}. Lower --ngram."
         )
     spellings = _spellings(list(compress(texts, is_long)), _chosen(alone, is_long), encode, ngram)

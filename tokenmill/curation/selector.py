@@ -70,7 +70,7 @@ class Selection(CopyStep):
                 self._advance(counted_step.step)
         tokens, removed = self._stock.manifest.statistics.tokens, dict(sorted(losses.by_reason.items()))
         say(f"{self._describe(losses)}\nThis was a dry run. Nothing was written.")
-        self._warn(None)
+        self._tell_of_unmatched(None)
         return {
             "samples": {"read": len(self._stock), "kept": len(self._stock) - sum(removed.values()), "removed": removed},
             "tokens": {"read": tokens, "kept": tokens - sum(each.tokens for each in losses.by_source.values())},
@@ -87,7 +87,7 @@ class Selection(CopyStep):
             losses = self._copy(verdicts, writer)
             self._finish(writer, losses)
         self.remark = f"{self._describe(losses)} Each is in {self.output / REMOVED}.\n"
-        self._warn(self.output)
+        self._tell_of_unmatched(self.output)
 
     def _judge(self, scratch: Path, must_keep_some: bool = False) -> Spill:
         """Check the stores and make the first pass. Return the verdicts, of which those on duplicates are proposals."""
@@ -156,7 +156,7 @@ class Selection(CopyStep):
     def _unmatched_ids(self) -> Iterator[bytes]:
         return iter(()) if self._listed is None else self._listed.unmatched()
 
-    def _warn(self, folder: Path | None) -> None:
+    def _tell_of_unmatched(self, folder: Path | None) -> None:
         if self._listed is None:
             return
         if count := int(self._listed.is_unmatched.sum()):
@@ -164,11 +164,7 @@ class Selection(CopyStep):
                 printable(each.decode(errors="replace"), 80) for each in islice(self._unmatched_ids(), _MAX_SHOWN_IDS)
             ]
             more = ", ..." * (count > _MAX_SHOWN_IDS) + (f". All are in {folder / UNMATCHED_IDS}" if folder else "")
-            warn(
-                f"Warning: {count:,} of {counted(len(self._listed), 'id')} matched no sample: {', '.join(shown)}{more}."
-            )
-        elif not len(self._listed):
-            warn("Warning: the files of --drop-ids have no id.")
+            warn(f"{count:,} of {counted(len(self._listed), 'id')} matched no sample: {', '.join(shown)}{more}.")
 
 
 def _unknown_id(stock: Stock) -> int | None:

@@ -4,7 +4,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
-from tokenmill.core.console import warn
+from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.core.samples import SampleDict
 from tokenmill.workers.tokenizers.loading import load_tokenizer
@@ -32,7 +32,7 @@ def tokenizer_of(store: Store, name: str | None = None) -> Tokenizer | None:
     tokenizer = load_tokenizer(path, engine="reference") if path else None
     own = whole and whole.head.identity.tokenizer
     if name and tokenizer and own and own.file and own.fingerprint != tokenizer.reference.fingerprint:
-        warn(f"Warning: the store was built with {printable(own.name)}, whose ids are not those of {name}.")
+        raise UsageError(f"The store was built with {printable(own.name)}, and {name} has other ids. Leave out -t.")
     return tokenizer
 
 

@@ -1,5 +1,6 @@
 """Runs a build on a sample of its input, writes nothing, and estimates the whole."""
 
+import shutil
 import time
 from bisect import bisect_right
 from collections import Counter
@@ -7,18 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import accumulate, chain, islice, zip_longest
+from pathlib import Path
 
 import click
 from tqdm import tqdm
 
-from tokenmill.building.disk_space import MANIFEST_BYTES_PER_FILE, free_bytes, stored_bytes
 from tokenmill.building.preparing import prepare
-from tokenmill.core.console import is_verbose, scaled, warn
+from tokenmill.core.console import is_verbose, say, scaled, warn
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, printable, printable_lines
-from tokenmill.core.samples import SampleDict
+from tokenmill.core.samples import ORIGIN, SampleDict
 from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.inspection.decoding import decode
 from tokenmill.inspection.picking import LEGEND, draw, size_of, wants_colour
@@ -28,9 +29,10 @@ from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import divisible_format, piece_at
-from tokenmill.workers.oversights import describe_inputs, describe_notices
+from tokenmill.workers.oversights import require_sound_file, require_used_flags
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
+from tokenmill.workers.summary import describe_notes, describe_spare_patterns
 from tokenmill.writers.store.folder import is_store
 
 _SPOT_BITS = 6
@@ -41,7 +43,10 @@ _MAX_STREAM_S = 2.0
 SAMPLING_S = 4.0
 _WHOLE_UP_TO_PIECES = 8
 _SHOWN_SAMPLES = 3
-_MAX_WARNINGS = 20
+_MANIFEST_BYTES_PER_FILE = 250
+# A sample's origin and its length, and for each of two fields an offset and a pickled length.
+_BOOKKEEPING_BYTES = ORIGIN.itemsize + 4 + 2 * (8 + 5)
+_MAX_FINDINGS = 20
 _DAMAGE = "damage in"
 _COVERAGE = {
     "all": "all {}",
@@ -97,7 +102,7 @@ def _from_a_stream(files: Sequence[InputFile], number: int, options: InputOption
 def dry_run(options: BuildOptions) -> JsonObject:
     output, settings = None if options.output is None else output_of(options), Settings.of(options)
     if options.shard or options.append or (output and is_store(output)):
-        warn("Note: a dry run tries the whole input, whatever --shard, --append or the store at -o would leave out.")
+        say("A dry run tries the whole input, whatever --shard, --append or the store at -o would leave out.")
     rule, inputs = prepare(options.inputs, options.corpus, options.tokenizer, replace(settings, max_bad_rows="all"))
     run, total_bytes = Run(rule, inputs), inputs.total_bytes
     run.announce()
@@ -108,6 +113,7 @@ def dry_run(options: BuildOptions) -> JsonObject:
     with closing(run.results(spot_pieces(inputs.files, rule.input_options) if is_sampled else None)) as results:
         for result in results:
             tally.add(result)
+            run.ledger.statistics.add(result.statistics)
             for piece in result.pieces:
                 run.ledger.files[piece.place.file].add(piece.counts)
             problems = dict(_problems(result, run.paths)) | problems
@@ -120,26 +126,38 @@ def dry_run(options: BuildOptions) -> JsonObject:
     covers = "all" if run.has_ended and not is_sampled else "estimate" if total_bytes else "start"
     estimate = tally.estimate(total_bytes if covers == "estimate" else None, elapsed_s)
     estimate["covers"] = covers
-    estimate["disk_bytes"] += len(inputs.files) * MANIFEST_BYTES_PER_FILE
+    estimate["disk_bytes"] += len(inputs.files) * _MANIFEST_BYTES_PER_FILE
     if is_verbose():
         shown = islice(filter(None, chain(*zip_longest(*firsts))), _SHOWN_SAMPLES)  # from as many batches as there are
         drawn = (draw(f"From {file}: {size_of(each)}", decode(each, rule.tokenizer, False)) for file, each in shown)
-        click.echo(
-            "\n".join([LEGEND, *drawn, "", *_describe(estimate, tally.rows_read, run.workers)]), color=wants_colour()
-        )
-    for problem in islice(problems.values(), _MAX_WARNINGS):
-        warn(f"Warning: {problem}")
-    seen = inputs if covers == "all" else inputs.for_a_part([])
-    warn(*describe_inputs(seen, run.counts_by_file), *describe_notices(run.counts_by_file))
+        seen = inputs if covers == "all" else inputs.for_a_part([])
+        notes = [*describe_notes(run.ledger.statistics), describe_spare_patterns(seen, run.counts_by_file)]
+        lines = [LEGEND, *drawn, "", *_describe(estimate, tally.rows_read, run.workers), *filter(None, notes)]
+        click.echo("\n".join(lines), color=wants_colour())
+    findings = list(islice(problems.values(), _MAX_FINDINGS))
     if any(kind.startswith(_DAMAGE) for kind in problems) and not settings.skip_bad_files:
-        warn("Warning: the build would stop at the first damaged file. See --skip-bad-files.")
+        findings.append("The build would stop at the first damaged file. See --skip-bad-files.")
     if estimate["rows"]["bad"] and not settings.max_bad_count:
-        warn("Warning: the build would stop at its first bad row. See --max-bad-rows.")
-    if output and estimate["disk_bytes"] > (free := free_bytes(output)):
-        warn(f"Warning: the disk of {output} has only {scaled(free, 'B')} free.")
+        findings.append("The build would stop at its first bad row. See --max-bad-rows.")
+    if output and estimate["disk_bytes"] > (free := _free_bytes(output)):
+        findings.append(f"The disk of {output} has only {scaled(free, 'B')} free.")
+    try:
+        for path, counts in run.counts_by_file:
+            require_sound_file(path, counts, is_whole=True)
+        require_used_flags(settings, run.ledger.statistics, run.counts_by_file)
+    except TokenmillError as error:
+        if covers == "all":
+            raise
+        findings.append(f"If the other rows are like these, the build would be refused: {error}")
+    warn(*findings)
     if not estimate["samples"]:
         raise TokenmillError("No sample was kept of the rows that were tried. Check the input, corpus and filters.")
     return estimate
+
+
+def _free_bytes(path: Path) -> int:
+    """Return the free space on the disk where the path is, or would be."""
+    return shutil.disk_usage(next(each for each in [path, *path.absolute().parents] if each.exists())).free
 
 
 def _problems(result: Result, paths: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -149,7 +167,7 @@ def _problems(result: Result, paths: Sequence[str]) -> Iterator[tuple[str, str]]
         if piece.place.damage:
             yield f"{_DAMAGE} {path}", f"{path} is damaged: {printable(piece.place.damage)}."
         for reject in piece.rejects:
-            yield reject.reason, f"a row of {path} is bad ({reject.reason}): {printable_lines(reject.problem)}"
+            yield reject.reason, f"A row of {path} is bad ({reject.reason}): {printable_lines(reject.problem)}"
 
 
 def _describe(estimate: JsonObject, rows_read: int, workers: int) -> Iterator[str]:
@@ -175,7 +193,9 @@ class SampledCounts:
 
     def add(self, result: Result) -> None:
         statistics, rows = result.statistics, result.statistics.rows
-        totals = statistics.samples, statistics.tokens, statistics.trained_tokens, stored_bytes(result.samples)
+        stored = sum(column.data.nbytes for column in result.samples.fields.values())
+        stored += len(result.samples) * _BOOKKEEPING_BYTES
+        totals = statistics.samples, statistics.tokens, statistics.trained_tokens, stored
         counts: Counter[_Key] = Counter(dict(zip(_TOTALS, totals, strict=True)))
         counts.update(read=rows.read, kept=rows.kept)
         counts.update({("dropped", reason): count for reason, count in rows.dropped.items()})

@@ -29,7 +29,7 @@ from tokenmill.workers.inputs.pieces import Piece
 from tokenmill.workers.inputs.skipping import excluded_members
 from tokenmill.workers.run import Run
 from tokenmill.writers.store.identity import ADOPTED, SEVERAL_CORPORA, Aspect, InputRecord, differences
-from tokenmill.writers.store.manifest import Manifest
+from tokenmill.writers.store.manifest import REVISION, Manifest
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store
 
@@ -93,7 +93,9 @@ def _pieces_with_rows(
     """Yield the wanted pieces of the last file, each with the numbers of its rows."""
     first_row = 1
     for position, piece in enumerate(islice(read_pieces(files, options, Position(len(files) - 1)), max(wanted) + 1)):
-        if piece.format.is_table and piece.place.member is None:  # its number is that of its first row
+        if (
+            piece.format.is_table and piece.place.member is None and not options.records_key
+        ):  # its number is that of its first row
             first_row = piece.place.number + 1
             if position not in wanted:
                 continue
@@ -112,6 +114,10 @@ def _rule_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer
     built = store.head.identity
     if built.settings.corpus == ADOPTED:
         raise UsageError(f"--deep repeats a build, and {store.path} is not of one. Verify it without --deep.")
+    if store.head.run.revision < REVISION and built.settings.lang and built.settings.corpus != "openwebtext":
+        raise UsageError(
+            f"An earlier release built {store.path}, by another rule for --lang. Verify it without --deep."
+        )
     if corpus is None and built.settings.corpus == SEVERAL_CORPORA:
         raise UsageError(
             f"--deep repeats one build, and {store.path} was made of stores with different settings. "
@@ -125,8 +131,14 @@ def _rule_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer
         if tokenizer is None:
             name = printable(built.tokenizer.name)
             raise UsageError(f"The store has no copy of its tokenizer, {name}. Name it with -t.")
+    is_of_an_earlier_chat = store.head.run.revision < REVISION and built.settings.chat_template
     settings = replace(
-        built.settings, tokenize=bool(built.tokenizer), dtype="int32", engine="reference", max_bad_rows="all"
+        built.settings,
+        train_on=built.settings.train_on or ("assistant" if is_of_an_earlier_chat else None),
+        tokenize=bool(built.tokenizer),
+        dtype="int32",
+        engine="reference",
+        max_bad_rows="all",
     )
     rule = prepare_rule(find_corpus(corpus or settings.corpus), tokenizer, settings)
     changes = differences(built, identify(rule), Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL)

@@ -18,6 +18,7 @@ from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.jobs.corpus_texts import read_texts
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.results import Result
+from tokenmill.workers.rule import Context
 from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.references import TokenizersReference, serialize
@@ -40,7 +41,7 @@ def clean_chat(
     tokenizer = load_tokenizer(model_file) if library == "sentencepiece" and model_file else _with_markers(model_name)
     has_template = bool(chat_template or tokenizer.chat_template)
 
-    settings = Settings(chat_template=chat_template)
+    settings = Settings(chat_template=chat_template, train_on="assistant", reasoning="drop")
     tokenizer = tokenizer.variant(parse_special_tokens=True, reference_only=False)
 
     @cache
@@ -51,7 +52,7 @@ def clean_chat(
     class conversations(DocumentReader):
         def document(self, row: Row) -> str:
             parse = _parser_for(row, has_template)
-            pairs = masker(parse != NemoRecord.of).mask(parse(row), [])
+            pairs = masker(parse != NemoRecord.of).mask(parse(row), Context())
             if not pairs:
                 raise BadRow("nothing_to_train_on", "none of its turns is trained on.")
             ((_, (untrained, *_)),) = pairs

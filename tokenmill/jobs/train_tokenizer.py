@@ -8,7 +8,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.columns import UTF8, Column, bounds_of, reordered
-from tokenmill.core.console import say, scaled, warn
+from tokenmill.core.console import say, scaled
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import counted
 from tokenmill.core.samples import Samples
@@ -51,7 +51,7 @@ def train_tokenizer(
         file.write(trained.contents)
     say(f"Wrote {output}, with {trained.vocab_size:,} tokens. Give it to -t.")
     if trained.vocab_size < vocab_size:
-        warn(f"Warning: that is fewer than {vocab_size:,}: the text gives no more, or a special token was learned too.")
+        say(f"That is fewer than {vocab_size:,}: the text gives no more, or a special token was learned too.")
 
 
 class TextSample:

@@ -1,6 +1,7 @@
 """The filters that work with any corpus. Each has a timing, and gives a reason for what it drops."""
 
 from tokenmill.core.errors import UsageError
+from tokenmill.core.options import flag_of
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.filter import Filter
 from tokenmill.workers.filters.language import Language, load_language_model
@@ -22,7 +23,6 @@ def filters_for(settings: Settings, tokenizer: object, with_language: bool) -> l
     if with_language and settings.lang:
         model = load_language_model(settings.lang_model) if settings.lang_model else None
         filters.append(Language(model, settings, tokenizer))
-    elif with_language and (settings.lang_model or settings.lang_chars):
-        flag = "--lang-model" if settings.lang_model else "--lang-chars"
-        raise UsageError(f"{flag} needs --lang, the label of the language to keep, such as en.")
+    elif with_language and (spare := sorted(settings.given().keys() & {"lang_model", "lang_chars", "lang_min_score"})):
+        raise UsageError(f"{flag_of(spare[-1])} needs --lang, the label of the language to keep, such as en.")
     return filters

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from tokenmill.core.options import StrPath
 from tokenmill.core.settings import Settings
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.filters.filter import Filter, Timing
+
+MIN_SCORE = 0.5
 
 _LABEL_PREFIX = "__label__"
 _WHERE_TO_GET = (
@@ -25,11 +28,11 @@ _WHERE_TO_GET = (
 class LanguageModel(Protocol):
     """A fastText model, or any object of a reader's own that predicts as one does."""
 
-    def predict(self, text: str) -> Sequence[Sequence[str]]: ...
+    def predict(self, text: str) -> Sequence[Sequence[Any]]: ...
 
 
 class Language(Filter):
-    """`--lang`: keeps the samples in one language. It is made before the fork, so the workers share one model."""
+    """`--lang`: keeps the samples in some languages. It is made before the fork, so the workers share one model."""
 
     timing, reason = Timing.LANGUAGE, "language"
 
@@ -74,18 +77,20 @@ def checked_model(model: LanguageModel | None, settings: Settings) -> LanguageMo
     """Require that there is a model, and that it knows the language to keep."""
     if model is None:
         raise UsageError(f"The language filter needs a fastText model. {_WHERE_TO_GET}")
-    if hasattr(model, "get_labels") and _label(settings) not in model.get_labels():
+    if hasattr(model, "get_labels") and (unknown := _labels(settings.lang).difference(model.get_labels())):
         known = " ".join(sorted(label.removeprefix(_LABEL_PREFIX) for label in model.get_labels()))
-        raise UsageError(
-            f"The language model has no label {settings.lang or 'en'!r}. It has: {known}.\n{_WHERE_TO_GET}"
-        )
+        label = min(unknown).removeprefix(_LABEL_PREFIX)
+        raise UsageError(f"The language model has no label {label!r}. It has: {known}.\n{_WHERE_TO_GET}")
     return model
 
 
 def is_language(model: LanguageModel, text: str, settings: Settings) -> bool:
-    labels = model.predict(text[: settings.lang_chars].replace("\n", ""))[0]
-    return bool(labels) and labels[0] == _label(settings)
+    """With no least score, this is the rule of GLM's corpus: any top label counts, and line ends are deleted."""
+    least = settings.lang_min_score
+    labels, *scores = model.predict(text[: settings.lang_chars].replace("\n", "" if least is None else " "))
+    return bool(labels) and labels[0] in _labels(settings.lang) and (not least or scores[0][0] >= least)
 
 
-def _label(settings: Settings) -> str:
-    return _LABEL_PREFIX + (settings.lang or "en")
+@cache
+def _labels(lang: str | None) -> frozenset[str]:
+    return frozenset(_LABEL_PREFIX + label for label in (lang or "en").split(","))

@@ -7,8 +7,8 @@ import re
 import stat
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +20,8 @@ from tokenmill.core.settings import Settings
 from tokenmill.core.urls import is_url, local_path, without_secrets
 from tokenmill.workers.inputs.file_state import unreadable
 from tokenmill.workers.inputs.input_file import FIXED_LIST_KEY, STDIN, InputFile, Inputs
-from tokenmill.workers.inputs.layouts import describe_layout
-from tokenmill.workers.inputs.remote import base_name, list_remote
+from tokenmill.workers.inputs.layouts import require_each_row_once
+from tokenmill.workers.inputs.remote import Listed, base_name, list_remote
 from tokenmill.workers.inputs.skipping import EXCLUDED, SkipRule
 from tokenmill.writers.store.folder import is_store
 
@@ -52,28 +52,34 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
     """Expand the arguments in the order given, each folder or glob sorted. A file that has two names is read once."""
     rule = skip_rule(settings)
     inputs, seen = Inputs(exclude=dict.fromkeys(rule.exclude, False)), set[Hashable]()
+    list_once = partial(list_remote, folders={})
     for argument in [os.fspath(each) for each in arguments]:
-        for file, reason, identity in _expand(argument.removeprefix("file://"), rule):
+        first, skipped = len(inputs.files), dict[str, str]()
+        for file, reason, identity in _expand(argument.removeprefix("file://"), rule, list_once):
             if rule.exclude and (patterns := rule.matching_patterns(file.path, file.name)):
                 reason = EXCLUDED
                 inputs.exclude |= dict.fromkeys(patterns, True)
             elif not reason and identity in seen:
                 reason = "named twice"
             if reason:
-                inputs.skipped[file.path] = reason
+                skipped[file.path] = reason
             else:
                 seen.add(identity)
                 inputs.files.append(file)
+        inputs.skipped |= skipped
+        paths = [file.path for file in inputs.files[first:]]
+        is_named = len(paths) == 1 and paths[0] == without_secrets(argument.removeprefix("file://"))
+        if paths and not (is_named or rule.files_are_documents):
+            require_each_row_once(argument, paths, skipped)
     if not inputs.files:
         listing = "".join(f"\n  skipped {printable(path)} ({why})" for path, why in list(inputs.skipped.items())[:10])
         raise TokenmillError(f"There is no input file to read. Check the inputs and --exclude.{listing}")
-    inputs.warnings = [] if rule.files_are_documents else list(describe_layout(inputs.files, inputs.skipped))
     return inputs
 
 
-def _expand(argument: str, rule: SkipRule) -> Iterator[_Found]:
+def _expand(argument: str, rule: SkipRule, list_once: Callable[[str], list[Listed]]) -> Iterator[_Found]:
     if is_url(argument):
-        yield from _expand_url(argument, rule)
+        yield from _expand_url(argument, list_once(argument), rule)
     elif os.path.isdir(argument):
         if is_store(Path(argument)):
             raise TokenmillError(f"{argument} is a store, not a corpus. Name the files that it was built from.")
@@ -124,8 +130,7 @@ def _expand_glob(matches: Sequence[str], root: str, rule: SkipRule) -> Iterator[
             covered = (os.path.join(match, ""),)
 
 
-def _expand_url(argument: str, rule: SkipRule) -> Iterator[_Found]:
-    listing = list_remote(argument)
+def _expand_url(argument: str, listing: list[Listed], rule: SkipRule) -> Iterator[_Found]:
     if not listing:
         raise TokenmillError(f"The input {printable(without_secrets(argument))} matches no file.")
     entries = defaultdict(set)

@@ -1,11 +1,13 @@
 """Reads input files as pieces, choosing each one's format."""
 
+import io
 import re
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pickle import PickleBuffer
 from typing import BinaryIO
 
@@ -40,7 +42,8 @@ from tokenmill.workers.inputs.formats.lines import (
     paragraph_lines,
     whole_file,
 )
-from tokenmill.workers.inputs.formats.row_format import CELLS, Partition, RowFormat
+from tokenmill.workers.inputs.formats.row_format import CELLS, RECORDS, Partition, Row, RowFormat
+from tokenmill.workers.inputs.formats.wet import is_warc, wet_rows
 from tokenmill.workers.inputs.input_file import InputFile, OpenFile
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.layouts import partition_columns, split_of
@@ -174,7 +177,8 @@ class FileReader:
                 tally = self._tally if local else None
                 yield from self._read_members(zip_members(file, why_skipped, tally, options.skip_bad_files))
         elif head.startswith(_TABLE_MAGIC) and b"\0" in head and not is_document:
-            with spooled(chunks, seekable) as file:
+            is_fetched = not local and len(head) == self._file.size and seekable
+            with spooled(chunks, io.BytesIO(head) if is_fetched else seekable) as file:
                 yield from self._read_table(head, file, is_in_place=seekable is not None)
         else:
             refuse_pointer(head)
@@ -204,7 +208,7 @@ class FileReader:
                 try:
                     split = self._options.read_as != "files" and split_of(name)
                     for piece in self._read(name, contents, None):
-                        notices = (*piece.place.notices, (f"split:{split}", ""))
+                        notices = (*piece.place.notices, (f"split:{split}", name))
                         yield replace(piece, place=piece.place._replace(notices=notices)) if split else piece
                 except READ_ERRORS as error:
                     yield self._damage(error)
@@ -214,19 +218,16 @@ class FileReader:
         from tokenmill.workers.inputs.formats.tables import Table, table_slices
 
         options = self._options._replace(folder_keys=self._folder_columns())
-        format = self._with_folder_columns(Table(decodes_bytes=options.is_built_in))
-        ignored = _ignored(options, "read_as", "records_key", "encoding")
+        format = self._with_folder_columns(Table(options.is_built_in, options.records_key))
         wanted = self._numbers if self._member is None else range(END)
         path = self._file.absolute_path if is_in_place and self._file.is_local else None
         if path and not head.startswith(b"PAR1"):
             self._hash_the_rest()  # since Arrow's batches do not say where they lie
         # Parquet is hashed by row groups; and of a remote table, only some columns are ever fetched.
         has_own_spans = is_in_place and (head.startswith(b"PAR1") or not path)
-        for rows, fraction, data, notes, notices, damage, span in table_slices(
-            head, file, options, wanted, self._ahead, path
-        ):
+        for rows, fraction, data, unread, damage, span in table_slices(head, file, options, wanted, self._ahead, path):
             self._is_stream &= not has_own_spans
-            place = self._place(rows.start)._replace(notes=notes, notices=notices + ignored)
+            place = self._place(rows.start)._replace(unread=unread)
             place = place._replace(span=span) if span else place
             if self._member is None:  # so damage has the number of the first lost row, and falls to that row's shard
                 self._next_number = rows.stop
@@ -241,11 +242,13 @@ class FileReader:
         head, chunks = peek(chunks, HEAD_BYTES)
         refuse_utf16(head)
         options = self._options
+        if is_warc(head) and not options.read_as:
+            yield from self._pieces_of_records(self._with_folder_columns(RECORDS), wet_rows(chunks, options))
+            return
         kind = options.read_as or _guess(head, _suffix(name, is_pipe=self._file.is_pipe and not self._member), options)
         if kind in ("csv", "tsv"):
-            format, ignored = self._with_folder_columns(CELLS), _ignored(options, "records_key")
-            for number, (rows, size) in enumerate(delimited_rows(chunks, f".{kind}", options)):
-                yield Piece(self._place(number)._replace(notices=ignored), format, rows, size)
+            cells = self._with_folder_columns(CELLS)
+            yield from self._pieces_of_records(cells, delimited_rows(chunks, f".{kind}", options))
             return
         format, chunks, was_rewritten = _as_lines(kind, chunks, options)
         format = self._with_folder_columns(format) if kind not in TEXT_FORMATS or options.asked_keys else format
@@ -254,6 +257,21 @@ class FileReader:
         else:
             for number, data in cut(chunks, options.cut_rule.piece_bytes, options.max_row_bytes):
                 yield self._piece(number, format, data)
+
+    def _pieces_of_records(self, format: RowFormat, records: Iterator[tuple[list[Row], int]]) -> Iterator[Piece]:
+        """Gather records that only the producer can tell apart. If the stream breaks, its whole rows come first."""
+        rows, size, numbers = list[Row](), 0, count()
+        try:
+            for more, more_bytes in records:
+                rows += more
+                size += more_bytes
+                if size >= self._options.cut_rule.piece_bytes:
+                    yield Piece(self._place(next(numbers)), format, rows, size)
+                    rows, size = [], 0
+        except Exception:
+            yield Piece(self._place(next(numbers)), format, rows, size)
+            raise
+        yield Piece(self._place(next(numbers)), format, rows, size)
 
     def _folder_columns(self) -> dict[str, str | None]:
         """Return the columns that the file's folders give. Those above the input count only if they are asked for."""
@@ -334,11 +352,6 @@ def _as_lines(kind: str, chunks: Chunks, options: InputOptions) -> tuple[RowForm
     if kind == "paragraphs":
         return PARAGRAPHS, paragraph_lines(chunks), True
     return TEXT if kind == "lines" else JSON, chunks, False
-
-
-def _ignored(options: InputOptions, *settings: str) -> tuple[tuple[str, str], ...]:
-    """Return a notice for each of these settings that was given, and means nothing for the format at hand."""
-    return tuple((f"ignored:{name}", "") for name in settings if getattr(options, name))
 
 
 def stem_of(name: str) -> str:

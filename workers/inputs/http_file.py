@@ -1,7 +1,9 @@
 """A file on a web server. fsspec's own file cannot go on from a byte, or tell that the file has changed."""
 
+import json
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -13,23 +15,19 @@ from fsspec.asyn import sync
 
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
 from tokenmill.workers.inputs.file_state import FileState
+from tokenmill.workers.inputs.retrying import Busy
 
 MAX_IDLE_S = 120.0
+UNTOLD_WAIT_S = 2.0  # after a 429 that names no time
 _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-
-
-class Busy(ConnectionError):
-    """A server's answer that it may do better later, and after how long, if it says."""
-
-    def __init__(self, problem: str, wait_s: float | None) -> None:
-        super().__init__(problem)
-        self.wait_s = wait_s
 
 
 class WebFile:
     """One URL, fetched with fsspec's session and so with the user's settings for it."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, hub_headers: Mapping[str, str] | None = None) -> None:
+        self._hub_headers = hub_headers
+        self._redirected: str | None = None  # to the Hub's storage, where requests are not limited
         self._url = quote(url, safe="%/:=&?~#+!$,;'@()*[]|")  # what is escaped already is sent as it was typed
         self.has_ranges = True  # until the server ignores one
 
@@ -47,7 +45,17 @@ class WebFile:
         """Give the bytes from `start` on. A server without ranges sends all, and then they go on past `stop`."""
         with self._get(start, stop) as response:
             self.has_ranges = stop is not None and response.status != 200
-            yield _state_in(response), _body(response, skip=0 if self.has_ranges else start)
+            state = _state_in(response)  # of which the Hub's ETag is not the version that it lists
+            yield (
+                state._replace(version=None) if self._hub_headers else state,
+                _body(response, skip=0 if self.has_ranges else start),
+            )
+
+    def page(self) -> tuple[Any, str | None]:
+        """Return a page of JSON, and the URL of the next."""
+        with self._get(0, None) as response:
+            following = response.links.get("next")
+            return json.loads(b"".join(_body(response, skip=0))), following and str(following["url"])
 
     def close(self) -> None:
         """Do nothing: the connections belong to the session."""
@@ -56,19 +64,25 @@ class WebFile:
     def _get(self, start: int, stop: int | None) -> Iterator[Any]:
         system = _file_system()
         options = dict(system.kwargs)
-        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+        redirected, self._redirected = self._redirected, None  # until it has worked again, since it expires
+        login = {} if redirected else self._hub_headers or {}
+        headers = {**options.pop("headers", {}), **login, "Accept-Encoding": "identity"}
         if stop is not None:
             headers["Range"] = f"bytes={start}-{stop - 1}"
 
         async def request() -> Any:
             session = await system.set_session()
-            return await session.get(system.encode_url(self._url), headers=headers, **options)
+            return await session.get(system.encode_url(redirected or self._url), headers=headers, **options)
 
         response = sync(system.loop, request)
         try:
             problem = f"the server answers {response.status} {response.reason}"
-            if response.status in _PASSING_STATUSES:
-                raise Busy(problem, _seconds_until(response.headers.get("Retry-After", "")))
+            if response.status in _PASSING_STATUSES or (redirected and not response.ok):
+                raise Busy(problem, _seconds_to_wait(response))
+            if self._hub_headers and (
+                redirected or response.url.origin() != [*response.history, response][0].url.origin()
+            ):
+                self._redirected = str(response.url)
             if response.status not in (200, 206, 416):
                 raise PermissionError(problem)
             if response.status == 206 and not response.headers.get("Content-Range", f"bytes {start}-").startswith(
@@ -108,9 +122,12 @@ def _body(response: Any, skip: int) -> Chunks:
         raise ConnectionError("it ended too soon")
 
 
-def _seconds_until(retry_after: str) -> float | None:
+def _seconds_to_wait(response: Any) -> float | None:
+    if limit := re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", response.headers.get("RateLimit", "")):
+        return max(int(limit[1]), 1)
+    retry_after = response.headers.get("Retry-After", "")
     with suppress(ValueError):
         return max(float(retry_after), 0)
     with suppress(ValueError):
         return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
-    return None
+    return UNTOLD_WAIT_S if response.status == 429 else None

@@ -14,7 +14,8 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.urls import is_http, is_url, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, ChunkReader
 from tokenmill.workers.inputs.file_state import FileState, passing_cause, unreadable
-from tokenmill.workers.inputs.remote import RemoteFile
+from tokenmill.workers.inputs.hub import is_on_hub
+from tokenmill.workers.inputs.remote import RemoteFile, list_remote
 from tokenmill.writers.disk.files import read_at
 from tokenmill.writers.store.identity import InputRecord, ShardRange
 
@@ -22,6 +23,7 @@ STDIN, OWN_ROWS = "-", "the stream"
 FIXED_LIST_KEY = "tokenmill_inputs"
 
 _END_BYTES = 1 << 16
+BUFFER_BYTES = 1 << 13  # by default it is the file system's block, which is 4 MB on Lustre
 _HASHED_BYTES, _FETCHED_BYTES = 1 << 19, 16 << 20  # at a time
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|zip)\b")
 
@@ -79,7 +81,7 @@ class InputFile(NamedTuple):
             return cast(BinaryIO, RemoteFile(self.url, self.state))
         if self.path == STDIN:
             return open(0, "rb", closefd=False)
-        return open(self.absolute_path if self.folder else self.path, "rb")
+        return open(self.absolute_path if self.folder else self.path, "rb", BUFFER_BYTES)
 
     def read_at_once(self, size: int, checks_state: bool = False) -> bytes:
         """Return up to `size` bytes of a local file. For a small file, a file object would take as long again."""
@@ -112,6 +114,8 @@ class InputFile(NamedTuple):
         """Hash the file's first and last bytes, which tells it from another in two reads. A stream has no hash."""
         if self.size is None:
             return None
+        if self.url and is_on_hub(self.url):  # whose listing has a hash of all the bytes
+            return str(self.version or list_remote(self.url)[0].state.version)
         try:
             if self.is_local and self.size <= _END_BYTES:
                 return xxh3_64_hexdigest(self.read_at_once(self.size))
@@ -155,7 +159,6 @@ class Inputs:
     skipped: dict[str, str] = field(default_factory=dict)
     shard_range: ShardRange | None = None  # if these are one shard's files
     exclude: dict[str, bool] = field(default_factory=dict)  # each pattern, and whether it has matched a file
-    warnings: list[str] = field(default_factory=list)
     rows: Any = None  # a caller's own rows, table or open file, for which the last of `files` stands
 
     @classmethod

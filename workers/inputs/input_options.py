@@ -18,12 +18,17 @@ class InputOptions(NamedTuple):
     max_row_bytes: int
     cut_rule: CutRule
     is_built_in: bool  # the corpus is one of ours, whose columns follow from the settings
-    reports_columns: bool = False  # a user has named them, and is told which are missing or left unread
+    has_own_columns: bool = False  # a user has named them, for tables alone
     skip_bad_files: bool = False
     hashes_files: bool = False  # for a store, which records their checksums
     read_as: str | None = None
     records_key: str | None = None
     asked_keys: Sequence[str] = ()  # that flags name: of the source, the id and the conditions
-    expected_keys: Sequence[str] | None = None  # if the corpus is known to read only `columns`: those that it expects
+    expected_keys: Sequence[str] = ()  # of the `columns`, those that no whole file may lack
     skip_rule: SkipRule = SkipRule()  # for the members of an archive
     folder_keys: Collection[str] = ()  # the columns that the path of the file at hand gives
+
+    @property
+    def read_keys(self) -> list[str]:
+        """The keys of a row's top level that the corpus or a flag leads to."""
+        return [name for key in [*self.columns, *self.asked_keys] for name in (key, key.partition(".")[0])]

@@ -2,63 +2,83 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+from pathlib import Path
 from urllib.parse import unquote
 
-from tokenmill.core.phrases import counted, printable
-from tokenmill.workers.inputs.input_file import InputFile
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import printable, some
+from tokenmill.core.urls import without_secrets
 
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".lzma", ".lz4")
 
-_SPLIT = re.compile(r"(?<![^/_.=-])(train|test|validation|valid|val|dev|eval)(?![^/_.\d-])")
+_SPLIT = re.compile(r"(?<![^/_.=-])(train|test|validation|valid|val|dev|eval)(?![^/_.\d-])", re.I)
+_MAX_PATTERNS = 20
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _SNAPSHOT = re.compile(r"/snapshots/[^/]+/")
 _PARTITION = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)/")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def describe_layout(files: Sequence[InputFile], skipped: Mapping[str, str]) -> Iterator[str]:
-    """Yield a warning for each way in which the files may hold rows that are not wanted."""
-    paths = [file.path for file in files]
-    if len(splits := _splits(paths, skipped)) > 1:
-        yield describe_splits({split: counted(count, "file") for split, count in splits.items()})
-    known = set(paths)
-    if twins := [path for path in paths if path.endswith(COMPRESSED) and path.rpartition(".")[0] in known]:
-        yield (
-            f"Warning: {counted(len(twins), 'file')} may be read twice, compressed and not. The first is "
-            f"{printable(twins[0])}. Leave one kind out with --exclude."
-        )
+def require_each_row_once(argument: str, paths: Sequence[str], skipped: Collection[str]) -> None:
+    """Refuse a folder or a glob whose files hold held-out rows, copies of rows, or rows that were deleted."""
+    homes = (path.removesuffix("dataset_dict.json") for path in skipped if path.endswith("/dataset_dict.json"))
+    for home in homes:
+        splits = sorted({path[len(home) :].partition("/")[0] for path in paths if path.startswith(home)})
+        if len(splits) > 1:
+            raise _refusal(home, f"has the splits {some(splits)}. Name the folder of each that you want as an input")
+    shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071, since they may be URLs
+    require_one_split(argument, [path[shared:] for path in paths], "list them with --files-from")
+
+    first_of = dict[str, str]()
+    for path in paths if any(path.endswith(COMPRESSED) for path in paths) else ():
+        twin = first_of.setdefault(path.rpartition(".")[0] if path.endswith(COMPRESSED) else path, path)
+        if twin != path:
+            cure = f"Leave one kind out, as with --exclude {shlex.quote('*' + os.path.splitext(path)[1])}"
+            raise _refusal(path, f"has the name of {twin}, so its rows would be read twice. {cure}")
     snapshots = {path[: match.end()] for path in paths if "/snapshots/" in path and (match := _SNAPSHOT.search(path))}
-    for cache, count in Counter(each.rpartition("/snapshots/")[0] for each in sorted(snapshots)).items():
-        if count > 1 and f"{cache}/blobs" in skipped:
-            yield f"Warning: all {count:,} revisions in {printable(cache)}/snapshots are read. Name one as the input."
-    if log := next((path for path in skipped if "/_delta_log" in path), None):
-        yield (
-            f"Warning: {printable(log.partition('/_delta_log')[0])} is a Delta table. All its files are read, also "
-            "any that it has replaced. Vacuum it first, or list the current ones with --files-from."
-        )
+    for one, other in pairwise(sorted(snapshots)):
+        cache = one.rpartition("/snapshots/")[0]
+        if other.startswith(f"{cache}/snapshots/") and (f"{cache}/blobs" in skipped or os.path.isdir(f"{cache}/blobs")):
+            raise _refusal(cache, f"holds several revisions of one dataset. Name one as the input, such as {one}")
+    folders = {str(above) for folder in set(map(os.path.dirname, paths)) for above in Path(folder, "-").parents}
+    for name, kind in _TABLE_LOGS.items():
+        logs = [path.partition(f"/{name}")[0] for path in skipped if f"/{name}" in path]
+        for table in logs or sorted(folder for folder in folders if os.path.isdir(os.path.join(folder, name))):
+            raise _refusal(
+                table,
+                f"is a {kind} table, whose files also hold rows that were deleted or replaced. Give --files-from "
+                "a list of its current files, such as deltalake's DeltaTable(path).file_uris(), or export its rows",
+            )
 
 
-def describe_splits(sizes: Mapping[str, str]) -> str:
-    listing = ", ".join(f"{printable(split)} ({size})" for split, size in sizes.items())
-    return f"Warning: the input has the splits {listing}, and they all go into one store. --exclude those to hold out."
+def require_one_split(holder: str, names: Sequence[str], to_take_all: str) -> None:
+    """Refuse files of which some are named for training, and some as held out."""
+    splits = {name: match for name in names if (match := _SPLIT.search(name))}
+    held_out = {name: match for name, match in splits.items() if match[1].lower() != "train"}
+    if held_out and len(held_out) < len(splits):
+        patterns = sorted({_pattern_for(name, match) for name, match in held_out.items()})
+        flags = " ".join(f"--exclude {shlex.quote(pattern)}" for pattern in patterns[:_MAX_PATTERNS])
+        words = ", ".join(sorted({match[1].lower() for match in splits.values()}))
+        raise _refusal(holder, f"has the splits {words}. Add {flags} or, to train on all its files, {to_take_all}")
+
+
+def _pattern_for(name: str, match: re.Match[str]) -> str:
+    """Return a pattern for the file or the folder that has the split in its name, and for those numbered like it."""
+    before, after = name[: match.start()][-1:].strip("/"), name[match.end() :][:1].strip("/")
+    return f"{before and '*'}{before}{match[1]}{'[0-9]' if after.isdigit() else after}{after and '*'}"
+
+
+def _refusal(place: str, problem: str) -> TokenmillError:
+    return TokenmillError(printable(without_secrets(f"{without_secrets(place)} {problem}.")))
 
 
 def split_of(name: str) -> str | None:
     """Return the split that a file's name or folder says it is of."""
-    match = _SPLIT.search(name.lower())
-    return match[1] if match else None
-
-
-def _splits(paths: list[str], skipped: Mapping[str, str]) -> Counter[str]:
-    """Count the files of each split: of a saved `DatasetDict`, or of a training set and what is held out from it."""
-    for home in (path.removesuffix("dataset_dict.json") for path in skipped if path.endswith("/dataset_dict.json")):
-        saved = Counter(path[len(home) :].partition("/")[0] for path in paths if path.startswith(home))
-        if len(saved) > 1:
-            return saved
-    shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071, since they may be URLs
-    named = Counter(filter(None, (split_of(path[shared:]) for path in paths)))
-    return named if "train" in named else Counter()
+    match = _SPLIT.search(name)
+    return match[1].lower() if match else None
 
 
 def partition_columns(path: str) -> dict[str, str | None]:

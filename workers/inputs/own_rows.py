@@ -74,8 +74,8 @@ def _pieces_of_frames(frames: Iterable[object], options: InputOptions) -> Iterat
     from tokenmill.workers.inputs.formats.tables import Table, frame_slices
 
     for number, each in enumerate(chain.from_iterable(frame_slices(frame, options) for frame in frames)):
-        place = Place(0, number, notes=each.notes, notices=each.notices)
-        yield Piece(place, Table(decodes_bytes=options.is_built_in), each.data.to_pybytes(), each.size)
+        place = Place(0, number, unread=each.unread)
+        yield Piece(place, Table(options.is_built_in, options.records_key), each.data.to_pybytes(), each.size)
 
 
 def _groups(rows: Iterable[Row], max_row_bytes: int) -> Iterator[tuple[list[Row], int]]:

@@ -14,6 +14,7 @@ from tokenmill.core.counts import Position, Span
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
 from tokenmill.workers.inputs.file_state import FileState, unreadable
 from tokenmill.workers.inputs.formats.row_format import RECORDS, Row, RowFormat
+from tokenmill.workers.inputs.input_file import BUFFER_BYTES
 from tokenmill.workers.inputs.read_ahead import Item
 from tokenmill.writers.disk.files import read_at
 
@@ -37,7 +38,7 @@ class Place(NamedTuple):
     is_last: bool = False  # of its file
     damage: str | None = None
     skipped: str | None = None
-    notes: tuple[str, ...] = ()  # for the user, who is told each once in a run
+    unread: tuple[str, ...] = ()  # the columns of a table that are not decoded
     notices: tuple[tuple[str, str], ...] = ()  # that hold for all of its rows, each with its detail
     lost_rows: int = 0  # to the damage, if that is known; the file then goes on after them
 
@@ -56,7 +57,7 @@ class ByteRange(NamedTuple):
     def read(self, max_row_bytes: int) -> tuple[bytes, Span | None]:
         """Return the rows that start in the range, and their span."""
         try:
-            with open(self.path, "rb") as file:
+            with open(self.path, "rb", BUFFER_BYTES) as file:
                 if self.start:
                     file.seek(self.start - 1)
                     file.readline(self.stop - self.start + 1)  # the end of a row that an earlier piece has

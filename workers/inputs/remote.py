@@ -3,29 +3,27 @@
 import io
 import posixpath
 import re
-import time
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import count
-from typing import Any, NamedTuple, TypeVar
+from functools import lru_cache, partial
+from itertools import accumulate, count
+from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
-from tokenmill.core.console import warn
 from tokenmill.core.errors import TokenmillError, install_hint
 from tokenmill.core.phrases import printable
 from tokenmill.core.urls import is_http, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
 from tokenmill.workers.inputs.file_state import FileState, changed
+from tokenmill.workers.inputs.hub import Repository, is_on_hub
+from tokenmill.workers.inputs.retrying import with_retries
 
-RETRY_DELAYS_S = (0.2, 0.5, 1, 2, 4)
-MAX_TOLD_WAIT_S = 3600.0  # in all, for one request to a server that says when to come back
 _FIRST_REQUEST_BYTES = 1 << 16  # which show the format: of Parquet, no more of the start may be needed
 _MIN_REQUEST_BYTES, _REQUEST_BYTES = 1 << 13, 16 << 20
+_HELD_REQUESTS = 4
 _OVERLAP_BYTES = 1 << 10
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime")
-
-Answer = TypeVar("Answer")
 
 
 class Listed(NamedTuple):
@@ -36,11 +34,13 @@ class Listed(NamedTuple):
     state: FileState
 
 
-def list_remote(url: str) -> list[Listed]:
+def list_remote(url: str, folders: dict[str, dict[str, FileState]] | None = None) -> list[Listed]:
     """Return the files that a URL names. An HTTP URL is one: its `?` starts a query, and its folders are only pages."""
     with _explained(url):
         if is_http(url):
-            return [Listed(url, None, _with_retries(_source(url).state, url))]
+            return [Listed(url, None, with_retries(_source(url).state, url))]
+        if is_on_hub(url):
+            return _list_on_hub(url, {} if folders is None else folders)
         system, path = _file_system(url)
         lister = _strict_lister(system)
         wildcard = None if "://" in path else re.search(r"[*?[]", path)
@@ -59,6 +59,28 @@ def list_remote(url: str) -> list[Listed]:
             Listed(_url_of(name, url, path, system), posixpath.relpath(f"/{name}", f"/{root}"), _state_in(found[name]))
             for name in files
         ]
+
+
+def _list_on_hub(url: str, folders: dict[str, dict[str, FileState]]) -> list[Listed]:
+    """`folders` keeps the listings, for the other files that are named in them."""
+    from fsspec.utils import glob_translate
+
+    repository = Repository(url)
+    path, home = repository.path, repository.root
+    wildcard = re.search(r"[*?[]", path)
+    root = posixpath.dirname(path[: wildcard.start()] if wildcard else path)
+    if path and not wildcard:
+        if f"{home}/{root}" not in folders:
+            folders[f"{home}/{root}"] = repository.files_in(root, recursive=False)
+        if state := folders[f"{home}/{root}"].get(path):
+            return [Listed(url, None, state)]
+        root = path
+    files, pattern = repository.files_in(root, recursive=True), re.compile(glob_translate(path or "**"))
+    return [
+        Listed(f"{home}/{name}", posixpath.relpath(f"/{name}", f"/{root}"), files[name])
+        for name in sorted(files, key=lambda name: name.split("/"))
+        if any(map(pattern.match, accumulate(name.split("/"), posixpath.join)))  # or one of its folders does
+    ]
 
 
 def _strict_lister(system: Any) -> Any:
@@ -163,7 +185,7 @@ class RemoteFile(io.BufferedIOBase):
             # A client may drop what it has buffered when a connection breaks, so each try asks for less.
             sizes = (max(request_bytes >> 3 * tries, min(request_bytes, _MIN_REQUEST_BYTES)) for tries in count())
             with _explained(self._url):
-                self._held = memoryview(_with_retries(lambda: self._next_chunk(next(sizes)), self._url))
+                self._held = memoryview(with_retries(lambda: self._next_chunk(next(sizes)), self._url))
         data, self._held = bytes(self._held[:size]), self._held[size:]
         self._position += len(data)
         self._last_bytes = (self._last_bytes + data[-_OVERLAP_BYTES:])[-_OVERLAP_BYTES:]
@@ -202,6 +224,36 @@ class RemoteFile(io.BufferedIOBase):
         self._chunks, self._held = iter(()), memoryview(b"")
 
 
+class JoinedReads(io.BytesIO):
+    """A remote file of which some ranges will be read. Those that lie near each other are fetched in one request."""
+
+    def __init__(self, file: BinaryIO, ranges: Iterable[tuple[int, int]]) -> None:
+        self._file, self._starts, self._stops, last_size = file, [0], [0], 0
+        self.seek, self.tell = file.seek, file.tell  # type: ignore[method-assign]
+        self._fetched = lru_cache(_HELD_REQUESTS)(self._fetch)
+        for start, stop in sorted(ranges):
+            is_near = start - self._stops[-1] <= max(_MIN_REQUEST_BYTES, last_size // 4, (stop - start) // 4)
+            if is_near and stop - self._starts[-1] <= _REQUEST_BYTES:
+                self._stops[-1] = stop
+            elif stop - start <= _REQUEST_BYTES:
+                self._starts.append(start)
+                self._stops.append(stop)
+            last_size = stop - start
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self.tell()
+        number = bisect_right(self._starts, start) - 1
+        if size is None or not 0 <= size <= self._stops[number] - start:
+            return self._file.read(-1 if size is None else size)
+        data = self._fetched(number)[start - self._starts[number] : start - self._starts[number] + size]
+        self.seek(start + len(data))
+        return data
+
+    def _fetch(self, number: int) -> bytes:
+        self.seek(self._starts[number])
+        return self._file.read(self._stops[number] - self._starts[number])
+
+
 class _StoredFile:
     """A file of any fsspec file system but HTTP's."""
 
@@ -232,7 +284,7 @@ class _StoredFile:
 
 def _source(url: str) -> Any:
     if not is_http(url):
-        return _StoredFile(url)
+        return Repository(url).open() if is_on_hub(url) else _StoredFile(url)
     from tokenmill.workers.inputs.http_file import WebFile
 
     return WebFile(url)
@@ -246,23 +298,6 @@ def _file_system(url: str) -> tuple[Any, str]:
 
 def _state_in(info: dict[str, Any]) -> FileState:
     return FileState(info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
-
-
-def _with_retries(request: Callable[[], Answer], url: str) -> Answer:
-    delays_s, told_s = list(RETRY_DELAYS_S), 0.0
-    while True:
-        try:
-            return request()
-        except (TokenmillError, ImportError, PermissionError, FileNotFoundError):
-            raise
-        except Exception as error:  # each protocol's client has its own types
-            wait_s = getattr(error, "wait_s", None)
-            told_s += wait_s or 0
-            if told_s > MAX_TOLD_WAIT_S or not (wait_s or delays_s):
-                raise
-            if wait_s and wait_s > RETRY_DELAYS_S[-1]:
-                warn(f"Waiting {wait_s:,.0f} s for {printable(without_secrets(url))}, as its server asks.")
-            time.sleep(wait_s or delays_s.pop(0))
 
 
 @contextmanager

@@ -105,7 +105,7 @@ class Supervisor:
         for child in self._children:
             label, busy_s = child.label.read()
             if label and busy_s >= STALL_WARNING_S:
-                warn(f"Warning: worker {child.process.pid} has been on {label} for {busy_s:.0f} s.")
+                warn(f"Worker {child.process.pid} has been on {label} for {busy_s:.0f} s.")
 
 
 def side_by_side(jobs: Mapping[str, Callable[[], Returned]]) -> list[Returned]:

@@ -10,7 +10,7 @@ from typing import Any
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.settings import EngineName, SpecialTokens
 from tokenmill.workers.tokenizers.bundle import read_origin
-from tokenmill.workers.tokenizers.engine import first_disagreement, probe_texts, require_unicode
+from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.folders import chat_template_in, load_vocabulary, lone_file, lone_word_list
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.makers import is_ranks_file, is_tekken_file, load_ranks, load_tekken
@@ -99,18 +99,8 @@ def _load_model(name: str) -> Model:
         folder = Path(name)
         file = lone_file(folder)
         if loaded := load_reference(file) if file else load_vocabulary(folder):
-            is_sentencepiece = isinstance(loaded[0], SentencePieceReference) and file == folder / "tokenizer.model"
-            return (is_sentencepiece and _as_transformers_does(name, loaded[0])) or (*loaded, chat_template_in(folder))
+            return *loaded, chat_template_in(folder)
     return load_pretrained(name)
-
-
-def _as_transformers_does(name: str, own: Reference) -> Model | None:
-    """Return what transformers makes of a folder, if it has the right ids: earlier stores have that fingerprint."""
-    with suppress(TokenmillError):
-        model = load_pretrained(name)
-        if first_disagreement(model[0], own, probe_texts([]), modes=[False]) is None:
-            return model
-    return None
 
 
 def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:

@@ -1,31 +1,23 @@
 """Resolves a Hub name or a model folder through `AutoTokenizer`, once: importing transformers takes seconds.
 
-transformers 5 rebuilds a tokenizer from the class that its configuration names, which is not always the right one.
+The maker's file decides the ids, since transformers 5 rebuilds a tokenizer from the class that its configuration names,
+which is not always the right one. transformers gives the roles, the chat template and the tokens that are added.
 """
 
+import json
 import os
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from tokenmill.core.console import warn
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.engine import first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.folders import has_config
+from tokenmill.workers.tokenizers.makers import load_tekken
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
-from tokenmill.workers.tokenizers.resolved import model_entry, model_folder
-
-_PLAIN_TEXTS = [
-    "The old mill turns 24 hours a day, doesn't it?",
-    "Die Mühle am Fluß, le moulin à café",
-    "磨坊 的 水车 かな 한글",
-    "мельница طاحونة चक्की",
-]
+from tokenmill.workers.tokenizers.resolved import model_entry
 
 # A reference, the strings of its special tokens by role, and its chat template.
 Model = tuple[Reference, dict[str, str], str | dict[str, str] | None]
@@ -33,72 +25,9 @@ Model = tuple[Reference, dict[str, str], str | dict[str, str] | None]
 _MAX_REASON_CHARS = 500
 
 
-def compare_with_own_file(name: str, loaded: Reference) -> str | None:
-    """Raise an error if `loaded` loses text that the model's file keeps. Describe any other difference."""
-    from tokenizers import Tokenizer
-
-    path = _own_file(name)
-    if path is None or not path.is_file():
-        return None
-    try:
-        own = TokenizersReference(serialize(Tokenizer.from_file(str(path))))
-    except Exception as error:  # `tokenizers` raises the base class
-        return f"that file does not even load ({error})"
-    for text in _PLAIN_TEXTS:
-        kept, left = (own.decode(each.encode(text, False)) for each in (own, loaded))
-        if (_substance(kept) & _substance(text)) - _substance(left):
-            raise TokenmillError(
-                f"transformers {version('transformers')} loads {name} wrongly, and would lose text: {text!r} becomes "
-                f"{left!r}. The model's own tokenizer.json keeps it. {_cure(name)}"
-            )
-
-    # Unigram's ties, as within `-------`, go by the last bit of a score, which depends on who parsed the file.
-    order = sorted if own.model_settings["type"] == "Unigram" else list
-
-    def differs(text: str) -> bool:
-        return bool(order(own.encode(text, False)) != order(loaded.encode(text, False)))
-
-    differing = next(filter(differs, [*_PLAIN_TEXTS, *probe_texts([])]), None)
-    return None if differing is None else f"the two give other ids for {_shortened(differing, differs)!r}"
-
-
-def _shortened(text: str, differs: Callable[[str], bool]) -> str:
-    """Return a short part of the text that still shows the difference."""
-    while shorter := next(filter(differs, filter(None, [text[:-1], text[1:]])), None):
-        text = shorter
-    return text
-
-
-def warn_of_difference(name: str, difference: str | None) -> None:
-    if difference:
-        warn(
-            f"Warning: transformers {version('transformers')} departs from the tokenizer.json of {name}: "
-            f"{difference}. The ids of transformers are used. {_cure(name)}"
-        )
-
-
-def _own_file(name: str) -> Path | None:
-    folder = model_folder(name)
-    return folder and folder / "tokenizer.json"
-
-
-def _cure(name: str) -> str:
-    return (
-        f"For the file's ids, give -t {_own_file(name)}; or, to keep the chat template, a copy of its folder with "
-        '"tokenizer_class": "PreTrainedTokenizerFast" in tokenizer_config.json.'
-    )
-
-
-def _substance(text: str) -> Counter[str]:
-    """Count a text's letters, digits and gaps between words. A model's settings may well drop case and accents."""
-    words = unicodedata.normalize("NFKD", text.casefold()).split()
-    return Counter(character for character in " ".join(words) if character.isalnum() or character == " ")
-
-
 def load_pretrained(name: str) -> Model:
     entry = model_entry(name)
     if entry and (cached := entry.read()):
-        warn_of_difference(name, cached["difference"])
         return TokenizersReference(cached["definition"]), dict(cached["roles"]), cached["chat_template"]
 
     live = _auto_tokenizer(name)
@@ -107,15 +36,51 @@ def load_pretrained(name: str) -> Model:
         for key, token in live.special_tokens_map.items()
         if token and key.endswith("_token")
     }
-    reference = _reference_for(live)
-    difference = compare_with_own_file(name, reference)
-    warn_of_difference(name, difference)
+    own = _makers_file(name, "tekken.json") or _makers_file(name, "tokenizer.json")
+    reference = _from_file(own, live) if own else _reference_for(live)
     entry = model_entry(name)  # the download may have added files
     if entry and isinstance(reference, TokenizersReference):
-        entry.write(
-            definition=reference.definition, roles=roles, chat_template=live.chat_template, difference=difference
-        )
+        entry.write(definition=reference.definition, roles=roles, chat_template=live.chat_template)
     return reference, roles, live.chat_template
+
+
+def _makers_file(name: str, file: str) -> Path | None:
+    if os.path.isdir(name):
+        return Path(name, file) if Path(name, file).is_file() else None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    with suppress(EntryNotFoundError):
+        return Path(hf_hub_download(name, file))
+    return None
+
+
+def _from_file(path: Path, live: Any) -> Reference:
+    """Return the maker's file with the tokens that the configuration adds, and its start token."""
+    from tokenizers import Tokenizer
+
+    definition, is_tekken = path.read_text(encoding="utf-8"), path.name == "tekken.json"
+    if is_tekken:
+        definition = cast(TokenizersReference, load_tekken(path, definition.encode())[0]).definition
+        for token_id, token in live.added_tokens_decoder.items():  # a fine-tune names the spare ones
+            definition = definition.replace(f'"<SPECIAL_{token_id}>"', json.dumps(token.content, ensure_ascii=False), 2)
+    try:
+        backend = Tokenizer.from_str(definition)
+    except Exception as error:  # `tokenizers` raises the base class
+        raise TokenmillError(f"{path} is not a tokenizer.json: {error}. Download it again.") from None
+    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    added = [
+        token
+        for token_id, token in sorted(live.added_tokens_decoder.items())
+        if token.content not in known or token.special > known[token.content].special
+        if backend.id_to_token(token_id) in (None, token.content)
+    ]
+    if is_tekken and not added:
+        return TokenizersReference(definition)
+    backend.add_tokens(added)
+    if getattr(live, "is_fast", False):
+        backend.post_processor = live.backend_tokenizer.post_processor
+    return TokenizersReference(serialize(backend))
 
 
 def _reference_for(live: Any) -> Reference:
@@ -138,9 +103,10 @@ def _auto_tokenizer(name: str) -> Any:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found" is no news here
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    # transformers 4 refuses a folder that names no class, where 5 takes this one.
-    loader: Any = PreTrainedTokenizerFast if os.path.isdir(name) and not has_config(Path(name)) else AutoTokenizer
     try:
+        # transformers 4 refuses a folder that names no class, and mistral-common's class gives no template.
+        is_plain = (os.path.isdir(name) and not has_config(Path(name))) or _makers_file(name, "tekken.json")
+        loader: Any = PreTrainedTokenizerFast if is_plain else AutoTokenizer
         tokenizer = loader.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # it raises a dozen types
         raise TokenmillError(

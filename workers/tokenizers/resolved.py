@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from tokenmill.core.cache import cache_path, write_cache_file
 from tokenmill.core.options import JsonObject
 
-_LAYOUT_VERSION = 6  # raise it with any change to what an entry holds, or to how that is worked out
+_LAYOUT_VERSION = 7  # raise it with any change to what an entry holds, or to how that is worked out
 # Anything larger in a model's folder is weights.
 _MAX_FILE_BYTES = 64 << 20
 

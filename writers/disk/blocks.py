@@ -1,6 +1,7 @@
-"""Writes a file in aligned blocks, on threads, with direct I/O where the file system takes it.
+"""Writes a file in aligned blocks, on threads, with direct I/O on a local disk.
 
-Direct I/O costs a fraction of the CPU time of the page cache, and leaves that cache to the input.
+Direct I/O costs a fraction of the CPU time of the page cache, and leaves that cache to the input. But over a network,
+each direct write waits for the server.
 """
 
 import ctypes
@@ -9,6 +10,7 @@ import mmap
 import os
 import threading
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -38,6 +40,13 @@ class Block(NamedTuple):
     lease: Lease | None
 
 
+@cache
+def is_local_disk(device: int, mounts: Path = Path("/proc/self/mountinfo")) -> bool:
+    lines = mounts.read_text(errors="replace").splitlines() if mounts.exists() else []
+    own = (line for line in lines if line.split()[2] == f"{os.major(device)}:{os.minor(device)}")
+    return any(line.partition(" - ")[2].startswith(("ext4 ", "xfs ")) for line in own)
+
+
 class BlockWriter:
     """An open file, and the threads that write to it. After any failure, every later call raises that error."""
 
@@ -46,7 +55,7 @@ class BlockWriter:
         self._path = path.absolute()
         self._max_threads = max_threads
         self._direct: int | None = None
-        self._is_direct = hasattr(os, "O_DIRECT")
+        self._is_direct = hasattr(os, "O_DIRECT") and is_local_disk(os.fstat(self.descriptor).st_dev)
         self._error: Exception | None = None
         self._reserving = threading.Lock()
         self._reserved_bytes = 0

@@ -4,6 +4,7 @@ What grows with the number of inputs is written once, so that a checkpoint costs
 build's identity has a file of its own, and the counts of each finished input are appended to a journal.
 """
 
+import dataclasses
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from tokenmill.core.counts import FileCounts, Ledger, Position, Statistics
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
+from tokenmill.core.settings import Settings
 from tokenmill.writers.disk.files import MALFORMED, json_lines, read_json, replacing, write_json
 from tokenmill.writers.disk.growing import Checksum, GrowingFile
 from tokenmill.writers.disk.locking import require_locks
@@ -22,6 +24,8 @@ from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, Inp
 from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, read_manifest
 
 CHECKPOINT_VERSION = 1
+# If the error that stopped a build names one of these as its cure, the next run may change it.
+MENDABLE = ("sample", "source_key", "column", "where", "reasoning", "ignore_key", "exclude")
 
 
 class Checkpoint(Struct):
@@ -33,9 +37,10 @@ class Checkpoint(Struct):
     cut_rule: CutRule = CutRule()
     journal: Checksum | None = None
     revision: int = 1
-    # The point before the first row of a compressed file whose checksum is still to come, and that file's number.
+    # The point before the first row of a file that may yet be refused, and that file's number.
     fallback: "Checkpoint | None" = None
     unverified_file: int | None = None
+    named_flags: list[str] = []
 
     @classmethod
     def at_end_of(cls, manifest: Manifest) -> "Checkpoint":
@@ -46,7 +51,8 @@ class Checkpoint(Struct):
         return cls(identity, manifest.layout, ledger, cut_rule, revision=manifest.run.revision)
 
     def follows(self, cut_rule: CutRule) -> bool:
-        return (self.revision, self.cut_rule) == (REVISION, cut_rule)
+        revision = REVISION if self.revision == 2 and "mask" not in self.layout.fields else self.revision
+        return (revision, self.cut_rule) == (REVISION, cut_rule)
 
     def conflicts(self, wanted: BuildIdentity, aspects: Aspect = Aspect.ALL) -> list[str]:
         """List the changes that forbid resuming as `wanted`."""
@@ -56,13 +62,29 @@ class Checkpoint(Struct):
             aspects &= ~Aspect.ROW_LIMIT
         if wanted.settings.force_resume:
             aspects &= ~Aspect.CODE
-        return differences(replace(self.identity, inputs=self._inputs_beside(wanted.inputs)), wanted, aspects)
+        settings, inputs = self._settings_beside(wanted.settings), self._inputs_beside(wanted.inputs)
+        return differences(replace(self.identity, settings=settings, inputs=inputs), wanted, aspects)
+
+    def _settings_beside(self, wanted: Settings) -> Settings:
+        """Return the settings, with each change that would have made no difference to the rows so far."""
+        own, statistics = self.identity.settings, self.ledger.statistics
+        spare = [
+            key for key in own.column.values() if all(each.all_lack(f"column:{key}") for each in self.ledger.files)
+        ]
+        is_harmless = {
+            "sample": all(own.sample.get(name) == wanted.sample.get(name) for name in statistics.rows_by_source),
+            "column": wanted.column == {name: key for name, key in own.column.items() if key not in spare},
+            "ignore_key": {*own.ignore_key} <= {*wanted.ignore_key} and not statistics.rows.bad,
+        }
+        return dataclasses.replace(own, **{name: getattr(wanted, name) for name in is_harmless if is_harmless[name]})
 
     def _inputs_beside(self, wanted: list[InputRecord]) -> list[InputRecord]:
         """Return the inputs, with each of which nothing is stored taken as it is now, since such a file may change."""
         position = self.ledger.position
         begun = position.file + (position.piece > 0)
         inputs = list(self.identity.inputs)
+        if "exclude" in self.named_flags and not self.identity.shard_range:
+            return inputs[:begun] + wanted[begun:]
         for index in range(begun, min(len(inputs), len(wanted))):
             inputs[index] = wanted[index] if wanted[index].name == inputs[index].name else inputs[index]
         return inputs
@@ -123,6 +145,7 @@ class CheckpointWriter:
         self._folder.mkdir(exist_ok=True)
         self._cut_rule = start.cut_rule
         self._fallback: JsonObject = {}
+        self.named_flags: list[str] = []
         if start.fallback and start.unverified_file is not None:
             self.set_fallback(snapshot(start.fallback.layout, start.fallback.ledger), start.unverified_file)
         if start.journal is None:
@@ -159,6 +182,7 @@ class CheckpointWriter:
             "revision": REVISION,
             "cut_rule": self._cut_rule,
             "has_ended": has_ended,
+            "named_flags": self.named_flags,
         }
         fallback = self._fallback if self.unverified_file == ledger.position.file else {}
         write_json(self._folder / CHECKPOINT, saved | snapshot(layout, ledger) | fallback)

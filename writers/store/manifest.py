@@ -25,7 +25,8 @@ from tokenmill.writers.store.identity import BuildIdentity, InputRecord
 
 FORMAT_VERSION = 1
 # Rises when a release gives other rows for some input. A build that was begun with another cannot go on.
-REVISION = 2
+# From 2 to 3, only rows with masks changed.
+REVISION = 3
 
 _SEAL = re.compile(rb'(\n  "manifest_crc32": ")[0-9a-f]{8}')
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import filterfalse, pairwise
+from itertools import filterfalse, pairwise, permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from tokenmill.core.phrases import bulleted, ranges
 from tokenmill.core.samples import ORIGIN, ROW_IDS
 from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.publishing import Publisher
+from tokenmill.writers.store.checkpoint import Checkpoint
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.folder import (
     MANIFEST,
@@ -285,7 +286,12 @@ def open_shards(store: Path) -> list[Part]:
 
 def _require_matching(neighbours: Iterable[tuple[Part, Part]], aspects: Aspect) -> None:
     for before, after in neighbours:
-        if changes := differences(before.head.identity, after.head.identity, aspects):
+        changes = differences(before.head.identity, after.head.identity, aspects)
+        # One of them may have been finished before a flag was mended that meant nothing for its rows.
+        ends = ((Checkpoint.at_end_of(one.read_manifest()), other) for one, other in permutations([before, after]))
+        if changes and (
+            Aspect.SHARD_RANGE in aspects or all(end.conflicts(of.head.identity, aspects) for end, of in ends)
+        ):
             raise TokenmillError(
                 f"The parts {before.path.name} and {after.path.name} of {before.path.parents[1]} do not match. "
                 f"From the first to the second:{bulleted(changes)}\nBuild the wrong one again with --overwrite."

@@ -5,7 +5,7 @@ import io
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed
@@ -18,21 +18,10 @@ _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def delimited_rows(chunks: Chunks, suffix: str, options: InputOptions) -> Iterator[tuple[list[Row], int]]:
-    """Yield lists of rows with their sizes. A record stands at its first line, and `BLANK` at each of its others."""
+    """Yield each record's rows and its size. It stands at its first line, and `BLANK` at each of its others."""
     csv.field_size_limit(sys.maxsize)  # the limit is on whole records
-    rows: list[Row] = []
-    size = 0
-    try:
-        for row, lines in _Records(chunks, suffix, options.columns, options.max_row_bytes):
-            rows += [row, *[BLANK] * (len(lines) - 1)]
-            size += sum(map(len, lines))
-            if size >= options.cut_rule.piece_bytes:
-                yield rows, size
-                rows, size = [], 0
-    except Exception:
-        yield rows, size
-        raise
-    yield rows, size
+    for row, lines in _Records(chunks, suffix, options):
+        yield [row, *[BLANK] * (len(lines) - 1)], sum(map(len, lines))
 
 
 class _TooLarge(Exception):
@@ -42,11 +31,11 @@ class _TooLarge(Exception):
 class _Records:
     """The records of a CSV or TSV file. A bad record costs only its own lines."""
 
-    def __init__(self, chunks: Chunks, suffix: str, keys: Sequence[str], max_row_bytes: int) -> None:
+    def __init__(self, chunks: Chunks, suffix: str, options: InputOptions) -> None:
         self._text = io.TextIOWrapper(io.BufferedReader(ChunkReader(chunks)), "utf-8-sig", "surrogateescape", "")
-        self._max_row_bytes = max_row_bytes
+        self._max_row_bytes = options.max_row_bytes
         self._delimiter = "\t" if suffix == ".tsv" else ","
-        self._keys = keys
+        self._keys, self._asked_keys = options.columns, options.asked_keys
         self._is_spaced = False
         self._waiting: deque[str] = deque()
         self._taken: list[str] = []
@@ -115,8 +104,9 @@ class _Records:
             raise Malformed(problem) from None
         if _ESCAPED_BYTE.search(first):
             raise Malformed("its header is not UTF-8. Name its encoding with --encoding")
-        absent = {key.lower(): key for key in self._keys if key not in header}
-        header = [absent.get(name.lower(), name) for name in header]  # a spreadsheet's `Text` serves for `text`
+        absent = {key.lower(): key for key in [*self._asked_keys, *self._keys] if key not in header}
+        # A spreadsheet's `Text` serves for `text`.
+        header = [name if name in self._keys else absent.get(name.lower(), name) for name in header]
         if self._keys and self._keys[0].partition(".")[0] not in header and self._keys[0] not in header:
             self._refuse_title_lines()
         repeated = [name for position, name in enumerate(header) if name and name in header[:position]]

@@ -1,24 +1,23 @@
 """Which columns of a table are read, and how their Arrow types become Python values."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 from jiter import from_json
 
 from tokenmill.core.phrases import printable
+from tokenmill.workers.inputs.chunks import Malformed
 from tokenmill.workers.inputs.input_options import InputOptions
-from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS
 
 Converter = Callable[[Any], Any]
 Retyping = Callable[[pa.DataType], pa.DataType]
 
 _IS_BINARY = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_view, pa.types.is_fixed_size_binary)
 _IS_STRING = (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view)
-
-_COLUMN_OVERHEAD_BYTES = 400  # a page's header holds the least and the greatest value
 
 
 def within(kind: pa.DataType) -> Iterator[pa.DataType]:
@@ -49,10 +48,6 @@ def is_binary(kind: pa.DataType) -> bool:
     return any(test(kind) for test in _IS_BINARY)
 
 
-def may_hold_text(kind: pa.DataType) -> bool:
-    return any(is_string(each) or is_binary(each) for each in within(kind))
-
-
 def is_json(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.JsonType)
 
@@ -77,6 +72,20 @@ def _unshared(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+
+def in_microseconds(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Round times down to what Python's types hold. With nanoseconds, they can be read only if pandas is installed."""
+    schema = _retyped_schema(batch.schema, _without_nanoseconds)
+    return batch if schema.equals(batch.schema) else batch.cast(schema, safe=False)
+
+
+def _without_nanoseconds(kind: pa.DataType) -> pa.DataType:
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
 
 
 def _with_plain_values(kind: pa.DataType) -> pa.DataType:
@@ -140,40 +149,15 @@ def _children(kind: pa.DataType) -> list[pa.DataType]:
 
 
 def columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str], tuple[str, ...]]:
-    """Return the columns to read, and what the user should know about that choice."""
-    wanted = columns_with(schema, options.columns)
-    asked = [
-        name for key in options.asked_keys for name in _holders(schema, key) or _all_unless_given(schema, key, options)
-    ]
-    wanted = list(dict.fromkeys([*wanted, *asked]))
-    if not options.reports_columns:
-        return wanted, ()
-    missing = [key for key in options.columns if not (_holders(schema, key) or key in options.folder_keys)]
-    notes = [f"Warning: COLUMNS names {key!r}, but a table has only {_names(schema.names)}." for key in missing]
-    unread = [name for name in schema.names if name not in wanted]
-    if unread:
-        notes.append(f"Not reading {_names(unread)}, which COLUMNS leaves out.")
-    return wanted, tuple(notes)
-
-
-def column_notices(
-    schema: pa.Schema,
-    rows: int,
-    options: InputOptions,
-    measure: Callable[[], Mapping[str, int]],
-    is_text: Callable[[str], bool],
-) -> tuple[tuple[str, str], ...]:
-    """Return a notice for each expected column that is absent, and each of text that outweighs those that are read."""
-    if options.expected_keys is None:
-        return ()
-    absent = [key for key in options.expected_keys if not (_holders(schema, key) or key in options.folder_keys)]
-    notices = [(f"absent:{key}", _names(schema.names)) for key in absent]
-    read = {name for key in [*options.columns, *options.asked_keys] for name in _holders(schema, key)}
-    if unread := [field.name for field in schema if field.name not in read and may_hold_text(field.type)]:
-        sizes = measure()
-        limit = max(sum(sizes[name] for name in read), rows * MIN_UNREAD_CHARS) + _COLUMN_OVERHEAD_BYTES
-        notices += [(f"unread:{name}", "") for name in unread if rows and sizes[name] > limit and is_text(name)]
-    return tuple(notices)
+    """Return the columns to read, and the others."""
+    if key := options.records_key:
+        if not hasattr(type_at(schema, key), "value_field"):
+            raise Malformed(f"it has no list under the --records-key {key!r}. It has: {_names(schema.names)}")
+        wanted = _holders(schema, key)
+    else:
+        asked = (_holders(schema, key) or _all_unless_given(schema, key, options) for key in options.asked_keys)
+        wanted = list(dict.fromkeys(chain(columns_with(schema, options.columns), *asked)))
+    return wanted, tuple(name for name in schema.names if name not in wanted)
 
 
 def columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:

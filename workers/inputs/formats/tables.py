@@ -4,11 +4,10 @@ import io
 import os
 import sys
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
-from itertools import accumulate, islice, pairwise
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
@@ -22,11 +21,10 @@ from tokenmill.workers.inputs.file_state import passing_cause
 from tokenmill.workers.inputs.formats.row_format import Row, RowFormat, Unreadable
 from tokenmill.workers.inputs.formats.table_columns import (
     Converter,
-    column_notices,
     columns_to_read,
     columns_with,
     has_shared_buffers,
-    is_string,
+    in_microseconds,
     row_converter,
     type_at,
     unshared_slices,
@@ -34,15 +32,16 @@ from tokenmill.workers.inputs.formats.table_columns import (
 from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.workers.inputs.input_options import InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
-from tokenmill.workers.inputs.texts import may_be_prose, strings_in
+from tokenmill.workers.inputs.remote import JoinedReads
 
 # A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
 _MAX_ROWS_PER_DECODE = 1024
-_PROBED_ROWS = 8
 _READ_BYTES, _REMOTE_READ_BYTES = 1 << 20, 8 << 20
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _NARROW_FLOATS = {pa.float16(): "float16", pa.float32(): "float32"}
+# In nanoseconds, Spark's timestamps past the year 2262 would wrap around.
+_PARQUET_TYPES = {"arrow_extensions_enabled": True, "coerce_int96_timestamp_unit": "us"}
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
@@ -52,8 +51,7 @@ class Slice(NamedTuple):
     rows: range
     fraction: float
     data: pa.Buffer
-    notes: tuple[str, ...] = ()  # about the table's columns
-    notices: tuple[tuple[str, str], ...] = ()
+    unread: tuple[str, ...] = ()  # the table's other columns
     damage: str | None = None  # to which these rows are lost
     span: Span | None = None  # of its whole row group, if it is the first slice of that
 
@@ -74,11 +72,20 @@ class Footer(NamedTuple):
 
     @classmethod
     def read(cls, file: pa.NativeFile | BinaryIO) -> "Footer":
-        parquet = pq.ParquetFile(file, arrow_extensions_enabled=True)
+        parquet = pq.ParquetFile(file, **_PARQUET_TYPES)
         groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         starts, sizes = [0, *accumulate(group.num_rows for group in groups)], [g.total_byte_size for g in groups]
         offsets = list(accumulate(map(_offset_of, groups), max))
         return cls(parquet.metadata, parquet.schema_arrow, starts, sizes, sum(sizes), offsets)
+
+    def ranges_of(self, names: list[str]) -> Iterator[tuple[int, int]]:
+        """Yield where each row group has these columns."""
+        prefixes = tuple(f"{name}." for name in names)
+        for group in map(self.metadata.row_group, range(len(self.sizes))):
+            for column in map(group.column, range(group.num_columns)):
+                if f"{column.path_in_schema}.".startswith(prefixes):
+                    start = column.dictionary_page_offset or column.data_page_offset
+                    yield start, start + column.total_compressed_size
 
     def bytes_of(self, index: int) -> tuple[int, int]:
         """Return the range that stands for a row group. Together, the groups that have rows cover the whole file."""
@@ -123,8 +130,11 @@ def table_slices(
             hashed = InputFile(local_path, "", None) if options.hashes_files else None
             yield from ahead.chain(_row_groups(opened, local_footer(local_path), options, rows, _READ_BYTES, hashed))
         else:  # a Python file has one position, and threads would move it under each other
-            opened = pa.PythonFile(file, mode="r")
-            for slices, _ in _row_groups(opened, Footer.read(opened), options, rows, _REMOTE_READ_BYTES):
+            footer = Footer.read(pa.PythonFile(file, mode="r"))
+            opened = pa.PythonFile(
+                JoinedReads(file, footer.ranges_of(columns_to_read(footer.schema, options)[0])), mode="r"
+            )
+            for slices, _ in _row_groups(opened, footer, options, rows, _REMOTE_READ_BYTES):
                 yield from slices
     except pa.ArrowException as error:
         if isinstance(error, MemoryError):
@@ -141,7 +151,7 @@ def _row_groups(
     hashed: InputFile | None = None,
 ) -> Iterator[tuple[Iterator[Slice], int]]:
     """Yield each row group's slices. Damage costs the rest of its group alone, since a shard may begin at any other."""
-    starts, (wanted, notes) = footer.starts, columns_to_read(footer.schema, options)
+    starts, (wanted, unread) = footer.starts, columns_to_read(footer.schema, options)
 
     def slices(index: int) -> Iterator[Slice]:
         parquet = pq.ParquetFile(
@@ -150,23 +160,17 @@ def _row_groups(
             buffer_size=read_bytes,  # or one huge row group would be read whole
             pre_buffer=False,
             page_checksum_verification=True,
-            arrow_extensions_enabled=True,
+            **_PARQUET_TYPES,
         )
         row, stop, size = starts[index], starts[index + 1], footer.sizes[index]
         count, row_fraction = stop - row, size / max(footer.total_bytes, 1) / max(stop - row, 1)
 
-        def is_text(column: str) -> bool:
-            if isinstance(file, pa.PythonFile):  # which may be remote, and a look would fetch the whole column
-                return is_string(footer.schema.field(column).type)
-            return _is_text(next(parquet.iter_batches(_PROBED_ROWS, [index], [column], use_threads=False)))
-
         span = hashed.span(*footer.bytes_of(index)) if hashed and count and row >= rows.start else None
         step = min(count * options.cut_rule.piece_bytes // max(size, 1) + 1, _MAX_ROWS_PER_DECODE)
         try:
-            notices = column_notices(footer.schema, count, options, partial(_column_sizes, footer, index), is_text)
             for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
                 for each in _slices_of(batch, row, len(batch) * row_fraction, options):
-                    yield each._replace(notes=notes, notices=notices, span=span)
+                    yield each._replace(unread=unread, span=span)
                     span = None
                 row += len(batch)
             problem = "a row group has fewer rows than the file's index says"
@@ -182,14 +186,6 @@ def _row_groups(
 
     for index in range(bisect_right(starts, rows.start) - 1, min(bisect_left(starts, rows.stop), len(footer.sizes))):
         yield slices(index), footer.sizes[index]
-
-
-def _column_sizes(footer: Footer, row_group: int) -> Counter[str]:
-    group, sizes = footer.metadata.row_group(row_group), Counter[str]()
-    for column in map(group.column, range(group.num_columns)):
-        path = column.path_in_schema
-        sizes[path if path in footer.schema.names else path.partition(".")[0]] += column.total_uncompressed_size
-    return sizes
 
 
 def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice]:
@@ -208,7 +204,7 @@ def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
         for batch in pa.RecordBatchReader.from_stream(table):
             yield from _wanted_slices(batch, row, 0, options)
             row += len(batch)
-    except (pa.ArrowException, ValueError, OverflowError) as error:
+    except (pa.ArrowException, ValueError, OverflowError, Malformed) as error:
         problem = printable("; ".join(map(str, error.args)), 300)
         raise UsageError(
             f"Cannot read the table: {problem}. Leave that column out, or pass its rows as dicts."
@@ -222,20 +218,12 @@ def _from_pandas(frame: Any, options: InputOptions) -> pa.Table:
     except (pa.ArrowException, OverflowError):
         read, _ = columns_to_read(pa.schema((str(name), pa.null()) for name in frame.columns), options)
         unread = [name for name, kind in frame.dtypes.items() if kind.kind == "O" and str(name) not in read]
-        return pa.table(frame.astype(dict.fromkeys(unread, str)))  # kept, so that any text in them is reported
+        return pa.table(frame.astype(dict.fromkeys(unread, str)))  # kept, to be listed as unread
 
 
 def _wanted_slices(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
-    wanted, notes = columns_to_read(batch.schema, options)
-    notices = column_notices(
-        batch.schema, len(batch), options, partial(_sizes_in, batch), lambda name: _is_text(batch.select([name]))
-    )
-    for each in _slices_of(batch.select(wanted), row, fraction, options):
-        yield each._replace(notes=notes, notices=notices)
-
-
-def _sizes_in(batch: pa.RecordBatch) -> dict[str, int]:
-    return {name: column.nbytes for name, column in zip(batch.schema.names, batch.columns, strict=True)}
+    wanted, unread = columns_to_read(batch.schema, options)
+    return (each._replace(unread=unread) for each in _slices_of(batch.select(wanted), row, fraction, options))
 
 
 def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
@@ -243,7 +231,7 @@ def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputO
     is_shared = has_shared_buffers(batch.schema)
     measured, row_fraction = columns_with(batch.schema, options.columns), fraction / max(len(batch), 1)
     for whole in unshared_slices(batch, _MAX_ROWS_PER_DECODE) if is_shared else [batch]:
-        size = sum(size for name, size in _sizes_in(whole).items() if name in measured)
+        size = sum(whole.column(name).nbytes for name in measured)
         for part in unshared_slices(whole, max(1, len(whole) // max(1, round(size / options.cut_rule.piece_bytes)))):
             yield Slice(range(row, row + len(part)), row_fraction * len(part), _serialize(part))
             row += len(part)
@@ -267,15 +255,6 @@ def _arrow_streams(file: BinaryIO) -> Iterator[tuple[pa.RecordBatch, float]]:
             raise Malformed("its Arrow stream has no end-of-stream marker, so it is cut short")
 
 
-def _is_text(column: pa.RecordBatch) -> bool:
-    """Judge a column by its first values. URLs, JSON and images are no text."""
-    for part in islice(unshared_slices(column, _PROBED_ROWS), 1):
-        for row in Table(decodes_bytes=True).split(_serialize(part).to_pybytes(), sys.maxsize):
-            if any(map(may_be_prose, strings_in(row))):
-                return True
-    return False
-
-
 def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
@@ -288,20 +267,36 @@ class Table(RowFormat):
 
     is_table = True
 
-    def __init__(self, decodes_bytes: bool) -> None:
-        self._decodes_bytes = decodes_bytes
+    def __init__(self, decodes_bytes: bool, records_key: str | None) -> None:
+        self._decodes_bytes, self._records_key = decodes_bytes, records_key
 
     def narrow_float(self, content: object, key: str) -> str | None:
-        return _NARROW_FLOATS.get(type_at(pa.ipc.open_stream(content).schema, key))
+        schema = pa.ipc.open_stream(content).schema
+        if self._records_key:
+            record = type_at(schema, self._records_key).value_type  # type: ignore[union-attr]
+            schema = pa.schema(record if pa.types.is_struct(record) else [])
+        return _NARROW_FLOATS.get(type_at(schema, key))
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
-        batch = pa.ipc.open_stream(data).read_next_batch()
+        rows, key = self._rows_of(data, max_row_bytes), self._records_key
+        if not key:
+            return rows
+        return [each for row in rows for each in ([row] if isinstance(row, Unreadable) else _list_at(row, key))]
+
+    def _rows_of(self, data: bytes, max_row_bytes: int) -> list[Row]:
+        batch = in_microseconds(pa.ipc.open_stream(data).read_next_batch())
         convert = row_converter(batch.schema, self._decodes_bytes)
         if len(data) <= max_row_bytes:
             with suppress(ValueError, OverflowError):  # one row's fault, which must not cost the others
                 rows = batch.to_pylist(maps_as_pydicts="lossy")
                 return list(map(convert, rows)) if convert else rows
         return [_table_row(batch.slice(index, 1), convert, max_row_bytes) for index in range(len(batch))]
+
+
+def _list_at(row: Row, key: str) -> list[Row]:
+    for step in [key] if key in row else key.split("."):
+        row = row and row.get(step)
+    return row or []
 
 
 def _table_row(batch: pa.RecordBatch, convert: Converter | None, max_row_bytes: int) -> Row:

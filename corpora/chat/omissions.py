@@ -1,12 +1,12 @@
-"""Finds what a row says and its sample does not, so that all of it is rendered, honoured or reported.
+"""Finds what a chat template leaves out of a conversation.
 
-What is left of a row once it is read is searched for text. What was read is rendered a second time, with a word of
+The conversation is rendered a second time, with a word of
 its own in each string: whichever word is then missing, the template has left out, whatever the row's words are.
 A conversation of plain turns needs no second rendering, since the stand-in of its shape has shown the same.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from tokenmill.core.errors import BadRow
@@ -20,24 +20,8 @@ from tokenmill.corpora.chat.conversation import (
     written_calls,
 )
 from tokenmill.corpora.chat.stand_ins import word
-from tokenmill.workers.inputs.texts import MIN_UNREAD_CHARS, strings_in
+from tokenmill.corpora.chat.unread import is_meant_for_the_model
 
-_PROSE = re.compile(r"[^\W\d_]\W?\s+\S*[^\W\d_]|[^\W\d\x00-\u052f]{4}")  # two words, or a script without spaces
-_SAYS_SOMETHING = re.compile(
-    r"context|prompt|system|instruction|input|question|answer|response|output|reason|think|text"
-    r"|passage|choices|options|function_call|^(code|table)$"
-)
-_PART_OF_PROMPT = re.compile(r"(.*_)?(context|passage|system|instruction|question|prompt|input)s?", re.IGNORECASE)
-_METADATA = re.compile(
-    r"(.*_)?(id|uuid|hash|name|source|origin|dataset|split|subset|category|topic|domain|task|type|tag|lang|language"
-    r"|license|model|generator|url|date|time|timestamp|at|country|state|meta|metadata|header|quality|difficulty"
-    r"|length|count|version|fingerprint|(finish|stop)_reason)s?"
-)
-_MAX_WORDS_IN_TASK_NAME = 3
-_FLAG = re.compile(r"(is_|should_)?(label|weight|loss|train|training)|loss_(weight|scale|mask)")
-FALSE_WORDS = ("false", "False", "FALSE")
-_OFF = (0, -1, "0", "-1", *FALSE_WORDS)
-_SCALARS = (bool, int, float, str)
 _THINK_TAG = re.compile(r"(</?think>)")
 _FIRST_WORD = 500_000  # after those of any stand-in
 
@@ -45,40 +29,9 @@ _FIRST_WORD = 500_000  # after those of any stand-in
 class Omission(NamedTuple):
     """Something that the template leaves out. A row cannot do without what is `essential`."""
 
-    kind: Literal["essential", "reasoning", "other"]
-    what: str
+    kind: Literal["essential", "reasoning", "key", "description"]
+    what: str  # or the name of a turn's key
     position: int = -1  # of its message
-
-
-def unread_keys(rest: JsonObject, said: str, prompt: str) -> Iterator[str]:
-    """Yield the keys that hold some text which is not among what the row has `said`.
-
-    A context or the like must be in its `prompt`, since an answer that quotes it does not make up for its loss.
-    """
-    for key, value in rest.items():
-        name = str(key).strip()
-        read = prompt if _PART_OF_PROMPT.fullmatch(name) else said
-        if any(holds_text(key, text) and text.strip() not in read for text in strings_in(value)):
-            yield name
-
-
-def unheeded_flags(holder: JsonObject) -> Iterator[str]:
-    """Yield the keys of a row or a turn, among those that were not read, that may ask not to train on it."""
-    for key, value in holder.items():
-        is_off = (
-            0 in value if key == "loss_mask" and isinstance(value, list) else type(value) in _SCALARS and value in _OFF
-        )
-        if (is_off and _FLAG.fullmatch(str(key))) or (value is True and key in ("mask", "masked")):
-            yield key
-
-
-def holds_text(key: object, text: str) -> bool:
-    """Tell words that were meant for a model from an id, a label or the like."""
-    name = str(key).strip().lower()
-    is_instruction = name == "task" and len(text.split()) > _MAX_WORDS_IN_TASK_NAME
-    if _METADATA.fullmatch(name) and not is_instruction:
-        return len(text) > MIN_UNREAD_CHARS and bool(_PROSE.search(text))
-    return bool(_PROSE.search(text) or (text.strip() and _SAYS_SOMETHING.search(name)))
 
 
 def omissions(conversation: Conversation, render: Callable[[Conversation], str]) -> list[Omission]:
@@ -115,10 +68,8 @@ class _Twin:
                 twin[key] = self._text(value, Omission("essential", "its tool calls", at))
             elif key == "content":
                 twin[key] = self._content(message, at)
-            elif key != "role" and value != message.get("content"):
-                omission = Omission("other", f"the {key!r:.60} of a turn", at)
-                is_payload = key.startswith("tool_calls.") and isinstance(value, dict | list)
-                twin[key] = self._every_value(value, omission) if is_payload else self._prose(key, value, omission)
+            elif is_meant_for_the_model(key, value) and value != message.get("content"):
+                twin[key] = self._every_value(value, Omission("key", key, at))
         return twin
 
     def tool(self, tool: JsonObject, instructions: str) -> JsonObject:
@@ -128,9 +79,7 @@ class _Twin:
             return {**tool, "function": self.tool(function, instructions)}
         if "name" in tool and all(str(tool.get(key, "")) in instructions for key in ("name", "description")):
             return tool
-        twin = {
-            key: self._prose(key, value, Omission("other", "text of a tool's schema")) for key, value in tool.items()
-        }
+        twin = self._descriptions(tool)
         key = "name" if "name" in tool else "type"  # a built-in tool has only that
         return twin | {key: self._text(str(tool.get(key, "tool")), Omission("essential", "its tools"))}
 
@@ -148,7 +97,7 @@ class _Twin:
         }
         pieces = [self._text(text, ended_by[tag]) + tag for text, tag in zip(earlier[::2], earlier[1::2], strict=True)]
         if "tool_calls" in message:
-            last = self._text(last, Omission("other", "the words beside a tool call", at))
+            last = self._text(last, Omission("reasoning", "the words beside a tool call", at))
         return "".join(pieces) + last
 
     def _function(self, function: JsonObject, at: int) -> JsonObject:
@@ -165,14 +114,16 @@ class _Twin:
             return int(self._word_for(str(value), omission))
         return self._text(value, omission) if isinstance(value, str) else value
 
-    def _prose(self, key: str, value: Any, omission: Omission) -> Any:
-        if key == "enum":
-            return self._every_value(value, omission)
-        if isinstance(value, dict):
-            return {name: self._prose(name, item, omission) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self._prose(key, item, omission) for item in value]
-        return self._text(value, omission) if isinstance(value, str) and holds_text(key, value) else value
+    def _descriptions(self, schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return list(map(self._descriptions, schema)) if isinstance(schema, list) else schema
+        omission = Omission("description", "text of a tool's schema")
+        return {
+            key: self._every_value(value, omission)
+            if key in ("description", "enum") and not isinstance(value, dict)
+            else self._descriptions(value)
+            for key, value in schema.items()
+        }
 
     def _text(self, text: str, omission: Omission) -> str:
         return text + self._word_for(text, omission) if text.strip() else text
