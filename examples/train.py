@@ -38,35 +38,36 @@ def train(store: str, folder: Path, last_step: int | None, rank: int, world_size
     """Train from the folder's checkpoint, if it has one, up to `last_step` or the end of the data."""
     # With a receipt, a run whose stores or settings have changed refuses to resume.
     receipt = folder / "data.tokenmill.json"
-    rows = tokenmill.mix(store, eos=True, seq_len=32, pack="concat", shuffle=True, receipt=receipt)
+    rows = tokenmill.mix(store, seq_len=32, pack="concat", shuffle=True, receipt=receipt)
 
     torch.manual_seed(0)
     vocab_size = tokenmill.load(store).manifest["tokenizer"]["vocab_size"]
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    # Only with no cache and no attention mask does transformers keep documents apart by their position_ids.
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, use_cache=False, **sizes))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, **sizes))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    step, checkpoint = 0, folder / "checkpoint.pt"
+    step, row, checkpoint = 0, 0, folder / "checkpoint.pt"
     if checkpoint.exists():
         saved = torch.load(checkpoint)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        step = saved["step"]  # all that the data needs
+        step, row = saved["step"], saved["row"]  # the row is all that the data needs, whatever the batch size
     replica = torch.nn.parallel.DistributedDataParallel(model) if world_size > 1 else model
 
-    for batch in DataLoader(rows, batch_sampler=rows.batches(GLOBAL_BATCH_SIZE, step, rank, world_size)):
+    batches = rows.batches(GLOBAL_BATCH_SIZE, first_row=row, rank=rank, world_size=world_size)
+    for batch in DataLoader(rows, batch_sampler=batches, collate_fn=tokenmill.collate):
         if last_step is not None and step >= last_step:
             break
         # The mean over the labels of the global batch is the same for any number of ranks.
-        loss = replica(**batch, num_items_in_batch=summed((batch["labels"][:, 1:] != -100).sum())).loss
+        loss = replica(**batch, num_items_in_batch=summed((batch["labels"] != -100).sum())).loss
         (loss * world_size).backward()
         optimizer.step()
         optimizer.zero_grad()
-        step, global_loss = step + 1, summed(loss.detach())
+        step, row, global_loss = step + 1, row + GLOBAL_BATCH_SIZE, summed(loss.detach())
         if rank == 0:
             print(f"step {step} loss {global_loss:.4f}", flush=True)
             partial = checkpoint.with_suffix(".partial")
-            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, partial)
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save({**state, "step": step, "row": row}, partial)
             partial.replace(checkpoint)
 
 

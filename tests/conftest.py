@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
-from helpers import random_texts, write_jsonl
+from helpers import SMOL, random_texts, write_jsonl
 from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer
 
@@ -44,9 +44,12 @@ def interruptible():
 
 @pytest.fixture(scope="session")
 def auto_tokenizer():
-    from transformers import AutoTokenizer
+    """transformers' tokenizer by name. It would rebuild SmolLM2's with other ids than the model's own file has."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    return functools.cache(AutoTokenizer.from_pretrained)
+    return functools.cache(
+        lambda name: (PreTrainedTokenizerFast if name == SMOL else AutoTokenizer).from_pretrained(name)
+    )
 
 
 @pytest.fixture(scope="session")

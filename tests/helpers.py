@@ -53,8 +53,8 @@ def outputs_in(folder):
 
 
 def litter_in(folder):
-    """The hidden names in a folder, other than those of receipts."""
-    return [path.name for path in folder.glob(".*") if not path.name.endswith((".tokenmill.json", ".usage"))]
+    """The hidden names below a folder, other than those of receipts."""
+    return [path.name for path in folder.rglob(".*") if not path.name.endswith((".tokenmill.json", ".usage"))]
 
 
 def files_in(folder):

@@ -16,8 +16,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
-    """The recipes for trainers need a model, and are run by test_fine_tuning.py."""
-    return [block for page in PAGES for block in blocks_in(page, language) if "trainer.train()" not in block]
+    """The recipes for trainers need a model, and are run by test_training.py."""
+    pages = [page for page in PAGES if (page.name, language) != ("trainers.md", "python")]
+    return [block for page in pages for block in blocks_in(page, language)]
 
 
 @pytest.mark.heavy

@@ -74,6 +74,8 @@ class Masker:
         renderings = self._renderings(record, self._settings.train_on)
         if not record.is_plain or record.tools or record.template_args:
             renderings = self._with_nothing_lost(record, renderings, context)
+        if renderings and not self._chosen_templates.finder_for(record).has_ending:
+            context.remarks["the chat template writes no end token after the last answer"] += 1
         return [self._pair(view, said, masked.text, masked.spans) for view, masked in renderings]
 
     def _with_nothing_lost(self, record: Conversation, renderings: Renderings, context: Context) -> Renderings:

@@ -64,7 +64,8 @@ def _process(reader: DataReader, row: Row, shape: RowShape | None) -> Pairs:
         ignored = {key, settings.id_key, *settings.ignore_key, *(REASONING_KEYS * (settings.reasoning == "drop"))}
         require_read({name: rest[name] for name in rest if str(name).strip() not in ignored}, record, shape.names)
         require_clear_flags(rest, [*settings.ignore_key, *context.asked_keys])
-        context.unread.update(str(name).strip() for name in rest)
+        read = {*columns, *(each.partition(".")[0] for each in columns.values())}
+        context.unread.update(str(name).strip() for name in rest if name not in read)
     pairs = state.prepared.mask(record, context)
     return pairs or reader.drop("nothing_to_train_on", source)
 

@@ -160,7 +160,7 @@ class TurnFinder:
     def _end(self, text: str, stretch: Stretch) -> int:
         """Return the offset after the token that ends a turn. If the turn has no such token, the next tag ends it."""
         start, end = stretch.start, stretch.end
-        if stretch.is_interrupted or not self._has_ending:
+        if stretch.is_interrupted or not self.has_ending:
             tag = _NEXT_TAG.match(text, end)
             return tag.end() if tag else end
         turn = text[start:end]
@@ -184,7 +184,7 @@ class TurnFinder:
         if not self._header.strip() or self._prefill.lstrip()[:1] not in ("", "<"):
             self._header = self._prefill = ""  # they do not match, so all that precedes an answer is header
         self.end_markers = re.findall(TAG, frames[0][1])[:1]
-        self._has_ending = bool(frames[-1][1].strip() or frames[0][1].strip())
+        self.has_ending = bool(frames[-1][1].strip() or frames[0][1].strip())
         self._tails = list(filter(str.strip, (self._tail(after) for _, after in frames)))
         self._learn_headers(shape, False, DIALECTS[0])
         with suppress(BadRow):

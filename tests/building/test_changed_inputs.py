@@ -135,7 +135,7 @@ class TestAppend:
 
 
 def test_another_exclude_is_refused_if_it_changes_an_archives_members(build, out, tmp_path):
-    (path := tmp_path / "a.tar").write_bytes(tar({name: jsonl(documents([name])) for name in ("train", "valid")}))
+    (path := tmp_path / "a.tar").write_bytes(tar({name: jsonl(documents([name])) for name in ("web", "valid")}))
     build(path, output=out)
     assert len(build(path, output=out, exclude=["test"])) == 2
     with pytest.raises(tokenmill.TokenmillError, match=r"member valid \(excluded\) is now skipped"):

@@ -214,7 +214,7 @@ def test_the_codes_hash_follows_helpers_but_not_comments_or_paths(module_name, t
         assert hash_of(*edit) != hash_of(), edit
 
 
-@pytest.mark.parametrize("change", [{"version": 2}, {"revision": 3}, {"cut_rule": {"version": 3}}])
+@pytest.mark.parametrize("change", [{"version": 2}, {"revision": 4}, {"cut_rule": {"version": 3}}])
 def test_a_later_releases_checkpoint_is_refused(change, interrupt, build, out):
     interrupt(documents(TEXTS), 300)
     path = out / "UNFINISHED/checkpoint.json"

@@ -76,7 +76,13 @@ def test_shards_are_a_single_run(build, corpus, tmp_path, count):
     assert tokenmill.verify(sharded.path, deep=True, corpus=Drawing)
     assert contents(tokenmill.merge(sharded, tmp_path / "merged").path) == contents(single.path)
     for store in (single, sharded):
-        flags = {"shuffle": True, "source": {"1": 1, "2": 2}, "split": {"a": 1, "b": 1}}
+        flags = {
+            "shuffle": True,
+            "source": {"1": 1, "2": 2},
+            "split": {"a": 1, "b": 1},
+            "split_by": "text",
+            "ignore_masks": True,
+        }
         tokenmill.export(store, tmp_path / f"{store.path.name}.pkl", "pickle", **flags)
     assert (tmp_path / "sharded_b.pkl").read_bytes() == (tmp_path / f"{single.path.name}_b.pkl").read_bytes()
 
@@ -89,7 +95,7 @@ def test_one_file_is_divided_evenly(build, corpus, tmp_path, name):
 
 
 def test_a_stream_stays_whole_and_says_so(build, corpus, tmp_path, capsys):
-    store = in_shards(build, corpus / "b.jsonl.gz", tmp_path / "out", 3, max_bad_rows="all")
+    store = in_shards(build, corpus / "b.jsonl.gz", tmp_path / "out", 3, max_bad_rows="all", quiet=False)
     assert capsys.readouterr().err.count("b.jsonl.gz is read as a stream, and stays whole") == 2
     assert len(store) == 147 and tokenmill.verify(store.path) == 0
     assert "parts/*/rejects.jsonl" in run("stats", store.path).stdout

@@ -53,19 +53,19 @@ def workers_of(store):
 
 
 def test_it_is_a_single_run_with_one_summary(build, corpus, out, encode, capfd):
-    store = build(corpus, output=out, shards=3, workers=5, max_bad_rows=4, quiet=False, sample={"absent": 0.5})
+    store = build(corpus, output=out, shards=3, workers=5, max_bad_rows=4, quiet=False, exclude=["absent"])
     said = capfd.readouterr().err
     for phrase in ("with 5 workers in 3 shards", "904 read = 900 kept", "4 bad rows left out", "Busy:", "'absent'"):
         assert said.count(phrase) == 1, phrase
     assert tokens(store) == list(map(encode, TEXTS)) and workers_of(store) == [2, 2, 1]
-    single = build(corpus, max_bad_rows=4, sample={"absent": 0.5})
+    single = build(corpus, max_bad_rows=4, exclude=["absent"])
     assert contents(tokenmill.merge(store, out.with_name("flat")).path) == contents(single.path)
-    build(corpus, output=out, shards=3, max_bad_rows=4, quiet=False, sample={"absent": 0.5})
+    build(corpus, output=out, shards=3, max_bad_rows=4, quiet=False, exclude=["absent"])
     assert "Nothing to do" in capfd.readouterr().err and not psutil.Process().children()
 
 
 def test_idle_shards_get_no_share_of_the_workers(build, corpus, capfd):
-    assert max(workers_of(build(corpus / "1.gz", shards=3, workers=4))) == 4
+    assert max(workers_of(build(corpus / "1.gz", shards=3, workers=4, quiet=False))) == 4
     assert "2 of the shards will be idle" in capfd.readouterr().err
 
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import answer, documents, question, rejects, stock_template, tokens
+from helpers import SMOL, answer, documents, question, rejects, stock_template, tokens
+from input_formats import parquet
 from xxhash import xxh3_64_intdigest
 
 import tokenmill
@@ -162,15 +163,16 @@ class TestColumns:
     @pytest.mark.parametrize("columns", ["text", 2, {"text": 0}])
     def test_an_attribute_of_another_kind_is_reported_and_ignored(self, columns, build, capsys):
         reader = type("Mine", (Stories,), {"COLUMNS": columns})
-        assert tokens(build(documents(["a"]), corpus=reader, tokenize=False)) == ["a"]
+        assert tokens(build(documents(["a"]), corpus=reader, tokenize=False, quiet=False)) == ["a"]
         assert "Mine.COLUMNS is not a list of names" in capsys.readouterr().err
 
-    def test_what_is_missing_or_left_unread_is_said_once(self, table, build, capfd):
-        reader = type("Mine", (Stories,), {"COLUMNS": ["text", "scoer", "dump"]})
+    def test_what_is_left_unread_is_listed_and_what_is_missing_refused(self, table, build, capfd):
+        reader = type("Mine", (Stories,), {"COLUMNS": ["text", "dump"]})
         build([table, Path(shutil.copy(table, table.with_stem("copy")))], corpus=reader, quiet=False)
-        said = capfd.readouterr().err
-        assert said.count("Warning: COLUMNS names 'scoer', but a table has only text, score, dump, other.") == 1
-        assert said.count("Not reading score, other,") == 1
+        assert capfd.readouterr().err.count("Keys not read: other, score\n") == 1
+        table.write_bytes(parquet(documents(["a"] * 10)))
+        with pytest.raises(tokenmill.TokenmillError, match="has the key 'dump', which the corpus reads"):
+            build(table, corpus=reader)
 
     def test_a_keyword_that_the_corpus_ignores_does_not_choose_them(self, table, tmp_path):
         writers = {name: LazyWriter(tmp_path / "out", name) for name in ("prompt", "text")}
@@ -223,7 +225,7 @@ def test_the_engine_leaves_nothing_on_a_reader(corpus, hooks, build):
             return result
 
     rows = [{"text": "a", "messages": [question("a"), answer("b")]}]
-    settings = {"chat_template": stock_template("qwen2_5")} if corpus == "chat" else {}
+    settings = {"chat_template": stock_template("qwen2_5"), "tokenizer": SMOL} if corpus == "chat" else {}
     assert list(build(rows, corpus=type("Mine", (Mine,), hooks), **settings)) == list(
         build(rows, corpus=corpus, **settings)
     )

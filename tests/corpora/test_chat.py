@@ -79,7 +79,7 @@ def test_a_template_that_trims_and_has_no_header(build, tmp_path):
 
 def test_reasoning_that_the_template_rewrites(chat, live):
     messages = [question("a"), answer("<think>\nold\n</think>\n\nb"), question("c"), answer("d", reasoning="new")]
-    store = chat([messages], chat_template=stock_template("qwen3"))
+    store = chat([messages], chat_template=stock_template("qwen3"), train_on="assistant")
     messages[-1] = answer("d", reasoning_content="new")  # the name that the template reads
     assert tokens(store) == [reference(live, messages, stock_template("qwen3"))]
     assert said(live, store) == [["b<|im_end|>", "<think>\nnew\n</think>\n\nd<|im_end|>"]]
@@ -352,7 +352,7 @@ def test_alpaca_with_a_history_and_a_source(chat, live):
 )
 def test_real_files(chat, live, name, kept, bad):
     store = chat(sample_file(name), chat_template=stock_template("qwen3"), max_bad_rows="all")
-    assert (len(store), store.statistics["rows"]["bad"]) == (kept, bad)
+    assert (store.statistics["rows"]["kept"], store.statistics["rows"]["bad"]) == (kept, bad)
     for text in itertools.chain(*said(live, store)):
         assert text.endswith("<|im_end|>") and text.count("<|im_") == 1 and "<tool_response>" not in text
 

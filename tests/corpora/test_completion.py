@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import re
 
 import pytest
 from helpers import EOT, SMOL, answer, question, said, sample_file, stock_template, tokens, trained_runs
@@ -39,12 +40,13 @@ def test_strings_are_one_text_with_a_mask_from_offsets(build, auto_tokenizer, en
     assert tokenmill.verify(store.path, deep=True) and not capsys.readouterr().err
 
 
-def test_strings_at_the_edges(build, encode, capsys):
+def test_strings_at_the_edges(build, encode):
     rows = [{"prompt": "a", "completion": text} for text in (" b<|endoftext|>", "<|endoftext|>", "", None)]
-    store = build(rows, corpus="completion", system="Be brief.")
+    store = build(rows, corpus="completion")
     assert list(map(trained_runs, store)) == [[[*encode(" b"), EOT]], [[EOT]]]
     assert store.statistics["rows"]["dropped"] == {"nothing_to_train_on": 2}
-    assert "--system means nothing" in capsys.readouterr().err
+    with pytest.raises(tokenmill.TokenmillError, match="--system means nothing"):
+        build(rows, corpus="completion", system="Be brief.")
     with pytest.raises(tokenmill.UsageError, match="gpt2 has no chat template"):
         build([{"prompt": DIALOG[:1], "completion": DIALOG[1:2]}], corpus="completion")
 
@@ -100,9 +102,11 @@ def test_tekken_against_mistrals_formatter(build):
     assert sample["tokens"] == whole and trained_runs(sample)[1:] == [whole[len(prompt) :]]
 
 
-def test_a_borrowed_template_needs_its_markers(build, capsys):
-    build([DIALOG], corpus="chat", chat_template=stock_template("qwen2_5"))
-    assert "Add --add-token '<|im_start|>' --add-token '<|im_end|>'" in capsys.readouterr().err
+def test_a_borrowed_template_needs_its_markers(build):
+    with pytest.raises(
+        tokenmill.UsageError, match=re.escape("Add --add-token '<|im_start|>' --add-token '<|im_end|>'")
+    ):
+        build([DIALOG], corpus="chat", chat_template=stock_template("qwen2_5"))
 
 
 @pytest.mark.heavy

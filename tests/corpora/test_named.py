@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from helpers import ENGLISH, GERMAN, documents, pile_row, sample_file, tokens, write_jsonl
+from helpers import ENGLISH, GERMAN, pile_row, sample_file, tokens, write_jsonl
 
 import tokenmill
 from tokenmill.corpora import Pile
@@ -161,11 +161,6 @@ def test_text_and_source_keys(build, encode):
     store = build(rows, text_key="doc.body", source_key="meta.set")
     assert tokens(store) == [encode("a"), encode("b"), encode("c")]
     assert [store.origin(i).source for i in range(3)] == ["x", "unknown", "7"]
-
-
-def test_a_source_key_that_no_row_has_draws_a_warning(build, capsys):
-    build(documents(["a"]), source_key="absent")
-    assert "no row has the --source-key 'absent'" in capsys.readouterr().err
 
 
 class TestRealFiles:

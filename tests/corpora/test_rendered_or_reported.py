@@ -1,4 +1,4 @@
-"""Whatever a fine-tuning row says is rendered, honoured, or reported."""
+"""Whatever a fine-tuning row says is rendered or honoured, or else the row is bad."""
 
 import json
 
@@ -34,8 +34,14 @@ def reasons(store):
     return [row["reason"] for row in rejects(store)]
 
 
+def problem_of(chat, row, **settings):
+    with pytest.raises(tokenmill.TokenmillError) as error:
+        chat([row], **settings)
+    return str(error.value)
+
+
 def test_the_flags_of_a_turn(chat, live):
-    names = ["weight", "loss", "loss_scale", "train", "training", "loss_mask", "step_loss_mask"]
+    names = ["weight", "loss", "loss_scale", "loss_weight", "train", "training", "loss_mask", "step_loss_mask"]
     rows = [
         [{**question("q"), name: off}, answer("5", **{name: off}), question("No."), answer("4", **{name: not off})]
         for name in names
@@ -65,7 +71,11 @@ def test_an_unwanted_answer_is_dropped(chat, corpus, row, capsys):
     store = chat([{**row, key: value} for key in ("label", "kto_tag") for value in (True, False)], corpus=corpus)
     assert [store.origin(index).row for index in range(len(store))] == [1, 3]
     assert store.statistics["rows"]["dropped"] == {"unwanted_answer": 2} and not capsys.readouterr().err
-    assert len(chat([{**row, "label": 0}], corpus=corpus)) == 1 and "'label' is 0" in capsys.readouterr().err
+    unclear = [{**row, "label": 0}, {**row, "label": 1}]
+    assert "add --where 'label != 0'. If not, add --ignore-key label" in problem_of(chat, unclear[0], corpus=corpus)
+    assert [
+        len(chat(unclear, corpus=corpus, **cure)) for cure in ({"where": "label != 0"}, {"ignore_key": "label"})
+    ] == [1, 2]
 
 
 HISTORY = [question("Hi"), answer("Hello."), question("Sky?")]
@@ -73,7 +83,7 @@ BLUE, GREEN = answer("Blue."), answer("Green.")
 
 
 @pytest.mark.parametrize("corpus", ["chat", "completion"])
-def test_the_chosen_side_of_a_preference_pair(chat, live, corpus, capsys):
+def test_the_chosen_side_of_a_preference_pair(chat, live, corpus):
     rows = [
         {"conversations": HISTORY, "chosen": {"from": "gpt", "value": "Blue."}, "rejected": GREEN},
         {"prompt": HISTORY, "chosen": [BLUE], "rejected": [GREEN]},
@@ -82,17 +92,17 @@ def test_the_chosen_side_of_a_preference_pair(chat, live, corpus, capsys):
         {"chosen": [*HISTORY, BLUE], "rejected": [*HISTORY, GREEN]},
     ]
     store = chat(
-        [*rows, {"messages": FINE, "completion": [BLUE], "chosen": [*FINE] if corpus == "chat" else None}],
+        [*rows, {"messages": FINE, "completion": FINE[1:], "chosen": [*FINE] if corpus == "chat" else None}],
         corpus=corpus,
         max_bad_rows="all",
     )
     assert reasons(store) == ["preference_pair"] * 5 and "--column completion=chosen" in rejects(store)[0]["problem"]
     store = chat(rows, corpus=corpus, column={"completion": "chosen"})
     assert tokens(store) == [reference(live, [*HISTORY, BLUE])] * 5 and said(live, store) == [[f"Blue.{END}"]] * 5
-    assert "'rejected' was not read, in 1 row" in capsys.readouterr().err
+    assert "rejected" in store.statistics["unread_keys"]
 
 
-def test_no_payload_of_a_call_is_thrown_away(chat, live, capsys):
+def test_no_payload_of_a_call_is_thrown_away(chat, live):
     def calling(**function):
         return [question("a"), answer("", tool_calls=[{"type": "function", "function": {"name": "grind", **function}}])]
 
@@ -101,7 +111,7 @@ def test_no_payload_of_a_call_is_thrown_away(chat, live, capsys):
     rows += [calling(arguments=grain, note="Mind the stones."), calling(payload=grain)]
     store = chat(rows, chat_template=QWEN3, max_bad_rows=1)
     assert tokens(store) == [reference(live, [question("a"), call()], QWEN3)] * 4
-    assert "'payload'" in rejects(store)[0]["problem"] and "'tool_calls.note'" in capsys.readouterr().err
+    assert "'payload'" in rejects(store)[0]["problem"] and "messages.tool_calls.note" in store.statistics["unread_keys"]
     nameless = "{% for m in messages %}{{ m.role }}: {{ m.content or m.tool_calls[0].function.name }}</s>{% endfor %}"
     assert "the arguments" in rejects(chat([rows[0], FINE], chat_template=nameless, max_bad_rows=1))[0]["problem"]
 
@@ -123,24 +133,24 @@ def test_instructions_and_tools_are_rendered_or_the_row_is_bad(chat, live):
 
 
 @pytest.mark.heavy
-def test_reasoning_is_counted_or_kept_inline(chat, live, capsys):
+def test_reasoning_is_refused_dropped_or_kept_inline(chat, live, capsys):
     rows = [[question("a"), answer("b", **{key: "b"})] for key in ("reasoning_content", "reasoning", "thinking")]
     inline = [question("a"), answer("<think>\nb\n</think>\n\nb")]
-    chat([FINE, *rows, inline])
-    warning = capsys.readouterr().err
-    assert "leaves out reasoning, in 3 rows" in warning and "row 2" in warning and "--reasoning inline" in warning
+    for flags in [{}, {"train_on": "assistant"}, {"train_on": "each"}]:
+        assert "--reasoning inline. To do without, use --reasoning drop" in problem_of(chat, rows[0], **flags)
+    assert tokens(chat([*rows, inline], reasoning="drop")) == [reference(live, FINE)] * 4
     assert tokens(chat([*rows, inline], reasoning="inline")) == [reference(live, inline)] * 4
     assert tokens(chat(rows, reasoning="inline", chat_template=QWEN3)) == tokens(chat(rows, chat_template=QWEN3))
     assert not capsys.readouterr().err
 
 
-@pytest.mark.heavy
 def test_a_sample_for_each_answer(chat, live, capsys):
     messages = [question("a"), answer("b", reasoning_content="one"), question("c"), answer("x", weight=0)]
     messages += [question("d"), answer("<think>\ntwo\n</think>\n\ne"), question("f"), answer("g", thinking="three")]
-    chat([messages], chat_template=QWEN3)
-    assert "--train-on each" in capsys.readouterr().err
-    store = chat([messages], chat_template=QWEN3, train_on="each")
+    as_asked = chat([messages], chat_template=QWEN3, train_on="assistant")
+    assert len(as_asked) == 1 and as_asked.statistics["remarks"] == {"the chat template leaves out reasoning": 1}
+    store = chat([messages], chat_template=QWEN3)
+    assert list(store) == list(chat([messages], chat_template=QWEN3, train_on="each"))
     messages[-1] = answer("g", reasoning_content="three")
     assert tokens(store) == [reference(live, messages[:end], QWEN3) for end in (2, 6, 8)]
     thoughts = {"one": "b", "two": "e", "three": "g"}
@@ -156,6 +166,21 @@ def test_reasoning_before_a_call_in_sharegpt(chat, live):
     messages = [question("a"), {**call(), "reasoning_content": "Look."}, result(), answer("b")]
     assert tokens(store) == [reference(live, messages, QWEN3)]
     assert said(live, store)[0][0].startswith("<think>\nLook.\n</think>\n\n<tool_call>")
+
+
+def test_words_and_calls_as_llama_factory_writes_them(chat, live):
+    written = json.dumps({"name": "grind", "arguments": {"grain": "rye"}})
+    turns = [("human", "a"), ("function_call", "I will look.\n" + f"<tool_call>\n{written}\n</tool_call>\n" * 2)]
+    parts = [("reasoning", "Look."), ("text", "I will look."), ("tool_call", written), ("tool_call", written)]
+    rows = [
+        {"conversations": [{"from": who, "value": what} for who, what in turns]},
+        [question([{"type": "text", "value": "a"}]), answer([{"type": kind, "value": what} for kind, what in parts])],
+    ]
+    calling = answer("I will look.", tool_calls=call()["tool_calls"] * 2)
+    expected = [
+        reference(live, [question("a"), calling | more], QWEN3) for more in ({}, {"reasoning_content": "Look."})
+    ]
+    assert tokens(chat(rows, chat_template=QWEN3)) == expected
 
 
 @pytest.mark.heavy
@@ -179,46 +204,49 @@ def test_calls_as_olmo_writes_them(chat, live, name, capsys):
 
 
 @pytest.mark.heavy
-def test_a_rows_template_arguments_win(chat, live, capsys):
+def test_a_rows_template_arguments_win(chat, live):
     template = stock_template("gptoss")
     rows = [{"messages": FINE, "chat_template_kwargs": own} for own in ({"reasoning_effort": "high"}, None)]
-    store = chat(rows, chat_template=template, template_arg={"reasoning_effort": "low", "effort": 1})
+    store = chat(rows, chat_template=template, template_arg={"reasoning_effort": "low"})
     assert tokens(store) == [reference(live, FINE, template, reasoning_effort=level) for level in ("high", "low")]
-    assert "no use for the argument 'effort', in 2 rows" in capsys.readouterr().err
+    assert "no use for --template-arg effort" in problem_of(
+        chat, FINE, chat_template=template, template_arg={"effort": 1}
+    )
     store = chat([FINE], chat_template=QWEN3, template_arg=["enable_thinking=false"])
     assert said(live, store) == [[f"b{END}"]]  # the empty thought is then a part of the prompt
     typed = {"messages": FINE, "chat_template_kwargs": {"model_identity": "<|endoftext|>"}}
     assert live.convert_tokens_to_ids("<|endoftext|>") not in tokens(chat([typed], chat_template=template))[0]
 
 
-def test_keys_that_hold_unread_text_are_named(chat, capsys):
-    row = {"instruction": "When?", "context": "Built in 1820.", "output": "1820.", "system_prompt": "Brief"}
-    chat([{**row, "注": "水车转得很慢", "extra": {"hint": ["Look it up."]}}], corpus="alpaca")
-    warnings = capsys.readouterr().err
-    assert all(f"the key {key!r} holds text" in warnings for key in ("context", "system_prompt", "注", "extra"))
-    chat([{"messages": [system("s"), question("a"), answer("b", critique="Too short.")], "system": "Another one."}])
-    warnings = capsys.readouterr().err
-    assert "the key 'system' holds text" in warnings and "leaves out the 'critique' of a turn" in warnings
-    metadata = {"id": "a 1", "source": "Open Orca", "category": "closed_qa", "created_at": "3 May 2024", "score": 2}
-    chat([{"messages": [question("Say it."), answer("b", name="Bo")], "prompt": "Say it.", "set": "one", **metadata}])
-    assert not capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
-    ("corpus", "keys"), [("alpaca", ("instruction", "output")), ("completion", ("prompt", "completion"))]
+    ("corpus", "row", "key", "cure"),
+    [
+        ("alpaca", {"instruction": "When?", "output": "Built in 1820.", "context": "in 1820"}, "context", "input"),
+        ("alpaca", {"instruction": "Which?", "output": "Fig", "System_Prompt": "Brief"}, "System_Prompt", "system"),
+        ("chat", {"messages": [*FINE, question("c")], "completion": "b"}, "completion", "completion"),
+        ("chat", {"messages": [*FINE, question("c")], "answer": "Four."}, "answer", "completion"),
+        ("chat", {"messages": FINE, "context": "x"}, "context", "system"),
+        ("chat", {"messages": [system("s"), *FINE], "system": "Another one."}, "system", None),
+        ("chat", {"messages": [{**question("a"), "context": "x"}, answer("b")]}, "context", None),
+        ("completion", {"prompt": "a", "completion": "b", "choices": ["Car", "Fig"]}, "choices", None),
+    ],
 )
-def test_a_context_that_only_the_answer_has_is_named(chat, corpus, keys, capsys):
-    row = dict(zip(keys, ("When was it built?", "It was built in 1820."), strict=True))
-    chat([{**row, "context": "built in 1820", "task": "Answer from the passage."}], corpus=corpus)
-    warnings = capsys.readouterr().err
-    assert "the key 'context' holds text" in warnings and "the key 'task' holds text" in warnings
-    copies = {"question": "When was it built?", "solution": "It was built in 1820.", "task": "question answering"}
-    chat([{**row, **copies}], corpus=corpus)
-    assert not capsys.readouterr().err
+def test_a_key_of_a_conversation_must_be_in_the_sample(chat, live, corpus, row, key, cure):
+    problem = problem_of(chat, row, corpus=corpus)
+    assert f"--ignore-key {key}" in problem and (f"--column {cure}={key}" if cure else "Move its text") in problem
+    assert len(chat([row], corpus=corpus, ignore_key=[key])) == 1
+    if cure:
+        assert row[key] in live.decode(chat([row], corpus=corpus, column={cure: key})[0]["tokens"])
+
+
+def test_any_other_key_is_listed(chat):
+    copies = {"prompt": "Say it.", "response": "b", "context": "", "input": None}
+    store = chat([{"messages": [question("Say it."), answer("b", critique="Short.")], "answer": "4", **copies}])
+    assert store.statistics["unread_keys"] == sorted(["answer", "messages.critique", *copies])
 
 
 @pytest.mark.heavy
-def test_columns_and_a_system_turn(chat, live, tmp_path, capsys):
+def test_columns_and_a_system_turn(chat, live, tmp_path):
     rows = [{"instruction": "a", "context": "c", "reply": {"text": "b"}, "rule": rule} for rule in ("own", None)]
     flags = ["--column", "input=context", "--column", "output=reply.text", "--column", "system=rule", "--system", "s"]
     path = write_jsonl(tmp_path / "dolly.jsonl", rows)
@@ -229,10 +257,9 @@ def test_columns_and_a_system_turn(chat, live, tmp_path, capsys):
     assert tokens(tokenmill.load(tmp_path / "out")) == expected
     assert "Nothing to do" in run(*arguments, *flags).stderr
 
-    store = chat(
-        [{"question": "a", "answer": "b"}], column={"prompt": "question", "completion": "answer", "tools": "x"}
-    )
-    assert tokens(store) == [reference(live, FINE)] and "'x' of --column is missing" in capsys.readouterr().err
+    row, columns = {"question": "a", "answer": "b"}, {"prompt": "question", "completion": "answer"}
+    assert tokens(chat([row], column=columns)) == [reference(live, FINE)]
+    assert "No row has the key 'x' of --column" in problem_of(chat, row, column={**columns, "tools": "x"})
     with pytest.raises(tokenmill.UsageError, match="This corpus reads: messages"):
         chat([FINE], column={"output": "answer"})
     with pytest.raises(tokenmill.TokenmillError, match="Use --corpus completion"):
@@ -273,20 +300,16 @@ def test_answers_in_a_row_are_joined_only_if_both_are_trained(chat, live):
 class TestSiblings:
     """Other spellings of the kinds above."""
 
-    def test_a_spreadsheets_labels(self, chat, tmp_path, capsys):
+    def test_a_spreadsheets_labels(self, chat, tmp_path):
         (tmp_path / "kto.csv").write_text("prompt,completion,label\nq,a,FALSE\nq,b,TRUE\nq,c,0\n")
-        store = chat(tmp_path / "kto.csv", corpus="completion")
-        assert [store.origin(index).row for index in range(len(store))] == [3, 4]
-        assert """whose 'label' is "0" was trained on""" in capsys.readouterr().err
+        store = chat(tmp_path / "kto.csv", corpus="completion", max_bad_rows=1)
+        assert [store.origin(index).row for index in range(len(store))] == [3] and reasons(store) == ["unclear_flag"]
 
-    def test_a_flag_that_is_not_honoured_is_named(self, chat, capsys):
-        of_rows = {"label": -1, "weight": 0, "train": False, "loss_mask": [0, 1]}
-        of_turns = {"masked": True, "loss_weight": 0}
-        chat([{"messages": [question("a"), answer("b", **of_turns)], **of_rows}])
-        warnings = capsys.readouterr().err
-        assert all(repr(key) in warnings for key in of_rows | of_turns)
-        chat([{"messages": [question("a"), answer("b", masked=False)], "label": 1, "weight": 0.5, "turn": 0}])
-        assert not capsys.readouterr().err
+    def test_a_flag_of_unclear_meaning_is_refused(self, chat):
+        of_rows = [{"label": -1}, {"weight": 0}, {"weight": 0.5}, {"train": False}, {"loss_mask": [0, 1]}]
+        rows = [{"messages": FINE, **each} for each in of_rows] + [[question("a"), answer("b", masked=True)]]
+        clear = {"messages": [question("a"), answer("b", masked=False)], "label": 3, "weight": 1, "turn": 0}
+        assert reasons(chat([*rows, clear], max_bad_rows="all")) == ["unclear_flag"] * len(rows)
 
     def test_turns_as_a_string_of_json(self, chat, live):
         rows = [{"prompt": "a ", "completion": json.dumps(FINE)}, {"prompt": json.dumps(FINE[:1]), "completion": "b"}]
@@ -305,13 +328,13 @@ class TestSiblings:
         store = chat([[question("q"), answer(each)] for each in answers], chat_template=QWEN3, max_bad_rows=2)
         assert reasons(store) == ["lost_in_template"] * 2 and store.origin(0).row == 3
 
-    def test_a_payload_of_numbers(self, chat, live, capsys):
+    def test_a_payload_of_numbers(self, chat, live):
         rows = [[question("a"), call(), {"role": "tool", "result": 42}], [question("a"), call("[1, 2]")]]
         store = chat(rows, chat_template=stock_template("gemma4"), max_bad_rows=1)
         assert reasons(store) == ["missing_key"] and "call:grind{[1, 2]}" in said(live, store)[0][0]
         function = {"name": "grind", "arguments": {"a": 1}, "kwargs": {"b": 2}}
-        chat([[question("a"), answer("", tool_calls=[function])]], chat_template=QWEN3)
-        assert "'tool_calls.kwargs'" in capsys.readouterr().err
+        row = [question("a"), answer("", tool_calls=[function])]
+        assert "'tool_calls.kwargs'" in problem_of(chat, row, chat_template=QWEN3)
 
     def test_a_call_in_each_spelling(self, chat, live):
         (first,), (second,) = call()["tool_calls"], call({"grain": "oats"})["tool_calls"]
@@ -319,26 +342,15 @@ class TestSiblings:
         expected = [[question("a"), {**call(), "tool_calls": calls}] for calls in ([first], [first, second])]
         assert tokens(chat(rows, chat_template=QWEN3)) == [reference(live, each, QWEN3) for each in expected]
 
-    def test_other_keys_of_a_part(self, chat, capsys):
+    def test_other_keys_of_a_part(self, chat):
         others = [{"image": "a.png"}, {"image_url": {"url": "a.png"}}, {"context": "The passage."}]
-        store = chat([[question([{"text": "a", **each}]), answer("b")] for each in others], max_bad_rows=2)
-        assert reasons(store) == ["image"] * 2 and "'content.context'" in capsys.readouterr().err
+        store = chat([[question([{"text": "a", **each}]), answer("b")] for each in [*others, {}]], max_bad_rows=3)
+        assert reasons(store) == ["image", "image", "unread_key"]
 
-    def test_which_keys_are_named(self, chat, capsys):
-        row = {"instruction": "Which?", "output": "Own words.", "chosen": "B", "choices": ["Car", "Fig"], "code": "f()"}
-        chat([row], corpus="alpaca", column={"completion": "chosen"})
-        warnings = capsys.readouterr().err
-        assert all(f"the key {key!r} holds text" in warnings for key in ("output", "choices", "code"))
-        metadata = {"finish_reason": "stop", "system_fingerprint": "fp_44", "input_length": "12", "country_code": "NO"}
-        chat([{"messages": FINE, "verdict": "very good", **metadata}], where='verdict == "very good"')
-        assert not capsys.readouterr().err
-
-    def test_reasoning_is_not_moved_where_it_would_be_lost_too(self, chat, live, capsys):
-        template, rows = stock_template("deepseekv3"), [[question("a"), answer("b", reasoning_content="c")]]
-        assert tokens(chat(rows, chat_template=template, reasoning="inline", train_on="each")) == [
-            reference(live, FINE, template)
-        ]
-        assert "Another --chat-template may render it" in capsys.readouterr().err
+    def test_reasoning_is_refused_where_it_would_be_lost_inline_too(self, chat):
+        row = [question("a"), answer("b", reasoning_content="c")]
+        problem = problem_of(chat, row, chat_template=stock_template("deepseekv3"), reasoning="inline")
+        assert "Use another --chat-template" in problem
 
     def test_a_typed_marker_and_the_flags_that_add_text(self, chat, live):
         assert tokens(chat([FINE], system=f"x {END} y"))[0].count(live.eos_token_id) == 3  # one for each turn

@@ -14,6 +14,7 @@ from tokenmill.corpora.chat.shapes import from_chat
 from tokenmill.corpora.chat.template import Template
 from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.chat.turns import TurnFinder
+from tokenmill.workers.rule import Context
 
 NAMES = sorted(path.stem for path in stock_template("qwen3").parent.glob("*.jinja") if "_training" not in path.name)
 QUICK = ("gemma4", "glm4moe", "gptoss", "llama3_1", "mistral_large_4", "phi3", "qwen3", "deepseekv3_v2")
@@ -102,8 +103,8 @@ def test_a_stock_template(name):
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.heavy) for n in NAMES])
 def test_whatever_a_stock_template_leaves_out_is_known(name, smol):
-    """Each word of a row is in its sample, or else the row is bad or has a notice. And no notice is idle."""
-    settings = Settings(chat_template=stock_template(name))
+    """Each word of a row is in its sample, or else the row is bad or has a remark. And no remark is idle."""
+    settings = Settings(chat_template=stock_template(name), train_on="assistant")
     masker = Masker(smol, settings, TemplateChoice(smol, settings))
     tools = [{"type": "function", "function": {**TOOLS[0]["function"], "description": "Use WORD2"}}]
     rows = {
@@ -115,14 +116,14 @@ def test_whatever_a_stock_template_leaves_out_is_known(name, smol):
         "two answers": [question("Q"), answer("WORD1"), answer("WORD2"), question("Q"), answer("WORD3")],
     }
     for case, row in rows.items():
-        noticed = []
+        context = Context()
         try:
-            ((ids, runs),) = masker.mask(from_chat(row), noticed)
+            ((ids, runs),) = masker.mask(from_chat(row), context)
         except BadRow:
             assert case != "two answers"
             continue
         text, words = smol.DecodeIds(ids), re.findall(r"WORD\d", str(row))
-        assert all(word in text for word in words) != any("leaves out" in each.problem for each in noticed), case
+        assert all(word in text for word in words) != any("leaves out" in each for each in context.remarks), case
         if case == "two answers":
             spans = list(itertools.pairwise([0, *itertools.accumulate(runs)]))[1::2]
             assert re.findall(r"WORD\d|Q", "".join(smol.DecodeIds(ids[a:b]) for a, b in spans)) == words

@@ -29,7 +29,9 @@ def test_an_adopted_store_can_be_selected_from_and_exported(dtype, tmp_path, gpt
     assert store[0]["loss_masks"] == [0, 0, 1] and store.origin(1)[:3] == ("old", str(old), 2)
     assert [store.statistics[name] for name in ("samples", "tokens", "trained_tokens")] == [4, 9, 5]
     tokenmill.verify(store.path)
-    tokenmill.export(tokenmill.select(store, tmp_path / "clean", dedup=True), tmp_path / "flat", "flat", eos=True)
+    tokenmill.export(
+        tokenmill.select(store, tmp_path / "clean", dedup=True), tmp_path / "flat", "flat", ignore_masks=True
+    )
     assert np.fromfile(tmp_path / "flat", np.uint16).tolist() == [1, 2, 3, 50_256, 4, 50_258, 50_256, 5, 50_256]
 
 

@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import shutil
-from collections import namedtuple
 from html.parser import HTMLParser
 
 import numpy as np
@@ -68,15 +67,6 @@ def test_a_dry_run_of_a_small_input_is_exact_and_tells_of_bad_rows(tmp_path, gpt
     for part in ("⟦Hello\\x1b[2J⟧", "25.00% dropped: empty", "25.00% bad: invalid_json", f"Tokens:  {tokens},"):
         assert part in process.stdout
     assert "would stop at its first bad row" in process.stderr and os.listdir(tmp_path) == ["rows.jsonl"]
-
-
-def test_a_build_warns_once_of_a_small_disk(build, small_pieces, monkeypatch, capsys):
-    rows = documents(random_texts(1500))
-    size = (build(rows).path / "text").stat().st_size // 2
-    assert "disk" not in capsys.readouterr().err
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(size))
-    build(rows)
-    assert capsys.readouterr().err.count("more, and its disk has") == 1
 
 
 def test_show(build):

@@ -8,7 +8,18 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import contents, disturbed, documents, files_in, jsonl, mostly_heavy, random_texts, tokens, write_jsonl
+from helpers import (
+    contents,
+    disturbed,
+    documents,
+    files_in,
+    jsonl,
+    litter_in,
+    mostly_heavy,
+    random_texts,
+    tokens,
+    write_jsonl,
+)
 
 import tokenmill
 from tokenmill.writers import LazyWriter
@@ -22,7 +33,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def hidden():
-    return list(Path().rglob(".*"))
+    return litter_in(Path())
 
 
 class TestExport:

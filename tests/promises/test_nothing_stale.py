@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import documents, mostly_heavy, mounted, random_texts, run, tokens, write_jsonl
+from helpers import documents, litter_in, mostly_heavy, mounted, random_texts, run, tokens, write_jsonl
 
 import tokenmill
 from tokenmill.core import resources
@@ -81,7 +81,7 @@ class TestRecipe:
             self.run(("workers = 0", 'text_key = "txet"'))
         assert len(tokenmill.load("a.lazy")) == 60
         self.run()
-        assert not list(Path().rglob(".*"))
+        assert not litter_in(Path())
 
     def test_raw_files_may_all_go_but_not_some(self):
         os.remove("raw/a/0.jsonl")

@@ -51,6 +51,10 @@ def interface():
     return found
 
 
+# The first are spelled out now, and CHANGELOG.md has the new defaults of the others.
+CHANGED = {"**options", "*, overflow='split'", "*, shuffle=False"}
+
+
 def by_position(written):
     return [each for each in written if not each.startswith("*")]
 
@@ -61,7 +65,7 @@ def test_nothing_is_gone_or_changed(release):
     released = json.loads(release.read_text())
     assert [name for name in released if name not in today] == []
     for name, written in released.items():
-        assert set(written) - {"**options"} <= set(today[name]), name  # those are spelled out now
+        assert set(written) - CHANGED <= set(today[name]), name
         assert by_position(today[name])[: len(by_position(written))] == by_position(written), name
 
 

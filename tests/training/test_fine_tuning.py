@@ -1,11 +1,10 @@
-"""From a store of conversations to the loss: exports, trl's own preparation, and the recipes in the docs."""
+"""From a store of conversations to the loss: exports, splits, and trl's own preparation."""
 
-import re
 from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import ROOT, SMOL, Runs, answer, blocks_in, parquet_rows, question
+from helpers import SMOL, Runs, answer, parquet_rows, question
 
 import tokenmill
 
@@ -14,7 +13,6 @@ DIALOGS = [
     [question("Name a grain."), answer("Rye."), question("Another?"), answer("Oats, which go into porridge.")],
     [question("Is flour white?"), answer("Mostly.")],
 ]
-RECIPES = [block for block in blocks_in(ROOT / "docs/trainers.md", "python") if "trainer.train()" in block]
 
 
 def exported(store, tmp_path, **flags):
@@ -103,32 +101,6 @@ def arguments(tmp_path):
     step = {"max_steps": 1, "per_device_train_batch_size": 8, "learning_rate": 0.0, "optim": "sgd"}
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
     return {"output_dir": str(tmp_path / "run"), **step, **plain}
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("recipe", RECIPES, ids=["SFT, Parquet", "Trainer, Parquet", "Trainer, mix", "SFT, mix"])
-def test_a_recipe_gives_the_loss_of_the_samples_alone(recipe, model, build, auto_tokenizer, tmp_path, monkeypatch):
-    import torch
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    store = build(DIALOGS, corpus="chat", tokenizer=SMOL, output=tmp_path / "chat.lazy")
-    total = 0
-    for sample in store:
-        ids, is_trained = torch.tensor([sample["tokens"]]), torch.tensor([sample["loss_masks"]]) == 1
-        with torch.no_grad():
-            total += float(model(ids, labels=ids.where(is_trained, -100), num_items_in_batch=1).loss)
-    expected = total / store.statistics["trained_tokens"]
-
-    (command,) = re.findall(r"tokenmill export chat.lazy .*", (ROOT / "docs/trainers.md").read_text())
-    assert command in (ROOT / "README.md").read_text() and "--pack best-fit" in command
-    for seq_len, row_count in [(120, 2), (int(store.lengths.max()), 3)]:  # the second has no room for two samples
-        report = tokenmill.export(store, "chat.parquet", "parquet", seq_len=seq_len, pack="best-fit", shuffle=True)
-        assert report["splits"][0]["rows"] == row_count
-        model.config.use_cache = True
-        names = {"model": model, "tokenizer": auto_tokenizer(SMOL), "settings": arguments(tmp_path)}
-        exec(recipe.replace("4096", str(seq_len)), names)
-        assert names["trainer"].state.log_history[-1]["train_loss"] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.heavy

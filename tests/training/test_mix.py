@@ -207,3 +207,12 @@ def test_another_earlier_phase_gets_another_plan(two_sources, tmp_path):
         rest = tokenmill.mix(store, after=tmp_path / "first.json", quiet=True)
         assert sorted(ids_of(first) + ids_of(rest)) == sorted(sample["tokens"] for sample in store)
         (tmp_path / "first.json").unlink()
+
+
+def test_a_run_resumes_from_any_row_with_any_batch_size(two_sources):
+    rows = tokenmill.mix(two_sources["b"], **PACKED)
+    ranks = [rows.batches(6, first_row=20, rank=rank, world_size=2) for rank in range(2)]
+    seen = [row for step in zip(*ranks, strict=True) for share in step for row in share]
+    assert seen == list(range(20, len(rows) - (len(rows) - 20) % 6)) and ranks[0].batch_size == 3
+    with pytest.raises(tokenmill.UsageError, match="not both"):
+        rows.batches(6, 1, first_row=6)

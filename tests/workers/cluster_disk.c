@@ -1,10 +1,12 @@
-/* For LD_PRELOAD: files below $CLUSTER_DISK act as a cluster's. No pread gives more than 5,000 bytes, and while
-   the file $FAULT exists, the read that covers byte $FAULT_AT removes it and fails with EIO. */
+/* For LD_PRELOAD: files below $CLUSTER_DISK act as a cluster's. A block has 4 MiB, no pread gives more than
+   5,000 bytes, and while the file $FAULT exists, the read that covers byte $FAULT_AT removes it and fails with EIO. */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -28,6 +30,12 @@ ssize_t pread64(int descriptor, void *buffer, size_t size, off64_t offset) {
 
 ssize_t pread(int descriptor, void *buffer, size_t size, off_t offset) {
     return pread64(descriptor, buffer, size, offset);
+}
+
+int fstat64(int descriptor, struct stat64 *status) {
+    int failed = syscall(SYS_newfstatat, descriptor, "", status, AT_EMPTY_PATH);
+    if (!failed && is_on_cluster(descriptor)) status->st_blksize = 4 << 20;
+    return failed;
 }
 
 ssize_t read(int descriptor, void *buffer, size_t size) {

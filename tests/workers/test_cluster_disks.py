@@ -14,8 +14,18 @@ from helpers import documents, jsonl, mostly_heavy, random_texts, run, tokens, w
 from input_formats import parquet
 
 import tokenmill
+from tokenmill.writers.disk.blocks import is_local_disk
 
 TEXTS = random_texts(9000)
+COUNTING = """
+import atexit, psutil
+from tokenmill.corpora import Stories
+
+class Counting(Stories):
+    def setup(self):
+        before = psutil.Process().io_counters().read_chars
+        atexit.register(lambda: print(psutil.Process().io_counters().read_chars - before))
+"""
 WRITERS = {"a.jsonl": jsonl, "a.gz": lambda rows: gzip.compress(jsonl(rows), 1), "a.parquet": parquet}
 
 
@@ -36,6 +46,21 @@ def test_short_reads_lose_nothing(on_cluster, tmp_path):
     assert tokens(tokenmill.load(tmp_path / "all")) == TEXTS + TEXTS[:100]
     on_cluster("select", "all", "all", "-o", "once", "--dedup")
     assert tokens(tokenmill.load(tmp_path / "once")) == TEXTS
+
+
+def test_large_blocks_are_not_read_over_and_over(on_cluster, tmp_path):
+    size = write_jsonl(tmp_path / "a.jsonl", documents(TEXTS * 8)).stat().st_size
+    (tmp_path / "counting.py").write_text(COUNTING)
+    said = on_cluster(
+        "build", "a.jsonl", "-o", "out", "--no-tokenize", "--workers", 0, "--corpus", "counting.py:Counting"
+    )
+    assert size <= int(said.stdout) < 1.5 * size
+
+
+def test_direct_writes_are_for_local_disks(tmp_path):
+    kinds = ["ext4", "xfs", "lustre", "nfs4", "fuse.gcsfuse"]
+    (tmp_path / "mounts").write_text("".join(f"1 1 0:{n} / /{n} rw - {kind} x rw\n" for n, kind in enumerate(kinds)))
+    assert [is_local_disk(os.makedev(0, n), tmp_path / "mounts") for n in range(6)] == [True] * 2 + [False] * 4
 
 
 @pytest.mark.parametrize("name", mostly_heavy(WRITERS))

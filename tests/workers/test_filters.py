@@ -37,10 +37,6 @@ class TestFilters:
         store = build(rows, source_key="meta.pile_set_name", sample={"ArXiv": 0.3})
         assert [self.TEXTS[store.origin(i).row - 1] for i in range(len(store))] == self.kept(build)
 
-    def test_sample_warns_of_a_source_that_no_row_has(self, build, capsys):
-        self.kept(build, sample={"arxiv": 0.5})
-        assert "'arxiv', which no row has" in capsys.readouterr().err
-
     def test_min_tokens_counts_the_prompt(self, build):
         store = build([{"prompt": "a b", "text": "c"}, {"prompt": "", "text": "a b"}], corpus="test", min_tokens=3)
         assert store.lengths.tolist() == [3]
@@ -124,6 +120,17 @@ class TestFilters:
         monkeypatch.setattr(fasttext, "load_model", load_model)
         build(documents([ENGLISH] * 200), corpus="openwebtext", lang_model=language_model, workers=4)
         assert (tmp_path / "loads").read_text() == "load\n"
+
+    def test_lang_needs_a_likely_label_and_takes_line_ends_for_spaces(self, build, language_model):
+        texts = ["4471 9920 1183 0042 7765", ENGLISH, "le\nchat\ndort\nsur\nle\nlit", GERMAN]
+
+        def kept(**settings):
+            return tokens(build(documents(texts), tokenize=False, lang_model=language_model, **settings))
+
+        assert kept(lang="en") == texts[1:2] and kept(lang="en", lang_min_score=0) == texts[:2]
+        assert kept(lang="fr,de") == kept(lang=["de", "fr"]) == texts[2:]
+        digits = documents([texts[0] * 9])
+        assert len(build(digits, corpus="openwebtext", lang_model=language_model)) == 1
 
     def test_lang_needs_a_model_that_has_the_label(self, build, language_model):
         for settings in ({"lang": "en"}, {"corpus": "openwebtext"}, {"lang": "english", "lang_model": language_model}):

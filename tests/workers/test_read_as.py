@@ -155,9 +155,41 @@ def test_the_records_are_found_beside_any_other_values(pages, chunk_bytes):
     assert [json.loads(line) for line in lines if line.strip()] == [row for _, rows in pages for row in rows]
 
 
-def test_a_flag_that_means_nothing_for_the_format_draws_a_warning(read, capsys):
+def test_a_flag_that_means_nothing_for_the_format_changes_nothing(read):
     assert tokens(read("a.parquet", parquet(ROWS), read_as="lines")) == TEXTS
-    assert "--read-as means nothing for the format of" in capsys.readouterr().err
+
+
+FILES = [{"repo": n, "files": [{"content": text, "stars": n} for text in TEXTS[n * 3 : n * 3 + 3]]} for n in range(5)]
+
+
+@pytest.mark.parametrize("as_bytes", [jsonl, parquet])
+def test_rows_within_a_row(read, as_bytes):
+    data = as_bytes([*FILES, {"repo": 9, "files": []}])
+    store = read("a", data, records_key="files", text_key="content", where="stars > 0")
+    assert tokens(store) == TEXTS[3:15] and tokenmill.verify(store.path, deep=True)
+    with pytest.raises(tokenmill.TokenmillError, match="no list under the --records-key 'repo'"):
+        read("a", data, records_key="repo")
+
+
+def warc(*records):
+    headers = "WARC/1.0\r\nWARC-Type: {}\r\nWARC-Target-URI: https://example.org/{}\r\nWARC-Record-ID: <urn:{}>\r\n"
+    return b"".join(
+        headers.format(kind, n, n).encode() + b"Content-Length: %d\r\n\r\n%s\r\n\r\n" % (len(body), body)
+        for n, (kind, body) in enumerate(records)
+    )
+
+
+@pytest.mark.parametrize("name", ["a.warc.wet.gz", "a.txt"])
+def test_a_wet_file_has_a_row_for_each_page(read, name):
+    pages = ["Mühle\n\nWARC/1.0\r\n", "Wheel"]
+    data = warc(("warcinfo", b"a: b"), *(("conversion", page.encode()) for page in pages), ("conversion", b"\xff"))
+    pack = gzip.compress if name.endswith(".gz") else bytes
+    store = read(name, pack(data), id_key="id", source_key="url", max_bad_rows=1)
+    assert tokens(store) == pages and store.statistics["rows"]["bad"] == {"invalid_utf8": 1}
+    assert (store.id(1), store.origin(1).source) == ("<urn:2>", "https://example.org/2")
+    for damaged, message in [(data[:-6], "cut short"), (data[:-40], "cut short"), (warc(("response", b"a")), "WET")]:
+        with pytest.raises(tokenmill.TokenmillError, match=message):
+            read(name, pack(damaged))
 
 
 def lz4(data):

@@ -127,7 +127,19 @@ class TestWhere:
     def test_a_key_that_no_row_has(self, as_bytes, tmp_path):
         (tmp_path / "rows").write_bytes(as_bytes(ROWS))
         said = run("build", tmp_path / "rows", "-o", tmp_path / "out", "--no-tokenize", "--where", "scor > 1", status=1)
-        assert "no row has the key 'scor', which --where compares" in said.stderr and "score" in said.stderr
+        assert "has the key 'scor', which --where compares" in said.stderr and "score" in said.stderr
+
+    @pytest.mark.parametrize(
+        ("value", "kept"), [(".5", "bc"), ("+2", "c"), ("5e-1", "bc"), ("1.", "c"), ("-.5", "abc")]
+    )
+    def test_a_number_as_people_write_it(self, build, tmp_path, value, kept):
+        (tmp_path / "a.csv").write_text("Text,Score,ID\na,0.1,1\nb,0.9,2\nc,10,3\n")
+        assert tokens(build(tmp_path / "a.csv", tokenize=False, where=f"score >= {value}", id_key="id")) == [*kept]
+
+    @pytest.mark.parametrize("condition", ["a >= 0,5", "a != en,fr", "a > 5k", "a < 50%", "a != None", "a == 007"])
+    def test_a_value_that_could_be_meant_in_several_ways(self, build, condition):
+        with pytest.raises(tokenmill.UsageError, match="could be meant in several ways"):
+            build(ROWS, where=condition)
 
     def test_a_folders_column_is_read_as_a_number_and_serves_for_bare_text(self, build, tmp_path):
         for year in (999, 2024):
@@ -185,7 +197,7 @@ class TestIds:
         )
         tokenmill.export(stores, path, format, shuffle=True)
         assert {tuple(row["input_ids"]): row["id"] for row in read(path)} == id_of
-        tokenmill.export(stores, path, format, seq_len=512, pack="best-fit")
+        tokenmill.export(stores, path, format, seq_len=512, pack="best-fit", eos=False)
         for row in read(path):
             segments = np.split(row["input_ids"], np.cumsum(row["seq_lengths"])[:-1])
             assert row["ids"] == [id_of[tuple(each)] for each in segments] and row["labels"] == row["input_ids"]

@@ -1,6 +1,8 @@
 """Tables as today's libraries write them."""
 
+import datetime
 import json
+import os
 
 import pandas as pd
 import polars as pl
@@ -8,7 +10,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
-from helpers import documents, jsonl, random_texts, rejects, stock_template, tar, tokens
+from helpers import SMOL, documents, jsonl, random_texts, rejects, run, stock_template, tar, tokens
 from input_formats import delimited, parquet
 
 import tokenmill
@@ -53,7 +55,7 @@ def test_a_conversation_in_cells_of_json(build, tmp_path):
     path = write(
         tmp_path / "a.parquet", parquet(pa.table({"messages": pa.ListArray.from_arrays([0, 2], json_cells(turns))}))
     )
-    settings = {"corpus": "chat", "chat_template": stock_template("qwen2_5")}
+    settings = {"corpus": "chat", "chat_template": stock_template("qwen2_5"), "tokenizer": SMOL}
     assert list(build(path, **settings)) == list(build([{"messages": turns}], **settings))
 
 
@@ -103,7 +105,7 @@ def test_a_series_streams_its_texts(series_of):
 @pytest.mark.parametrize("odd", [[1, "b"], [object(), None], [2**70, 1]])
 def test_a_frames_column_of_odd_objects_matters_only_if_it_is_read(odd, build, capsys):
     frame = pd.DataFrame({"text": ["a", "b"], "odd": odd, "body": ["Many words. " * 100, 7]})
-    assert tokens(build(frame, tokenize=False)) == ["a", "b"] and "'body'" in capsys.readouterr().err
+    assert tokens(build(frame, tokenize=False, quiet=False)) == ["a", "b"] and "body, odd" in capsys.readouterr().err
     with pytest.raises(tokenmill.TokenmillError, match="as dicts"):
         build(frame, tokenize=False, source_key="odd")
 
@@ -118,3 +120,17 @@ def test_what_only_describes_a_table_is_refused(tmp_path):
     for source in (pq.ParquetFile(path), ds.dataset(path), pd.read_parquet(path).itertuples()):
         with pytest.raises(tokenmill.UsageError, match="dicts"):
             list(tokenmill.stream(source, tokenize=False, workers=1))
+
+
+def test_nanoseconds_need_no_pandas_and_sparks_last_day_stays_the_last(tmp_path):
+    import pyarrow.parquet as pq
+
+    times = pa.array([1, 10**18 + 1], pa.timestamp("ns"))
+    pq.write_table(pa.table({"text": ["a", "b"], "at": times}), tmp_path / "a.parquet")
+    last = pa.table({"text": ["c"], "at": pa.array([datetime.datetime(9999, 12, 31)], pa.timestamp("us"))})
+    pq.write_table(last, tmp_path / "b.parquet", use_deprecated_int96_timestamps=True)
+    (tmp_path / "hidden").mkdir()
+    (tmp_path / "hidden/pandas.py").write_text("raise ImportError")
+    flags = ["-o", "out", "--no-tokenize", "--where", "at > 2000-01-01"]
+    run("build", "a.parquet", "b.parquet", *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": "hidden"})
+    assert tokens(tokenmill.load(tmp_path / "out")) == ["b", "c"]

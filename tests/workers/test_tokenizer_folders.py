@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
-from helpers import BERT, ENGLISH, GERMAN, T5, documents, random_texts, run
+from helpers import ENGLISH, GERMAN, SMOL, documents, random_texts, run
 from makers import shipped
 from tokenizers import Regex, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
@@ -56,27 +56,37 @@ class TestTheModelsOwnFile:
             {"normalizer": normalizers.Replace(Regex(r"\p{Han}"), "")},
         ],
     )
-    def test_lost_text_stops_the_run(self, changes, loaded_as, tmp_path, monkeypatch):
+    def test_decides_the_ids_also_from_the_cache(self, changes, loaded_as, tmp_path):
         loaded_as(**changes)
         for _ in range(2):
-            with pytest.raises(tokenmill.TokenmillError, match=r"would lose text.*PreTrainedTokenizerFast"):
-                tokenmill.load_tokenizer(tmp_path)
-        monkeypatch.undo()
-        (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-        for cure in (tmp_path, tmp_path / "tokenizer.json"):
-            assert tokenmill.load_tokenizer(cure).encode(TEXT) == byte_level().encode(TEXT).ids
+            assert tokenmill.load_tokenizer(tmp_path).encode(TEXT) == byte_level().encode(TEXT).ids
 
-    def test_another_difference_warns_also_from_the_cache(self, loaded_as, tmp_path, capsys):
-        backend = loaded_as(normalizer=normalizers.Lowercase())
-        for _ in range(2):
-            assert tokenmill.load_tokenizer(tmp_path).encode(TEXT) == backend.encode(TEXT).ids
-            assert capsys.readouterr().err.count("other ids for 'T'") == 1
+    def test_smollm2_by_name(self):
+        from huggingface_hub import hf_hub_download
+
+        own, text = tokenizers.Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json")), "x =\n    1  2"
+        tokenizer = tokenmill.load_tokenizer(SMOL)
+        assert tokenizer.encode(text) == own.encode(text).ids and tokenizer.roles["eos"] == "<|im_end|>"
+
+    def test_gets_the_tokens_that_the_configuration_adds(self, tmp_path):
+        (backend := byte_level()).save(str(tmp_path / "tokenizer.json"))
+        size = backend.get_vocab_size()
+        added = {str(size): {"content": "<think>", "special": False}}
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "added_tokens_decoder": added}
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+        assert tokenmill.load_tokenizer(tmp_path).encode("<think><end>", True) == [size, size + 1]
 
     @pytest.mark.heavy
-    @pytest.mark.parametrize("name", ["gpt2", BERT, T5])
-    def test_a_sound_model_draws_no_warning(self, name, capsys):
-        tokenmill.load_tokenizer(name, engine="reference")
-        assert "Warning" not in capsys.readouterr().err
+    def test_mistrals_folder(self, tmp_path):
+        from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+        shutil.copy(shipped("mistral_common", "data/tekken_240911.json"), tmp_path / "tekken.json")
+        byte_level().save(str(tmp_path / "tokenizer.json"))
+        (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+        (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>", "chat_template": "{{ 1 }}"}')
+        tokenizer = tokenmill.load_tokenizer(tmp_path)
+        assert tokenizer.encode(TEXT) == Tekkenizer.from_file(tmp_path / "tekken.json").encode(TEXT, False, False)
+        assert (tokenizer.roles["eos"], tokenizer.chat_template) == ("</s>", "{{ 1 }}")
 
 
 def test_a_vocabulary_and_its_merges(tmp_path):

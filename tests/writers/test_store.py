@@ -117,7 +117,7 @@ def test_output_paths_are_literal_and_guarded(build, tmp_path):
         build(documents(["other"]), output=tmp_path / "v1.6")
     (tmp_path / "v1.6/notes").write_text("mine")
     build([{"key": ["a"], "content": ["b"]}], corpus="wikipedia-key", output=tmp_path / "v1.6", overwrite=True)
-    assert (tmp_path / "v1.6/notes").exists() and not list((tmp_path / "v1.6").glob("prompt*"))
+    assert (tmp_path / "v1.6/notes").exists() and not list((tmp_path / "v1.6").glob("prompt.*"))
 
     (tmp_path / "theirs/UNFINISHED").mkdir(parents=True)
     (tmp_path / "theirs/UNFINISHED/draft").touch()

@@ -68,9 +68,9 @@ def export(as_json: bool, **flags: Any) -> None:
 
     \b
     Examples:
-      tokenmill export data.lazy -o data --format megatron --eos
-      tokenmill export a.lazy=0.7 b.lazy=0.3 -o mix.bin --format flat --eos \\
-          --tokens 10B --shuffle --split train=98,val=2
+      tokenmill export data.lazy -o data --format megatron
+      tokenmill export a.lazy=0.7 b.lazy=0.3 -o mix.bin --format flat \\
+          --tokens 10B --split train=98,val=2
       tokenmill export chat.lazy -o chat.parquet --format parquet \\
           --seq-len 4096 --pack best-fit
     """

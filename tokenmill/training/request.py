@@ -94,7 +94,9 @@ class PlanRequest:
         if eos is True and has_documents:
             vocabulary.require_end_of_text()
         eos_leads = bool(self.format and self.format.eos_leads)
-        chosen = choose_boundary_tokens(vocabulary, self._bos or False, eos, self._pads, eos_leads)
+        chosen = choose_boundary_tokens(
+            vocabulary, False if self._bos is None else self._bos, eos, self._pads, eos_leads
+        )
         if chosen.eos is None:
             return chosen
         cut_at = options.seq_len - 1 if options.seq_len and options.overflow == "truncate" else None
