@@ -9,26 +9,7 @@ from tokenmill.corpora.named.web import CCNews, OpenWebText, Pile
 from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.corpora.registry import NAMED_CORPORA
 
-__all__ = [
-    "NAMED_CORPORA",
-    "BadRow",
-    "BertBaseData",
-    "BertData",
-    "BertLargeData",
-    "CCNews",
-    "DataReader",
-    "DocumentReader",
-    "KeyReader",
-    "MaskReader",
-    "OpenWebText",
-    "Pile",
-    "PromptReader",
-    "Stories",
-    "TestDataset",
-    "WuDaoCorpus",
-    "baike",
-    "punctuation_standardization",
-    "wikipedia",
-    "zhidao",
-    "zhihu",
-]
+__all__ = ["BadRow", "DataReader", "DocumentReader", "KeyReader", "MaskReader", "PromptReader"]
+# The names that GLM has.
+__all__ += ["BertBaseData", "BertData", "BertLargeData", "CCNews", "OpenWebText", "Pile", "Stories", "TestDataset"]
+__all__ += ["NAMED_CORPORA", "WuDaoCorpus", "baike", "punctuation_standardization", "wikipedia", "zhidao", "zhihu"]

@@ -76,9 +76,7 @@ class SampleMaker:
     """
 
     def __init__(self, stores_text: bool, tokenizer: object, prepare: Callable[[str], str] | None) -> None:
-        self._stores_text = stores_text
-        self._tokenizer = tokenizer
-        self._prepare = prepare
+        self._stores_text, self._tokenizer, self._prepare = stores_text, tokenizer, prepare
 
     def prompted(self, prompt: object, text: object) -> str | Sample:
         if self._stores_text:

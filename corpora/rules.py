@@ -9,17 +9,18 @@ import numpy as np
 
 from tokenmill.core.columns import UTF8, type_name
 from tokenmill.core.console import say
+from tokenmill.core.errors import UsageError
+from tokenmill.core.options import flag_of
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.corpora.returned import SampleMaker, split_document, split_masks, split_prompts
 from tokenmill.corpora.state import Reader, RowNotes, is_ours, is_set_by_user, overrides, state_of, traits_of
-from tokenmill.workers.filters import filters_for
-from tokenmill.workers.filters.language import MIN_SCORE
-from tokenmill.workers.filters.length import NoTokens
+from tokenmill.workers.filters.filter import DownSample, Filter, MaxTokens, MinTokens, NoTokens
+from tokenmill.workers.filters.language import MIN_SCORE, Language, load_language_model
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.discovery import skip_rule
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputOptions
 from tokenmill.workers.outcomes import Kept, Outcome
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.loading import vocabulary_size
@@ -45,7 +46,7 @@ class ReaderRule(Rule):
         settings = replace(state.settings, corpus=name, dtype=type_name(dtype))
         if settings.lang and settings.lang_min_score is None and not self._traits.filters_language:
             settings = replace(settings, lang_min_score=MIN_SCORE)
-        filters = filters_for(settings, tokenizer, with_language=not self._traits.filters_language) + state.filters
+        filters = _filters_for(settings, tokenizer, with_language=not self._traits.filters_language) + state.filters
         self.has_own_filters = bool(filters)
         self.keeps_empty = self._traits.keeps_empty
         super().__init__(
@@ -131,6 +132,25 @@ def _can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
     if traits_of(type(reader)).gives != "documents" or overrides(reader, "process_line", "process_sample", "drop"):
         return False
     return type(reader.tokenizer) is Tokenizer if reader.tokenize else dtype == UTF8
+
+
+def _filters_for(settings: Settings, tokenizer: object, with_language: bool) -> list[Filter]:
+    """Return the filters that the settings ask for. A corpus that judges the language itself leaves that one out."""
+    if (settings.min_tokens or settings.max_tokens) and tokenizer is None:
+        raise UsageError("--min-tokens and --max-tokens count tokens, so they cannot go with --no-tokenize.")
+    filters: list[Filter] = []
+    if settings.sample:
+        filters.append(DownSample(settings.sample, settings.seed))
+    if settings.max_tokens:
+        filters.append(MaxTokens(settings.max_tokens))
+    if settings.min_tokens:
+        filters.append(MinTokens(settings.min_tokens))
+    if with_language and settings.lang:
+        model = load_language_model(settings.lang_model) if settings.lang_model else None
+        filters.append(Language(model, settings, tokenizer))
+    elif with_language and (spare := sorted(settings.given().keys() & {"lang_model", "lang_chars", "lang_min_score"})):
+        raise UsageError(f"{flag_of(spare[-1])} needs --lang, the label of the language to keep, such as en.")
+    return filters
 
 
 def _input_options(reader: Reader, settings: Settings) -> InputOptions:

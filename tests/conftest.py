@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 import tokenmill
 from tokenmill.core import console
 from tokenmill.workers.inputs import pieces
-from tokenmill.writers.disk import blocks, growing
+from tokenmill.writers.disk import growing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -90,8 +90,8 @@ def language_model():
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Many pieces, batches and blocks from little input."""
-    monkeypatch.setattr(growing, "HELD_BYTES", 2 * blocks.ALIGNMENT)
-    monkeypatch.setattr(growing, "MIN_LENT_BYTES", blocks.ALIGNMENT)
+    monkeypatch.setattr(growing, "HELD_BYTES", 2 * growing.ALIGNMENT)
+    monkeypatch.setattr(growing, "MIN_LENT_BYTES", growing.ALIGNMENT)
     monkeypatch.setattr(pieces, "PIECE_BYTES", 2000)
 
 

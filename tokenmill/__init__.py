@@ -8,32 +8,17 @@ from tokenmill.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tokenmill.api import build, export, merge, mix, select, stream, verify
-    from tokenmill.training.collating import collate
-    from tokenmill.training.dataset import Mix
+    from tokenmill.training.dataset import Mix, collate
     from tokenmill.workers.tokenizers.loading import load_tokenizer
     from tokenmill.writers.store.store import Store, load
 
-__all__ = [
-    "Mix",
-    "Store",
-    "TokenmillError",
-    "UsageError",
-    "build",
-    "collate",
-    "export",
-    "load",
-    "load_tokenizer",
-    "merge",
-    "mix",
-    "select",
-    "stream",
-    "verify",
-]
+__all__ = ["Mix", "Store", "TokenmillError", "UsageError", "collate", "load", "load_tokenizer"]
+__all__ += ["build", "export", "merge", "mix", "select", "stream", "verify"]  # of `api`
 
 _HOMES = {
     "Mix": "training.dataset",
     "Store": "writers.store.store",
-    "collate": "training.collating",
+    "collate": "training.dataset",
     "load": "writers.store.store",
     "load_tokenizer": "workers",
 }

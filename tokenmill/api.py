@@ -46,7 +46,7 @@ def stream(options: StreamOptions) -> "Generator[SampleDict, None, None]":
     `rows` is a path, a list of paths, an open file, a DataFrame, or any other iterable of what `process_line` takes.
     That may be endless: it is read a few batches ahead of the samples taken. Closing the generator ends its processes.
     """
-    from tokenmill.building.streaming import stream_samples
+    from tokenmill.building.preparing import stream_samples
 
     return stream_samples(options.rows, options.corpus, options.tokenizer, Settings.of(options))
 

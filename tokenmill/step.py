@@ -118,8 +118,11 @@ class StoreStep(Step):
     def finished_folders(self) -> list[Path]:
         return finished_folders(self.output)
 
+    def is_begun(self) -> bool:
+        return is_unfinished(self.output)
+
     def refuse(self, reasons: Sequence[str]) -> None:
-        if is_unfinished(self.output):
+        if self.is_begun():
             problem, cure = f"Cannot resume {self.output}", "Undo that, or start again"
         else:
             problem = f"{self.output} already holds a store made from other inputs or settings, or a damaged one"

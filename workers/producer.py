@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import of_the_caller
-from tokenmill.workers.inputs.input_file import Inputs
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputOptions, Inputs
 from tokenmill.workers.inputs.own_rows import pieces_of_own_rows
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Portion, Task, pieces_and_portions

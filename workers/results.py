@@ -1,14 +1,33 @@
-"""What a worker hands the consumer for a batch."""
+"""What a worker hands the consumer for a batch. It does all counting and hashing, so that the consumer need not."""
 
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice, repeat
+from operator import getitem
 from typing import NamedTuple
 
+import numpy as np
+from isal.isal_zlib import crc32
 from msgspec import Struct, field
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from tokenmill.core.counts import FileCounts, Notice, RowCounts, Statistics
+from tokenmill.core.columns import UTF8, Column, bounds_of, lengths_of, named_type, tallied
+from tokenmill.core.counts import FileCounts, Notice, RowCounts, SampleCounts, Statistics
+from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.core.lease import Lease
-from tokenmill.core.samples import Samples
-from tokenmill.workers.inputs.pieces import Place
+from tokenmill.core.phrases import printable
+from tokenmill.core.samples import ORIGIN, PROMPT_HASHES, ROW_IDS, Samples, amounts_of
+from tokenmill.workers.candidates import Candidates
+from tokenmill.workers.inputs.formats.row_format import Row, RowFormat
+from tokenmill.workers.inputs.pieces import Piece, Place
+from tokenmill.workers.outcomes import Verdict
+from tokenmill.workers.rule import Context, Rule
+from tokenmill.workers.tokenizers.tokenizer import Tokenizer
+
+_HASHED_AT_ONCE = 64  # so that the texts' bytes stay in the cache, and are not a second copy of the batch
 
 
 class Reject(NamedTuple):
@@ -55,3 +74,127 @@ class Result:
     @property
     def input_bytes(self) -> int:
         return sum(piece.place.input_bytes for piece in self.pieces)
+
+
+class JudgedPiece(Struct, gc=False):
+    """A piece's unparsed rows, or the piece to read them from again, and the outcome of each.
+
+    The outcomes end early if a bad row ends the run.
+    """
+
+    place: Place
+    format: RowFormat
+    rows: list[Row] | Piece
+    outcomes: list[Verdict]
+    context: Context
+    row_ids: dict[int, bytes] | None = None  # by row, with --id-key
+
+    def show(self, row: int, max_row_bytes: int) -> str:
+        if isinstance(self.rows, Piece):
+            self.rows = self.rows.rows(max_row_bytes)
+        return self.format.show(self.rows[row])
+
+
+def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -> Result:
+    """Return the result of a batch whose candidates have passed every filter."""
+    statistics = Statistics(cut_samples=int(candidates.is_cut.sum()))
+    unread = {str(key) for piece in pieces for key in piece.context.unread} - set(rule.input_options.read_keys)
+    statistics.add_unread_keys(printable(key, 80) for key in unread)
+    statistics.remarks = dict(sum((piece.context.remarks for piece in pieces if piece.context.remarks), Counter[str]()))
+    bounds = bounds_of(lengths_of([piece.outcomes for piece in pieces]))
+    sample_counts = np.diff(candidates.rows.searchsorted(bounds))
+    reports = _count_rows(pieces, candidates, bounds, rule, statistics)
+    for report, count in zip(reports, sample_counts.tolist(), strict=True):
+        report.samples = count
+
+    origins = np.empty(len(candidates), ORIGIN)
+    if not candidates:
+        return Result(Samples({}, np.empty(0, np.int32), origins, [], -1), statistics, reports)
+    origins["hash"], content_bytes = _hashes_and_sizes(candidates.contents())
+    origins["row"] = candidates.rows + 1 - np.repeat(bounds[:-1], sample_counts)
+    origins["file"] = np.repeat([piece.place.file for piece in pieces], sample_counts)
+    source_names, origins["source"] = _in_order_of_appearance(candidates.sources, list(candidates.source_numbers))
+
+    dtype, tokens = named_type(rule.settings.dtype), {**candidates.fields}
+    tokens.pop("mask", None)
+    fields = candidates.fields | {name: _narrowed(column, dtype) for name, column in tokens.items()}
+    largest_id = -1 if dtype == UTF8 else max(int(column.data.max(initial=-1)) for column in tokens.values())
+    crc32s = {name: crc32(column.data.data) for name, column in fields.items()}
+    samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id, crc32s)
+    if rule.settings.id_key:
+        owners = chain.from_iterable(map(repeat, [piece.row_ids or {} for piece in pieces], sample_counts.tolist()))
+        samples.extras[ROW_IDS] = Column.of(list(map(getitem, owners, (origins["row"] - 1).tolist())), UTF8)
+    prompts = [] if candidates.are_bare else [getattr(sample, "prompt_text", "") for sample in candidates.samples]
+    if any(prompts):
+        hashes = [xxh3_64_intdigest(each.encode()).to_bytes(8, "little") if each else b"" for each in prompts]
+        samples.extras[PROMPT_HASHES] = Column.of(hashes, UTF8)
+    _count_samples(samples, candidates, content_bytes, rule, statistics)
+    return Result(samples, statistics, reports)
+
+
+def _hashes_and_sizes(contents: Iterator[bytes]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+    hashes, sizes = array("Q"), array("q")
+    while some := list(islice(contents, _HASHED_AT_ONCE)):
+        hashes.fromlist(list(map(xxh3_64_intdigest, some)))
+        sizes.fromlist(list(map(len, some)))
+    return np.frombuffer(hashes, np.uint64), np.frombuffer(sizes, np.int64)
+
+
+def _count_rows(
+    pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: NDArray[np.int64], rule: Rule, statistics: Statistics
+) -> list[PieceReport]:
+    reports = [PieceReport(piece.place, len(piece.outcomes) + piece.place.lost_rows) for piece in pieces]
+    sources, reasons = list(candidates.source_numbers), list(candidates.reason_numbers)
+    row_reasons, lost_samples = candidates.settle()
+    statistics.samples_dropped_from_kept_rows = dict(Counter(str(reasons[lost]) for lost in lost_samples.tolist()))
+
+    def rows_of(reason: int, count: int) -> RowCounts:
+        return RowCounts(count, dropped={str(reasons[reason]): count}) if reason else RowCounts(count, count)
+
+    owners, unjudged = np.repeat(np.arange(len(pieces)), np.diff(bounds)), np.array(candidates.unjudged, np.intp)
+    judged = [np.delete(each, unjudged) for each in (owners, candidates.row_sources, row_reasons)]
+    for (number, reason), count in tallied(judged[0], judged[2]):
+        reports[number].rows.add(rows_of(reason, count))
+    for (source, reason), count in tallied(judged[1], judged[2]):
+        statistics.count_rows(sources[source], rows_of(reason, count))
+
+    others = owners[unjudged], unjudged - bounds[owners[unjudged]], candidates.row_sources[unjudged]
+    for number, row, source in np.column_stack(others).tolist():
+        piece, outcome = pieces[number], pieces[number].outcomes[row]
+        if isinstance(outcome, BadRow):
+            content = piece.show(row, rule.input_options.max_row_bytes)
+            reports[number].rejects.append(Reject(row + 1, outcome.reason, outcome.problem, content))
+            reports[number].rows.add(rows := RowCounts(1, bad={outcome.reason: 1}))
+            statistics.count_rows(sources[source], rows)
+    return reports
+
+
+def _in_order_of_appearance(numbers: NDArray[np.intp], names: list[str]) -> tuple[list[str], NDArray[np.intp]]:
+    """Return the names that occur, in the order in which they first do, and the numbers as indices into those."""
+    used, firsts = np.unique(numbers, return_index=True)
+    used = used[firsts.argsort()]
+    renumbered = np.empty(len(names), np.intp)
+    renumbered[used] = np.arange(len(used))
+    return [names[number] for number in used.tolist()], renumbered[numbers]
+
+
+def _count_samples(
+    samples: Samples, candidates: Candidates, content_bytes: NDArray[np.int64], rule: Rule, statistics: Statistics
+) -> None:
+    tokenizer, texts = rule.tokenizer if isinstance(rule.tokenizer, Tokenizer) else None, candidates.texts
+    known_texts = texts if candidates.are_bare else [text for text in texts if text is not None]
+    amounts = amounts_of(samples.fields, tokenizer.unknown_id if tokenizer else None)
+    amounts[3] = content_bytes if known_texts is texts else content_bytes * [text is not None for text in texts]
+    if tokenizer and not tokenizer.parse_special_tokens:
+        found = tokenizer.count_special_strings(known_texts)
+        statistics.special_token_strings, statistics.samples_with_special_token_strings = sum(found), len(found)
+    sums = np.array([np.bincount(samples.origins["source"], amount) for amount in amounts], np.int64)
+    for source, totals in zip(samples.source_names, sums.T.tolist(), strict=True):
+        statistics.count_samples(source, SampleCounts(*totals))
+
+
+def _narrowed(column: Column, dtype: np.dtype) -> Column:
+    data = column.data.astype(dtype, copy=False)
+    if data is not column.data and len(misfits := column.data[data != column.data]):
+        raise TokenmillError(f"The id {misfits[0]:,} does not fit in {dtype}. Use --dtype int32.")
+    return Column(data, column.lengths)

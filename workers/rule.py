@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.filter import Filter
 from tokenmill.workers.inputs.formats.row_format import RECORDS, Row, RowFormat
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputOptions
 from tokenmill.workers.outcomes import Outcome
 
 
@@ -39,10 +39,8 @@ class Rule:
     def __init__(
         self, settings: Settings, tokenizer: object, input_options: InputOptions, filters: Sequence[Filter]
     ) -> None:
-        self.settings = settings
+        self.settings, self.input_options, self.filters = settings, input_options, filters
         self.tokenizer = tokenizer  # None if the text itself is stored
-        self.input_options = input_options
-        self.filters = filters
         self.prepare_text: Callable[[str], str] | None = None  # applied before encoding, and not to what is hashed
 
     def setup(self) -> None:

@@ -12,13 +12,12 @@ from tokenmill.core.console import advance, is_verbose, progress, say, scaled, w
 from tokenmill.core.counts import Ledger, Position, Statistics
 from tokenmill.core.phrases import counted, listed, printable
 from tokenmill.core.resources import default_worker_count
-from tokenmill.workers.consumer import Consumer, Sink
+from tokenmill.workers.consumer import Consumer, Files, Sink, require_used_flags
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import name_of_row
-from tokenmill.workers.oversights import Files, require_used_flags
-from tokenmill.workers.pool.load import Load
 from tokenmill.workers.pool.pool import new_pool
+from tokenmill.workers.pool.supervisor import Load
 from tokenmill.workers.producer import tasks_of_files, tasks_of_own_rows
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Rule
@@ -26,7 +25,6 @@ from tokenmill.workers.summary import describe_losses, describe_spare_patterns, 
 from tokenmill.workers.tokenizers.loading import vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.workers.worker import Worker
-from tokenmill.writers.store.identity import Cut
 
 
 class Run:
@@ -41,13 +39,10 @@ class Run:
         self.workers = worker_count(rule)
         self.load: Load | None = None  # known once files have been read to the end
         self.has_ended = False
-        self._start = self.inputs.shard_range.start if self.inputs.shard_range else Cut()
-        if self._start.piece and self.inputs.files:
-            self.ledger.position = max(self.ledger.position, Position(0, self._start.piece))
+        if inputs.shard_range and inputs.files and (piece := inputs.shard_range.start.piece):
+            self.ledger.position = max(self.ledger.position, Position(0, piece))
             self.consumer.begins_within_a_file = True
-            self.consumer.name_row_of_first_file = partial(
-                name_of_row, self.inputs.files[0], rule.input_options, self._start.piece
-            )
+            self.consumer.name_row_of_first_file = partial(name_of_row, inputs.files[0], rule.input_options, piece)
 
     def results(self, chosen: Iterable[Piece] | None = None) -> Generator[Result, None, None]:
         """Yield each batch's result, in input order and not yet booked. Closing the generator ends the processes.

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tokenmill.core.counts import MAX_UNREAD_KEYS, RowCounts, SampleCounts, Statistics
 from tokenmill.core.options import StrPath
-from tokenmill.core.phrases import counted, listed, printable, reasons
+from tokenmill.core.phrases import counted, listed, printable, reasons, table
+from tokenmill.workers.consumer import Files
 from tokenmill.workers.inputs.input_file import Inputs
-from tokenmill.workers.inputs.skipping import SkipRule, excluded_members
-from tokenmill.workers.oversights import Files
+from tokenmill.workers.inputs.layouts import SkipRule, excluded_members
 from tokenmill.writers.store.parts import StoreParts
 
 MAX_TABLE_SOURCES = 50
@@ -79,7 +79,7 @@ def summarize_store(store: StoreParts, name: StrPath, remark: str) -> str:
 
 
 def _table(statistics: Statistics) -> str:
-    from tabulate import SEPARATING_LINE, tabulate
+    from tabulate import SEPARATING_LINE
 
     size = "text_bytes" if statistics.text_bytes and not statistics.tokens else "tokens"
     columns = ["samples", size, *(["trained_tokens"] if statistics.trained_tokens < statistics.tokens else [])]
@@ -98,4 +98,4 @@ def _table(statistics: Statistics) -> str:
     if len(names) != 1:
         body += [SEPARATING_LINE, line("total", statistics, statistics.rows)]
     headers = ["source", *(column.replace("_", " ") for column in columns), "share", "rows dropped"]
-    return tabulate(body, headers, disable_numparse=True, colalign=["left", *["right"] * (len(columns) + 1), "left"])
+    return table(body, headers, texts=(0, len(headers) - 1))

@@ -17,7 +17,6 @@ from tokenmill.core.columns import UTF8, Column, named_type
 from tokenmill.core.errors import BadRow, TokenmillError, as_bad_row
 from tokenmill.core.phrases import printable
 from tokenmill.workers.candidates import Candidates
-from tokenmill.workers.collecting import JudgedPiece, collect
 from tokenmill.workers.filters.filter import Timing
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row
@@ -25,11 +24,12 @@ from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.outcomes import Outcome, Verdict
-from tokenmill.workers.results import Result
+from tokenmill.workers.results import JudgedPiece, Result, collect
 from tokenmill.workers.row_step import RowStep, absent_keys, keys_of, source_named
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
+_Step = Callable[[Row], Row]
 _MAX_ROWS_PER_BATCH = 1 << 15  # or tiny rows would take many times their bytes in memory; a piece stays whole
 
 
@@ -101,12 +101,7 @@ class Worker:
         return JudgedPiece(place, piece.format, kept, outcomes, context, step.row_ids if step else None)
 
     def _each_row(
-        self,
-        rows: Iterable[Row],
-        parse: Callable[[Row], Row],
-        apply: Callable[[Row], Outcome],
-        outcomes: list[Verdict],
-        keys: set[str] | None = None,
+        self, rows: Iterable[Row], parse: _Step, apply: _Step, outcomes: list[Verdict], keys: set[str] | None = None
     ) -> list[Verdict]:
         for unparsed in rows:
             try:

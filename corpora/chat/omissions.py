@@ -1,7 +1,6 @@
 """Finds what a chat template leaves out of a conversation.
 
-The conversation is rendered a second time, with a word of
-its own in each string: whichever word is then missing, the template has left out, whatever the row's words are.
+It is rendered again with a word of its own in each string, and whichever word is then missing has been left out.
 A conversation of plain turns needs no second rendering, since the stand-in of its shape has shown the same.
 """
 
@@ -19,8 +18,8 @@ from tokenmill.corpora.chat.conversation import (
     content_of,
     written_calls,
 )
+from tokenmill.corpora.chat.shapes import is_meant_for_the_model
 from tokenmill.corpora.chat.stand_ins import word
-from tokenmill.corpora.chat.unread import is_meant_for_the_model
 
 _THINK_TAG = re.compile(r"(</?think>)")
 _FIRST_WORD = 500_000  # after those of any stand-in

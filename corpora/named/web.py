@@ -4,8 +4,8 @@ from typing import Any
 
 from tokenmill.corpora.base import Document, DocumentReader, if_longer
 from tokenmill.corpora.state import overrides, state_of, traits
+from tokenmill.workers.filters.filter import is_drawn
 from tokenmill.workers.filters.language import Language, checked_model, is_language, load_language_model
-from tokenmill.workers.filters.sampling import is_drawn
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import optional_text, required_text
 

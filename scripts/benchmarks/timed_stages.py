@@ -19,8 +19,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 from tokenmill.building import builder, preparing
 from tokenmill.cli import main
 from tokenmill.workers.pool import pool
-from tokenmill.writers.disk import blocks
-from tokenmill.writers.store import length_pickle
+from tokenmill.writers.disk import growing
+from tokenmill.writers.store import field
 
 report = Path(sys.argv.pop(1))
 producer_s = mmap.mmap(-1, 8)  # shared with the producer
@@ -63,9 +63,9 @@ preparing.find_inputs = in_deciding_thread(preparing.find_inputs)
 for method in ("__init__", "report"):
     setattr(builder.FolderBuild, method, in_deciding_thread(getattr(builder.FolderBuild, method)))
 os.pwrite, os.fsync = map(without_gil, [os.pwrite, os.fsync])
-blocks._copy, blocks._fallocate = map(without_gil, [blocks._copy, blocks._fallocate])
-blocks.SimpleQueue = type("TimedQueue", (SimpleQueue,), {"get": without_gil(SimpleQueue.get)})
-length_pickle._one_append = without_gil(length_pickle._one_append)  # a few NumPy calls on 65,536 items
+growing._copy, growing._fallocate = map(without_gil, [growing._copy, growing._fallocate])
+growing.SimpleQueue = type("TimedQueue", (SimpleQueue,), {"get": without_gil(SimpleQueue.get)})
+field._one_append = without_gil(field._one_append)  # a few NumPy calls on 65,536 items
 try:
     main()
 finally:

@@ -8,21 +8,11 @@ import zipfile
 import zlib
 
 import pytest
-from helpers import (
-    contents,
-    documents,
-    files_in,
-    jsonl,
-    mostly_heavy,
-    random_texts,
-    tar,
-    tokens,
-    write_jsonl,
-)
+from helpers import contents, documents, files_in, jsonl, mostly_heavy, random_texts, tar, tokens, write_jsonl
 from input_formats import FORMATS, parquet
 
 import tokenmill
-from tokenmill.building import store_sink
+from tokenmill.building import builder
 from tokenmill.corpora import DocumentReader
 from tokenmill.workers.inputs.input_file import InputFile
 
@@ -190,7 +180,7 @@ def zipped(data):
 @pytest.mark.parametrize("pack", [lambda data: gzip.compress(data, 0), zipped], ids=["gzip", "zip"])
 @pytest.mark.parametrize("cure", mostly_heavy(["copy", "skip", "skip at once"]))
 def test_no_row_of_a_corrupt_stream_is_kept(pack, cure, build, out, tmp_path, small_pieces, monkeypatch):
-    monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", 0)
+    monkeypatch.setattr(builder, "CHECKPOINT_INTERVAL_S", 0)
     paths = [write_jsonl(tmp_path / "first", documents(EDITED[:100])), tmp_path / "second"]
     paths[1].write_bytes(pack(jsonl(documents(TEXTS * 2))))
     good = shutil.copy2(paths[1], tmp_path / "good")

@@ -32,12 +32,12 @@ from helpers import (
 from input_formats import FORMATS
 
 import tokenmill
-from tokenmill.building import store_sink
-from tokenmill.building.reader_code import hash_reader_code
+from tokenmill.building import builder
+from tokenmill.building.identifying import hash_reader_code
 from tokenmill.corpora import PromptReader
 from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.writers import LazyLoader
-from tokenmill.writers.disk import blocks
+from tokenmill.writers.disk import growing
 
 TEXTS = random_texts(600)
 
@@ -323,7 +323,7 @@ def test_a_second_build_is_refused(out, tmp_path):
 @pytest.mark.heavy
 @pytest.mark.parametrize("free_kb", [40, 200, 330])
 def test_a_full_disk(free_kb, build, tmp_path, monkeypatch, small_pieces):
-    monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", 0)
+    monkeypatch.setattr(builder, "CHECKPOINT_INTERVAL_S", 0)
     rows = documents(random_texts(1200))
     with mounted(tmp_path / "disk", "-t", "tmpfs", "-o", f"size={free_kb}k", "tmpfs") as disk:
         with pytest.raises(tokenmill.TokenmillError, match="is full"):
@@ -345,7 +345,7 @@ def test_one_failed_write_in_a_thread(code, message, interval_s, build, out, mon
         return real(*arguments)
 
     rows = documents(random_texts(1200))
-    monkeypatch.setattr(store_sink, "CHECKPOINT_INTERVAL_S", interval_s)
+    monkeypatch.setattr(builder, "CHECKPOINT_INTERVAL_S", interval_s)
     monkeypatch.setattr(os, "pwrite", pwrite)
     with pytest.raises(tokenmill.TokenmillError, match=f"{message}.*the same command to resume"):
         build(rows, output=out)
@@ -354,6 +354,6 @@ def test_one_failed_write_in_a_thread(code, message, interval_s, build, out, mon
 
 
 def test_a_slow_disk_gets_the_tokens_that_it_was_given(build, encode, monkeypatch, small_pieces):
-    real = blocks.BlockWriter._write_block
-    monkeypatch.setattr(blocks.BlockWriter, "_write_block", lambda *arguments: time.sleep(0.01) or real(*arguments))
+    real = growing.BlockWriter._write_block
+    monkeypatch.setattr(growing.BlockWriter, "_write_block", lambda *arguments: time.sleep(0.01) or real(*arguments))
     assert tokens(build(documents(TEXTS))) == list(map(encode, TEXTS))

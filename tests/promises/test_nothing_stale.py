@@ -14,7 +14,7 @@ from helpers import documents, litter_in, mostly_heavy, mounted, random_texts, r
 
 import tokenmill
 from tokenmill.core import resources
-from tokenmill.recipe.running import run_recipe
+from tokenmill.recipe import run_recipe
 from tokenmill.training.plan import packing
 from tokenmill.writers.store import integrity
 from tokenmill.writers.store.manifest import sealed

@@ -30,12 +30,12 @@ import tokenmill
 TEXTS = random_texts(1500)
 KILLABLE_READER = """
 import os, random, threading, time
-from tokenmill.building import store_sink
+from tokenmill.building import builder
 from tokenmill.corpora import PromptReader
 from tokenmill.workers.inputs import pieces
 from tokenmill.writers.disk import growing
 
-store_sink.CHECKPOINT_INTERVAL_S = 0.005
+builder.CHECKPOINT_INTERVAL_S = 0.005
 pieces.PIECE_BYTES = 3000
 growing.HELD_BYTES = growing.MIN_LENT_BYTES = 4096
 
@@ -107,12 +107,12 @@ def test_kills_at_random_moments(seed, tmp_path, sentencepiece_model):
 
 STUCK_WRITE = """
 import itertools, os, pathlib, threading, time
-from tokenmill.building import store_sink
+from tokenmill.building import builder
 from tokenmill.corpora import DocumentReader
 from tokenmill.workers.inputs import pieces
 from tokenmill.writers.disk import growing
 
-store_sink.CHECKPOINT_INTERVAL_S = float(os.environ["INTERVAL_S"])
+builder.CHECKPOINT_INTERVAL_S = float(os.environ["INTERVAL_S"])
 pieces.PIECE_BYTES = 3000
 growing.HELD_BYTES = growing.MIN_LENT_BYTES = 4096
 writes = itertools.count()

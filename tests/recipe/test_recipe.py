@@ -7,8 +7,7 @@ import pytest
 from helpers import SLOW_READER, contents, documents, files_in, random_texts, run, started, wait_until, write_jsonl
 
 import tokenmill
-from tokenmill.recipe.reading import read_recipe
-from tokenmill.recipe.running import run_recipe
+from tokenmill.recipe import read_recipe, run_recipe
 
 RECIPE = """
 tokenizer = "gpt2"

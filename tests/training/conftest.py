@@ -6,7 +6,7 @@ import pytest
 from helpers import BOS, EOT, Prompts, Runs, random_texts, write_jsonl
 
 import tokenmill
-from tokenmill.training import buckets, export_files
+from tokenmill.training import export_files
 
 
 @pytest.fixture(scope="session")
@@ -48,8 +48,8 @@ def two_sources(tmp_path_factory, gpt2):
 @pytest.fixture
 def small_steps(monkeypatch):
     monkeypatch.setattr(export_files, "TOKENS_PER_STEP", 200)
-    monkeypatch.setattr(buckets, "MIN_BUCKET_TOKENS", 300)
-    monkeypatch.setattr(buckets, "MIN_WRITE_TOKENS", 1)
+    monkeypatch.setattr(export_files, "MIN_BUCKET_TOKENS", 300)
+    monkeypatch.setattr(export_files, "MIN_WRITE_TOKENS", 1)
 
 
 @pytest.fixture

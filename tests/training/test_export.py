@@ -201,11 +201,11 @@ def test_a_document_does_not_end_as_a_turn_does(build, tmp_path, eos):
 def test_a_store_that_is_rebuilt_during_the_export_stops_it(build, tmp_path, monkeypatch):
     store = build(documents(["the mill"]))
 
-    def rebuild_and_read(*arguments, read=export_files.output_files):
+    def rebuild_and_read(*arguments, read=export_files._read_ahead):
         build(documents(["the wheel"]), output=store.path, overwrite=True)
         return read(*arguments)
 
-    monkeypatch.setattr(export_files, "output_files", rebuild_and_read)
+    monkeypatch.setattr(export_files, "_read_ahead", rebuild_and_read)
     with pytest.raises(tokenmill.TokenmillError, match="has changed since it was opened"):
         tokenmill.export(store, tmp_path / "out.pkl", "pickle")
     assert not (tmp_path / "out.pkl").exists()

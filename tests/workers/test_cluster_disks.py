@@ -14,7 +14,7 @@ from helpers import documents, jsonl, mostly_heavy, random_texts, run, tokens, w
 from input_formats import parquet
 
 import tokenmill
-from tokenmill.writers.disk.blocks import is_local_disk
+from tokenmill.writers.disk.growing import is_local_disk
 
 TEXTS = random_texts(9000)
 COUNTING = """

@@ -16,7 +16,7 @@ from helpers import answer, documents, question, run, stock_template, tokens, tr
 from makers import FILES, maker, mistral, shipped, tekken
 
 import tokenmill
-from tokenmill.workers.tokenizers.bundle import bundle_path, save_bundle
+from tokenmill.workers.tokenizers.loading import bundle_path, save_bundle
 
 NAMES = [pytest.param(name, marks=() if name == "Llama 3" else pytest.mark.heavy) for name in FILES]
 FRAGMENTS = [

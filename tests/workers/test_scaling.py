@@ -14,7 +14,7 @@ from helpers import contents, documents, jsonl, random_texts, rejects, wait_unti
 import tokenmill
 from tokenmill.workers.inputs import file_reading, read_ahead
 from tokenmill.workers.inputs.read_ahead import ReadAhead
-from tokenmill.workers.pool.load import Load
+from tokenmill.workers.pool.supervisor import Load
 from tokenmill.workers.worker import Worker
 from tokenmill.writers.store.writer import StoreWriter
 

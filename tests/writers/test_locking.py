@@ -10,8 +10,8 @@ import pytest
 from helpers import documents, random_texts, wait_until
 
 import tokenmill
-from tokenmill.writers.disk import locking
-from tokenmill.writers.disk.locking import LockLost, locked, require_locks
+from tokenmill.writers.disk import publishing
+from tokenmill.writers.disk.publishing import LockLost, locked, require_locks
 
 FORK = multiprocessing.get_context("fork")
 
@@ -19,7 +19,7 @@ FORK = multiprocessing.get_context("fork")
 @pytest.fixture(autouse=True)
 def short_times(monkeypatch):
     for name, seconds in {"LEASE_S": 2, "HEARTBEAT_S": 0.05, "PATIENCE_S": 0.3}.items():
-        monkeypatch.setattr(locking, name, seconds)
+        monkeypatch.setattr(publishing, name, seconds)
 
 
 def as_another_machine():

@@ -1,8 +1,8 @@
 """Makes the rule of a run, and finds its inputs, from the options of a public function."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, starmap
@@ -12,8 +12,8 @@ import numpy as np
 
 from tokenmill.core.columns import UTF8, Column, prefixed
 from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
-from tokenmill.core.options import flag_of
-from tokenmill.core.samples import Samples
+from tokenmill.core.options import StrPath, flag_of
+from tokenmill.core.samples import SampleDict, Samples
 from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.corpora.base import DataReader, DocumentReader, corpus_name
 from tokenmill.corpora.chat.masking import Record
@@ -23,12 +23,13 @@ from tokenmill.corpora.registry import find_corpus
 from tokenmill.corpora.rule_choice import make_rule
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.state import is_ours, new_reader, traits_of
+from tokenmill.workers.consumer import require_known_sources
 from tokenmill.workers.inputs.discovery import find_inputs, read_file_list
 from tokenmill.workers.inputs.file_reading import import_formats
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.own_rows import paths_or_rows
-from tokenmill.workers.oversights import require_known_sources
+from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.commands import CommandToken
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
@@ -47,11 +48,7 @@ _OWNERS = {
 
 
 def prepare(
-    inputs: object,
-    corpus: str | type[DataReader],
-    tokenizer: object,
-    settings: Settings,
-    store: Path | None = None,
+    inputs: object, corpus: str | type[DataReader], tokenizer: object, settings: Settings, store: Path | None = None
 ) -> tuple[ReaderRule, Inputs]:
     """Return the rule and its inputs, which are the reader's `PATH` if none is named. `store` is to be written."""
     reader_class = find_corpus(corpus)
@@ -196,3 +193,26 @@ def _without_template(corpus: type[DataReader], parse: Callable[[Row], Record]) 
             return parse(row).text
 
     return conversations
+
+
+def stream_samples(
+    rows: StrPath | Iterable[Row], corpus: str | type[DataReader], tokenizer: object, settings: Settings
+) -> Generator[SampleDict, None, None]:
+    """Check the arguments at once, and return a generator that starts the workers when it is first asked."""
+    if isinstance(rows, Mapping):
+        raise UsageError("stream takes many rows, and this is one. Put it in a list.")
+    paths, source = [rows] if isinstance(rows, str | os.PathLike) else rows, Inputs.of_rows(rows)
+    if isinstance(paths, list | tuple) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        try:
+            source = find_inputs(paths, settings)
+        except TokenmillError as error:
+            raise TokenmillError(f"{error} A list of strings names paths: to stream texts, pass iter(texts).") from None
+    return _samples(Run(prepare_rule(find_corpus(corpus), tokenizer, settings), source))
+
+
+def _samples(run: Run) -> Generator[SampleDict, None, None]:
+    with closing(run.results()) as results:
+        for result in results:
+            yield from result.samples  # before booking, which raises at a bad row: those ahead of it are good
+            run.consumer.take(result, run.warn_of_losses)
+    run.check_totals()

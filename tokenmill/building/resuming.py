@@ -1,23 +1,46 @@
-"""Decides whether a build starts, resumes, appends or has nothing to do. Nothing here changes a store."""
+"""Decides whether a build starts, resumes, appends or has nothing to do. Nothing here changes a store.
+
+A store's inputs are known again though they be moved or renamed.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import chain, compress, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
-from tokenmill.building.appending import changed_members, edited_files, with_new_inputs
-from tokenmill.core.counts import UNKNOWN_SOURCE, Ledger
+from tokenmill.core.counts import UNKNOWN_SOURCE, FileCounts, Ledger, Position, Span
+from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import flag_of
-from tokenmill.workers.inputs.input_file import Inputs
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.core.phrases import printable
+from tokenmill.core.urls import is_http, is_url
+from tokenmill.workers.inputs.file_reading import END, read_pieces
+from tokenmill.workers.inputs.file_state import unreadable
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions, Inputs
+from tokenmill.workers.inputs.pieces import batched
+from tokenmill.workers.rule import Rule
+from tokenmill.workers.run import Run
 from tokenmill.writers.store.checkpoint import Checkpoint, read_checkpoint
 from tokenmill.writers.store.folder import is_flat_store, is_glm_store, is_unfinished
-from tokenmill.writers.store.identity import Aspect, BuildIdentity, ForcedResume, differences, name_inputs
+from tokenmill.writers.store.identity import Aspect, BuildIdentity, ForcedResume, InputRecord, differences, name_inputs
+from tokenmill.writers.store.integrity import Memo
 from tokenmill.writers.store.manifest import Layout, Manifest, read_manifest
+from tokenmill.writers.store.parts import Part
 
 OTHER_RULES = "it was begun under other rules for its rows: by another release of tokenmill, or with other COLUMNS"
+
+_THREADS = 4
+
+_COMPARED_SAMPLES = 256  # of each file
+_MAX_STRANGERS = 256  # files that are compared although no input of the store has their name
+_MIN_SHARED_SAMPLES = 10  # fewer may be shared with such a file by chance
 
 
 class Start(NamedTuple):
@@ -138,3 +161,150 @@ def _continued_as(checkpoint: Checkpoint, wanted: BuildIdentity) -> Checkpoint:
         lines = sum(counts.lines for counts in ledger.files[ledger.position.file :])
         forced.append(ForcedResume(ledger.statistics.samples, ledger.position.file, lines + 1, before.reader_code))
     return replace(checkpoint, identity=replace(wanted, forced_resumes=forced))
+
+
+def edited_files(store: Path, stored: Iterable[tuple[InputFile, InputRecord, FileCounts]]) -> list[InputFile]:
+    """Return the files whose stored bytes have changed. Only one with a new stamp is read."""
+    spans, edited = dict[InputFile, Span](), []
+    for file, record, counts in stored:
+        if file.stamp == record.stamp or not counts.pieces:
+            continue
+        if counts.hashed:
+            spans[file] = counts.hashed
+        elif record.stamp and is_url(record.path):  # a remote table is fetched in part, so its version must do
+            edited.append(file)
+
+    def differs(file: InputFile) -> bool:
+        try:
+            return file.span(spans[file].start, spans[file].stop) != spans[file]
+        except OSError as error:
+            raise unreadable(file.path, error) from None
+
+    def check(files: list[InputFile]) -> list[InputFile]:
+        with ThreadPoolExecutor(_THREADS) as threads:
+            return list(compress(files, threads.map(differs, files)))
+
+    return edited + Memo.for_output(store).failing({file: (file.stamp, span) for file, span in spans.items()}, check)
+
+
+def changed_members(begun: Checkpoint, options: InputOptions, inputs: Inputs) -> Iterator[str]:
+    """List the members of stored archives about which another `--exclude` decides otherwise."""
+    if begun.identity.exclude == list(inputs.exclude):
+        return
+    named, position = {(file.name, file.size): file for file in inputs.files}, begun.ledger.position
+    for index, (record, counts) in enumerate(zip(begun.identity.inputs, begun.ledger.files, strict=False)):
+        if counts.pieces and record.hash and (file := named.get((record.name, record.size))):
+            skipped = _skipped_members(file, position.piece if index == position.file else END, options)
+            for name in sorted(skipped.symmetric_difference(counts.skipped_members)):
+                now = "now" if name in skipped else "no longer"
+                yield f"in {printable(file.path)}, the member {printable(name)} is {now} skipped"
+
+
+def _skipped_members(file: InputFile, stop: int, options: InputOptions) -> set[str]:
+    places = (piece.place for piece in read_pieces([file], options, Position()))
+    stored = takewhile(lambda place: place.member is not None and place.number < stop, places)
+    return {f"{place.member} ({place.skipped})" for place in stored if place.skipped}
+
+
+def with_new_inputs(
+    folder: Path, manifest: Manifest, wanted: BuildIdentity, inputs: Inputs
+) -> tuple[BuildIdentity, Inputs]:
+    """Return the identity of an append, whose inputs are the store's own and then the new ones; and those."""
+    old = manifest.identity.inputs
+    unclaimed = defaultdict[tuple[int | None, str | None], list[int]](list)
+    for index, file in enumerate(old):
+        unclaimed[file.size, file.hash] += [index] if file.hash else []
+    with_rows = [index for index, file in enumerate(old) if file.hash and manifest.files[index].rows.read]
+    # Two URLs may differ only in a query, which is not recorded.
+    held_paths = {os.path.abspath(old[index].path) for index in with_rows if not is_http(old[index].path)}
+    fresh, known, file_of = [], [], dict(zip(map(id, wanted.inputs), inputs.files, strict=True))
+    # Those at a known path claim their match first, or a copy elsewhere would take it.
+    for file in sorted(wanted.inputs, key=lambda file: os.path.abspath(file.path) not in held_paths):
+        twins = unclaimed[file.size, file.hash]
+        same = next((place for place, index in enumerate(twins) if _is_moved(old[index], file)), None)
+        if same is not None:
+            index = twins.pop(same)
+            known.append((file_of[id(file)], old[index], manifest.files[index]))
+        elif file.hash and os.path.abspath(file.path) in held_paths:
+            raise _changed(file.path, "has changed since the store took it in")
+        else:
+            fresh.append(file)
+    for edited in edited_files(folder, known):
+        raise _changed(edited.path, "has changed since the store took it in")
+
+    gone = defaultdict(list)
+    for index in {index for twins in unclaimed.values() for index in twins}.intersection(with_rows):
+        gone[_stem(old[index].name)].append(old[index])
+    for file in fresh:
+        if any(_has_grown(each, file) for each in gone[_stem(file.name)]):
+            raise _changed(file.path, "has changed since the store took it in")
+    identity = replace(wanted, inputs=old + fresh, skipped=manifest.identity.skipped | wanted.skipped)
+    return identity, Inputs([file_of[id(each)] for each in fresh], exclude=inputs.exclude)
+
+
+def require_new_rows(folder: Path, rule: Rule, files: list[InputFile], held: list[FileCounts]) -> None:
+    """Refuse a new file whose beginning shares half of its samples with an input of the store, or half of those."""
+    stems = {_stem(file.name) for file in files[: len(held)]}
+    is_comparable = rule.settings.read_as != "files"  # where an edited file is another document
+    new = [
+        index
+        for index, file in enumerate(files)
+        if index >= len(held) and file.size and (is_comparable or file.is_archive)
+    ]
+    chosen = sorted({*new[:_MAX_STRANGERS], *(index for index in new if _stem(files[index].name) in stems)})
+    beginnings = _beginnings(rule, files, chosen) if chosen else {}
+    holders = _inputs_with(Part(folder), [each for _, hashes in beginnings.values() for each in hashes])
+    for index, (samples, hashes) in beginnings.items():
+        for holder, hits in Counter(holder for each in hashes for holder in holders[each]).most_common(1):
+            is_namesake = _stem(files[holder].name) == _stem(files[index].name)
+            shared, fewer = hits * samples / len(hashes), min(samples, held[holder].samples)
+            if shared >= max(fewer / 2, min(2, fewer) if is_namesake else _MIN_SHARED_SAMPLES):
+                problem = f"has changed since the store took it in as {printable(files[holder].path)}, or is a copy"
+                raise _changed(files[index].path, problem)
+
+
+def _beginnings(rule: Rule, files: list[InputFile], chosen: list[int]) -> dict[int, tuple[int, list[int]]]:
+    """Return, for each chosen file, how many samples its first batch has, and the hashes of some of them."""
+    options, hashes = rule.input_options, defaultdict[int, list[np.ndarray]](list)
+    firsts = (next(batched(read_pieces(files[: index + 1], options, Position(index))), []) for index in chosen)
+    with closing(Run(rule, Inputs(files)).results(chain.from_iterable(firsts))) as results:
+        for result in results:
+            origins = result.samples.origins
+            for index in np.unique(origins["file"]).tolist():
+                hashes[index].append(origins["hash"][origins["file"] == index])
+    joined = ((index, np.concatenate(parts)) for index, parts in hashes.items())
+    return {index: (len(own), own[:: len(own) // _COMPARED_SAMPLES + 1].tolist()) for index, own in joined}
+
+
+def _inputs_with(store: Part, hashes: Sequence[int]) -> defaultdict[int, set[int]]:
+    """Return, for each of the hashes, the inputs that gave the store a sample of it."""
+    holders, wanted = defaultdict[int, set[int]](set), np.array(hashes, np.uint64)
+    for origins in store.read_origins() if hashes else ():
+        for index, text_hash in np.unique(origins[np.isin(origins["hash"], wanted)][["file", "hash"]]).tolist():
+            holders[text_hash].add(index)
+    return holders
+
+
+def _is_moved(old: InputRecord, new: InputRecord) -> bool:
+    """Tell whether a file with the contents of an old input is that input, and not a copy that is meant to count."""
+    if os.path.basename(old.name) == os.path.basename(new.name) or not os.path.exists(old.path):
+        return True
+    return os.path.exists(new.path) and os.path.samefile(old.path, new.path)
+
+
+def _has_grown(old: InputRecord, new: InputRecord) -> bool:
+    """Tell whether `new` begins with all of `old`. Samples would not show that, if the reader draws at random."""
+    return (old.size or 0) < (new.size or 0) and InputFile(new.path, new.name, old.size).hash_of_ends() == old.hash
+
+
+def _stem(name: str) -> str:
+    """Return the name without its folders and extensions, which stays if a file is compressed or converted."""
+    return os.path.basename(name).partition(".")[0]
+
+
+def _changed(path: str, problem: str) -> TokenmillError:
+    return TokenmillError(
+        f"{printable(path)} {problem}, and appending it would repeat rows. "
+        "Put new rows in a new file and --exclude this one, or build again with --overwrite. "
+        "If the repeats are meant, build it as a store of its own, and merge the two."
+    )

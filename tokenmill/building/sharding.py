@@ -4,7 +4,6 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -20,23 +19,19 @@ from tokenmill.building.resuming import OTHER_RULES
 from tokenmill.core.console import progress, reporting, say, scaled
 from tokenmill.core.counts import FileCounts, Statistics
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.phrases import bulleted, counted
+from tokenmill.core.phrases import counted
 from tokenmill.core.settings import BuildOptions, Settings, parse_shard
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.step import Found, StoreStep
-from tokenmill.workers.consumer import require_few_bad_rows, require_few_sources
+from tokenmill.workers.consumer import require_few_bad_rows, require_few_sources, require_sound_file, require_used_flags
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.shard_ranges import Division
-from tokenmill.workers.oversights import require_sound_file, require_used_flags
-from tokenmill.workers.pool.load import Load
-from tokenmill.workers.pool.supervisor import side_by_side
+from tokenmill.workers.pool.supervisor import Load, side_by_side
 from tokenmill.workers.run import opening_lines, report, worker_count
 from tokenmill.writers.disk.files import make_folder, read_json, write_json
 from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.checkpoint import Checkpoint, final_statistics, read_progress
 from tokenmill.writers.store.folder import (
-    IDENTITY,
-    UNFINISHED,
     has_manifest,
     is_flat_store,
     part_numbers,
@@ -44,7 +39,8 @@ from tokenmill.writers.store.folder import (
     remove_unfinished_flag,
     require_own,
 )
-from tokenmill.writers.store.identity import Aspect, BuildIdentity, ShardRange, differences
+from tokenmill.writers.store.identity import Aspect, BuildIdentity, differences
+from tokenmill.writers.store.names import IDENTITY, UNFINISHED
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store, parts_of
 from tokenmill.writers.store.successor import is_whole, make_way, publish_successor, successor_of, tidy
@@ -64,9 +60,7 @@ class ShardedBuild(StoreStep):
         self.output, self.overwrite, self.home = output, rule.settings.overwrite, output
         self.rule, self.inputs, self.count = rule, inputs, count
         self.division = Division(inputs, rule.input_options, count)
-        self.identity = structs.replace(
-            identify(rule), shard_range=ShardRange(shards=count, digest=self.division.digest)
-        )
+        self.identity = structs.replace(identify(rule), shard_range=self.division.whole)
         self._busy: list[int] = []  # the shards that this run has given work
         self._bytes_read = 0
         self._own_part: Store | None = None  # that the one shard has built
@@ -89,13 +83,9 @@ class ShardedBuild(StoreStep):
     def finished_folders(self) -> list[Path]:
         return [part_path(self.output, shard, self.count) for shard in self._shards]
 
-    def refuse(self, reasons: Sequence[str]) -> None:
-        if is_flat_store(self.output) or all(map(has_manifest, self.finished_folders())):
-            super().refuse(reasons)
-        raise TokenmillError(
-            f"Cannot resume {self.output}:{bulleted(reasons)}\n"
-            "Undo that, or start again with --overwrite. Nothing was touched."
-        )
+    def is_begun(self) -> bool:
+        is_in_parts = not is_flat_store(self.output)
+        return not all(map(has_manifest, self.finished_folders())) if is_in_parts else super().is_begun()
 
     def tidy(self) -> None:
         for folder in [*self.finished_folders(), *[self.output] * (self._shard is None)]:
@@ -176,9 +166,8 @@ class ShardedBuild(StoreStep):
                 begun = part.start.checkpoint
                 self._done_bytes[shard] = begun.ledger.input_bytes if begun else part.inputs.total_bytes or 0
         is_finished = finished == len(self._shards)
-        if not is_finished and not all(
-            each.follows(self.rule.input_options.cut_rule) for each in self._some_parts(home)
-        ):
+        cut_rule = self.rule.input_options.cut_rule
+        if not is_finished and not all(each.follows(cut_rule) for each in self._some_parts(home)):
             changes.insert(0, OTHER_RULES)
         if not (changes or self._done_bytes):
             return None
@@ -224,7 +213,7 @@ class ShardedBuild(StoreStep):
             changes = differences(
                 store.head.identity, self.identity, _OF_ALL_SHARDS & ~Aspect.SHARD_RANGE | Aspect.CODE
             )
-            return not changes and shard_range is not None and shard_range.digest == self.division.digest
+            return not changes and shard_range is not None and shard_range.digest == self.division.whole.digest
         return True
 
     def _make_all(self) -> None:

@@ -10,10 +10,9 @@ import click
 
 import tokenmill
 from tokenmill.cli.cluster import status, submit
-from tokenmill.cli.flags import require_flags_once
 from tokenmill.cli.inspect import corpora, report, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
-from tokenmill.cli.steps import build, export, merge, run, select
+from tokenmill.cli.steps import build, export, merge, require_flags_once, run, select
 from tokenmill.core.console import Stderr, logger, reporting
 from tokenmill.core.resources import keep_freed_memory
 

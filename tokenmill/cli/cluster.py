@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from tokenmill.cli.flags import given, require_flags_once
-from tokenmill.cli.steps import build, export
+from tokenmill.cli.steps import build, export, given, require_flags_once
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.settings import BuildOptions
 
@@ -39,8 +38,7 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
           build pile/ -o pile.lazy -t gpt2 --corpus pile
       tokenmill submit --tasks 10 export pile.lazy -o pile --format megatron --shards 100
     """
-    from tokenmill.cluster.submission import Submission
-    from tokenmill.cluster.work import BuildArray, ExportArray
+    from tokenmill.cluster.submission import BuildArray, ExportArray, Submission
 
     starts = [
         at for at, word in enumerate(words) if word in _COMMANDS and not (at and _TAKES_A_NAME.fullmatch(words[at - 1]))

@@ -51,13 +51,7 @@ def stats(store: str, as_json: bool) -> None:
 @click.command(context_settings={"ignore_unknown_options": True})  # for an index such as -1
 @click.argument("store", metavar="STORE|RECEIPT")
 @click.argument("indices", nargs=-1, type=int, metavar="[INDEX]...")
-@click.option(
-    "--source",
-    "sources",
-    multiple=True,
-    metavar="NAME",
-    help="Only this source's samples. An INDEX then counts among those.",
-)
+@click.option("--source", metavar="NAME", help="Only this source's samples. An INDEX then counts among those.")
 @click.option(
     "--random",
     "count",
@@ -76,7 +70,7 @@ def stats(store: str, as_json: bool) -> None:
 def show(
     store: str,
     indices: tuple[int, ...],
-    sources: tuple[str, ...],
+    source: str | None,
     count: int | None,
     seed: int,
     split: str | None,
@@ -96,33 +90,31 @@ def show(
       tokenmill show data.lazy --source ArXiv --random 5
       tokenmill show mix.tokenmill.json 81920
     """
-    from tokenmill.inspection import decoding, picking, plan_rows
+    from tokenmill.inspection import showing
 
     if indices and count:
         raise click.UsageError("Choose one of INDEX and --random.")
-    if len(sources) > 1:
-        raise click.UsageError("show takes one --source at a time.")
     choice, whole = (indices, count or 3, seed if count else None), full or as_json
     if local_path(store).is_file() or store.endswith(".json"):
-        if sources:
+        if source is not None:
             raise click.UsageError("--source is for a store. A receipt's rows may each have several sources.")
-        opened_rows = plan_rows.ReceiptRows(local_path(store), split, tokenizer)
+        opened_rows = showing.ReceiptRows(local_path(store), split, tokenizer)
         described = [opened_rows.describe(index, whole) for index in opened_rows.pick(*choice)]
-        printed = [{**row, "origins": list(map(picking.as_json, row["origins"]))} for row in described]
-        drawn = list(map(plan_rows.draw, described))
+        printed = [{**row, "origins": list(map(showing.as_json, row["origins"]))} for row in described]
+        drawn = list(map(showing.draw_row, described))
     else:
         if split:
             raise click.UsageError("--split is for a receipt. A store has no splits.")
         opened = tokenmill.load(store)
-        chosen = picking.pick(opened, next(iter(sources), None), *choice)
-        decoder = decoding.tokenizer_of(opened, tokenizer)
-        described = [picking.describe(opened, index, decoder, whole) for index in chosen]
-        printed = list(map(picking.as_json, described))
-        drawn = [picking.draw(picking.heading(sample), sample["spans"]) for sample in described]
+        chosen = showing.pick(opened, source, *choice)
+        decoder = showing.tokenizer_of(opened, tokenizer)
+        described = [showing.describe(opened, index, decoder, whole) for index in chosen]
+        printed = list(map(showing.as_json, described))
+        drawn = [showing.draw(showing.heading(sample), sample["spans"]) for sample in described]
     if as_json:
         return click.echo(json.dumps(printed))
-    color = picking.wants_colour() if color is None else color
-    click.echo("\n".join([picking.LEGEND, *drawn]), color=color)
+    color = showing.wants_colour() if color is None else color
+    click.echo("\n".join([showing.LEGEND, *drawn]), color=color)
 
 
 @click.command()

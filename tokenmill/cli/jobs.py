@@ -1,25 +1,32 @@
 """The ready-made jobs. One that replaces a script takes that script's flags, under the same names."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tokenmill.cli.flags import given
+from tokenmill.cli.steps import flags_of, given
 from tokenmill.core.console import say
+from tokenmill.core.settings import BuildOptions
 from tokenmill.core.urls import local_path
 
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
 _SHOW_DEFAULTS = {"show_default": True}
 _output = partial(click.option, type=_PATH, callback=lambda context, option, path: local_path(path))
-_workers = click.option(
-    "--workers", type=click.IntRange(min=0), metavar="N", help="[default: as cores and memory allow]"
-)
-_max_bad_rows = click.option("--max-bad-rows", metavar="N|P%|all", help="Go on past this many bad rows.  [default: 0]")
 
 
+def _with_flags_of_build(*names: str) -> Callable[[click.Command], click.Command]:
+    def add(command: click.Command) -> click.Command:
+        command.params += [flag for flag in flags_of(BuildOptions) if flag.name in (*names, "workers")]
+        return command
+
+    return add
+
+
+@_with_flags_of_build("max_bad_rows")
 @click.command(context_settings=_SHOW_DEFAULTS)
 @click.option("--input_file_path", type=_PATH, default="AdvertiseGenTrain.jsonl", help="Rows of content and summary.")
 @_output("--output_file", default="AdvertiseGenTrain_text.mindrecord")
@@ -30,8 +37,6 @@ _max_bad_rows = click.option("--max-bad-rows", metavar="N|P%|all", help="Go on p
 @click.option("--seq_length", type=_COUNT, default=4096, help="A record has this many tokens, and one of padding.")
 @click.option("--batch_size", type=int, help="Accepted, and changes nothing.")
 @click.option("--repeat", type=int, help="Accepted, and changes nothing.")
-@_max_bad_rows
-@_workers
 def text_to_mindrecord(batch_size: int | None, repeat: int | None, **flags: Any) -> None:
     """Turn AdvertiseGen into MindRecord blocks.
 
@@ -49,14 +54,13 @@ def text_to_mindrecord(batch_size: int | None, repeat: int | None, **flags: Any)
     text_to_mindrecord(**given(flags))
 
 
+@_with_flags_of_build("max_bad_rows")
 @click.command(context_settings=_SHOW_DEFAULTS)
 @click.option("--input-file-path", type=_PATH, help="A WikiExtractor folder, or text with one article a line.")
 @_output("--output-file-path", required=True, help="The folder to write in.")
 @click.option("--use-bpe", is_flag=True, help="Train a tokenizer on the articles, in place of GPT-2's.")
 @click.option("--min-length", type=click.IntRange(min=0), default=10, help="In tokens, with the end token.")
 @click.option("--seed", type=int, default=0, help="Seeds the shuffle.")
-@_max_bad_rows
-@_workers
 def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
     """Turn Wikipedia into a pickle of shuffled articles.
 
@@ -71,6 +75,7 @@ def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
     wiki_to_pickle(input_file_path, **given(flags))
 
 
+@_with_flags_of_build("corpus", "text_key", "exclude", "encoding", "lang_model", "max_bad_rows")
 @click.command(context_settings=_SHOW_DEFAULTS)
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
 @click.option("-o", "--output", required=True, metavar="FILE", help="NAME.json, or NAME.model for SentencePiece.")
@@ -79,13 +84,6 @@ def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
 @click.option("--sample-mb", type=float, default=100, help="How much text to train on.")
 @click.option("--special-token", "special_tokens", multiple=True, metavar="TEXT", help="Add one. Repeatable.")
 @click.option("--seed", type=int, default=0, help="Seeds the choice of the text.")
-@click.option("--corpus", metavar="NAME", default="text", help="A built-in name, FILE.py:Class or module:Class.")
-@click.option("--text-key", metavar="a.b", help="Where the text corpus finds a row's text.  [default: text]")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out matching files and folders. Repeatable.")
-@click.option("--encoding", metavar="NAME", help="Text files' encoding, such as gb18030.  [default: utf-8]")
-@click.option("--lang-model", metavar="PATH", help="For a corpus that filters by language.")
-@_max_bad_rows
-@_workers
 def train_tokenizer(**flags: Any) -> None:
     """Train a tokenizer on a sample of a corpus.
 
@@ -101,6 +99,7 @@ def train_tokenizer(**flags: Any) -> None:
     train_tokenizer(**given(flags))
 
 
+@_with_flags_of_build()
 @click.command(context_settings=_SHOW_DEFAULTS)
 @click.option("--dataset_file", type=_PATH, required=True, help="NeMo, OpenAI, ShareGPT or Alpaca records.")
 @_output("--output_file", required=True, help="The JSONL to write.")
@@ -109,7 +108,6 @@ def train_tokenizer(**flags: Any) -> None:
 @click.option("--model_file", type=_PATH, help="For sentencepiece: the model.")
 @click.option("--seq_len", type=_COUNT, default=4096, help="A record must train on one of its first N + 1 tokens.")
 @click.option("--chat-template", type=_PATH, help="For records that are not NeMo's, in place of the tokenizer's own.")
-@_workers
 def clean_chat(**flags: Any) -> None:
     """Remove conversations that would train on nothing.
 
@@ -124,11 +122,10 @@ def clean_chat(**flags: Any) -> None:
     clean_chat(**given(flags))
 
 
+@_with_flags_of_build("max_bad_rows")
 @click.command()
 @click.option("--p3_processed_train_dataset_path", "source", type=_PATH, required=True, help="A file for each prompt.")
 @_output("--p3_processed_merged_train_dataset_path", "output", required=True, help="The folder to write.")
-@_max_bad_rows
-@_workers
 def merge_p3(**flags: Any) -> None:
     """Gather P3's prompts into a file for each task.
 

@@ -208,11 +208,6 @@ def _run(*command: str, show: Callable[[str], None] | None = None) -> str:
 
 def batch_script(command: Sequence[str], arguments: Sequence[str], folder: str, shards: int, resumes: bool) -> str:
     """Return the script. Only a step that `resumes` gains by a warning of the time limit."""
-    return _SCRIPT.format(
-        signal=f"#SBATCH --signal=B:USR1@{WARNING_S}\n" * resumes,
-        command=shlex.join(command),
-        arguments=" \\\n    ".join(map(shlex.quote, arguments)),
-        folder=shlex.quote(folder),
-        shards=shards,
-        max_requeues=MAX_REQUEUES,
-    )
+    signal = f"#SBATCH --signal=B:USR1@{WARNING_S}\n" * resumes
+    words = {"command": shlex.join(command), "arguments": " \\\n    ".join(map(shlex.quote, arguments))}
+    return _SCRIPT.format(signal=signal, folder=shlex.quote(folder), shards=shards, max_requeues=MAX_REQUEUES, **words)

@@ -1,24 +1,26 @@
-"""How far each shard of a build or an export is, from its files and, if it was submitted, from Slurm's queue."""
+"""How far each shard of a build or an export is: from its files, the record of its tasks, and Slurm's queue."""
 
+import json
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenmill.building.heartbeat import read_heartbeat
+from xxhash import xxh3_64_hexdigest
+
+from tokenmill.cluster import slurm
 from tokenmill.cluster.slurm import Job, Task, cancel_command
-from tokenmill.cluster.task_records import SIGNATURE, Submissions
 from tokenmill.core.console import scaled, warn
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.phrases import printable, ranges
+from tokenmill.core.phrases import printable, ranges, table
 from tokenmill.core.urls import local_path, without_secrets
-from tokenmill.training.export_shards import ExportShards
-from tokenmill.training.exporter import damage_of_export, earlier_export
+from tokenmill.training.exporter import ExportShards, damage_of_export, earlier_export
+from tokenmill.writers.disk.files import write_json
 from tokenmill.writers.disk.publishing import Publisher
+from tokenmill.writers.store.checkpoint import read_heartbeat
 from tokenmill.writers.store.folder import (
-    CHECKPOINT,
-    UNFINISHED,
     has_manifest,
     is_being_appended_to,
     is_flat_store,
@@ -28,8 +30,13 @@ from tokenmill.writers.store.folder import (
 )
 from tokenmill.writers.store.integrity import Memo, find_damage
 from tokenmill.writers.store.manifest import read_manifest
+from tokenmill.writers.store.names import CHECKPOINT, SLURM, UNFINISHED
 from tokenmill.writers.store.parts import open_shards, shard_count
 from tokenmill.writers.store.successor import successor_of
+
+SIGNATURE = "signature"  # a file with the fingerprint of a submitted export
+
+Queue = dict[int, slurm.Task]  # by shard
 
 _TAIL_BYTES = 1 << 13
 # Slurm's own line, as in "*** JOB 7 ON node3 CANCELLED AT 2026-01-02T03:04:05 DUE TO PREEMPTION ***".
@@ -42,6 +49,69 @@ _FAILURES = {
 }
 
 _MAX_SHOWN_ERRORS = 10
+
+
+class Submissions:
+    """The record of the tasks that write a store or an export, and of the clusters on which any may still be."""
+
+    def __init__(self, output: Path, folder: Path | None = None) -> None:
+        self.folder = (folder or output / SLURM).absolute()
+        self._record = self.folder / "submissions.json"
+        self._tag = f"tokenmill:{xxh3_64_hexdigest(os.fsencode(output.resolve()))}:"
+        self.reload()
+
+    @classmethod
+    def of_export(cls, output: Path) -> "Submissions":
+        return cls(output, output.with_name(f".{output.name}.slurm"))
+
+    def reload(self) -> None:
+        saved = json.loads(self._record.read_bytes()) if self._record.exists() else {}
+        self.shard_count: int | None = saved.get("shards")
+        self._tasks: dict[str, str] = saved.get("tasks", {})
+        self._clusters: list[str] = saved.get("clusters", [])
+
+    def comment(self, first_shard: int) -> str:
+        """Return the comment for an array. It tells whose a queued task is, even if we die before recording it."""
+        return f"{self._tag}{first_shard}"
+
+    def in_queue(self) -> Queue:
+        """Return the task of each shard that is still in a queue."""
+        if not self.folder.exists():
+            return {}
+        tasks = (task for cluster in self._clusters or [slurm.local_cluster()] for task in self._tasks_on(cluster))
+        return {int(task.comment.removeprefix(self._tag)) + task.array_index: task for task in tasks}
+
+    def log_of(self, shard: int) -> Path | None:
+        """Return the log of the shard's last submission, if it has had one."""
+        return self.folder / f"{self._tasks[str(shard)]}.log" if str(shard) in self._tasks else None
+
+    def begin(self, shard_count: int, clusters: Iterable[str], anew: bool) -> None:
+        """Record where to look for tasks before any is submitted, in case we die before sbatch answers."""
+        self.shard_count, self._clusters = shard_count, sorted(set(clusters))
+        if anew:
+            self._tasks = {}
+        self._save()
+
+    def record(self, job: slurm.Job, first_shard: int, indices: Iterable[int]) -> None:
+        self._tasks |= {str(first_shard + index): f"{job.id}_{index}" for index in indices}
+        self._clusters = sorted({*self._clusters, job.cluster})
+        self._save()
+
+    def _save(self) -> None:
+        write_json(self._record, {"shards": self.shard_count, "tasks": self._tasks, "clusters": self._clusters})
+
+    def _tasks_on(self, cluster: str) -> list[slurm.Task]:
+        is_local = cluster == slurm.local_cluster()
+        try:
+            tasks = slurm.queued_tasks(self.folder.stat().st_uid, cluster)
+        except TokenmillError as error:
+            if is_local:
+                raise
+            raise TokenmillError(
+                f"{error}\nTasks were submitted to cluster {cluster}. Try again where it can be reached, or delete "
+                f"{self._record} if none is left there."
+            ) from None
+        return [task for task in tasks if task.comment.startswith(self._tag)]
 
 
 def was_preempted(log: Path) -> bool:
@@ -171,16 +241,9 @@ def _of_unfinished(shard: int | None, folder: Path | None, task: Task | None, lo
 
 
 def describe_status(statuses: list[ShardStatus]) -> str:
-    from tabulate import tabulate
-
-    table = tabulate(
-        list(map(_line, statuses)),
-        ["shard", "state", "done", "read", "rate"],
-        disable_numparse=True,
-        colalign=["right", "left", "right", "right", "right"],
-    )
     counts = Counter(status.state for status in statuses)
-    lines = [table, "", ", ".join(f"{count:,} {state}" for state, count in counts.most_common()) + "."]
+    lines = [table(list(map(_line, statuses)), ["shard", "state", "done", "read", "rate"], texts=[1]), ""]
+    lines += [", ".join(f"{count:,} {state}" for state, count in counts.most_common()) + "."]
     if requeued := [status.shard or 0 for status in statuses if status.preempted and status.state == "pending"]:
         lines.append(f"Preempted and requeued, to go on from a checkpoint: shards {ranges(requeued)}.")
     if jobs := {Job(status.job, status.cluster) for status in statuses if status.job and status.cluster}:
@@ -196,10 +259,5 @@ def describe_status(statuses: list[ShardStatus]) -> str:
 
 def _line(status: ShardStatus) -> list[object]:
     done = 1 if status.state == "finished" else status.total_bytes and min(status.done_bytes / status.total_bytes, 1)
-    return [
-        "all" if status.shard is None else status.shard,
-        status.state,
-        "" if done is None else f"{done:.0%}",
-        scaled(status.done_bytes, "B"),
-        scaled(status.bytes_per_s, "B/s") if status.bytes_per_s else "",
-    ]
+    share, rate = "" if done is None else f"{done:.0%}", scaled(status.bytes_per_s, "B/s") if status.bytes_per_s else ""
+    return ["all" if status.shard is None else status.shard, status.state, share, scaled(status.done_bytes, "B"), rate]

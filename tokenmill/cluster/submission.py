@@ -1,24 +1,200 @@
-"""Submits the shards of a build or an export that are still to do, and waits for them."""
+"""Submits the shards of a build or an export as a Slurm array, and waits for them.
 
+The step is checked here once, for all that its tasks would find wrong in the end.
+"""
+
+import json
+import os
 import shlex
+import shutil
+import sys
 import time
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 
+from tokenmill.building.preparing import prepare_build
+from tokenmill.building.sharding import ShardedBuild
 from tokenmill.cluster import slurm
-from tokenmill.cluster.status import describe_status, read_status
-from tokenmill.cluster.task_records import Queue
-from tokenmill.cluster.work import ArrayWork
-from tokenmill.core.console import say
-from tokenmill.core.errors import TokenmillError, writing
-from tokenmill.core.phrases import counted, ranges
+from tokenmill.cluster.slurm import batch_script
+from tokenmill.cluster.status import SIGNATURE, Queue, Submissions, describe_status, read_status
+from tokenmill.core.console import say, scaled
+from tokenmill.core.counts import Ledger
+from tokenmill.core.errors import TokenmillError, UsageError, writing
+from tokenmill.core.export_settings import ExportOptions
+from tokenmill.core.options import Options, declared, flag_of
+from tokenmill.core.phrases import bulleted, counted, ranges
+from tokenmill.core.settings import BuildOptions
 from tokenmill.core.urls import without_secrets
-from tokenmill.writers.disk.locking import locked
-from tokenmill.writers.disk.publishing import LOCK
+from tokenmill.step import Status
+from tokenmill.training.exporter import Export
+from tokenmill.training.plan.receipt import located, receipt_path
+from tokenmill.workers.filters.language import language_model_file
+from tokenmill.workers.summary import describe_spare_patterns, summarize_store
+from tokenmill.workers.tokenizers.loading import bundle_path, save_bundle
+from tokenmill.writers.disk.files import read_json, replacing
+from tokenmill.writers.disk.publishing import LOCK, locked
+from tokenmill.writers.store.checkpoint import Checkpoint
+from tokenmill.writers.store.folder import require_own
+from tokenmill.writers.store.identity import BuildIdentity
+from tokenmill.writers.store.manifest import Layout
+from tokenmill.writers.store.names import IDENTITY
+from tokenmill.writers.store.parts import StoreParts
+
+_INPUTS = "inputs.json"
 
 MAX_POLL_INTERVAL_S = 30.0
 _MAX_FAILED_POLLS = 20
+
+
+class ArrayWork(ABC):
+    """The `count` shards of a step, each of which is the `command` with its `options` and a --shard."""
+
+    command: str
+    options: Options
+    output: Path
+    submissions: Submissions
+    starts_anew = False
+
+    def __init__(self, options: BuildOptions | ExportOptions, count: int) -> None:
+        if options.shard:
+            raise UsageError("submit chooses each task's --shard itself: --tasks is their number.")
+        self.count = count
+
+    @property
+    def script(self) -> str:
+        words = [sys.executable, "-m", "tokenmill", self.command]
+        return batch_script(words, list(_arguments(self.options)), os.getcwd(), self.count, self.command == "build")
+
+    @property
+    def script_path(self) -> Path:
+        return self.submissions.folder / f"{self.command}.sbatch"
+
+    @abstractmethod
+    def unfinished(self, has_queued_tasks: bool) -> list[int]:
+        """Return the shards that are not done. Raise an error if they, or the queued tasks, are of another step."""
+
+    @abstractmethod
+    def stage(self) -> None:
+        """Write what the tasks need beside the script."""
+
+    @abstractmethod
+    def summary(self) -> str: ...
+
+    def write(self, name: str, contents: str) -> None:
+        """Write a file that only its owner can open, since the tasks need URLs with their secrets."""
+        with replacing(self.submissions.folder / name, mode=0o600) as file:
+            file.write(os.fsencode(contents))
+
+
+class BuildArray(ArrayWork):
+    """Its tasks get the list of inputs, and copies of the tokenizer and the language model: a node needs no network."""
+
+    command = "build"
+
+    def __init__(self, options: BuildOptions, count: int) -> None:
+        super().__init__(options, count)
+        if options.shards or options.append:
+            raise UsageError("--tasks is the number of shards, and none of them can --append.")
+        self.output, rule, inputs = prepare_build(options)
+        require_own(self.output)
+        self._step, self.starts_anew = ShardedBuild(self.output, rule, inputs, count), options.overwrite
+        self.submissions, self._tokenizer = Submissions(self.output), rule.reader.tokenizer
+        self._model, folder = options.lang_model and language_model_file(options.lang_model), self.submissions.folder
+        self.options: BuildOptions = replace(
+            options,
+            inputs=(),
+            exclude=(),
+            files_from=folder / _INPUTS,
+            tokenizer=self._tokenizer and bundle_path(self._tokenizer, folder),
+            lang_model=str(folder / f"language-{self._model.name}") if self._model else None,
+            chat_date=self._step.identity.settings.chat_date,
+            overwrite=False,  # or a requeued task would overwrite its own work
+        )
+        size = scaled(inputs.total_bytes or 0, "B")
+        say(f"{counted(len(inputs.files), 'file')} ({size}) in {counted(count, 'shard')}.")
+        self._step.tell_of_idle_shards()
+        if spare := describe_spare_patterns(inputs.for_a_part([])):
+            say(spare)
+
+    def unfinished(self, has_queued_tasks: bool) -> list[int]:
+        step = self._step
+        if self.starts_anew:
+            return list(range(self.count))
+        if has_queued_tasks:
+            queued = BuildIdentity.from_json(read_json(self.submissions.folder / IDENTITY, dict))
+            if changes := Checkpoint(queued, Layout(), Ledger()).conflicts(step.identity):
+                raise TokenmillError(f"Tasks of another build are in the queue:{bulleted(changes)}\nCancel them first.")
+        status, reasons = step.state()
+        if status is Status.STALE:
+            step.refuse(reasons)
+        if status is Status.CURRENT:
+            StoreParts(self.output)  # which refuses parts that do not match
+            return []
+        return step.unfinished() or [0]  # which then publishes them all
+
+    def stage(self) -> None:
+        if self._tokenizer:
+            save_bundle(self._tokenizer, self.submissions.folder)
+        if self._model:
+            with self._model.open("rb") as model, replacing(Path(str(self.options.lang_model))) as copy:
+                shutil.copyfileobj(model, copy)
+        self.write(_INPUTS, json.dumps(self._step.inputs.to_json()))
+        self.write(IDENTITY, json.dumps(self._step.identity.to_json()))
+        if self.starts_anew:
+            with self._step.claimed():
+                self._step.start_anew()
+
+    def summary(self) -> str:
+        return summarize_store(StoreParts(self.output), self.output, f"{self.output} is finished.")
+
+
+class ExportArray(ArrayWork):
+    """Its script, its logs and its record lie in a hidden folder beside the output."""
+
+    command = "export"
+
+    def __init__(self, options: ExportOptions, count: int) -> None:
+        super().__init__(options, count)
+        if options.output is None:
+            raise UsageError("Name the file, prefix or folder to write with -o.")
+        self.options, self._step = options, Export(replace(options, shard=(0, count), dry_run=True))
+        self._step.report(closing=f"Each of {count:,} tasks is to write its share of that.")
+        self.output, self.submissions = self._step.output, Submissions.of_export(self._step.output)
+        self._signature = str(self._step.request.fingerprint)
+
+    def unfinished(self, has_queued_tasks: bool) -> list[int]:
+        if has_queued_tasks and (self.submissions.folder / SIGNATURE).read_text() != self._signature:
+            raise TokenmillError(f"Tasks of another export to {self.output} are in the queue. Cancel them first.")
+        return [] if self._step.state().status is Status.CURRENT else self._step.unfinished() or [0]
+
+    def stage(self) -> None:
+        self.write(SIGNATURE, self._signature)
+
+    def summary(self) -> str:
+        return f"{self.output} is finished. The receipt is {located(receipt_path(self.output))}."
+
+
+def _arguments(options: Options) -> Iterator[str]:
+    """Spell options as a command's arguments."""
+    given = options.given()
+    for option in sorted(
+        (each for each in declared(type(options)) if each.name in given), key=lambda each: each.is_argument
+    ):
+        value = given[option.name]
+        if isinstance(value, Mapping):
+            value = [
+                f"{name}={json.dumps(each) if option.name == 'template_arg' else each}" for name, each in value.items()
+            ]
+        if option.is_argument:
+            yield from ["--", *value]
+        elif option.kind is bool:
+            yield flag_of(option.name if value else f"no_{option.name}")
+        else:
+            yield from (f"{option.flag}={each}" for each in (value if option.is_repeatable else [value]))
 
 
 class Submission:

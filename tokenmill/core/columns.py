@@ -87,6 +87,13 @@ def positions_in(known: np.ndarray, values: np.ndarray) -> NDArray[np.intp]:
     return positions
 
 
+def tallied(*columns: Integers) -> Iterator[tuple[list[int], int]]:
+    """Yield each combination of the columns' values that occurs, and how often it does."""
+    shape = [int(column.max(initial=0)) + 1 for column in columns]
+    distinct, counts = np.unique(np.ravel_multi_index(columns, shape), return_counts=True)
+    return zip(np.column_stack(np.unravel_index(distinct, shape)).tolist(), counts.tolist(), strict=True)
+
+
 def gathered(data: np.ndarray, starts: Integers, lengths: np.ndarray) -> Column:
     """Return those slices of `data`. Adjacent slices are taken at once, so items in their own order cost no copy."""
     starts, stops = starts[lengths > 0], (starts + lengths)[lengths > 0]
@@ -97,8 +104,8 @@ def gathered(data: np.ndarray, starts: Integers, lengths: np.ndarray) -> Column:
     return Column(np.frombuffer(b"".join(map(data.data.__getitem__, slices)), data.dtype), lengths)
 
 
-def reordered(items: Column, order: Integers) -> Column:
-    return gathered(items.data, bounds_of(items.lengths)[order], items.lengths[order])
+def reordered(items: Column, order: Integers | NDArray[np.bool_]) -> Column:
+    return gathered(items.data, bounds_of(items.lengths)[:-1][order], items.lengths[order])
 
 
 def prefixed(items: Column, prefixes: Column) -> Column:

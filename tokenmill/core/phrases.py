@@ -1,7 +1,7 @@
 """Phrases for messages: users' text made safe for a terminal, counts and lists."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import groupby
 
 _MAX_LISTED_FILES = 20
@@ -33,6 +33,14 @@ def listed(lines: list[str]) -> list[str]:
 def reasons(counts: Mapping[str, int]) -> str:
     """List counts by reason, the largest first."""
     return ", ".join(f"{printable(reason)} {count:,}" for reason, count in Counter(counts).most_common())
+
+
+def table(rows: Iterable[Sequence[object]], headers: Sequence[str], texts: Container[int] = (0,)) -> str:
+    """Lay out a table whose columns are all numbers, apart from `texts`."""
+    from tabulate import tabulate
+
+    alignments = ["left" if column in texts else "right" for column in range(len(headers))]
+    return tabulate(rows, headers, disable_numparse=True, colalign=alignments)
 
 
 def bulleted(lines: Iterable[str]) -> str:

@@ -52,15 +52,8 @@ class Samples:
             name: (_bare(data), data.dtype.str, _bare(lengths, np.int64))
             for name, (data, lengths) in self.fields.items()
         }
-        return _from_buffers, (
-            fields,
-            _bare(self.lengths, np.int32),
-            _bare(self.origins),
-            self.source_names,
-            self.largest_id,
-            self.crc32s,
-            self.extras,
-        )
+        rest = self.source_names, self.largest_id, self.crc32s, self.extras
+        return _from_buffers, (fields, _bare(self.lengths, np.int32), _bare(self.origins), *rest)
 
     def __iter__(self) -> Iterator[SampleDict]:
         items = (np.split(column.data, column.lengths.cumsum())[:-1] for column in self.fields.values())

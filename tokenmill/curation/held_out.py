@@ -8,14 +8,14 @@ import numpy as np
 
 from tokenmill.building.identifying import record_of
 from tokenmill.building.preparing import prepare_for_text, texts_of
-from tokenmill.core.columns import Column, bounds_of, gathered
+from tokenmill.core.columns import Column, bounds_of, gathered, reordered
 from tokenmill.core.console import reporting, say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.phrases import counted, printable
 from tokenmill.core.settings import SelectOptions, Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.curation.overlap import MAX_HELD_OUT_TOKENS, MAX_TOKENS_SAVED
-from tokenmill.curation.removed import as_json
+from tokenmill.curation.passes import as_json
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.loading import as_tokenizer, encode_with
@@ -53,7 +53,7 @@ def held_out_texts(options: SelectOptions, store: StoreParts) -> tuple[Column, C
             f"{(~is_long).sum():,} of the {counted(len(texts), 'text')} for --drop-overlap have fewer than "
             f"{ngram} tokens, and match nothing. The first is {printable(run.paths[file])}, row {row}. Lower --ngram."
         )
-    spellings = _spellings(list(compress(texts, is_long)), _chosen(alone, is_long), encode, ngram)
+    spellings = _spellings(list(compress(texts, is_long)), reordered(alone, is_long), encode, ngram)
     columns, numbers = zip(*spellings, strict=True)
     if sum(len(column.data) for column in columns) > MAX_HELD_OUT_TOKENS:
         raise _too_large()
@@ -99,11 +99,7 @@ def _spellings(
         lengths = (ids.lengths - skipped).clip(0, 2 * ngram)
         found.append((gathered(ids.data, bounds_of(ids.lengths)[:-1] + skipped, lengths), numbers))
     shortest = max(ngram - MAX_TOKENS_SAVED, (ngram + 1) // 2)
-    return [(_chosen(ids, ids.lengths >= shortest), own[ids.lengths >= shortest]) for ids, own in found]
-
-
-def _chosen(ids: Column, which: np.ndarray) -> Column:
-    return gathered(ids.data, bounds_of(ids.lengths)[:-1][which], ids.lengths[which])
+    return [(reordered(ids, ids.lengths >= shortest), own[ids.lengths >= shortest]) for ids, own in found]
 
 
 def _encode_each(tokenizer: object, texts: Sequence[str]) -> Column:

@@ -17,14 +17,13 @@ from tokenmill.core.resources import default_worker_count
 from tokenmill.core.settings import Removals, SelectOptions, output_of
 from tokenmill.curation.criteria import CRITERIA, ListedIds
 from tokenmill.curation.duplicates import KeyIndex, Spill
-from tokenmill.curation.passes import Passes, steps_with_verdicts, verdict_spill, verdicts_on
-from tokenmill.curation.removed import Losses
+from tokenmill.curation.passes import Losses, Passes, steps_with_verdicts, verdict_spill, verdicts_on
 from tokenmill.curation.stock import Stock
 from tokenmill.step import Fingerprint
 from tokenmill.workers.pool.pool import new_pool
 from tokenmill.writers.store.copying import copy_records
-from tokenmill.writers.store.folder import REMOVED, UNMATCHED_IDS
-from tokenmill.writers.store.integrity import require_intact, sample_checksums
+from tokenmill.writers.store.integrity import checksums_of, require_intact
+from tokenmill.writers.store.names import REMOVED, UNMATCHED_IDS
 from tokenmill.writers.store.store import paths_of
 from tokenmill.writers.store.writer import StoreWriter
 
@@ -50,7 +49,7 @@ class Selection(CopyStep):
         self._passes = Passes(stock, criteria, options.dedup, _unknown_id(stock))
         self._listed = next((each for each in criteria if isinstance(each, ListedIds)), None)
         self._workers = default_worker_count() if options.workers is None else options.workers
-        self._checksums = sample_checksums(stock.stores)
+        self._checksums = checksums_of(stock.parts)
         self._store_bytes = sum(checksum.bytes for checksum in self._checksums.values())
         self._record: JsonObject = {"dedup": True} if options.dedup else {}
         self._record |= {key: value for each in criteria for key, value in each.record.items()}

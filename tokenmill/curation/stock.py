@@ -10,7 +10,7 @@ from tokenmill.core.samples import ROW_IDS
 from tokenmill.writers.store.copying import extras_of, merged_layout
 from tokenmill.writers.store.identity import SEVERAL_CORPORA
 from tokenmill.writers.store.numbered import NumberedSamples
-from tokenmill.writers.store.parts import StoreParts, joined_manifest
+from tokenmill.writers.store.parts import StoreParts, joined_manifest, parts_in
 
 TOKENS_PER_STEP = 1 << 20
 _TOKENS_AS_DEAR_AS_A_SAMPLE = 64
@@ -21,7 +21,7 @@ class Stock:
 
     def __init__(self, stores: Sequence[StoreParts]) -> None:
         self.stores = stores
-        self.parts = [part for store in stores for part in store.parts]
+        self.parts = parts_in(stores)
         self.manifest, self.placements = joined_manifest(self.parts)
         self.layout = merged_layout(self.manifest, self.parts)
         self.has_row_ids = any(store.has_row_ids for store in stores)
@@ -74,7 +74,7 @@ class Stock:
     def count_without_id(self) -> int:
         """Count the samples that a merge took from a store without ids."""
         mixed = [part for part in self.parts if part.head.identity.settings.corpus == SEVERAL_CORPORA]
-        offsets = [field.offsets for part in mixed if (field := part.open_field(ROW_IDS))]
+        offsets = [field.offsets for part in mixed if (field := part.open_row_ids())]
         chunks = (
             each[at : at + TOKENS_PER_STEP + 1] for each in offsets for at in range(0, len(each), TOKENS_PER_STEP)
         )

@@ -21,15 +21,13 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, printable, printable_lines
 from tokenmill.core.samples import ORIGIN, SampleDict
 from tokenmill.core.settings import BuildOptions, Settings, output_of
-from tokenmill.inspection.decoding import decode
-from tokenmill.inspection.picking import LEGEND, draw, size_of, wants_colour
+from tokenmill.inspection.showing import LEGEND, decode, draw, size_of, wants_colour
+from tokenmill.workers.consumer import require_sound_file, require_used_flags
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.file_reading import read_pieces
-from tokenmill.workers.inputs.input_file import InputFile
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions
 from tokenmill.workers.inputs.pieces import Piece, batched
 from tokenmill.workers.inputs.shard_ranges import divisible_format, piece_at
-from tokenmill.workers.oversights import require_sound_file, require_used_flags
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.summary import describe_notes, describe_spare_patterns
@@ -139,7 +137,8 @@ def dry_run(options: BuildOptions) -> JsonObject:
         findings.append("The build would stop at the first damaged file. See --skip-bad-files.")
     if estimate["rows"]["bad"] and not settings.max_bad_count:
         findings.append("The build would stop at its first bad row. See --max-bad-rows.")
-    if output and estimate["disk_bytes"] > (free := _free_bytes(output)):
+    place = output and next(filter(Path.exists, [output, *output.absolute().parents]))
+    if place and estimate["disk_bytes"] > (free := shutil.disk_usage(place).free):
         findings.append(f"The disk of {output} has only {scaled(free, 'B')} free.")
     try:
         for path, counts in run.counts_by_file:
@@ -153,11 +152,6 @@ def dry_run(options: BuildOptions) -> JsonObject:
     if not estimate["samples"]:
         raise TokenmillError("No sample was kept of the rows that were tried. Check the input, corpus and filters.")
     return estimate
-
-
-def _free_bytes(path: Path) -> int:
-    """Return the free space on the disk where the path is, or would be."""
-    return shutil.disk_usage(next(each for each in [path, *path.absolute().parents] if each.exists())).free
 
 
 def _problems(result: Result, paths: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.options import JsonObject
-from tokenmill.core.phrases import printable
+from tokenmill.core.phrases import printable, table
 from tokenmill.workers.summary import MAX_TABLE_SOURCES
 from tokenmill.writers.store.parts import StoreParts
 
@@ -69,10 +69,8 @@ def figure_rows(statistics: JsonObject) -> list[list[str]]:
 
 
 def figure_table(statistics: JsonObject) -> str:
-    from tabulate import tabulate
-
-    table = tabulate(figure_rows(statistics), HEADERS, disable_numparse=True, colalign=["left", *["right"] * 7])
-    return f"Lengths of samples, in {'tokens' if statistics['tokens'] else 'bytes'}:\n\n{table}"
+    unit = "tokens" if statistics["tokens"] else "bytes"
+    return f"Lengths of samples, in {unit}:\n\n{table(figure_rows(statistics), HEADERS)}"
 
 
 def _figures(counts: JsonObject, lengths: Lengths) -> JsonObject:

@@ -1,26 +1,100 @@
 """One page about some stores, which needs no network and runs no script."""
 
+import io
 import shlex
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import jinja2
+import numpy as np
+from markupsafe import Markup
 
 from tokenmill.core.console import scaled
-from tokenmill.core.errors import UsageError, writing
+from tokenmill.core.errors import TokenmillError, UsageError, install_hint, writing
 from tokenmill.core.options import JsonObject
-from tokenmill.core.phrases import printable_lines
-from tokenmill.inspection import charts, figures, picking
-from tokenmill.inspection.decoding import tokenizer_of
+from tokenmill.core.phrases import printable, printable_lines
+from tokenmill.inspection import figures, showing
 from tokenmill.inspection.figures import Lengths
+from tokenmill.inspection.showing import tokenizer_of
 from tokenmill.writers.disk.files import replacing
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store
 
+try:
+    import matplotlib
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+except ModuleNotFoundError:
+    raise TokenmillError(f"A report needs Matplotlib. {install_hint('report')}") from None
+
+KEPT, DROPPED, BAD, READ = "#2a7f62", "#c98a1b", "#c2413b", "#7b8794"
+_WIDTH_INCHES = 4.6
+_STYLE: Any = {
+    "font.size": 10,
+    "svg.fonttype": "none",  # text stays text, in the browser's fonts
+    "svg.hashsalt": "tokenmill",
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": READ,
+}
+
 CONTEXT_LENGTHS = {"2k": 2048, "4k": 4096, "8k": 8192, "32k": 32768}
 _MAX_BARS = 15
 _SAMPLES = 4
+
+
+def bars(labels: Sequence[str], values: Sequence[int], total: int, colours: Sequence[str] | str = KEPT) -> Markup:
+    with _chart(0.27 * len(labels) + 0.15) as (axes, svg):
+        drawn = axes.barh(range(len(labels)), values, 0.72, color=colours)
+        axes.bar_label(
+            drawn, [f"{_short(value)} · {value / max(total, 1):.1%}" for value in values], padding=4, fontsize=9
+        )
+        axes.set_yticks(range(len(labels)), [printable(label, 22) for label in labels])
+        axes.set(xlim=(0, max(*values, 1) * 1.6), ylim=(len(labels) - 0.5, -0.5), xticks=[])
+        axes.tick_params(length=0)
+        axes.spines["bottom"].set_visible(False)
+    return _inline(svg)
+
+
+def histogram(lengths: Lengths, longest: int, unit: str) -> Markup:
+    """Draw the lengths. The axis goes up to `longest`, so that the charts of several stores can be compared."""
+    octaves = max(longest.bit_length(), 4)
+    edges = np.unique(np.ceil(2 ** np.linspace(0, octaves, 3 * octaves + 1)))
+    counts, _ = np.histogram(lengths.values.clip(min=1), edges, weights=lengths.counts)
+    with _chart(1.9) as (axes, svg):
+        axes.stairs(counts / counts.sum(), edges, fill=True, color=KEPT)
+        axes.set_xscale("log", base=2)
+        ticks = [1 << power for power in range(0, octaves + 1, octaves // 7 + 1)]
+        axes.set_xticks(ticks, [f"{n >> 20}M" if n >> 20 else f"{n >> 10}k" if n >> 10 else str(n) for n in ticks])
+        axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+        axes.set(xlabel=f"{unit} in a sample", ylabel="of the samples", xlim=(1, edges[-1]))
+        axes.minorticks_off()
+    return _inline(svg)
+
+
+def _short(count: int) -> str:
+    return f"{count:,}" if count < 10**6 else scaled(count)
+
+
+@contextmanager
+def _chart(height_inches: float) -> Iterator[tuple[Axes, io.StringIO]]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # from its own font, which only measures
+        figure, svg = Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained"), io.StringIO()
+        yield figure.subplots(), svg
+        figure.savefig(
+            svg, format="svg", transparent=True, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        )
+
+
+def _inline(svg: io.StringIO) -> Markup:
+    """Return the SVG as markup for a page. Matplotlib has escaped the labels."""
+    return Markup("<svg" + svg.getvalue().partition("<svg")[2])
 
 
 def write_report(stores: Sequence[StoreParts], output: Path, seed: int) -> None:
@@ -51,26 +125,26 @@ def _view(
     size, unit = ("tokens", "tokens") if head.identity.tokenizer else ("text_bytes", "bytes")
     sources = _largest({source: counts[size] for source, counts in statistics["sources"].items()}, "sources")
     fates = [
-        ("read", rows["read"], charts.READ),
-        *((reason, count, charts.DROPPED) for reason, count in _largest(rows["dropped"], "reasons").items()),
-        *((f"bad: {reason}", count, charts.BAD) for reason, count in _largest(rows["bad"], "reasons").items()),
-        ("kept", rows["kept"], charts.KEPT),
+        ("read", rows["read"], READ),
+        *((reason, count, DROPPED) for reason, count in _largest(rows["dropped"], "reasons").items()),
+        *((f"bad: {reason}", count, BAD) for reason, count in _largest(rows["bad"], "reasons").items()),
+        ("kept", rows["kept"], KEPT),
     ]
     labels, counts, colours = zip(*fates, strict=True)
     shown = [
-        picking.describe(store, index, tokenizer, False) for index in picking.pick(store, None, (), _SAMPLES, seed)
+        showing.describe(store, index, tokenizer, False) for index in showing.pick(store, None, (), _SAMPLES, seed)
     ]
     return {
         "name": name,
         "unit": unit,
         "size": statistics[size],
         "statistics": statistics,
-        "source_chart": charts.bars(list(sources), list(sources.values()), statistics[size]),
-        "row_chart": charts.bars(labels, counts, rows["read"], list(colours)),  # Matplotlib 3.8 misreads a pair
-        "length_chart": charts.histogram(lengths, longest, unit),
+        "source_chart": bars(list(sources), list(sources.values()), statistics[size]),
+        "row_chart": bars(labels, counts, rows["read"], list(colours)),  # Matplotlib 3.8 misreads a pair
+        "length_chart": histogram(lengths, longest, unit),
         "fits": {label: lengths.shares_within(limit) for label, limit in CONTEXT_LENGTHS.items()},
         "figures": figures.figure_rows(statistics),
-        "samples": [(picking.heading(sample), sample["spans"]) for sample in shown],
+        "samples": [(showing.heading(sample), sample["spans"]) for sample in shown],
         "damaged": [path for path, counts in whole.manifest.counts_by_file if counts.damage],
         "files": len(whole.manifest.files),
         "parts": len(whole.parts),

@@ -20,13 +20,12 @@ from tokenmill.core.samples import SampleDict
 from tokenmill.corpora.base import DataReader
 from tokenmill.corpora.registry import NAMED_CORPORA, find_corpus
 from tokenmill.corpora.rules import ReaderRule
-from tokenmill.curation.removed import removed_rows
+from tokenmill.curation.passes import removed_rows
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.file_reading import read_pieces
-from tokenmill.workers.inputs.input_file import InputFile, Inputs
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions, Inputs
+from tokenmill.workers.inputs.layouts import excluded_members
 from tokenmill.workers.inputs.pieces import Piece
-from tokenmill.workers.inputs.skipping import excluded_members
 from tokenmill.workers.run import Run
 from tokenmill.writers.store.identity import ADOPTED, SEVERAL_CORPORA, Aspect, InputRecord, differences
 from tokenmill.writers.store.manifest import REVISION, Manifest
@@ -93,10 +92,8 @@ def _pieces_with_rows(
     """Yield the wanted pieces of the last file, each with the numbers of its rows."""
     first_row = 1
     for position, piece in enumerate(islice(read_pieces(files, options, Position(len(files) - 1)), max(wanted) + 1)):
-        if (
-            piece.format.is_table and piece.place.member is None and not options.records_key
-        ):  # its number is that of its first row
-            first_row = piece.place.number + 1
+        if piece.format.is_table and piece.place.member is None and not options.records_key:
+            first_row = piece.place.number + 1  # which is what numbers a table's piece
             if position not in wanted:
                 continue
         rows = range(first_row, first_row + len(piece.rows(options.max_row_bytes)) + piece.place.lost_rows)
@@ -180,13 +177,9 @@ def _stored_positions(store: StoreParts, stretches: list[tuple[int, range]]) -> 
     edges = np.array(
         [file << _ROW_BITS | row for file, rows in stretches for row in (rows.start, rows.stop)], np.uint64
     )
-    positions, start = defaultdict[Place, list[int]](list), 0
-    for part, placement in zip(store.parts, store.placements, strict=True):
-        for origins in part.read_origins():
-            files = origins["file"].astype(np.int64) + placement.first_input
-            rows = origins["row"].astype(np.int64) + (origins["file"] == 0) * placement.rows_before
-            is_within = edges.searchsorted(files.astype(np.uint64) << _ROW_BITS | rows.astype(np.uint64), "right") % 2
-            for hit in np.flatnonzero(is_within).tolist():
-                positions[int(files[hit]), int(rows[hit])].append(start + hit)
-            start += len(origins)
+    positions = defaultdict[Place, list[int]](list)
+    for own, origins in store.read_origins():
+        is_within = edges.searchsorted(origins["file"].astype(np.uint64) << _ROW_BITS | origins["row"], "right") % 2
+        for hit in np.flatnonzero(is_within).tolist():
+            positions[origins[["file", "row"]][hit].item()].append(own.start + hit)
     return positions

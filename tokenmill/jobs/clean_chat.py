@@ -20,8 +20,9 @@ from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Context
 from tokenmill.workers.run import Run
+from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import load_tokenizer
-from tokenmill.workers.tokenizers.references import TokenizersReference, serialize
+from tokenmill.workers.tokenizers.references import TokenizersReference
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.files import replacing
 
@@ -77,14 +78,8 @@ def clean_chat(
 
 
 def _with_markers(name: str) -> Tokenizer:
-    tokenizer = load_tokenizer(name, engine="reference")
-    if not isinstance(tokenizer.reference, TokenizersReference):
-        return tokenizer
-    backend = tokenizer.reference.new_backend()
-    backend.add_special_tokens(list(MARKERS))
-    return Tokenizer(
-        name, TokenizersReference(serialize(backend)), tokenizer.roles, True, False, tokenizer.chat_template
-    )
+    tokenizer = load_tokenizer(name)
+    return with_added_tokens(tokenizer, MARKERS) if isinstance(tokenizer.reference, TokenizersReference) else tokenizer
 
 
 def _parser_for(row: Row, has_template: bool) -> Callable[[Row], Record]:

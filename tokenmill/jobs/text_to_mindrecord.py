@@ -14,7 +14,7 @@ from tokenmill.core.options import JsonObject
 from tokenmill.jobs.corpus_texts import temporary_store
 from tokenmill.training.exporter import Export
 from tokenmill.training.plan.catalog import common_tokenizer
-from tokenmill.training.vocabulary import Vocabulary
+from tokenmill.training.request import Vocabulary
 from tokenmill.writers.formats.format import OutputFile, Rows, Target
 from tokenmill.writers.store.store import open_all
 
@@ -45,14 +45,7 @@ def text_to_mindrecord(
             mindrecord.write(target, blocks, description=dataset_type)
 
         format = replace(mindrecord.FORMAT, write=write, keeps_masks=False)
-        rows: JsonObject = {
-            "bos": True,
-            "eos": False,
-            "seq_len": seq_length,
-            "pack": "concat",
-            "shards": file_partition,
-        }
-        Export(
-            ExportOptions(store, output_file, format.name, overwrite=True, **rows), format, with_receipt=False
-        ).report()
+        blocks: JsonObject = {"bos": True, "eos": False, "seq_len": seq_length, "pack": "concat"}
+        options = ExportOptions(store, output_file, format.name, shards=file_partition, overwrite=True, **blocks)
+        Export(options, format, with_receipt=False).report()
     say(f"Each record also ends in the pad id {pad}, and so has {seq_length + 1:,} tokens.")

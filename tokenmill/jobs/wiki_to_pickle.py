@@ -12,7 +12,7 @@ from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.samples import Samples
 from tokenmill.corpora.named.documents import BertData
 from tokenmill.jobs.corpus_texts import read_texts, temporary_store
-from tokenmill.jobs.trainers import END_OF_TEXT, train_byte_level
+from tokenmill.jobs.train_tokenizer import END_OF_TEXT, train_byte_level
 from tokenmill.training.exporter import Export
 from tokenmill.workers.inputs.chunks import chunks_of, decompressed, peek
 from tokenmill.workers.inputs.formats.lines import ARTICLE_START

@@ -1,25 +1,26 @@
-"""A mix as a dataset: the rows of an export, read from the stores when they are asked for."""
+"""A mix as a dataset, whose rows are read from the stores when they are asked for, and as batches for a model."""
 
-import operator
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import SupportsIndex, TypedDict
+from typing import Any, SupportsIndex, TypedDict, cast
 
 import numpy as np
 from msgspec import to_builtins
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from tokenmill.core.columns import places_within
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import bulleted
 from tokenmill.core.samples import UNTRAINED_LABEL
 from tokenmill.training.plan.boundaries import GETS_BOS, IS_CUT, TRAINS_EOS, BoundaryTokens
-from tokenmill.training.plan.planner import Account
 from tokenmill.training.plan.receipt import Receipt
 from tokenmill.training.plan.saving import SplitPlan, damage_of_plan, open_saved
+from tokenmill.writers.store.field import checked_index
 from tokenmill.writers.store.parts import Part, StoreParts, changed_store
 from tokenmill.writers.store.store import Store, max_mapped_parts
 
@@ -122,17 +123,10 @@ class Mix:
     """The rows of a mix, or of one of its splits, as a map-style dataset. `tokenmill.mix` opens one."""
 
     def __init__(
-        self,
-        stores: Sequence[StoreParts],
-        receipt: Receipt,
-        account: Account,
-        plan: SplitPlan,
-        separate_documents: bool,
-        plan_path: Path | None = None,
+        self, stores: Sequence[StoreParts], receipt: Receipt, plan: SplitPlan, plan_path: Path | None = None
     ) -> None:
-        self.plan_path = plan_path
-        self._receipt, self._account, self._separate_documents = receipt, account, separate_documents
-        self._plan, self._marks = plan
+        self.plan_path, self._receipt, self._separate_documents = plan_path, receipt, receipt.separate_documents
+        self._account, self._plan, self._marks = plan
         self._reader = SegmentReader(stores, receipt.boundary_tokens)
         self._parts, self._store = stores, lru_cache(max_mapped_parts() // 2 + 1)(Store)
         self._store_starts = list(accumulate((store.head.statistics.samples for store in stores), initial=0))
@@ -177,18 +171,8 @@ class Mix:
             number = bisect_right(self._store_starts, sample) - 1
             store, position = self._store(self._parts[number]), sample - self._store_starts[number]
             source, file, row, _ = store.origin(position)
-            origins.append(
-                SegmentOrigin(
-                    store=str(store.path),
-                    index=position,
-                    source=source,
-                    file=file,
-                    row=row,
-                    id=store.id(position),
-                    start=start,
-                    length=length,
-                )
-            )
+            place = {"store": str(store.path), "index": position, "source": source, "file": file, "row": row}
+            origins.append(cast(SegmentOrigin, place | {"id": store.id(position), "start": start, "length": length}))
         return origins
 
     def batches(
@@ -215,10 +199,7 @@ class Mix:
         return Batches(range(first + rank * size, end, global_batch_size), size)
 
     def _segments_of(self, index: SupportsIndex) -> slice:
-        row = operator.index(index)
-        if not -len(self) <= row < len(self):
-            raise IndexError(f"row {row} is out of range for {len(self)} rows")
-        row %= len(self)
+        row = checked_index(index, len(self), "rows")
         return slice(*self._plan.row_bounds[row : row + 2].tolist())
 
     def _segments(self, own: slice) -> Iterator[Segment]:
@@ -257,5 +238,34 @@ def _reopen(plan_path: Path, fingerprints: list[str], split: str | None, separat
             raise changed_store(store.path)
     if problems := damage_of_plan(plan_path, stores):
         raise TokenmillError(f"Since the mix was opened, its files were damaged:{bulleted(problems)}\nMix again.")
-    number = [account.split for account in receipt.splits].index(split)
-    return Mix(stores, receipt, receipt.splits[number], plans[number], separate_documents, plan_path)
+    return Mix(stores, replace(receipt, separate_documents=separate_documents), plans[split], plan_path)
+
+
+def collate(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join rows of a mix or of a Parquet export into one row of tensors, for `model(**batch)`.
+
+    Eager attention and SDPA find the documents by `position_ids`, but only with no cache and no attention mask.
+    Flash attention takes their offsets, and layers with a convolution take `seq_idx`.
+    """
+    import torch
+
+    rows = list(rows)
+    ids, labels = (np.concatenate([row[key] for row in rows]).astype(np.int64) for key in ("input_ids", "labels"))
+    positions = np.concatenate(list(map(_positions, rows))).astype(np.int64)
+    is_start = positions == 0
+    labels[is_start] = UNTRAINED_LABEL  # or the document before would predict them
+    offsets = np.append(np.flatnonzero(is_start), len(ids)).astype(np.int32)
+    documents = is_start.cumsum(dtype=np.int32) - 1
+    columns = {"input_ids": ids, "labels": labels, "position_ids": positions, "seq_idx": documents}
+    return {
+        **{name: torch.from_numpy(column[None]) for name, column in columns.items()},
+        **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.from_numpy(offsets)),
+        **dict.fromkeys(["max_length_q", "max_length_k"], int(np.diff(offsets).max(initial=0))),
+        "use_cache": False,
+    }
+
+
+def _positions(row: Mapping[str, Any]) -> Any:
+    if row.get("position_ids") is not None:
+        return row["position_ids"]
+    return places_within(np.asarray(row.get("seq_lengths", [len(row["input_ids"])]), np.int64))

@@ -1,21 +1,36 @@
-"""Fills a plan with its tokens, and writes the files of an export: all of them, or a share."""
+"""Fills a plan with its tokens, and writes the files of an export: all of them, or a share.
 
+Shuffling takes long reads and writes alone, through buckets: stretches of the output that fit in memory. One pass reads
+the stores in order and appends each segment to its bucket in a scratch file. The next orders one bucket at a time.
+"""
+
+import math
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import TemporaryFile
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import Column, bounds_of, repeated, steps, suffixed
+from tokenmill.core.columns import (
+    Column,
+    Integers,
+    bounds_of,
+    gathered,
+    index_type,
+    reordered,
+    repeated,
+    steps,
+    suffixed,
+)
 from tokenmill.core.console import advance, progress
 from tokenmill.core.errors import writing
 from tokenmill.core.resources import default_worker_count
-from tokenmill.training.buckets import read_through_buckets
 from tokenmill.training.plan.catalog import Catalog, have_masks
 from tokenmill.training.plan.packing import Plan, Segments
 from tokenmill.training.plan.planner import Planner
@@ -26,6 +41,10 @@ from tokenmill.writers.formats.format import ExportFormat, OutputFile, Rows, Tar
 from tokenmill.writers.store.integrity import checksum_of
 from tokenmill.writers.store.parts import Part
 
+MIN_BUCKET_TOKENS = 1 << 22
+# The first pass holds a bucket's worth, and writes a part of it to every bucket. Buckets grow to keep those long.
+MIN_WRITE_TOKENS = 1 << 16
+
 TOKENS_PER_STEP = 1 << 20
 _READING_THREADS = 2
 
@@ -34,15 +53,41 @@ MIN_TOKENS_PER_WORKER = 1 << 22  # fewer are written sooner than a process start
 Share = list[range]  # for each split, the numbers of some of its output files
 
 
-class RowLayout(NamedTuple):
-    """How rows are made of a plan's segments."""
+def read_through_buckets(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp], folder: Path) -> Iterator[Column]:
+    """Yield the plan's segments between each two `cuts`."""
+    token_cuts = bounds_of(plan.lengths)[cuts]
+    bucket_tokens = max(MIN_BUCKET_TOKENS, math.isqrt(int(token_cuts[-1]) * MIN_WRITE_TOKENS))
+    edges = steps(token_cuts, bucket_tokens)
+    with TemporaryFile(dir=folder) as scratch:
+        _fill_buckets(catalog, plan, cuts[edges], token_cuts[edges], bucket_tokens, scratch)
+        scratch.seek(0)
+        for first, last in pairwise(edges):
+            bucket = np.frombuffer(
+                scratch.read((token_cuts[last] - token_cuts[first]) * catalog.dtype.itemsize), catalog.dtype
+            )
+            samples, _, lengths = plan.segments(slice(cuts[first], cuts[last]))
+            as_written = samples.argsort(kind="stable")
+            starts = np.empty(len(samples), np.int64)
+            starts[as_written] = bounds_of(lengths[as_written])[:-1]
+            for a, b in pairwise(cuts[first : last + 1] - cuts[first]):
+                yield gathered(bucket, starts[a:b], lengths[a:b])
 
-    is_sequential: bool  # the segments are in the stores' own order
-    is_stream: bool  # each row goes on where the one before it ends
-    with_masks: bool
-    pad_to: int | None
-    pad: int  # the id that fills a row up to `pad_to`
-    with_row_ids: bool
+
+def _fill_buckets(
+    catalog: Catalog, plan: Plan, segment_edges: Integers, token_edges: Integers, step_tokens: int, scratch: BinaryIO
+) -> None:
+    in_store_order = plan.samples.argsort(kind="stable").astype(index_type(len(plan.samples)))
+    filled_to = token_edges.tolist()
+    for a, b in pairwise(steps(bounds_of(plan.lengths[in_store_order]), step_tokens)):
+        segments = in_store_order[a:b]
+        buckets = segment_edges.searchsorted(segments, "right") - 1
+        tokens = reordered(catalog.read(*plan.segments(segments)), buckets.argsort(kind="stable")).data
+        sizes = np.bincount(buckets, plan.lengths[segments]).astype(np.int64)
+        for bucket, part in enumerate(np.split(tokens, sizes.cumsum()[:-1])):
+            scratch.seek(filled_to[bucket] * tokens.itemsize)
+            scratch.write(part.data)
+            filled_to[bucket] += len(part)
+        advance(4 * len(tokens))
 
 
 class FileLayout(NamedTuple):
@@ -61,32 +106,6 @@ def divide(plan: Plan, count: int, by_rows: bool, pad_to: int | None) -> FileLay
     return FileLayout(edges, np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges), token_counts)
 
 
-def output_files(
-    catalog: Catalog, plan: Plan, layout: RowLayout, division: FileLayout, numbers: range, scratch: Path
-) -> list[OutputFile]:
-    """Return the files with these `numbers`."""
-    edges = division.edges[numbers.start : numbers.stop + 1]
-    plan = plan.rows(edges[0], edges[-1])
-    cuts = division.cuts[(division.cuts >= edges[0]) & (division.cuts <= edges[-1])] - edges[0]
-    segment_cuts = plan.row_bounds[cuts].astype(np.intp)
-    if layout.is_sequential:
-        segments = _read_ahead(catalog, plan, segment_cuts)
-    else:
-        segments = read_through_buckets(catalog, plan, segment_cuts, scratch)
-
-    def batches() -> Iterator[Rows]:
-        for (a, b), tokens in zip(pairwise(cuts), segments, strict=True):
-            own = plan.rows(a, b)
-            rows = _rows(own, tokens, layout)
-            yield rows._replace(row_ids=catalog.row_ids(own.samples)) if layout.with_row_ids else rows
-            advance(4 * len(tokens.data))
-
-    shared = batches()
-    own_batches = (islice(shared, length) for length in np.diff(division.cuts.searchsorted(edges)).tolist())
-    token_counts = division.token_counts[numbers.start : numbers.stop]
-    return list(map(OutputFile, numbers, np.diff(edges).tolist(), token_counts.tolist(), own_batches))
-
-
 def _read_ahead(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp]) -> Iterator[Column]:
     with ThreadPoolExecutor(_READING_THREADS) as pool:
         reads = (pool.submit(catalog.read, *plan.segments(slice(*step))) for step in pairwise(cuts))
@@ -103,18 +122,6 @@ def _file_edges(row_tokens: NDArray[np.int64], count: int, by_rows: bool) -> NDA
     return np.maximum.accumulate(ideal - numbers).clip(max=rows - count) + numbers  # a row or more for each
 
 
-def _rows(plan: Plan, segments: Column, layout: RowLayout) -> Rows:
-    ids = Column(segments.data, np.diff(bounds_of(segments.lengths)[plan.row_bounds]))
-    if layout.pad_to:
-        ids = suffixed(ids, repeated(~layout.pad if layout.with_masks else layout.pad, layout.pad_to - ids.lengths))
-    trained = None
-    if layout.with_masks:
-        trained, ids = ids.data >= 0, ids._replace(data=ids.data ^ (ids.data >> 31))
-    continued = (plan.starts > 0) & layout.is_stream
-    continued[1:] &= (np.diff(plan.samples) == 0) & (np.diff(plan.starts) == plan.lengths[:-1])
-    return Rows(ids, trained, Column(segments.lengths.astype(np.int32), np.diff(plan.row_bounds)), continued)
-
-
 def divided(share: Share, index: int, count: int) -> Share:
     """Return one of `count` shares, which together are the given one."""
     return [files[len(files) * index // count : len(files) * (index + 1) // count] for files in share]
@@ -124,17 +131,12 @@ class ExportFiles:
     """A plan on its way to `output` in one format."""
 
     def __init__(self, planner: Planner, format: ExportFormat, output: Path, pad: int) -> None:
-        self._planner, self._format, self._output = planner, format, output
+        self._planner, self._format, self._output, self._pad = planner, format, output, pad
         settings = planner.settings
         self._is_sharded = settings.shards is not None
-        self._layout = RowLayout(
-            is_sequential=not settings.shuffle and settings.pack != "best-fit",
-            is_stream=settings.pack == "concat" and not settings.shuffle,
-            with_masks=format.keeps_masks,
-            pad_to=planner.pad_to,
-            pad=pad,
-            with_row_ids=format.keeps_row_ids and any(store.has_row_ids for store in planner.catalog.stores),
-        )
+        self._is_sequential = not settings.shuffle and settings.pack != "best-fit"  # as the stores have the segments
+        self._is_stream = settings.pack == "concat" and not settings.shuffle  # each row goes on from the one before
+        self._has_row_ids = format.is_table and any(store.has_row_ids for store in planner.catalog.stores)
         self._divisions = [
             divide(plan, account.shards, format.divides_by_rows, planner.pad_to)
             for plan, account in zip(planner.plans, planner.accounts, strict=True)
@@ -145,15 +147,10 @@ class ExportFiles:
     def names(self, share: Share) -> list[str]:
         """Return the paths of a share's files, from the output's folder."""
         targets = zip(share, self._targets(Path(), {}), strict=True)
-        return [
-            str(path)
-            for numbers, target in targets
-            for number in numbers
-            for path in self._format.files(target, number)
-        ]
+        return [str(path) for own, target in targets for number in own for path in self._format.files(target, number)]
 
     def tokens_to_move(self, share: Share) -> int:
-        passes = 1 if self._layout.is_sequential else 2
+        passes = 1 if self._is_sequential else 2
         return passes * sum(int(lengths.sum(dtype="int64")) for _, _, lengths in self._segments_of(share))
 
     def parts_read_for(self, share: Share) -> set[Part]:
@@ -178,12 +175,38 @@ class ExportFiles:
             for numbers, target, plan, division in splits:
                 if numbers:
                     self._format.files(target, numbers[0])[0].parent.mkdir(parents=True, exist_ok=True)
-                    outputs = output_files(self._planner.catalog, plan, self._layout, division, numbers, stage)
-                    self._format.write(target, outputs)
+                    self._format.write(target, self._files(plan, division, numbers, stage))
             names = self.names(share)
             for name in names:
                 sync_file(stage / name)
             return {name: known.get(stage / name) or checksum_of(stage / name) for name in names}
+
+    def _files(self, plan: Plan, division: FileLayout, numbers: range, scratch: Path) -> list[OutputFile]:
+        edges = division.edges[numbers.start : numbers.stop + 1]
+        cuts = division.cuts[(division.cuts >= edges[0]) & (division.cuts <= edges[-1])] - edges[0]
+        batches = self._batches(plan.rows(edges[0], edges[-1]), cuts, scratch)
+        own_batches = (islice(batches, length) for length in np.diff(division.cuts.searchsorted(edges)).tolist())
+        token_counts = division.token_counts[numbers.start : numbers.stop]
+        return list(map(OutputFile, numbers, np.diff(edges).tolist(), token_counts.tolist(), own_batches))
+
+    def _batches(self, plan: Plan, cuts: NDArray[np.intp], scratch: Path) -> Iterator[Rows]:
+        read = _read_ahead if self._is_sequential else partial(read_through_buckets, folder=scratch)
+        segments = read(self._planner.catalog, plan, plan.row_bounds[cuts].astype(np.intp))
+        for (a, b), tokens in zip(pairwise(cuts), segments, strict=True):
+            yield self._rows(plan.rows(a, b), tokens)
+            advance(4 * len(tokens.data))
+
+    def _rows(self, plan: Plan, segments: Column) -> Rows:
+        ids, trained = Column(segments.data, np.diff(bounds_of(segments.lengths)[plan.row_bounds])), None
+        if pad_to := self._planner.pad_to:
+            ids = suffixed(ids, repeated(~self._pad if self._format.keeps_masks else self._pad, pad_to - ids.lengths))
+        if self._format.keeps_masks:
+            trained, ids = ids.data >= 0, ids._replace(data=ids.data ^ (ids.data >> 31))
+        continued = (plan.starts > 0) & self._is_stream
+        continued[1:] &= (np.diff(plan.samples) == 0) & (np.diff(plan.starts) == plan.lengths[:-1])
+        lengths = Column(segments.lengths.astype(np.int32), np.diff(plan.row_bounds))
+        row_ids = self._planner.catalog.row_ids(plan.samples) if self._has_row_ids else None
+        return Rows(ids, trained, lengths, continued, row_ids)
 
     def _targets(self, folder: Path, checksums: dict[Path, Checksum]) -> Iterator[Target]:
         catalog = self._planner.catalog
@@ -197,7 +220,7 @@ class ExportFiles:
                 have_masks=have_masks(catalog.stores),
                 have_runs=any("mask" in store.head.layout.fields for store in catalog.stores),
                 is_packed=bool(self._planner.settings.pack),
-                has_row_ids=self._layout.with_row_ids,
+                has_row_ids=self._has_row_ids,
                 checksums=checksums,
             )
 

@@ -1,4 +1,8 @@
-"""The step that exports some stores, or one shard of it. It replaces an earlier export, and nothing else unasked."""
+"""The step that exports some stores, or one shard of it. It replaces an earlier export, and nothing else unasked.
+
+Each shard leaves a record, and the last to end writes the receipt. Its files wait on the stage if they replace any.
+Only the first shard and the last look at the others' files, or N shards would open N² of them.
+"""
 
 import dataclasses
 import os
@@ -10,7 +14,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from msgspec import to_builtins
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from tokenmill.core.console import is_verbose, say
@@ -22,7 +26,6 @@ from tokenmill.core.settings import parse_shard
 from tokenmill.core.urls import local_path
 from tokenmill.step import Found, Status, Step
 from tokenmill.training.export_files import ExportFiles, Share, divided
-from tokenmill.training.export_shards import ExportShards
 from tokenmill.training.plan.planner import Account, Planner
 from tokenmill.training.plan.receipt import (
     Phase,
@@ -39,13 +42,83 @@ from tokenmill.training.plan.usage import write_usage
 from tokenmill.training.plan_summary import summarize
 from tokenmill.training.request import PlanRequest, check_data, repeated_stores
 from tokenmill.workers.inputs.input_file import InputFile
-from tokenmill.writers.disk.publishing import Publisher
+from tokenmill.writers.disk.files import read_json, sync_folder, write_json
+from tokenmill.writers.disk.growing import Checksum
+from tokenmill.writers.disk.publishing import Publisher, move
 from tokenmill.writers.formats import find_format
 from tokenmill.writers.formats.format import ExportFormat
 from tokenmill.writers.store.integrity import Memo, damaged_files
-from tokenmill.writers.store.parts import StoreParts
+from tokenmill.writers.store.parts import StoreParts, parts_in
 
 _NUMBER = re.compile(r"_\d{6}(?=\.\w+$)")
+
+
+class _Record(Struct):
+    signature: str
+    count: int
+    outputs: dict[str, Checksum]
+    is_staged: bool
+    is_moved: bool = False
+
+
+class ExportShards:
+    """The records of the shards of the export to `output`."""
+
+    def __init__(self, output: Path) -> None:
+        self._output, self.publisher = output, Publisher(output.parent, output.name)
+        self.folder = self.publisher.work / "shards"
+
+    def handed_in(self) -> set[int]:
+        """Return the shards that have a record, without opening any."""
+        with suppress(FileNotFoundError):
+            return {int(name[:-5]) for name in os.listdir(self.folder) if name.endswith(".json")}
+        return set()
+
+    def records(self, of: Iterable[int] | None = None) -> dict[int, _Record]:
+        records = {}
+        for index in self.handed_in() if of is None else of:
+            with suppress(FileNotFoundError):
+                records[index] = read_json(self.folder / f"{index}.json", _Record)
+        return records
+
+    def placed_files(self, of: Iterable[int] | None = None) -> set[str]:
+        return {name for record in self.records(of).values() if not record.is_staged for name in record.outputs}
+
+    def done(self, signature: str, count: int, of: Iterable[int] | None = None) -> set[int]:
+        """Return the shards whose files are all there. Raise an error if they are of another export."""
+        records = self.records(of)
+        if any((record.signature, record.count) != (signature, count) for record in records.values()):
+            raise TokenmillError(
+                f"Some shards of {self._output} were written with other stores or settings, or as one of another N. "
+                f"Give every shard the same command. To start again, remove {self.publisher.work} and add --overwrite."
+            )
+        return {index for index, record in records.items() if record.is_moved and self._are_there(record)}
+
+    def missing(self, signature: str, count: int) -> list[int]:
+        return sorted(set(range(count)) - self.done(signature, count))
+
+    def hand_in(self, index: int, count: int, written_in: Path, receipt: Receipt, replaces_any: bool) -> None:
+        """Move a shard's files. Its record comes first, so that no other shard takes them for a stranger's."""
+        record, path = _Record(receipt.signature, count, receipt.outputs, replaces_any), self.folder / f"{index}.json"
+        write_json(path, record)
+        for name in record.outputs:
+            move(written_in / name, self._place_of(record) / name)
+        for folder in {(self._place_of(record) / name).parent for name in record.outputs}:
+            sync_folder(folder)
+        write_json(path, replace(record, is_moved=True))
+
+    def discard(self) -> None:
+        """Remove what the shards of an unfinished export have written."""
+        for name in self.placed_files():
+            (self._output.parent / name).unlink(missing_ok=True)
+        self.publisher.clear()
+
+    def _place_of(self, record: _Record) -> Path:
+        return self.publisher.stage if record.is_staged else self._output.parent
+
+    def _are_there(self, record: _Record) -> bool:
+        files = ((self._place_of(record) / name, checksum) for name, checksum in record.outputs.items())
+        return all(path.is_file() and path.stat().st_size == checksum.bytes for path, checksum in files)
 
 
 class Export(Step):
@@ -62,7 +135,7 @@ class Export(Step):
             raise UsageError(f"The files of {self._format.name} name each other, so one run writes all. Drop --shard.")
         self.output = Path("export") if options.output is None else self._checked(options.output)
         self.overwrite = options.overwrite and not self._shard  # or a late shard would begin the export anew
-        self._home, self._receipt_path = self.output.parent, receipt_path(self.output, self._format.hides_receipt)
+        self._home, self._receipt_path = self.output.parent, receipt_path(self.output, self._format.is_table)
         self._records = [self._receipt_path.name, usage_path(self._receipt_path).name] * with_receipt
         self._shards, self._started = ExportShards(self.output), time.monotonic()
         self._publisher = self._shards.publisher
@@ -99,7 +172,7 @@ class Export(Step):
         if self._shard:
             return self._make_share(files, receipt, *self._shard)
         self._require_replaceable()
-        check_data(self.request.parts)
+        check_data(parts_in(self.request.stores))
         with self._publisher.claimed(f"Another export is writing {self.output}. Wait for it, or choose another -o."):
             self._shards.discard()
             with self._publisher.staging() as stage:
@@ -193,7 +266,7 @@ class Export(Step):
 
     def _written(self, files: ExportFiles, share: Share, stage: Path, receipt: Receipt) -> Receipt:
         outputs = files.write(share, stage, self._options.workers)
-        for part in self.request.parts:
+        for part in parts_in(self.request.stores):
             part.check_unchanged()
         return replace(receipt, outputs=outputs)
 
@@ -279,16 +352,12 @@ def damage_of_export(output: Path) -> list[str]:
 
 def _is_same_command(earlier: Phase, now: Phase) -> bool:
     """Tell whether only the defaults of two releases can differ between two exports."""
-    asked = [
-        (
-            [(each.checksum, each.weight) for each in phase.stores],
-            dataclasses.replace(
-                phase.settings, overflow=phase.settings.overflow or "split", shuffle=None, split_by=None
-            ),
-        )
-        for phase in (earlier, now)
-    ]
-    return earlier.version < now.version and asked[0] == asked[1]
+    one, other = (
+        dataclasses.replace(each, overflow=each.overflow or "split", shuffle=None, split_by=None)
+        for each in (earlier.settings, now.settings)
+    )
+    stores = [[(each.checksum, each.weight) for each in phase.stores] for phase in (earlier, now)]
+    return earlier.version < now.version and one == other and stores[0] == stores[1]
 
 
 def _require_no_input(files: list[Path], stores: Iterable[StoreParts]) -> None:

@@ -20,8 +20,7 @@ from tokenmill.training.plan.saving import CHECKSUMS, USAGE, damage_of_plan, dam
 from tokenmill.training.plan_summary import summarize
 from tokenmill.training.request import PlanRequest
 from tokenmill.writers.disk.files import replacing
-from tokenmill.writers.disk.locking import LockLost, require_locks
-from tokenmill.writers.disk.publishing import Publisher
+from tokenmill.writers.disk.publishing import LockLost, Publisher, require_locks
 from tokenmill.writers.formats import find_format
 
 
@@ -70,15 +69,13 @@ def open_mix(options: MixOptions) -> dict[str | None, Mix]:
     """Return a mix for each split."""
     request = PlanRequest(options, options.stores, None if options.format is None else find_format(options.format))
     home, receipt_path = (None if path is None else local_path(path) for path in (options.plan_folder, options.receipt))
-    step, is_apart = PlanStep(request, home or cache_folder("plans")), options.separate_documents
+    step = PlanStep(request, home or cache_folder("plans"))
     step.run()
     receipt, plans = open_saved(step.output)
+    receipt = replace(receipt, separate_documents=options.separate_documents)
     if receipt_path:
-        _keep(replace(receipt, separate_documents=is_apart), receipt_path, step.output / USAGE)
-    return {
-        account.split: Mix(request.stores, receipt, account, plan, is_apart, step.output)
-        for account, plan in zip(receipt.splits, plans, strict=True)
-    }
+        _keep(receipt, receipt_path, step.output / USAGE)
+    return {split: Mix(request.stores, receipt, plan, step.output) for split, plan in plans.items()}
 
 
 def _keep(receipt: Receipt, path: Path, usage: Path) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from tokenmill.core.options import JsonObject
-from tokenmill.core.phrases import counted, printable
+from tokenmill.core.phrases import counted, printable, table
 from tokenmill.training.plan.receipt import Receipt
-from tokenmill.training.vocabulary import Vocabulary
+from tokenmill.training.request import Vocabulary
 
 _FATES = {"split": "split", "truncate": "truncated", "drop": "dropped"}
 
@@ -53,10 +53,8 @@ def _boundary_tokens(receipt: Receipt, vocabulary: Vocabulary) -> Iterator[str]:
 
 
 def _mix_table(mix: list[JsonObject], with_earlier: bool) -> str:
-    from tabulate import tabulate
-
     total = sum(each["taken"] for each in mix)
-    table = {
+    columns = {
         "from": [printable(each["name"], 40) for each in mix],
         "tokens": [f"{each['available']:,}" for each in mix],
         "wanted": [f"{each['wanted']:,}" for each in mix],
@@ -65,7 +63,7 @@ def _mix_table(mix: list[JsonObject], with_earlier: bool) -> str:
         "repeated": [f"{each['repeats']:.2f}×{' (capped)' * each['capped']}" for each in mix],
     }
     if with_earlier:
-        table["in all phases"] = [
+        columns["in all phases"] = [
             f"{(each['taken_before'] + each['taken']) / (each['available'] or 1):.2f}×" for each in mix
         ]
-    return tabulate(table, "keys", disable_numparse=True, colalign=["left", *["right"] * (len(table) - 1)])
+    return table(list(zip(*columns.values(), strict=True)), list(columns))

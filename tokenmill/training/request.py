@@ -1,16 +1,18 @@
 """What an export or a mix is asked for: its keywords, checked, and the plan and the receipt that follow from them."""
 
-import dataclasses
+import operator
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import asdict
 
 from tokenmill.core.console import progress
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportSettings, PlanOptions, checked_weights, shares_of
-from tokenmill.core.phrases import some
+from tokenmill.core.phrases import printable, some
 from tokenmill.core.urls import local_path
 from tokenmill.step import Fingerprint
 from tokenmill.training.plan.boundaries import BoundaryTokens, holds_conversations
@@ -18,15 +20,94 @@ from tokenmill.training.plan.catalog import Catalog, common_tokenizer
 from tokenmill.training.plan.packing import SMALLER_PLAN
 from tokenmill.training.plan.planner import Planner, RowRule
 from tokenmill.training.plan.receipt import FORMAT_VERSION, Receipt, StoreRecord
-from tokenmill.training.plan.replay import Replay
-from tokenmill.training.plan.usage import Usage, supply_after
-from tokenmill.training.vocabulary import Vocabulary, choose_boundary_tokens
+from tokenmill.training.plan.usage import Replay, Usage, supply_after
 from tokenmill.version import __version__
+from tokenmill.workers.tokenizers.commands import USUAL_TOKENS, token_of_role
 from tokenmill.writers.formats.format import ExportFormat
 from tokenmill.writers.store.identity import TokenizerRecord
-from tokenmill.writers.store.integrity import data_checksums, index_checksums, require_intact
+from tokenmill.writers.store.integrity import DATA_FILES, checksums_of, require_intact, require_intact_indexes
 from tokenmill.writers.store.parts import Part, StoreParts
 from tokenmill.writers.store.store import open_all, paths_of
+
+if TYPE_CHECKING:
+    from tokenmill.workers.tokenizers.references import Reference
+
+
+class Vocabulary:
+    """Looks tokens up in a store's copy of its tokenizer, which is opened only when that is needed."""
+
+    def __init__(self, record: TokenizerRecord, tokenizer: "Path | Reference | None") -> None:
+        self.name = record.name
+        self.size = record.vocab_size
+        self._roles, self._eos_ends_turns = record.roles, record.eos_ends_turns
+        self._role_ids = record.role_ids or {}
+        self._tokenizer = tokenizer
+        self.has_tokens = tokenizer is not None
+
+    def id_of(self, token: str) -> int | None:
+        reference = self._reference
+        if reference is None:
+            return None
+        found = reference.special_tokens[token] if token in reference.special_tokens else reference.token_to_id(token)
+        if found is None and len(ids := reference.encode(token, True)) == 1 and reference.decode(ids) == token:
+            found = ids[0]  # a byte-level vocabulary has another name for "\n"
+        return found
+
+    def text_of(self, token_id: int) -> str | None:
+        reference = self._reference
+        if not (reference and token_id < reference.vocab_size):
+            return None
+        is_special = token_id in reference.special_tokens.values()
+        return (not is_special and reference.decode([token_id])) or reference.id_to_token(token_id)
+
+    def id_of_role(self, *roles: str) -> int | None:
+        """Return the id of the first of these roles that the tokenizer has a token for."""
+        special = self._reference.special_tokens if self._reference and not self._roles else {}
+        for role in roles:
+            if role in self._role_ids:
+                return self._role_ids[role]
+            if token := token_of_role(role, self._roles, special):
+                return self.id_of(token)
+        return None
+
+    def require_end_of_text(self) -> None:
+        """Refuse an instruct model's end token, which would teach it that a document is a turn."""
+        own = self._roles.get("eos")
+        if own and own not in USUAL_TOKENS["eos"] and self._reference:
+            usual = token_of_role("eos", {}, self._reference.special_tokens)
+            if usual or self._eos_ends_turns:
+                raise UsageError(
+                    f"The end token of {self.name}, {printable(own)}, ends a turn and not a document. Name the one "
+                    f"that does, as with --eos-token {shlex.quote(usual or own)}."
+                )
+
+    @cached_property
+    def _reference(self) -> "Reference | None":
+        from tokenmill.workers.tokenizers.loading import load_reference
+
+        return load_reference(self._tokenizer)[0] if isinstance(self._tokenizer, Path) else self._tokenizer
+
+
+def boundary_id(vocabulary: Vocabulary, role: str, wanted: bool | int | str | None) -> int | None:
+    """Return the id to add. `wanted` says whether to add the tokenizer's own token, or names one."""
+    if wanted is False or wanted is None:
+        return None
+    if wanted is True:
+        found = vocabulary.id_of_role(role)
+        if found is None:
+            raise UsageError(
+                f"The tokenizer {vocabulary.name} names no {role.upper()}. Give its text or its id with --{role}-token"
+                f"{', or add --no-eos' * (role == 'eos')}."
+            )
+        return found
+    found = vocabulary.id_of(wanted) if isinstance(wanted, str) else operator.index(wanted)
+    if found is None or not 0 <= found < vocabulary.size:
+        either = "the token's text, or its id" if vocabulary.has_tokens else "an id, since the store has no copy of it"
+        raise UsageError(
+            f"--{role}-token {wanted!r} is not one token of {vocabulary.name}, whose ids are 0 to "
+            f"{vocabulary.size - 1}. Give {either}."
+        )
+    return found
 
 
 class PlanRequest:
@@ -64,10 +145,6 @@ class PlanRequest:
     def stores(self) -> list[StoreParts]:
         return open_all(self._named_stores)
 
-    @property
-    def parts(self) -> list[Part]:
-        return [part for store in self.stores for part in store.parts]
-
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(common_tokenizer(self.stores), self.stores[0].tokenizer_path)
@@ -93,16 +170,15 @@ class PlanRequest:
             eos = self._joins_rows or bool(options.pack and has_documents)
         if eos is True and has_documents:
             vocabulary.require_end_of_text()
-        eos_leads = bool(self.format and self.format.eos_leads)
-        chosen = choose_boundary_tokens(
-            vocabulary, False if self._bos is None else self._bos, eos, self._pads, eos_leads
-        )
-        if chosen.eos is None:
-            return chosen
+        bos_id, eos_id = boundary_id(vocabulary, "bos", self._bos), boundary_id(vocabulary, "eos", eos)
+        pads = [vocabulary.id_of_role("pad"), eos_id, vocabulary.id_of_role("eos", "unk")] if self._pads else []
+        pad_id = next((found for found in pads if found is not None), 0)
+        if eos_id is None:
+            return BoundaryTokens(bos_id, pad=pad_id)
+        if self.format and self.format.eos_leads and bos_id in (None, eos_id):
+            return BoundaryTokens(eos_id, pad=pad_id, eos_leads=True)
         cut_at = options.seq_len - 1 if options.seq_len and options.overflow == "truncate" else None
-        return dataclasses.replace(
-            chosen, spares_conversations=self._eos is None and not self._joins_rows, cut_at=cut_at
-        )
+        return BoundaryTokens(bos_id, eos_id, pad_id, False, self._eos is None and not self._joins_rows, cut_at)
 
     def plan(self) -> tuple[Planner, Receipt]:
         """Plan the rows. The receipt has no outputs yet."""
@@ -129,7 +205,7 @@ class PlanRequest:
             # Unpacked segments of one document must stay together where the trainer joins them again.
             shuffles_rows=bool(settings.shuffle and settings.seq_len and (settings.pack or not self._joins_rows)),
         )
-        require_intact(index_checksums(stores))  # first, since the plan trusts these files
+        require_intact_indexes(stores)
         catalog = Catalog(stores, rule.boundary_tokens, with_masks=bool(format and format.keeps_masks))
         supply = supply_after(self.earlier_usage, catalog, settings) if self.earlier_usage else None
         planner = Planner(catalog, self._weights, rule, supply)
@@ -167,7 +243,7 @@ class PlanRequest:
 
 def check_data(parts: Iterable[Part]) -> None:
     """Check the files of these parts that planning has not."""
-    checksums = data_checksums(parts)
+    checksums = checksums_of(parts, DATA_FILES.__contains__)
     with progress(sum(checksum.bytes for checksum in checksums.values())):
         require_intact(checksums)
 

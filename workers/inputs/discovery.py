@@ -20,9 +20,8 @@ from tokenmill.core.settings import Settings
 from tokenmill.core.urls import is_url, local_path, without_secrets
 from tokenmill.workers.inputs.file_state import unreadable
 from tokenmill.workers.inputs.input_file import FIXED_LIST_KEY, STDIN, InputFile, Inputs
-from tokenmill.workers.inputs.layouts import require_each_row_once
+from tokenmill.workers.inputs.layouts import EXCLUDED, SkipRule, require_each_row_once
 from tokenmill.workers.inputs.remote import Listed, base_name, list_remote
-from tokenmill.workers.inputs.skipping import EXCLUDED, SkipRule
 from tokenmill.writers.store.folder import is_store
 
 _GLOB_SYNTAX = re.compile(r"[*?[]")

@@ -3,7 +3,6 @@
 import io
 import re
 import sys
-from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,31 +27,17 @@ from tokenmill.workers.inputs.chunks import (
 )
 from tokenmill.workers.inputs.file_state import passing_cause, unreadable
 from tokenmill.workers.inputs.formats.archives import Members, is_tar, is_zip, tar_members, zip_members
-from tokenmill.workers.inputs.formats.delimited import delimited_rows
 from tokenmill.workers.inputs.formats.foreign import LFS_POINTER, refuse_foreign, refuse_pointer, refuse_utf16
-from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES, as_json_lines, lines_under_key
-from tokenmill.workers.inputs.formats.lines import (
-    ARTICLE_START,
-    ARTICLES,
-    JSON,
-    PARAGRAPHS,
-    TEXT,
-    WHOLE_FILES,
-    article_lines,
-    paragraph_lines,
-    whole_file,
-)
+from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES
+from tokenmill.workers.inputs.formats.lines import WHOLE_FILES, as_lines, kind_of_text, whole_file
+from tokenmill.workers.inputs.formats.records import delimited_rows, is_warc, wet_rows
 from tokenmill.workers.inputs.formats.row_format import CELLS, RECORDS, Partition, Row, RowFormat
-from tokenmill.workers.inputs.formats.wet import is_warc, wet_rows
-from tokenmill.workers.inputs.input_file import InputFile, OpenFile
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions, OpenFile
 from tokenmill.workers.inputs.layouts import partition_columns, split_of
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 
 _SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz|lzma|lz4))?$")
-# An object, or an array of objects or strings, perhaps after the tail of a broken row.
-_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?((\[\s*)?{\s*"|\[\s*"([^"\\]|\\.)*"\s*[,\]])')
 _MAGIC_BYTES = 10
 _TABLE_MAGIC = (b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff")
 END = sys.maxsize  # a number past every piece
@@ -68,12 +53,8 @@ def read_pieces(files: Sequence[InputFile | OpenFile], options: InputOptions, st
 
 def plain_document(index: int, file: InputFile, options: InputOptions) -> Piece | None:
     """Return the one piece that `FileReader` would give for a small file of plain text, in a third of the time."""
-    if (
-        options.read_as != "files"
-        or options.encoding
-        or options.asked_keys
-        or not (file.size and file.size <= HEAD_BYTES)
-    ):
+    is_plain = options.read_as == "files" and not (options.encoding or options.asked_keys)
+    if not (is_plain and file.size and file.size <= HEAD_BYTES):
         return None
     try:
         data = file.read_at_once(file.size, checks_state=True)
@@ -100,11 +81,7 @@ class FileReader:
     def __init__(
         self, index: int, file: InputFile | OpenFile, options: InputOptions, numbers: range, ahead: ReadAhead
     ) -> None:
-        self._ahead = ahead
-        self._index = index
-        self._file = file
-        self._options = options
-        self._numbers = numbers
+        self._index, self._file, self._options, self._numbers, self._ahead = index, file, options, numbers, ahead
         self._tally = Tally(iter(()))
         self._member: str | None = None
         self._member_base = self._next_number = 0
@@ -215,7 +192,8 @@ class FileReader:
             self._member = None
 
     def _read_table(self, head: bytes, file: BinaryIO, is_in_place: bool) -> Iterator[Piece]:
-        from tokenmill.workers.inputs.formats.tables import Table, table_slices
+        from tokenmill.workers.inputs.formats.table_columns import Table
+        from tokenmill.workers.inputs.formats.tables import table_slices
 
         options = self._options._replace(folder_keys=self._folder_columns())
         format = self._with_folder_columns(Table(options.is_built_in, options.records_key))
@@ -245,12 +223,14 @@ class FileReader:
         if is_warc(head) and not options.read_as:
             yield from self._pieces_of_records(self._with_folder_columns(RECORDS), wet_rows(chunks, options))
             return
-        kind = options.read_as or _guess(head, _suffix(name, is_pipe=self._file.is_pipe and not self._member), options)
+        kind = options.read_as or kind_of_text(
+            head, _suffix(name, is_pipe=self._file.is_pipe and not self._member), options
+        )
         if kind in ("csv", "tsv"):
             cells = self._with_folder_columns(CELLS)
             yield from self._pieces_of_records(cells, delimited_rows(chunks, f".{kind}", options))
             return
-        format, chunks, was_rewritten = _as_lines(kind, chunks, options)
+        format, chunks, was_rewritten = as_lines(kind, chunks, options)
         format = self._with_folder_columns(format) if kind not in TEXT_FORMATS or options.asked_keys else format
         if in_place and not was_rewritten and (self._file.size or 0) > HEAD_BYTES:
             yield from self._byte_ranges(format, self._file.size or 0)
@@ -312,46 +292,9 @@ class FileReader:
     def _place(self, number_in_member: int) -> Place:
         number = self._member_base + number_in_member
         self._next_number = number + 1
-        return Place(
-            self._index,
-            number,
-            self._tally.take(),
-            self._member,
-            is_first=number_in_member == 0,
-            span=self._tally.span if self._is_stream else None,
-            is_unverified=self._is_unverified,
-        )
-
-
-def _guess(head: bytes, suffix: str | None, options: InputOptions) -> str:
-    """Return the format of a text file, under the name that `--read-as` has for it, or "articles"."""
-    looks_like_json = _JSON_START.match(head)
-    if not (options.json or options.records_key):
-        return "lines"
-    if suffix in (".csv", ".tsv") and not looks_like_json:
-        return suffix[1:]
-    if options.records_key:
-        return "json"
-    if head.removeprefix(BOM_UTF8).lstrip().startswith(ARTICLE_START):
-        return "articles"
-    # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.
-    if options.text and suffix in (".txt", ".text") and not looks_like_json:
-        return "lines"
-    # A file of one line that is an array may be one row or many, and only its name can tell.
-    return "jsonl" if options.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip() else "json"
-
-
-def _as_lines(kind: str, chunks: Chunks, options: InputOptions) -> tuple[RowFormat, Chunks, bool]:
-    """Return the format of the rows, the stream with one on each line, and whether it was rewritten for that."""
-    if options.records_key:
-        return JSON, lines_under_key(chunks, options.records_key), True
-    if kind == "json":
-        return JSON, *as_json_lines(chunks)
-    if kind == "articles":
-        return ARTICLES, article_lines(chunks), True
-    if kind == "paragraphs":
-        return PARAGRAPHS, paragraph_lines(chunks), True
-    return TEXT if kind == "lines" else JSON, chunks, False
+        span, is_first = self._tally.span if self._is_stream else None, number_in_member == 0
+        place = self._index, number, self._tally.take(), self._member
+        return Place(*place, is_first=is_first, span=span, is_unverified=self._is_unverified)
 
 
 def stem_of(name: str) -> str:

@@ -1,8 +1,9 @@
-"""An input file, and the list of those that a run reads."""
+"""An input file, the list of those that a run reads, and how they are to be read."""
 
 import io
 import os
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat, takewhile
 from typing import Any, BinaryIO, NamedTuple, cast
@@ -14,10 +15,10 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.urls import is_http, is_url, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, ChunkReader
 from tokenmill.workers.inputs.file_state import FileState, passing_cause, unreadable
-from tokenmill.workers.inputs.hub import is_on_hub
-from tokenmill.workers.inputs.remote import RemoteFile, list_remote
+from tokenmill.workers.inputs.layouts import SkipRule
+from tokenmill.workers.inputs.remote import RemoteFile, is_on_hub, list_remote
 from tokenmill.writers.disk.files import read_at
-from tokenmill.writers.store.identity import InputRecord, ShardRange
+from tokenmill.writers.store.identity import CutRule, InputRecord, ShardRange
 
 STDIN, OWN_ROWS = "-", "the stream"
 FIXED_LIST_KEY = "tokenmill_inputs"
@@ -194,3 +195,30 @@ class Inputs:
             return self.shard_range.input_bytes
         sizes = [file.size for file in self.files if file.size is not None]
         return sum(sizes) if len(sizes) == len(self.files) else None
+
+
+class InputOptions(NamedTuple):
+    """How input files are to be read: what a rule can take as a row, and how the files are cut."""
+
+    json: bool  # lines are parsed as JSON
+    text: bool  # a .txt file holds a row on each line
+    arrays: bool  # a row may be a JSON array
+    columns: Sequence[str]  # of a table, only these are read; none stands for all
+    encoding: str | None
+    max_row_bytes: int
+    cut_rule: CutRule
+    is_built_in: bool  # the corpus is one of ours, whose columns follow from the settings
+    has_own_columns: bool = False  # a user has named them, for tables alone
+    skip_bad_files: bool = False
+    hashes_files: bool = False  # for a store, which records their checksums
+    read_as: str | None = None
+    records_key: str | None = None
+    asked_keys: Sequence[str] = ()  # that flags name: of the source, the id and the conditions
+    expected_keys: Sequence[str] = ()  # of the `columns`, those that no whole file may lack
+    skip_rule: SkipRule = SkipRule()  # for the members of an archive
+    folder_keys: Collection[str] = ()  # the columns that the path of the file at hand gives
+
+    @property
+    def read_keys(self) -> list[str]:
+        """The keys of a row's top level that the corpus or a flag leads to."""
+        return [name for key in [*self.columns, *self.asked_keys] for name in (key, key.partition(".")[0])]

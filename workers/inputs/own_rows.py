@@ -11,8 +11,7 @@ from tokenmill.core.errors import UsageError
 from tokenmill.core.options import StrPath
 from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.formats.row_format import RECORDS, Row, Unreadable
-from tokenmill.workers.inputs.input_file import Inputs, OpenFile
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputOptions, Inputs, OpenFile
 from tokenmill.workers.inputs.pieces import Piece, Place
 
 _MAX_ROWS, _MAX_BYTES = 256, 1 << 19  # of a piece
@@ -71,7 +70,8 @@ def _is_frame(source: object) -> bool:
 
 
 def _pieces_of_frames(frames: Iterable[object], options: InputOptions) -> Iterator[Piece]:
-    from tokenmill.workers.inputs.formats.tables import Table, frame_slices
+    from tokenmill.workers.inputs.formats.table_columns import Table
+    from tokenmill.workers.inputs.formats.tables import frame_slices
 
     for number, each in enumerate(chain.from_iterable(frame_slices(frame, options) for frame in frames)):
         place = Place(0, number, unread=each.unread)

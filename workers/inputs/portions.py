@@ -12,8 +12,7 @@ from typing import NamedTuple
 from tokenmill.core.counts import Position
 from tokenmill.workers.inputs.chunks import READ_ERRORS, decompressed
 from tokenmill.workers.inputs.file_reading import END, FileReader, plain_document
-from tokenmill.workers.inputs.input_file import InputFile, Inputs
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions, Inputs
 from tokenmill.workers.inputs.pieces import Piece, batch_bytes
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 

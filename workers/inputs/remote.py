@@ -1,4 +1,4 @@
-"""Inputs that are fsspec URLs, such as s3://, hf:// and https://."""
+"""Inputs that are URLs: those of fsspec, such as s3://, and those of web servers and the Hugging Face Hub."""
 
 import io
 import posixpath
@@ -8,15 +8,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from itertools import accumulate, count
-from typing import Any, BinaryIO, NamedTuple
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
 
 from tokenmill.core.errors import TokenmillError, install_hint
 from tokenmill.core.phrases import printable
 from tokenmill.core.urls import is_http, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
 from tokenmill.workers.inputs.file_state import FileState, changed
-from tokenmill.workers.inputs.hub import Repository, is_on_hub
 from tokenmill.workers.inputs.retrying import with_retries
 
 _FIRST_REQUEST_BYTES = 1 << 16  # which show the format: of Parquet, no more of the start may be needed
@@ -24,6 +23,15 @@ _MIN_REQUEST_BYTES, _REQUEST_BYTES = 1 << 13, 16 << 20
 _HELD_REQUESTS = 4
 _OVERLAP_BYTES = 1 << 10
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime")
+
+if TYPE_CHECKING:
+    from tokenmill.workers.inputs.http_file import WebFile
+
+_PLACE = re.compile(
+    r"(?P<root>hf://(?:(?P<kind>datasets|spaces)/)?(?P<repository>(?!buckets/)[^/@*?[]+/[^/@*?[]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?)(?:/(?P<path>.*))?",
+    re.S,
+)
 
 
 class Listed(NamedTuple):
@@ -134,9 +142,7 @@ class RemoteFile(io.BufferedIOBase):
     """
 
     def __init__(self, url: str, state: FileState) -> None:
-        self.state = state
-        self._url = url
-        self._source = _source(url)
+        self.state, self._url, self._source = state, url, _source(url)
         self._position = 0
         self._request = ExitStack()
         self._chunks: Chunks = iter(())
@@ -316,3 +322,42 @@ def _explained(url: str) -> Iterator[None]:
             problem = "the server has stopped answering"
         message = f"Cannot read {without_secrets(url)} ({without_secrets(problem) or type(error).__name__}). {cure}"
         raise TokenmillError(printable(message.rstrip())) from None
+
+
+def is_on_hub(url: str) -> bool:
+    return bool(_PLACE.fullmatch(url))
+
+
+class Repository:
+    """The repository of an hf:// URL, which leads to `path` in it.
+
+    The Hub limits calls to its API, and fsspec makes some for each file. Here only listing a folder does.
+    """
+
+    def __init__(self, url: str) -> None:
+        from huggingface_hub import constants
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        match = _PLACE.fullmatch(url)
+        assert match
+        self.root, self.path = match["root"], (match["path"] or "").strip("/")
+        kind, name, revision = match["kind"], match["repository"], quote(unquote(match["revision"] or "main"), safe="")
+        self._tree = f"{constants.ENDPOINT}/api/{kind or 'models'}/{name}/tree/{revision}"
+        self._files = f"{constants.ENDPOINT}/{f'{kind}/' if kind else ''}{name}/resolve/{revision}"
+        self._headers = build_hf_headers(library_name="tokenmill")
+
+    def open(self) -> "WebFile":
+        from tokenmill.workers.inputs.http_file import WebFile
+
+        return WebFile(f"{self._files}/{quote(self.path)}", self._headers)
+
+    def files_in(self, folder: str, recursive: bool) -> dict[str, FileState]:
+        """List a folder, page by page. A file's version is the hash of its contents."""
+        from tokenmill.workers.inputs.http_file import WebFile
+
+        files = dict[str, FileState]()
+        url: str | None = f"{self._tree}/{quote(folder, safe='')}".rstrip("/") + f"?recursive={recursive}&expand=False"
+        while url:
+            entries, url = with_retries(WebFile(url, self._headers).page, self.root)
+            files |= {each["path"]: FileState(each["size"], each["oid"]) for each in entries if each["type"] == "file"}
+        return files

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from functools import cache
 from itertools import accumulate, takewhile
 
+from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.counts import Position
@@ -12,8 +13,7 @@ from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.formats.row_format import RowFormat
-from tokenmill.workers.inputs.input_file import InputFile, Inputs
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions, Inputs
 from tokenmill.workers.inputs.pieces import ByteRange
 from tokenmill.writers.store.identity import Cut, CutRule, ShardRange
 
@@ -26,25 +26,16 @@ class Division:
     def __init__(self, inputs: Inputs, options: InputOptions, count: int) -> None:
         if stream := next((file for file in inputs.files if file.size is None), None):
             raise UsageError(f"{printable(stream.path)} has no known size, so shards cannot divide it. Save it first.")
-        self._inputs = inputs
-        self._count = count
-        self._cut_rule = options.cut_rule
+        self._inputs, self._count, self._cut_rule = inputs, count, options.cut_rule
         self._offsets = [0, *accumulate(file.size or 0 for file in inputs.files)]
         self._format = cache(lambda file: divisible_format(file, options))
-        self.digest = xxh3_64_hexdigest(json.dumps([[file.name, file.size] for file in inputs.files]).encode())
+        digest = xxh3_64_hexdigest(json.dumps([[file.name, file.size] for file in inputs.files]).encode())
+        self.whole = ShardRange(shards=count, digest=digest, cut_rule=options.cut_rule)  # what the shards share
 
     def inputs_of(self, index: int) -> Inputs:
         (start, first_byte), (stop, last_byte) = self._cut(index), self._cut(index + 1)
         files = self._inputs.files[start.file : stop.file + (stop.piece > 0)] if start != stop else []
-        shard_range = ShardRange(
-            shard=index,
-            shards=self._count,
-            start=start,
-            stop=stop,
-            input_bytes=last_byte - first_byte,
-            digest=self.digest,
-            cut_rule=self._cut_rule,
-        )
+        shard_range = replace(self.whole, shard=index, start=start, stop=stop, input_bytes=last_byte - first_byte)
         return self._inputs.for_a_part(files, shard_range)
 
     def why_idle(self, index: int) -> str | None:

@@ -1,25 +1,70 @@
-"""A forked process that dies with its parent and keeps to one core."""
+"""A forked process that dies with its parent and keeps to one core, and the messages that it sends."""
 
 import fcntl
 import gc
 import mmap
 import os
+import pickle
 import signal
 import struct
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import multiprocess
 
 from tokenmill.core.console import Advance, Message, forward_to
-from tokenmill.core.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError, users_traceback
 from tokenmill.core.resources import keep_freed_memory
-from tokenmill.workers.pool.parcels import Reply, send
+
+# A pickle, and where in shared memory each of its large buffers starts and stops.
+Packed = tuple[bytes, list[tuple[int, int]]]
+
+
+class Parcel(NamedTuple):
+    """Task `number`, or one of its results, which took `busy_s` to make."""
+
+    number: int
+    packed: Packed
+    is_last: bool = True
+    busy_s: float = 0
+
+
+class End(NamedTuple):
+    """A message that the input ends before task `number`. Reading the input took `busy_s`."""
+
+    number: int
+    busy_s: float
+
+
+class Failure(NamedTuple):
+    """An error in place of the next result of task `number`, so that an input always fails in the same place."""
+
+    number: int
+    error: TokenmillError
+
+    @classmethod
+    def of(cls, number: int, error: Exception, activity: str) -> "Failure":
+        if not isinstance(error, TokenmillError):
+            error = TokenmillError(f"{activity} failed:\n{users_traceback(error)}")
+        return cls(number, error)
+
+
+Reply = Parcel | End | Failure
+
+
+# A connection's own `send` goes through dill, whose pickler is written in Python.
+def send(connection: Connection, message: Reply | Message | Advance) -> None:
+    connection.send_bytes(pickle.dumps(message, protocol=5))
+
+
+def receive(connection: Connection) -> Reply | Message | Advance:
+    return pickle.loads(connection.recv_bytes())
+
 
 Send = Callable[[Reply], None]
 FORK = multiprocess.get_context("fork")
@@ -105,15 +150,6 @@ class Child:
             return f"{who} exited with status {code}"
         names = {member.value: member.name for member in signal.Signals}
         return f"{who} was killed by {names.get(-code, f'signal {-code}')}"
-
-
-def kill_all(children: Sequence[Child]) -> None:
-    for child in children:
-        child.process.kill()
-    for child in children:
-        child.process.join()
-        child.process.close()
-        child.inbox.close()
 
 
 def _run(main: Callable[[Send, Label], None], outbox: Connection, label: Label) -> None:

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Generic, Protocol, TypeVar, cast
 
@@ -14,11 +15,9 @@ from threadpoolctl import threadpool_limits
 
 from tokenmill.core.lease import Lease
 from tokenmill.core.resources import release_freed_memory
-from tokenmill.workers.pool.child import FORK, Child, Label, Send, new_semaphore
-from tokenmill.workers.pool.load import Activity, Load, Returned
-from tokenmill.workers.pool.parcels import End, Failure, Parcel, receive, send
+from tokenmill.workers.pool.child import FORK, Child, End, Failure, Label, Parcel, Send, new_semaphore, receive, send
 from tokenmill.workers.pool.shared_memory import Arena, Slots
-from tokenmill.workers.pool.supervisor import Supervisor
+from tokenmill.workers.pool.supervisor import Activity, Load, Returned, Supervisor
 
 Task = TypeVar("Task")
 Batch = TypeVar("Batch")
@@ -44,8 +43,8 @@ class Work(Protocol[_Task, Batch, _Output]):
 
 def new_pool(
     work: Work[Task, Batch, Output], workers: int, window: int
-) -> "Pool[Task, Batch, Output] | NoPool[Task, Batch, Output]":
-    return Pool(work, workers, window) if workers else NoPool(work)
+) -> "closing[Pool[Task, Batch, Output] | NoPool[Task, Batch, Output]]":
+    return closing(Pool(work, workers, window) if workers else NoPool(work))
 
 
 class NoPool(Generic[Task, Batch, Output]):
@@ -56,10 +55,7 @@ class NoPool(Generic[Task, Batch, Output]):
     def __init__(self, work: Work[Task, Batch, Output]) -> None:
         self._work, self._folder = work, os.getcwd()
 
-    def __enter__(self) -> "NoPool[Task, Batch, Output]":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         pass
 
     def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, None]]:
@@ -86,7 +82,7 @@ class NoPool(Generic[Task, Batch, Output]):
 
 
 class Pool(Generic[Task, Batch, Output]):
-    """Maps `work.process` over the batches of some tasks, once. Leaving the `with` block ends every process.
+    """Maps `work.process` over the batches of some tasks, once. Closing it ends every process.
 
     At most `window` tasks are in flight: one starts only when an earlier one has been consumed, so memory is
     bounded even while a slow task holds up the order. A result's arrays last until the next is taken or, if the
@@ -94,9 +90,7 @@ class Pool(Generic[Task, Batch, Output]):
     """
 
     def __init__(self, work: Work[Task, Batch, Output], workers: int, window: int) -> None:
-        self._work = work
-        self._workers = workers
-        self._window = window
+        self._work, self._workers, self._window = work, workers, window
         self._slots = Slots(window)
         self._arenas: dict[Child, Arena] = {}
         self._credits = new_semaphore(window)
@@ -110,10 +104,7 @@ class Pool(Generic[Task, Batch, Output]):
         self._working_s = 0.0
         self.load: Load | None = None  # known at the end of `map`
 
-    def __enter__(self) -> "Pool[Task, Batch, Output]":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if os.getpid() == self._owner:
             self._supervisor.kill_all()
             self._tasks_in.close()

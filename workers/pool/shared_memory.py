@@ -15,8 +15,7 @@ import numpy as np
 
 from tokenmill.core.lease import Lease
 from tokenmill.core.resources import WAITING_BYTES
-from tokenmill.workers.pool.child import new_semaphore
-from tokenmill.workers.pool.parcels import Packed
+from tokenmill.workers.pool.child import Packed, new_semaphore
 
 SLOT_BYTES = 12 << 20  # room for the rows of the largest ordinary batch
 ARENA_BYTES = 2 * WAITING_BYTES  # only a single task's results may go past WAITING_BYTES

@@ -1,5 +1,6 @@
-"""Watches child processes: the pool's, and those that run shards side by side."""
+"""Watches child processes, the pool's and those that run shards side by side, and tells how busy each stage was."""
 
+import operator
 import pickle
 import selectors
 import signal
@@ -8,17 +9,72 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NoReturn, cast
+from pathlib import Path
+from typing import NamedTuple, NoReturn, TypeVar, cast
 
 from tokenmill.core.console import Advance, Message, show, warn
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.pool.child import Child, Label, Send, kill_all
-from tokenmill.workers.pool.load import Activity, Returned
-from tokenmill.workers.pool.parcels import End, Failure, Parcel, Reply, receive
+from tokenmill.workers.pool.child import Child, End, Failure, Label, Parcel, Reply, Send, receive
+
+_SCHEDULER_TIMES = Path("/proc/thread-self/schedstat")
+_VERDICTS = {
+    "reading": "Reading held the run back: try {shards}. A compressed file stays whole, so cut a lone one up first.",
+    "workers": "The workers held the run back: more cores would help.",
+    "writing": "Writing held the run back: try {shards}, or a faster disk.",
+}
+_NO_VERDICT = "No stage held the run back: there were too few batches to keep them all at work."
+_MIN_SHARE = 0.55
+
+Returned = TypeVar("Returned")
 
 POLL_INTERVAL_S = 0.5
 STALL_WARNING_S = 120.0
 _MAX_STOPPING_S = 60.0
+
+
+class Activity:
+    """A clock of how long this thread has had work. Each wait for another stage goes through `wait`."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._began = _clocks()
+        self._idle_s = 0.0
+
+    def wait(self, call: Callable[..., Returned], *arguments: object) -> Returned:
+        started = time.monotonic()
+        returned = call(*arguments)
+        self._idle_s += time.monotonic() - started
+        return returned
+
+    @property
+    def busy_s(self) -> float:
+        """The seconds of work. Waiting for a core is left out, or a lack of cores would look like a slow stage."""
+        elapsed_s, running_s, queued_s = map(operator.sub, _clocks(), self._began)
+        return max(running_s, elapsed_s - self._idle_s - queued_s)
+
+
+def _clocks() -> tuple[float, float, float]:
+    queued_ns = int(_SCHEDULER_TIMES.read_bytes().split()[1]) if _SCHEDULER_TIMES.exists() else 0
+    return time.monotonic(), time.thread_time(), queued_ns / 1e9
+
+
+class Load(NamedTuple):
+    """The fraction of the run's time in which each stage had work, and was not waiting for another."""
+
+    reading: float
+    workers: float
+    writing: float
+
+    def describe(self, workers: int, shards: int) -> str:
+        """Return the shares, and what would help a build of that many workers in all, in that many shards."""
+        shares = self._asdict()
+        busy = ", ".join(f"{stage} {share:.0%}" for stage, share in shares.items())
+        verdict = _VERDICTS[max(shares, key=shares.__getitem__)] if max(self) >= _MIN_SHARE else _NO_VERDICT
+        enough = max(min(round(shards / max(self.workers, 0.01)), workers), shards + 1)  # to keep the workers busy
+        advice = f"a build with --shards {enough}" if shards == 1 else f"{enough} shards next time"
+        return f"Busy: {busy}. {verdict.format(shards=advice)}"
 
 
 class Supervisor:
@@ -69,7 +125,12 @@ class Supervisor:
             self.kill_all()
 
     def kill_all(self) -> None:
-        kill_all(self._children)
+        for child in self._children:
+            child.process.kill()
+        for child in self._children:
+            child.process.join()
+            child.process.close()
+            child.inbox.close()
         self._selector.close()
 
     def _receive(self, timeout_s: float) -> None:

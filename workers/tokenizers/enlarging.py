@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.core.errors import UsageError
@@ -10,7 +11,7 @@ from tokenmill.workers.tokenizers.engine import first_disagreement
 from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.store.folder import TOKENIZER_CONFIG
+from tokenmill.writers.store.names import TOKENIZER_CONFIG
 
 _PLAIN_TEXTS = ["The mill's wheel turned 1,024 times.", "Mühle, étoile, 磨坊\nflour"]
 
@@ -30,13 +31,8 @@ def with_added_tokens(tokenizer: object, tokens: Sequence[str]) -> Tokenizer:
 
     backend = Backend.from_str(reference.definition)
     backend.add_special_tokens([token for token in tokens if token not in reference.special_tokens])
-    return Tokenizer(
-        tokenizer.name,
-        TokenizersReference(serialize(backend)),
-        tokenizer.roles,
-        tokenizer.why_not_fast != "as asked",
-        tokenizer.parse_special_tokens,
-        tokenizer.chat_template,
+    return replace(
+        tokenizer, reference=TokenizersReference(serialize(backend)), fast=tokenizer.why_not_fast != "as asked"
     )
 
 

@@ -6,7 +6,6 @@ Spot checks stop the run on any other difference.
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,34 +14,29 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers import head_start, llama_style
 from tokenmill.workers.tokenizers.engine import Engine, first_disagreement, probe_texts
 from tokenmill.workers.tokenizers.fast import Fastokens
+from tokenmill.workers.tokenizers.makers import PreparingEngine, PreparingReference
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference
-from tokenmill.workers.tokenizers.text_preparation import PreparingEngine, PreparingReference
-from tokenmill.workers.tokenizers.word_cache import WordCache
-from tokenmill.workers.tokenizers.word_rules import splits_at_whitespace
+from tokenmill.workers.tokenizers.word_cache import WordCache, splits_at_whitespace
 
 # The reference is some 70 times slower, so checking one character in 4,000 costs about 3% of a worker's time.
 SPOT_CHECK_CHARS = 1_000
 CHARS_BETWEEN_SPOT_CHECKS = 4_000_000
 
 
-class EngineChoice(NamedTuple):
-    engine: Engine
-    why_not_fast: str | None
-
-
-def choose_engine(reference: Reference) -> EngineChoice:
+def choose_engine(reference: Reference) -> tuple[Engine, str | None]:
+    """Return the engine and, if it is not a fast one, why not."""
     try:
         fast = _fast_engine(reference)
     except ValueError as error:
-        return EngineChoice(reference, f"no fast engine can run it: {error}")
+        return reference, f"no fast engine can run it: {error}"
     # fastokens keeps a cache for each thread. This one's ends with it, and is not left behind in the consumer.
     with ThreadPoolExecutor(max_workers=1) as thread:
         probes = probe_texts(reference.added_tokens)
         differing = thread.submit(first_disagreement, fast, reference, probes, modes=(False, True)).result()
     if differing is not None:
-        return EngineChoice(reference, f"the fast engine gives other ids for {differing[:40]!r}")
+        return reference, f"the fast engine gives other ids for {differing[:40]!r}"
     head_start.keep_until_exit(fast, reference)
-    return EngineChoice(Guard(fast, reference), None)
+    return Guard(fast, reference), None
 
 
 def _fast_engine(reference: Reference) -> Engine:
@@ -68,9 +62,7 @@ class Guard(Engine):
     """A fast engine with the reference behind it, for the texts that it refuses and for spot checks."""
 
     def __init__(self, fast: Engine, reference: Engine) -> None:
-        self.name = fast.name
-        self._fast = fast
-        self._reference = reference
+        self.name, self._fast, self._reference = fast.name, fast, reference
         self._chars_until_check = 0
 
     def encode(self, text: str, parse_special: bool) -> bytes | list[int]:

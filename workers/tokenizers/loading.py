@@ -1,4 +1,4 @@
-"""Turns what a user names into a tokenizer."""
+"""Turns what a user names into a tokenizer, and that into a bundle which loads with no network or transformers."""
 
 import json
 import operator
@@ -7,20 +7,38 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from xxhash import xxh3_64_hexdigest
+
 from tokenmill.core.errors import TokenmillError, UsageError
+from tokenmill.core.options import JsonObject
 from tokenmill.core.settings import EngineName, SpecialTokens
-from tokenmill.workers.tokenizers.bundle import read_origin
 from tokenmill.workers.tokenizers.engine import require_unicode
-from tokenmill.workers.tokenizers.folders import chat_template_in, load_vocabulary, lone_file, lone_word_list
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.makers import is_ranks_file, is_tekken_file, load_ranks, load_tekken
-from tokenmill.workers.tokenizers.pretrained import Model, load_pretrained
-from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
-from tokenmill.workers.tokenizers.resolved import json_entry
+from tokenmill.workers.tokenizers.pretrained import (
+    Model,
+    chat_template_in,
+    load_pretrained,
+    load_vocabulary,
+    lone_file,
+    lone_word_list,
+)
+from tokenmill.workers.tokenizers.references import (
+    Reference,
+    SentencePieceReference,
+    TokenizersReference,
+    TransformersReference,
+    serialize,
+)
+from tokenmill.workers.tokenizers.resolved import CacheEntry
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.store.folder import ROLES_FILE
+from tokenmill.writers.disk.files import sync_file
+from tokenmill.writers.disk.publishing import Publisher
+from tokenmill.writers.store.names import ROLES_FILE
 
 _FILE_SUFFIXES = (".json", ".model", ".tiktoken", ".txt")
+
+_ORIGIN_FILE = "tokenmill_origin.json"
 
 
 def load_tokenizer(
@@ -131,11 +149,46 @@ def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:
 
 
 def _load_json(contents: bytes) -> tuple[Reference, dict[str, str]]:
-    entry = json_entry(contents)
-    if cached := entry.read():
-        return TokenizersReference(cached["definition"]), {}
-    from tokenizers import Tokenizer as Backend
+    def saved_again() -> dict[str, str]:
+        from tokenizers import Tokenizer as Backend
 
-    reference = TokenizersReference(serialize(Backend.from_buffer(contents)))
-    entry.write(definition=reference.definition)
-    return reference, {}
+        return {"definition": serialize(Backend.from_buffer(contents))}
+
+    return TokenizersReference(CacheEntry([contents], ["tokenizers"]).get(saved_again)["definition"]), {}
+
+
+def bundle_path(tokenizer: Tokenizer, home: Path) -> Path:
+    """Return the path to give `load_tokenizer`. It holds a hash, so that no bundle changes under a running task."""
+    contents = json.dumps([tokenizer.reference.fingerprint, tokenizer.roles, _origin(tokenizer)])
+    folder = home / f"tokenizer-{xxh3_64_hexdigest(contents.encode())}"
+    return folder if isinstance(tokenizer.reference, TransformersReference) else folder / min(tokenizer.reference.files)
+
+
+def save_bundle(tokenizer: Tokenizer, home: Path) -> None:
+    folder = home / bundle_path(tokenizer, home).relative_to(home).parts[0]
+    Publisher(folder).settle()
+    if (folder / _ORIGIN_FILE).exists():
+        return
+    publisher = Publisher(folder)
+    with publisher.claimed(), publisher.staging() as stage:
+        if isinstance(tokenizer.reference, TransformersReference):
+            tokenizer.reference.save(stage)
+        else:
+            roles = {ROLES_FILE: json.dumps(tokenizer.roles).encode()}
+            for name, contents in (tokenizer.reference.files | roles).items():
+                (stage / name).write_bytes(contents)
+        (stage / _ORIGIN_FILE).write_text(json.dumps(_origin(tokenizer)))
+        files = [path for path in stage.rglob("*") if path.is_file()]
+        for path in files:
+            sync_file(path)
+        publisher.publish([str(path.relative_to(stage)) for path in files], old=())
+
+
+def read_origin(path: Path) -> JsonObject:
+    """Return the `name` and `chat_template` of the tokenizer that a bundle copies, or nothing for another path."""
+    file = (path if path.is_dir() else path.parent) / _ORIGIN_FILE
+    return json.loads(file.read_bytes()) if path.exists() and file.exists() else {}
+
+
+def _origin(tokenizer: Tokenizer) -> JsonObject:
+    return {"name": tokenizer.name, "chat_template": tokenizer.chat_template}

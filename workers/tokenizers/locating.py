@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.workers.tokenizers.makers import PreparingReference
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
-from tokenmill.workers.tokenizers.text_preparation import PreparingReference
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

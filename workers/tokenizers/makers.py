@@ -2,25 +2,31 @@
 
 import json
 import re
+import unicodedata
 from base64 import b64decode
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, pairwise
 from operator import add
 from pathlib import Path
 from typing import NamedTuple
 
 import jiter
+import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from tokenmill.core.columns import Column, bounds_of, lengths_of
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.tokenizers.byte_level import as_characters, split_steps
+from tokenmill.workers.tokenizers.engine import Engine
+from tokenmill.workers.tokenizers.llama_style import as_characters, split_steps
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
-from tokenmill.workers.tokenizers.resolved import restated_entry
-from tokenmill.workers.tokenizers.text_preparation import (
-    Preparation,
-    PreparingReference,
-    cut_as_meta_does,
-    normalize_as_qwen_does,
-)
+from tokenmill.workers.tokenizers.resolved import CacheEntry
+
+# Gives the segments of a text, which are encoded one by one. There is at least one.
+Preparation = Callable[[str], list[str]]
+
+_MAX_SEGMENT_CHARS = 400_000
+_MAX_RUN_CHARS = 25_000
+_RUN = re.compile(r"\s+|\S+")
 
 _FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
 _DECODER = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -54,7 +60,8 @@ _LLAMA_4_SPECIAL = """
     reasoning_thinking_start reasoning_thinking_end reserved_special_token_0..903
 """
 _QWEN_SPECIAL = "endoftext im_start im_end extra_0..204"
-_LLAMA_ROLES = {"bos": "<|begin_of_text|>", "eos": "<|end_of_text|>"}
+_LLAMA_3_ROLES = {"bos": "<|begin_of_text|>", "eos": "<|end_of_text|>", "pad": "<|finetune_right_pad_id|>"}
+_LLAMA_4_ROLES = {**_LLAMA_3_ROLES, "pad": "<|finetune_right_pad|>"}
 
 # Up to version 7, a tekken file may leave its special tokens unsaid, and then has these.
 _LAST_TEKKEN_VERSION_WITH_DEFAULTS = 7
@@ -63,6 +70,71 @@ _TEKKEN_SPECIAL = """
     [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]
 """
 _TEKKEN_ROLES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
+
+
+def cut_as_meta_does(text: str) -> list[str]:
+    """Cut a long text at fixed steps, and then within each long run of whitespace or of other characters."""
+    if len(text) <= _MAX_RUN_CHARS:
+        return [text]
+    sections = (text[start : start + _MAX_SEGMENT_CHARS] for start in range(0, len(text), _MAX_SEGMENT_CHARS))
+    return list(chain.from_iterable(map(_cut_long_runs, sections)))
+
+
+def _cut_long_runs(text: str) -> list[str]:
+    # A long run covers one of these blocks whole. Trying them is far quicker than finding every run.
+    block = _MAX_RUN_CHARS // 2
+    if not any(_RUN.fullmatch(text, start, start + block) for start in range(0, len(text) - block + 1, block)):
+        return [text]
+    cuts = (range(run.start() + _MAX_RUN_CHARS, run.end(), _MAX_RUN_CHARS) for run in _RUN.finditer(text))
+    return [text[start:end] for start, end in pairwise([0, *chain.from_iterable(cuts), len(text)])]
+
+
+def normalize_as_qwen_does(text: str) -> list[str]:
+    """Apply Python's NFC. That of `tokenizers` does not know the marks of recent versions of Unicode."""
+    return [unicodedata.normalize("NFC", text)]
+
+
+class PreparingReference(TokenizersReference):
+    """A reference that prepares each text first. Its `files` are the maker's, since its definition is not all of it."""
+
+    def __init__(self, definition: str, prepare: Preparation, files: dict[str, bytes]) -> None:
+        super().__init__(definition)
+        self.prepare = prepare
+        self.files = files
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PreparingReference, (self.definition, self.prepare, self.files)
+
+    @property
+    def definition_after_preparing(self) -> str:
+        """The definition without its NFC, which would take a tenth of the engine's time to find nothing left to do."""
+        return self.definition.replace('"normalizer":{"type":"NFC"}', '"normalizer":null', 1)
+
+    def encode(self, text: str, parse_special: bool) -> list[int]:
+        encode = super().encode
+        return [token for segment in self.prepare(text) for token in encode(segment, parse_special)]
+
+
+class PreparingEngine(Engine):
+    """A fast engine that prepares each text first."""
+
+    def __init__(self, engine: Engine, prepare: Preparation) -> None:
+        self.name, self.chars_per_call = engine.name, engine.chars_per_call
+        self._engine = engine
+        self._prepare = prepare
+
+    def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
+        segments = self._prepare(text)
+        if len(segments) == 1:
+            return self._engine.encode(segments[0], parse_special)
+        return self._engine.encode_batch(segments, parse_special).data.tobytes()
+
+    def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
+        segments = list(map(self._prepare, texts))
+        ids = self._engine.encode_batch(list(chain.from_iterable(segments)), parse_special)
+        if len(ids.lengths) == len(texts):
+            return ids
+        return Column(ids.data, np.add.reduceat(ids.lengths, bounds_of(lengths_of(segments))[:-1]))
 
 
 def define(
@@ -123,18 +195,10 @@ class _Model(NamedTuple):
 # By a hash of the file's words, so that its line ends do not matter.
 _MODELS = {
     "1f1f03cde6fa7f3efd1154877c8d4386": _Model(
-        "tokenizer.model",
-        _LLAMA_3_PATTERN,
-        _LLAMA_3_SPECIAL,
-        {**_LLAMA_ROLES, "pad": "<|finetune_right_pad_id|>"},
-        cut_as_meta_does,
+        "tokenizer.model", _LLAMA_3_PATTERN, _LLAMA_3_SPECIAL, _LLAMA_3_ROLES, cut_as_meta_does
     ),
     "f9c6a13f3ee9339305cc4dd13bb758d4": _Model(
-        "tokenizer.model",
-        _LLAMA_4_PATTERN,
-        _LLAMA_4_SPECIAL,
-        {**_LLAMA_ROLES, "pad": "<|finetune_right_pad|>"},
-        cut_as_meta_does,
+        "tokenizer.model", _LLAMA_4_PATTERN, _LLAMA_4_SPECIAL, _LLAMA_4_ROLES, cut_as_meta_does
     ),
     "3a2cdd0bf06a7b45e1caaebcb062e0a4": _Model(
         "qwen.tiktoken", _QWEN_PATTERN, _QWEN_SPECIAL, {"eos": "<|endoftext|>"}, normalize_as_qwen_does
@@ -223,9 +287,4 @@ def _spelled_out(names: str) -> list[str]:
 
 
 def _cached(contents: bytes, restate: Callable[[], str]) -> str:
-    entry = restated_entry(contents)
-    if cached := entry.read():
-        return str(cached["definition"])
-    definition = restate()
-    entry.write(definition=definition)
-    return definition
+    return str(CacheEntry([contents]).get(lambda: {"definition": restate()})["definition"])

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.metadata import version
 from itertools import chain
@@ -22,7 +22,7 @@ _MAX_FILE_BYTES = 64 << 20
 class CacheEntry:
     """One cached tokenizer: its `definition`, which is the text of a `tokenizer.json`, and whatever goes with that."""
 
-    def __init__(self, contents: Iterable[bytes], libraries: Iterable[str]) -> None:
+    def __init__(self, contents: Iterable[bytes], libraries: Iterable[str] = ()) -> None:
         versions = repr([_LAYOUT_VERSION, *map(version, libraries)]).encode()
         self._path = cache_path("tokenizers", chain([versions], contents))
 
@@ -33,34 +33,25 @@ class CacheEntry:
                 return jiter.from_json(contents)
         return None
 
+    def get(self, make: Callable[[], JsonObject]) -> JsonObject:
+        if not (values := self.read()):
+            self.write(**(values := make()))
+        return values
+
     def write(self, **values: object) -> None:
         contents = json.dumps(values, ensure_ascii=False).encode()
         write_cache_file(self._path, xxh3_64_hexdigest(contents).encode() + b"\n" + contents)
 
 
-def json_entry(contents: bytes) -> CacheEntry:
-    return CacheEntry([contents], libraries=["tokenizers"])
-
-
-def restated_entry(model: bytes) -> CacheEntry:
-    """Return the entry of a model that is restated as BPE over bytes."""
-    return CacheEntry([model], libraries=[])
-
-
 def model_entry(name: str) -> CacheEntry | None:
     """Return the entry for a model's files as they are on this machine, so that a known name needs no network."""
-    folder = model_folder(name)
+    folder = Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
     if folder is None:
         return None
     entries = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
     files = [file for file in entries if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES]
     contents = (os.fsencode(file.name) + file.read_bytes() for file in files)
     return CacheEntry(contents, libraries=["transformers", "tokenizers"])
-
-
-def model_folder(name: str) -> Path | None:
-    """Return the folder that has a model's files on this machine, if any has."""
-    return Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
 
 
 def _downloaded_snapshot(name: str) -> Path | None:

@@ -3,14 +3,14 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from tokenmill.core.columns import Column
 from tokenmill.workers.tokenizers.commands import CommandToken, command_tokens
-from tokenmill.workers.tokenizers.guard import EngineChoice, choose_engine
+from tokenmill.workers.tokenizers.guard import choose_engine
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, pattern_of
 
@@ -32,26 +32,20 @@ class Tokenization:
         return self.tokenization[index]
 
 
+@dataclass(eq=False, repr=False)
 class Tokenizer:
     """A tokenizer, as `load_tokenizer` returns it. `roles` maps names such as `eos` to its own strings for them."""
 
-    def __init__(
-        self,
-        name: str,
-        reference: Reference,
-        roles: dict[str, str],
-        fast: bool,
-        parse_special_tokens: bool,
-        chat_template: str | dict[str, str] | None = None,
-    ) -> None:
-        self.name = name
-        self.reference = reference
-        self.roles = roles
-        self.chat_template = chat_template
-        self.parse_special_tokens = parse_special_tokens
-        self.engine, self.why_not_fast = choose_engine(reference) if fast else EngineChoice(reference, "as asked")
-        self.num_tokens = reference.vocab_size
-        self.unknown_id = reference.unknown_id
+    name: str
+    reference: Reference
+    roles: dict[str, str]
+    fast: InitVar[bool]
+    parse_special_tokens: bool
+    chat_template: str | dict[str, str] | None = None
+
+    def __post_init__(self, fast: bool) -> None:
+        self.engine, self.why_not_fast = choose_engine(self.reference) if fast else (self.reference, "as asked")
+        self.num_tokens, self.unknown_id = self.reference.vocab_size, self.reference.unknown_id
 
     def __reduce__(self) -> tuple[object, ...]:
         fast = self.why_not_fast is None

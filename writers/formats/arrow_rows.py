@@ -44,10 +44,9 @@ def table_format(name: str, write: Callable[[Target, Sequence[OutputFile]], None
     return ExportFormat(
         name,
         write,
-        hides_receipt=True,
         files=lambda target, number: [target.in_folder(number, f".{name}")],
         keeps_masks=True,
-        keeps_row_ids=True,
+        is_table=True,
         pads=False,
         suffixes=(f".{name}",),
         folder="if sharded",

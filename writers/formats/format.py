@@ -82,7 +82,7 @@ class ExportFormat:
     joins_rows: bool = False  # its trainer reads them as one stream, in which only a token can end a document
     keeps_masks: bool = False
     trainer_ignores_masks: bool = False
-    keeps_row_ids: bool = False
+    is_table: bool = False  # it keeps row ids, and its receipt is hidden, or `load_dataset` would take that for data
     pads: bool = True
     packs: bool = True
     eos_leads: bool = False
@@ -90,7 +90,6 @@ class ExportFormat:
     divides_by_rows: bool = False
     links_files: bool = False  # its files name each other, so one process must write them all
     trainer_splits: bool = False  # its trainer cuts a validation set from the rows, unless it is given one
-    hides_receipt: bool = False  # or `load_dataset` on the folder would take it for data
     suffixes: tuple[str, ...] = ()
     folder: Literal["never", "if sharded", "always", "for each split"] = "never"
 

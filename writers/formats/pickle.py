@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill.core.columns import Column, prefixed, suffixed
 from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
-from tokenmill.writers.store.length_pickle import LIST_HEADER, pickled_ints
+from tokenmill.writers.store.field import LIST_HEADER, pickled_ints
 
 
 def write(target: Target, outputs: Sequence[OutputFile]) -> None:

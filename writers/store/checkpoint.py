@@ -1,4 +1,4 @@
-"""The checkpoint of a running build, in the store's UNFINISHED folder.
+"""What a running build keeps in the store's UNFINISHED folder: its checkpoint, and a heartbeat for `status`.
 
 What grows with the number of inputs is written once, so that a checkpoint costs the same for a million files: the
 build's identity has a file of its own, and the counts of each finished input are appended to a journal.
@@ -6,6 +6,9 @@ build's identity has a file of its own, and the counts of each finished input ar
 
 import dataclasses
 import json
+import os
+import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,14 +21,18 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.settings import Settings
 from tokenmill.writers.disk.files import MALFORMED, json_lines, read_json, replacing, write_json
 from tokenmill.writers.disk.growing import Checksum, GrowingFile
-from tokenmill.writers.disk.locking import require_locks
-from tokenmill.writers.store.folder import CHECKPOINT, IDENTITY, JOURNAL, UNFINISHED, has_manifest
+from tokenmill.writers.disk.publishing import process_status, require_locks
+from tokenmill.writers.store.folder import has_manifest
 from tokenmill.writers.store.identity import Aspect, BuildIdentity, CutRule, InputRecord, differences
 from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, read_manifest
+from tokenmill.writers.store.names import CHECKPOINT, HEARTBEAT, IDENTITY, JOURNAL, UNFINISHED
 
 CHECKPOINT_VERSION = 1
 # If the error that stopped a build names one of these as its cure, the next run may change it.
 MENDABLE = ("sample", "source_key", "column", "where", "reasoning", "ignore_key", "exclude")
+
+# Another machine's processes cannot be seen, so its build counts as running for this long after a beat.
+MAX_HEARTBEAT_AGE_S = 180
 
 
 class Checkpoint(Struct):
@@ -192,3 +199,42 @@ class CheckpointWriter:
 
     def close(self) -> None:
         self._journal.close()
+
+
+class Heartbeat(Struct):
+    """A build's last report of itself. `process` is its id and its start time, and `at` is the time of the report."""
+
+    done_bytes: int
+    total_bytes: int | None
+    bytes_per_s: float
+    error: str | None
+    host: str
+    process: str
+    in_slurm: bool
+    at: float
+
+    @property
+    def is_alive(self) -> bool:
+        if self.error is None and self.host == socket.gethostname():
+            return _process_name(int(self.process.partition("@")[0])) == self.process
+        return self.error is None and time.time() - self.at < MAX_HEARTBEAT_AGE_S
+
+
+def beat(store: Path, done_bytes: int, total_bytes: int | None, bytes_per_s: float, error: str | None = None) -> None:
+    host, process, in_slurm = socket.gethostname(), _process_name(os.getpid()), "SLURM_JOB_ID" in os.environ
+    state = Heartbeat(done_bytes, total_bytes, bytes_per_s, error, host, process, in_slurm, time.time())
+    path = store / UNFINISHED / HEARTBEAT
+    with suppress(OSError), replacing(path, is_durable=False) as file:  # a lost heartbeat must not fail the build
+        file.write(json.dumps(to_builtins(state)).encode())
+
+
+def read_heartbeat(store: Path) -> Heartbeat | None:
+    with suppress(OSError, ValueError):
+        return read_json(store / UNFINISHED / HEARTBEAT, Heartbeat)
+    return None
+
+
+def _process_name(pid: int) -> str:
+    """Return a process's id with its start time, since ids are used again. It is empty if the process has ended."""
+    status = process_status(pid)
+    return f"{pid}@{status[19]}" if status and status[0] != "Z" else ""

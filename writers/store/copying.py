@@ -18,16 +18,9 @@ from tokenmill.core.console import advance, progress
 from tokenmill.core.options import JsonObject
 from tokenmill.core.samples import EXTRA_NAMES, ORIGIN
 from tokenmill.writers.disk.files import read_json, write_json
-from tokenmill.writers.store.folder import (
-    CHECKPOINT,
-    REJECTS,
-    REMOVED,
-    ROW_IN_SHARD,
-    TOKENIZER_FOLDER,
-    UNFINISHED,
-)
-from tokenmill.writers.store.integrity import damaged, sample_checksums_of
+from tokenmill.writers.store.integrity import checksums_of, damaged
 from tokenmill.writers.store.manifest import Layout, Manifest
+from tokenmill.writers.store.names import CHECKPOINT, REJECTS, REMOVED, ROW_IN_SHARD, TOKENIZER_FOLDER, UNFINISHED
 from tokenmill.writers.store.parts import Part, Placement, joined_manifest
 from tokenmill.writers.store.writer import StoreWriter
 
@@ -58,14 +51,13 @@ def merge_parts(
     """Copy the parts into `folder`, from `start` on. `complete` amends the manifest."""
     manifest, placements = joined_manifest(parts)
     layout, extras = merged_layout(manifest, parts), extras_of(parts)
-    numbers = {name: number for number, name in enumerate(layout.source_names)}
     with (
         closing(StoreWriter(folder, start.layout or layout)) as writer,
         progress(sum(map(_size_of, parts)), sum(map(_size_of, parts[: start.parts_done]))),
     ):
         saved_at = time.monotonic()
         for number in range(start.parts_done, len(parts)):
-            _append(parts[number], placements[number], layout, numbers, extras, writer)
+            _append(parts[number], placements[number], layout, extras, writer)
             if time.monotonic() - saved_at >= CHECKPOINT_INTERVAL_S or number + 1 == len(parts):
                 CopyCheckpoint(start.merged_from, number + 1, writer.flush()).save(folder)
                 saved_at = time.monotonic()
@@ -83,12 +75,10 @@ def extras_of(parts: Sequence[Part]) -> list[str]:
 
 
 def _size_of(part: Part) -> int:
-    return sum(checksum.bytes for checksum in sample_checksums_of(part).values())
+    return sum(checksum.bytes for checksum in checksums_of([part]).values())
 
 
-def _append(
-    part: Part, placement: Placement, layout: Layout, number_of: dict[str, int], extras: list[str], writer: StoreWriter
-) -> None:
+def _append(part: Part, placement: Placement, layout: Layout, extras: list[str], writer: StoreWriter) -> None:
     def read(name: str, dtype: DTypeLike) -> Iterator[np.ndarray]:
         for chunk in _checked_chunks(part, name, np.dtype(dtype)):
             yield chunk
@@ -112,11 +102,7 @@ def _append(
     for chunk in read("lengths", np.int32):
         writer.file("lengths").append(chunk)
 
-    sources = np.array([number_of[name] for name in part.head.layout.source_names], np.uint32)
-    for origins in read("origins", ORIGIN):
-        origins["row"] += (origins["file"] == 0) * np.uint64(placement.rows_before)
-        origins["file"] += placement.first_input
-        origins["source"] = sources.take(origins["source"], mode="clip")  # the checksum will tell of any damage
+    for origins in map(placement.renumbering(part, layout), read("origins", ORIGIN)):
         writer.file("origins").append(origins.view(np.uint8))
 
     copy_records(part, placement, writer)

@@ -7,32 +7,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.samples import EXTRA_NAMES, FIELD_NAMES
 from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.files import PARTIAL_SUFFIX, sync_folder
 from tokenmill.writers.disk.publishing import LOCK, WORK, Publisher
-
-MANIFEST = "manifest.json"
-# A folder for the checkpoints. It is made first and removed last, so that a store is known to be ours throughout.
-UNFINISHED = "UNFINISHED"
-CHECKPOINT, IDENTITY, JOURNAL, HEARTBEAT = "checkpoint.json", "recipe.json", "files.jsonl", "heartbeat.json"
-CHECKPOINT_FILES = (CHECKPOINT, IDENTITY, JOURNAL, HEARTBEAT)
-PARTS, SLURM = "parts", "slurm"
-TOKENIZER_FOLDER = "tokenizer"
-ROLES_FILE, TOKENIZER_CONFIG = "tokenmill_roles.json", "tokenizer_config.json"
-REJECTS = "rejects.jsonl"
-REMOVED, UNMATCHED_IDS = "removed.jsonl", "unmatched_ids.txt"
-ROW_IN_SHARD = "row_in_shard"  # a reject's key in place of "row", where its shard began within the file
+from tokenmill.writers.store.names import (
+    CHECKPOINT_FILES,
+    MANIFEST,
+    PARTS,
+    SLURM,
+    STORE_FILES,
+    TOKENIZER_FOLDER,
+    UNFINISHED,
+)
 
 _PART_NAME = re.compile(r"(\d+)-of-(\d+)")
-# In the order of removal: what makes a store look finished goes first.
-STORE_FILES = [
-    MANIFEST,
-    *(name + suffix for suffix in (".len.pkl", ".offsets", "") for name in FIELD_NAMES),
-    *(name + suffix for suffix in (".offsets", "") for name in EXTRA_NAMES),
-    *("lengths", "origins", REJECTS, REMOVED, UNMATCHED_IDS),
-    *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer.model", ROLES_FILE, TOKENIZER_CONFIG)),
-]
 
 
 def has_manifest(folder: Path) -> bool:

@@ -21,24 +21,16 @@ from tokenmill.core.samples import EXTRA_NAMES, ORIGIN, ROW_IDS
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.disk.publishing import Publisher
-from tokenmill.writers.store.field import offsets_path
-from tokenmill.writers.store.folder import (
-    MANIFEST,
-    REJECTS,
-    REMOVED,
-    TOKENIZER_FOLDER,
-    UNMATCHED_IDS,
-    is_being_appended_to,
-    is_sharded,
-)
-from tokenmill.writers.store.length_pickle import length_pickle_chunks, length_pickle_path
+from tokenmill.writers.store.field import length_pickle_chunks, length_pickle_path, offsets_path
+from tokenmill.writers.store.folder import is_being_appended_to, is_sharded
 from tokenmill.writers.store.manifest import Manifest, is_sealed, read_manifest
-from tokenmill.writers.store.parts import Part, StoreParts, open_shards
+from tokenmill.writers.store.names import MANIFEST, REJECTS, REMOVED, TOKENIZER_FOLDER, UNMATCHED_IDS
+from tokenmill.writers.store.parts import Part, StoreParts, open_shards, parts_in
 
 _READ_BYTES = 1 << 19  # stays in a core's cache
 _SPAN_BYTES = 1 << 26  # what one thread reads in a row
 _THREADS = 4
-_DATA_FILES = {"prompt", "text", ROW_IDS}
+DATA_FILES = {"prompt", "text", ROW_IDS}
 _SAMPLES_PER_STEP = 1 << 20
 
 Checksums = dict[Path, Checksum]
@@ -136,32 +128,25 @@ def require_intact_description(store: StoreParts) -> None:
         if not part.is_sealed:
             raise damaged(part.path / MANIFEST)
         if tokenizer_path and tokenizer_path.is_relative_to(part.path):  # the other parts' copies are never read
-            require_intact(_checksums(part, lambda name: name.startswith(TOKENIZER_FOLDER)))
+            require_intact(checksums_of([part], lambda name: name.startswith(TOKENIZER_FOLDER)))
 
 
-def sample_checksums(stores: Sequence[StoreParts]) -> Checksums:
-    """Return the checksums of the files that hold the stores' samples."""
-    return {path: each for store in stores for part in store.parts for path, each in sample_checksums_of(part).items()}
+def holds_samples(name: str) -> bool:
+    return not name.startswith((TOKENIZER_FOLDER, REJECTS, REMOVED, UNMATCHED_IDS))
 
 
-def index_checksums(stores: Sequence[StoreParts]) -> Checksums:
-    """Return the checksums of the small files that a plan trusts: offsets, lengths, origins and masks."""
-    return {path: checksum for path, checksum in sample_checksums(stores).items() if path.name not in _DATA_FILES}
+def checksums_of(parts: Iterable[Part], is_wanted: Callable[[str], bool] = holds_samples) -> Checksums:
+    files = ((part.path, name, each) for part in parts for name, each in part.head.layout.checksums.items())
+    return {folder / name: checksum for folder, name, checksum in files if is_wanted(name)}
 
 
-def data_checksums(parts: Iterable[Part]) -> Checksums:
-    """Return the checksums of the samples' other files, which hold their ids and row ids."""
-    return {path: each for part in parts for path, each in _checksums(part, _DATA_FILES.__contains__).items()}
-
-
-def sample_checksums_of(part: Part) -> Checksums:
-    return _checksums(part, lambda name: not name.startswith((TOKENIZER_FOLDER, REJECTS, REMOVED, UNMATCHED_IDS)))
+def require_intact_indexes(stores: Sequence[StoreParts]) -> None:
+    """Check the small files that a plan trusts: offsets, lengths, origins and masks."""
+    require_intact(checksums_of(parts_in(stores), lambda name: holds_samples(name) and name not in DATA_FILES))
 
 
 def require_intact(checksums: Checksums) -> None:
-    """Require that the files match their checksums."""
-    mismatches = _mismatches(checksums)
-    if mismatches:
+    if mismatches := _mismatches(checksums):
         raise damaged(mismatches[0])
 
 
@@ -169,15 +154,11 @@ def require_intact_store(folder: Path) -> None:
     """Require that a store's samples, manifests and tokenizer are as they were written."""
     store = StoreParts(folder)
     require_intact_description(store)
-    require_intact(sample_checksums([store]))
+    require_intact(checksums_of(store.parts))
 
 
 def damaged(path: Path) -> TokenmillError:
     return TokenmillError(f"{path} is damaged: it does not match its checksum. Copy or build the store again.")
-
-
-def _checksums(part: Part, is_wanted: Callable[[str], bool]) -> Checksums:
-    return {part.path / name: checksum for name, checksum in part.head.layout.checksums.items() if is_wanted(name)}
 
 
 def _mismatches(checksums: Checksums) -> list[Path]:

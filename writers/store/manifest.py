@@ -20,8 +20,9 @@ from tokenmill.core.urls import without_secrets
 from tokenmill.version import __version__
 from tokenmill.writers.disk.files import MALFORMED, json_lines, replacing
 from tokenmill.writers.disk.growing import Checksum
-from tokenmill.writers.store.folder import MANIFEST, has_manifest, is_glm_store, is_unfinished
+from tokenmill.writers.store.folder import has_manifest, is_glm_store, is_unfinished
 from tokenmill.writers.store.identity import BuildIdentity, InputRecord
+from tokenmill.writers.store.names import MANIFEST
 
 FORMAT_VERSION = 1
 # Rises when a release gives other rows for some input. A build that was begun with another cannot go on.

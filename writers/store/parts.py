@@ -1,6 +1,6 @@
 """The parts of a store as one whole. The joint manifest of shards is the one that a single run would have written."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import filterfalse, pairwise, permutations
@@ -22,17 +22,7 @@ from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.checkpoint import Checkpoint
 from tokenmill.writers.store.field import Field
-from tokenmill.writers.store.folder import (
-    MANIFEST,
-    PARTS,
-    REJECTS,
-    TOKENIZER_FOLDER,
-    has_manifest,
-    is_being_appended_to,
-    is_sharded,
-    part_numbers,
-    part_path,
-)
+from tokenmill.writers.store.folder import has_manifest, is_being_appended_to, is_sharded, part_numbers, part_path
 from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.manifest import (
     Layout,
@@ -43,6 +33,7 @@ from tokenmill.writers.store.manifest import (
     parse_manifest,
     read_manifest,
 )
+from tokenmill.writers.store.names import MANIFEST, PARTS, REJECTS, TOKENIZER_FOLDER
 
 _ORIGINS_PER_STEP = 1 << 18
 _MAX_KEPT_MANIFEST_BYTES = 1 << 20
@@ -89,11 +80,8 @@ class Part:
     def has_row_ids(self) -> bool:
         return ROW_IDS in self.head.layout.checksums
 
-    def open_field(self, name: str) -> Field | None:
-        """Return a field or the row ids, if the part has them."""
-        if name == ROW_IDS:
-            return Field(self.path / name, UTF8, len(self)) if self.has_row_ids else None
-        return Field(self.path / name, named_type(self.head.layout.fields[name]), len(self))
+    def open_row_ids(self) -> Field | None:
+        return Field(self.path / ROW_IDS, UTF8, len(self)) if self.has_row_ids else None
 
     def read_lengths(self) -> NDArray[np.int32]:
         return np.fromfile(self.path / "lengths", np.int32, len(self))
@@ -131,6 +119,19 @@ class Placement(NamedTuple):
         """Return the true number of a row that the part counted so in its own input `file`."""
         return row if file else row + self.rows_before
 
+    def renumbering(self, part: Part, whole: Layout) -> Callable[[NDArray[np.void]], NDArray[np.void]]:
+        """Return what gives some of the part's origins, in place, the numbers of the whole."""
+        number_of = {name: number for number, name in enumerate(whole.source_names)}
+        sources = np.array([number_of[name] for name in part.head.layout.source_names], np.uint32)
+
+        def renumber(origins: NDArray[np.void]) -> NDArray[np.void]:
+            origins["row"] += (origins["file"] == 0) * np.uint64(self.rows_before)
+            origins["file"] += self.first_input
+            origins["source"] = sources.take(origins["source"], mode="clip")  # a checksum will tell of any damage
+            return origins
+
+        return renumber if any(self) or whole.source_names != part.head.layout.source_names else lambda origins: origins
+
 
 class StoreParts:
     """A finished store as parts: its own folder, or one for each shard. `head` is its manifest without inputs."""
@@ -167,6 +168,14 @@ class StoreParts:
     def has_row_ids(self) -> bool:
         return any(part.has_row_ids for part in self.parts)
 
+    def read_origins(self) -> Iterator[tuple[slice, NDArray[np.void]]]:
+        """Yield some samples' positions and origins at a time. These are numbered as in the joint manifest."""
+        end = 0
+        for part, placement in zip(self.parts, self.placements, strict=True):
+            renumber = placement.renumbering(part, self.head.layout)
+            for origins in part.read_origins():
+                yield slice(end, end := end + len(origins)), renumber(origins)
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all that a reader can see of the store: its samples, sources, origins, ids and tokenizer."""
@@ -187,6 +196,10 @@ class StoreParts:
     def rejects_name(self) -> str:
         """The path or pattern of the store's bad rows, from its folder."""
         return f"{PARTS}/*/{REJECTS}" if self.is_sharded else REJECTS
+
+
+def parts_in(stores: Iterable[StoreParts]) -> list[Part]:
+    return [part for store in stores for part in store.parts]
 
 
 def joined_head(parts: Sequence[Part]) -> Manifest:
@@ -229,15 +242,10 @@ def joined_manifest(parts: Sequence[Part]) -> tuple[Manifest, list[Placement]]:
             del inputs[0]
         whole.files += own.files
         whole.identity.inputs += inputs
-        whole.identity.forced_resumes += [
-            replace(
-                forced,
-                sample=forced.sample + samples_before,
-                input=forced.input + placement.first_input,
-                row=placement.row(forced.input, forced.row),
-            )
-            for forced in own.identity.forced_resumes
-        ]
+        for forced in own.identity.forced_resumes:
+            forced.sample, forced.row = forced.sample + samples_before, placement.row(forced.input, forced.row)
+            forced.input += placement.first_input
+            whole.identity.forced_resumes.append(forced)
         placements.append(placement)
         samples_before += len(part)
     return whole, placements

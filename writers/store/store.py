@@ -16,15 +16,14 @@ from numpy.typing import NDArray
 from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import JsonObject, StrPath
-from tokenmill.core.samples import FIELD_NAMES, ORIGIN, ROW_IDS, SampleDict, sample_from_fields
+from tokenmill.core.samples import FIELD_NAMES, ORIGIN, SampleDict, sample_from_fields
 from tokenmill.core.urls import local_path
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.disk.publishing import Publisher
-from tokenmill.writers.store.field import Field, checked_index
+from tokenmill.writers.store.field import Field, checked_index, length_pickle_path
 from tokenmill.writers.store.folder import is_glm_store
 from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.integrity import require_intact_description
-from tokenmill.writers.store.length_pickle import length_pickle_path
 from tokenmill.writers.store.manifest import read_manifest
 from tokenmill.writers.store.parts import Part, StoreParts, changed_store
 
@@ -159,7 +158,7 @@ class _MappedFolder:
             self.fields = open_glm_fields(folder)
         else:
             try:
-                self.fields, self.row_ids = folder.open_fields(), folder.open_field(ROW_IDS)
+                self.fields, self.row_ids = folder.open_fields(), folder.open_row_ids()
                 if len(folder):
                     self.origins = map_array(folder.path / "origins", ORIGIN)
                     self.lengths = map_array(folder.path / "lengths", np.int32)[: len(folder)]
@@ -217,17 +216,11 @@ def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
 def open_glm_fields(folder: Path) -> dict[str, Field]:
     """Open GLM's fields. It does not record the type of their items, but only one fits the size of the files."""
     names = [name for name in FIELD_NAMES if length_pickle_path(folder / name).exists()]
-    if len(names) != 2:
+    if len(names) != 2 or "text" not in names:
         raise TokenmillError(f"{folder} should have `text` and one of `prompt` and `mask`. Read it with LazyLoader.")
     text = _open_as_any(folder / "text")
-    fields = {
-        name: text
-        if name == "text"
-        else _open_as_any(folder / name)
-        if name == "mask"
-        else Field(folder / name, text.data.dtype)
-        for name in names
-    }
+    other = _open_as_any(folder / "mask") if "mask" in names else Field(folder / "prompt", text.data.dtype)
+    fields = {name: text if name == "text" else other for name in names}
     if "prompt" not in fields or not len(fields["prompt"].data):  # or the size of the prompts has confirmed the type
         _require_whole_ids(text)
     return fields

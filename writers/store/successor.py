@@ -6,12 +6,8 @@ from pathlib import Path
 from tokenmill.core.errors import TokenmillError
 from tokenmill.writers.disk.files import make_folder
 from tokenmill.writers.disk.publishing import LOCK, WORK, Publisher
+from tokenmill.writers.store.field import length_pickle_path
 from tokenmill.writers.store.folder import (
-    CHECKPOINT_FILES,
-    MANIFEST,
-    REJECTS,
-    STORE_FILES,
-    UNFINISHED,
     claimed,
     clear,
     has_manifest,
@@ -23,8 +19,8 @@ from tokenmill.writers.store.folder import (
     part_path,
     remove_unfinished_flag,
 )
-from tokenmill.writers.store.length_pickle import length_pickle_path
 from tokenmill.writers.store.manifest import read_manifest
+from tokenmill.writers.store.names import CHECKPOINT_FILES, MANIFEST, REJECTS, STORE_FILES, UNFINISHED
 from tokenmill.writers.store.parts import open_shards
 
 

@@ -11,13 +11,13 @@ from tokenmill.core.columns import type_name
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lease import Lease
 from tokenmill.core.samples import EXTRA_NAMES, ORIGIN, Samples
-from tokenmill.writers.disk.blocks import MIN_THREADS
 from tokenmill.writers.disk.files import sync_folder
-from tokenmill.writers.disk.growing import GrowingFile
-from tokenmill.writers.disk.locking import require_locks
+from tokenmill.writers.disk.growing import MIN_THREADS, GrowingFile
+from tokenmill.writers.disk.publishing import require_locks
 from tokenmill.writers.store.field import FieldWriter
-from tokenmill.writers.store.folder import REJECTS, ROLES_FILE, TOKENIZER_FOLDER, remove_unfinished_flag
+from tokenmill.writers.store.folder import remove_unfinished_flag
 from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
+from tokenmill.writers.store.names import REJECTS, ROLES_FILE, TOKENIZER_FOLDER
 
 
 class StoreWriter:

@@ -3,7 +3,7 @@
 Where masks are kept, an untrained id travels inverted (`~id`), so that a mask goes wherever its token does.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -12,17 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import (
-    UTF8,
-    Column,
-    Integers,
-    bounds_of,
-    gathered,
-    prefixed,
-    repeated,
-    steps,
-    suffixed,
-)
+from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, gathered, prefixed, repeated, steps, suffixed
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.samples import ROW_IDS
 from tokenmill.training.plan.boundaries import (
@@ -35,7 +25,6 @@ from tokenmill.training.plan.boundaries import (
     mark,
     mask_of,
 )
-from tokenmill.training.plan.split_keys import split_keys
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.identity import TokenizerRecord
 from tokenmill.writers.store.numbered import NumberedSamples
@@ -78,9 +67,6 @@ class Catalog:
     def marks(self) -> Marks:
         return np.concatenate([reader.marks for reader in self._readers])
 
-    def split_keys(self, by: str | None) -> NDArray[np.uint64]:
-        return np.concatenate([split_keys(part, by) for part in self._parts])
-
     def by_checksum(self, samples: Integers) -> NDArray[np.intp]:
         """Order sorted samples by their stores' checksums, so that it does not matter which store is named first."""
         return self._ranks[self.store_bounds[1:].searchsorted(samples, "right")].argsort(kind="stable")
@@ -88,10 +74,6 @@ class Catalog:
     def parts_with(self, samples: Integers) -> list[Part]:
         owners = (self._numbered.owners(step) for step in np.array_split(samples, len(samples) // _OWNERS_PER_STEP + 1))
         return [self._parts[number] for number in sorted(set().union(*map(np.unique, owners)))]
-
-    def classify(self, label: Callable[[Part, NDArray[np.void]], Integers]) -> Integers:
-        """Return a label for each sample. `label` is given a part and some of its origins."""
-        return np.concatenate([label(part, origins) for part in self._parts for origins in part.read_origins()])
 
     def row_ids(self, samples: Integers) -> Column:
         """Return the id of each sample's row, which is empty if it has none."""
@@ -124,10 +106,7 @@ class _PartReader:
     """Reads one part's samples with their boundary tokens. It maps the files for each read, to keep memory flat."""
 
     def __init__(self, part: Part, boundaries: BoundaryTokens, with_masks: bool, dtype: np.dtype) -> None:
-        self._part = part
-        self._dtype = dtype
-        self._boundaries = boundaries
-        self._with_masks = with_masks
+        self._part, self._boundaries, self._with_masks, self._dtype = part, boundaries, with_masks, dtype
         self.marks, self.added = mark(part, boundaries)
 
     def read(self, samples: NDArray[np.int64], starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Column:

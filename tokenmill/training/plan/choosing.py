@@ -7,14 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from tokenmill.core.columns import Integers, index_type, positions_in
+from tokenmill.core.columns import UTF8, Column, Integers, gathered, index_type, positions_in
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportSettings, shares_of
 from tokenmill.core.phrases import printable
+from tokenmill.core.samples import PROMPT_HASHES, ROW_IDS
+from tokenmill.training.plan.boundaries import in_steps, prompt_of
 from tokenmill.training.plan.catalog import Catalog
 from tokenmill.training.plan.packing import Segments, check_size, kept_lengths
-from tokenmill.writers.store.parts import Part
+from tokenmill.writers.store.field import Field
+from tokenmill.writers.store.numbered import NumberedSamples
+from tokenmill.writers.store.parts import Part, parts_in
+
+_MAX_START_TOKENS = 1  # an untrained start token is no prompt
 
 
 class HeldOut(NamedTuple):
@@ -51,8 +58,8 @@ class Supply(NamedTuple):
 class Pool:
     """The stretches of one store or source in one split."""
 
-    def __init__(self, catalog: Catalog, supply: Supply, stretches: Integers) -> None:
-        self._catalog, self._supply, self._samples = catalog, supply, stretches
+    def __init__(self, name: str, catalog: Catalog, supply: Supply, stretches: Integers) -> None:
+        self.name, self._catalog, self._supply, self._samples = name, catalog, supply, stretches
         self._sizes, self._uses = sizes, uses = supply.sizes, supply.uses
         self.available = self.tokens_of(stretches)
         # The tokens that were used never, once, twice and so on.
@@ -146,38 +153,29 @@ def choose(
     for number, weight in enumerate(weights or ()):
         if weight and not has_tokens[number]:
             raise TokenmillError(f"{printable(names[number])} has no tokens, so it cannot be mixed. Leave it out.")
-    for split, share, is_member, keys in _splits(catalog, settings, supply.held_out):
+    for split, is_member, keys in _splits(catalog, settings, supply.held_out):
         members, own = np.where(is_member, pool_of, len(names)).astype(pool_of.dtype), supply
         if split != settings.largest_split:
             own, keys = Supply(kept), keys[(np.append(weights or [1] * len(names), 0) > 0)[members]]
-        pools = [
-            Pool(catalog, own, stretches)
-            for stretches in _grouped(members if own.samples is None else members[own.samples], len(names))
-        ]
         if supply.held_out and split != settings.largest_split:
             samples = supply.held_out.samples[split]
             taken = np.bincount(pool_of[samples], kept[samples], len(names)).astype(int).tolist()
-            ingredients = [
-                Ingredient(name, each, each, each, 0, False) for name, each in zip(names, taken, strict=False)
-            ]
+            ingredients = [Ingredient(name, n, n, n, 0, False) for name, n in zip(names, taken, strict=False)]
             yield Choice(split, own.joined(samples), ingredients, keys)
         else:
-            yield Choice(split, *_choose_from(own, pools, names, weights, split, share, settings), keys)
+            stretches = _grouped(members if own.samples is None else members[own.samples], len(names))
+            pools = [Pool(name, catalog, own, stretches.pop(0)) for name in names]
+            yield Choice(split, *_choose_from(own, pools, weights, split, settings), keys)
 
 
 def _choose_from(
-    supply: Supply,
-    pools: list[Pool],
-    names: list[str],
-    weights: Sequence[float] | None,
-    split: str | None,
-    share: Fraction,
-    settings: ExportSettings,
+    supply: Supply, pools: list[Pool], weights: Sequence[float] | None, split: str | None, settings: ExportSettings
 ) -> tuple[Segments, list[Ingredient]]:
     if settings.token_count:
+        share = shares_of(settings.split).get(split, Fraction(1))
         wanted = _divided(settings.token_count * share, weights or [pool.available for pool in pools])
     else:
-        wanted = _without_repeats(pools, names, weights)
+        wanted = _without_repeats(pools, weights)
     max_repeats = settings.max_repeats if split == settings.largest_split else None
     if split != settings.largest_split:
         allowed = [min(tokens, pool.available) for tokens, pool in zip(wanted, pools, strict=True)]
@@ -186,12 +184,13 @@ def _choose_from(
     check_size(sum(len(pool) * tokens // max(pool.available, 1) for pool, tokens in zip(pools, allowed, strict=True)))
 
     drawn, ingredients = [], []
-    for name, want, allowance in zip(names, wanted, allowed, strict=True):
+    for want, allowance in zip(wanted, allowed, strict=True):
         pool = pools.pop(0)  # to free its memory
         random = generator(settings.seed)  # anew for each pool, so that its draw does not depend on the others
         drawn.append(pool.draw(allowance, random))
         capped = bool(max_repeats and pool.available and allowance < want)
-        ingredients.append(Ingredient(name, pool.available, want, pool.tokens_of(drawn[-1]), pool.taken_before, capped))
+        taken = pool.tokens_of(drawn[-1])
+        ingredients.append(Ingredient(pool.name, pool.available, want, taken, pool.taken_before, capped))
     stretches = np.concatenate(drawn)
     del drawn, pool
     if settings.shuffle and supply.starts is None:
@@ -212,33 +211,32 @@ def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], I
         listing = printable(", ".join(sorted(known)), 1000)
         raise UsageError(f"--source names {min(unknown)!r}, which no sample has. The sources are: {listing}.")
     number_of = {name: number for number, name in enumerate(sources)}
-
-    def label(part: Part, origins: NDArray[np.void]) -> Integers:
-        numbers = [number_of.get(name, len(sources)) for name in part.head.layout.source_names]
-        return np.array(numbers, np.min_scalar_type(len(sources)))[origins["source"]]
-
-    return list(sources), catalog.classify(label)
+    labels = []
+    for store in catalog.stores:
+        numbers = np.array([number_of.get(name, len(sources)) for name in store.head.layout.source_names])
+        labels += [numbers.astype(np.min_scalar_type(len(sources)))[own["source"]] for _, own in store.read_origins()]
+    return list(sources), np.concatenate(labels)
 
 
 def _splits(
     catalog: Catalog, settings: ExportSettings, held_out: HeldOut | None
-) -> Iterator[tuple[str | None, Fraction, Any, NDArray[np.uint64]]]:
-    """Yield each split with its share, whether each sample is in it, and for a smaller one each sample's key."""
+) -> Iterator[tuple[str | None, Any, NDArray[np.uint64]]]:
+    """Yield each split with whether each sample is in it, and for a smaller one each sample's key."""
     shares, no_keys = {name: share for name, share in shares_of(settings.split).items() if share}, np.empty(0, "u8")
     if not shares:
-        yield None, Fraction(1), True, no_keys
+        yield None, True, no_keys
         return
     # The splits divide the range of the keys, in the order of their names.
     ends = np.array([int(end * 2**64) for end in accumulate(map(shares.__getitem__, sorted(shares)))][:-1], np.uint64)
-    keys = catalog.split_keys(settings.split_by)
-    for name, share in shares.items():
+    keys = np.concatenate([_split_keys(part, settings.split_by) for part in parts_in(catalog.stores) if len(part)])
+    for name in shares:
         is_largest = name == settings.largest_split
         if held_out:  # samples that have come since are all trained, unless they share a key with those held out
             evaluated = [keys[samples] for samples in held_out.samples.values()]
             is_member = is_largest and positions_in(np.sort(np.concatenate([held_out.keys, *evaluated])), keys) < 0
         else:
             is_member = ends.searchsorted(keys, "right") == sorted(shares).index(name)
-        yield name, share, is_member, no_keys if is_largest else keys
+        yield name, is_member, no_keys if is_largest else keys
 
 
 def _grouped(pool_of: Integers, count: int) -> list[Integers]:
@@ -251,19 +249,18 @@ def _divided(total: Fraction, weights: Sequence[float]) -> list[int]:
     return [round(total * share) for share in shares_of(dict(enumerate(weights))).values()]
 
 
-def _without_repeats(pools: list[Pool], names: list[str], weights: Sequence[float] | None) -> list[int]:
+def _without_repeats(pools: list[Pool], weights: Sequence[float] | None) -> list[int]:
     """Return how many tokens each pool gives to the largest mix that repeats nothing."""
     unused = [pool.room(1) for pool in pools]
     if not weights:
         return unused
     limits = []
-    for pool, name, tokens, share in zip(
-        pools, names, unused, shares_of(dict(enumerate(weights))).values(), strict=True
-    ):
+    for pool, tokens, share in zip(pools, unused, shares_of(dict(enumerate(weights))).values(), strict=True):
         if share and pool.available:
             if not tokens:
+                name = printable(pool.name)
                 raise TokenmillError(
-                    f"The earlier phases used all of {printable(name)}. Leave it out, or give --tokens to repeat it."
+                    f"The earlier phases used all of {name}. Leave it out, or give --tokens to repeat it."
                 )
             limits.append(tokens / share)
     return _divided(min(limits, default=Fraction(0)), weights)
@@ -277,3 +274,33 @@ def _capped(wanted: list[int], rooms: list[int]) -> list[int]:
         allowed[number] = min(rooms[number], tokens_left * wanted[number] // weight_left)
         tokens_left, weight_left = tokens_left - allowed[number], weight_left - wanted[number]
     return allowed
+
+
+def _split_keys(part: Part, by: str | None) -> NDArray[np.uint64]:
+    """Return the hash by which each sample falls into a split. It depends on that sample alone, in any store."""
+    keys = np.concatenate([origins["hash"].copy() for origins in part.read_origins()])
+    if by == "id" or (by == "prompt" and part.head.statistics.trained_tokens < part.head.statistics.tokens):
+        stored = NumberedSamples([part])
+        for samples, fields in in_steps(part):
+            column = stored.column(ROW_IDS if by == "id" else PROMPT_HASHES, samples, UTF8)
+            has_one = column.lengths > 0
+            if by == "prompt":
+                keys[samples[has_one]] = np.frombuffer(column.data.tobytes(), "<u8")
+                _hash_prompts(fields, samples[~has_one], keys)
+            elif has_one.all():
+                keys[samples] = _hashes(column)
+            else:
+                raise UsageError(f"Some samples of {part.path} have no id to --split-by. Build it again with --id-key.")
+    return keys
+
+
+def _hash_prompts(fields: dict[str, Field], samples: NDArray[np.int64], keys: NDArray[np.uint64]) -> None:
+    """Go by the ids of prompts whose text the build did not know, as with a MaskReader or an adopted store."""
+    field, lengths = prompt_of(fields, samples)
+    samples, lengths = samples[lengths > _MAX_START_TOKENS], lengths[lengths > _MAX_START_TOKENS]
+    ids = gathered(field.data, field.offsets[samples], lengths)
+    keys[samples] = _hashes(ids._replace(data=ids.data.astype(np.int32)))
+
+
+def _hashes(column: Column) -> NDArray[np.uint64]:
+    return np.fromiter(map(xxh3_64_intdigest, column.items()), np.uint64)

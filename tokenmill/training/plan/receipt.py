@@ -8,7 +8,6 @@ from msgspec import Struct, convert, to_builtins
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.training.plan.planner import Account, RowRule
-from tokenmill.training.plan.usage import UsageRecord
 from tokenmill.writers.disk.files import MALFORMED, replacing
 from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.store.identity import TokenizerRecord
@@ -28,6 +27,17 @@ class StoreRecord(Struct):
     samples: int
     weight: float | None = None
     relative_path: str | None = None
+
+
+class UsageRecord(Struct):
+    """The sections of a usage file, in their order, as numbers of items."""
+
+    keys: int  # that are held out
+    evaluated: dict[str, int]  # the identities of each smaller split
+    row_ends: int  # among this phase's segments; none if each is a row
+    earlier_segments: int
+    segments: int
+    checksum: Checksum
 
 
 class Phase(RowRule, kw_only=True):

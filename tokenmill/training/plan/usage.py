@@ -1,4 +1,4 @@
-"""The record of which tokens each row has, by which a later phase goes on from any row without the earlier stores.
+"""What a receipt's phases trained. A usage file says which tokens each row has; without one, they are planned again.
 
 A sample is known by its content, so it is found again after a select, a merge, an append or a new build.
 Its place in the raw input only tells equal samples apart.
@@ -6,25 +6,31 @@ Its place in the raw input only tells equal samples apart.
 
 import os
 import weakref
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from itertools import accumulate, chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from isal.isal_zlib import crc32
-from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import Integers, index_type, places_within, positions_in
+from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportSettings
+from tokenmill.core.phrases import counted
 from tokenmill.training.plan.boundaries import GETS_BOS, HAS_PROMPT, IS_CUT
 from tokenmill.training.plan.catalog import Catalog
 from tokenmill.training.plan.choosing import HeldOut, Supply
 from tokenmill.training.plan.packing import kept_lengths
 from tokenmill.training.plan.planner import Planner
+from tokenmill.training.plan.receipt import Phase, StoreRecord, UsageRecord, located, read_receipt, usage_path
 from tokenmill.writers.disk.files import read_at
-from tokenmill.writers.disk.growing import Checksum, GrowingFile
+from tokenmill.writers.disk.growing import GrowingFile
+from tokenmill.writers.store.integrity import checksum_of, require_intact_indexes
+from tokenmill.writers.store.parts import StoreParts
 
 IDENTITY = np.dtype([("content", "<u8"), ("place", "<u4")])
 # Positions count a start token whether or not the phase added one, so that the next need not do the same.
@@ -34,17 +40,6 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 _ITEMS_PER_STEP = 1 << 16
 
 Records = NDArray[np.void]
-
-
-class UsageRecord(Struct):
-    """The sections of a usage file, in their order, as numbers of items."""
-
-    keys: int  # that are held out
-    evaluated: dict[str, int]  # the identities of each smaller split
-    row_ends: int  # among this phase's segments; none if each is a row
-    earlier_segments: int
-    segments: int
-    checksum: Checksum
 
 
 class Usage:
@@ -80,17 +75,14 @@ class Usage:
 def write_usage(path: Path, planner: Planner, earlier: Usage | None) -> UsageRecord:
     """Write what the earlier phases trained and hold out, and then the rows of this phase's largest split."""
     catalog, plan, identities = planner.catalog, planner.training, _identities(planner.catalog)
-    keys, evaluated = (
-        planner.held_out.keys,
-        {str(name): identities[own] for name, own in planner.held_out.samples.items()},
-    )
+    keys, held_out = planner.held_out
+    evaluated = {str(name): identities[own] for name, own in held_out.items()}
     if earlier and earlier.record.evaluated.keys() == evaluated.keys():
         keys, evaluated = earlier.held_out()
     row_ends = plan.row_bounds[1:] if plan.row_count < len(plan.samples) else plan.row_bounds[:0]
     with closing(GrowingFile(path)) as file:
-        for section in chain(
-            [keys, *evaluated.values(), row_ends.astype("<i8")], earlier.segments() if earlier else ()
-        ):
+        heads = [keys, *evaluated.values(), row_ends.astype("<i8")]
+        for section in chain(heads, earlier.segments() if earlier else ()):
             if len(section):
                 file.append(section.view(np.uint8))
         for first in range(0, len(plan.samples), _ITEMS_PER_STEP):
@@ -161,20 +153,18 @@ def _count(
 
 
 def _identities(catalog: Catalog) -> Records:
-    identities, end = np.empty(len(catalog.lengths), IDENTITY), 0
-    for store in catalog.stores:
+    identities = np.empty(len(catalog.lengths), IDENTITY)
+    for store, first in zip(catalog.stores, catalog.store_bounds.tolist(), strict=False):
         names = np.array([crc32(os.fsencode(each.name)) for each in store.manifest.identity.inputs], np.uint32)
-        for part, placement in zip(store.parts, store.placements, strict=True):
-            for origins in part.read_origins():
-                own, end = slice(end, end + len(origins)), end + len(origins)
-                lengths, files = catalog.lengths[own] - catalog.added[own], origins["file"]
-                rows = origins["row"].astype(np.uint32) + (files == 0) * np.uint32(placement.rows_before % 2**32)
-                places = names[files + placement.first_input] + rows * np.uint32(_ODD >> np.uint64(32))
-                is_first = np.append(True, places[1:] != places[:-1])  # of the samples of its row
-                if not is_first.all():
-                    places += places_within(np.diff(np.flatnonzero(is_first), append=len(places))).astype(np.uint32)
-                identities["content"][own] = origins["hash"] + lengths.astype(np.uint64) * _ODD
-                identities["place"][own] = places
+        for positions, origins in store.read_origins():
+            own = slice(first + positions.start, first + positions.stop)
+            places = names[origins["file"]] + origins["row"].astype(np.uint32) * np.uint32(_ODD >> np.uint64(32))
+            is_first = np.append(True, places[1:] != places[:-1])  # of the samples of its row
+            if not is_first.all():
+                places += places_within(np.diff(np.flatnonzero(is_first), append=len(places))).astype(np.uint32)
+            lengths = catalog.lengths[own] - catalog.added[own]
+            identities["content"][own] = origins["hash"] + lengths.astype(np.uint64) * _ODD
+            identities["place"][own] = places
     return identities
 
 
@@ -210,3 +200,108 @@ class _Finder:
 
 def _exact_keys(identities: Records) -> NDArray[np.uint64]:
     return identities["content"] ^ identities["place"] * _ODD
+
+
+class Replay:
+    """The phases of the receipt at `path`. `known` stores stand in for recorded ones that have moved."""
+
+    def __init__(self, path: Path, known: Sequence[StoreParts] = ()) -> None:
+        self._path, self.receipt = located(path), read_receipt(path)
+        self._stores = {store.checksum: store for store in known}
+        self._uses: dict[str, Integers] = {}  # for version 1: by a store's checksum, how often each sample was begun
+
+    @property
+    def needs_stores(self) -> bool:
+        return not (self.receipt.usage and usage_path(self._path).exists())
+
+    @property
+    def phases(self) -> list[Phase]:
+        """The phases, with their stores' paths as they are from the receipt's present place."""
+        return [
+            replace(phase, stores=[replace(each, path=str(self._places(each)[0])) for each in phase.stores])
+            for phase in self.receipt.phases
+        ]
+
+    def usage(self, row: int | None) -> Usage:
+        """Return what has been trained once that many rows of the last phase have been, or all."""
+        settings = self.receipt.settings
+        rows = next(each.rows for each in self.receipt.splits if each.split == settings.largest_split)
+        if row is not None and row > rows:
+            raise UsageError(f"{self._path} has {counted(rows, 'row')}, so --after-row {row} is past its end.")
+        usage = self._planned(self.receipt.phases) if self.needs_stores else self._saved()
+        assert usage
+        return usage if row is None else usage.stop_at(row)
+
+    def planner(self) -> Planner:
+        """Plan the last phase again."""
+        if not self.receipt.after or self.needs_stores:
+            return self._plan(self.receipt, _stopped(self._planned(self.receipt.after), self.receipt))
+        return self._plan(self.receipt, self._saved().stop_at(0))
+
+    def _saved(self) -> Usage:
+        assert self.receipt.usage
+        path = usage_path(self._path)
+        if checksum_of(path) != self.receipt.usage.checksum:
+            raise TokenmillError(f"{path} is damaged, or is not that of {self._path}. Copy it again.")
+        return Usage(path, self.receipt.usage)
+
+    def _planned(self, phases: Sequence[Phase]) -> Usage | None:
+        usage = None
+        for phase in phases:
+            planner = self._plan(phase, usage := _stopped(usage, phase))
+            if phase.version == 1:
+                self._count_beginnings(planner)
+            with TemporaryDirectory() as folder:  # the file stays open
+                usage = Usage(path := Path(folder, "usage"), write_usage(path, planner, usage))
+        return usage
+
+    def _plan(self, phase: Phase, earlier: Usage | None) -> Planner:
+        stores = list(map(self._find, phase.stores))
+        require_intact_indexes(stores)
+        catalog, supply = Catalog(stores, phase.boundary_tokens, with_masks=False), None
+        if earlier and phase.version == 1:
+            uses = [self._uses.get(each.checksum, np.zeros(each.head.statistics.samples, np.int32)) for each in stores]
+            supply = Supply(kept_lengths(catalog.lengths, phase.settings), np.concatenate(uses))
+        elif earlier:
+            supply = supply_after(earlier, catalog, phase.settings)
+        planner = Planner(catalog, [each.weight for each in phase.stores if each.weight is not None], phase, supply)
+        if planner.checksum != phase.plan_checksum:
+            raise TokenmillError(
+                f"The settings and the stores of {self._path} no longer give the rows that it records. Either it was "
+                "edited, or a store was built again with other sources. Put back what changed."
+            )
+        return planner
+
+    def _count_beginnings(self, planner: Planner) -> None:
+        catalog, plan = planner.catalog, planner.training
+        firsts = np.full(len(catalog.lengths), END, np.int32)  # a sample's first segment may have been left out
+        np.minimum.at(firsts, plan.samples, plan.starts)
+        counts = np.bincount(plan.samples[plan.starts == firsts[plan.samples]], minlength=len(firsts))
+        for store, own in zip(catalog.stores, np.split(counts, catalog.store_bounds[1:-1]), strict=True):
+            self._uses[store.checksum] = own + self._uses.get(store.checksum, 0)
+
+    def _places(self, record: StoreRecord) -> list[Path]:
+        """Return where a store may be, the likelier place first."""
+        places = [(self._path.parent / (record.relative_path or record.path)).resolve(), Path(record.path)]
+        return places if places[0].exists() else places[::-1]
+
+    def _find(self, record: StoreRecord) -> StoreParts:
+        places = self._places(record)
+        for place in places:
+            with suppress(TokenmillError):
+                if (store := StoreParts(place)).checksum == record.checksum:
+                    return store
+        if record.checksum in self._stores:
+            return self._stores[record.checksum]
+        problem = f"{places[0]} has changed since, or does not open" if places[0].exists() else f"{record.path} is gone"
+        other_cure = f", or put {usage_path(self._path).name} beside it" * bool(
+            self.receipt.usage and self.needs_stores
+        )
+        raise TokenmillError(
+            f"{self._path} needs its stores to tell which samples it took, and {problem}. "
+            f"Put the store back, or correct its path in the receipt{other_cure}."
+        )
+
+
+def _stopped(earlier: Usage | None, phase: Phase) -> Usage | None:
+    return earlier.stop_at(phase.after_row) if earlier and phase.after_row is not None else earlier

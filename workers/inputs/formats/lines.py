@@ -10,8 +10,12 @@ from jiter import from_json
 
 from tokenmill.core.errors import BadRow
 from tokenmill.workers.inputs.chunks import Chunks, peek
+from tokenmill.workers.inputs.formats.json_layouts import as_json_lines, lines_under_key
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat, Unreadable
+from tokenmill.workers.inputs.input_file import InputOptions
 
+# An object, or an array of objects or strings, perhaps after the tail of a broken row.
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?((\[\s*)?{\s*"|\[\s*"([^"\\]|\\.)*"\s*[,\]])')
 _HIDDEN_LF = b"\xfe"  # a byte that UTF-8 never has
 _BLANK_LINES = re.compile(rb"\xfe(?:[ \t\f\v]*\xfe)+")
 _KEPT_OF_A_BINARY_FILE_BYTES = 100
@@ -173,3 +177,34 @@ ARTICLES = Articles()
 
 def _restored(row: Row) -> Row:
     return row.replace(_LF, b"\n").replace(_CR, b"\r") if isinstance(row, bytes) else row
+
+
+def kind_of_text(head: bytes, suffix: str | None, options: InputOptions) -> str:
+    """Return the format of a text file, under the name that `--read-as` has for it, or "articles"."""
+    looks_like_json = _JSON_START.match(head)
+    if not (options.json or options.records_key):
+        return "lines"
+    if suffix in (".csv", ".tsv") and not looks_like_json:
+        return suffix[1:]
+    if options.records_key:
+        return "json"
+    if head.removeprefix(BOM_UTF8).lstrip().startswith(ARTICLE_START):
+        return "articles"
+    # Text needs a name that says so. Otherwise a file in some unknown format would be tokenized as it is.
+    if options.text and suffix in (".txt", ".text") and not looks_like_json:
+        return "lines"
+    # A file of one line that is an array may be one row or many, and only its name can tell.
+    return "jsonl" if options.arrays and suffix in (".jsonl", ".ndjson") and b"\n" not in head.strip() else "json"
+
+
+def as_lines(kind: str, chunks: Chunks, options: InputOptions) -> tuple[RowFormat, Chunks, bool]:
+    """Return the format of the rows, the stream with one on each line, and whether it was rewritten for that."""
+    if options.records_key:
+        return JSON, lines_under_key(chunks, options.records_key), True
+    if kind == "json":
+        return JSON, *as_json_lines(chunks)
+    if kind == "articles":
+        return ARTICLES, article_lines(chunks), True
+    if kind == "paragraphs":
+        return PARAGRAPHS, paragraph_lines(chunks), True
+    return TEXT if kind == "lines" else JSON, chunks, False

@@ -1,4 +1,4 @@
-"""Which columns of a table are read, and how their Arrow types become Python values."""
+"""Which columns of a table are read, and how a slice of it becomes rows of Python values."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,20 +11,15 @@ from jiter import from_json
 
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.chunks import Malformed
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.formats.row_format import Row, RowFormat, Unreadable
+from tokenmill.workers.inputs.input_file import InputOptions
 
 Converter = Callable[[Any], Any]
 Retyping = Callable[[pa.DataType], pa.DataType]
 
+_NARROW_FLOATS = {pa.float16(): "float16", pa.float32(): "float32"}
 _IS_BINARY = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_view, pa.types.is_fixed_size_binary)
 _IS_STRING = (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view)
-
-
-def within(kind: pa.DataType) -> Iterator[pa.DataType]:
-    """Yield the type, and all the types that it is made of."""
-    yield kind
-    for inner in [kind.value_type] if pa.types.is_dictionary(kind) else _children(kind):
-        yield from within(inner)
 
 
 def type_at(schema: pa.Schema, key: str) -> pa.DataType | None:
@@ -38,18 +33,6 @@ def type_at(schema: pa.Schema, key: str) -> pa.DataType | None:
         else:
             return None
     return kind
-
-
-def is_string(kind: pa.DataType) -> bool:
-    return any(test(kind) for test in _IS_STRING)
-
-
-def is_binary(kind: pa.DataType) -> bool:
-    return any(test(kind) for test in _IS_BINARY)
-
-
-def is_json(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.JsonType)
 
 
 def has_shared_buffers(schema: pa.Schema) -> bool:
@@ -68,7 +51,8 @@ def unshared_slices(batch: pa.RecordBatch, step: int) -> Iterator[pa.RecordBatch
 
 def _unshared(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
-        return pa.large_string() if is_string(kind.value_type) else _retyped(kind.value_type, _unshared)
+        is_string = any(test(kind.value_type) for test in _IS_STRING)
+        return pa.large_string() if is_string else _retyped(kind.value_type, _unshared)
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
@@ -123,9 +107,9 @@ def row_converter(schema: pa.Schema, decodes_bytes: bool) -> Converter | None:
 
 
 def _converter(kind: pa.DataType, decodes_bytes: bool) -> Converter | None:
-    if is_json(kind):
+    if isinstance(kind, pa.JsonType):
         return lambda text: text and from_json(text.encode())
-    if is_binary(kind):
+    if any(test(kind) for test in _IS_BINARY):
         return _decoded if decodes_bytes else None
     if pa.types.is_struct(kind):
         inner = {field.name: convert for field in kind if (convert := _converter(field.type, decodes_bytes))}
@@ -142,10 +126,6 @@ def _decoded(data: bytes | None) -> str | bytes | None:
     with suppress(UnicodeDecodeError):
         return None if data is None else data.decode()
     return data
-
-
-def _children(kind: pa.DataType) -> list[pa.DataType]:
-    return [kind.field(index).type for index in range(kind.num_fields)]
 
 
 def columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str], tuple[str, ...]]:
@@ -178,3 +158,55 @@ def _holders(schema: pa.Schema, key: str) -> list[str]:
 
 def _names(columns: list[str]) -> str:
     return printable(", ".join(columns), 200)
+
+
+class Table(RowFormat):
+    """A slice of a Parquet or Arrow file, in Arrow's stream format. A built-in corpus takes its bytes for text."""
+
+    is_table = True
+
+    def __init__(self, decodes_bytes: bool, records_key: str | None) -> None:
+        self._decodes_bytes, self._records_key = decodes_bytes, records_key
+
+    def narrow_float(self, content: object, key: str) -> str | None:
+        schema = pa.ipc.open_stream(content).schema
+        if self._records_key:
+            record = type_at(schema, self._records_key).value_type  # type: ignore[union-attr]
+            schema = pa.schema(record if pa.types.is_struct(record) else [])
+        return _NARROW_FLOATS.get(type_at(schema, key))
+
+    def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
+        rows, key = self._rows_of(data, max_row_bytes), self._records_key
+        if not key:
+            return rows
+        return [each for row in rows for each in ([row] if isinstance(row, Unreadable) else _list_at(row, key))]
+
+    def _rows_of(self, data: bytes, max_row_bytes: int) -> list[Row]:
+        batch = in_microseconds(pa.ipc.open_stream(data).read_next_batch())
+        convert = row_converter(batch.schema, self._decodes_bytes)
+        if len(data) <= max_row_bytes:
+            with suppress(ValueError, OverflowError):  # one row's fault, which must not cost the others
+                rows = batch.to_pylist(maps_as_pydicts="lossy")
+                return list(map(convert, rows)) if convert else rows
+        return [_table_row(batch.slice(index, 1), convert, max_row_bytes) for index in range(len(batch))]
+
+
+def _list_at(row: Row, key: str) -> list[Row]:
+    for step in [key] if key in row else key.split("."):
+        row = row and row.get(step)
+    return row or []
+
+
+def _table_row(batch: pa.RecordBatch, convert: Converter | None, max_row_bytes: int) -> Row:
+    if batch.nbytes > max_row_bytes:
+        return Unreadable.too_large(batch.to_string().encode(errors="replace"), max_row_bytes)
+    try:
+        (row,) = batch.to_pylist(maps_as_pydicts="lossy")
+    except UnicodeDecodeError as error:
+        return Unreadable("invalid_utf8", "one of its strings is not UTF-8.", error.object)
+    except (ValueError, OverflowError) as error:
+        return Unreadable("wrong_type", f"it has a value that Python cannot hold: {error}", batch.to_string().encode())
+    try:
+        return convert(row) if convert else row
+    except ValueError as error:
+        return Unreadable("invalid_json", f"a cell of the type JSON does not parse: {error}.", repr(row).encode())

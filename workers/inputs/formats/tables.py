@@ -5,7 +5,6 @@ import os
 import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, BinaryIO, NamedTuple
@@ -18,19 +17,13 @@ from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.chunks import Malformed
 from tokenmill.workers.inputs.file_state import passing_cause
-from tokenmill.workers.inputs.formats.row_format import Row, RowFormat, Unreadable
 from tokenmill.workers.inputs.formats.table_columns import (
-    Converter,
     columns_to_read,
     columns_with,
     has_shared_buffers,
-    in_microseconds,
-    row_converter,
-    type_at,
     unshared_slices,
 )
-from tokenmill.workers.inputs.input_file import InputFile
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
 from tokenmill.workers.inputs.remote import JoinedReads
 
@@ -39,7 +32,6 @@ _MAX_ROWS_PER_DECODE = 1024
 _READ_BYTES, _REMOTE_READ_BYTES = 1 << 20, 8 << 20
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-_NARROW_FLOATS = {pa.float16(): "float16", pa.float32(): "float32"}
 # In nanoseconds, Spark's timestamps past the year 2262 would wrap around.
 _PARQUET_TYPES = {"arrow_extensions_enabled": True, "coerce_int96_timestamp_unit": "us"}
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -128,13 +120,13 @@ def table_slices(
         elif local_path:
             opened = pa.OSFile(os.fsencode(local_path))
             hashed = InputFile(local_path, "", None) if options.hashes_files else None
-            yield from ahead.chain(_row_groups(opened, local_footer(local_path), options, rows, _READ_BYTES, hashed))
+            yield from ahead.chain(_row_groups(opened, local_footer(local_path), options, rows, hashed))
         else:  # a Python file has one position, and threads would move it under each other
             footer = Footer.read(pa.PythonFile(file, mode="r"))
             opened = pa.PythonFile(
                 JoinedReads(file, footer.ranges_of(columns_to_read(footer.schema, options)[0])), mode="r"
             )
-            for slices, _ in _row_groups(opened, footer, options, rows, _REMOTE_READ_BYTES):
+            for slices, _ in _row_groups(opened, footer, options, rows):
                 yield from slices
     except pa.ArrowException as error:
         if isinstance(error, MemoryError):
@@ -143,15 +135,11 @@ def table_slices(
 
 
 def _row_groups(
-    file: pa.NativeFile,
-    footer: Footer,
-    options: InputOptions,
-    rows: range,
-    read_bytes: int,
-    hashed: InputFile | None = None,
+    file: pa.NativeFile, footer: Footer, options: InputOptions, rows: range, hashed: InputFile | None = None
 ) -> Iterator[tuple[Iterator[Slice], int]]:
     """Yield each row group's slices. Damage costs the rest of its group alone, since a shard may begin at any other."""
     starts, (wanted, unread) = footer.starts, columns_to_read(footer.schema, options)
+    read_bytes = _REMOTE_READ_BYTES if isinstance(file, pa.PythonFile) else _READ_BYTES
 
     def slices(index: int) -> Iterator[Slice]:
         parquet = pq.ParquetFile(
@@ -260,58 +248,6 @@ def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)
     return sink.getvalue()
-
-
-class Table(RowFormat):
-    """A slice of a Parquet or Arrow file, in Arrow's stream format. A built-in corpus takes its bytes for text."""
-
-    is_table = True
-
-    def __init__(self, decodes_bytes: bool, records_key: str | None) -> None:
-        self._decodes_bytes, self._records_key = decodes_bytes, records_key
-
-    def narrow_float(self, content: object, key: str) -> str | None:
-        schema = pa.ipc.open_stream(content).schema
-        if self._records_key:
-            record = type_at(schema, self._records_key).value_type  # type: ignore[union-attr]
-            schema = pa.schema(record if pa.types.is_struct(record) else [])
-        return _NARROW_FLOATS.get(type_at(schema, key))
-
-    def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
-        rows, key = self._rows_of(data, max_row_bytes), self._records_key
-        if not key:
-            return rows
-        return [each for row in rows for each in ([row] if isinstance(row, Unreadable) else _list_at(row, key))]
-
-    def _rows_of(self, data: bytes, max_row_bytes: int) -> list[Row]:
-        batch = in_microseconds(pa.ipc.open_stream(data).read_next_batch())
-        convert = row_converter(batch.schema, self._decodes_bytes)
-        if len(data) <= max_row_bytes:
-            with suppress(ValueError, OverflowError):  # one row's fault, which must not cost the others
-                rows = batch.to_pylist(maps_as_pydicts="lossy")
-                return list(map(convert, rows)) if convert else rows
-        return [_table_row(batch.slice(index, 1), convert, max_row_bytes) for index in range(len(batch))]
-
-
-def _list_at(row: Row, key: str) -> list[Row]:
-    for step in [key] if key in row else key.split("."):
-        row = row and row.get(step)
-    return row or []
-
-
-def _table_row(batch: pa.RecordBatch, convert: Converter | None, max_row_bytes: int) -> Row:
-    if batch.nbytes > max_row_bytes:
-        return Unreadable.too_large(batch.to_string().encode(errors="replace"), max_row_bytes)
-    try:
-        (row,) = batch.to_pylist(maps_as_pydicts="lossy")
-    except UnicodeDecodeError as error:
-        return Unreadable("invalid_utf8", "one of its strings is not UTF-8.", error.object)
-    except (ValueError, OverflowError) as error:
-        return Unreadable("wrong_type", f"it has a value that Python cannot hold: {error}", batch.to_string().encode())
-    try:
-        return convert(row) if convert else row
-    except ValueError as error:
-        return Unreadable("invalid_json", f"a cell of the type JSON does not parse: {error}.", repr(row).encode())
 
 
 def parquet_row_at(file: BinaryIO, fraction: float) -> int:

@@ -1,4 +1,4 @@
-"""CSV and TSV. Only a parser can tell where a record ends, so here alone the producer works row by row."""
+"""CSV, TSV and WET. Only a parser can tell where a record ends, so here alone the producer works row by row."""
 
 import csv
 import io
@@ -7,14 +7,24 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from typing import Any
 
 from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row, Unreadable
-from tokenmill.workers.inputs.input_options import InputOptions
+from tokenmill.workers.inputs.input_file import InputOptions
 
 _EXCEL_HINT = re.compile(r"sep=(.)\r?\n")
 _MAX_TITLE_LINES = 50
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+
+_WARC_START = re.compile(rb"WARC/\d\.\d+\r?\n")
+# Common Crawl's WET is WARC whose records hold the text of each page.
+_WET_KEYS = {
+    "id": "WARC-Record-ID",
+    "url": "WARC-Target-URI",
+    "date": "WARC-Date",
+    "language": "WARC-Identified-Content-Language",
+}
 
 
 def delimited_rows(chunks: Chunks, suffix: str, options: InputOptions) -> Iterator[tuple[list[Row], int]]:
@@ -159,3 +169,37 @@ class _Records:
 
     def _raw(self) -> bytes:
         return "".join(self._taken).encode(errors="surrogateescape")
+
+
+def is_warc(head: bytes) -> bool:
+    return bool(_WARC_START.match(head))
+
+
+def wet_rows(chunks: Chunks, options: InputOptions) -> Iterator[tuple[list[Row], int]]:
+    """Yield each page as a row, with its size."""
+    from warcio.archiveiterator import WARCIterator
+    from warcio.exceptions import ArchiveLoadFailed
+
+    try:
+        for record in WARCIterator(io.BufferedReader(ChunkReader(chunks)), no_record_parse=True):
+            if not record.rec_headers.get_header("Content-Length"):
+                raise Malformed("one of its records has no length, or is cut short")
+            if record.rec_type not in ("warcinfo", "conversion"):
+                cure = "Name the crawl's WET files, or extract the text first"
+                raise Malformed(f"it is WARC with a {record.rec_type!r:.40} record, which is not read. {cure}")
+            data = record.raw_stream.read(options.max_row_bytes + 1)
+            if len(data) < min(record.length, options.max_row_bytes):
+                raise Malformed("its last record is cut short")
+            if record.rec_type == "conversion":
+                yield [_page(record.rec_headers, data, options.max_row_bytes)], len(data)
+    except ArchiveLoadFailed as error:
+        raise Malformed(f"one of its records is not WARC: {str(error).strip():.100}") from None
+
+
+def _page(headers: Any, data: bytes, max_row_bytes: int) -> Row:
+    if len(data) > max_row_bytes:
+        return Unreadable.too_large(data, max_row_bytes)
+    try:
+        return {"text": data.decode(), **{key: headers.get_header(name) for key, name in _WET_KEYS.items()}}
+    except UnicodeDecodeError:
+        return Unreadable.undecodable(data)
