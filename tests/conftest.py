@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
-from helpers import SMOL, random_texts, write_jsonl
+from helpers import SMOL, T5, random_texts, write_jsonl
 from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer
 
@@ -44,11 +44,11 @@ def interruptible():
 
 @pytest.fixture(scope="session")
 def auto_tokenizer():
-    """transformers' tokenizer by name. It would rebuild SmolLM2's with other ids than the model's own file has."""
+    """transformers' tokenizer by name. It would rebuild SmolLM2's and T5's with other ids than their own files."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     return functools.cache(
-        lambda name: (PreTrainedTokenizerFast if name == SMOL else AutoTokenizer).from_pretrained(name)
+        lambda name: (PreTrainedTokenizerFast if name in (SMOL, T5) else AutoTokenizer).from_pretrained(name)
     )
 
 

@@ -255,7 +255,9 @@ def require_read(rest: JsonObject, record: Conversation | Completion, columns: C
         else:
             continue
         if any(text not in read for text in _texts_in(value)):
-            can_read = not isinstance(record, Completion) and name not in (*REASONING_KEYS, column) and name[-1] != " "
+            can_read = (
+                not isinstance(record, Completion) and name not in (*REASONING_KEYS, "system") and name[-1] != " "
+            )
             cure = f"Read it with --column {column}={key}" if can_read else "Move its text to a key that is read"
             raise unread_key(str(key).strip(), cure)
 

@@ -98,7 +98,9 @@ def test_an_export_as_an_array(job):
     run(*export, "--shard", "1/4")
     said = run("submit", "--tasks", 4, "--wait", *export).stderr
     assert "shards 0,2 of 4" in said and "shards 3 of 4" in said and "4 finished" in said
-    assert {name: data for name, data in files_in(Path(STORE)).items() if name[0] != "."} == files_in(Path("alone"))
+    assert {name: data for name, data in files_in(Path(STORE)).items() if ".slurm/" not in name} == files_in(
+        Path("alone")
+    )
     assert "Nothing to submit" in run("submit", "--tasks", 4, *export).stderr
 
 
@@ -178,7 +180,7 @@ def test_killed_and_cancelled_tasks_are_submitted_again(job):
 
 
 def test_a_real_error_is_shown_and_not_retried(job):
-    process = run("submit", "--tasks", 2, "--wait", *job, "--max-bad-rows", 0, status=1)
+    process = run("submit", "--tasks", 2, "--wait", *job[:-4], *job[-2:], status=1)
     assert "row 7001 is bad" in process.stderr and "1 shard failed: 1" in process.stderr
     _, failed = statuses()
     assert "row 7001 is bad" in failed["error"] and Path(failed["log"]).read_text().count(", attempt ") == 1

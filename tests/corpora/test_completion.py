@@ -112,14 +112,14 @@ def test_a_borrowed_template_needs_its_markers(build):
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ["gpt2", *(pytest.param(each, marks=pytest.mark.heavy) for each in (SMOL, "llama"))])
 def test_added_tokens_are_those_of_transformers(build, name, capsys, tmp_path):
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     given, added, template = name, ["<|tool|>", *MARKERS], stock_template("qwen2_5")
     if name == "llama":
         given, name = sample_file("tokenizer/tokenizer.model"), tmp_path
         (tmp_path / "tokenizer.model").write_bytes(given.read_bytes())
         (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-    live = AutoTokenizer.from_pretrained(name)
+    live = (PreTrainedTokenizerFast if name == SMOL else AutoTokenizer).from_pretrained(name)
     live.add_special_tokens({"additional_special_tokens": added})
     settings = {"tokenizer": given, "chat_template": template, "add_token": added, "output": tmp_path / "out"}
     store = build([DIALOG], corpus="chat", quiet=False, **settings)

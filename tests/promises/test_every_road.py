@@ -86,7 +86,7 @@ def test_a_built_in_corpus(corpus, build, tmp_path, language_model):
     base, folder = NAMED_CORPORA[corpus], write_in_every_format(tmp_path / "in", ROWS.get(corpus, documents(TEXTS)))
     settings = {"max_bad_rows": "all", "workers": 1}
     if corpus in ("chat", "alpaca"):
-        settings["chat_template"] = stock_template("qwen2_5")
+        settings |= {"chat_template": stock_template("qwen2_5"), "add_token": ["<|im_start|>", "<|im_end|>"]}
     if corpus in ("text", "chat", "alpaca", "completion", "nemo-chat"):
         settings["source_key"] = "set"
     if corpus == "openwebtext":
@@ -96,7 +96,8 @@ def test_a_built_in_corpus(corpus, build, tmp_path, language_model):
     for road, members in ROADS.items():
         assert outcome(build(folder, corpus=type(corpus, (base,), members(base)), **settings)) == expected, road
     # Only `wikipedia` keeps a sample of no tokens.
-    no_op_filters = {"sample": {"Books3": 1, corpus: 1}, "max_tokens": 10**6, "min_tokens": corpus != "wikipedia"}
+    source = "Books3" if corpus == "pile" else expected[1][0]
+    no_op_filters = {"sample": {source: 1}, "max_tokens": 10**6, "min_tokens": corpus != "wikipedia"}
     assert outcome(build(folder, corpus=base, **settings, **no_op_filters)) == expected
 
 

@@ -119,11 +119,13 @@ def test_a_recipe_does_not_build_from_its_own_export(project):
 
 
 @pytest.mark.heavy
-def test_a_later_phase_keeps_the_stores_of_the_earlier(project):
+def test_a_later_phase_keeps_the_stores_that_a_receipt_without_its_usage_file_needs(project):
+    edit(project, "tokens = 1e3", "tokens = 1e3\nsplit = { train = 1 }")
     rewritten_by_a_run(project)
     edit(project, 'output = "mix"', 'output = "second"\nafter = "mix.tokenmill.json"')
-    assert rewritten_by_a_run(project) == [] and (project / "second.bin").exists()
+    assert rewritten_by_a_run(project) == [] and (project / "second_train.bin").exists()
     edit(project, ">= 3", ">= 2")
+    (project / ".mix.tokenmill.json.usage").unlink()
     before = files_in(project)
     with pytest.raises(tokenmill.UsageError, match=r"would replace stores/selected.lazy"):
         rewritten_by_a_run(project)

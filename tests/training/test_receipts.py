@@ -44,9 +44,10 @@ def test_shards_and_workers_write_the_bytes_of_a_single_run(two_sources, tmp_pat
 
     export("single")
     expected = files_in(tmp_path / "single")
-    receipt = json.loads(expected["out.tokenmill.json"])
+    (name,) = (name for name in expected if name.endswith("out.tokenmill.json"))
+    receipt, usage = json.loads(expected[name]), ".out.tokenmill.json.usage"
     checksums = {name: {"bytes": len(data), "crc32": f"{zlib.crc32(data):08x}"} for name, data in expected.items()}
-    assert {**receipt["outputs"], "out.tokenmill.json": checksums["out.tokenmill.json"]} == checksums
+    assert {**receipt["outputs"], name: checksums[name], usage: receipt["usage"]["checksum"]} == checksums
     export("workers", workers=3)
     assert files_in(tmp_path / "workers") == expected
 
@@ -54,10 +55,10 @@ def test_shards_and_workers_write_the_bytes_of_a_single_run(two_sources, tmp_pat
     earlier = files_in(tmp_path / "shards")
     for index in (2, 0, 0):
         assert export("shards", shard=(index, 3), workers=2)["receipt"] is None
-    so_far = {name: data for name, data in files_in(tmp_path / "shards").items() if not name.startswith(".")}
+    so_far = {name: data for name, data in files_in(tmp_path / "shards").items() if ".partial/" not in name}
     assert so_far == earlier
     for _ in range(2):
-        assert export("shards", shard="1/3")["receipt"] == str(tmp_path / "shards/out.tokenmill.json")
+        assert export("shards", shard="1/3")["receipt"] == str(tmp_path / "shards" / name)
         assert sorted(path.relative_to(tmp_path / "shards") for path in (tmp_path / "shards").rglob("*")) == sorted(
             path.relative_to(tmp_path / "single") for path in (tmp_path / "single").rglob("*")
         )

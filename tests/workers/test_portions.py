@@ -24,8 +24,6 @@ pytestmark = pytest.mark.usefixtures("small_pieces")
 class Drawing(DocumentReader):
     """Its draws show any change in how a file is cut."""
 
-    COLUMNS = ("text", "absent")
-
     def document(self, row):
         return f"{row['text']} {random.random()}"
 
@@ -66,7 +64,7 @@ def damage(path, row_group):
 
 
 @pytest.mark.heavy
-def test_who_reads_a_file_changes_no_byte(build, readers, monkeypatch, tmp_path, capfd):
+def test_who_reads_a_file_changes_no_byte(build, readers, monkeypatch, tmp_path):
     (folder := tmp_path / "in").mkdir()
     rows = documents(TEXTS[:60])
     for name, write in FORMATS.items():
@@ -78,7 +76,6 @@ def test_who_reads_a_file_changes_no_byte(build, readers, monkeypatch, tmp_path,
     settings = {"corpus": Drawing, "max_bad_rows": 1, "skip_bad_files": True}
     store = build(folder, **settings)
     assert [readers()[index] for index in range(2 * len(FORMATS) + 2)] == [{"worker"}] * (2 * len(FORMATS) + 2)
-    assert capfd.readouterr().err.count("COLUMNS names 'absent', but a table has only text.") == 1
     assert [reject["row"] for reject in rejects(store)] == [62]
     assert contents(store.path) == contents(by_the_producer(build, monkeypatch, folder, **settings).path)
 

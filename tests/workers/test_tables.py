@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
-from helpers import SMOL, documents, jsonl, random_texts, rejects, run, stock_template, tar, tokens
+from helpers import ROOT, SMOL, documents, jsonl, random_texts, rejects, run, stock_template, tar, tokens
 from input_formats import delimited, parquet
 
 import tokenmill
@@ -132,5 +132,5 @@ def test_nanoseconds_need_no_pandas_and_sparks_last_day_stays_the_last(tmp_path)
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden/pandas.py").write_text("raise ImportError")
     flags = ["-o", "out", "--no-tokenize", "--where", "at > 2000-01-01"]
-    run("build", "a.parquet", "b.parquet", *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": "hidden"})
+    run("build", "a.parquet", "b.parquet", *flags, cwd=tmp_path, env={**os.environ, "PYTHONPATH": f"hidden:{ROOT}"})
     assert tokens(tokenmill.load(tmp_path / "out")) == ["b", "c"]

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 import tokenizers
 from helpers import BERT, BYTE_LEVEL, ROBERTA, T5, documents, mostly_heavy, random_texts, reference_ids, tokens
+from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill.core.resources import default_worker_count
@@ -36,12 +38,12 @@ def test_a_byte_that_the_vocabulary_lacks(auto_tokenizer, build):
 
 
 @pytest.mark.heavy
-def test_unigram_ties_break_as_in_the_live_tokenizer(auto_tokenizer):
+def test_unigram_ties_break_as_in_the_models_file():
     texts = [f"a {mark * length} b" for mark in "-.=*_" for length in range(1, 60)]
     tokenmill.load_tokenizer(T5)
-    cached = tokenmill.load_tokenizer(T5)
+    cached, own = tokenmill.load_tokenizer(T5), Tokenizer.from_file(hf_hub_download(T5, "tokenizer.json"))
     assert cached.reference.name == "tokenizers"
-    assert [cached.encode(text) for text in texts] == reference_ids(auto_tokenizer(T5), texts)
+    assert [cached.encode(text) for text in texts] == [own.encode(text).ids[:-1] for text in texts]
 
 
 @pytest.mark.parametrize("name", mostly_heavy([*BYTE_LEVEL, BERT, T5]))

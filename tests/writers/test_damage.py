@@ -38,7 +38,7 @@ def store(request, build, tmp_path, sentencepiece_model, small_pieces, monkeypat
 
 @pytest.mark.heavy
 def test_a_flipped_bit_stops_an_export_and_a_merge(store, tmp_path):
-    tokenmill.export(store, tmp_path / "out/data", "megatron", eos=True, quiet=True)
+    tokenmill.export(store, tmp_path / "out/data", "megatron", ignore_masks=True, quiet=True)
     before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
     unread = re.compile(r"\.len\.pkl$|1-of-2/tokenizer/")
     files = [path for path in sorted(store.rglob("*")) if path.is_file() and not unread.search(str(path))]
@@ -53,7 +53,9 @@ def test_a_flipped_bit_stops_an_export_and_a_merge(store, tmp_path):
         ):
             with flipped(path, bit):
                 with pytest.raises(tokenmill.TokenmillError, match=f"^{re.escape(str(path))} is damaged"):
-                    tokenmill.export(store, tmp_path / "out/data", "megatron", eos=True, shuffle=True, quiet=True)
+                    tokenmill.export(
+                        store, tmp_path / "out/data", "megatron", ignore_masks=True, shuffle=True, quiet=True
+                    )
                 with pytest.raises(tokenmill.TokenmillError, match=f"^{re.escape(str(path))} is damaged"):
                     tokenmill.merge(store, tmp_path / "merged", quiet=True)
     assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before

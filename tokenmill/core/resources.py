@@ -1,9 +1,12 @@
-"""The memory and the cores that this process has, and how its allocator is set."""
+"""This process as the system sees it: its memory and cores, its allocator, and its signals."""
 
 import ctypes
 import math
 import os
+import signal
+import threading
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -79,3 +82,19 @@ def keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
+
+
+@contextmanager
+def signals_put_off(*numbers: int) -> Iterator[None]:
+    """Handle these signals only after the block. Masking them would not do: any thread takes them."""
+    caught: list[int] = []
+    try:
+        with ExitStack() as handlers:
+            for number in numbers if threading.current_thread() is threading.main_thread() else ():
+                if signal.getsignal(number) is not None:  # a handler that was not set from Python cannot be put back
+                    earlier = signal.signal(number, lambda number, _: caught.append(number))
+                    handlers.callback(signal.signal, number, earlier)
+            yield
+    finally:
+        for received in caught:
+            signal.raise_signal(received)

@@ -18,8 +18,7 @@ from tokenmill.core.phrases import counted, some
 from tokenmill.core.settings import SelectOptions
 from tokenmill.core.urls import local_path
 from tokenmill.curation.overlap import NO_MATCH, RunIndex
-from tokenmill.curation.passes import as_json
-from tokenmill.curation.stock import Stock
+from tokenmill.curation.stock import Stock, as_json
 
 _LINES_PER_STEP = 1 << 16
 

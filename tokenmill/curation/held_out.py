@@ -15,7 +15,7 @@ from tokenmill.core.phrases import counted, printable
 from tokenmill.core.settings import SelectOptions, Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.curation.overlap import MAX_HELD_OUT_TOKENS, MAX_TOKENS_SAVED
-from tokenmill.curation.passes import as_json
+from tokenmill.curation.stock import as_json
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.loading import as_tokenizer, encode_with

@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from tokenmill.core.counts import RowCounts, SampleCounts
 from tokenmill.core.samples import Samples, amounts_of
 from tokenmill.curation.criteria import Criterion
 from tokenmill.curation.duplicates import Records, Spill, are_equal, keys_of
-from tokenmill.curation.stock import Stock, starts_row
+from tokenmill.curation.stock import Stock, as_json, starts_row
 from tokenmill.writers.store.manifest import Manifest
 from tokenmill.writers.store.names import REMOVED
 from tokenmill.writers.store.parts import StoreParts
@@ -49,11 +49,6 @@ class SampleOrigin(Struct, gc=False):
 class _Removal(SampleOrigin, gc=False):
     reason: str
     matched: object
-
-
-@lru_cache(maxsize=1 << 12)
-def as_json(name: str) -> Raw:
-    return Raw(json.dumps(name))
 
 
 def _columns(stock: Stock, positions: Integers) -> list[Iterable[Any]]:

@@ -1,8 +1,11 @@
 """The samples that a selection chooses from, as if their stores had been merged."""
 
+import json
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
+from msgspec import Raw
 from numpy.typing import NDArray
 
 from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, lengths_of, named_type, prefixed, steps
@@ -93,3 +96,8 @@ def starts_row(origins: NDArray[np.void]) -> NDArray[np.bool_]:
     """Tell which of consecutive samples are the first of their rows."""
     files, rows = origins["file"], origins["row"]
     return np.append(True, (files[1:] != files[:-1]) | (rows[1:] != rows[:-1]))[: len(origins)]
+
+
+@lru_cache(maxsize=1 << 12)
+def as_json(name: str) -> Raw:
+    return Raw(json.dumps(name))

@@ -19,7 +19,7 @@ import multiprocess
 
 from tokenmill.core.console import Advance, Message, forward_to
 from tokenmill.core.errors import TokenmillError, users_traceback
-from tokenmill.core.resources import keep_freed_memory
+from tokenmill.core.resources import keep_freed_memory, signals_put_off
 
 # A pickle, and where in shared memory each of its large buffers starts and stops.
 Packed = tuple[bytes, list[tuple[int, int]]]
@@ -136,7 +136,7 @@ class Child:
         # Held back until the child has dropped the parent's handlers.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
         try:
-            with _quiet_tokenizers():
+            with _quiet_tokenizers(), signals_put_off(*_PARENTS_SIGNALS):  # or a fork's hooks could swallow one
                 self.process.start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)

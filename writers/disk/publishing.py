@@ -7,15 +7,15 @@ import os
 import shutil
 import signal
 import socket
-import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, writing
+from tokenmill.core.resources import signals_put_off
 from tokenmill.writers.disk.files import make_folder, read_json, sync_folder, write_json
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ class Publisher:
         data = {name for name in going | {*new} if not _rank(name)}
         # A lone file of data replaces its namesake in one step, so that its place is never empty.
         going -= data if len(data) == 1 and all(_rank(name) != 1 for name in new) and data <= {*new} else set()
-        with _signals_put_off():
+        with signals_put_off(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             write_json(self._journal, [sorted(going), sorted(new)])
             self._swap(sorted(going), sorted(new), can_undo=True)
 
@@ -202,23 +202,3 @@ def _is_below(name: str) -> bool:
 
 def _is_file(path: Path) -> bool:
     return path.is_symlink() or path.is_file()
-
-
-@contextmanager
-def _signals_put_off() -> Iterator[None]:
-    """Handle the signals that end a process only after the block. Masking them would not do: any thread takes them."""
-    caught: list[int] = []
-    try:
-        with ExitStack() as handlers:
-            if threading.current_thread() is threading.main_thread():  # no other may set a handler
-                for number in filter(_is_replaceable, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)):
-                    earlier = signal.signal(number, lambda number, _: caught.append(number))
-                    handlers.callback(signal.signal, number, earlier)
-            yield
-    finally:
-        for received in caught:
-            signal.raise_signal(received)
-
-
-def _is_replaceable(number: int) -> bool:
-    return signal.getsignal(number) is not None  # a handler that was not set from Python could not be put back
