@@ -22,9 +22,9 @@ from tokenmill.core.columns import (
     Integers,
     bounds_of,
     gathered,
-    index_type,
     reordered,
     repeated,
+    stable_order,
     steps,
     suffixed,
 )
@@ -66,7 +66,7 @@ def read_through_buckets(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp], f
                 scratch.read((token_cuts[last] - token_cuts[first]) * catalog.dtype.itemsize), catalog.dtype
             )
             samples, _, lengths = plan.segments(slice(cuts[first], cuts[last]))
-            as_written = samples.argsort(kind="stable")
+            as_written = stable_order(samples)
             starts = np.empty(len(samples), np.int64)
             starts[as_written] = bounds_of(lengths[as_written])[:-1]
             for a, b in pairwise(cuts[first : last + 1] - cuts[first]):
@@ -76,12 +76,12 @@ def read_through_buckets(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp], f
 def _fill_buckets(
     catalog: Catalog, plan: Plan, segment_edges: Integers, token_edges: Integers, step_tokens: int, scratch: BinaryIO
 ) -> None:
-    in_store_order = plan.samples.argsort(kind="stable").astype(index_type(len(plan.samples)))
+    in_store_order = stable_order(plan.samples)
     filled_to = token_edges.tolist()
     for a, b in pairwise(steps(bounds_of(plan.lengths[in_store_order]), step_tokens)):
         segments = in_store_order[a:b]
         buckets = segment_edges.searchsorted(segments, "right") - 1
-        tokens = reordered(catalog.read(*plan.segments(segments)), buckets.argsort(kind="stable")).data
+        tokens = reordered(catalog.read(*plan.segments(segments)), stable_order(buckets.astype(np.int32))).data
         sizes = np.bincount(buckets, plan.lengths[segments]).astype(np.int64)
         for bucket, part in enumerate(np.split(tokens, sizes.cumsum()[:-1])):
             scratch.seek(filled_to[bucket] * tokens.itemsize)
@@ -103,7 +103,7 @@ def divide(plan: Plan, count: int, by_rows: bool, pad_to: int | None) -> FileLay
     row_tokens = bounds_of(plan.lengths)[plan.row_bounds]
     edges = _file_edges(row_tokens, count, by_rows)
     token_counts = np.diff(edges * pad_to if pad_to else row_tokens[edges])
-    return FileLayout(edges, np.union1d(steps(row_tokens, TOKENS_PER_STEP), edges), token_counts)
+    return FileLayout(edges, np.array(sorted({*steps(row_tokens, TOKENS_PER_STEP), *edges})), token_counts)
 
 
 def _read_ahead(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp]) -> Iterator[Column]:

@@ -90,7 +90,7 @@ def write_usage(path: Path, planner: Planner, earlier: Usage | None) -> UsageRec
             marks, stops, segments = catalog.marks[samples], starts + lengths, np.empty(len(samples), SEGMENT)
             last = np.where(marks & IS_CUT, catalog.boundaries.cut_at or 0, END - 1)
             shift = 1 - (marks & GETS_BOS)
-            segments["sample"] = identities[samples]
+            segments["sample"] = identities.take(samples)
             segments["start"] = np.where(starts, np.minimum(starts, last) + shift, 0)
             segments["stop"] = np.where(stops == catalog.lengths[samples], END, np.minimum(stops, last) + shift)
             file.append(segments.view(np.uint8))
