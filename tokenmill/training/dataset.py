@@ -43,14 +43,14 @@ class SegmentReader:
 
         A segment reaches past its sample's stored ids only where an end token is added.
         """
-        runs, untrained, end = [], [], 0
+        runs, untrained, end = list[np.ndarray](), [], 0
         for sample, start, length, marks in segments:
             number = bisect_right(self._starts, sample) - 1
             part, position = self._mapped(number), sample - self._starts[number]
             if part.is_all_trained and not marks & (GETS_BOS | IS_CUT):  # most documents
-                runs.append(ids := part.text(position)[start : start + length])
-                if len(ids) < length:
-                    runs.append(self._eos)
+                first, last = part.offsets[position] + start, part.offsets[position + 1]
+                stop = first + length
+                runs += (part.ids[first:last], self._eos) if stop > last else (part.ids[first:stop],)
                 end += length
                 continue
             spans = [*[(self._bos, False)] * (marks & GETS_BOS), *part.spans(position)]
@@ -78,16 +78,12 @@ class _MappedSamples:
 
     def __init__(self, part: Part) -> None:
         fields = {name: (field.data, field.offsets.data) for name, field in part.open_fields().items()}
-        self._text, self._mask = fields["text"], fields.get("mask")
+        (self.ids, self.offsets), self._mask = fields["text"], fields.get("mask")
         self._prompt = fields["prompt"] if "prompt" in fields and len(fields["prompt"][0]) else None
         self.is_all_trained = not (self._mask or self._prompt)
 
-    def text(self, position: int) -> np.ndarray:
-        data, offsets = self._text
-        return data[offsets[position] : offsets[position + 1]]
-
     def spans(self, position: int) -> list[Span]:
-        text = self.text(position)
+        text = self.ids[self.offsets[position] : self.offsets[position + 1]]
         if self._mask:
             data, offsets = self._mask
             ends = list(accumulate(data[offsets[position] : offsets[position + 1]].tolist(), initial=0))

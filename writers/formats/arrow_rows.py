@@ -16,27 +16,28 @@ def schema_for(target: Target) -> pa.Schema:
 
 
 def table_of(rows: Rows, schema: pa.Schema) -> pa.Table:
-    columns = [_lists(each.data, each.lengths) for each in (rows.ids, rows.labels, rows.segments)]
+    columns = [_lists(_ints(each.data), each.lengths) for each in (rows.ids, rows.labels, rows.segments)]
     if "position_ids" in schema.names:
-        columns.append(_lists(places_within(rows.segments.data).astype(np.int32), rows.ids.lengths))
+        columns.append(_lists(_ints(places_within(rows.segments.data)), rows.ids.lengths))
     if rows.row_ids is not None:
         strings = _strings(rows.row_ids)
         columns.append(strings if "id" in schema.names else _lists(strings, rows.segments.lengths))
-    return pa.table(columns, schema=schema)
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def _lists(values: object, lengths: np.ndarray) -> pa.ListArray:
-    return pa.ListArray.from_arrays(bounds_of(lengths).astype(np.int32), values)
+    return pa.ListArray.from_arrays(_ints(bounds_of(lengths)), values)
+
+
+def _ints(values: np.ndarray) -> pa.Array:
+    """Wrap an array. `pa.array` would import pandas, which takes a third of a second."""
+    return pa.Array.from_buffers(pa.int32(), len(values), [None, pa.py_buffer(values.astype(np.int32, copy=False))])
 
 
 def _strings(column: Column) -> pa.StringArray:
     """Return the items as strings, with a null for each that is empty."""
-    buffers = (
-        bounds_of(column.lengths).astype(np.int32),
-        column.data,
-        np.packbits(column.lengths > 0, bitorder="little"),
-    )
-    return pa.StringArray.from_buffers(len(column.lengths), *map(pa.py_buffer, buffers))
+    offsets, is_valid = bounds_of(column.lengths).astype(np.int32), np.packbits(column.lengths > 0, bitorder="little")
+    return pa.StringArray.from_buffers(len(column.lengths), *map(pa.py_buffer, (offsets, column.data, is_valid)))
 
 
 def table_format(name: str, write: Callable[[Target, Sequence[OutputFile]], None]) -> ExportFormat:
