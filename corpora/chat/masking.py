@@ -19,8 +19,8 @@ from tokenmill.corpora.chat.conversation import (
 )
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.omissions import Omission
-from tokenmill.corpora.chat.shapes import require_clear_flags, unread_key
 from tokenmill.corpora.chat.template_choice import TemplateChoice
+from tokenmill.corpora.chat.unread import require_clear_flags, unread_key
 from tokenmill.workers.rule import Context
 from tokenmill.workers.tokenizers.commands import token_of_role
 from tokenmill.workers.tokenizers.ids import TokenIds

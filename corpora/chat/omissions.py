@@ -18,8 +18,8 @@ from tokenmill.corpora.chat.conversation import (
     content_of,
     written_calls,
 )
-from tokenmill.corpora.chat.shapes import is_meant_for_the_model
 from tokenmill.corpora.chat.stand_ins import word
+from tokenmill.corpora.chat.unread import is_meant_for_the_model
 
 _THINK_TAG = re.compile(r"(</?think>)")
 _FIRST_WORD = 500_000  # after those of any stand-in

@@ -8,17 +8,9 @@ from tokenmill.corpora.base import DataReader, MaskReader
 from tokenmill.corpora.chat.conversation import REASONING_KEYS, without_nulls
 from tokenmill.corpora.chat.masking import Masker, Pair, Record
 from tokenmill.corpora.chat.nemo import NemoRecord
-from tokenmill.corpora.chat.shapes import (
-    RowShape,
-    from_alpaca,
-    from_chat,
-    from_completion,
-    is_unwanted,
-    renamed,
-    require_clear_flags,
-    require_read,
-)
+from tokenmill.corpora.chat.shapes import RowShape, from_alpaca, from_chat, from_completion, is_unwanted, renamed
 from tokenmill.corpora.chat.template_choice import TemplateChoice
+from tokenmill.corpora.chat.unread import require_clear_flags, require_read
 from tokenmill.corpora.state import state_of, traits
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import source_of
