@@ -106,7 +106,13 @@ def _memory(store: Path, output: Path) -> str:
         with source.open("w") as file:
             file.writelines(f"{n}{' mill' * (n % 23)}\n" for n in range(count))
         seconds(build(source, store))
-        variants = [(), ("--shuffle",), ("--shuffle", *BEST_FIT)]
+        first, concat = (
+            store.with_name("first"),
+            ("--shuffle", "--pack", "concat", "--seq-len", str(min(count, SEQ_LEN))),
+        )
+        seconds(_export(store, first, *concat))
+        later = (*concat, "--after", str(first / "data.tokenmill.json"), "--after-row", str(count // 1000))
+        variants = [(), ("--shuffle",), ("--shuffle", *BEST_FIT), later]
         peaks.append([peak_memory_bytes(_export(store, output, *flags), interval_s=0.01) for flags in variants])
-    plain, shuffled, packed = (np.subtract(peaks[1], peaks[0]) / SAMPLES).round()
-    return f"Bytes of memory a sample: {plain:.0f}, or {shuffled:.0f} shuffled, or {packed:.0f} also with best-fit."
+    plain, shuffled, packed, phase = (np.subtract(peaks[1], peaks[0]) / SAMPLES).round()
+    return f"Bytes of memory a sample: {plain:.0f}; shuffled {shuffled:.0f}; best-fit {packed:.0f}; after {phase:.0f}."

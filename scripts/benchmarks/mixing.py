@@ -27,7 +27,7 @@ def measure_mixing(folder: Path, megatron_python: Path, rounds: int) -> str:
         plans = [_planning(count, Path(name), megatron_python) for count in SAMPLE_COUNTS]
     return "\n\n".join(
         [
-            tabulate(rates, ["Random rows a second", "mix", "megatron-core", "Ratio (range); target: 1"], "github"),
+            tabulate(rates, ["Random rows a second", "mix", "megatron-core", "Ratio (range); target: 2.5"], "github"),
             tabulate(
                 plans, ["Samples", "Plan", "megatron-core's indices", "Opening", "Own memory", "On disk"], "github"
             ),

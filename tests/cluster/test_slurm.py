@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -113,7 +114,11 @@ def test_a_waiting_build_is_not_changed_under_its_tasks(job):
     assert_same_as_a_single_run()
 
 
-def test_a_warned_task_requeues_itself(job):
+def test_a_warned_task_requeues_itself_although_squeue_fails_once(job, tmp_path, monkeypatch):
+    fails_once = '[ -n "$SLURM_JOB_ID" ] && mkdir "failed-$SLURM_JOB_ID" && exit 1'
+    (squeue := tmp_path / "squeue").write_text(f'#!/bin/sh\n{fails_once}\nexec {shutil.which("squeue")} "$@"\n')
+    squeue.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     Path("hold").touch()
     run("submit", "--tasks", 2, *job)
     (first, _), (second, _) = held_tasks(2)
@@ -122,6 +127,7 @@ def test_a_warned_task_requeues_itself(job):
     slurm("scancel", "--batch", "--signal=USR1", first)  # as before the time limit
     slurm("scancel", "--full", "--signal=TERM", second)
     wait_until(lambda: states() == ["pending", "pending"])
+    assert len(list(Path().glob("failed-*"))) == 2
     Path("hold").unlink()
     # Not at once: a node refuses a job that starts in the second in which its last attempt was ended.
     slurm("scontrol", "update", f"JobId={first},{second}", "StartTime=now+2")

@@ -13,7 +13,7 @@ from tokenmill.core.errors import UsageError
 from tokenmill.core.export_settings import ExportSettings
 from tokenmill.core.resources import memory_limit
 
-PEAK_BYTES_PER_SEGMENT = 50
+PEAK_BYTES_PER_SEGMENT = 55
 SMALLER_PLAN = "Allow more, check --tokens and --seq-len, or make several exports."
 
 Segments = tuple[Integers, NDArray[np.int32], NDArray[np.int32]]  # their samples, starts and lengths
