@@ -103,7 +103,7 @@ class RowOptions(Options):
     ignore_key: Sequence[str] = option((), "KEY", "Accept that this key is not read, or that a whole file lacks it.")
     add_token: Sequence[str] = option((), "TEXT", "Add a special token to the tokenizer.")
     max_row_mb: float = option(64, "N", "A larger row is bad.")
-    max_bad_rows: int | str = run_option(0, "N|P%|all", "Set this many bad rows aside in rejects.jsonl.")
+    max_bad_rows: int | str = run_option(0, "N|P%|all", "Go on past this many bad rows, which a store lists.")
     skip_bad_files: bool = run_option(False, None, "Keep what can be read of a damaged file, and go on.")
     workers: int | None = workers_option()
 
