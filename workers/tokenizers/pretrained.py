@@ -7,7 +7,6 @@ which is not always the right one. transformers gives the roles, the chat templa
 import json
 import os
 import re
-import textwrap
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -27,7 +26,7 @@ _MAX_SHARE_OF_CUT_TOKENS = 0.01
 # A reference, the strings of its special tokens by role, and its chat template.
 Model = tuple[Reference, dict[str, str], str | dict[str, str] | None]
 
-_MAX_REASON_CHARS = 500  # an error may list every known model
+_FIRST_SENTENCES = re.compile(r".{,500}(?:[.!?](?= )|$)|.*")  # an error may go on to list every known model
 
 
 def has_config(folder: Path) -> bool:
@@ -206,8 +205,9 @@ def _auto_tokenizer(name: str) -> Any:
         loader: Any = PreTrainedTokenizerFast if is_plain else AutoTokenizer
         tokenizer = loader.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # it raises a dozen types
+        reason = _FIRST_SENTENCES.findall(" ".join(str(error).split()))[0]
         raise TokenmillError(
-            f"Cannot load the tokenizer {name!r}: {textwrap.shorten(str(error), _MAX_REASON_CHARS)}\n"
+            f"Cannot load the tokenizer {name!r}: {reason}\n"
             "Give -t a Hub name, a model's folder, or a file such as tokenizer.json or tokenizer.model."
             + _protobuf_cure()
         ) from None
