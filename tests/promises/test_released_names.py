@@ -63,7 +63,7 @@ def by_position(written):
 def test_nothing_is_gone_or_changed(release):
     today = interface()
     released = json.loads(release.read_text())
-    del released["tokenmill.Mix.__init__"]  # which only `mix` can call
+    released.pop("tokenmill.Mix.__init__", None)  # which only `mix` can call
     assert [name for name in released if name not in today] == []
     for name, written in released.items():
         assert set(written) - CHANGED <= set(today[name]), name
