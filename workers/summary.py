@@ -82,7 +82,7 @@ def _table(statistics: Statistics) -> str:
     from tabulate import SEPARATING_LINE
 
     size = "text_bytes" if statistics.text_bytes and not statistics.tokens else "tokens"
-    columns = ["samples", size, *(["trained_tokens"] if statistics.trained_tokens < statistics.tokens else [])]
+    columns = ["samples", size, *(["trained_tokens"] if statistics.has_untrained else [])]
     sources = {name: statistics.sources.get(name, SampleCounts()) for name in sorted(statistics.rows_by_source)}
 
     def line(name: str, counts: SampleCounts, rows: RowCounts) -> list[str]:

@@ -55,6 +55,10 @@ class SampleCounts(Struct):
     text_bytes: int = 0
     unknown_tokens: int = 0
 
+    @property
+    def has_untrained(self) -> bool:
+        return self.trained_tokens < self.tokens
+
     def add_samples(self, other: "SampleCounts") -> None:
         self.samples += other.samples
         self.tokens += other.tokens

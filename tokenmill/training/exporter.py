@@ -218,7 +218,7 @@ class Export(Step):
     def _require_masks_kept(self) -> None:
         format, weights = self._format, self._options.source
         counts = (each for store in self.request.stores for each in store.head.statistics.sources.items())
-        if any(own.trained_tokens < own.tokens for name, own in counts if weights.get(name) or not weights):
+        if any(own.has_untrained for name, own in counts if weights.get(name) or not weights):
             format.check_masks(self._options.ignore_masks)
 
     def _require_trainable(self, accounts: list[Account]) -> None:

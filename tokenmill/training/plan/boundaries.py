@@ -36,7 +36,7 @@ class BoundaryTokens:
 
 
 def holds_conversations(head: Manifest) -> bool:
-    return "mask" in head.layout.fields and head.statistics.trained_tokens < head.statistics.tokens
+    return "mask" in head.layout.fields and head.statistics.has_untrained
 
 
 def mark(part: Part, boundaries: BoundaryTokens) -> tuple[Marks, NDArray[np.int8]]:
@@ -83,7 +83,7 @@ def prompt_of(fields: dict[str, Field], samples: NDArray[np.int64]) -> tuple[Fie
 
 
 def _has_prompt(part: Part) -> NDArray[np.bool_]:
-    if part.head.statistics.trained_tokens == part.head.statistics.tokens:
+    if not part.head.statistics.has_untrained:
         return np.zeros(len(part), bool)
     return np.concatenate([prompt_of(fields, samples)[1] > 0 for samples, fields in in_steps(part)])
 

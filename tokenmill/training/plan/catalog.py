@@ -43,7 +43,7 @@ def common_tokenizer(stores: Sequence[StoreParts]) -> TokenizerRecord:
 
 
 def have_masks(stores: Sequence[StoreParts]) -> bool:
-    return any(store.head.statistics.trained_tokens < store.head.statistics.tokens for store in stores)
+    return any(store.head.statistics.has_untrained for store in stores)
 
 
 class Catalog:

@@ -279,7 +279,7 @@ def _capped(wanted: list[int], rooms: list[int]) -> list[int]:
 def _split_keys(part: Part, by: str | None) -> NDArray[np.uint64]:
     """Return the hash by which each sample falls into a split. It depends on that sample alone, in any store."""
     keys = np.concatenate([origins["hash"].copy() for origins in part.read_origins()])
-    if by == "id" or (by == "prompt" and part.head.statistics.trained_tokens < part.head.statistics.tokens):
+    if by == "id" or (by == "prompt" and part.head.statistics.has_untrained):
         stored = NumberedSamples([part])
         for samples, fields in in_steps(part):
             column = stored.column(ROW_IDS if by == "id" else PROMPT_HASHES, samples, UTF8)
