@@ -142,6 +142,13 @@ def require_few_sources(count: int) -> None:
         )
 
 
+def require_sound_input(settings: Settings, statistics: Statistics, files: Files) -> None:
+    """Check each file and then the flags, where no single consumer has seen all the rows."""
+    for path, counts in files:
+        require_sound_file(path, counts, is_whole=True)
+    require_used_flags(settings, statistics, files)
+
+
 def require_sound_file(path: str, counts: FileCounts, is_whole: bool) -> None:
     """Refuse an archive of several splits, and a whole file of which no row has a key that is asked for."""
     notices = {tuple(name.split(":", 1)): notice for name, notice in counts.notices.items() if notice.rows}

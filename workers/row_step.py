@@ -59,10 +59,8 @@ def keys_of(rule: Rule, format: RowFormat, parsed: Row) -> dict[str, Row]:
 
 def absent_keys(rule: Rule, format: RowFormat, records: Iterable[dict[str, Row]]) -> tuple[tuple[str, str], ...]:
     """Return a notice for each key that is asked for and that no row of a piece has. Mostly, the first has all."""
-    options, settings = rule.input_options, rule.settings
-    absent = [("where", each.key) for each in settings.conditions]
-    absent += [("column", key) for key in settings.column.values()]
-    absent += [("absent", key) for key in options.expected_keys if format.is_table or not options.has_own_columns]
+    columns_apply = format.is_table or not rule.input_options.has_own_columns
+    absent = [(kind, key) for kind, key in rule.sought_keys if kind != "absent" or columns_apply]
     first: dict[str, Row] | None = None
     for record in records if absent else ():
         first = record if first is None else first

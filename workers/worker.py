@@ -42,7 +42,6 @@ class Worker:
         self._paths = [file.path for file in inputs.files]
         self._first_input = inputs.shard_range.start.file if inputs.shard_range else 0
         self._comparisons = list(map(Comparison, rule.settings.conditions))
-        self._expects_keys = bool(self._comparisons or rule.settings.column or rule.input_options.expected_keys)
         self._folder = os.getcwd()  # which a reader may change
         self._stops_at_bad_row = not rule.settings.max_bad_count
         self._bytes_per_row = 16  # in the last piece; a cautious guess until there is one
@@ -94,7 +93,7 @@ class Worker:
         again = partial(_records_again, rows, outcomes, lambda row: keys_of(rule, piece.format, parse(row)))
         if keys is not None and rule.is_ordered:  # whose parser gives no dict
             keys.update(*again())
-        if self._expects_keys and (absent := absent_keys(rule, piece.format, again())):
+        if rule.sought_keys and (absent := absent_keys(rule, piece.format, again())):
             place = place._replace(notices=place.notices + absent)
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
         kept = piece if isinstance(piece.content, ByteRange) else rows

@@ -23,7 +23,7 @@ from tokenmill.core.phrases import counted
 from tokenmill.core.settings import BuildOptions, Settings, parse_shard
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.step import Found, StoreStep
-from tokenmill.workers.consumer import require_few_bad_rows, require_few_sources, require_sound_file, require_used_flags
+from tokenmill.workers.consumer import require_few_bad_rows, require_few_sources, require_sound_input
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.shard_ranges import Division
 from tokenmill.workers.pool.supervisor import Load, side_by_side
@@ -259,15 +259,11 @@ class ShardedBuild(StoreStep):
             require_few_sources(len(totals.rows_by_source))
         require_few_bad_rows(totals.rows.bad_count, totals.rows.read, settings)
         files = defaultdict[int, FileCounts](FileCounts.zero)
-        is_asked = settings.where or settings.column or self.rule.input_options.expected_keys
-        for ended in filter(None, map(read_progress, parts if is_asked else ())):
+        for ended in filter(None, map(read_progress, parts if self.rule.sought_keys else ())):
             assert ended.identity.shard_range
             for index, own in enumerate(ended.ledger.files, ended.identity.shard_range.start.file):
                 files[index].add(own)
-        counts_by_file = [(self.inputs.files[index].path, own) for index, own in files.items()]
-        for path, own in counts_by_file:
-            require_sound_file(path, own, is_whole=True)
-        require_used_flags(settings, totals, counts_by_file)
+        require_sound_input(settings, totals, [(self.inputs.files[index].path, own) for index, own in files.items()])
 
 
 def _run(part: FolderBuild) -> int:

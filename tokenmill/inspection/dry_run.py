@@ -22,7 +22,7 @@ from tokenmill.core.phrases import counted, printable, printable_lines
 from tokenmill.core.samples import ORIGIN, SampleDict
 from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.inspection.showing import LEGEND, decode, draw, size_of, wants_colour
-from tokenmill.workers.consumer import require_sound_file, require_used_flags
+from tokenmill.workers.consumer import require_sound_input
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.input_file import InputFile, InputOptions
@@ -141,9 +141,7 @@ def dry_run(options: BuildOptions) -> JsonObject:
     if place and estimate["disk_bytes"] > (free := shutil.disk_usage(place).free):
         findings.append(f"The disk of {output} has only {scaled(free, 'B')} free.")
     try:
-        for path, counts in run.counts_by_file:
-            require_sound_file(path, counts, is_whole=True)
-        require_used_flags(settings, run.ledger.statistics, run.counts_by_file)
+        require_sound_input(settings, run.ledger.statistics, run.counts_by_file)
     except TokenmillError as error:
         if covers == "all":
             raise
