@@ -55,12 +55,10 @@ class Masker:
         """Return the record's samples, which are none if there is nothing to train on."""
         if isinstance(record, Completion):
             if self._flags_for_messages:
-                flag, cure = (
-                    self._flags_for_messages[0],
-                    "use the template with --corpus chat --column completion=completion",
-                )
                 raise BadRow(
-                    "wrong_type", f"it has strings, for which {flag} means nothing. Leave that out, or {cure}."
+                    "wrong_type",
+                    f"it has strings, for which {self._flags_for_messages[0]} means nothing. Leave that out, or use "
+                    "the template with --corpus chat --column completion=completion.",
                 )
             return self._of_completion(record)
         said = record.text  # also for each of several samples, so that a split keeps them together

@@ -174,7 +174,6 @@ class FolderBuild(StoreStep):
         self.identity = with_inputs(common or identify(rule), inputs)
         self.start = new_start(self.identity, rule.input_options)
         self.check_totals: Callable[[], None] = lambda: None
-
         self.sink: StoreSink | None = None
         self._folder = output
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, SupportsIndex, TypedDict, cast
+from typing import Any, SupportsIndex, TypedDict
 
 import numpy as np
 from msgspec import to_builtins
@@ -167,8 +167,11 @@ class Mix:
             number = bisect_right(self._store_starts, sample) - 1
             store, position = self._store(self._parts[number]), sample - self._store_starts[number]
             source, file, row, _ = store.origin(position)
-            place = {"store": str(store.path), "index": position, "source": source, "file": file, "row": row}
-            origins.append(cast(SegmentOrigin, place | {"id": store.id(position), "start": start, "length": length}))
+            path, row_id = str(store.path), store.id(position)
+            origin = SegmentOrigin(
+                store=path, index=position, source=source, file=file, row=row, id=row_id, start=start, length=length
+            )
+            origins.append(origin)
         return origins
 
     def batches(

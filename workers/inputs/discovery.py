@@ -53,8 +53,8 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
     inputs, seen = Inputs(exclude=dict.fromkeys(rule.exclude, False)), set[Hashable]()
     list_once = partial(list_remote, folders={})
     for argument in [os.fspath(each) for each in arguments]:
-        first, skipped = len(inputs.files), dict[str, str]()
-        for file, reason, identity in _expand(argument.removeprefix("file://"), rule, list_once):
+        first, skipped, place = len(inputs.files), dict[str, str](), argument.removeprefix("file://")
+        for file, reason, identity in _expand(place, rule, list_once):
             if rule.exclude and (patterns := rule.matching_patterns(file.path, file.name)):
                 reason = EXCLUDED
                 inputs.exclude |= dict.fromkeys(patterns, True)
@@ -67,7 +67,7 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
                 inputs.files.append(file)
         inputs.skipped |= skipped
         paths = [file.path for file in inputs.files[first:]]
-        is_named = len(paths) == 1 and paths[0] == without_secrets(argument.removeprefix("file://"))
+        is_named = len(paths) == 1 and paths[0] == without_secrets(place)
         if paths and not (is_named or rule.files_are_documents):
             require_each_row_once(argument, paths, skipped)
     if not inputs.files:

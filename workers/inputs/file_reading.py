@@ -223,9 +223,8 @@ class FileReader:
         if is_warc(head) and not options.read_as:
             yield from self._pieces_of_records(self._with_folder_columns(RECORDS), wet_rows(chunks, options))
             return
-        kind = options.read_as or kind_of_text(
-            head, _suffix(name, is_pipe=self._file.is_pipe and not self._member), options
-        )
+        suffix = _suffix(name, is_pipe=self._file.is_pipe and not self._member)
+        kind = options.read_as or kind_of_text(head, suffix, options)
         if kind in ("csv", "tsv"):
             cells = self._with_folder_columns(CELLS)
             yield from self._pieces_of_records(cells, delimited_rows(chunks, f".{kind}", options))

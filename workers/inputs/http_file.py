@@ -46,10 +46,8 @@ class WebFile:
         with self._get(start, stop) as response:
             self.has_ranges = stop is not None and response.status != 200
             state = _state_in(response)  # of which the Hub's ETag is not the version that it lists
-            yield (
-                state._replace(version=None) if self._hub_headers else state,
-                _body(response, skip=0 if self.has_ranges else start),
-            )
+            body = _body(response, skip=0 if self.has_ranges else start)
+            yield state._replace(version=None) if self._hub_headers else state, body
 
     def page(self) -> tuple[Any, str | None]:
         """Return a page of JSON, and the URL of the next."""
@@ -79,9 +77,8 @@ class WebFile:
             problem = f"the server answers {response.status} {response.reason}"
             if response.status in _PASSING_STATUSES or (redirected and not response.ok):
                 raise Busy(problem, _seconds_to_wait(response))
-            if self._hub_headers and (
-                redirected or response.url.origin() != [*response.history, response][0].url.origin()
-            ):
+            asked_url = (response.history[0] if response.history else response).url
+            if self._hub_headers and (redirected or response.url.origin() != asked_url.origin()):
                 self._redirected = str(response.url)
             if response.status not in (200, 206, 416):
                 raise PermissionError(problem)

@@ -123,9 +123,8 @@ def table_slices(
             yield from ahead.chain(_row_groups(opened, local_footer(local_path), options, rows, hashed))
         else:  # a Python file has one position, and threads would move it under each other
             footer = Footer.read(pa.PythonFile(file, mode="r"))
-            opened = pa.PythonFile(
-                JoinedReads(file, footer.ranges_of(columns_to_read(footer.schema, options)[0])), mode="r"
-            )
+            wanted, _ = columns_to_read(footer.schema, options)
+            opened = pa.PythonFile(JoinedReads(file, footer.ranges_of(wanted)), mode="r")
             for slices, _ in _row_groups(opened, footer, options, rows):
                 yield from slices
     except pa.ArrowException as error:
