@@ -1,6 +1,9 @@
-"""Installs the three top-level folders inside `tokenmill`, where their names cannot collide with a user's."""
+"""Builds the kernel, and installs the top-level folders inside `tokenmill`, where no name collides with a user's."""
 
-from setuptools import find_packages, setup
+import os
+from glob import glob
+
+from setuptools import Extension, find_packages, setup
 
 LAYERS = ["corpora", "workers", "writers"]
 
@@ -8,7 +11,19 @@ LAYERS = ["corpora", "workers", "writers"]
 front_door = [name for name in find_packages("tokenmill") if name.partition(".")[0] not in LAYERS]
 layers = [f"{layer}.{name}" for layer in LAYERS for name in find_packages(layer)]
 
+kernel = Extension(
+    "tokenmill.workers.kernel._native",
+    sources=sorted(glob("workers/kernel/*.c")),
+    depends=sorted(glob("workers/kernel/*.h")),
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],  # one build serves every Python from 3.10 on
+    py_limited_api=True,
+    extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden"],
+    optional=not os.environ.get("TOKENMILL_REQUIRE_KERNEL"),  # with no compiler, the install goes on without it
+)
+
 setup(
+    ext_modules=[kernel],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
     packages=["tokenmill", *(f"tokenmill.{name}" for name in [*front_door, *LAYERS, *layers])],
     package_dir={"tokenmill": "tokenmill", **{f"tokenmill.{layer}": layer for layer in LAYERS}},
 )

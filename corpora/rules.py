@@ -94,6 +94,11 @@ class ReaderRule(Rule):
 class DocumentRule(ReaderRule):
     """Calls `document` for each row, and hands its text over as it is. That is what `process_line` would come to."""
 
+    def __init__(self, reader: Reader, name: str, dtype: np.dtype) -> None:
+        super().__init__(reader, name, dtype)
+        if "text_key" in self._traits.flags and not (overrides(reader, "document") or self.prepare_text):
+            self.text_key = self.settings.text_key or "text"
+
     def apply(self, row: Row) -> Outcome:
         result = self.reader.document(row)
         if type(result) is str and result:
@@ -107,24 +112,9 @@ class DocumentRule(ReaderRule):
         return Kept((text,), str(source) if source else None)
 
 
-class TextKeyRule(DocumentRule):
-    """Takes the usual row of the `text` corpus without asking the reader, which saves 3% on short rows."""
-
-    def __init__(self, reader: Reader, name: str, dtype: np.dtype) -> None:
-        super().__init__(reader, name, dtype)
-        self._key = self.settings.text_key or "text"
-
-    def apply(self, row: Row) -> Outcome:
-        text = row.get(self._key) if type(row) is dict else None
-        return text if type(text) is str and text else super().apply(row)
-
-
 def rule_class_for(reader: Reader, dtype: np.dtype) -> type[ReaderRule]:
     """Return the fastest rule that does what the reader's `process_line` would."""
-    if not _can_skip_process_line(reader, dtype):
-        return ReaderRule
-    takes_text_key = "text_key" in traits_of(type(reader)).flags and not overrides(reader, "document")
-    return TextKeyRule if takes_text_key and not state_of(reader).settings.source_key else DocumentRule
+    return DocumentRule if _can_skip_process_line(reader, dtype) else ReaderRule
 
 
 def _can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:

@@ -1,7 +1,7 @@
 """The samples of one batch, on their way from the rule through the filters and the tokenizer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from operator import countOf
 from typing import Any, cast
@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import Column, reordered
+from tokenmill.core.columns import UTF8, Column, column_of_texts, reordered
 from tokenmill.workers.outcomes import Dropped, Kept, Sample, Verdict
 from tokenmill.workers.tokenizers.ids import IntArray
 
@@ -19,11 +19,13 @@ _NO_IDS = IntArray("i")
 class Candidates:
     """The samples that no filter has dropped yet, as columns, and the fate of every row of the batch.
 
-    `samples`, `texts` and `rows` have an item for each candidate, and so have `fields` once they are encoded.
+    `samples`, `contents` and `rows` have an item for each candidate, and so have `fields` once they are encoded.
+    The contents are what is hashed: a sample's UTF-8 if it `has_text`, and otherwise its ids. `scanned` has an item for
+    each row, which is its text if the row's sample is IN_COLUMN.
     Sources and reasons are numbers in `source_numbers` and `reason_numbers`, so that NumPy can count them.
     """
 
-    def __init__(self, outcomes: list[Verdict], default_source: str) -> None:
+    def __init__(self, outcomes: list[Verdict], default_source: str, scanned: Column | None = None) -> None:
         self.source_numbers = defaultdict(count(1).__next__, {default_source: 0})
         self.reason_numbers = defaultdict[str | None, int](count(1).__next__, {None: 0})  # 0 is for what is kept
         self.row_sources = np.zeros(len(outcomes), np.intp)
@@ -36,7 +38,13 @@ class Candidates:
         else:
             self.rows = self._unpack(outcomes)
             self.are_bare = countOf(map(type, self.samples), str) == len(self.samples)
-        self.texts: list[Any] = self.samples if self.are_bare else list(map(_text_of, self.samples))
+        if self.are_bare:
+            self.has_text = np.ones(len(self.samples), bool)
+            self.contents = self._bare_texts(scanned)
+        else:
+            texts = list(map(_text_of, self.samples))
+            self.has_text = np.array([text is not None for text in texts], bool)
+            self.contents = Column.of(list(map(_content_of, self.samples, texts)), UTF8)
         self.fields: dict[str, Column] = {}
         self.is_cut = np.zeros(len(self.samples), bool)
         self._all_rows = self.rows
@@ -60,15 +68,6 @@ class Candidates:
         """The lowest id of the encoded samples, if that is below 0, and otherwise 0."""
         return min(int(column.data.min(initial=0)) for column in self.fields.values())
 
-    def contents(self) -> Iterator[bytes]:
-        """Yield what is hashed of each sample: its text if that is known, and otherwise its ids."""
-        if self.are_bare:
-            return map(str.encode, self.texts)
-        return (
-            sample.prompt.tobytes() + sample.text.tobytes() if text is None else text.encode()
-            for sample, text in zip(self.samples, self.texts, strict=True)
-        )
-
     def name_sources(self, names: list[str], row_counts: list[int]) -> None:
         """Give each run of rows the source of that name, in place of any that the rule gave."""
         self.row_sources[:] = np.repeat([self.source_numbers[name] for name in names], row_counts)
@@ -79,14 +78,14 @@ class Candidates:
             self._all_reasons[self._positions[~is_kept]] = self.reason_numbers[reason]
             kept = np.flatnonzero(is_kept)
             self.samples = list(map(self.samples.__getitem__, kept.tolist()))
-            self.texts = self.samples if self.are_bare else list(map(self.texts.__getitem__, kept.tolist()))
+            self.contents, self.has_text = reordered(self.contents, kept), self.has_text[kept]
             self.rows, self.is_cut, self._positions = self.rows[kept], self.is_cut[kept], self._positions[kept]
             self.fields = {name: reordered(column, kept) for name, column in self.fields.items()}
 
-    def encode(self, encode_batch: Callable[[list[str]], Column]) -> None:
+    def encode(self, encode_batch: Callable[[Column], Column], prepare: Callable[[str], str] | None) -> None:
         """Make the fields, with one call for all the text that the rule has left unencoded."""
         if self.are_bare:
-            ids = encode_batch(self.samples)
+            ids = encode_batch(column_of_texts(list(map(prepare, self.samples))) if prepare else self.contents)
             self.fields = {"prompt": Column(ids.data[:0], np.zeros_like(ids.lengths)), "text": ids}
             return
         samples = [Sample(_NO_IDS, each, None, each) if type(each) is str else each for each in self.samples]
@@ -94,7 +93,7 @@ class Candidates:
         parts = {name: [getattr(sample, name) for sample in samples] for name in names}
         # A row's samples often share their prompt, which is then encoded once.
         texts = list(dict.fromkeys(part for name in names for part in parts[name] if isinstance(part, str)))
-        encoded = encode_batch(texts)
+        encoded = encode_batch(column_of_texts(list(map(prepare, texts)) if prepare else texts))
         ids_of = dict(zip(texts, encoded.items(), strict=True))
         self.fields = {
             name: Column.of(
@@ -115,6 +114,16 @@ class Candidates:
         self._row_reasons[self._all_rows[decides]] = self._all_reasons[decides]
         in_kept_row[self._positions] = False
         return self._row_reasons, self._all_reasons[in_kept_row]
+
+    def _bare_texts(self, scanned: Column | None) -> Column:
+        if scanned is None:
+            return column_of_texts(self.samples)
+        if not any(self.samples):
+            return scanned if len(self.rows) == len(scanned.lengths) else reordered(scanned, self.rows)
+        own = column_of_texts(self.samples)
+        return reordered(
+            Column.joined([scanned, own]), np.where(own.lengths, len(scanned.lengths) + np.arange(len(self)), self.rows)
+        )
 
     def _unpack(self, outcomes: Sequence[Verdict]) -> NDArray[np.intp]:
         """Gather the samples, sources and reasons, and return the row of each sample."""
@@ -138,3 +147,7 @@ class Candidates:
 
 def _text_of(sample: str | Sample) -> str | None:
     return sample if isinstance(sample, str) else sample.source_text
+
+
+def _content_of(sample: Any, text: str | None) -> bytes:
+    return sample.prompt.tobytes() + sample.text.tobytes() if text is None else text.encode()

@@ -44,6 +44,8 @@ class Dropped(Struct, gc=False):
 
 # A bare string is a row of one text that names no source. Most rows are, and this spares them an object each.
 Outcome = str | Kept | Dropped
+# Stands for a row's text that lies in its piece's column of texts, and has never been a Python string.
+IN_COLUMN = ""
 # What the worker finds for a line: the rule's outcome, or that the line is bad or blank.
 Verdict = Outcome | BadRow | Blank
 

@@ -1,10 +1,9 @@
 """What a worker hands the consumer for a batch. It does all counting and hashing, so that the consumer need not."""
 
-from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 from operator import getitem
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.core.columns import UTF8, Column, bounds_of, lengths_of, named_type, tallied
+from tokenmill.core.columns import UTF8, Column, bounds_of, lengths_of, named_type, reordered, tallied
 from tokenmill.core.counts import FileCounts, Notice, RowCounts, SampleCounts, Statistics
 from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.core.lease import Lease
@@ -25,9 +24,8 @@ from tokenmill.workers.inputs.formats.row_format import Row, RowFormat
 from tokenmill.workers.inputs.pieces import Piece, Place
 from tokenmill.workers.outcomes import Verdict
 from tokenmill.workers.rule import Context, Rule
+from tokenmill.workers.tokenizers.guard import SpotCheck
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-
-_HASHED_AT_ONCE = 64  # so that the texts' bytes stay in the cache, and are not a second copy of the batch
 
 
 class Reject(NamedTuple):
@@ -69,6 +67,7 @@ class Result:
     samples: Samples
     statistics: Statistics
     pieces: list[PieceReport]
+    spot_checks: Sequence[SpotCheck] = ()  # for the consumer to verify
     lease: Lease | None = None  # a sink holds it to keep the arrays past the next result
 
     @property
@@ -88,6 +87,7 @@ class JudgedPiece(Struct, gc=False):
     outcomes: list[Verdict]
     context: Context
     row_ids: dict[int, bytes] | None = None  # by row, with --id-key
+    texts: Column | None = None  # by row, for the outcomes that are IN_COLUMN
 
     def show(self, row: int, max_row_bytes: int) -> str:
         if isinstance(self.rows, Piece):
@@ -110,7 +110,7 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     origins = np.empty(len(candidates), ORIGIN)
     if not candidates:
         return Result(Samples({}, np.empty(0, np.int32), origins, [], -1), statistics, reports)
-    origins["hash"], content_bytes = _hashes_and_sizes(candidates.contents())
+    origins["hash"] = np.fromiter(map(xxh3_64_intdigest, candidates.contents.items()), np.uint64, len(candidates))
     origins["row"] = candidates.rows + 1 - np.repeat(bounds[:-1], sample_counts)
     origins["file"] = np.repeat([piece.place.file for piece in pieces], sample_counts)
     source_names, origins["source"] = _in_order_of_appearance(candidates.sources, list(candidates.source_numbers))
@@ -128,16 +128,8 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     if any(prompts):
         hashes = [xxh3_64_intdigest(each.encode()).to_bytes(8, "little") if each else b"" for each in prompts]
         samples.extras[PROMPT_HASHES] = Column.of(hashes, UTF8)
-    _count_samples(samples, candidates, content_bytes, rule, statistics)
+    _count_samples(samples, candidates, rule, statistics)
     return Result(samples, statistics, reports)
-
-
-def _hashes_and_sizes(contents: Iterator[bytes]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
-    hashes, sizes = array("Q"), array("q")
-    while some := list(islice(contents, _HASHED_AT_ONCE)):
-        hashes.fromlist(list(map(xxh3_64_intdigest, some)))
-        sizes.fromlist(list(map(len, some)))
-    return np.frombuffer(hashes, np.uint64), np.frombuffer(sizes, np.int64)
 
 
 def _count_rows(
@@ -178,15 +170,14 @@ def _in_order_of_appearance(numbers: NDArray[np.intp], names: list[str]) -> tupl
     return [names[number] for number in used.tolist()], renumbered[numbers]
 
 
-def _count_samples(
-    samples: Samples, candidates: Candidates, content_bytes: NDArray[np.int64], rule: Rule, statistics: Statistics
-) -> None:
-    tokenizer, texts = rule.tokenizer if isinstance(rule.tokenizer, Tokenizer) else None, candidates.texts
-    known_texts = texts if candidates.are_bare else [text for text in texts if text is not None]
+def _count_samples(samples: Samples, candidates: Candidates, rule: Rule, statistics: Statistics) -> None:
+    tokenizer, contents = rule.tokenizer if isinstance(rule.tokenizer, Tokenizer) else None, candidates.contents
     amounts = amounts_of(samples.fields, tokenizer.unknown_id if tokenizer else None)
-    amounts[3] = content_bytes if known_texts is texts else content_bytes * [text is not None for text in texts]
+    amounts[3] = contents.lengths * candidates.has_text
     if tokenizer and not tokenizer.parse_special_tokens:
-        found = tokenizer.count_special_strings(known_texts)
+        found = tokenizer.count_special_strings(
+            contents if candidates.are_bare else reordered(contents, candidates.has_text)
+        )
         statistics.special_token_strings, statistics.samples_with_special_token_strings = sum(found), len(found)
     sums = np.array([np.bincount(samples.origins["source"], amount) for amount in amounts], np.int64)
     for source, totals in zip(samples.source_names, sums.T.tolist(), strict=True):

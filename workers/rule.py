@@ -34,6 +34,9 @@ class Rule:
     # An ordered rule's outcomes are provisional: the consumer passes each to `finish`, in input order.
     is_ordered = False
     max_batches_in_flight = sys.maxsize
+    # If the rule takes a row's non-empty string under this key as its text, as it is, and `--source-key` as its source,
+    # then the worker need not ask it about such a row.
+    text_key: str | None = None
     remark = ""  # for the summary, about what the rule does to text
 
     def __init__(

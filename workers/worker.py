@@ -5,28 +5,31 @@ rows ─▶ --where ─▶ rule ─▶ text filters ─▶ encode, one call a ba
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from functools import partial
+from contextlib import nullcontext, suppress
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.core.columns import UTF8, Column, named_type
+from tokenmill.core.columns import UTF8, Column, named_type, texts_in
 from tokenmill.core.errors import BadRow, TokenmillError, as_bad_row
 from tokenmill.core.phrases import printable
 from tokenmill.workers.candidates import Candidates
+from tokenmill.workers.column_step import judge_columns, keys_to_scan
 from tokenmill.workers.filters.filter import Timing
 from tokenmill.workers.filters.where import Comparison
-from tokenmill.workers.inputs.formats.row_format import BLANK, Row
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of
-from tokenmill.workers.outcomes import Outcome, Verdict
+from tokenmill.workers.kernel import Scan
+from tokenmill.workers.outcomes import IN_COLUMN, Kept, Outcome, Verdict
 from tokenmill.workers.results import JudgedPiece, Result, collect
 from tokenmill.workers.row_step import RowStep, absent_keys, keys_of, source_named
 from tokenmill.workers.rule import Context, Rule
+from tokenmill.workers.tokenizers.guard import Guard, SpotCheck
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 _Step = Callable[[Row], Row]
@@ -44,6 +47,9 @@ class Worker:
         self._comparisons = list(map(Comparison, rule.settings.conditions))
         self._folder = os.getcwd()  # which a reader may change
         self._stops_at_bad_row = not rule.settings.max_bad_count
+        self._stores_text = named_type(rule.settings.dtype) == UTF8
+        engine = rule.tokenizer.engine if isinstance(rule.tokenizer, Tokenizer) else None
+        self._guard = engine if isinstance(engine, Guard) else None
         self._bytes_per_row = 16  # in the last piece; a cautious guess until there is one
 
     def setup(self) -> None:
@@ -64,40 +70,67 @@ class Worker:
         return f"{printable(self._paths[file])}, piece {number + 1}{others}"
 
     def process(self, batch: list[Piece]) -> Result | list[JudgedPiece]:
-        pieces = self._up_to_a_stop(map(self._judge, batch))
-        return pieces if self._rule.is_ordered else self._result(pieces)
+        if self._rule.is_ordered:
+            return self._up_to_a_stop(map(self._judge, batch))
+        with self._guard.putting_off_checks() if self._guard else nullcontext(list[SpotCheck]()) as spot_checks:
+            result = self._result(self._up_to_a_stop(map(self._judge, batch)))
+        result.spot_checks = spot_checks
+        return result
 
     def finish(self, processed: Result | list[JudgedPiece]) -> Result:
-        """Return a batch's result. Only an ordered rule has left anything to do."""
-        if isinstance(processed, Result):
-            return processed
-        return self._result(self._revised(processed, self._rule.finish))
+        """Return a batch's result, after its spot checks. Only an ordered rule has left more to do."""
+        if not isinstance(processed, Result):
+            return self._result(self._revised(processed, self._rule.finish))
+        if self._guard:
+            self._guard.verify(processed.spot_checks)
+        return processed
 
     def _judge(self, piece: Piece) -> JudgedPiece:
-        rule, place = self._rule, piece.place
+        rule, place, max_row_bytes = self._rule, piece.place, self._rule.input_options.max_row_bytes
         seed = xxh3_64_intdigest(b"%d %d %d" % (rule.settings.seed, self._first_input + place.file, place.number))
         name = (place.member or self._paths[place.file]).rpartition("/")[2]
         context = Context(name, piece.format, seed, rule.input_options.asked_keys, set(place.unread))
         parse = rule.begin(context)
-        rows, place = piece.read(rule.input_options.max_row_bytes)
-        self._bytes_per_row = piece.size // len(rows) + 1 if rows else self._bytes_per_row
-        outcomes: list[Verdict] = []
+        contents, place = piece.read(max_row_bytes)
+        scan = self._scan(piece.format, contents)
+        all_rows = cache(partial(piece.split, contents, max_row_bytes))
+        row_count = len(scan.texts.lengths if scan else all_rows())
+        self._bytes_per_row = piece.size // row_count + 1 if row_count else self._bytes_per_row
         comparisons = [
-            each.in_precision(piece.format.narrow_float(piece.content, each.key) if rows else None)
+            each.in_precision(piece.format.narrow_float(piece.content, each.key) if row_count else None)
             for each in self._comparisons
         ]
+
+        in_columns = judge_columns(scan, comparisons, rule.settings) if scan else None
+        rows = [all_rows()[index] for index in in_columns.left] if in_columns else all_rows()
+        outcomes: list[Verdict] = []
         step = RowStep(rule, comparisons, piece.format, outcomes) if comparisons or rule.settings.id_key else None
         keys = context.unread if rule.input_options.columns else None  # of which those that are read go later
         self._each_row(rows, parse, step.before(rule.apply) if step else rule.apply, outcomes, keys)
         rule.end()
-        again = partial(_records_again, rows, outcomes, lambda row: keys_of(rule, piece.format, parse(row)))
+        row_ids = step.row_ids if step else {}
+        if in_columns:
+            outcomes, row_ids = in_columns.completed(outcomes, row_ids, self._stops_at_bad_row)
+
+        def again() -> Iterator[Row]:
+            return _records_again(all_rows(), outcomes, lambda row: keys_of(rule, piece.format, parse(row)))
+
+        if keys is not None and scan:
+            keys.update(scan.keys)
         if keys is not None and rule.is_ordered:  # whose parser gives no dict
             keys.update(*again())
-        if rule.sought_keys and (absent := absent_keys(rule, piece.format, again())):
+        if not _has_values(scan, rule.sought_keys) and (absent := absent_keys(rule, piece.format, again())):
             place = place._replace(notices=place.notices + absent)
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
-        kept = piece if isinstance(piece.content, ByteRange) else rows
-        return JudgedPiece(place, piece.format, kept, outcomes, context, step.row_ids if step else None)
+        kept = piece if scan or isinstance(piece.content, ByteRange) else rows
+        return JudgedPiece(place, piece.format, kept, outcomes, context, row_ids, scan.texts if scan else None)
+
+    def _scan(self, format: RowFormat, contents: bytes | list[Row]) -> Scan | None:
+        """Return a piece as columns, if the rule and the format allow that and no row can be too large."""
+        rule = self._rule
+        if rule.text_key and isinstance(contents, bytes) and len(contents) <= rule.input_options.max_row_bytes:
+            return format.scan(contents, rule.text_key, keys_to_scan(rule.settings))
+        return None
 
     def _each_row(
         self, rows: Iterable[Row], parse: _Step, apply: _Step, outcomes: list[Verdict], keys: set[str] | None = None
@@ -120,13 +153,14 @@ class Worker:
         except (TokenmillError, MemoryError):
             raise
         except Exception:  # some row's text is at fault, and trying each row alone shows which
-            pieces = self._revised(pieces, self._tried_alone)
+            pieces = self._revised(list(map(_with_texts_as_strings, pieces)), self._tried_alone)
             candidates = self._filter_and_encode(self._candidates(pieces))
         return collect(pieces, candidates, self._rule)
 
     def _candidates(self, pieces: list[JudgedPiece]) -> Candidates:
         settings = self._rule.settings
-        candidates = Candidates(list(chain.from_iterable(piece.outcomes for piece in pieces)), settings.corpus)
+        scanned = Column.joined(list(map(_texts_by_row, pieces))) if any(piece.texts for piece in pieces) else None
+        candidates = Candidates(list(chain.from_iterable(piece.outcomes for piece in pieces)), settings.corpus, scanned)
         if settings.source_name:
             places = ((os.path.join(self._folder, self._paths[each.place.file]), each.place.member) for each in pieces)
             names = [source_named(settings.source_name, *place) for place in places]
@@ -135,7 +169,7 @@ class Worker:
 
     def _filter_and_encode(self, candidates: Candidates) -> Candidates:
         self._filter(candidates, Timing.TEXT)
-        candidates.encode(self._encode_batch)
+        candidates.encode(self._encode_batch, None if self._stores_text else self._rule.prepare_text)
         if not candidates.are_bare and (lowest := candidates.lowest_id) < 0:
             problem = f"the reader gave the id {lowest}. To leave tokens untrained, use a prompt or a MaskReader."
             raise BadRow("invalid_result", problem)
@@ -148,14 +182,14 @@ class Worker:
             if each.timing is timing and candidates:
                 candidates.keep(each.keeps(candidates), each.reason)
 
-    def _encode_batch(self, texts: list[str]) -> Column:
-        tokenizer, prepare = self._rule.tokenizer, self._rule.prepare_text
-        if named_type(self._rule.settings.dtype) == UTF8:
-            return Column.of(list(map(str.encode, texts)), UTF8)
-        if not texts:
+    def _encode_batch(self, texts: Column) -> Column:
+        if self._stores_text:
+            return texts
+        if not len(texts.lengths):
             return Column.of([], np.int32)
+        tokenizer = self._rule.tokenizer
         assert isinstance(tokenizer, Tokenizer), "a rule leaves text unencoded only for a tokenizer of ours"
-        return tokenizer.encode_batch(list(map(prepare, texts)) if prepare else texts)
+        return tokenizer.encode_batch(texts)
 
     def _tried_alone(self, outcome: Outcome) -> Outcome:
         try:
@@ -180,6 +214,24 @@ class Worker:
             if self._stops_at_bad_row and piece.outcomes and isinstance(piece.outcomes[-1], BadRow):
                 break
         return taken
+
+
+def _has_values(scan: Scan | None, sought_keys: list[tuple[str, str]]) -> bool:
+    """Tell whether the columns alone show that some row has each of these keys."""
+    return all(scan and any(value is not None for value in scan.values.get(key, ())) for _, key in sought_keys)
+
+
+def _texts_by_row(piece: JudgedPiece) -> Column:
+    count = len(piece.outcomes)
+    return piece.texts.cut_at(count)[0] if piece.texts else Column(np.empty(0, UTF8), np.zeros(count, np.int64))
+
+
+def _with_texts_as_strings(piece: JudgedPiece) -> JudgedPiece:
+    outcomes = list(piece.outcomes)
+    for row, text in enumerate(texts_in(_texts_by_row(piece))):
+        if text and (outcomes[row] == IN_COLUMN or isinstance(outcomes[row], Kept)):
+            outcomes[row] = Kept((text,), getattr(outcomes[row], "source", None))
+    return replace(piece, outcomes=outcomes, texts=None)
 
 
 def _records_again(rows: list[Row], outcomes: list[Verdict], parse: Callable[[Row], Row]) -> Iterator[Row]:

@@ -89,10 +89,6 @@ def build(inputs: tuple[str, ...], **flags: Any) -> None:
       tokenmill build chats.jsonl -o chats.lazy -t my-model/ --corpus chat
       tokenmill build recipes.jsonl -o recipes.lazy -t gpt2 --corpus my.py:Recipes
     """
-    if flags["tokenizer"] and flags["engine"] != "reference":
-        from tokenmill.workers.tokenizers import head_start
-
-        head_start.begin_for(flags["tokenizer"])
     tokenmill.build(inputs, **keywords_of(flags))
 
 

@@ -1,6 +1,6 @@
 """Columns: ragged arrays, which are moved with no Python work for each token."""
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,18 +25,10 @@ class Column(NamedTuple):
     def joined(cls, columns: Sequence["Column"]) -> "Column":
         return cls(*map(np.concatenate, zip(*columns, strict=True)))
 
-    @classmethod
-    def filled(cls, columns: Iterable["Column"], room: np.ndarray, count: int) -> "Column":
-        """Join columns of `count` items in all as they come, in `room` while it lasts, so none need be kept."""
-        lengths, size, items = np.empty(count, np.int64), 0, 0
-        for column in columns:
-            if size + len(column.data) > len(room):
-                room, full = np.empty(2 * (size + len(column.data)), room.dtype), room
-                room[:size] = full[:size]
-            room[size : size + len(column.data)] = column.data
-            lengths[items : items + len(column.lengths)] = column.lengths
-            size, items = size + len(column.data), items + len(column.lengths)
-        return cls(room[:size], lengths)
+    def cut_at(self, count: int) -> tuple["Column", "Column"]:
+        """Return the first `count` items, and the rest."""
+        size = self.lengths[:count].sum()
+        return Column(self.data[:size], self.lengths[:count]), Column(self.data[size:], self.lengths[count:])
 
     def items(self) -> Iterator[memoryview]:
         """Yield a view of each item."""
@@ -46,6 +38,14 @@ class Column(NamedTuple):
     def occurrences(self, value: int) -> NDArray[np.int64]:
         """Return how often each item holds the value."""
         return np.diff(np.flatnonzero(self.data == value).searchsorted(self.lengths.cumsum()), prepend=0)
+
+
+def column_of_texts(texts: Sequence[str]) -> Column:
+    return Column.of(list(map(str.encode, texts)), UTF8)
+
+
+def texts_in(column: Column) -> list[str]:
+    return [str(item, "utf-8") for item in column.items()]
 
 
 def lengths_of(items: Sequence[Sized]) -> NDArray[np.int64]:

@@ -20,7 +20,7 @@ class Timing(Enum):
 
     TEXT = auto()  # before encoding
     TOKENS = auto()
-    LANGUAGE = auto()  # last, since fastText is several times slower than the tokenizer
+    LANGUAGE = auto()  # last, since fastText costs more than the tokenizer
 
 
 class Filter(Protocol):
@@ -92,7 +92,7 @@ class DownSample(Filter):
         self._seed = seed
 
     def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:
-        draws = np.fromiter(map(xxh3_64_intdigest, candidates.contents(), repeat(_salt(self._seed))), np.uint64)
+        draws = np.fromiter(map(xxh3_64_intdigest, candidates.contents.items(), repeat(_salt(self._seed))), np.uint64)
         rates = np.array([self._rates.get(name, 1) for name in candidates.source_numbers], float)[candidates.sources]
         # As integers, or NumPy would round the draws and disagree with `is_drawn`.
         return (rates == 1) | (draws < np.ceil(rates % 1 * 2.0**64).astype(np.uint64))

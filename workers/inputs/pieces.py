@@ -94,10 +94,10 @@ class Piece:
 
     def rows(self, max_row_bytes: int) -> list[Row]:
         """Return the unparsed rows, blank lines included."""
-        return self.read(max_row_bytes)[0]
+        return self.split(self.read(max_row_bytes)[0], max_row_bytes)
 
-    def read(self, max_row_bytes: int) -> tuple[list[Row], Place]:
-        """Return the unparsed rows, and the place with the span that they were read from."""
+    def read(self, max_row_bytes: int) -> tuple[bytes | list[Row], Place]:
+        """Return the rows' bytes, or the rows if they never had any; and the place with the span that was read."""
         place = self.place
         if isinstance(self.content, list):
             return self.content, place
@@ -106,7 +106,10 @@ class Piece:
             place = place._replace(span=span)
         else:
             data = bytes(self.content)
-        return self.format.split(data.removeprefix(BOM_UTF8) if place.is_first else data, max_row_bytes), place
+        return data.removeprefix(BOM_UTF8) if place.is_first else data, place
+
+    def split(self, contents: bytes | list[Row], max_row_bytes: int) -> list[Row]:
+        return contents if isinstance(contents, list) else self.format.split(contents, max_row_bytes)
 
 
 def batch_bytes(bytes_left: float = math.inf, workers: int = 1) -> int:

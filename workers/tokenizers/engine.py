@@ -1,13 +1,12 @@
 """What every way of turning text into ids offers."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
-from tokenmill.core.columns import Column
-from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.core.columns import Column, texts_in
 
 _MAX_ADDED_TOKENS = 64
 _PROBES = [
@@ -22,6 +21,7 @@ _PROBES = [
     "1".join(" " * length for length in range(70)),
     "a" * 300 + " " * 70 + "\n" * 40,
     "caf\u00e9 cafe\u0301 \u1e69 s\u0323\u0307 \u212b \ufb01 \u0130\u0131 \u00df\u1e9e \u017f'S \u03a3\u03c2",
+    "a\U00010efd\u0301 a\u0897\u0323 a\u1acf\u0323",  # marks of Unicode 15, 16 and 17, whose order NFC may not know
     "汉字，かなカナ。한글 \u1112\u1161\u11ab Кириллица العربية עברית हिन्दी ไทย",
     "\U0001f600 \U0001f468\u200d\U0001f469\u200d\U0001f467 \U0001f1e9\U0001f1ea \u2764\ufe0f \U00020000",
     "\x00a\x1c\x1f\x7f\x85b\u00a0c\u00ad\u180e\u2003\u200b\u2028\u3000\ufeff\ufffd\ue000 \u2581d",
@@ -32,14 +32,13 @@ class Engine(Protocol):
     """Turns text into ids. A fast one raises ValueError where it may be wrong, and the guard uses the reference."""
 
     name: str
-    min_chars: int = 0  # a single text with fewer is done sooner by the reference
-    chars_per_call: int = 1 << 20  # a larger batch is given to it in parts
 
-    def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
+    def encode(self, text: str, parse_special: bool) -> bytes | bytearray | list[int]:
         """Return the ids with nothing added at either end, as a list or as the bytes of an int32 array."""
 
-    def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
-        return Column.of([array("i", self.encode(text, parse_special)) for text in texts], np.int32)
+    def encode_batch(self, texts: Column, parse_special: bool) -> Column:
+        """Return the ids of each text in a column of UTF-8."""
+        return Column.of([array("i", self.encode(text, parse_special)) for text in texts_in(texts)], np.int32)
 
 
 def probe_texts(added_tokens: Sequence[str]) -> list[str]:
@@ -48,17 +47,8 @@ def probe_texts(added_tokens: Sequence[str]) -> list[str]:
     return _PROBES + [f"{token}a{token} b  {token}\n{token}{token[:-1]} {token}" for token in added_tokens[::step]]
 
 
-def first_disagreement(engine: Engine, reference: Engine, texts: Iterable[str], modes: Sequence[bool]) -> str | None:
-    """Return the first text that the two encode differently, under any of the given values of `parse_special`."""
-    for text in texts:
-        for parse_special in modes:
-            try:
-                ids = engine.encode(text, parse_special)
-            except ValueError:  # a refusal is not a wrong answer: the guard sends such a text to the reference
-                continue
-            if TokenIds("i", ids) != reference.encode(text, parse_special):
-                return text
-    return None
+def agree_on(texts: Sequence[str], one: Engine, other: Engine, parse_special: bool) -> bool:
+    return all(one.encode(text, parse_special) == other.encode(text, parse_special) for text in texts)
 
 
 def require_unicode(text: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.core.errors import UsageError
-from tokenmill.workers.tokenizers.engine import first_disagreement
+from tokenmill.workers.tokenizers.engine import agree_on
 from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -56,4 +56,4 @@ def _as_transformers_has_it(own: SentencePieceReference) -> Reference | None:
         config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": "bos" in own.roles}
         Path(folder, TOKENIZER_CONFIG).write_text(json.dumps(config))
         converted, _, _ = load_pretrained(folder)
-    return converted if first_disagreement(converted, own, _PLAIN_TEXTS, modes=[False]) is None else None
+    return converted if agree_on(_PLAIN_TEXTS, converted, own, parse_special=False) else None

@@ -4,58 +4,34 @@ A probe at the start decides whether it runs at all. A document that it refuses 
 Spot checks stop the run on any other difference.
 """
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from tokenmill.core.columns import Column
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.tokenizers import head_start, llama_style
-from tokenmill.workers.tokenizers.engine import Engine, first_disagreement, probe_texts
-from tokenmill.workers.tokenizers.fast import Fastokens
-from tokenmill.workers.tokenizers.makers import PreparingEngine, PreparingReference
+from tokenmill.workers import kernel
+from tokenmill.workers.tokenizers.engine import Engine, probe_texts
+from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.workers.tokenizers.makers import PreparingEngine, PreparingReference, cut_as_meta_does
+from tokenmill.workers.tokenizers.native.engine import Kernel
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference
-from tokenmill.workers.tokenizers.word_cache import WordCache, splits_at_whitespace
+from tokenmill.workers.tokenizers.resolved import CacheEntry
 
-# The reference is some 70 times slower, so checking one character in 4,000 costs about 3% of a worker's time.
+# The reference is some 200 times slower, and one process checks for all workers.
 SPOT_CHECK_CHARS = 1_000
-CHARS_BETWEEN_SPOT_CHECKS = 4_000_000
+BYTES_BETWEEN_SPOT_CHECKS = 32_000_000
+# Loading the reference takes far longer than encoding less than this.
+BYTES_BEFORE_FIRST_SPOT_CHECK = 1_000_000
 
 
-def choose_engine(reference: Reference) -> tuple[Engine, str | None]:
-    """Return the engine and, if it is not a fast one, why not."""
-    try:
-        fast = _fast_engine(reference)
-    except ValueError as error:
-        return reference, f"no fast engine can run it: {error}"
-    # fastokens keeps a cache for each thread. This one's ends with it, and is not left behind in the consumer.
-    with ThreadPoolExecutor(max_workers=1) as thread:
-        probes = probe_texts(reference.added_tokens)
-        differing = thread.submit(first_disagreement, fast, reference, probes, modes=(False, True)).result()
-    if differing is not None:
-        return reference, f"the fast engine gives other ids for {differing[:40]!r}"
-    head_start.keep_until_exit(fast, reference)
-    return Guard(fast, reference), None
+class SpotCheck(NamedTuple):
+    """A text, and the ids that the fast engine gave it."""
 
-
-def _fast_engine(reference: Reference) -> Engine:
-    """Return the fast engine for this tokenizer. Raise ValueError, with the reason, if there is none."""
-    if isinstance(reference, SentencePieceReference):
-        return llama_style.of_sentencepiece(reference)
-    if not isinstance(reference, TokenizersReference):
-        raise ValueError("it is a slow (Python) tokenizer")
-    if isinstance(reference, PreparingReference):
-        return PreparingEngine(_fastokens(reference.definition_after_preparing, reference), reference.prepare)
-    if reference.is_split_bpe:
-        return _fastokens(reference.definition, reference)
-    return WordCache(reference) if splits_at_whitespace(reference) else llama_style.of_tokenizer_json(reference)
-
-
-def _fastokens(definition: str, reference: Reference) -> Fastokens:
-    loading = head_start.loading(definition)
-    reference.encode("", False)  # loads the reference meanwhile
-    return Fastokens(loading.result())
+    text: str
+    parse_special: bool
+    ids: list[int]
 
 
 class Guard(Engine):
@@ -63,43 +39,96 @@ class Guard(Engine):
 
     def __init__(self, fast: Engine, reference: Engine) -> None:
         self.name, self._fast, self._reference = fast.name, fast, reference
-        self._chars_until_check = 0
+        self.kernel = fast if isinstance(fast, Kernel) else None
+        # The kernel normalizes for Qwen by itself.
+        if isinstance(reference, PreparingReference) and (reference.prepare is cut_as_meta_does or not self.kernel):
+            self._fast = PreparingEngine(fast, reference.prepare)
+        self._bytes_until_check = BYTES_BEFORE_FIRST_SPOT_CHECK
+        self._put_off: list[SpotCheck] | None = None
 
-    def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
-        if len(text) < self._fast.min_chars:
-            return self._reference.encode(text, parse_special)
-        self._chars_until_check -= len(text)
-        if self._chars_until_check < 0:
+    def encode(self, text: str, parse_special: bool) -> bytes | bytearray | list[int]:
+        self._bytes_until_check -= len(text)
+        if self._bytes_until_check < 0:
             self._spot_check(text, parse_special)
         try:
             return self._fast.encode(text, parse_special)
         except ValueError:
             return self._reference.encode(text, parse_special)
 
-    def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
-        chars = sum(map(len, texts))
-        step = len(texts) * self._fast.chars_per_call // max(chars, 1) + 1
-        parts = (self._encode_some(texts[start : start + step], parse_special) for start in range(0, len(texts), step))
-        ids = Column.filled(parts, np.empty(chars // 2, np.int32), len(texts))
-        self._chars_until_check -= chars
-        if self._chars_until_check < 0 and texts:
-            self._spot_check(texts[len(texts) // 2], parse_special)
+    def encode_batch(self, texts: Column, parse_special: bool) -> Column:
+        ids = self._encode_some(texts, parse_special)
+        self._bytes_until_check -= len(texts.data)
+        if self._bytes_until_check < 0 and len(texts.lengths):
+            middle = texts.cut_at(len(texts.lengths) // 2)[1]
+            start = middle.data[: min(middle.lengths[0], 4 * SPOT_CHECK_CHARS)]
+            self._spot_check(start.tobytes().decode(errors="ignore"), parse_special)
         return ids
 
-    def _encode_some(self, texts: Sequence[str], parse_special: bool) -> Column:
-        if len(texts) < 2:
-            return super().encode_batch(texts, parse_special)
+    @contextmanager
+    def putting_off_checks(self) -> Iterator[list[SpotCheck]]:
+        """Gather the spot checks for another process to `verify`, so that this one need not load the reference."""
+        self._put_off = []
+        try:
+            yield self._put_off
+        finally:
+            self._put_off = None
+
+    def verify(self, checks: Iterable[SpotCheck]) -> None:
+        for text, parse_special, ids in checks:
+            if ids != self._reference.encode(text, parse_special):
+                raise TokenmillError(
+                    f"The fast engine, {self.name}, and the reference tokenizer disagree on {text!r}. "
+                    "Build again with --engine reference --overwrite, and please report this text."
+                )
+
+    def _encode_some(self, texts: Column, parse_special: bool) -> Column:
         try:
             return self._fast.encode_batch(texts, parse_special)
-        except ValueError:  # halving finds the few texts at fault
-            middle = len(texts) // 2
-            return Column.joined([self._encode_some(half, parse_special) for half in (texts[:middle], texts[middle:])])
+        except ValueError:
+            if len(texts.lengths) < 2:
+                return super().encode_batch(texts, parse_special)
+        # Halving finds the few texts at fault.
+        halves = texts.cut_at(len(texts.lengths) // 2)
+        return Column.joined([self._encode_some(half, parse_special) for half in halves])
 
     def _spot_check(self, text: str, parse_special: bool) -> None:
-        self._chars_until_check = CHARS_BETWEEN_SPOT_CHECKS
-        sample = text[:SPOT_CHECK_CHARS]
-        if first_disagreement(self._fast, self._reference, [sample], modes=[parse_special]) is not None:
-            raise TokenmillError(
-                f"The fast engine, {self.name}, and the reference tokenizer disagree on {sample!r}. "
-                "Build again with --engine reference --overwrite, and please report this text."
-            )
+        self._bytes_until_check = BYTES_BETWEEN_SPOT_CHECKS
+        if check := _answer(self._fast, text[:SPOT_CHECK_CHARS], parse_special):
+            (self.verify if self._put_off is None else self._put_off.extend)([check])
+
+
+def guarded_engine(reference: Reference) -> Guard:
+    """Return the fastest engine that passes the probe. Raise ValueError, with the reason, if there is none."""
+    if not isinstance(reference, SentencePieceReference | TokenizersReference):
+        raise ValueError("it is a slow (Python) tokenizer")
+    try:
+        if not kernel.IS_BUILT:
+            raise ValueError("this install has no kernel")
+        fast = _probed(Kernel(reference), reference)
+    except ValueError:
+        if not (isinstance(reference, TokenizersReference) and reference.is_split_bpe):
+            raise
+        from tokenmill.workers.tokenizers.fast import Fastokens
+
+        fast = _probed(Fastokens(reference), reference)
+    return Guard(fast, reference)
+
+
+def _probed(fast: Engine, reference: SentencePieceReference | TokenizersReference) -> Engine:
+    """Return the engine if it gives the reference's ids for the probes. Those ids are cached, since it loads slowly."""
+    probes = [(text, parse_special) for text in probe_texts(reference.added_tokens) for parse_special in (False, True)]
+    entry = CacheEntry(
+        [json.dumps([type(reference).__name__, reference.hash_of_all, probes]).encode()], [reference.name]
+    )
+    expected = entry.get(lambda: {"ids": [reference.encode(*probe) for probe in probes]})["ids"]
+    for (text, parse_special), ids in zip(probes, expected, strict=True):
+        # A refusal is not a wrong answer: the guard sends such a text to the reference.
+        if (answer := _answer(fast, text, parse_special)) and answer.ids != ids:
+            raise ValueError(f"{fast.name} gives other ids for {text[:40]!r}")
+    return fast
+
+
+def _answer(fast: Engine, text: str, parse_special: bool) -> SpotCheck | None:
+    with suppress(ValueError):
+        return SpotCheck(text, parse_special, TokenIds("i", fast.encode(text, parse_special)).tolist())
+    return None

@@ -14,10 +14,10 @@ import jiter
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from tokenmill.core.columns import Column, bounds_of, lengths_of
+from tokenmill.core.columns import UTF8, Column, bounds_of, column_of_texts, lengths_of
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.engine import Engine
-from tokenmill.workers.tokenizers.llama_style import as_characters, split_steps
+from tokenmill.workers.tokenizers.patterns import LLAMA_3, O200K, QWEN, as_characters, split_steps
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
 from tokenmill.workers.tokenizers.resolved import CacheEntry
 
@@ -34,17 +34,6 @@ _DECODER = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": Fals
 _BOM = b"\xef\xbb\xbf"
 _RANK_LINES = re.compile(rb"\s*(?:[A-Za-z0-9+/]+=* \d+\s+){2}")
 _TEKKEN_KEY = re.compile(rb'"(?:token_bytes|default_num_special_tokens)"\s*:\s*["\d]')
-
-# fastokens has a scanner of its own for each of these patterns, but only if it is spelled just so.
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA_3_PATTERN = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
-_QWEN_PATTERN = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
-_LLAMA_4_PATTERN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
-    rf"|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
-)
 
 # Special tokens in the order of their ids, without `<|` and `|>`. `name_2..4` stands for three of them.
 _LLAMA_3_SPECIAL = """
@@ -105,11 +94,6 @@ class PreparingReference(TokenizersReference):
     def __reduce__(self) -> tuple[object, ...]:
         return PreparingReference, (self.definition, self.prepare, self.files)
 
-    @property
-    def definition_after_preparing(self) -> str:
-        """The definition without its NFC, which would take a tenth of the engine's time to find nothing left to do."""
-        return self.definition.replace('"normalizer":{"type":"NFC"}', '"normalizer":null', 1)
-
     def encode(self, text: str, parse_special: bool) -> list[int]:
         encode = super().encode
         return [token for segment in self.prepare(text) for token in encode(segment, parse_special)]
@@ -119,21 +103,24 @@ class PreparingEngine(Engine):
     """A fast engine that prepares each text first."""
 
     def __init__(self, engine: Engine, prepare: Preparation) -> None:
-        self.name, self.chars_per_call = engine.name, engine.chars_per_call
-        self._engine = engine
+        self.name, self._engine = engine.name, engine
         self._prepare = prepare
+        self._max_untouched_bytes = _MAX_RUN_CHARS if prepare is cut_as_meta_does else 0
 
-    def encode(self, text: str, parse_special: bool) -> bytes | list[int]:
+    def encode(self, text: str, parse_special: bool) -> bytes | bytearray | list[int]:
         segments = self._prepare(text)
         if len(segments) == 1:
             return self._engine.encode(segments[0], parse_special)
-        return self._engine.encode_batch(segments, parse_special).data.tobytes()
+        return self._engine.encode_batch(column_of_texts(segments), parse_special).data.tobytes()
 
-    def encode_batch(self, texts: Sequence[str], parse_special: bool) -> Column:
-        segments = list(map(self._prepare, texts))
-        ids = self._engine.encode_batch(list(chain.from_iterable(segments)), parse_special)
-        if len(ids.lengths) == len(texts):
-            return ids
+    def encode_batch(self, texts: Column, parse_special: bool) -> Column:
+        touched = np.flatnonzero(texts.lengths > self._max_untouched_bytes).tolist()
+        if not touched:
+            return self._engine.encode_batch(texts, parse_special)
+        segments: list[list[bytes | memoryview]] = [[text] for text in texts.items()]
+        for index in touched:
+            segments[index] = list(map(str.encode, self._prepare(str(segments[index][0], "utf-8"))))
+        ids = self._engine.encode_batch(Column.of(list(chain.from_iterable(segments)), UTF8), parse_special)
         return Column(ids.data, np.add.reduceat(ids.lengths, bounds_of(lengths_of(segments))[:-1]))
 
 
@@ -147,7 +134,7 @@ def define(
     merges = [" ".join(parts) for token in ids if len(parts := _last_merge(token, ids)) == 2]
     # `tokenizers` renumbers an added token that the model lacks, to follow the model's own.
     leading = {token: token_id for token, token_id in special_tokens.items() if token_id < first_id}
-    vocabulary = dict(sorted((leading | ids).items()))  # fastokens loads it a tenth sooner in this order
+    vocabulary = dict(sorted((leading | ids).items()))  # a fingerprint depends on the order
     definition = {
         "version": "1.0",
         "added_tokens": [
@@ -195,13 +182,13 @@ class _Model(NamedTuple):
 # By a hash of the file's words, so that its line ends do not matter.
 _MODELS = {
     "1f1f03cde6fa7f3efd1154877c8d4386": _Model(
-        "tokenizer.model", _LLAMA_3_PATTERN, _LLAMA_3_SPECIAL, _LLAMA_3_ROLES, cut_as_meta_does
+        "tokenizer.model", LLAMA_3, _LLAMA_3_SPECIAL, _LLAMA_3_ROLES, cut_as_meta_does
     ),
     "f9c6a13f3ee9339305cc4dd13bb758d4": _Model(
-        "tokenizer.model", _LLAMA_4_PATTERN, _LLAMA_4_SPECIAL, _LLAMA_4_ROLES, cut_as_meta_does
+        "tokenizer.model", O200K, _LLAMA_4_SPECIAL, _LLAMA_4_ROLES, cut_as_meta_does
     ),
     "3a2cdd0bf06a7b45e1caaebcb062e0a4": _Model(
-        "qwen.tiktoken", _QWEN_PATTERN, _QWEN_SPECIAL, {"eos": "<|endoftext|>"}, normalize_as_qwen_does
+        "qwen.tiktoken", QWEN, _QWEN_SPECIAL, {"eos": "<|endoftext|>"}, normalize_as_qwen_does
     ),
 }
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.tokenizers.engine import first_disagreement, probe_texts
+from tokenmill.workers.tokenizers.engine import agree_on, probe_texts
 from tokenmill.workers.tokenizers.makers import is_ranks_file, load_tekken
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
 from tokenmill.workers.tokenizers.resolved import model_entry
@@ -186,9 +186,9 @@ def _reference_for(live: Any) -> Reference:
         return reference
     saved = TokenizersReference(serialize(live.backend_tokenizer))
     # Added tokens are compared as parsed only: as text, a Unigram model differs on purpose.
-    if (
-        first_disagreement(saved, reference, probe_texts([]), modes=[False]) is not None
-        or first_disagreement(saved, reference, probe_texts(saved.added_tokens), modes=[True]) is not None
+    if not (
+        agree_on(probe_texts([]), saved, reference, parse_special=False)
+        and agree_on(probe_texts(saved.added_tokens), saved, reference, parse_special=True)
     ):
         reference.files = saved.files
         return reference

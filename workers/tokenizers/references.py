@@ -14,6 +14,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tokenmill.core.options import JsonObject
 from tokenmill.workers.tokenizers.engine import Engine, require_unicode
+from tokenmill.workers.tokenizers.resolved import CacheEntry
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Backend
@@ -68,7 +69,9 @@ class TokenizersReference(Engine):
         settings, _, self._tables = definition.partition('"vocab":')
         self._settings = json.loads(settings + '"vocab":null}}')
         self.model_settings: JsonObject = self._settings["model"]
-        added = self._settings["added_tokens"]
+        self.added_token_settings: list[JsonObject] = self._settings["added_tokens"]
+        added = self.added_token_settings
+        self.hash_of_all = xxh3_128_hexdigest(self.files["tokenizer.json"])
         self.added_tokens = [token["content"] for token in added]
         self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
 
@@ -84,31 +87,52 @@ class TokenizersReference(Engine):
 
         backend = Tokenizer.from_str(self.definition)
         if self.model_settings["type"] == "Unigram":
-            backend.model = models.Unigram(*self._unigram_arguments())
+            backend.model = models.Unigram(*self.unigram_tables)
         return backend
 
     @cached_property
+    def _first_steps(self) -> "Backend":
+        """The normalizer and the pre-tokenizer with no vocabulary, which load at once and take no memory."""
+        from tokenizers import Tokenizer
+
+        steps = {stage: self._settings[stage] for stage in ("normalizer", "pre_tokenizer")}
+        return Tokenizer.from_str(json.dumps(steps | {"model": {"type": "BPE", "vocab": {}, "merges": []}}))
+
+    @cached_property
+    def _facts(self) -> JsonObject:
+        """What every build asks. It is cached, since a build on the kernel may never need the backend otherwise."""
+
+        def ask() -> JsonObject:
+            added_ends = [token["id"] + 1 for token in self.added_token_settings]
+            unknown = self.model_settings.get("unk_token")
+            return {
+                "vocab_size": max([self._backend.get_vocab_size(with_added_tokens=False), *added_ends]),
+                "unknown_id": self.token_to_id(unknown) if unknown else self.model_settings.get("unk_id"),
+            }
+
+        return CacheEntry([self.hash_of_all.encode()], [self.name]).get(ask)
+
+    @property
     def vocab_size(self) -> int:
-        added_ends = [token["id"] + 1 for token in self._settings["added_tokens"]]
-        return max([self._backend.get_vocab_size(with_added_tokens=False), *added_ends])
+        return self._facts["vocab_size"]
 
     @property
     def unknown_id(self) -> int | None:
-        token = self.model_settings.get("unk_token")
-        return self.token_to_id(token) if token else self.model_settings.get("unk_id")
+        return self._facts["unknown_id"]
 
     @property
     def start_ids(self) -> list[int]:
         encoding = self._backend.encode("a")
         return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
 
-    def _unigram_arguments(self) -> tuple[list[tuple[str, float]], int | None, bool]:
-        """Mend two faults of a Unigram model that was loaded from JSON.
+    @property
+    def unigram_tables(self) -> tuple[list[tuple[str, float]], int | None, bool]:
+        """The tokens with their scores, the unknown id and `byte_fallback`, with two faults of the library mended.
 
-        The library's parser gets the last bit of some scores wrong, which breaks ties in runs such as `-------`
-        the other way. And special tokens are tokens like any other, so `</s>` would become its id even as text.
+        Its parser gets the last bit of some scores wrong, which breaks ties in runs such as `-------` the other
+        way. And special tokens are tokens like any other, so `</s>` would become its id even as text.
         """
-        model = json.loads(self.definition)["model"]
+        model = self.model_tables()
         tokens = [("" if token in self.special_tokens else token, score) for token, score in model["vocab"]]
         return tokens, model["unk_id"], model["byte_fallback"]
 
@@ -122,13 +146,13 @@ class TokenizersReference(Engine):
         """Return the steps of the `normalizer` or the `pre_tokenizer`."""
         return _flattened(self._settings[stage])
 
-    def matched_tokens(self, parse_special: bool) -> list[str]:
-        """Return the added tokens that are looked for in a text."""
-        return [token for token in self.added_tokens if parse_special or token not in self.special_tokens]
+    def model_tables(self) -> JsonObject:
+        """Return the model's settings together with its vocabulary and merges."""
+        return json.loads(self.definition)["model"]
 
     def merge_tables(self) -> tuple[dict[str, int], list[tuple[str, str]]]:
         """Return the vocabulary and the merges of a BPE model."""
-        model = json.loads(self.definition)["model"]
+        model = self.model_tables()
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
         return model["vocab"], [(left, right) for left, right in pairs]
 
@@ -145,18 +169,13 @@ class TokenizersReference(Engine):
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def normalize(self, text: str) -> str:
-        normalizer = self._backend.normalizer
+        normalizer = self._first_steps.normalizer
         return normalizer.normalize_str(text) if normalizer else text
 
     def pre_tokenize(self, text: str) -> list[str]:
         """Return the words of the text as the model gets them."""
-        text, pre_tokenizer = self.normalize(text), self._backend.pre_tokenizer
+        text, pre_tokenizer = self.normalize(text), self._first_steps.pre_tokenizer
         return [part for part, _ in pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizer else [text]
-
-    @cached_property
-    def model(self) -> Any:
-        """The model alone, whose `tokenize` takes one word that `pre_tokenize` gave."""
-        return self._backend.model
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
@@ -165,7 +184,7 @@ class TokenizersReference(Engine):
         return str(self._backend.id_to_token(token_id))
 
     def token_to_id(self, token: str) -> int | None:
-        return self._backend.token_to_id(token)
+        return self.special_tokens[token] if token in self.special_tokens else self._backend.token_to_id(token)
 
 
 def _flattened(step: JsonObject | None) -> list[JsonObject]:
@@ -231,7 +250,7 @@ class SentencePieceReference(Engine):
         self.model = model
         self.normalize: Callable[[str], str] = processor.normalize
         self.files = {"tokenizer.model": model}
-        self.fingerprint = xxh3_128_hexdigest(model)
+        self.fingerprint = self.hash_of_all = xxh3_128_hexdigest(model)
         self.vocab_size: int = processor.vocab_size()
         self.unknown_id: int | None = processor.unk_id()
         special_ids = [i for i in range(self.vocab_size) if processor.is_control(i) or processor.is_unknown(i)]

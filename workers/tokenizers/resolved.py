@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from tokenmill.core.cache import cache_path, write_cache_file
 from tokenmill.core.options import JsonObject
 
-_LAYOUT_VERSION = 7  # raise it with any change to what an entry holds, or to how that is worked out
+_LAYOUT_VERSION = 8  # raise it with any change to what an entry or a prepared vocabulary holds, or how that is made
 # Anything larger in a model's folder is weights.
 _MAX_FILE_BYTES = 64 << 20
 
@@ -23,8 +23,7 @@ class CacheEntry:
     """One cached tokenizer: its `definition`, which is the text of a `tokenizer.json`, and whatever goes with that."""
 
     def __init__(self, contents: Iterable[bytes], libraries: Iterable[str] = ()) -> None:
-        versions = repr([_LAYOUT_VERSION, *map(version, libraries)]).encode()
-        self._path = cache_path("tokenizers", chain([versions], contents))
+        self._path = cache_path("tokenizers", chain([versions_of(libraries)], contents))
 
     def read(self) -> JsonObject | None:
         with suppress(OSError):
@@ -41,6 +40,10 @@ class CacheEntry:
     def write(self, **values: object) -> None:
         contents = json.dumps(values, ensure_ascii=False).encode()
         write_cache_file(self._path, xxh3_64_hexdigest(contents).encode() + b"\n" + contents)
+
+
+def versions_of(libraries: Iterable[str]) -> bytes:
+    return repr([_LAYOUT_VERSION, *map(version, libraries)]).encode()
 
 
 def model_entry(name: str) -> CacheEntry | None:

@@ -8,9 +8,10 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from tokenmill.core.columns import Column
+from tokenmill.core.columns import Column, column_of_texts, texts_in
 from tokenmill.workers.tokenizers.commands import CommandToken, command_tokens
-from tokenmill.workers.tokenizers.guard import choose_engine
+from tokenmill.workers.tokenizers.engine import Engine
+from tokenmill.workers.tokenizers.guard import Guard, guarded_engine
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, pattern_of
 
@@ -44,7 +45,13 @@ class Tokenizer:
     chat_template: str | dict[str, str] | None = None
 
     def __post_init__(self, fast: bool) -> None:
-        self.engine, self.why_not_fast = choose_engine(self.reference) if fast else (self.reference, "as asked")
+        self.engine: Engine = self.reference
+        self.why_not_fast: str | None = "as asked"
+        try:
+            if fast:
+                self.engine, self.why_not_fast = guarded_engine(self.reference), None
+        except ValueError as error:
+            self.why_not_fast = f"no fast engine can run it: {error}"
         self.num_tokens, self.unknown_id = self.reference.vocab_size, self.reference.unknown_id
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -68,9 +75,9 @@ class Tokenizer:
         ids.text = text
         return ids
 
-    def encode_batch(self, texts: Sequence[str]) -> Column:
-        """Return the texts' ids as a ragged array."""
-        return self.engine.encode_batch(texts, self.parse_special_tokens)
+    def encode_batch(self, texts: Sequence[str] | Column) -> Column:
+        """Return the ids of some strings, or of a column of UTF-8, as a ragged array."""
+        return self.engine.encode_batch(_as_column(texts), self.parse_special_tokens)
 
     def EncodeAsIds(self, text: str, process_fn: Callable[[str], str] | None = None) -> Tokenization:
         text = text if process_fn is None else process_fn(text)
@@ -113,8 +120,12 @@ class Tokenizer:
             twin.engine, twin.why_not_fast = self.reference, "as asked"
         return twin
 
-    def count_special_strings(self, texts: list[str]) -> list[int]:
+    def count_special_strings(self, texts: list[str] | Column) -> list[int]:
         """Count the special tokens' strings in each text that has any."""
+        if isinstance(self.engine, Guard) and self.engine.kernel:
+            counts = self.engine.kernel.count_special_strings(_as_column(texts))
+            return counts[counts > 0].tolist()
+        texts = texts_in(texts) if isinstance(texts, Column) else texts
         # Looking for one character is ten times faster than the pattern, and few texts have both `<` and `|`.
         for character in self._common_characters:
             texts = [text for text in texts if character in text]
@@ -131,3 +142,7 @@ class Tokenizer:
     @cached_property
     def _commands(self) -> dict[str, CommandToken]:
         return command_tokens(self.reference, self.roles)
+
+
+def _as_column(texts: Sequence[str] | Column) -> Column:
+    return texts if isinstance(texts, Column) else column_of_texts(texts)

@@ -4,15 +4,18 @@ import io
 import json
 import re
 from codecs import BOM_UTF8
+from collections.abc import Sequence
 from itertools import chain
 
 from jiter import from_json
 
 from tokenmill.core.errors import BadRow
+from tokenmill.workers import kernel
 from tokenmill.workers.inputs.chunks import Chunks, peek
 from tokenmill.workers.inputs.formats.json_layouts import as_json_lines, lines_under_key
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat, Unreadable
 from tokenmill.workers.inputs.input_file import InputOptions
+from tokenmill.workers.kernel import Scan
 
 # An object, or an array of objects or strings, perhaps after the tail of a broken row.
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?((\[\s*)?{\s*"|\[\s*"([^"\\]|\\.)*"\s*[,\]])')
@@ -51,6 +54,18 @@ class TextLines(RowFormat):
 
 class JsonLines(TextLines):
     """JSONL, and any other layout of JSON once the producer has put each record on a line."""
+
+    def scan(self, data: bytes, text_key: str, other_keys: Sequence[str]) -> Scan | None:
+        if not kernel.IS_BUILT:
+            return None
+        try:
+            scan = kernel.scan_json_lines(data, text_key, other_keys)
+        except ValueError:
+            return None
+        # A key with a dot in its name comes before the nested one. And the kernel does not end a line at a lone CR.
+        has_dotted_name = any("." in key and key in scan.keys for key in [text_key, *other_keys])
+        has_lone_cr = not scan.texts.lengths.all() and b"\r" in data and data.count(b"\r") > data.count(b"\r\n")
+        return None if has_dotted_name or has_lone_cr else scan
 
     def parse(self, row: Row) -> Row:
         try:

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
 from tokenmill.core.errors import BadRow
+from tokenmill.workers.kernel import Scan
 
 Row = Any  # a row as a rule gets it: a JSON value, a line of text, a table's record, or a caller's own object
 
@@ -58,6 +59,10 @@ class RowFormat:
         """Return the unparsed rows of a piece, blank lines included."""
         raise NotImplementedError
 
+    def scan(self, data: bytes, text_key: str, other_keys: Sequence[str]) -> Scan | None:
+        """Return the same rows as columns, if the format can give these keys so."""
+        return None
+
     def parse(self, row: Row) -> Row:
         """Return the row as a rule gets it, or BLANK. Raise BadRow if it cannot be parsed."""
         if isinstance(row, Unreadable):
@@ -99,6 +104,12 @@ class Partition(RowFormat):
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
         return self._format.split(data, max_row_bytes)
+
+    def scan(self, data: bytes, text_key: str, other_keys: Sequence[str]) -> Scan | None:
+        if not self.folder_columns.keys().isdisjoint([text_key, *other_keys]):
+            return None
+        scan = self._format.scan(data, text_key, other_keys)
+        return scan and scan._replace(keys=[*scan.keys, *self.folder_columns])
 
     def parse(self, row: Row) -> Row:
         parsed = self._format.parse(row)

@@ -6,18 +6,22 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from jiter import from_json
 
+from tokenmill.core.columns import UTF8, Column
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.chunks import Malformed
 from tokenmill.workers.inputs.formats.row_format import Row, RowFormat, Unreadable
 from tokenmill.workers.inputs.input_file import InputOptions
+from tokenmill.workers.kernel import Scan
 
 Converter = Callable[[Any], Any]
 Retyping = Callable[[pa.DataType], pa.DataType]
 
 _NARROW_FLOATS = {pa.float16(): "float16", pa.float32(): "float32"}
+_OFFSET_TYPES = {pa.string(): np.int32, pa.large_string(): np.int64}
 _IS_BINARY = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_view, pa.types.is_fixed_size_binary)
 _IS_STRING = (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view)
 
@@ -181,6 +185,23 @@ class Table(RowFormat):
             return rows
         return [each for row in rows for each in ([row] if isinstance(row, Unreadable) else _list_at(row, key))]
 
+    def scan(self, data: bytes, text_key: str, other_keys: Sequence[str]) -> Scan | None:
+        batch = in_microseconds(pa.ipc.open_stream(data).read_next_batch())
+        names = batch.schema.names
+        if (
+            self._records_key
+            or text_key not in names
+            or len(set(names)) < len(names)
+            or row_converter(batch.schema, self._decodes_bytes)
+        ):
+            return None
+        with suppress(ValueError, OverflowError):  # some row is bad, and `split` will find which
+            texts = _as_column(batch[text_key])
+            others = (name for name in names if name != text_key or name in other_keys)
+            cells = {name: batch[name].to_pylist(maps_as_pydicts="lossy") for name in others}
+            return Scan(texts, {key: _values_at(cells, key, len(batch)) for key in other_keys}, names)
+        return None
+
     def _rows_of(self, data: bytes, max_row_bytes: int) -> list[Row]:
         batch = in_microseconds(pa.ipc.open_stream(data).read_next_batch())
         convert = row_converter(batch.schema, self._decodes_bytes)
@@ -189,6 +210,31 @@ class Table(RowFormat):
                 rows = batch.to_pylist(maps_as_pydicts="lossy")
                 return list(map(convert, rows)) if convert else rows
         return [_table_row(batch.slice(index, 1), convert, max_row_bytes) for index in range(len(batch))]
+
+
+def _as_column(strings: pa.Array) -> Column:
+    """Return Arrow's own buffers, in which a null is empty. Raise ValueError if they do not hold such UTF-8."""
+    if strings.type not in _OFFSET_TYPES or not len(strings):
+        raise ValueError("not strings")
+    strings.validate(full=True)
+    validity, offsets, data = strings.buffers()
+    rows = slice(strings.offset, strings.offset + len(strings))
+    bounds = np.frombuffer(offsets, _OFFSET_TYPES[strings.type], rows.stop + 1)[rows.start :].astype(np.int64)
+    lengths = np.diff(bounds)
+    if (
+        strings.null_count
+        and lengths[np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")[rows] == 0].any()
+    ):
+        raise ValueError("a null that has bytes")
+    return Column(np.frombuffer(data, UTF8)[bounds[0] : bounds[-1]], lengths)
+
+
+def _values_at(cells: dict[str, list[Any]], key: str, count: int) -> list[Any]:
+    first, *steps = [key] if key in cells else key.split(".")
+    values = cells.get(first, [None] * count)
+    for step in steps:
+        values = [value.get(step) if type(value) is dict else None for value in values]
+    return values
 
 
 def _list_at(row: Row, key: str) -> list[Row]:

@@ -1,0 +1,145 @@
+"""Runs a fastText classifier: its first layer on the kernel, and its last in NumPy."""
+
+import mmap
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tokenmill.core.columns import UTF8, Column
+from tokenmill.workers.kernel import Embedder, FirstLayer
+
+Floats = NDArray[np.float32]
+
+_MAGIC, _VERSION, _SUPERVISED = 793712314, 12, 3
+_HIERARCHICAL_SOFTMAX, _SOFTMAX = 1, 3
+_CENTROIDS = 256
+_MAX_UNPACKED_BYTES = 1 << 30  # of a quantized matrix, which somebody has made small on purpose
+_MAX_LABELS_IN_A_TREE = 1 << 11  # its paths take the square of this
+_NUMBERS_AT_ONCE = 1 << 16
+_SMOOTHING = np.float32(1e-5)  # which fastText adds before each logarithm, and so to each probability
+
+
+class _Arguments(NamedTuple):
+    magic: int
+    version: int
+    dimension: int
+    window: int
+    epochs: int
+    min_count: int
+    negatives: int
+    max_words: int
+    loss: int
+    model: int
+    buckets: int
+    min_characters: int
+    max_characters: int
+    update_rate: int
+    sampling_threshold: float
+
+
+class Classifier:
+    """A model that the library has loaded without complaint. Making one raises ValueError if it cannot run here."""
+
+    def __init__(self, path: Path) -> None:
+        file = _ModelFile(path)
+        arguments = _Arguments(*file.numbers("14id"))
+        if (arguments.magic, arguments.version, arguments.model) != (_MAGIC, _VERSION, _SUPERVISED):
+            raise ValueError("it is not a classifier in today's format")
+        if arguments.loss not in (_HIERARCHICAL_SOFTMAX, _SOFTMAX):
+            raise ValueError("its sigmoid is a table of steps, so that a rounding could move a probability by 0.008")
+
+        entry_count, word_count, _, _, kept_count = file.numbers("3i2q")
+        if arguments.loss == _HIERARCHICAL_SOFTMAX and entry_count - word_count > _MAX_LABELS_IN_A_TREE:
+            raise ValueError("it has too many labels")
+        entries, counts = zip(*(file.entry() for _ in range(entry_count)), strict=True)
+        kept_buckets = np.full(arguments.buckets * (kept_count >= 0), -1, np.int32)
+        buckets, places = file.array(np.int32, 2 * max(kept_count, 0)).reshape(-1, 2).T
+        kept_buckets[buckets] = places
+        (is_quantized,) = file.numbers("?")
+        rows = file.matrix(is_quantized)
+        self._weights = file.matrix(file.numbers("?")[0] and is_quantized).copy()
+
+        self.labels = [label.decode() for label in entries[word_count:]]
+        self._paths = _huffman_paths(counts[word_count:]) if arguments.loss == _HIERARCHICAL_SOFTMAX else None
+        ngrams = arguments.buckets, arguments.min_characters, arguments.max_characters, arguments.max_words
+        layer = FirstLayer(
+            Column.of(entries, UTF8), word_count, rows.view(np.uint8), arguments.dimension, kept_buckets, *ngrams
+        )
+        self._embedder = Embedder(layer)
+
+    def probabilities(self, texts: Column, max_characters: int | None) -> Iterator[Floats]:
+        """Yield each label's probability, for some texts at a time. It is NaN if the model knows nothing in a text."""
+        while len(texts.lengths):
+            some, texts = texts.cut_at(_NUMBERS_AT_ONCE // max(self._weights.shape) + 1)
+            yield self._last_layer(self._embedder.embed(some, max_characters))
+
+    def _last_layer(self, vectors: Floats) -> Floats:
+        scores = vectors @ self._weights.T
+        if self._paths is None:
+            powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+            return powers / powers.sum(axis=1, keepdims=True) + _SMOOTHING
+        rights = (1 + np.tanh(scores[:, : len(self.labels) - 1] / 2)) / 2  # the sigmoid, with no overflow
+        return np.exp(np.log(np.hstack([1 - rights, rights]) + _SMOOTHING) @ self._paths)
+
+
+class _ModelFile:
+    """Reads a model's parts in their order. A plain matrix stays in the file's pages, which all workers share."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def numbers(self, layout: str) -> tuple[int, ...]:
+        return struct.unpack(f"<{layout}", self._memory.read(struct.calcsize(f"<{layout}")))
+
+    def array(self, dtype: DTypeLike, count: int) -> np.ndarray:
+        array = np.frombuffer(self._memory, dtype, count, self._memory.tell())
+        self._memory.seek(array.nbytes, 1)
+        return array
+
+    def entry(self) -> tuple[bytes, int]:
+        """Return a word or a label, and how often it occurred."""
+        spelling = self._memory.read(self._memory.find(b"\0") - self._memory.tell())
+        return spelling, self.numbers("xqx")[0]
+
+    def matrix(self, is_quantized: int) -> Floats:
+        if not is_quantized:
+            height, width = self.numbers("2q")
+            return self.array(np.float32, height * width).reshape(height, width)
+        has_norms, height, width, code_count = self.numbers("?2qi")
+        if height * width * 4 > _MAX_UNPACKED_BYTES:
+            raise ValueError("it is too large to unpack")
+        matrix = self._decoded(self.array(np.uint8, code_count).reshape(height, -1))
+        return matrix * self._decoded(self.array(np.uint8, height)[:, None]) if has_norms else matrix
+
+    def _decoded(self, codes: NDArray[np.uint8]) -> Floats:
+        """Read a product quantizer, and return the rows that these codes stand for. Each code is some columns."""
+        _, part_count, width, last_width = self.numbers("4i")
+        widths = [width] * (part_count - 1) + [last_width]
+        centroids = [self.array(np.float32, _CENTROIDS * each).reshape(_CENTROIDS, each) for each in widths]
+        return np.hstack([part[code] for part, code in zip(centroids, codes.T, strict=True)])
+
+
+def _huffman_paths(counts: tuple[int, ...]) -> Floats:
+    """Return which turns lead to each label: a row for each inner node's left turn, and then one for each's right.
+
+    The labels come from the commonest down. fastText joins the two rarest nodes, and takes an inner one at a tie.
+    """
+    label_count, weights = len(counts), list(counts)
+    labels_under = [[label] for label in range(label_count)]
+    paths = np.zeros((2, label_count - 1, label_count), np.float32)
+    leaf, inner = label_count - 1, label_count
+    for node in range(label_count - 1):
+        children = []
+        for turn in range(2):
+            takes_leaf = leaf >= 0 and (inner == len(weights) or weights[leaf] < weights[inner])
+            children.append(leaf if takes_leaf else inner)
+            leaf, inner = leaf - takes_leaf, inner + (not takes_leaf)
+            paths[turn, node, labels_under[children[-1]]] = 1
+        weights.append(sum(weights[child] for child in children))
+        labels_under.append(labels_under[children[0]] + labels_under[children[1]])
+    return paths.reshape(-1, label_count)

@@ -1,0 +1,98 @@
+"""The kernel: the loops that run for each byte or word, in C. An install that had no compiler lacks it.
+
+json.c ─▶ a column of UTF-8 ─▶ words.c ─▶ word_table.c ─┬─▶ ids (encoder.c, and a model for each new word)
+                                                        └─▶ a fastText vector (fasttext.c)
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jiter import from_json
+from numpy.typing import DTypeLike, NDArray
+
+from tokenmill.core.columns import UTF8, Column
+
+try:
+    from tokenmill.workers.kernel import _native
+except ImportError:
+    IS_BUILT = False
+else:
+    IS_BUILT = True
+
+HOW_TO_BUILD = "To get it, install a C compiler and Python's headers, and then tokenmill again, with no cache."
+ALLOWS_AVX2 = True  # it runs only where the processor has it; the tests switch this off for the portable path
+
+Callback = Callable[[bytes], bytes]
+
+
+class Encoder:
+    """Turns UTF-8 into ids, with the tables and settings of `vocabulary.h` and the callbacks of `encoder.h`.
+
+    It raises ValueError for a text of which it is not sure, and while another thread is in one of its callbacks.
+    """
+
+    def __init__(
+        self, tables: dict[str, np.ndarray], settings: Mapping[str, float], normalize: Callback, spell: Callback
+    ) -> None:
+        self._encoder = _native.new_encoder(tables, **settings)
+        self._normalize, self._spell = normalize, spell
+
+    def encode(self, text: bytes, parse_special: bool) -> bytearray:
+        """Return the ids of one text, as the bytes of an int32 array."""
+        column = text, len(text).to_bytes(8, "little")
+        return _native.encode(self._encoder, column, parse_special, self._normalize, self._spell, ALLOWS_AVX2)[0]
+
+    def encode_batch(self, texts: Column, parse_special: bool) -> Column:
+        ids, lengths = _native.encode(self._encoder, texts, parse_special, self._normalize, self._spell, ALLOWS_AVX2)
+        return _column(ids, lengths, np.int32)
+
+    def count_special_strings(self, texts: Column) -> NDArray[np.int64]:
+        return np.frombuffer(_native.count_special(self._encoder, texts), np.int64)
+
+
+class FirstLayer(NamedTuple):
+    """The input side of a fastText model. `fasttext.h` describes each part."""
+
+    entries: Column
+    word_count: int
+    rows: NDArray[np.uint8]
+    dimension: int
+    kept_buckets: NDArray[np.int32]
+    buckets: int
+    min_characters: int
+    max_characters: int
+    max_words: int
+
+
+class Embedder:
+    """Gives each text the vector that fastText classifies."""
+
+    def __init__(self, layer: FirstLayer) -> None:
+        self._embedder, self._dimension = _native.new_embedder(*layer), layer.dimension
+
+    def embed(self, texts: Column, max_characters: int | None) -> NDArray[np.float32]:
+        """Return a row for each text, which is NaN if the model knows nothing in it. A line end counts as a space."""
+        means = _native.embed(self._embedder, texts, min(max_characters or sys.maxsize, sys.maxsize))
+        return np.frombuffer(means, np.float32).reshape(-1, self._dimension)
+
+
+class Scan(NamedTuple):
+    """Some rows as columns. A row whose text is empty here has to be parsed on its own."""
+
+    texts: Column
+    values: dict[str, list[Any]]  # of each other key that was asked for, with None where a row lacks it
+    keys: list[str]  # that the rows have at the top
+
+
+def scan_json_lines(lines: bytes, text_key: str, other_keys: Sequence[str]) -> Scan:
+    """Take these keys out of each line. Dots in a key lead into objects. Raise ValueError for too many of either."""
+    paths = tuple(tuple(key.encode().split(b".")) for key in [text_key, *other_keys])
+    texts, lengths, arrays, keys = _native.scan_json(lines, paths, ALLOWS_AVX2)
+    values = {key: from_json(array) for key, array in zip(other_keys, arrays, strict=True)}
+    return Scan(_column(texts, lengths, UTF8), values, list(map(bytes.decode, keys)))
+
+
+def _column(data: bytearray, lengths: bytearray, dtype: DTypeLike) -> Column:
+    return Column(np.frombuffer(data, dtype), np.frombuffer(lengths, np.int64))

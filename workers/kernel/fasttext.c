@@ -1,0 +1,164 @@
+#include "fasttext.h"
+
+static const Text END_OF_LINE = {(const uint8_t *)"</s>", 4}, LABEL_PREFIX = {(const uint8_t *)"__label__", 9};
+
+// What the table holds for a word. It holds nothing for a blank or a label.
+typedef struct {
+    uint32_t hash, ends_line, row_count;
+    float sum[];
+} Record;
+
+static size_t record_size(const Embedder *embedder) { return sizeof(Record) + embedder->dimension * sizeof(float); }
+
+static bool is_blank(size_t byte) { return byte == ' ' || byte == 0 || (byte >= '\t' && byte <= '\r'); }
+
+// fastText's hash is FNV-1a, but of signed bytes.
+static const uint32_t EMPTY_HASH = 2166136261;
+
+static inline uint32_t extend_hash(uint32_t hash, Text text) {
+    for (size_t at = 0; at < text.size; at++) {
+        uint32_t widened = (uint32_t)(int8_t)text.bytes[at];
+        hash = (hash ^ widened) * 16777619;
+    }
+    return hash;
+}
+
+// Returns the slot that has this entry, or the empty one where it would go.
+static uint32_t *slot_of(const Embedder *embedder, Text word, uint32_t hash) {
+    size_t at = hash % embedder->slot_count;
+    while (embedder->slots[at] && !are_equal(embedder->spellings[embedder->slots[at] - 1], word))
+        at = (at + 1) % embedder->slot_count;
+    return embedder->slots + at;
+}
+
+// These two return how many rows they have added: 0 or 1.
+
+static inline uint32_t add_row(const Embedder *embedder, size_t row, float *sum) {
+    if (row >= embedder->row_count) return 0;
+    const uint8_t *bytes = embedder->rows + row * embedder->dimension * sizeof(float);
+    for (size_t i = 0; i < embedder->dimension; i++) {
+        float value;
+        memcpy(&value, bytes + i * sizeof value, sizeof value);
+        sum[i] += value;
+    }
+    return 1;
+}
+
+static inline uint32_t add_ngram(const Embedder *embedder, uint64_t hash, float *sum) {
+    if (!embedder->buckets) return 0;
+    size_t bucket = hash % embedder->buckets;
+    int64_t row = embedder->kept_buckets ? embedder->kept_buckets[bucket] : (int64_t)bucket;
+    return row < 0 ? 0 : add_row(embedder, embedder->word_count + (size_t)row, sum);
+}
+
+// The word is in `<` and `>`, neither of which is an n-gram on its own.
+static void add_character_ngrams(const Embedder *embedder, Text word, Record *record) {
+    for (size_t start = 0; start < word.size; start += character_at(word, start).size) {
+        uint32_t hash = EMPTY_HASH;
+        for (size_t stop = start, count = 1; stop < word.size && count <= embedder->max_characters; count++) {
+            size_t size = character_at(word, stop).size;
+            hash = extend_hash(hash, slice(word, stop, stop + size));
+            stop += size;
+            bool is_bracket = count == 1 && (start == 0 || stop == word.size);
+            if (count >= embedder->min_characters && !is_bracket)
+                record->row_count += add_ngram(embedder, hash, record->sum);
+        }
+    }
+}
+
+static bool make_record(void *context, Text spaced_word, Buffer *records) {
+    Embedder *embedder = context;
+    Text word = slice(spaced_word, is_blank(spaced_word.bytes[0]), spaced_word.size);
+    uint32_t hash = extend_hash(EMPTY_HASH, word), number = *slot_of(embedder, word, hash);
+    bool has_prefix = word.size >= LABEL_PREFIX.size && are_equal(slice(word, 0, LABEL_PREFIX.size), LABEL_PREFIX);
+    if (!word.size || (number ? number > embedder->word_count : has_prefix)) return true;
+
+    Buffer *bracketed = &embedder->bracketed;
+    bracketed->size = 0;
+    if (!append(bracketed, "<", 1) || !append(bracketed, word.bytes, word.size) || !append(bracketed, ">", 1))
+        return false;
+    if (!reserve(records, record_size(embedder))) return false;
+    Record *record = memset(end_of(records), 0, record_size(embedder));
+    records->size += record_size(embedder);
+    record->hash = hash;
+    record->ends_line = are_equal(word, END_OF_LINE);
+    if (number) record->row_count = add_row(embedder, number - 1, record->sum);
+    if (!record->ends_line) add_character_ngrams(embedder, contents_of(bracketed), record);
+    return true;
+}
+
+// fastText widens the words' hashes with their sign.
+static size_t add_word_ngrams(const Embedder *embedder, float *sum) {
+    const int32_t *hashes = (const int32_t *)embedder->hashes.bytes;
+    size_t count = embedder->hashes.size / sizeof *hashes, row_count = 0;
+    for (size_t first = 0; first < count; first++) {
+        uint64_t hash = (uint64_t)(int64_t)hashes[first];
+        for (size_t last = first + 1; last < count && last - first < embedder->max_words; last++) {
+            hash = hash * 116049371 + (uint64_t)(int64_t)hashes[last];
+            row_count += add_ngram(embedder, hash, sum);
+        }
+    }
+    return row_count;
+}
+
+// A line ends at its first `</s>`, even if the text has one of its own.
+static bool embed_text(Embedder *embedder, Text text, float *restrict mean) {
+    Words *words = &embedder->words;
+    Buffer *records = &embedder->records;
+    Vocabulary at_blanks = {.splitter = BY_PAIRS, .cuts = embedder->cuts};
+    if (!clear_words(words) || !add_words(words, text, &at_blanks, false) || !add_word(words, END_OF_LINE))
+        return false;
+    recycle(&embedder->hashes);
+    memset(mean, 0, embedder->dimension * sizeof *mean);
+    size_t row_count = 0, ends[STEP];
+    bool has_ended = false;
+    for (size_t first = 0; first < count_of(words) && !has_ended; first += STEP) {
+        size_t count = count_of(words) - first < STEP ? count_of(words) - first : STEP;
+        records->size = 0;
+        if (!look_up(&embedder->table, words, first, count, (Resolver){make_record, embedder}, records, ends))
+            return false;
+        for (size_t at = 0; at < records->size && !has_ended; at += record_size(embedder)) {
+            const Record *record = (const Record *)(records->bytes + at);
+            for (size_t i = 0; i < embedder->dimension; i++) mean[i] += record->sum[i];
+            row_count += record->row_count;
+            has_ended = record->ends_line;
+            if (embedder->max_words > 1 && !append_32(&embedder->hashes, record->hash)) return false;
+        }
+    }
+    row_count += add_word_ngrams(embedder, mean);
+    for (size_t i = 0; i < embedder->dimension; i++) mean[i] /= (float)row_count;
+    return true;
+}
+
+bool start_embedder(Embedder *embedder) {
+    Column entries = embedder->entries;
+    embedder->slot_count = 2 * entries.count + 1;
+    embedder->slots = calloc(embedder->slot_count, sizeof *embedder->slots);
+    embedder->spellings = calloc(entries.count + 1, sizeof *embedder->spellings);
+    if (!embedder->slots || !embedder->spellings) return false;
+    for (size_t index = 0; index < entries.count; index++) {
+        Text word = embedder->spellings[index] = take_text(&entries, index);
+        *slot_of(embedder, word, extend_hash(EMPTY_HASH, word)) = (uint32_t)index + 1;
+    }
+    for (size_t pair = 0; pair < sizeof embedder->cuts; pair++) embedder->cuts[pair] = is_blank(pair >> 8);
+    return true;
+}
+
+bool embed_texts(Embedder *embedder, Column texts, size_t max_characters, float *means) {
+    for (size_t index = 0; index < texts.count; index++) {
+        Text text = first_characters(take_text(&texts, index), max_characters);
+        if (!embed_text(embedder, text, means + index * embedder->dimension)) return false;
+    }
+    recycle(&embedder->bracketed);
+    return clear_words(&embedder->words);
+}
+
+void release_embedder(Embedder *embedder) {
+    free(embedder->spellings);
+    free(embedder->slots);
+    release_table(&embedder->table);
+    release_words(&embedder->words);
+    release(&embedder->records);
+    release(&embedder->bracketed);
+    release(&embedder->hashes);
+}

@@ -1,0 +1,30 @@
+// The first layer of a fastText classifier: the mean of the rows of a text's words, their character n-grams and its
+// word n-grams. The word table keeps the sum of each word's rows.
+#pragma once
+
+#include "word_table.h"
+
+typedef struct {
+    Column entries;  // of the dictionary: the words, and then the labels
+    size_t word_count;
+    const uint8_t *rows;  // floats, not aligned: a row for each word, and then those of the n-grams
+    size_t row_count, dimension;
+    const int32_t *kept_buckets;  // each bucket's n-gram row or -1, if the model is pruned, and otherwise NULL
+    uint32_t buckets, min_characters, max_characters, max_words;
+
+    Text *spellings;  // of the entries
+    uint32_t *slots;  // a hash table of one more than each entry's number
+    size_t slot_count;
+    uint8_t cuts[1 << 16];
+    WordTable table;
+    Words words;
+    Buffer records, bracketed, hashes;
+} Embedder;
+
+// Starts an embedder that is all zeros but for its first group of members.
+bool start_embedder(Embedder *embedder);
+
+// Writes `dimension` floats for the first `max_characters` of each text. They are NaN if that has no row.
+bool embed_texts(Embedder *embedder, Column texts, size_t max_characters, float *means);
+
+void release_embedder(Embedder *embedder);

@@ -1,0 +1,1 @@
+"""Runs tokenizers on the kernel."""

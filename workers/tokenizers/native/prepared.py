@@ -1,0 +1,66 @@
+"""A prepared vocabulary, and the file that keeps it. That is mapped, so a large one opens as soon as a small one."""
+
+import json
+import mmap
+import unicodedata
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_digest
+
+from tokenmill.core.cache import cache_path, write_cache_file
+from tokenmill.core.options import JsonObject
+from tokenmill.workers.kernel.tables import Tables
+from tokenmill.workers.tokenizers.resolved import versions_of
+
+_ALIGNMENT = 64
+_CHECKSUM_BYTES = 8
+
+
+class Prepared(NamedTuple):
+    """The kernel's tables and settings, and `notes` for the Python around it."""
+
+    tables: Tables
+    settings: dict[str, float]
+    notes: JsonObject
+
+
+def prepared_once(made_from: list[str], library: str, prepare: Callable[[], Prepared]) -> Prepared:
+    """Return what `prepare` gave for these strings, and this version of the reference's library."""
+    path = cache_path(
+        "vocabularies", [versions_of([library]), *map(str.encode, [unicodedata.unidata_version, *made_from])]
+    )
+    with suppress(OSError, ValueError):
+        return _mapped(path)
+    prepared = prepare()
+    write_cache_file(path, _packed(prepared))
+    return prepared
+
+
+def _packed(prepared: Prepared) -> bytes:
+    """Return a line of JSON, the tables, and a checksum of both."""
+    shapes = {name: [table.dtype.str, len(table)] for name, table in prepared.tables.items()}
+    parts = [json.dumps([shapes, prepared.settings, prepared.notes]).encode() + b"\n"]
+    parts += [table.tobytes() for table in prepared.tables.values()]
+    contents = b"".join(part.ljust(_aligned(len(part)), b"\0") for part in parts)
+    return contents + xxh3_64_digest(contents)
+
+
+def _mapped(path: Path) -> Prepared:
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if xxh3_64_digest(memoryview(memory)[:-_CHECKSUM_BYTES]) != memory[-_CHECKSUM_BYTES:]:
+        raise ValueError("it is damaged")
+    shapes, settings, notes = json.loads(memory.readline())
+    tables, end = {}, memory.tell()
+    for name, (dtype, count) in shapes.items():
+        tables[name] = np.frombuffer(memory, dtype, count, _aligned(end))
+        end = _aligned(end) + tables[name].nbytes
+    return Prepared(tables, settings, notes)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
