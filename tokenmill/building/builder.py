@@ -140,7 +140,8 @@ class StoreSink:
     def _tell_of_unknown_id(self, tokenizer: Tokenizer) -> None:
         largest = self._writer.largest_id
         try:
-            tokenizer.IdToToken(max(largest, 0))
+            if largest >= len(tokenizer):  # it may be one of GLM's commands
+                tokenizer.IdToToken(largest)
         except LookupError:
             say(
                 f"The reader gave the id {largest:,}, and {tokenizer.name} has only {len(tokenizer):,} "

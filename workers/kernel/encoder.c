@@ -4,7 +4,7 @@
 
 enum {
     // Short texts are gathered up to this size before their words are looked up. All of it stays in the cache.
-    GATHERED_BYTES = 1 << 14,
+    GATHERED_BYTES = 1 << 16,
     // An added token waits among the words as this byte, which UTF-8 never has, and then its id.
     ID_MARK = 0xFF,
     MARKED_ID_BYTES = 1 + sizeof(uint32_t),
@@ -14,7 +14,9 @@ static bool ask(Callback callback, Text argument, Buffer *result) {
     return callback.call(callback.function, argument, result);
 }
 
-// From a new word to its ids
+// From new words to their ids
+
+static bool is_marked_id(Text word) { return word.bytes[0] == ID_MARK && word.size == MARKED_ID_BYTES; }
 
 // Most words only need each byte replaced. Python has the reference's normalizer spell the others.
 static bool spell(Encoder *encoder, Text word) {
@@ -44,20 +46,29 @@ static bool encode_parts(Encoder *encoder, Text parts, Buffer *ids) {
     return true;
 }
 
-static bool encode_word(void *context, Text word, Buffer *ids) {
+static bool encode_word(Encoder *encoder, Text word, Buffer *ids) {
+    if (is_marked_id(word)) return append(ids, word.bytes + 1, sizeof(uint32_t));
+    if (encoder->vocabulary.model != ASK_PYTHON)
+        return spell(encoder, word) && encode_parts(encoder, contents_of(&encoder->spelled), ids);
+    if (!ask(encoder->request.spell, word, ids)) return false;
+    ids->size -= ids->size % sizeof(uint32_t);
+    return true;
+}
+
+// BPE takes all words up to the next added token at once.
+static bool encode_words(void *context, const Text *words, size_t count, Buffer *ids, size_t *ends) {
     Encoder *encoder = context;
-    if (word.bytes[0] == ID_MARK && word.size == MARKED_ID_BYTES) return append(ids, word.bytes + 1, sizeof(uint32_t));
-    switch (encoder->vocabulary.model) {
-        case BYTE_BPE:
-        case CHARACTER_BPE:
-            return encode_bpe(&encoder->vocabulary, word, ids, &encoder->scratch, encoder->request.avx2);
-        case WORD_PIECE:
-        case UNIGRAM: return spell(encoder, word) && encode_parts(encoder, contents_of(&encoder->spelled), ids);
-        default:
-            if (!ask(encoder->request.spell, word, ids)) return false;
-            ids->size -= ids->size % sizeof(uint32_t);
-            return true;
+    const Vocabulary *vocabulary = &encoder->vocabulary;
+    for (size_t first = 0, stop; first < count; first = stop + 1) {
+        for (stop = first; is_bpe(vocabulary) && stop < count && !is_marked_id(words[stop]);) stop++;
+        if (!encode_bpe(vocabulary, words + first, stop - first, ids, ends + first, &encoder->scratch,
+                        encoder->request.avx2))
+            return false;
+        if (stop == count) break;
+        if (!encode_word(encoder, words[stop], ids)) return false;
+        ends[stop] = ids->size;
     }
+    return true;
 }
 
 // From a text to its words
@@ -124,15 +135,14 @@ static Status add_segment(Encoder *encoder, Text segment, bool is_first) {
 
 // Looks up the gathered words. `lengths` comes with the number of words up to each text's end.
 static bool look_up_words(Encoder *encoder, int64_t *lengths, size_t text_count) {
-    size_t word_count = count_of(&encoder->words), text_start = encoder->ids.size, text = 0, ends[1 + STEP];
+    size_t word_count = count_of(&encoder->words), text_start = encoder->ids.size, text = 0;
     for (size_t first = 0; text < text_count; first += STEP) {
         size_t count = word_count - first < STEP ? word_count - first : STEP;
-        ends[0] = encoder->ids.size;
-        if (!look_up(&encoder->table, &encoder->words, first, count, (Resolver){encode_word, encoder}, &encoder->ids,
-                     ends + 1))
-            return false;
+        const size_t *bounds =
+            look_up(&encoder->table, &encoder->words, first, count, (Resolver){encode_words, encoder}, &encoder->ids);
+        if (!bounds) return false;
         for (; text < text_count && lengths[text] <= (int64_t)(first + count); text++) {
-            size_t text_end = ends[(size_t)lengths[text] - first];
+            size_t text_end = bounds[(size_t)lengths[text] - first];
             lengths[text] = (int64_t)((text_end - text_start) / sizeof(uint32_t));
             text_start = text_end;
         }

@@ -66,8 +66,7 @@ static void add_character_ngrams(const Embedder *embedder, Text word, Record *re
     }
 }
 
-static bool make_record(void *context, Text spaced_word, Buffer *records) {
-    Embedder *embedder = context;
+static bool make_record(Embedder *embedder, Text spaced_word, Buffer *records) {
     Text word = slice(spaced_word, is_blank(spaced_word.bytes[0]), spaced_word.size);
     uint32_t hash = extend_hash(EMPTY_HASH, word), number = *slot_of(embedder, word, hash);
     bool has_prefix = word.size >= LABEL_PREFIX.size && are_equal(slice(word, 0, LABEL_PREFIX.size), LABEL_PREFIX);
@@ -84,6 +83,14 @@ static bool make_record(void *context, Text spaced_word, Buffer *records) {
     record->ends_line = are_equal(word, END_OF_LINE);
     if (number) record->row_count = add_row(embedder, number - 1, record->sum);
     if (!record->ends_line) add_character_ngrams(embedder, contents_of(bracketed), record);
+    return true;
+}
+
+static bool make_records(void *embedder, const Text *words, size_t count, Buffer *records, size_t *ends) {
+    for (size_t n = 0; n < count; n++) {
+        if (!make_record(embedder, words[n], records)) return false;
+        ends[n] = records->size;
+    }
     return true;
 }
 
@@ -110,13 +117,12 @@ static bool embed_text(Embedder *embedder, Text text, float *restrict mean) {
         return false;
     recycle(&embedder->hashes);
     memset(mean, 0, embedder->dimension * sizeof *mean);
-    size_t row_count = 0, ends[STEP];
+    size_t row_count = 0;
     bool has_ended = false;
     for (size_t first = 0; first < count_of(words) && !has_ended; first += STEP) {
         size_t count = count_of(words) - first < STEP ? count_of(words) - first : STEP;
         records->size = 0;
-        if (!look_up(&embedder->table, words, first, count, (Resolver){make_record, embedder}, records, ends))
-            return false;
+        if (!look_up(&embedder->table, words, first, count, (Resolver){make_records, embedder}, records)) return false;
         for (size_t at = 0; at < records->size && !has_ended; at += record_size(embedder)) {
             const Record *record = (const Record *)(records->bytes + at);
             for (size_t i = 0; i < embedder->dimension; i++) mean[i] += record->sum[i];

@@ -100,26 +100,27 @@ static const void *table(PyObject *tables, const char *name, size_t item_size, s
     return array.size ? array.bytes : NULL;
 }
 
-static PairTable pair_table(PyObject *tables, const char *name, bool is_needed) {
-    size_t count = 0;
-    const uint64_t *slots = table(tables, name, sizeof *slots, is_needed * 2, &count);
-    return (PairTable){slots, count / 2};
+static PairTable pair_table(PyObject *tables, const char *seeds, const char *slots, bool is_needed) {
+    PairTable pairs = {0};
+    pairs.seeds = table(tables, seeds, sizeof *pairs.seeds, is_needed, &pairs.buckets);
+    pairs.slots = table(tables, slots, sizeof *pairs.slots, is_needed, &pairs.slot_count);
+    return pairs;
 }
 
 static bool read_vocabulary(PyObject *tables, Vocabulary *vocabulary) {
     int model = vocabulary->model, splitter = vocabulary->splitter;
     if (!require(model >= 0 && model < MODELS && splitter >= 0 && splitter < SPLITTERS, "no such model or splitter"))
         return false;
-    bool is_bpe = model == BYTE_BPE || model == CHARACTER_BPE, spells = model == WORD_PIECE || model == UNIGRAM;
+    bool merges = is_bpe(vocabulary), spells = model == WORD_PIECE || model == UNIGRAM;
     bool has_classes = splitter != BY_PAIRS || vocabulary->normalizing == THOSE_THAT_CHANGE;
-    vocabulary->trie.children = pair_table(tables, "children", true);
+    vocabulary->trie.children = pair_table(tables, "child_seeds", "child_slots", true);
     vocabulary->trie.tokens = table(tables, "tokens", sizeof(uint32_t), ROOTS, &vocabulary->trie.nodes);
     vocabulary->classes = table(tables, "classes", 1, has_classes * CODE_POINTS, NULL);
     vocabulary->cuts = table(tables, "cuts", 1, (splitter == BY_PAIRS) << 16, NULL);
-    vocabulary->byte_ids = table(tables, "byte_ids", sizeof(uint32_t), is_bpe * 256, NULL);
-    vocabulary->byte_pair_ranks = table(tables, "byte_pair_ranks", sizeof(uint32_t), is_bpe << 16, NULL);
-    vocabulary->character_ids = pair_table(tables, "character_ids", model == CHARACTER_BPE);
-    vocabulary->ranks = pair_table(tables, "ranks", is_bpe);
+    vocabulary->byte_ids = table(tables, "byte_ids", sizeof(uint32_t), merges * 256, NULL);
+    vocabulary->byte_pair_ranks = table(tables, "byte_pair_ranks", sizeof(uint32_t), merges << 16, NULL);
+    vocabulary->character_ids = pair_table(tables, "character_seeds", "character_slots", model == CHARACTER_BPE);
+    vocabulary->ranks = pair_table(tables, "rank_seeds", "rank_slots", merges);
     vocabulary->merged_ids = table(tables, "merged_ids", sizeof(uint32_t), 0, &vocabulary->merges);
     vocabulary->spellings = table(tables, "spellings", 1, spells * 256, NULL);
     vocabulary->scores = table(tables, "scores", sizeof(double), 0, &vocabulary->score_count);

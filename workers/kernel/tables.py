@@ -19,37 +19,53 @@ Model = IntEnum("Model", "BYTE_BPE CHARACTER_BPE WORD_PIECE UNIGRAM ASK_PYTHON",
 SpaceRule = IntEnum("SpaceRule", "NEVER IF_FIRST_AND_MISSING IF_MISSING ALWAYS", start=0)
 Normalizing = IntEnum("Normalizing", "NO_SEGMENT THOSE_THAT_CHANGE EVERY_SEGMENT", start=0)
 
-_MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
+_FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F
 _EMPTY = np.uint64(2**64 - 1)
-_MAX_ROUNDS = 400
+_PAIRS_PER_BUCKET, _SLOTS_PER_PAIR = 3, 1.25
 
 
-def pair_table(lefts: ArrayLike, rights: ArrayLike, values: ArrayLike) -> NDArray[np.uint64]:
-    """Return the slots that map each pair to its value. No pair may come twice."""
+def pair_table(name: str, lefts: ArrayLike, rights: ArrayLike, values: ArrayLike) -> Tables:
+    """Return the seeds and the slots that map each pair to its value. No pair may come twice."""
     left, right, value = (np.asarray(numbers, np.uint64) for numbers in (lefts, rights, values))
     if max(left.max(initial=0), right.max(initial=0)) >= NO_ID or value.max(initial=0) >= NO_VALUE:
         raise ValueError("it has too many tokens")
     entries = (left << np.uint64(ID_BITS) | right) << np.uint64(VALUE_BITS) | value
-    half = len(entries)
-    while True:  # cuckoo hashing nearly always succeeds once less than half of the slots are taken
-        half += half // 8 + 1
-        if (slots := _placed(entries, half)) is not None:
-            return slots
+    seeds = np.zeros(len(entries) // _PAIRS_PER_BUCKET + 1, np.uint16)
+    slots = np.full(int(len(entries) * _SLOTS_PER_PAIR) + 16, _EMPTY)
+    buckets = _scaled(_hashes(entries), len(seeds))
+    order = buckets.argsort()
+    sizes = np.bincount(buckets)[buckets[order]]
+    for size in np.unique(sizes)[::-1]:  # the largest buckets first, while there is most room
+        members = order[sizes == size].reshape(-1, size)
+        seeds[buckets[members[:, 0]]] = _place(entries[members], slots)
+    return {f"{name}_seeds": seeds, f"{name}_slots": slots}
 
 
-def _placed(entries: NDArray[np.uint64], half: int) -> NDArray[np.uint64] | None:
-    """Put all waiting entries in one half, and let those that are pushed out try the other."""
-    halves, word = np.full((2, half), _EMPTY), np.uint64(32)
-    for attempt in range(_MAX_ROUNDS):
-        slots, hashes = halves[attempt % 2], (entries >> np.uint64(VALUE_BITS)) * _MULTIPLIERS[attempt % 2]
-        places = (hashes >> word) * np.uint64(half) >> word
-        earlier = slots[places]
-        slots[places] = entries
-        has_won = slots[places] == entries
-        entries = np.concatenate([entries[~has_won], earlier[has_won & (earlier != _EMPTY)]])
-        if not len(entries):
-            return halves.ravel()
-    return None
+def _place(buckets: NDArray[np.uint64], slots: NDArray[np.uint64]) -> NDArray[np.uint16]:
+    """Put each row of entries into the slots, with the first seed that finds them all room. Return those seeds."""
+    seeds, waiting = np.zeros(len(buckets), np.uint16), np.arange(len(buckets))
+    for seed in range(1 << 16):
+        entries = buckets[waiting]
+        places = _scaled(
+            (_hashes(entries) ^ np.uint64(seed * _FIRST_FACTOR % 2**64)) * np.uint64(_SECOND_FACTOR), len(slots)
+        )
+        are_free = (slots[places] == _EMPTY).all(axis=1)
+        slots[places[are_free]] = entries[are_free]
+        have_won = (slots[places] == entries).all(axis=1)
+        slots[places[are_free]] = _EMPTY
+        slots[places[have_won]] = entries[have_won]
+        seeds[waiting] = seed
+        if not len(waiting := waiting[~have_won]):
+            return seeds
+    raise ValueError("its tokens do not fit in a table")
+
+
+def _hashes(entries: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    return (entries >> np.uint64(VALUE_BITS)) * np.uint64(_FIRST_FACTOR)
+
+
+def _scaled(hashes: NDArray[np.uint64], count: int) -> NDArray[np.intp]:
+    return ((hashes >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)).astype(np.intp)
 
 
 def trie_tables(tokens_by_root: Mapping[Root, Mapping[bytes, int]]) -> Tables:
@@ -64,17 +80,14 @@ def trie_tables(tokens_by_root: Mapping[Root, Mapping[bytes, int]]) -> Tables:
     by_node = np.full(len(Root) + len(children), NO_ID, np.uint32)
     by_node[list(ends)] = list(ends.values())
     edges = np.fromiter(children, np.int64, len(children))
-    if len(by_node) > NO_ID:
-        raise ValueError("it has too many tokens")
-    return {"children": pair_table(edges >> 8, edges & 0xFF, list(children.values())), "tokens": by_node}
+    return pair_table("child", edges >> 8, edges & 0xFF, list(children.values())) | {"tokens": by_node}
 
 
 def merge_tables(ranks: Mapping[tuple[int, int], int], merged_ids: Sequence[int], byte_ids: Sequence[int]) -> Tables:
     """Return the tables of BPE, given each pair of ids' rank, each rank's merged id, and each byte's id."""
     lefts, rights = np.array(list(ranks), np.int64).reshape(-1, 2).T
     byte_pair_ranks = [[ranks.get((left, right), NO_VALUE) for right in byte_ids] for left in byte_ids]
-    return {
-        "ranks": pair_table(lefts, rights, list(ranks.values())),
+    return pair_table("rank", lefts, rights, list(ranks.values())) | {
         "merged_ids": np.array(merged_ids, np.uint32),
         "byte_ids": np.array(byte_ids, np.uint32),
         "byte_pair_ranks": by_pair(np.array(byte_pair_ranks, np.uint32)),

@@ -12,20 +12,29 @@ enum {
     NO_VALUE = (1 << VALUE_BITS) - 1,
 };
 
-// Maps two ids to a value. A slot holds all three, and a pair has one possible slot in each half (cuckoo hashing).
+// Maps two ids to a value, by perfect hashing. A pair's bucket has a seed, chosen so that no two pairs share a slot.
+// A slot holds the pair and the value.
 typedef struct {
+    const uint16_t *seeds;
     const uint64_t *slots;
-    size_t half;  // from 1 to 2 ** 32
+    size_t buckets, slot_count;  // from 1 to 2 ** 32
 } PairTable;
 
+static inline uint64_t pair_key(uint32_t left, uint32_t right) { return (uint64_t)left << ID_BITS | right; }
+
+static inline const uint64_t *slot_for(PairTable table, uint64_t key) {
+    uint64_t hash = key * 0x9E3779B97F4A7C15, seed = table.seeds[(hash >> 32) * table.buckets >> 32];
+    return table.slots + (((hash ^ seed * 0x9E3779B97F4A7C15) * 0xC2B2AE3D27D4EB4F >> 32) * table.slot_count >> 32);
+}
+
+// Only the pair's own slot loses all of its upper bits here.
+static inline uint32_t value_in(uint64_t slot, uint64_t key) {
+    uint64_t value = slot ^ key << VALUE_BITS;
+    return (uint32_t)(value < NO_VALUE ? value : NO_VALUE);
+}
+
 static inline uint32_t value_of_pair(PairTable table, uint32_t left, uint32_t right) {
-    uint64_t key = (uint64_t)left << ID_BITS | right;
-    uint64_t first = (key * 0x9E3779B97F4A7C15 >> 32) * table.half >> 32;
-    uint64_t second = (key * 0xC2B2AE3D27D4EB4F >> 32) * table.half >> 32;
-    // Only the pair's own slot loses all of its upper bits here, so the least of the three is the answer.
-    uint64_t one = table.slots[first] ^ key << VALUE_BITS, other = table.slots[table.half + second] ^ key << VALUE_BITS;
-    uint64_t least = one < other ? one : other;
-    return least < NO_VALUE ? (uint32_t)least : NO_VALUE;
+    return value_in(*slot_for(table, pair_key(left, right)), pair_key(left, right));
 }
 
 // The tries share their nodes' numbers, of which the first few are these roots.
@@ -101,3 +110,7 @@ typedef struct {
     double unknown_score;
     uint32_t unknown_id, max_word_characters;
 } Vocabulary;
+
+static inline bool is_bpe(const Vocabulary *vocabulary) {
+    return vocabulary->model == BYTE_BPE || vocabulary->model == CHARACTER_BPE;
+}

@@ -17,7 +17,8 @@ static uint32_t *cut_by_pairs(Text text, const uint8_t *cuts, size_t offset, uin
 static inline uint32_t *write_cuts(uint64_t cuts, size_t offset, uint32_t *bound) {
     uint32_t *end = bound + __builtin_popcountll(cuts);
     for (int group = 16; bound < end; group = 8) {
-        for (int i = 0; i < group; i++, cuts &= cuts - 1) *bound++ = (uint32_t)(offset + first_bit(cuts));
+        for (int i = 0; i < group; i++, cuts &= cuts - 1)
+            *bound++ = (uint32_t)(offset + first_bit(cuts | UINT64_C(1) << 63));
     }
     return end;
 }

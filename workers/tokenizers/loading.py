@@ -133,7 +133,7 @@ def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:
         if is_json:
             roles = path.with_name(ROLES_FILE)
             if roles.exists():  # a store's copy: saving it again would alter it
-                return TokenizersReference(contents.decode()), json.loads(roles.read_bytes())
+                return TokenizersReference(contents), json.loads(roles.read_bytes())
             return _load_json(contents)
         reference = SentencePieceReference(contents)
         return reference, reference.roles

@@ -16,6 +16,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tokenmill.core.columns import UTF8, Column, bounds_of, column_of_texts, lengths_of
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.options import JsonObject
 from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.patterns import LLAMA_3, O200K, QWEN, as_characters, split_steps
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
@@ -86,13 +87,13 @@ def normalize_as_qwen_does(text: str) -> list[str]:
 class PreparingReference(TokenizersReference):
     """A reference that prepares each text first. Its `files` are the maker's, since its definition is not all of it."""
 
-    def __init__(self, definition: str, prepare: Preparation, files: dict[str, bytes]) -> None:
+    def __init__(self, definition: str | bytes, prepare: Preparation, files: dict[str, bytes]) -> None:
         super().__init__(definition)
         self.prepare = prepare
         self.files = files
 
     def __reduce__(self) -> tuple[object, ...]:
-        return PreparingReference, (self.definition, self.prepare, self.files)
+        return PreparingReference, (self._json, self.prepare, self.files)
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
         encode = super().encode
@@ -205,29 +206,32 @@ def is_tekken_file(contents: bytes) -> bool:
 
 
 def load_ranks(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
+    restated = CacheEntry([contents]).get(lambda: _restate_ranks(path, contents))
+    model = _MODELS[restated["model"]]
+    return PreparingReference(restated["definition"], model.prepare, {model.file: contents}), dict(model.roles)
+
+
+def _restate_ranks(path: Path, contents: bytes) -> JsonObject:
     words = contents.removeprefix(_BOM).split()
-    model = _MODELS.get(xxh3_128_hexdigest(b" ".join(words)))
-    if model is None:
+    key = xxh3_128_hexdigest(b" ".join(words))
+    if key not in _MODELS:
         raise TokenmillError(
             f"{path} is a tiktoken ranks file, but not that of Llama 3, Llama 4 or Qwen. Such a file names neither its "
             "pattern nor its special tokens, and a guess would give wrong ids. Give -t the model's tokenizer.json. "
             "If it has none, pass `tokenmill.build` an object whose EncodeAsIds calls the maker's own tokenizer."
         )
-
-    def restate() -> str:
-        ranked = list(map(b64decode, words[::2]))
-        special = {f"<|{name}|>": len(ranked) + n for n, name in enumerate(_spelled_out(model.special_names))}
-        return define(ranked, model.pattern, special, nfc=model.prepare is normalize_as_qwen_does)
-
-    definition = _cached(contents, restate)
+    model, ranked = _MODELS[key], list(map(b64decode, words[::2]))
+    special = {f"<|{name}|>": len(ranked) + n for n, name in enumerate(_spelled_out(model.special_names))}
+    definition = define(ranked, model.pattern, special, nfc=model.prepare is normalize_as_qwen_does)
     if "bos" in model.roles:
-        definition = _starting_with(definition, model.roles["bos"], len(words) // 2)
-    return PreparingReference(definition, model.prepare, {model.file: contents}), dict(model.roles)
+        definition = _starting_with(definition, model.roles["bos"], len(ranked))
+    return {"model": key, "definition": definition}
 
 
 def load_tekken(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
     try:
-        reference = TokenizersReference(_cached(contents, lambda: _restate_tekken(contents)))
+        restated = CacheEntry([contents]).get(lambda: {"definition": _restate_tekken(contents)})
+        reference = TokenizersReference(restated["definition"])
     except (ValueError, LookupError, TypeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise TokenmillError(f"{path} is not a whole tekken file: {reason}. Download it again.") from None
@@ -271,7 +275,3 @@ def _spelled_out(names: str) -> list[str]:
         series = re.fullmatch(r"(.*_)(\d+)\.\.(\d+)", name)
         spelled += [f"{series[1]}{n}" for n in range(int(series[2]), int(series[3]) + 1)] if series else [name]
     return spelled
-
-
-def _cached(contents: bytes, restate: Callable[[], str]) -> str:
-    return str(CacheEntry([contents]).get(lambda: {"definition": restate()})["definition"])

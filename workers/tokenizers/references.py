@@ -10,7 +10,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tokenmill.core.options import JsonObject
 from tokenmill.workers.tokenizers.engine import Engine, require_unicode
@@ -18,6 +18,8 @@ from tokenmill.workers.tokenizers.resolved import CacheEntry
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Backend
+
+_VOCABULARY_KEY = b'"vocab":'
 
 
 class Reference(Engine, Protocol):
@@ -62,21 +64,25 @@ class TokenizersReference(Engine):
 
     name = "tokenizers"
 
-    def __init__(self, definition: str) -> None:
-        self.definition = definition
-        self.files = {"tokenizer.json": definition.encode()}
+    def __init__(self, definition: str | bytes) -> None:
+        self._json = definition.encode() if isinstance(definition, str) else definition
+        self.files = {"tokenizer.json": self._json}
         # The vocabulary and the merges come last, and parsing them here would add 0.2 s to every start.
-        settings, _, self._tables = definition.partition('"vocab":')
-        self._settings = json.loads(settings + '"vocab":null}}')
+        self._tables_start = self._json.index(_VOCABULARY_KEY) + len(_VOCABULARY_KEY)
+        self._settings = json.loads(self._json[: self._tables_start] + b"null}}")
         self.model_settings: JsonObject = self._settings["model"]
         self.added_token_settings: list[JsonObject] = self._settings["added_tokens"]
         added = self.added_token_settings
-        self.hash_of_all = xxh3_128_hexdigest(self.files["tokenizer.json"])
+        self.hash_of_all = xxh3_128_hexdigest(self._json)
         self.added_tokens = [token["content"] for token in added]
         self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return TokenizersReference, (self.definition,)
+        return TokenizersReference, (self._json,)
+
+    @property
+    def definition(self) -> str:
+        return self._json.decode()
 
     @cached_property
     def _backend(self) -> "Backend":
@@ -85,7 +91,7 @@ class TokenizersReference(Engine):
     def new_backend(self) -> "Backend":
         from tokenizers import Tokenizer, models
 
-        backend = Tokenizer.from_str(self.definition)
+        backend = Tokenizer.from_buffer(self._json)
         if self.model_settings["type"] == "Unigram":
             backend.model = models.Unigram(*self.unigram_tables)
         return backend
@@ -148,7 +154,7 @@ class TokenizersReference(Engine):
 
     def model_tables(self) -> JsonObject:
         """Return the model's settings together with its vocabulary and merges."""
-        return json.loads(self.definition)["model"]
+        return json.loads(self._json)["model"]
 
     def merge_tables(self) -> tuple[dict[str, int], list[tuple[str, str]]]:
         """Return the vocabulary and the merges of a BPE model."""
@@ -161,7 +167,9 @@ class TokenizersReference(Engine):
         # Releases add options that default to off, and offsets do not touch ids.
         steps = [_without_defaults(self._settings[step]) for step in ("normalizer", "pre_tokenizer", "model")]
         added = [[token[key] for key in ("id", "content", "special")] for token in self._settings["added_tokens"]]
-        return xxh3_128_hexdigest((json.dumps([steps, added], sort_keys=True) + self._tables).encode())
+        hashed = xxh3_128(json.dumps([steps, added], sort_keys=True).encode())
+        hashed.update(memoryview(self._json)[self._tables_start :])
+        return hashed.hexdigest()
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
         require_unicode(text)

@@ -8,28 +8,27 @@ from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 
-import jiter
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.cache import cache_path, write_cache_file
 from tokenmill.core.options import JsonObject
 
-_LAYOUT_VERSION = 8  # raise it with any change to what an entry or a prepared vocabulary holds, or how that is made
+_LAYOUT_VERSION = 9  # raise it with any change to what an entry or a prepared vocabulary holds, or how that is made
 # Anything larger in a model's folder is weights.
 _MAX_FILE_BYTES = 64 << 20
 
 
 class CacheEntry:
-    """One cached tokenizer: its `definition`, which is the text of a `tokenizer.json`, and whatever goes with that."""
+    """Some cached values. A `definition`, which is a `tokenizer.json`, follows their JSON, and is read as bytes."""
 
     def __init__(self, contents: Iterable[bytes], libraries: Iterable[str] = ()) -> None:
         self._path = cache_path("tokenizers", chain([versions_of(libraries)], contents))
 
     def read(self) -> JsonObject | None:
-        with suppress(OSError):
-            checksum, _, contents = self._path.read_bytes().partition(b"\n")
-            if checksum == xxh3_64_hexdigest(contents).encode():
-                return jiter.from_json(contents)
+        with suppress(OSError), self._path.open("rb") as file:
+            checksum, values, definition = file.readline(), file.readline(), file.read()
+            if checksum == _checksum_line(values, definition):
+                return json.loads(values) | {"definition": definition}
         return None
 
     def get(self, make: Callable[[], JsonObject]) -> JsonObject:
@@ -37,9 +36,13 @@ class CacheEntry:
             self.write(**(values := make()))
         return values
 
-    def write(self, **values: object) -> None:
-        contents = json.dumps(values, ensure_ascii=False).encode()
-        write_cache_file(self._path, xxh3_64_hexdigest(contents).encode() + b"\n" + contents)
+    def write(self, definition: str = "", **values: object) -> None:
+        parts = json.dumps(values).encode() + b"\n", definition.encode()
+        write_cache_file(self._path, b"".join([_checksum_line(*parts), *parts]))
+
+
+def _checksum_line(values: bytes, definition: bytes) -> bytes:
+    return b"%d\n" % xxh3_64_intdigest(definition, xxh3_64_intdigest(values))
 
 
 def versions_of(libraries: Iterable[str]) -> bytes:

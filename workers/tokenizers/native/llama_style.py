@@ -114,7 +114,5 @@ def _tables(
     for left, right in chain.from_iterable(groups):
         cuts[left.encode()[-1], right.encode()[0]] = False
     cuts[:, ord(" ")] |= splits_at_spaces
-    return merge_tables(ranks, [ids["".join(pairs[0])] for pairs in groups], byte_ids) | {
-        "character_ids": pair_table(list(characters), [0] * len(characters), list(characters.values())),
-        "cuts": by_pair(cuts),
-    }
+    tables = merge_tables(ranks, [ids["".join(pairs[0])] for pairs in groups], byte_ids) | {"cuts": by_pair(cuts)}
+    return tables | pair_table("character", list(characters), [0] * len(characters), list(characters.values()))
