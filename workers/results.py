@@ -22,9 +22,9 @@ from tokenmill.core.samples import ORIGIN, PROMPT_HASHES, ROW_IDS, Samples, amou
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.inputs.formats.row_format import Row, RowFormat
 from tokenmill.workers.inputs.pieces import Piece, Place
+from tokenmill.workers.kernel import hashes_of
 from tokenmill.workers.outcomes import Verdict
 from tokenmill.workers.rule import Context, Rule
-from tokenmill.workers.tokenizers.guard import SpotCheck
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 
@@ -67,7 +67,6 @@ class Result:
     samples: Samples
     statistics: Statistics
     pieces: list[PieceReport]
-    spot_checks: Sequence[SpotCheck] = ()  # for the consumer to verify
     lease: Lease | None = None  # a sink holds it to keep the arrays past the next result
 
     @property
@@ -110,7 +109,7 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     origins = np.empty(len(candidates), ORIGIN)
     if not candidates:
         return Result(Samples({}, np.empty(0, np.int32), origins, [], -1), statistics, reports)
-    origins["hash"] = np.fromiter(map(xxh3_64_intdigest, candidates.contents.items()), np.uint64, len(candidates))
+    origins["hash"] = hashes_of(candidates.contents)
     origins["row"] = candidates.rows + 1 - np.repeat(bounds[:-1], sample_counts)
     origins["file"] = np.repeat([piece.place.file for piece in pieces], sample_counts)
     source_names, origins["source"] = _in_order_of_appearance(candidates.sources, list(candidates.source_numbers))

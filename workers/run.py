@@ -52,6 +52,8 @@ class Run:
         rule, inputs, worker = self.rule, self.inputs, Worker(self.rule, self.inputs)
         window = min(2 * self.workers + 1, rule.max_batches_in_flight)
         with new_pool(worker, self.workers, window) as pool:
+            if worker.guard:  # so that one process loads the reference, and none waits for that
+                worker.verify_spot_check = pool.checking_aside(worker.guard.verify)
             if chosen is not None:
                 processed = pool.map(batched(chosen))
             elif inputs.rows is None:

@@ -5,7 +5,7 @@ rows ─▶ --where ─▶ rule ─▶ text filters ─▶ encode, one call a ba
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
 
@@ -49,10 +49,13 @@ class Worker:
         self._stops_at_bad_row = not rule.settings.max_bad_count
         self._stores_text = named_type(rule.settings.dtype) == UTF8
         engine = rule.tokenizer.engine if isinstance(rule.tokenizer, Tokenizer) else None
-        self._guard = engine if isinstance(engine, Guard) else None
+        self.guard = engine if isinstance(engine, Guard) else None
+        self.verify_spot_check: Callable[[SpotCheck], None] | None = None  # in place of the guard's own way
         self._bytes_per_row = 16  # in the last piece; a cautious guess until there is one
 
     def setup(self) -> None:
+        if self.guard and self.verify_spot_check:
+            self.guard.take_spot_check = self.verify_spot_check
         self._rule.setup()
 
     def batches(self, task: Task) -> Iterator[list[Piece]]:
@@ -70,20 +73,14 @@ class Worker:
         return f"{printable(self._paths[file])}, piece {number + 1}{others}"
 
     def process(self, batch: list[Piece]) -> Result | list[JudgedPiece]:
-        if self._rule.is_ordered:
-            return self._up_to_a_stop(map(self._judge, batch))
-        with self._guard.putting_off_checks() if self._guard else nullcontext(list[SpotCheck]()) as spot_checks:
-            result = self._result(self._up_to_a_stop(map(self._judge, batch)))
-        result.spot_checks = spot_checks
-        return result
+        pieces = self._up_to_a_stop(map(self._judge, batch))
+        return pieces if self._rule.is_ordered else self._result(pieces)
 
     def finish(self, processed: Result | list[JudgedPiece]) -> Result:
-        """Return a batch's result, after its spot checks. Only an ordered rule has left more to do."""
-        if not isinstance(processed, Result):
-            return self._result(self._revised(processed, self._rule.finish))
-        if self._guard:
-            self._guard.verify(processed.spot_checks)
-        return processed
+        """Return a batch's result. Only an ordered rule has left anything to do."""
+        if isinstance(processed, Result):
+            return processed
+        return self._result(self._revised(processed, self._rule.finish))
 
     def _judge(self, piece: Piece) -> JudgedPiece:
         rule, place, max_row_bytes = self._rule, piece.place, self._rule.input_options.max_row_bytes

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from enum import Enum, auto
 from functools import cache
-from itertools import repeat
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 from tokenmill.core.columns import Column, bounds_of, gathered
 from tokenmill.core.samples import trained_lengths
 from tokenmill.workers.candidates import Candidates
+from tokenmill.workers.kernel import hashes_of
 
 
 class Timing(Enum):
@@ -92,7 +92,7 @@ class DownSample(Filter):
         self._seed = seed
 
     def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:
-        draws = np.fromiter(map(xxh3_64_intdigest, candidates.contents.items(), repeat(_salt(self._seed))), np.uint64)
+        draws = hashes_of(candidates.contents, _salt(self._seed))
         rates = np.array([self._rates.get(name, 1) for name in candidates.source_numbers], float)[candidates.sources]
         # As integers, or NumPy would round the draws and disagree with `is_drawn`.
         return (rates == 1) | (draws < np.ceil(rates % 1 * 2.0**64).astype(np.uint64))

@@ -6,11 +6,13 @@ json.c ─▶ a column of UTF-8 ─▶ words.c ─▶ word_table.c ─┬─▶ 
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from jiter import from_json
 from numpy.typing import DTypeLike, NDArray
+from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.columns import UTF8, Column
 
@@ -92,6 +94,13 @@ def scan_json_lines(lines: bytes, text_key: str, other_keys: Sequence[str]) -> S
     texts, lengths, arrays, keys = _native.scan_json(lines, paths, ALLOWS_AVX2)
     values = {key: from_json(array) for key, array in zip(other_keys, arrays, strict=True)}
     return Scan(_column(texts, lengths, UTF8), values, list(map(bytes.decode, keys)))
+
+
+def hashes_of(texts: Column, seed: int = 0) -> NDArray[np.uint64]:
+    """Return each text's XXH3. The library does the hashing, and the kernel only spares it a loop in Python."""
+    if IS_BUILT:
+        return np.frombuffer(_native.hash_each(xxh3_64_intdigest, texts, seed), np.uint64)
+    return np.fromiter(map(xxh3_64_intdigest, texts.items(), repeat(seed)), np.uint64)
 
 
 def _column(data: bytearray, lengths: bytearray, dtype: DTypeLike) -> Column:

@@ -58,10 +58,14 @@ static PyObject *copy_of(const Buffer *buffer) {
     return PyByteArray_FromStringAndSize((const char *)buffer->bytes, (Py_ssize_t)buffer->size);
 }
 
+static PyObject *bytes_of(Text text) {
+    return PyBytes_FromStringAndSize((const char *)text.bytes, (Py_ssize_t)text.size);
+}
+
 static PyObject *list_of(const Buffer *buffers, size_t count) {
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t index = 0; list && index < count; index++) {
-        PyObject *item = PyBytes_FromStringAndSize((const char *)buffers[index].bytes, (Py_ssize_t)buffers[index].size);
+        PyObject *item = bytes_of(contents_of(buffers + index));
         if (!item || PyList_SetItem(list, (Py_ssize_t)index, item)) Py_CLEAR(list);
     }
     return list;
@@ -284,6 +288,22 @@ static PyObject *scan_json(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return result;
 }
 
+static PyObject *hash_each(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *function, *seed;
+    Column texts;
+    if (!PyArg_ParseTuple(arguments, "OO&O", &function, to_column, &texts, &seed)) return NULL;
+    PyObject *hashes = new_array(texts.count, sizeof(uint64_t));
+    for (size_t index = 0; hashes && index < texts.count; index++) {
+        PyObject *text = bytes_of(take_text(&texts, index));
+        PyObject *hash = text ? PyObject_CallFunctionObjArgs(function, text, seed, NULL) : NULL;
+        if (hash) ((uint64_t *)items_of(hashes))[index] = PyLong_AsUnsignedLongLongMask(hash);
+        if (PyErr_Occurred()) Py_CLEAR(hashes);
+        Py_XDECREF(text);
+        Py_XDECREF(hash);
+    }
+    return hashes;
+}
+
 static PyObject *has_avx2(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     return PyBool_FromLong(cpu_has_avx2());
 }
@@ -296,6 +316,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"new_embedder", new_embedder, METH_VARARGS, NULL},
         {"embed", embed, METH_VARARGS, NULL},
         {"scan_json", scan_json, METH_VARARGS, NULL},
+        {"hash_each", hash_each, METH_VARARGS, NULL},
         {"has_avx2", has_avx2, METH_NOARGS, NULL},
         {0},
     };

@@ -8,13 +8,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tokenmill.core.lease import Lease
 from tokenmill.core.resources import release_freed_memory
+from tokenmill.workers.pool.checker import Checker, Item
 from tokenmill.workers.pool.child import FORK, Child, End, Failure, Label, Parcel, Send, new_semaphore, receive, send
 from tokenmill.workers.pool.shared_memory import Arena, Slots
 from tokenmill.workers.pool.supervisor import Activity, Load, Returned, Supervisor
@@ -57,6 +58,9 @@ class NoPool(Generic[Task, Batch, Output]):
 
     def close(self) -> None:
         pass
+
+    def checking_aside(self, check: Callable[[Item], None]) -> Callable[[Item], None]:
+        return check
 
     def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, None]]:
         self._as_in_a_worker(self._work.setup, "The reader's setup()")
@@ -102,6 +106,7 @@ class Pool(Generic[Task, Batch, Output]):
         self._owner = os.getpid()
         release_freed_memory()  # what loading a tokenizer has left, or each child would copy those pages to use them
         self._working_s = 0.0
+        self._checker: Checker[Any] | None = None
         self.load: Load | None = None  # known at the end of `map`
 
     def close(self) -> None:
@@ -110,6 +115,13 @@ class Pool(Generic[Task, Batch, Output]):
             self._tasks_in.close()
             self._sender.shutdown(cancel_futures=True)
             self._tasks_out.close()
+            if self._checker:
+                self._checker.close()
+
+    def checking_aside(self, check: Callable[[Item], None]) -> Callable[[Item], None]:
+        """Return a function by which the workers have another process call `check`. The results end only after that."""
+        self._checker = Checker(check, self._supervisor)
+        return self._checker.hand_over
 
     def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, Lease]]:
         """Yield the tasks' results. A producer process iterates `tasks`."""
@@ -124,6 +136,8 @@ class Pool(Generic[Task, Batch, Output]):
         elapsed_s = time.monotonic() - started
         busy_s = end.busy_s, self._working_s / self._workers, self._supervisor.activity.busy_s
         self.load = Load(*(round(min(seconds / elapsed_s, 1), 3) for seconds in busy_s))
+        if self._checker:
+            self._checker.wait()
 
     def map_local(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, Lease]]:
         """Yield the tasks' results. This thread iterates `tasks`, as a caller's generator or cursor needs."""
@@ -137,6 +151,8 @@ class Pool(Generic[Task, Batch, Output]):
                 taken += 1
         for number in range(taken, sent):
             yield from self._results_of(number)
+        if self._checker:
+            self._checker.wait()
 
     def _results_of(self, number: int) -> Generator[tuple[Output, Lease], None, End | None]:
         """Yield a task's results, or return the message that there is no such task."""

@@ -5,8 +5,8 @@ Spot checks stop the run on any other difference.
 """
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from tokenmill.core.columns import Column
@@ -21,7 +21,7 @@ from tokenmill.workers.tokenizers.resolved import CacheEntry
 
 # The reference is some 200 times slower, and one process checks for all workers.
 SPOT_CHECK_CHARS = 1_000
-BYTES_BETWEEN_SPOT_CHECKS = 32_000_000
+BYTES_BETWEEN_SPOT_CHECKS = 16_000_000
 # Loading the reference takes far longer than encoding less than this.
 BYTES_BEFORE_FIRST_SPOT_CHECK = 1_000_000
 
@@ -44,7 +44,7 @@ class Guard(Engine):
         if isinstance(reference, PreparingReference) and (reference.prepare is cut_as_meta_does or not self.kernel):
             self._fast = PreparingEngine(fast, reference.prepare)
         self._bytes_until_check = BYTES_BEFORE_FIRST_SPOT_CHECK
-        self._put_off: list[SpotCheck] | None = None
+        self.take_spot_check: Callable[[SpotCheck], None] = self.verify  # a worker hands them to another process
 
     def encode(self, text: str, parse_special: bool) -> bytes | bytearray | list[int]:
         self._bytes_until_check -= len(text)
@@ -64,22 +64,12 @@ class Guard(Engine):
             self._spot_check(start.tobytes().decode(errors="ignore"), parse_special)
         return ids
 
-    @contextmanager
-    def putting_off_checks(self) -> Iterator[list[SpotCheck]]:
-        """Gather the spot checks for another process to `verify`, so that this one need not load the reference."""
-        self._put_off = []
-        try:
-            yield self._put_off
-        finally:
-            self._put_off = None
-
-    def verify(self, checks: Iterable[SpotCheck]) -> None:
-        for text, parse_special, ids in checks:
-            if ids != self._reference.encode(text, parse_special):
-                raise TokenmillError(
-                    f"The fast engine, {self.name}, and the reference tokenizer disagree on {text!r}. "
-                    "Build again with --engine reference --overwrite, and please report this text."
-                )
+    def verify(self, check: SpotCheck) -> None:
+        if check.ids != self._reference.encode(check.text, check.parse_special):
+            raise TokenmillError(
+                f"The fast engine, {self.name}, and the reference tokenizer disagree on {check.text!r}. "
+                "Build again with --engine reference --overwrite, and please report this text."
+            )
 
     def _encode_some(self, texts: Column, parse_special: bool) -> Column:
         try:
@@ -94,7 +84,7 @@ class Guard(Engine):
     def _spot_check(self, text: str, parse_special: bool) -> None:
         self._bytes_until_check = BYTES_BETWEEN_SPOT_CHECKS
         if check := _answer(self._fast, text[:SPOT_CHECK_CHARS], parse_special):
-            (self.verify if self._put_off is None else self._put_off.extend)([check])
+            self.take_spot_check(check)
 
 
 def guarded_engine(reference: Reference) -> Guard:
