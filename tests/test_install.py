@@ -38,7 +38,7 @@ def cure(*command):
 def clone(tmp_path):
     """The working tree as a repository whose symlinks are plain files, as some file systems have them."""
     clone = tmp_path / "clone"
-    leave_out = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "*.lazy", "build", "dist")
+    leave_out = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "*.lazy", "*.so", "build", "dist")
     shutil.copytree(ROOT, clone, symlinks=True, ignore=leave_out)
     for link in [path for path in (clone / "tokenmill").iterdir() if path.is_symlink()]:
         target = os.readlink(link)
@@ -53,6 +53,7 @@ def test_install(source, installer, clone, tmp_path, gpt2, encode, monkeypatch):
     if source == "wheel":
         call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone)  # by way of the sdist
         (requirement,) = (tmp_path / "dist").glob("*.whl")
+        assert "-cp310-abi3-" in requirement.name
         assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(requirement).namelist()} == {"tokenmill"}
     else:
         git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"]
@@ -68,6 +69,7 @@ def test_install(source, installer, clone, tmp_path, gpt2, encode, monkeypatch):
 
     call(environment / "bin/tokenmill", "build", "rows.jsonl", "-o", "out", "-t", "gpt2")
     assert tokens(tokenmill.load(tmp_path / "out")) == [encode("Hello, mill.")]
+    assert tokenmill.load(tmp_path / "out").manifest["run"]["engine"] == "kernel"
     # This environment has no pip of its own, so the error must name an installer that is on the PATH.
     (tools := tmp_path / "tools").mkdir()
     (tools / installer).symlink_to(Path(sys.executable).with_name(installer))
@@ -75,6 +77,17 @@ def test_install(source, installer, clone, tmp_path, gpt2, encode, monkeypatch):
     assert cure(environment / "bin/tokenmill", "report", "out", "-o", "out.html").startswith(installer)
     assert "Hello" in (tmp_path / "out.html").read_text()
     assert str(environment) in call(python, "-c", "import tokenmill.corpora as c; print(c.__file__)")
+
+
+@pytest.mark.heavy
+def test_an_install_with_no_compiler_works_and_says_how_to_get_the_kernel(clone, tmp_path, gpt2, encode, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    call(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", clone)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    command = [sys.executable, "-m", "tokenmill", "build", "rows.jsonl", "-o", "out", "-t", "gpt2"]
+    first_line = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()[0]
+    assert "runs on fastokens" in first_line and "install a C compiler" in first_line
+    assert tokens(tokenmill.load(tmp_path / "out")) == [encode("Hello, mill.")]
 
 
 @pytest.fixture

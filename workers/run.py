@@ -12,6 +12,7 @@ from tokenmill.core.console import advance, is_verbose, progress, say, scaled, w
 from tokenmill.core.counts import Ledger, Position, Statistics
 from tokenmill.core.phrases import counted, listed, printable
 from tokenmill.core.resources import default_worker_count
+from tokenmill.workers import kernel
 from tokenmill.workers.consumer import Consumer, Files, Sink, require_used_flags
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import Piece, batched
@@ -126,6 +127,8 @@ def opening_lines(rule: Rule, inputs: Inputs, workers: int, shards: int | None =
         f"Reading {shard}{counted(len(inputs.files), 'file')}{size} as {rule.settings.corpus} "
         f"with {counted(workers, 'worker')}{division}; {_describe_engine(rule.tokenizer)}."
     )
+    if not kernel.IS_BUILT:
+        first += f" {kernel.HOW_TO_GET_IT}"
     return "\n".join([first, *listed([f"Skipping {path} ({reason})." for path, reason in inputs.skipped.items()])])
 
 
@@ -135,5 +138,7 @@ def _describe_engine(tokenizer: object) -> str:
     if not isinstance(tokenizer, Tokenizer):
         return f"tokenizing with a {type(tokenizer).__name__}"
     if tokenizer.why_not_fast is None:
-        return f"{tokenizer.name} runs on the fast engine, {tokenizer.engine.name}"
+        return (
+            f"{tokenizer.name} runs on {'the kernel' if tokenizer.engine.name == 'kernel' else tokenizer.engine.name}"
+        )
     return f"{tokenizer.name} runs on the reference, {tokenizer.engine.name} ({tokenizer.why_not_fast})"

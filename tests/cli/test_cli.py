@@ -21,7 +21,7 @@ def test_build_and_stats(tmp_path, gpt2, encode):
     rows = [{"text": text, "meta": {"pile_set_name": name}} for text, name in [("a b c", "Books3"), ("d", "Github")]]
     write_jsonl(tmp_path / "pile.jsonl", [*rows, {"text": "e", "meta": {"pile_set_name": "\x1b[2Jweb"}}])
     built = run("build", "pile.jsonl", "-o", "out", "-t", "gpt2", "--corpus", "pile", cwd=tmp_path)
-    assert built.stdout == "" and "fast engine" in built.stderr.splitlines()[0]
+    assert built.stdout == "" and "runs on the kernel" in built.stderr.splitlines()[0]
     assert re.search(r"Books3 +1 +3 +75.0%", built.stderr) and re.search(r"Github .* filtered_source 1", built.stderr)
     assert "\x1b" not in built.stderr and "\r" not in built.stderr
     assert run("stats", tmp_path / "out").stdout.partition("\nLengths")[0] in built.stderr

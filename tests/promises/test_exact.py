@@ -41,7 +41,7 @@ def test_ids_equal_the_references_over_all_of_unicode(name, auto_tokenizer):
     reference = auto_tokenizer(name)
     tokenmill.load_tokenizer(name, engine="reference")
     tokenizer = tokenmill.load_tokenizer(name)  # the second time, from the cache
-    assert tokenizer.engine.name == ("fastokens" if name in BYTE_LEVEL else "word cache")
+    assert tokenizer.engine.name == "kernel"
     assert len(tokenizer) == tokenizer.num_tokens == len(reference)
 
     @settings(max_examples=400)

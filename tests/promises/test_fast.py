@@ -1,9 +1,13 @@
 """Every road takes the fast path. How fast that is, the benchmark measures."""
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from helpers import documents, random_texts
+from helpers import documents, random_texts, write_jsonl
 
 from tokenmill.corpora import DocumentReader, PromptReader
+from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.tokenizers.references import TokenizersReference
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 ROWS = documents(random_texts(300))
@@ -32,7 +36,7 @@ def calls(monkeypatch, tmp_path):
         return encode
 
     monkeypatch.setattr(Tokenizer, "encode", logging(Tokenizer.encode, lambda _: 1))
-    monkeypatch.setattr(Tokenizer, "encode_batch", logging(Tokenizer.encode_batch, len))
+    monkeypatch.setattr(Tokenizer, "encode_batch", logging(Tokenizer.encode_batch, lambda texts: len(texts.lengths)))
     return lambda: list(map(int, (tmp_path / "calls").read_text().split()))
 
 
@@ -50,3 +54,18 @@ def test_a_batch_is_encoded_in_one_call(settings, texts, build, calls):
 def test_what_is_sampled_out_is_never_encoded(corpus, source, prompts, build, calls):
     store = build(ROWS, corpus=corpus, sample={source: 0.1})
     assert calls() == [len(store) + prompts] and len(store) < 60
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_usual_row_is_never_parsed_in_python(suffix, build, monkeypatch, tmp_path):
+    rows = [{**row, "id": number, "meta": {"site": f"s{number % 3}"}} for number, row in enumerate(ROWS)]
+    write_jsonl(tmp_path / "in.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
+    monkeypatch.setattr(Piece, "split", None)
+    store = build(tmp_path / f"in.{suffix}", where=["id >= 100"], id_key="id", source_key="meta.site")
+    assert len(store) == 200
+
+
+def test_a_known_tokenizer_starts_without_its_reference(build, monkeypatch):
+    monkeypatch.setattr(TokenizersReference, "new_backend", None)
+    assert len(build(ROWS, tokenizer="gpt2")) == len(ROWS)

@@ -62,7 +62,7 @@ def hard_texts(name, count):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_ids_are_the_makers(name, build):
     tokenizer, own, texts = ours(name), maker(name), [*hard_texts(name, 2000), *LONG_TEXTS]
-    assert (tokenizer.engine.name, len(tokenizer)) == ("fastokens", own.size)
+    assert (tokenizer.engine.name, len(tokenizer)) == ("kernel", own.size)
     assert tokenizer.reference.special_tokens == own.special_tokens
     assert {token: tokenizer.TokenToId(token) for token in own.special_tokens} == own.special_tokens
     assert tokens(build(documents(texts), tokenizer=tokenizer)) == list(map(own.encode, texts))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tokenizers
-from helpers import BERT, BYTE_LEVEL, ROBERTA, T5, documents, mostly_heavy, random_texts, reference_ids, tokens
+from helpers import BERT, BYTE_LEVEL, ROBERTA, T5, documents, mostly_heavy, reference_ids, tokens
 from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,8 +18,10 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill.core.resources import default_worker_count
+from tokenmill.workers import kernel
 from tokenmill.workers.tokenizers import guard
 from tokenmill.workers.tokenizers.fast import Fastokens
+from tokenmill.workers.tokenizers.native.engine import Kernel
 from tokenmill.workers.tokenizers.references import pattern_of
 
 
@@ -75,7 +77,7 @@ def test_truncation_and_padding_in_the_file_are_off(auto_tokenizer, encode, buil
     for engine in ("auto", "reference"):
         store = build(documents(texts), tokenizer=tmp_path / "tokenizer.json", engine=engine)
         assert tokens(store) == list(map(encode, texts))
-        assert store.manifest["run"]["engine"] == ("fastokens" if engine == "auto" else "tokenizers")
+        assert store.manifest["run"]["engine"] == ("kernel" if engine == "auto" else "tokenizers")
     assert store.manifest["tokenizer"]["fingerprint"] == build(documents(texts)).manifest["tokenizer"]["fingerprint"]
 
 
@@ -186,37 +188,41 @@ def test_the_default_worker_count_allows_for_a_large_vocabulary(tmp_path, monkey
 class TestGuard:
     @pytest.fixture
     def break_engine(self, monkeypatch):
-        """Makes the fast engine drop a character."""
+        """Makes the engines drop a character."""
 
-        def break_on(character):
-            def init(self, loaded, **settings):
-                def encode_batch_flat(texts, *modes):
-                    return loaded.encode_batch_flat([text.replace(character, "") for text in texts], *modes)
+        def break_on(character, engines=(Kernel, Fastokens)):
+            for engine in engines:
 
-                real_init(self, SimpleNamespace(encode_batch_flat=encode_batch_flat), **settings)
+                def encode(self, text, parse_special, real=engine.encode):
+                    real(self, text, parse_special)  # which may refuse
+                    return real(self, text.replace(character, ""), parse_special)
 
-            real_init = Fastokens.__init__
-            monkeypatch.setattr(Fastokens, "__init__", init)
+                monkeypatch.setattr(engine, "encode", encode)
 
         return break_on
 
     def test_an_engine_that_fails_the_probe_is_not_used(self, break_engine, encode):
-        break_engine("\u0301")
+        break_engine("\u0301", [Kernel])
+        assert tokenmill.load_tokenizer("gpt2").engine.name == "fastokens"
+        break_engine("\u0301", [Fastokens])
         tokenizer = tokenmill.load_tokenizer("gpt2")
         assert "other ids" in tokenizer.why_not_fast
         assert tokenizer.encode("e\u0301") == encode("e\u0301")
 
-    def test_an_unassigned_code_point_goes_to_the_reference(self, break_engine, encode, build):
+    def test_fastokens_leaves_an_unassigned_code_point_to_the_reference(self, break_engine, encode, build, monkeypatch):
+        monkeypatch.setattr(kernel, "IS_BUILT", False)
         break_engine("\u088f")
         texts = ["plain", "a\u088f's", "café"]
         assert tokens(build(documents(texts), tokenizer="gpt2")) == list(map(encode, texts))
         assert tokenmill.load_tokenizer("gpt2").why_not_fast is None  # so the probe did not catch it
 
-    def test_a_spot_check_stops_the_run(self, break_engine, build, monkeypatch, small_pieces):
+    @pytest.mark.parametrize("workers", [0, 2])
+    def test_a_spot_check_stops_the_run(self, workers, break_engine, build, tmp_path):
         break_engine("磨")
-        monkeypatch.setattr(guard, "CHARS_BETWEEN_SPOT_CHECKS", 5000)
+        rows = documents(["The 磨坊 turns. " * 100] * (guard.BYTES_BEFORE_FIRST_SPOT_CHECK // 500))
         with pytest.raises(tokenmill.TokenmillError, match="--engine reference"):
-            build(documents(random_texts(500)), tokenizer="gpt2")
+            build(rows, tokenizer="gpt2", workers=workers, output=tmp_path / "out")
+        assert not (tmp_path / "out/manifest.json").exists()
 
 
 @pytest.mark.heavy

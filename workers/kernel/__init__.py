@@ -23,7 +23,10 @@ except ImportError:
 else:
     IS_BUILT = True
 
-HOW_TO_BUILD = "To get it, install a C compiler and Python's headers, and then tokenmill again, with no cache."
+HOW_TO_GET_IT = (
+    "This install lacks the kernel, which is faster. To get it, install a C compiler and Python's headers, and then "
+    "install tokenmill again with pip's --force-reinstall --no-deps --no-cache-dir."
+)
 ALLOWS_AVX2 = True  # it runs only where the processor has it; the tests switch this off for the portable path
 
 Callback = Callable[[bytes], bytes]

@@ -163,7 +163,9 @@ bool scan_json_lines(Scan *scan, Text lines) {
         row.text_end = end_of(&scan->texts);
         row.next_key = 0;
         for (size_t index = 0; index < scan->path_count; index++) row.values[index].size = 0;
+        size_t key_count = scan->key_count;
         bool is_sure = take_row(&row) && row.text_end != end_of(&scan->texts);
+        while (!is_sure && scan->key_count > key_count) scan->keys[--scan->key_count].size = 0;
         int64_t length = is_sure ? row.text_end - (uint8_t *)end_of(&scan->texts) : 0;
         scan->texts.size += (size_t)length;
         if (!append(&scan->lengths, &length, sizeof length) || !append_values(scan, row.values, is_sure)) return false;

@@ -22,7 +22,7 @@ typedef struct {
     Buffer texts;
     Buffer lengths;            // int64: of each row's text, which is empty unless the row is sure
     Buffer values[MAX_PATHS];  // for each other path, a JSON array of the rows' values, with null for none
-    Buffer keys[MAX_KEYS];     // the top-level keys that were met
+    Buffer keys[MAX_KEYS];     // the top-level keys of the sure rows
     size_t key_count;
 } Scan;
 

@@ -93,7 +93,7 @@ def guarded_engine(reference: Reference) -> Guard:
         raise ValueError("it is a slow (Python) tokenizer")
     try:
         if not kernel.IS_BUILT:
-            raise ValueError("this install has no kernel")
+            raise ValueError("it needs the kernel")
         fast = _probed(Kernel(reference), reference)
     except ValueError:
         if not (isinstance(reference, TokenizersReference) and reference.is_split_bpe):
