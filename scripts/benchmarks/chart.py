@@ -4,11 +4,11 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from races import ITSELF, Outcome
+from races import ITSELF, RELEASE, Outcome
 
 
 def draw(outcomes: list[Outcome], path: Path) -> None:
-    shown = [outcome for outcome in outcomes if outcome.race.peer != ITSELF]
+    shown = [outcome for outcome in outcomes if outcome.race.peer not in (ITSELF, RELEASE)]
     figure = Figure(figsize=(8, 0.5 * len(shown) + 1), layout="constrained")
     axes = figure.subplots()
     rows = range(len(shown))

@@ -4,6 +4,7 @@ import argparse
 import os
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 
 import scale
@@ -12,10 +13,10 @@ from chart import draw
 from exports import measure_exports, measure_merge
 from growth import measure_growth
 from limits import measure_limits
-from make_corpora import make_completions, make_conversations, make_corpora, make_encodings
+from make_corpora import make_completions, make_conversations, make_corpora, make_encodings, make_new_text
 from measure import build, peak_memory_bytes, seconds
 from mixing import measure_mixing
-from races import RACES, Track
+from races import RACES, RELEASE, Track
 from scaling import measure_scaling
 from selecting import measure_selection
 from small_files import measure_small_files
@@ -26,14 +27,23 @@ SLOW_PEERS = ("datasets", "datatrove", "sentencepiece")
 
 
 def races(arguments: argparse.Namespace) -> str:
-    track, outcomes = Track(arguments.folder, arguments.peers_python, arguments.sentencepiece_model), []
-    for race in RACES:
-        if arguments.race in f"{race.name}/{race.peer}":
-            outcomes.append(track.run(race, arguments.slow_rounds if race.peer in SLOW_PEERS else arguments.rounds))
-            print(*outcomes[-1].cells(), sep=" | ", file=sys.stderr)
-    draw(outcomes, arguments.folder / "performance.svg")
-    headers = ["Work", "Peer", "tokenmill, MB/s", "Peer, MB/s", "Ratio (range)", "Target"]
-    table = tabulate([outcome.cells() for outcome in outcomes], headers, tablefmt="github")
+    folder, pythons = arguments.folder, {"peers": arguments.peers_python, "release": arguments.release_python}
+    outcomes, rows = [], []
+    with tempfile.TemporaryDirectory(dir=arguments.memory_folder) as memory:
+        in_memory, on_disk = (
+            Track(folder, out, pythons, arguments.sentencepiece_model) for out in (Path(memory), folder)
+        )
+        for race in (race for race in RACES if arguments.race in f"{race.name}/{race.peer}"):
+            rounds = arguments.slow_rounds if race.peer in SLOW_PEERS else arguments.rounds
+            outcomes.append(in_memory.run(race, rounds))
+            is_close = race.peer in ("gigatoken", RELEASE)  # enough for the disk to matter
+            rows.append(
+                [*outcomes[-1].cells(), on_disk.run(race, arguments.slow_rounds).cells()[4] if is_close else ""]
+            )
+            print(*rows[-1], sep=" | ", file=sys.stderr)
+    draw(outcomes, folder / "performance.svg")
+    headers = ["Work", "Peer", "tokenmill, MB/s", "Peer, MB/s", "Ratio (range)", "Target", "On disk"]
+    table = tabulate(rows, headers, tablefmt="github")
     return f"{table}\n\nEvery sample's tokens were checked. The chart is {arguments.folder / 'performance.svg'}."
 
 
@@ -77,10 +87,11 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(".benchmark"), help="for corpora and output, 30 GB")
+    parser.add_argument("--memory-folder", type=Path, default=Path("/dev/shm"), help="for the races' output, 6 GB")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--race", default="", help="only the races with this in their WORK/PEER")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--slow-rounds", type=int, default=3, help="for the slow peers")
+    parser.add_argument("--slow-rounds", type=int, default=3, help="for the slow peers, and on disk")
     parser.add_argument("--sentencepiece-model", type=Path, help="in place of one that is trained on the corpus")
     parser.add_argument(
         "--scaling",
@@ -90,6 +101,7 @@ def main() -> None:
         help="only run 1, 2, 4 and so on up to all cores, on `big` or on a file or folder of your own",
     )
     parser.add_argument("--peers-python", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--release-python", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--megatron-python", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
@@ -102,6 +114,7 @@ def main() -> None:
         return print(measure_scaling(arguments.folder, Path(arguments.scaling or arguments.folder / "big.jsonl")))
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     make_corpora(arguments.folder)
+    make_new_text(arguments.folder)
     make_encodings(arguments.folder)
     make_conversations(arguments.folder)
     make_completions(arguments.folder)

@@ -3,6 +3,7 @@
 mixed.jsonl   documents of a few KB: mostly English, some German, French and Chinese
 short.jsonl   the same text cut into paragraphs, where the cost of a row shows
 big.jsonl     mixed.jsonl eight times over, reshuffled; the repeats flatter any tokenizer with a cache
+new.jsonl     mixed.jsonl four times over, with so many letters replaced that it never repeats
 """
 
 import gzip
@@ -12,17 +13,20 @@ import subprocess
 import tempfile
 import uuid
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import sentencepiece
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
+from tokenmill.core.columns import Column, column_of_texts, texts_in
 from tokenmill.workers.inputs.chunks import zstd
 
 DOCUMENT_CHARS = 4000
-BIG_COPIES = 8
+BIG_COPIES, NEW_COPIES = 8, 4
 EMBEDDING_SIZE = 768
 
 # Package, files in it, and a source. The names are the Pile's, so that its rules fire; they describe nothing.
@@ -50,6 +54,27 @@ def make_corpora(folder: Path) -> None:
     write(folder / "mixed.jsonl", rows)
     write(folder / "short.jsonl", paragraphs)
     write(folder / "big.jsonl", rows, BIG_COPIES)
+
+
+def with_new_words(original: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the bytes over and over, each time with one letter in 25 replaced: a fifth of the words are new."""
+    draw = np.random.default_rng(0)
+    letters = np.flatnonzero((original >= ord("a")) & (original <= ord("z"))).astype(np.int32)
+    while True:
+        text, chosen = original.copy(), np.sort(draw.integers(len(letters), size=len(letters) // 25))
+        text[letters[chosen]] = draw.integers(ord("a"), ord("z") + 1, len(chosen), np.uint8)
+        yield text
+
+
+def make_new_text(folder: Path) -> None:
+    if not (folder / "new.jsonl").exists():
+        data, lengths = column_of_texts(_texts_of_mixed(folder))
+        copies = (texts_in(Column(copy, lengths)) for copy in islice(with_new_words(data), NEW_COPIES))
+        write(folder / "new.jsonl", [(text, "Pile-CC") for copy in copies for text in copy])
+
+
+def _texts_of_mixed(folder: Path) -> list[str]:
+    return [json.loads(row)["text"] for row in (folder / "mixed.jsonl").read_bytes().splitlines()]
 
 
 def make_encodings(folder: Path) -> None:
@@ -93,9 +118,8 @@ def _with_fineweb_columns(texts: pa.ChunkedArray) -> pa.Table:
 def llama_style_model(folder: Path) -> Path:
     """A SentencePiece model with Llama 2's settings, trained on a tenth of `mixed`."""
     if not (folder / "llama.model").exists():
-        rows = (folder / "mixed.jsonl").read_bytes().splitlines()[::10]
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(line for row in rows for line in json.loads(row)["text"].split("\n")),
+            sentence_iterator=(line for text in _texts_of_mixed(folder)[::10] for line in text.split("\n")),
             model_prefix=folder / "llama",
             model_type="bpe",
             vocab_size=32_000,
@@ -108,6 +132,29 @@ def llama_style_model(folder: Path) -> Path:
             minloglevel=2,
         )
     return folder / "llama.model"
+
+
+def gemma_style_model(folder: Path) -> Path:
+    """A tokenizer.json of Gemma 3's form and size, trained on half of `mixed`."""
+    if not (path := folder / "gemma.json").exists():
+        space, special = "\u2581", ["<pad>", "<eos>", "<bos>", "<unk>"]
+        learner = Tokenizer(models.BPE())
+        learner.normalizer = normalizers.Replace(" ", space)
+        words = rf"{space}?\p{{L}}+|\p{{N}}|{space}?[^{space}\s\p{{L}}\p{{N}}]+|{space}{{1,31}}(?![^{space}])|\s"
+        learner.pre_tokenizer = pre_tokenizers.Split(Regex(words), "isolated")
+        reserved = [*special, *(f"<0x{byte:02X}>" for byte in range(256))]
+        trainer = trainers.BpeTrainer(vocab_size=1 << 18, special_tokens=reserved, show_progress=False)
+        learner.train_from_iterator(_texts_of_mixed(folder)[::2], trainer)
+        learned = json.loads(learner.to_str())["model"]
+        vocabulary = learned["vocab"] | {f">{space}</": len(learned["vocab"])}  # its one token that crosses a space
+        merges = [*map(tuple, learned["merges"]), (">", f"{space}</")]
+        model = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+        model.normalizer, model.pre_tokenizer = learner.normalizer, pre_tokenizers.Split(" ", "merged_with_previous")
+        model.add_special_tokens(special)
+        runs = [character * size for character in "\n\t" for size in range(1, 32)]
+        model.add_tokens([AddedToken(token, normalized=False) for token in [*runs, "<b>", "</b>", "<td>", "</td>"]])
+        model.save(str(path), pretty=False)
+    return path
 
 
 def package_documents(package: str, pattern: str) -> Iterator[str]:

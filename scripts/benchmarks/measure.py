@@ -18,7 +18,8 @@ Command = Sequence[str | Path]
 def build(source: Path | str, store: Path, *flags: str | Path) -> Command:
     """The command for a new store, with GPT-2 unless `flags` name another tokenizer."""
     shutil.rmtree(store, ignore_errors=True)
-    return [Path(sys.executable).with_name("tokenmill"), "build", source, "-o", store, "-t", "gpt2", *flags]
+    tokenizer = () if "-t" in flags else ("-t", "gpt2")
+    return [Path(sys.executable).with_name("tokenmill"), "build", source, "-o", store, *tokenizer, *flags]
 
 
 def seconds(command: Command) -> float:

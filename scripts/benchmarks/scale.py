@@ -8,11 +8,13 @@ import subprocess
 import sys
 import threading
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from make_corpora import with_new_words
 from measure import build, memory_bytes, peak_memory_bytes, seconds
-from races import TOKENIZERS
+from races import MAKERS_FILES, TOKENIZERS, makers_file
 
 import tokenmill
 from tokenmill.core.columns import Column
@@ -24,7 +26,7 @@ from tokenmill.writers.store.manifest import Layout, Manifest
 from tokenmill.writers.store.writer import StoreWriter
 
 MANY_WORKERS = 64
-NEW_TEXT_BYTES = {"GPT-2": 10e9, "BERT": 1e9}
+NEW_TEXT_BYTES = {"GPT-2": 10e9, "BERT": 4e9}
 MANY_SAMPLES = 100_000_000
 
 
@@ -32,7 +34,7 @@ def start_up(folder: Path, rounds: int) -> str:
     source, store = _ten_rows(folder), folder / "ours.lazy"
     times = {
         name: statistics.median([seconds(build(source, store, "-t", tokenizer)) for _ in range(rounds + 2)][2:])
-        for name, tokenizer in TOKENIZERS.items()
+        for name, tokenizer in (TOKENIZERS | {name: makers_file(name) for name in MAKERS_FILES}).items()
     }
     times["--help"] = statistics.median(seconds([build(source, store)[0], "--help"]) for _ in range(rounds))
     return "Ten rows: " + ", ".join(f"{name} {elapsed_s:.2f} s" for name, elapsed_s in times.items()) + "."
@@ -67,14 +69,11 @@ def long_runs(folder: Path) -> str:
 
 
 def _write_new_text(source: Path, pipe: Path, size: float) -> None:
-    """The source's lines as plain text, each time with one letter in 25 replaced: a fifth of the words are new."""
-    original, draw = np.fromfile(source, np.uint8), np.random.default_rng(0)
-    letters = np.flatnonzero((original >= ord("a")) & (original <= ord("z"))).astype(np.int32)
+    """The source's lines as plain text."""
+    original = np.fromfile(source, np.uint8)
     with pipe.open("wb") as file:
         file.write(b"Plain text\n")
-        for _ in range(int(np.ceil(size / len(original)))):
-            text, chosen = original.copy(), np.sort(draw.integers(len(letters), size=len(letters) // 25))
-            text[letters[chosen]] = draw.integers(ord("a"), ord("z") + 1, len(chosen), np.uint8)
+        for text in islice(with_new_words(original), int(np.ceil(size / len(original)))):
             text[text == ord("{")] = ord("(")  # or it would be taken for JSON
             file.write(text.data)
 

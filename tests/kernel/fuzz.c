@@ -35,10 +35,10 @@ static const uint8_t *classes(void) {
     if (table[0]) return table;
     for (size_t point = 0; point < CODE_POINTS; point++)
         table[point] = point < 0x80 ? SYMBOL : KINDS[point % sizeof KINDS];
-    memset(table + 'a', LETTER | LOWER, 26);
-    memset(table + 'A', LETTER | UPPER, 26);
-    memset(table + '0', NUMBER, 10);
-    memset(table + '\t', WHITESPACE, 5);
+    memset(&table['a'], LETTER | LOWER, 26);
+    memset(&table['A'], LETTER | UPPER, 26);
+    memset(&table['0'], NUMBER, 10);
+    memset(&table['\t'], WHITESPACE, 5);
     table[' '] = WHITESPACE;
     table['\r'] = table['\n'] = WHITESPACE | NEWLINE;
     return table;
@@ -81,8 +81,8 @@ static PairTable any_pairs(Text input, size_t *at, uint64_t slots[256], uint8_t 
 
 // Tables of the sizes that `module.c` demands, with any contents.
 void fuzz_vocabulary(Text input) {
-    static uint32_t byte_pair_ranks[1 << 16];
-    static uint8_t cuts[1 << 16];
+    static uint32_t byte_pair_ranks[BYTE_PAIRS];
+    static uint8_t cuts[BYTE_PAIRS];
     if (!input.size) return;
     size_t at = 0;
     uint64_t slots[3][256];

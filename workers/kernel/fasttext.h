@@ -15,7 +15,7 @@ typedef struct {
     Text *spellings;  // of the entries
     uint32_t *slots;  // a hash table of one more than each entry's number
     size_t slot_count;
-    uint8_t cuts[1 << 16];
+    uint8_t cuts[BYTE_PAIRS];
     WordTable table;
     Words words;
     Buffer records, bracketed, hashes;

@@ -119,14 +119,14 @@ static bool read_vocabulary(PyObject *tables, Vocabulary *vocabulary) {
     bool has_classes = splitter != BY_PAIRS || vocabulary->normalizing == THOSE_THAT_CHANGE;
     vocabulary->trie.children = pair_table(tables, "child_seeds", "child_slots", true);
     vocabulary->trie.tokens = table(tables, "tokens", sizeof(uint32_t), ROOTS, &vocabulary->trie.nodes);
-    vocabulary->classes = table(tables, "classes", 1, has_classes * CODE_POINTS, NULL);
-    vocabulary->cuts = table(tables, "cuts", 1, (splitter == BY_PAIRS) << 16, NULL);
-    vocabulary->byte_ids = table(tables, "byte_ids", sizeof(uint32_t), merges * 256, NULL);
-    vocabulary->byte_pair_ranks = table(tables, "byte_pair_ranks", sizeof(uint32_t), merges << 16, NULL);
+    vocabulary->classes = table(tables, "classes", 1, has_classes ? CODE_POINTS : 0, NULL);
+    vocabulary->cuts = table(tables, "cuts", 1, splitter == BY_PAIRS ? BYTE_PAIRS : 0, NULL);
+    vocabulary->byte_ids = table(tables, "byte_ids", sizeof(uint32_t), merges ? 256 : 0, NULL);
+    vocabulary->byte_pair_ranks = table(tables, "byte_pair_ranks", sizeof(uint32_t), merges ? BYTE_PAIRS : 0, NULL);
     vocabulary->character_ids = pair_table(tables, "character_seeds", "character_slots", model == CHARACTER_BPE);
     vocabulary->ranks = pair_table(tables, "rank_seeds", "rank_slots", merges);
     vocabulary->merged_ids = table(tables, "merged_ids", sizeof(uint32_t), 0, &vocabulary->merges);
-    vocabulary->spellings = table(tables, "spellings", 1, spells * 256, NULL);
+    vocabulary->spellings = table(tables, "spellings", 1, spells ? 256 : 0, NULL);
     vocabulary->scores = table(tables, "scores", sizeof(double), 0, &vocabulary->score_count);
     return !PyErr_Occurred() &&
            require(vocabulary->trie.nodes <= NO_ID && vocabulary->merges <= NO_VALUE, "too many tokens or merges");

@@ -10,7 +10,7 @@
 #error "The kernel's tables and bit masks are little-endian."
 #endif
 
-enum { CODE_POINTS = 0x110000 };
+enum { CODE_POINTS = 0x110000, BYTE_PAIRS = 1 << 16 };
 
 // Some bytes that belong to another.
 typedef struct {

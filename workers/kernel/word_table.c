@@ -3,6 +3,10 @@
 
 #include <sys/mman.h>
 
+#ifndef SPILL_CELLS            // the fuzzer has a small one, which it can fill
+#define SPILL_CELLS (8 << 20)  // 32 MB
+#endif
+
 enum {
     KEY_BYTES = 15,        // a word of up to so many is its own key
     MAX_WORD_BYTES = 128,  // a longer one is not likely to come again
@@ -13,8 +17,7 @@ enum {
     // The table starts small, so that a short job pays for little and a forked worker soon has pages of its own.
     FIRST_BITS = 12,
     MORE_BITS = 4,
-    LAST_BITS = 21,         // 64 MB
-    SPILL_CELLS = 8 << 20,  // 32 MB
+    LAST_BITS = 21,  // 64 MB
     HUGE_PAGE = 2 << 20,
     // In place of a count. `values[0]` is then the word's number among this step's new words.
     BEING_RESOLVED = INT32_MAX,
