@@ -78,6 +78,16 @@ class SampleMaker:
     def __init__(self, stores_text: bool, tokenizer: object, prepare: Callable[[str], str] | None) -> None:
         self._stores_text, self._tokenizer, self._prepare = stores_text, tokenizer, prepare
 
+    def lone_text(self, result: Any) -> str | None:
+        """Return the text, if a `PromptReader` gave the usual result: one sample, with no prompt and no source."""
+        if type(result) is tuple and len(result) == 2:
+            prompts, texts = result
+            if type(prompts) is type(texts) is list and len(prompts) == len(texts) == 1:
+                prompt, text = prompts[0], texts[0]
+                if type(text) is DeferredIds and type(prompt) is TokenIds and not (prompt or prompt.text):
+                    return text.pending_text(self._tokenizer, self._prepare)
+        return None
+
     def prompted(self, prompt: object, text: object) -> str | Sample:
         if self._stores_text:
             first, second = _string(prompt), _string(text)

@@ -82,6 +82,8 @@ class ReaderRule(Rule):
         reader, notes = self.reader, self._state.notes
         notes.drop = notes.source = notes.prompt = None
         result = reader.process_line(row, self._tokenizer, reader.tokenize)
+        if not (notes.source or self._gives_masks) and (text := self._samples.lone_text(result)):
+            return text  # which the steps below would come to, in twice the time
         firsts, seconds, source = (split_masks if self._gives_masks else split_prompts)(reader, result)
         make = self._samples.masked if self._gives_masks else self._samples.prompted
         samples = list(map(make, firsts, seconds))

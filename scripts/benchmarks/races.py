@@ -180,6 +180,8 @@ class Track:
         return file
 
     def _check_tokens(self, race: Race) -> None:
+        if race.flags == LANGUAGE:
+            return self._check_language(race)
         if race.peer == RELEASE:
             if not all(
                 filecmp.cmp(self._store / name, self._peer_output / name, False) for name in ("text", "lengths")
@@ -204,6 +206,18 @@ class Track:
             raise SystemExit(f"Sample {others[0]} of {self._store} differs from {race.peer}'s in {self._peer_output}.")
         if others:
             self._check_with_transformers(race, others)
+
+    def _check_language(self, race: Race) -> None:
+        """That release had another rule for line ends and for the least score. The library decides."""
+        import fasttext
+
+        model, ours = fasttext.load_model(LANGUAGE[-1]), tokenmill.load(self._store)
+        texts = (
+            json.loads(row)["text"].replace("\n", " ") for row in self._plain_input(race).read_bytes().splitlines()
+        )
+        rows = [row for row, text in enumerate(texts, 1) if "__label__en" in model.predict(text, threshold=0.5)[0]]
+        if rows != [ours.origin(index).row for index in range(len(ours))]:
+            raise SystemExit(f"{self._store} has other rows than fastText takes for English.")
 
     def _peer_tokens(self, race: Race) -> tuple[np.ndarray, np.ndarray]:
         folder, peer = self._peer_output, race.peer

@@ -31,9 +31,8 @@ static uint32_t *slot_of(const Embedder *embedder, Text word, uint32_t hash) {
     return embedder->slots + at;
 }
 
-// These two return how many rows they have added: 0 or 1.
-
-static inline uint32_t add_row(const Embedder *embedder, size_t row, float *sum) {
+// Returns how many rows it has added: 0 or 1.
+static inline uint32_t add_row(const Embedder *embedder, size_t row, float *restrict sum) {
     if (row >= embedder->row_count) return 0;
     const uint8_t *bytes = embedder->rows + row * embedder->dimension * sizeof(float);
     for (size_t i = 0; i < embedder->dimension; i++) {
@@ -44,15 +43,27 @@ static inline uint32_t add_row(const Embedder *embedder, size_t row, float *sum)
     return 1;
 }
 
-static inline uint32_t add_ngram(const Embedder *embedder, uint64_t hash, float *sum) {
-    if (!embedder->buckets) return 0;
-    size_t bucket = hash % embedder->buckets;
-    int64_t row = embedder->kept_buckets ? embedder->kept_buckets[bucket] : (int64_t)bucket;
-    return row < 0 ? 0 : add_row(embedder, embedder->word_count + (size_t)row, sum);
+// N-grams are listed first and added later, so that their cache misses overlap.
+static inline bool list_ngram(Embedder *embedder, uint64_t hash) {
+    if (!embedder->buckets) return true;
+    uint32_t bucket = (uint32_t)(hash % embedder->buckets);
+    if (embedder->kept_buckets) __builtin_prefetch(embedder->kept_buckets + bucket);
+    return append_32(&embedder->ngrams, bucket);
+}
+
+static uint32_t add_listed_ngrams(Embedder *embedder, float *sum) {
+    const uint32_t *buckets = (const uint32_t *)embedder->ngrams.bytes;
+    uint32_t row_count = 0;
+    for (size_t n = 0; n < embedder->ngrams.size / sizeof *buckets; n++) {
+        int64_t row = embedder->kept_buckets ? embedder->kept_buckets[buckets[n]] : (int64_t)buckets[n];
+        if (row >= 0) row_count += add_row(embedder, embedder->word_count + (size_t)row, sum);
+    }
+    recycle(&embedder->ngrams);
+    return row_count;
 }
 
 // The word is in `<` and `>`, neither of which is an n-gram on its own.
-static void add_character_ngrams(const Embedder *embedder, Text word, Record *record) {
+static bool list_character_ngrams(Embedder *embedder, Text word) {
     for (size_t start = 0; start < word.size; start += character_at(word, start).size) {
         uint32_t hash = EMPTY_HASH;
         for (size_t stop = start, count = 1; stop < word.size && count <= embedder->max_characters; count++) {
@@ -60,10 +71,10 @@ static void add_character_ngrams(const Embedder *embedder, Text word, Record *re
             hash = extend_hash(hash, slice(word, stop, stop + size));
             stop += size;
             bool is_bracket = count == 1 && (start == 0 || stop == word.size);
-            if (count >= embedder->min_characters && !is_bracket)
-                record->row_count += add_ngram(embedder, hash, record->sum);
+            if (count >= embedder->min_characters && !is_bracket && !list_ngram(embedder, hash)) return false;
         }
     }
+    return true;
 }
 
 static bool make_record(Embedder *embedder, Text spaced_word, Buffer *records) {
@@ -81,8 +92,9 @@ static bool make_record(Embedder *embedder, Text spaced_word, Buffer *records) {
     records->size += record_size(embedder);
     record->hash = hash;
     record->ends_line = are_equal(word, END_OF_LINE);
+    if (!record->ends_line && !list_character_ngrams(embedder, contents_of(bracketed))) return false;
     if (number) record->row_count = add_row(embedder, number - 1, record->sum);
-    if (!record->ends_line) add_character_ngrams(embedder, contents_of(bracketed), record);
+    record->row_count += add_listed_ngrams(embedder, record->sum);
     return true;
 }
 
@@ -95,17 +107,17 @@ static bool make_records(void *embedder, const Text *words, size_t count, Buffer
 }
 
 // fastText widens the words' hashes with their sign.
-static size_t add_word_ngrams(const Embedder *embedder, float *sum) {
+static bool list_word_ngrams(Embedder *embedder) {
     const int32_t *hashes = (const int32_t *)embedder->hashes.bytes;
-    size_t count = embedder->hashes.size / sizeof *hashes, row_count = 0;
+    size_t count = embedder->hashes.size / sizeof *hashes;
     for (size_t first = 0; first < count; first++) {
         uint64_t hash = (uint64_t)(int64_t)hashes[first];
         for (size_t last = first + 1; last < count && last - first < embedder->max_words; last++) {
             hash = hash * 116049371 + (uint64_t)(int64_t)hashes[last];
-            row_count += add_ngram(embedder, hash, sum);
+            if (!list_ngram(embedder, hash)) return false;
         }
     }
-    return row_count;
+    return true;
 }
 
 // A line ends at its first `</s>`, even if the text has one of its own.
@@ -116,6 +128,7 @@ static bool embed_text(Embedder *embedder, Text text, float *restrict mean) {
     if (!clear_words(words) || !add_words(words, text, &at_blanks, false) || !add_word(words, END_OF_LINE))
         return false;
     recycle(&embedder->hashes);
+    recycle(&embedder->ngrams);
     memset(mean, 0, embedder->dimension * sizeof *mean);
     size_t row_count = 0;
     bool has_ended = false;
@@ -131,7 +144,8 @@ static bool embed_text(Embedder *embedder, Text text, float *restrict mean) {
             if (embedder->max_words > 1 && !append_32(&embedder->hashes, record->hash)) return false;
         }
     }
-    row_count += add_word_ngrams(embedder, mean);
+    if (!list_word_ngrams(embedder)) return false;
+    row_count += add_listed_ngrams(embedder, mean);
     for (size_t i = 0; i < embedder->dimension; i++) mean[i] /= (float)row_count;
     return true;
 }
@@ -167,4 +181,5 @@ void release_embedder(Embedder *embedder) {
     release(&embedder->records);
     release(&embedder->bracketed);
     release(&embedder->hashes);
+    release(&embedder->ngrams);
 }

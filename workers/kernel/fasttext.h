@@ -18,7 +18,7 @@ typedef struct {
     uint8_t cuts[BYTE_PAIRS];
     WordTable table;
     Words words;
-    Buffer records, bracketed, hashes;
+    Buffer records, bracketed, hashes, ngrams;
 } Embedder;
 
 // Starts an embedder that is all zeros but for its first group of members.

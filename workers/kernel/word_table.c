@@ -13,7 +13,7 @@ enum {
     MAX_VALUES = 1024,
     INLINE_VALUES = 3,
     COPIED_VALUES = 8,  // so many are copied without asking how many there are
-    AHEAD = 64,         // words between the request for an entry and its use
+    AHEAD = 128,        // words between the request for an entry and its use
     // The table starts small, so that a short job pays for little and a forked worker soon has pages of its own.
     FIRST_BITS = 12,
     MORE_BITS = 4,
