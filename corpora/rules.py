@@ -11,6 +11,7 @@ from tokenmill.core.columns import UTF8, type_name
 from tokenmill.core.console import say
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import flag_of
+from tokenmill.core.resources import SMALL_VOCAB_SIZE
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.corpora.returned import SampleMaker, split_document, split_masks, split_prompts
@@ -43,6 +44,8 @@ class ReaderRule(Rule):
         if type(reader).parse_special_tokens and isinstance(reader.tokenizer, Tokenizer):
             self._tokenizer = reader.tokenizer.variant(parse_special_tokens=True, reference_only=False)
         tokenizer = self._tokenizer if reader.tokenize else None
+        if isinstance(tokenizer, Tokenizer) and len(tokenizer) > SMALL_VOCAB_SIZE and not is_ours(type(reader)):
+            tokenizer.IdToToken(0)  # loads the reference, or each worker would if the reader asks it about a token
         settings = replace(state.settings, corpus=name, dtype=type_name(dtype))
         if settings.lang and settings.lang_min_score is None and not self._traits.filters_language:
             settings = replace(settings, lang_min_score=MIN_SCORE)

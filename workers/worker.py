@@ -1,6 +1,8 @@
 """The worker: turns a batch of pieces into samples. Every row of every corpus goes through the one loop here.
 
 rows ─▶ --where ─▶ rule ─▶ text filters ─▶ encode, one call a batch ─▶ token filters ─▶ language ─▶ columns
+
+Rows that the format gives as columns, and that hold nothing unusual, pass the first two steps all at once.
 """
 
 import os
@@ -109,13 +111,9 @@ class Worker:
         if in_columns:
             outcomes, row_ids = in_columns.completed(outcomes, row_ids, self._stops_at_bad_row)
 
-        def again() -> Iterator[Row]:
-            return _records_again(all_rows(), outcomes, lambda row: keys_of(rule, piece.format, parse(row)))
-
-        if keys is not None and scan:
-            keys.update(scan.keys)
-        if keys is not None and rule.is_ordered:  # whose parser gives no dict
-            keys.update(*again())
+        again = partial(_records_again, all_rows, outcomes, lambda row: keys_of(rule, piece.format, parse(row)))
+        if keys is not None:  # an ordered rule's parser gives no dict
+            keys.update(scan.keys if scan else (), *(again() if rule.is_ordered else ()))
         if not _has_values(scan, rule.sought_keys) and (absent := absent_keys(rule, piece.format, again())):
             place = place._replace(notices=place.notices + absent)
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
@@ -231,8 +229,10 @@ def _with_texts_as_strings(piece: JudgedPiece) -> JudgedPiece:
     return replace(piece, outcomes=outcomes, texts=None)
 
 
-def _records_again(rows: list[Row], outcomes: list[Verdict], parse: Callable[[Row], Row]) -> Iterator[Row]:
-    for row, outcome in zip(rows, outcomes, strict=False):
+def _records_again(
+    rows: Callable[[], list[Row]], outcomes: list[Verdict], parse: Callable[[Row], Row]
+) -> Iterator[Row]:
+    for row, outcome in zip(rows(), outcomes, strict=False):
         if outcome is not BLANK and not isinstance(outcome, BadRow):
             with suppress(BadRow):  # which GLM's hooks find out later
                 yield parse(row)

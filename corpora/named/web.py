@@ -13,8 +13,9 @@ from tokenmill.workers.outcomes import optional_text, required_text
 def _prepare_language(reader: "OpenWebText") -> None:
     # This is not in `__init__`, because a subclass written for GLM sets its own model after calling that.
     state, is_plain = state_of(reader), not overrides(reader, "process_line", "document")
-    if is_plain and (state.settings.sample or state.settings.min_tokens):
-        state.filters = [Language(reader.model, state.settings, reader.tokenizer)]  # after those cheaper filters
+    # As a filter, it judges a batch at a time, and after the cheaper ones. But a reader's own writers allow none.
+    if is_plain and (state.has_input or state.settings.sample or state.settings.min_tokens):
+        state.filters = [Language(reader.model, state.settings, reader.tokenizer)]
     elif is_plain or reader.model is not None:
         checked_model(reader.model, state.settings)
 

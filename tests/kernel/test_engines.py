@@ -268,6 +268,13 @@ def test_models_that_the_reference_runs_once_for_each_word(kind, auto_tokenizer,
     check(saved(backend, tmp_path), "kernel", ids_of(backend))
 
 
+def test_a_tokenizer_that_fails_on_some_texts_still_runs_on_the_others(build, tmp_path):
+    backend = Tokenizer(models.WordLevel({"a": 0, "b": 1}, unk_token="[UNK]"))
+    backend.pre_tokenizer = pre.Whitespace()
+    store = build(documents(["a b", "c", "b"]), tokenizer=saved(backend, tmp_path), max_bad_rows=1)
+    assert (tokens(store), store.statistics["rows"]["bad"]) == ([[0, 1], [1]], {"reader_error": 1})
+
+
 def test_without_the_kernel(build, encode, sentencepiece_model, monkeypatch, capfd):
     monkeypatch.setattr(kernel, "IS_BUILT", False)
     texts = TEXTS[:200]

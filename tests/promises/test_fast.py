@@ -61,7 +61,7 @@ def test_a_usual_row_is_never_parsed_in_python(suffix, build, monkeypatch, tmp_p
     rows = [{**row, "id": number, "meta": {"site": f"s{number % 3}"}} for number, row in enumerate(ROWS)]
     write_jsonl(tmp_path / "in.jsonl", rows)
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
-    monkeypatch.setattr(Piece, "split", None)
+    monkeypatch.setattr(Piece, "split", lambda *_: 1 / 0)
     store = build(tmp_path / f"in.{suffix}", where=["id >= 100"], id_key="id", source_key="meta.site")
     assert len(store) == 200
 

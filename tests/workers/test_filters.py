@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 
 import tokenmill
 from tokenmill.corpora import MaskReader, PromptReader
+from tokenmill.workers.filters.classifier import Classifier
 
 
 class TestFilters:
@@ -95,14 +96,12 @@ class TestFilters:
     def test_what_a_cheaper_rule_drops_never_reaches_the_language_model(
         self, corpus, build, encode, language_model, monkeypatch, tmp_path
     ):
-        import fasttext
-
-        def predict(model, text, real=fasttext.FastText._FastText.predict):
+        def probabilities(classifier, texts, max_characters, real=Classifier.probabilities):
             with (tmp_path / "judged").open("a") as log:
-                log.write("x")
-            return real(model, text)
+                log.write("x" * len(texts.lengths))
+            return real(classifier, texts, max_characters)
 
-        monkeypatch.setattr(fasttext.FastText._FastText, "predict", predict)
+        monkeypatch.setattr(Classifier, "probabilities", probabilities)
         rows = documents([f"{n} {text}" for n in range(40) for text in (ENGLISH, ENGLISH * 5, GERMAN * 5)])
         filters = {"min_tokens": 3 * len(encode(ENGLISH)), "sample": {corpus: 0.5}}
         counts = build(rows, corpus=corpus, lang="en", lang_model=language_model, **filters).statistics["rows"]

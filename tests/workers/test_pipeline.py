@@ -162,7 +162,7 @@ class TestStream:
         assert tokens(itertools.islice(samples, 3000)) == [encode(f"row {number}") for number in range(3000)]
         time.sleep(0.2)
         assert next(counter) < 3000 + 7 * 256
-        assert len(psutil.Process().children()) == 2
+        assert len(psutil.Process().children()) == 3  # the workers, and the one that makes spot checks
         samples.close()
         assert not psutil.Process().children()
 

@@ -101,6 +101,7 @@ def guarded_engine(reference: Reference) -> Guard:
         from tokenmill.workers.tokenizers.fast import Fastokens
 
         fast = _probed(Fastokens(reference), reference)
+        reference.encode("", False)  # loads it for all workers, each of which will soon meet a text that is refused
     return Guard(fast, reference)
 
 
@@ -110,7 +111,10 @@ def _probed(fast: Engine, reference: SentencePieceReference | TokenizersReferenc
     entry = CacheEntry(
         [json.dumps([type(reference).__name__, reference.hash_of_all, probes]).encode()], [reference.name]
     )
-    expected = entry.get(lambda: {"ids": [reference.encode(*probe) for probe in probes]})["ids"]
+    try:
+        expected = entry.get(lambda: {"ids": [reference.encode(*probe) for probe in probes]})["ids"]
+    except Exception as error:  # `tokenizers` raises the base class
+        raise ValueError(f"some texts fail with {error}") from None
     for (text, parse_special), ids in zip(probes, expected, strict=True):
         # A refusal is not a wrong answer: the guard sends such a text to the reference.
         if (answer := _answer(fast, text, parse_special)) and answer.ids != ids:

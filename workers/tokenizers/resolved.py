@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from tokenmill.core.cache import cache_path, write_cache_file
 from tokenmill.core.options import JsonObject
 
-_LAYOUT_VERSION = 9  # raise it with any change to what an entry or a prepared vocabulary holds, or how that is made
+_LAYOUT_VERSION = 10  # raise it with any change to what an entry or a prepared vocabulary holds, or how that is made
 # Anything larger in a model's folder is weights.
 _MAX_FILE_BYTES = 64 << 20
 

@@ -1,11 +1,13 @@
-"""A prepared vocabulary, and the file that keeps it. That is mapped, so a large one opens as soon as a small one."""
+"""A prepared vocabulary, and the file that keeps it.
+
+The tables are used as they lie in the file, so a large vocabulary opens as soon as a small one. The file is read and
+not mapped: on NFS, a process that has mapped a file crashes once another node replaces or deletes it.
+"""
 
 import json
-import mmap
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from tokenmill.core.options import JsonObject
 from tokenmill.workers.kernel.tables import Tables
 from tokenmill.workers.tokenizers.resolved import versions_of
 
-_ALIGNMENT = 64
+_ALIGNMENT = 8
 _CHECKSUM_BYTES = 8
 
 
@@ -34,7 +36,7 @@ def prepared_once(made_from: list[str], library: str, prepare: Callable[[], Prep
         "vocabularies", [versions_of([library]), *map(str.encode, [unicodedata.unidata_version, *made_from])]
     )
     with suppress(OSError, ValueError):
-        return _mapped(path)
+        return _unpacked(path.read_bytes())
     prepared = prepare()
     write_cache_file(path, _packed(prepared))
     return prepared
@@ -49,15 +51,13 @@ def _packed(prepared: Prepared) -> bytes:
     return contents + xxh3_64_digest(contents)
 
 
-def _mapped(path: Path) -> Prepared:
-    with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if xxh3_64_digest(memoryview(memory)[:-_CHECKSUM_BYTES]) != memory[-_CHECKSUM_BYTES:]:
+def _unpacked(contents: bytes) -> Prepared:
+    if xxh3_64_digest(memoryview(contents)[:-_CHECKSUM_BYTES]) != contents[-_CHECKSUM_BYTES:]:
         raise ValueError("it is damaged")
-    shapes, settings, notes = json.loads(memory.readline())
-    tables, end = {}, memory.tell()
+    tables, end = {}, contents.index(b"\n") + 1
+    shapes, settings, notes = json.loads(contents[:end])
     for name, (dtype, count) in shapes.items():
-        tables[name] = np.frombuffer(memory, dtype, count, _aligned(end))
+        tables[name] = np.frombuffer(contents, dtype, count, _aligned(end))
         end = _aligned(end) + tables[name].nbytes
     return Prepared(tables, settings, notes)
 

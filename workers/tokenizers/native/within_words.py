@@ -65,11 +65,8 @@ def spell(reference: TokenizersReference, word: str) -> str:
 
 
 def _is_plain_unigram(reference: TokenizersReference) -> bool:
-    return (
-        reference.model_settings["type"] == "Unigram"
-        and not reference.unigram_tables[2]
-        and reference.unknown_id is not None
-    )
+    is_unigram = reference.model_settings["type"] == "Unigram"
+    return is_unigram and reference.unknown_id is not None and not reference.model_tables()["byte_fallback"]
 
 
 def _unigram(reference: TokenizersReference, tries: Tries) -> Prepared:

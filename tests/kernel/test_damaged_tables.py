@@ -85,7 +85,6 @@ def test_a_damaged_cache_is_made_again(damage, sentencepiece_model, tmp_path, mo
     tokenmill.load_tokenizer(sentencepiece_model)
     files = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
     for path, contents in files.items():
-        path.unlink()  # since it may still be mapped
         path.write_bytes(damage(contents))
     assert tokenmill.load_tokenizer(sentencepiece_model).engine.name == "kernel"
     assert {path: path.read_bytes() for path in files} == files
