@@ -20,7 +20,15 @@ NUMBERS = [0, -1, 7, 10**30, 0.5, -0.0, 1e-7, 1.5e300]
 DAMAGE = [
     *(bytes([byte]) for byte in b'"\\{}[],: \t\r\0-+.0eEuN\x80\xbf\xc0\xc2\xe0\xed\xf0\xf4\xf5\xff'),
     *[b"", b"\\u", b"\\ud83d", b"\\udE00", b"\\u00g0", b"\\u0074", b"NaN", b"\xef\xbb\xbf", b'"text":1,', b'"n":2,'],
-    *[b"\xed\xa0\x80", b"\xe0\x9f\xbf", b"\xf0\x8f\xbf\xbf", b"\xf4\x90\x80\x80", b"\xc1\xbf", b"1" * 5000],
+    *[
+        b"\xed\xa0\x80",
+        b"\xe0\x9f\xbf",
+        b"\xf0\x8f\xbf\xbf",
+        b"\xf4\x90\x80\x80",
+        b"\xc1\xbf",
+        b"1" * 5000,
+        b"e99999999999999999999",
+    ],
 ]
 
 

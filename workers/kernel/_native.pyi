@@ -6,7 +6,6 @@ _Array = bytes | np.ndarray
 _Column = tuple[_Array, _Array]  # UTF-8, and each text's length as an int64
 _Callback = Callable[[bytes], bytes]
 
-def has_avx2() -> bool: ...
 def new_encoder(tables: dict[str, np.ndarray], /, **settings: float) -> object: ...
 def encode(
     encoder: object, texts: _Column, parse_special: bool, normalize: _Callback, spell: _Callback, avx2: bool, /

@@ -134,8 +134,9 @@ static bool read_vocabulary(PyObject *tables, Vocabulary *vocabulary) {
 
 static PyObject *new_encoder(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject *keywords) {
     static char *names[] = {
-        "",  "splitter", "model", "space_rule", "normalizing", "unknown_id", "unknown_score", "max_word_characters",
-        NULL};
+        "",   "splitter", "model", "space_rule", "normalizing", "unknown_id", "unknown_score", "max_word_characters",
+        NULL,
+    };
     Vocabulary vocabulary = {0};
     PyObject *tables;
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!ii|iiIdI", names, &PyDict_Type, &tables,
@@ -216,10 +217,9 @@ static bool read_embedder(PyObject *arguments, Embedder *embedder) {
                           &dimension, to_text, &kept, &embedder->buckets, &embedder->min_characters,
                           &embedder->max_characters, &embedder->max_words))
         return false;
-    bool has_all_buckets =
-        !kept.size || (is_array(kept, sizeof(int32_t)) && kept.size / sizeof(int32_t) == embedder->buckets);
-    if (!require(dimension > 0 && dimension <= UINT16_MAX && word_count >= 0 && embedder->entries.count < INT32_MAX &&
-                     has_all_buckets,
+    bool has_all_buckets = is_array(kept, sizeof(int32_t)) && kept.size / sizeof(int32_t) == embedder->buckets;
+    bool has_usual_sizes = dimension > 0 && dimension <= UINT16_MAX && embedder->entries.count < INT32_MAX;
+    if (!require(has_usual_sizes && word_count >= 0 && (has_all_buckets || !kept.size),
                  "the model's sizes do not agree"))
         return false;
     embedder->word_count = (size_t)word_count;
@@ -304,10 +304,6 @@ static PyObject *hash_each(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return hashes;
 }
 
-static PyObject *has_avx2(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    return PyBool_FromLong(cpu_has_avx2());
-}
-
 PyMODINIT_FUNC PyInit__native(void) {
     static PyMethodDef functions[] = {
         {"new_encoder", (PyCFunction)(void (*)(void))new_encoder, METH_VARARGS | METH_KEYWORDS, NULL},
@@ -317,7 +313,6 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"embed", embed, METH_VARARGS, NULL},
         {"scan_json", scan_json, METH_VARARGS, NULL},
         {"hash_each", hash_each, METH_VARARGS, NULL},
-        {"has_avx2", has_avx2, METH_NOARGS, NULL},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};

@@ -19,7 +19,7 @@ from tokenmill.workers.tokenizers.native.engine import Kernel
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference
 from tokenmill.workers.tokenizers.resolved import CacheEntry
 
-# The reference is some 200 times slower, and one process checks for all workers.
+# The reference is about 100 times slower, and one process checks for all workers.
 SPOT_CHECK_CHARS = 1_000
 BYTES_BETWEEN_SPOT_CHECKS = 16_000_000
 # Loading the reference takes far longer than encoding less than this.
@@ -108,9 +108,8 @@ def guarded_engine(reference: Reference) -> Guard:
 def _probed(fast: Engine, reference: SentencePieceReference | TokenizersReference) -> Engine:
     """Return the engine if it gives the reference's ids for the probes. Those ids are cached, since it loads slowly."""
     probes = [(text, parse_special) for text in probe_texts(reference.added_tokens) for parse_special in (False, True)]
-    entry = CacheEntry(
-        [json.dumps([type(reference).__name__, reference.hash_of_all, probes]).encode()], [reference.name]
-    )
+    made_from = json.dumps([type(reference).__name__, reference.hash_of_all, probes])
+    entry = CacheEntry([made_from.encode()], [reference.name])
     try:
         expected = entry.get(lambda: {"ids": [reference.encode(*probe) for probe in probes]})["ids"]
     except Exception as error:  # `tokenizers` raises the base class

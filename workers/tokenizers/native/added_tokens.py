@@ -16,24 +16,18 @@ def added_token_tries(
     A token that takes whitespace with it or must stand alone is left to the reference. So is a normalized one if the
     pre-tokenizer puts a space before what follows it, since by then the kernel has placed its spaces.
     """
-    tries = {
-        Root.RAW_ADDED_TOKENS: {},
-        Root.NORMALIZED_ADDED_TOKENS: {},
-        Root.SPECIAL_TOKENS: encoded(reference.special_tokens),
-    }
+    raw: dict[bytes, int] = {}
+    normalized: dict[bytes, int] = {}
     for token in reference.added_token_settings:
-        is_doubtful = (
-            token["lstrip"] or token["rstrip"] or token["single_word"] or (token["normalized"] and space_comes_later)
-        )
-        flagged_id = token["id"] | IS_SPECIAL * token["special"] | IS_DOUBTFUL * is_doubtful
+        has_conditions = token["lstrip"] or token["rstrip"] or token["single_word"]
+        flagged_id = token["id"] | IS_SPECIAL * token["special"] | IS_DOUBTFUL * has_conditions
         if not token["normalized"]:
-            tries[Root.RAW_ADDED_TOKENS][token["content"].encode()] = flagged_id
+            raw[token["content"].encode()] = flagged_id
         elif spell:
             spelling = spell(reference.normalize(token["content"])).encode()
-            tries[Root.NORMALIZED_ADDED_TOKENS][spelling] = flagged_id | IS_DOUBTFUL * (
-                spelling in tries[Root.NORMALIZED_ADDED_TOKENS]
-            )
-    return tries
+            normalized[spelling] = flagged_id | IS_DOUBTFUL * (space_comes_later or spelling in normalized)
+    special = encoded(reference.special_tokens)
+    return {Root.RAW_ADDED_TOKENS: raw, Root.NORMALIZED_ADDED_TOKENS: normalized, Root.SPECIAL_TOKENS: special}
 
 
 def encoded(ids: Mapping[str, int]) -> dict[bytes, int]:

@@ -45,18 +45,19 @@ class Kernel(Engine):
         self._encoder = Encoder(tables, settings, _on_bytes(normalize), _speller(reference, settings))
 
     def encode(self, text: str, parse_special: bool) -> bytearray:
-        return self._encoder.encode(text.encode(), parse_special and self._require_parsing())
+        self._check_mode(parse_special)
+        return self._encoder.encode(text.encode(), parse_special)
 
     def encode_batch(self, texts: Column, parse_special: bool) -> Column:
-        return self._encoder.encode_batch(texts, parse_special and self._require_parsing())
+        self._check_mode(parse_special)
+        return self._encoder.encode_batch(texts, parse_special)
 
     def count_special_strings(self, texts: Column) -> NDArray[np.int64]:
         return self._encoder.count_special_strings(texts)
 
-    def _require_parsing(self) -> bool:
-        if not self._parses_special:
+    def _check_mode(self, parse_special: bool) -> None:
+        if parse_special and not self._parses_special:
             raise ValueError("its special tokens are found only after normalizing")
-        return True
 
 
 def _prepare(reference: Known) -> Prepared:
