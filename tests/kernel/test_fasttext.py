@@ -1,5 +1,6 @@
 """Classifiers on the kernel against the fastText library."""
 
+import os
 import random
 import subprocess
 import sys
@@ -28,9 +29,10 @@ def trained(folder, settings, quantizing=None):
     draw = random.Random(0)
     lines = (f"__label__{min(len(text) // 30, draw.randrange(9))} {' '.join(text.split())}\n" for text in TEXTS[:300])
     (folder / "train.txt").write_text("".join(lines), encoding="utf-8")
-    subprocess.run(
-        [sys.executable, "-c", TRAIN.format(settings=settings, quantizing=quantizing)], cwd=folder, check=True
-    )
+    # On one thread, fastText leaves most of its matrix as malloc gave it. This has glibc give zeros.
+    variables = {**os.environ, "MALLOC_PERTURB_": "255", "LD_PRELOAD": ""}
+    script = TRAIN.format(settings=settings, quantizing=quantizing)
+    subprocess.run([sys.executable, "-c", script], cwd=folder, env=variables, check=True)
     return folder / "model.bin"
 
 
