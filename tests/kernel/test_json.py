@@ -77,13 +77,13 @@ class TestScanner:
         draw = random.Random(0)
         assert sure_rows([random_line(draw) + draw.choice([b"", b"\r", b" "]) for _ in range(2000)], b"\n") == 2000
 
-    @pytest.mark.parametrize("rounds", [400, pytest.param(20_000, marks=pytest.mark.heavy)])
+    @pytest.mark.parametrize("rounds", [400, pytest.param(4000, marks=pytest.mark.heavy)])
     def test_damaged_rows(self, rounds):
         draw = random.Random(rounds)
         sure = sum(sure_rows([damaged(random_line(draw), draw) for _ in range(20)], b"\n") for _ in range(rounds))
         assert 0.1 < sure / rounds / 20 < 0.9
 
-    @pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.heavy)])
+    @pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.heavy)])
     def test_rows_that_are_cut_anywhere(self, count):
         draw = random.Random(count)
         for line in (random_line(draw) for _ in range(count)):

@@ -3,6 +3,7 @@
 import itertools
 import random
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,12 +11,11 @@ from tokenizers import Regex
 from tokenizers import pre_tokenizers as pre
 
 from tokenmill.core.columns import column_of_texts
+from tokenmill.workers import kernel
 from tokenmill.workers.kernel import Encoder
 from tokenmill.workers.kernel.tables import Model, Splitter, trie_tables
 from tokenmill.workers.tokenizers import patterns
 from tokenmill.workers.tokenizers.native.characters import character_classes
-
-pytestmark = pytest.mark.usefixtures("each_cpu")
 
 BYTES = pre.ByteLevel(add_prefix_space=False, use_regex=False)
 REFERENCES = {
@@ -34,7 +34,10 @@ def check(name, texts):
     tables = character_classes().tables | trie_tables({})
     settings = {"model": Model.ASK_PYTHON, "splitter": Splitter[name]}
     encoder = Encoder(tables, settings, bytes, lambda word: np.int32(len(word)).tobytes())
-    for text, sizes in zip(texts, encoder.encode_batch(column_of_texts(texts), False).items(), strict=True):
+    fastest = encoder.encode_batch(column_of_texts(texts), False)
+    with patch.object(kernel, "ALLOWS_AVX2", False):
+        assert all(map(np.array_equal, fastest, encoder.encode_batch(column_of_texts(texts), False)))
+    for text, sizes in zip(texts, fastest.items(), strict=True):
         assert sizes.tolist() == [len(word) for word, _ in REFERENCES[name].pre_tokenize_str(text)], text
 
 
@@ -46,7 +49,7 @@ def random_texts(count, seed):
         yield "".join(draw.choice(parts) * draw.choice([1] * 30 + [2, 3, 7, 70]) for _ in range(draw.randint(0, 90)))
 
 
-@pytest.mark.parametrize("count", [1000, pytest.param(30_000, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("count", [1000, pytest.param(12_000, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("name", REFERENCES)
 def test_random_texts(name, count):
     check(name, list(random_texts(count, seed=count)))

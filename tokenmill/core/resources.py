@@ -73,7 +73,7 @@ def _numbers(*files: Path) -> list[int]:
 
 
 def keep_freed_memory() -> None:
-    """Stop returning each batch's buffers to the kernel, which would clear the same pages for the next."""
+    """Stop returning each batch's buffers to the system, which would clear the same pages for the next."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)

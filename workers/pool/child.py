@@ -176,7 +176,7 @@ def _run(main: Callable[[Send, Label], None], outbox: Connection, label: Label) 
 
 
 def _die_with_parent() -> None:
-    """Have the kernel send SIGIO, which is fatal, when the pipe that the parent holds open closes.
+    """Have the system send SIGIO, which is fatal, when the pipe that the parent holds open closes.
 
     This works while a child is stuck in native code. And unlike PR_SET_PDEATHSIG, it does not fire when only
     the thread that forked has ended.

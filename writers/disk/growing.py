@@ -92,7 +92,7 @@ class BlockWriter:
             if sync:
                 os.fsync(self.descriptor)
         except OSError as error:
-            self._error = error  # the kernel reports a lost write once, and a second fsync would succeed
+            self._error = error  # Linux reports a lost write once, and a second fsync would succeed
             raise
 
     def close(self) -> None:
