@@ -14,16 +14,20 @@ static bool hold_the_same(const Buffer *one, const Buffer *other) {
 
 void fuzz_json(Text input) {
     Scan scans[2];
+    Text texts[2];
     for (int path = 0; path < 2; path++) {
-        scans[path] = (Scan){.path_count = 2, .avx2 = path && cpu_has_avx2()};
+        scans[path] = (Scan){.path_count = 2, .avx2 = path && cpu_has_avx2(), .texts = malloc(input.size + WINDOW)};
         scans[path].paths[0] = (Path){{text_of("text")}, 1};
         scans[path].paths[1] = (Path){{text_of("a"), text_of("b")}, 2};
-        assert(scan_json_lines(scans + path, input) && is_utf8(contents_of(&scans[path].texts)));
+        assert(scan_json_lines(scans + path, input));
+        texts[path] = (Text){scans[path].texts, scans[path].texts_size};
     }
-    assert(hold_the_same(&scans[0].texts, &scans[1].texts) && hold_the_same(&scans[0].lengths, &scans[1].lengths));
+    assert(is_utf8(texts[0]) && are_equal(texts[0], texts[1]) && hold_the_same(&scans[0].lengths, &scans[1].lengths));
     assert(hold_the_same(scans[0].values + 1, scans[1].values + 1));
-    release_scan(scans);
-    release_scan(scans + 1);
+    for (int path = 0; path < 2; path++) {
+        free(scans[path].texts);
+        release_scan(scans + path);
+    }
 }
 
 // The true classes of ASCII, and each kind in turn for the other code points.

@@ -138,8 +138,8 @@ static bool look_up_words(Encoder *encoder, int64_t *lengths, size_t text_count)
     size_t word_count = count_of(&encoder->words), text_start = encoder->ids.size, text = 0;
     for (size_t first = 0; text < text_count; first += STEP) {
         size_t count = word_count - first < STEP ? word_count - first : STEP;
-        const size_t *bounds =
-            look_up(&encoder->table, &encoder->words, first, count, (Resolver){encode_words, encoder}, &encoder->ids);
+        const size_t *bounds = look_up(&encoder->table, &encoder->words, first, count,
+                                       (Resolver){encode_words, encoder, false}, &encoder->ids);
         if (!bounds) return false;
         for (; text < text_count && lengths[text] <= (int64_t)(first + count); text++) {
             size_t text_end = bounds[(size_t)lengths[text] - first];

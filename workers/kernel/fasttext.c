@@ -2,9 +2,12 @@
 
 static const Text END_OF_LINE = {(const uint8_t *)"</s>", 4}, LABEL_PREFIX = {(const uint8_t *)"__label__", 9};
 
+enum { ROWS_AHEAD = 32, FLOATS_PER_LINE = 16 };  // for prefetching
+
 // What the table holds for a word. It holds nothing for a blank or a label.
 typedef struct {
     uint32_t hash, ends_line, row_count;
+    uint32_t listed;  // while it is made: how many n-grams it and the records before it have
     float sum[];
 } Record;
 
@@ -43,36 +46,48 @@ static inline uint32_t add_row(const Embedder *embedder, size_t row, float *rest
     return 1;
 }
 
-// N-grams are listed first and added later, so that their cache misses overlap.
-static inline bool list_ngram(Embedder *embedder, uint64_t hash) {
-    if (!embedder->buckets) return true;
-    uint32_t bucket = (uint32_t)(hash % embedder->buckets);
-    if (embedder->kept_buckets) __builtin_prefetch(embedder->kept_buckets + bucket);
-    return append_32(&embedder->ngrams, bucket);
+// N-grams are listed first and added later, so that their cache misses overlap. The list must have room.
+static inline uint32_t *list_ngram(const Embedder *embedder, uint32_t bucket, uint32_t *end) {
+    *end = bucket;
+    return end + (embedder->has_row[bucket / 8] >> bucket % 8 & 1);
 }
 
-static uint32_t add_listed_ngrams(Embedder *embedder, float *sum) {
-    const uint32_t *buckets = (const uint32_t *)embedder->ngrams.bytes;
+static size_t count_listed(const Embedder *embedder) { return embedder->ngrams.size / sizeof(uint32_t); }
+
+// Replaces each listed bucket with its number among the n-grams' rows.
+static void find_rows(Embedder *embedder) {
+    uint32_t *listed = (uint32_t *)embedder->ngrams.bytes;
+    for (size_t n = 0; embedder->kept_buckets && n < count_listed(embedder); n++)
+        listed[n] = (uint32_t)embedder->kept_buckets[listed[n]];
+}
+
+static uint32_t add_listed_rows(const Embedder *embedder, size_t start, size_t stop, float *sum) {
+    const uint32_t *listed = (const uint32_t *)embedder->ngrams.bytes;
     uint32_t row_count = 0;
-    for (size_t n = 0; n < embedder->ngrams.size / sizeof *buckets; n++) {
-        int64_t row = embedder->kept_buckets ? embedder->kept_buckets[buckets[n]] : (int64_t)buckets[n];
-        if (row >= 0) row_count += add_row(embedder, embedder->word_count + (size_t)row, sum);
+    for (size_t n = start; n < stop; n++) {
+        size_t later = embedder->word_count + listed[n + ROWS_AHEAD < count_listed(embedder) ? n + ROWS_AHEAD : n];
+        for (size_t line = 0; line <= embedder->dimension; line += FLOATS_PER_LINE)
+            __builtin_prefetch(
+                (const void *)((uintptr_t)embedder->rows + (later * embedder->dimension + line) * sizeof(float)));
+        row_count += add_row(embedder, embedder->word_count + listed[n], sum);
     }
-    recycle(&embedder->ngrams);
     return row_count;
 }
 
 // The word is in `<` and `>`, neither of which is an n-gram on its own.
 static bool list_character_ngrams(Embedder *embedder, Text word) {
-    for (size_t start = 0; start < word.size; start += character_at(word, start).size) {
-        uint32_t hash = EMPTY_HASH;
-        for (size_t stop = start, count = 1; stop < word.size && count <= embedder->max_characters; count++) {
-            size_t size = character_at(word, stop).size;
-            hash = extend_hash(hash, slice(word, stop, stop + size));
-            stop += size;
+    uint32_t buckets = embedder->buckets, least = embedder->min_characters, most = embedder->max_characters;
+    for (size_t start = 0; buckets && start < word.size; start++) {
+        if (is_continuation(word.bytes[start])) continue;
+        if (!reserve(&embedder->ngrams, (most < word.size ? most : word.size) * sizeof(uint32_t))) return false;
+        uint32_t hash = EMPTY_HASH, *end = end_of(&embedder->ngrams);
+        for (size_t stop = start, count = 1; stop < word.size && count <= most; count++) {
+            do hash = extend_hash(hash, slice(word, stop, stop + 1));
+            while (++stop < word.size && is_continuation(word.bytes[stop]));
             bool is_bracket = count == 1 && (start == 0 || stop == word.size);
-            if (count >= embedder->min_characters && !is_bracket && !list_ngram(embedder, hash)) return false;
+            if (count >= least && !is_bracket) end = list_ngram(embedder, hash % buckets, end);
         }
+        set_end(&embedder->ngrams, end);
     }
     return true;
 }
@@ -94,14 +109,23 @@ static bool make_record(Embedder *embedder, Text spaced_word, Buffer *records) {
     record->ends_line = are_equal(word, END_OF_LINE);
     if (!record->ends_line && !list_character_ngrams(embedder, contents_of(bracketed))) return false;
     if (number) record->row_count = add_row(embedder, number - 1, record->sum);
-    record->row_count += add_listed_ngrams(embedder, record->sum);
+    record->listed = (uint32_t)count_listed(embedder);
     return true;
 }
 
-static bool make_records(void *embedder, const Text *words, size_t count, Buffer *records, size_t *ends) {
+static bool make_records(void *context, const Text *words, size_t count, Buffer *records, size_t *ends) {
+    Embedder *embedder = context;
+    size_t start = records->size, added = 0;
+    recycle(&embedder->ngrams);
     for (size_t n = 0; n < count; n++) {
         if (!make_record(embedder, words[n], records)) return false;
         ends[n] = records->size;
+    }
+    find_rows(embedder);
+    for (size_t at = start; at < records->size; at += record_size(embedder)) {
+        Record *record = (Record *)(records->bytes + at);
+        record->row_count += add_listed_rows(embedder, added, record->listed, record->sum);
+        added = record->listed;
     }
     return true;
 }
@@ -110,11 +134,13 @@ static bool make_records(void *embedder, const Text *words, size_t count, Buffer
 static bool list_word_ngrams(Embedder *embedder) {
     const int32_t *hashes = (const int32_t *)embedder->hashes.bytes;
     size_t count = embedder->hashes.size / sizeof *hashes;
-    for (size_t first = 0; first < count; first++) {
+    for (size_t first = 0; embedder->buckets && first < count; first++) {
         uint64_t hash = (uint64_t)(int64_t)hashes[first];
         for (size_t last = first + 1; last < count && last - first < embedder->max_words; last++) {
             hash = hash * 116049371 + (uint64_t)(int64_t)hashes[last];
-            if (!list_ngram(embedder, hash)) return false;
+            if (!reserve(&embedder->ngrams, sizeof(uint32_t))) return false;
+            set_end(&embedder->ngrams,
+                    list_ngram(embedder, (uint32_t)(hash % embedder->buckets), end_of(&embedder->ngrams)));
         }
     }
     return true;
@@ -128,14 +154,14 @@ static bool embed_text(Embedder *embedder, Text text, float *restrict mean) {
     if (!clear_words(words) || !add_words(words, text, &at_blanks, false) || !add_word(words, END_OF_LINE))
         return false;
     recycle(&embedder->hashes);
-    recycle(&embedder->ngrams);
     memset(mean, 0, embedder->dimension * sizeof *mean);
     size_t row_count = 0;
     bool has_ended = false;
     for (size_t first = 0; first < count_of(words) && !has_ended; first += STEP) {
         size_t count = count_of(words) - first < STEP ? count_of(words) - first : STEP;
         records->size = 0;
-        if (!look_up(&embedder->table, words, first, count, (Resolver){make_records, embedder}, records)) return false;
+        if (!look_up(&embedder->table, words, first, count, (Resolver){make_records, embedder, true}, records))
+            return false;
         for (size_t at = 0; at < records->size && !has_ended; at += record_size(embedder)) {
             const Record *record = (const Record *)(records->bytes + at);
             for (size_t i = 0; i < embedder->dimension; i++) mean[i] += record->sum[i];
@@ -144,8 +170,10 @@ static bool embed_text(Embedder *embedder, Text text, float *restrict mean) {
             if (embedder->max_words > 1 && !append_32(&embedder->hashes, record->hash)) return false;
         }
     }
+    recycle(&embedder->ngrams);
     if (!list_word_ngrams(embedder)) return false;
-    row_count += add_listed_ngrams(embedder, mean);
+    find_rows(embedder);
+    row_count += add_listed_rows(embedder, 0, count_listed(embedder), mean);
     for (size_t i = 0; i < embedder->dimension; i++) mean[i] /= (float)row_count;
     return true;
 }
@@ -155,7 +183,11 @@ bool start_embedder(Embedder *embedder) {
     embedder->slot_count = 2 * entries.count + 1;
     embedder->slots = calloc(embedder->slot_count, sizeof *embedder->slots);
     embedder->spellings = calloc(entries.count + 1, sizeof *embedder->spellings);
-    if (!embedder->slots || !embedder->spellings) return false;
+    embedder->has_row = calloc(embedder->buckets / 8 + 1, 1);
+    if (!embedder->slots || !embedder->spellings || !embedder->has_row) return false;
+    for (size_t bucket = 0; bucket < embedder->buckets; bucket++)
+        embedder->has_row[bucket / 8] |=
+            (uint8_t)((!embedder->kept_buckets || embedder->kept_buckets[bucket] >= 0) << bucket % 8);
     for (size_t index = 0; index < entries.count; index++) {
         Text word = embedder->spellings[index] = take_text(&entries, index);
         *slot_of(embedder, word, extend_hash(EMPTY_HASH, word)) = (uint32_t)index + 1;
@@ -176,6 +208,7 @@ bool embed_texts(Embedder *embedder, Column texts, size_t max_characters, float 
 void release_embedder(Embedder *embedder) {
     free(embedder->spellings);
     free(embedder->slots);
+    free(embedder->has_row);
     release_table(&embedder->table);
     release_words(&embedder->words);
     release(&embedder->records);

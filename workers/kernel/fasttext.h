@@ -15,6 +15,7 @@ typedef struct {
     Text *spellings;  // of the entries
     uint32_t *slots;  // a hash table of one more than each entry's number
     size_t slot_count;
+    uint8_t *has_row;  // a bit for each bucket. Unlike `kept_buckets`, these stay in the cache
     uint8_t cuts[BYTE_PAIRS];
     WordTable table;
     Words words;

@@ -157,17 +157,17 @@ static bool append_to_arrays(Scan *scan, const char *bracket) {
 
 bool scan_json_lines(Scan *scan, Text lines) {
     // No string is longer than it was with its escapes, so the texts never catch up with what has been read.
-    if (!reserve(&scan->texts, lines.size + WINDOW) || !append_to_arrays(scan, "[")) return false;
+    if (!append_to_arrays(scan, "[")) return false;
     Row row = {.scan = scan, .lines = lines};
     for (; row.at < lines.size; row.at++) {
-        row.text_end = end_of(&scan->texts);
+        uint8_t *text = row.text_end = scan->texts + scan->texts_size;
         row.next_key = 0;
         for (size_t index = 0; index < scan->path_count; index++) row.values[index].size = 0;
         size_t key_count = scan->key_count;
-        bool is_sure = take_row(&row) && row.text_end != end_of(&scan->texts);
+        bool is_sure = take_row(&row) && row.text_end != text;
         while (!is_sure && scan->key_count > key_count) scan->keys[--scan->key_count].size = 0;
-        int64_t length = is_sure ? row.text_end - (uint8_t *)end_of(&scan->texts) : 0;
-        scan->texts.size += (size_t)length;
+        int64_t length = is_sure ? row.text_end - text : 0;
+        scan->texts_size += (size_t)length;
         if (!append(&scan->lengths, &length, sizeof length) || !append_values(scan, row.values, is_sure)) return false;
         while (peek(&row) != '\n') row.at++;
     }
@@ -175,7 +175,6 @@ bool scan_json_lines(Scan *scan, Text lines) {
 }
 
 void release_scan(Scan *scan) {
-    release(&scan->texts);
     release(&scan->lengths);
     for (size_t index = 0; index < MAX_PATHS; index++) release(scan->values + index);
     for (size_t index = 0; index < MAX_KEYS; index++) release(scan->keys + index);

@@ -18,15 +18,16 @@ typedef struct {
     Path paths[MAX_PATHS];  // the first leads to the text
     size_t path_count;
     bool avx2;
+    uint8_t *texts;  // with room for as many bytes as the lines have, and a WINDOW
 
-    Buffer texts;
+    size_t texts_size;
     Buffer lengths;            // int64: of each row's text, which is empty unless the row is sure
     Buffer values[MAX_PATHS];  // for each other path, a JSON array of the rows' values, with null for none
     Buffer keys[MAX_KEYS];     // the top-level keys of the sure rows
     size_t key_count;
 } Scan;
 
-// Fills a scan that is all zeros but for its first three members.
+// Fills a scan that is all zeros but for its first group of members.
 bool scan_json_lines(Scan *scan, Text lines);
 
 void release_scan(Scan *scan);

@@ -279,11 +279,15 @@ static PyObject *scan_json(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int avx2;
     if (!PyArg_ParseTuple(arguments, "O&O&p", to_text, &lines, to_paths, &scan, &avx2)) return NULL;
     scan.avx2 = avx2 && cpu_has_avx2();
+    PyObject *texts = new_array(lines.size + WINDOW, 1);
+    if (!texts) return NULL;
+    scan.texts = items_of(texts);
+    bool is_done = scan_json_lines(&scan, lines) && !PyByteArray_Resize(texts, (Py_ssize_t)scan.texts_size);
     PyObject *result =
-        scan_json_lines(&scan, lines)
-            ? Py_BuildValue("NNNN", copy_of(&scan.texts), copy_of(&scan.lengths),
-                            list_of(scan.values + 1, scan.path_count - 1), list_of(scan.keys, scan.key_count))
-            : failure();
+        is_done ? Py_BuildValue("ONNN", texts, copy_of(&scan.lengths), list_of(scan.values + 1, scan.path_count - 1),
+                                list_of(scan.keys, scan.key_count))
+                : failure();
+    Py_DECREF(texts);
     release_scan(&scan);
     return result;
 }

@@ -12,8 +12,9 @@ enum {
     MAX_WORD_BYTES = 128,  // a longer one is not likely to come again
     MAX_VALUES = 1024,
     INLINE_VALUES = 3,
-    COPIED_VALUES = 8,  // so many are copied without asking how many there are
-    AHEAD = 128,        // words between the request for an entry and its use
+    FEW_VALUES = 8,    // enough for the ids of most words
+    MANY_VALUES = 20,  // and for the record of a language model
+    AHEAD = 128,       // words between the request for an entry and its use
     // The table starts small, so that a short job pays for little and a forked worker soon has pages of its own.
     FIRST_BITS = 12,
     MORE_BITS = 4,
@@ -41,7 +42,7 @@ struct Entry {
 };
 
 struct Step {
-    Answer answers[STEP + COPIED_VALUES];
+    Answer answers[STEP + MANY_VALUES];
     uint32_t unusual[STEP + 1];  // the words that are long, or not in the table
     Text new_words[STEP];
     size_t new_bounds[1 + STEP], bounds[1 + STEP], unusual_count, new_count;
@@ -105,14 +106,17 @@ static bool grow(WordTable *table, int bits) {
 
 // The common words are back within a few texts.
 static void empty_spill(WordTable *table) {
-    for (Entry *entry = table->entries; entry < table->entries + ((size_t)1 << table->bits); entry++)
+    table->insertions = 0;
+    for (Entry *entry = table->entries; entry < table->entries + ((size_t)1 << table->bits); entry++) {
         if (entry->answer.count > INLINE_VALUES || is_long(entry->key)) *entry = (Entry){0};
+        table->insertions += entry->key.high != 0;  // so that the table grows only for words that it can keep
+    }
     table->spilled = 0;
 }
 
 static bool make_room(WordTable *table) {
     if (!table->entries) {
-        table->spill = malloc((SPILL_CELLS + COPIED_VALUES) * sizeof *table->spill);
+        table->spill = malloc((SPILL_CELLS + MANY_VALUES) * sizeof *table->spill);
         table->step = malloc(sizeof *table->step);
         return table->spill && table->step && grow(table, FIRST_BITS);
     }
@@ -215,8 +219,9 @@ static inline const void *values_of(const uint32_t *spill, const Answer *answer)
     return (const void *)places[answer->count > INLINE_VALUES];  // an index, where a branch would be mispredicted
 }
 
-static bool copy_values(const WordTable *table, size_t count, Buffer *values) {
-    const size_t room = count * COPIED_VALUES * sizeof(uint32_t);
+// `width` values are copied without asking how many there are. It is a constant, so that takes a few instructions.
+static inline bool copy_values(const WordTable *table, size_t count, Buffer *values, size_t width) {
+    const size_t room = count * width * sizeof(uint32_t);
     const uint32_t *spill = table->spill;
     Step *step = table->step;
     if (!reserve(values, room)) return false;
@@ -224,9 +229,11 @@ static bool copy_values(const WordTable *table, size_t count, Buffer *values) {
     size_t size = step->bounds[0] = values->size;
     for (size_t i = 0; i < count; i++) {
         const Answer *answer = step->answers + i;
-        if (i + AHEAD < count) __builtin_prefetch(values_of(spill, answer + AHEAD));
-        if (__builtin_expect(answer->count <= COPIED_VALUES, true)) {
-            memcpy(out + size, values_of(spill, answer), COPIED_VALUES * sizeof(uint32_t));
+        const void *later = values_of(spill, i + AHEAD < count ? answer + AHEAD : answer);
+        __builtin_prefetch(later);
+        if (width > FEW_VALUES) __builtin_prefetch((const void *)((uintptr_t)later + width * sizeof(uint32_t) - 1));
+        if (__builtin_expect(answer->count <= width, true)) {
+            memcpy(out + size, values_of(spill, answer), width * sizeof(uint32_t));
             size += answer->count * sizeof(uint32_t);
         } else {
             Text many = answer->count == BEING_RESOLVED
@@ -248,7 +255,9 @@ const size_t *look_up(WordTable *table, const Words *words, size_t first, size_t
     const uint32_t *bounds = (const uint32_t *)words->bounds.bytes + first;
     if (make_room(table)) {
         fetch_answers(table, words->text.bytes, bounds, count);
-        if (resolve_new_words(table, words->text.bytes, bounds, resolver) && copy_values(table, count, values))
+        if (resolve_new_words(table, words->text.bytes, bounds, resolver) &&
+            (resolver.gives_many ? copy_values(table, count, values, MANY_VALUES)
+                                 : copy_values(table, count, values, FEW_VALUES)))
             return table->step->bounds;
     }
     release_table(table);  // which may have entries that were never completed

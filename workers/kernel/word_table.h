@@ -23,6 +23,7 @@ typedef struct {
 typedef struct {
     bool (*resolve)(void *context, const Text *words, size_t count, Buffer *values, size_t *ends);
     void *context;
+    bool gives_many;  // values for most words, which only tunes their copying
 } Resolver;
 
 // Appends the values of `count` words from `first` on, which are at most a STEP. Returns the size that `values` had
