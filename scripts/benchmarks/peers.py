@@ -73,9 +73,9 @@ def datasets(source: Path, tokenizer: Path, out: Path) -> None:
     """
     import numpy as np
     from datasets import load_dataset
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast  # AutoTokenizer would not keep to the model's file
 
-    live = AutoTokenizer.from_pretrained(tokenizer.parent)
+    live = PreTrainedTokenizerFast.from_pretrained(tokenizer.parent)
     rows = load_dataset("json", data_files=str(source), split="train", cache_dir=str(out / "cache"))
 
     def prepare(row: dict[str, Any]) -> dict[str, list[int]]:

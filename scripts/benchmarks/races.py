@@ -231,9 +231,9 @@ class Track:
 
     def _check_with_transformers(self, race: Race, samples: list[int]) -> None:
         """datatrove parses special tokens' strings, and breaks T5's ties otherwise. The reference decides."""
-        from transformers import AutoTokenizer
+        from transformers import PreTrainedTokenizerFast  # AutoTokenizer would not keep to the model's file
 
-        reference, ours = AutoTokenizer.from_pretrained(self._tokenizer(race)), tokenmill.load(self._store)
+        reference, ours = PreTrainedTokenizerFast.from_pretrained(self._tokenizer(race)), tokenmill.load(self._store)
         rows = self._plain_input(race).read_bytes().splitlines()
         for index in samples:
             text = json.loads(rows[index])["text"]
