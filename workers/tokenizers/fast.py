@@ -39,7 +39,8 @@ class Fastokens(Engine):
     def encode_batch(self, texts: Column, parse_special: bool) -> Column:
         self._check_forked()
         strings, cuts = texts_in(texts), steps(bounds_of(texts.lengths), _BYTES_PER_CALL).tolist()
-        return Column.joined([self._encode_some(strings[start:stop], parse_special) for start, stop in pairwise(cuts)])
+        parts = [strings[start:stop] for start, stop in pairwise(cuts)] or [[]]
+        return Column.joined([self._encode_some(part, parse_special) for part in parts])
 
     def _encode_some(self, texts: list[str], parse_special: bool) -> Column:
         for text in filterfalse(str.isascii, texts):
