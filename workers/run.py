@@ -104,8 +104,9 @@ class Run:
 
 
 def worker_count(rule: Rule) -> int:
-    wanted = rule.settings.workers
-    return default_worker_count(vocab_size=vocabulary_size(rule.tokenizer)) if wanted is None else wanted
+    if rule.settings.workers is not None:
+        return rule.settings.workers
+    return default_worker_count(vocab_size=vocabulary_size(rule.tokenizer), classifiers=bool(rule.settings.lang_model))
 
 
 def report(

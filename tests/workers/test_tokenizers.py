@@ -183,6 +183,7 @@ def test_the_default_worker_count_allows_for_a_large_vocabulary(tmp_path, monkey
     (tmp_path / "memory.max").write_text(str(1200 << 20))  # four workers with Gemma were seen to take 1,302 MB
     counts = [default_worker_count(tmp_path / "cgroup", tmp_path, vocab_size=size) for size in (0, 50_257, 262_145)]
     assert counts == [4, 4, 2]
+    assert default_worker_count(tmp_path / "cgroup", tmp_path, classifiers=1) == 3
 
 
 class TestGuard:

@@ -14,6 +14,7 @@ from pathlib import Path
 WAITING_BYTES = 64 << 20
 # Measured: a worker with its engine's caches full and its batches in flight, and all that is shared.
 WORKER_BYTES = (140 << 20) + WAITING_BYTES
+CLASSIFIER_BYTES = 80 << 20  # more for each worker, since a fastText model has a word table of its own
 SHARED_BYTES = 300 << 20
 # That covers a small vocabulary. The workers share a tokenizer's tables, but these grow with each further token.
 SMALL_VOCAB_SIZE = 1 << 16
@@ -29,7 +30,9 @@ def memory_limit(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *chain.from_iterable(map(_numbers, files))])
 
 
-def default_worker_count(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS, *, vocab_size: int = 0) -> int:
+def default_worker_count(
+    membership: Path = _MEMBERSHIP, root: Path = _CGROUPS, *, vocab_size: int = 0, classifiers: int = 0
+) -> int:
     """Return the number of usable cores, or fewer where a container or a Slurm job limits CPU time or memory."""
     cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups(membership, root):
@@ -46,7 +49,9 @@ def default_worker_count(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS, 
     limits = [number for group in _cgroups(membership, root) for number in _numbers(group / "memory.high")]
     memory_bytes = min([memory_limit(membership, root), *limits, *(n << 20 for n in megabytes)])
     shared_bytes = SHARED_BYTES + max(0, vocab_size - SMALL_VOCAB_SIZE) * BYTES_PER_TOKEN
-    return max(1, min(math.ceil(cores), (memory_bytes - shared_bytes) // WORKER_BYTES))
+    return max(
+        1, min(math.ceil(cores), (memory_bytes - shared_bytes) // (WORKER_BYTES + classifiers * CLASSIFIER_BYTES))
+    )
 
 
 def _from_environment(*names: str) -> list[int]:
