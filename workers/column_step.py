@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.counts import UNKNOWN_SOURCE
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.kernel import Scan
-from tokenmill.workers.outcomes import IN_COLUMN, Dropped, Kept, Verdict
+from tokenmill.workers.outcomes import IN_COLUMN, Dropped, Kept, Verdict, source_name
 
 
 class Judged(NamedTuple):
@@ -77,5 +76,5 @@ def _are_of(values: list[Any], types: Set[type | None]) -> NDArray[np.bool_]:
 
 
 def _outcome(source: str | int | None, is_kept: bool) -> Verdict:
-    name = UNKNOWN_SOURCE if source is None or source == "" else str(source)
+    name = source_name(source)
     return Kept((IN_COLUMN,), name) if is_kept else Dropped("where", name)

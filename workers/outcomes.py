@@ -110,7 +110,10 @@ def source_of(data: Row, key: str) -> str:
     source = lookup(data, key)
     if isinstance(source, dict | list):
         raise BadRow("wrong_type", f"its {key!r} is {describe(source)}. Point --source-key at a name, as in a.b.")
-    source = as_text(source, key) if isinstance(source, bytes) else source
+    return source_name(as_text(source, key) if isinstance(source, bytes) else source)
+
+
+def source_name(source: object) -> str:
     return UNKNOWN_SOURCE if source is None or source == "" else str(source)
 
 

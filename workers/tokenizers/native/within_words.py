@@ -36,7 +36,7 @@ def prepare_within_words(reference: TokenizersReference) -> Prepared:
 
     tries = added_token_tries(reference, None, space_comes_later=False)
     has_tokens_in_words = not all(token["special"] for token in normalized)
-    if _is_plain_unigram(reference) and later_steps == [_METASPACE] and not has_tokens_in_words:
+    if later_steps == [_METASPACE] and not has_tokens_in_words and _is_plain_unigram(reference):
         prepared = _unigram(reference, tries)
     elif reference.model_settings["type"] == "WordPiece" and not later_steps and not has_tokens_in_words:
         prepared = _word_piece(reference, tries)
@@ -48,7 +48,7 @@ def prepare_within_words(reference: TokenizersReference) -> Prepared:
 
 def prepare_unigram(reference: TokenizersReference) -> Prepared:
     """Prepare a Unigram model that keeps its spaces. The reference's normalizer sees all of the text."""
-    if not _is_plain_unigram(reference) or reference.steps("pre_tokenizer") != [_METASPACE]:
+    if reference.steps("pre_tokenizer") != [_METASPACE] or not _is_plain_unigram(reference):
         raise ValueError("it is of a kind that the kernel does not know")
     prepared = _unigram(reference, added_token_tries(reference, with_spaces, space_comes_later=True))
     cuts = np.zeros((256, 256), bool)
