@@ -101,7 +101,7 @@ class DocumentRule(ReaderRule):
 
     def __init__(self, reader: Reader, name: str, dtype: np.dtype) -> None:
         super().__init__(reader, name, dtype)
-        if "text_key" in self._traits.flags and not (overrides(reader, "document") or self.prepare_text):
+        if self._traits.takes_bare_text and not (overrides(reader, "document") or self.prepare_text):
             self.text_key = self.settings.text_key or "text"
 
     def apply(self, row: Row) -> Outcome:

@@ -21,6 +21,7 @@ class Traits(NamedTuple):
     gives: Literal["anything", "prompts", "documents", "masks"] = "anything"
     flags: tuple[str, ...] = ()  # the settings that mean something for this corpus and not for all
     reads_arrays: bool = False  # a row may be a JSON array
+    takes_bare_text: bool = False  # its document is the string at --text-key, as it is
     keeps_empty: bool = False  # an empty document is a sample
     optional_keys: tuple[str, ...] = ()  # of its COLUMNS, those that a whole corpus may lack
     filters_language: bool = False  # it applies --lang itself

@@ -7,13 +7,13 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from tokenmill.api import build, export, merge, mix, select, stream, verify
+    from tokenmill.api import build, export, merge, mix, search, select, stream, verify
     from tokenmill.training.dataset import Mix, collate
     from tokenmill.workers.tokenizers.loading import load_tokenizer
     from tokenmill.writers.store.store import Store, load
 
 __all__ = ["Mix", "Store", "TokenmillError", "UsageError", "collate", "load", "load_tokenizer"]
-__all__ += ["build", "export", "merge", "mix", "select", "stream", "verify"]  # of `api`
+__all__ += ["build", "export", "merge", "mix", "search", "select", "stream", "verify"]  # of `api`
 
 _HOMES = {
     "Mix": "training.dataset",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.core.console import reporting
 from tokenmill.core.export_settings import ExportOptions, MixOptions
 from tokenmill.core.options import JsonObject, StrPath, taking
-from tokenmill.core.settings import BuildOptions, MergeOptions, SelectOptions, Settings, StreamOptions
+from tokenmill.core.settings import BuildOptions, MergeOptions, SearchOptions, SelectOptions, Settings, StreamOptions
 from tokenmill.core.urls import local_path
 
 if TYPE_CHECKING:
@@ -98,13 +98,26 @@ def select(options: SelectOptions) -> "Store | Any":
     """Write the stores' samples, in order and without those to be removed, as the store `output`, and open it.
 
     `drop_ids` are files with an id on each line. `keep` has a boolean for each sample of all the stores.
+    `against` are stores whose samples count as earlier ones, and are not copied.
     `drop_overlap` is whatever `build` takes as its inputs, and `corpus` and the options about rows say how to read it.
     With `dry_run`, it writes nothing, and the result is a dict of counts.
+    With `shard`, as "3/8" or (3, 8), the result is None until every shard has run every pass.
     """
     from tokenmill.curation.selector import Selection
 
     with reporting(options.quiet):
         return Selection(options).count() if options.dry_run else Selection(options).report()
+
+
+@taking(SearchOptions)
+def search(options: SearchOptions) -> Generator[JsonObject, None, None]:
+    """Yield each sample that has the words of `text` in a row, as the dict that `search --json` prints.
+
+    `stores` is one, a list, or the path of a receipt. Closing the generator ends its processes.
+    """
+    from tokenmill.inspection import searching
+
+    return searching.search(options)
 
 
 def verify(

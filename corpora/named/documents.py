@@ -18,7 +18,7 @@ TASKS = """
 """.split()  # noqa: SIM905
 
 
-@traits(flags=("text_key", "source_key"))
+@traits(flags=("text_key", "source_key"), takes_bare_text=True)
 class Text(DocumentReader):
     """Any text, unchanged: `--text-key` of each row, or each line of a .txt file."""
 

@@ -24,7 +24,7 @@ from helpers import (
 
 import tokenmill
 from tokenmill.corpora import MaskReader, PromptReader
-from tokenmill.curation import duplicates, overlap, passes, stock
+from tokenmill.curation import likeness, shard, spill, stock
 from tokenmill.writers import LazyLoader
 
 
@@ -44,10 +44,8 @@ class Masked(MaskReader):
 def small_steps(monkeypatch):
     """Many steps, buckets and spills from few samples."""
     monkeypatch.setattr(stock, "TOKENS_PER_STEP", 1000)
-    monkeypatch.setattr(duplicates, "HELD_RECORDS", 20)
-    monkeypatch.setattr(duplicates, "KEYS_PER_BUCKET", 70)
-    monkeypatch.setattr(passes, "POSITIONS_PER_BUCKET", 50)
-    monkeypatch.setattr(overlap, "_BLOCK_TOKENS", 64)
+    monkeypatch.setattr(spill, "HELD_RECORDS", 20)
+    monkeypatch.setattr(shard, "KEYS_PER_BUCKET", 70)
 
 
 @pytest.fixture
@@ -177,7 +175,7 @@ class TestDedup:
         assert [store.origin(index).row for index in range(len(store))] == [1, 4, 5, 6, 8]
 
     def test_a_shared_hash_removes_nothing(self, build, select, monkeypatch):
-        monkeypatch.setattr(duplicates, "xxh3_64_intdigest", lambda *_: 1)
+        monkeypatch.setattr(likeness, "_hashes_of_contents", lambda _, positions: np.ones(len(positions), np.uint64))
         assert tokens(select(build(documents(["a", "b", "a", "cd"]), tokenize=False), dedup=True)) == ["a", "b", "cd"]
 
 

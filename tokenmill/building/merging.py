@@ -15,7 +15,7 @@ from isal.isal_zlib import crc32
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.building.identifying import record_of
-from tokenmill.core.columns import UTF8, Column, bounds_of, prefixed, steps, type_name
+from tokenmill.core.columns import UTF8, Column, prefixed, steps, type_name
 from tokenmill.core.console import advance, is_verbose, progress, say
 from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
 from tokenmill.core.errors import TokenmillError, UsageError
@@ -33,9 +33,9 @@ from tokenmill.writers.store.folder import clear, has_manifest, is_glm_store, is
 from tokenmill.writers.store.identity import ADOPTED, SEVERAL_CORPORA, Aspect, BuildIdentity, InputRecord, differences
 from tokenmill.writers.store.integrity import checksum_of
 from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, RunRecord, read_manifest
-from tokenmill.writers.store.parts import StoreParts, parts_in
+from tokenmill.writers.store.parts import StoreParts, finished_folders, parts_in
 from tokenmill.writers.store.store import Store, open_all, open_glm_fields, parts_of, paths_of
-from tokenmill.writers.store.successor import make_way, publish_successor, successor_of
+from tokenmill.writers.store.successor import is_whole, make_way, publish_successor, successor_of
 from tokenmill.writers.store.writer import StoreWriter
 
 _TOKENS_PER_STEP = 1 << 20
@@ -56,36 +56,22 @@ class CopyStep(StoreStep):
     def find(self) -> Found | None:
         if _fingerprint_in(successor_of(self.output)) == str(self.fingerprint):
             return Found(is_finished=False)
-        if has_manifest(self.output):
+        if has_manifest(self.output) or (is_sharded(self.output) and is_whole(self.output)):
             return Found(True, self.fingerprint.changes_since(_fingerprint_in(self.output)))
         has_data = any(path.is_file() for path in self.output.glob("[!.]*")) or is_sharded(self.output)
         if has_data and not _fingerprint_in(self.output):  # an unfinished copy has nothing to lose
             return Found(False, self.fingerprint.changes_since(None))
         return Found(is_finished=False) if has_data else None
 
-    def report(self) -> Store:
-        """Run the step, say what came of it, and open the store."""
-        did_work, store = self.run(), Store(self.output)
+    def summarize(self, did_work: bool) -> Store:
+        """Say what came of the step, and open the store."""
+        store = Store(self.output)
         if not did_work:
             say(f"{self.output} is up to date. Nothing to do.")
         elif is_verbose():
             done = f"Wrote {self.output} in {time.monotonic() - self.started:.1f} s."
             say(summarize_store(parts_of(store), self.output, self.remark + done))
         return store
-
-    @contextmanager
-    def writing(self, resumes: bool = False) -> Iterator[tuple[Path, CopyCheckpoint]]:
-        """Yield the folder to write and the point to start from, and then publish the store."""
-        for folder in (successor_of(self.output), self.output):
-            start = CopyCheckpoint.read(folder) if resumes and is_unfinished(folder) and not self.overwrite else None
-            if start and start.layout and start.merged_from == str(self.fingerprint):
-                break
-        else:
-            folder, start = make_way(self.output), CopyCheckpoint(str(self.fingerprint))
-            start.save(folder)
-        yield folder, start
-        if folder != self.output:
-            publish_successor(self.output)
 
     def complete(self, stores: Sequence[StoreParts], manifest: Manifest) -> None:
         """Record this run, and whether the stores were built alike."""
@@ -100,6 +86,7 @@ class CopyStep(StoreStep):
 
 
 def _fingerprint_in(folder: Path) -> str | None:
+    folder = next(iter(finished_folders(folder)), folder)
     if has_manifest(folder):
         return read_manifest(folder, with_inputs=False).run.merged_from
     return getattr(CopyCheckpoint.read(folder), "merged_from", None)
@@ -122,8 +109,25 @@ class Merge(CopyStep):
         of_each = dict(zip(ours, self._stores, strict=True)) | self._adoptions
         self.fingerprint = Fingerprint(stores=[of_each[path].fingerprint for path in self._paths])
 
+    def report(self) -> Store:
+        return self.summarize(self.run())
+
+    @contextmanager
+    def _writing(self) -> Iterator[tuple[Path, CopyCheckpoint]]:
+        """Yield the folder to write and the point to start from, and then publish the store."""
+        for folder in (successor_of(self.output), self.output):
+            start = CopyCheckpoint.read(folder) if is_unfinished(folder) and not self.overwrite else None
+            if start and start.layout and start.merged_from == str(self.fingerprint):
+                break
+        else:
+            folder, start = make_way(self.output), CopyCheckpoint(str(self.fingerprint))
+            start.save(folder)
+        yield folder, start
+        if folder != self.output:
+            publish_successor(self.output)
+
     def make(self) -> None:
-        with self.writing(resumes=True) as (folder, start):
+        with self._writing() as (folder, start):
             if len(self._paths) == len(self._adoptions) == 1:
                 return self._adoptions[self._paths[0]].write(folder, start.merged_from)
             scratch = Publisher(self.output).work / "adopted"
@@ -232,7 +236,7 @@ def _as_samples(
             )
     if "mask" in columns:
         runs = columns["mask"]
-        is_wrong = np.diff(bounds_of(runs.data)[bounds_of(runs.lengths)]) != tokens.lengths
+        is_wrong = runs.sums() != tokens.lengths
         if is_wrong.any() or runs.data.min(initial=0) < 0:
             raise TokenmillError(
                 f"The mask of sample {first + is_wrong.argmax():,} of {store} is not run lengths that add up to the "

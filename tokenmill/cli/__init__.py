@@ -10,17 +10,18 @@ import click
 
 import tokenmill
 from tokenmill.cli.cluster import status, submit
-from tokenmill.cli.inspect import corpora, report, show, stats, verify
+from tokenmill.cli.inspect import corpora, report, search, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
 from tokenmill.cli.steps import build, export, merge, require_flags_once, run, select
 from tokenmill.core.console import Stderr, logger, reporting
 from tokenmill.core.resources import keep_freed_memory
 
-_MAIN = [build, select, export, run, show, stats, report, verify, submit, status, merge, corpora]
+_MAIN = [build, select, export, run, show, search, stats, report, verify, submit, status, merge, corpora]
 _JOBS = [train_tokenizer, clean_chat, merge_p3, text_to_mindrecord, wiki_to_pickle]
 _AFTER_INTERRUPTION = {
     "build": " A build resumes when it is run again.",
     "merge": " A merge resumes when it is run again.",
+    "select": " A selection resumes when it is run again.",
     "run": " A recipe resumes when it is run again.",
     "submit": " Tasks that were submitted go on.",
 }

@@ -1,11 +1,14 @@
-"""The commands that only look: `corpora`, `stats`, `show`, `report` and `verify`."""
+"""The commands that only look: `corpora`, `stats`, `show`, `search`, `report` and `verify`."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
 import tokenmill
+from tokenmill.cli.steps import flags_of, given
+from tokenmill.core.settings import SearchOptions
 from tokenmill.core.urls import local_path
 
 
@@ -95,7 +98,7 @@ def show(
     if indices and count:
         raise click.UsageError("Choose one of INDEX and --random.")
     choice, whole = (indices, count or 3, seed if count else None), full or as_json
-    if local_path(store).is_file() or store.endswith(".json"):
+    if showing.is_receipt(local_path(store)):
         if source is not None:
             raise click.UsageError("--source is for a store. A receipt's rows may each have several sources.")
         opened_rows = showing.ReceiptRows(local_path(store), split, tokenizer)
@@ -115,6 +118,29 @@ def show(
         return click.echo(json.dumps(printed))
     color = showing.wants_colour() if color is None else color
     click.echo("\n".join([showing.LEGEND, *drawn]), color=color)
+
+
+@click.command(params=[click.Argument(["text"]), *flags_of(SearchOptions, without={"text"})])
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each sample.")
+def search(as_json: bool, **flags: Any) -> None:
+    """List the samples that have some words in a row.
+
+    Letter case, punctuation and spacing do not matter. Given the receipt of an export or a mix, it also gives the
+    rows that have the text.
+
+    \b
+    Examples:
+      tokenmill search 'the mill wheel turns' web.lazy books.lazy
+      tokenmill search 'the mill wheel turns' mix.tokenmill.json --json
+    """
+    from tokenmill.core.console import print_result, say
+    from tokenmill.core.phrases import counted
+    from tokenmill.inspection.searching import lines_of
+
+    count = 0
+    for count, hit in enumerate(tokenmill.search(**given(flags)), 1):  # noqa: B007
+        print_result(json.dumps(hit) if as_json else "\n".join(lines_of(hit)))
+    say(f"Found it in {counted(count, 'sample')}.")
 
 
 @click.command()

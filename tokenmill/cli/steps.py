@@ -100,10 +100,12 @@ def select(**flags: Any) -> None:
 
     Nothing is tokenized again, and the stores that are read never change. The new store's removed.jsonl has a line
     for each sample that went. --corpus and the flags about rows say how --drop-overlap is read, as in build.
+    After any failure or kill, the same command resumes.
 
     \b
     Examples:
-      tokenmill select web.lazy books.lazy -o clean.lazy --dedup
+      tokenmill select web.lazy books.lazy -o clean.lazy --near-dedup 0.8
+      tokenmill select june.lazy -o new.lazy --near-dedup 0.8 --against may.lazy
       tokenmill select web.lazy -o clean.lazy --drop-ids takedown.txt
       tokenmill select web.lazy -o clean.lazy --drop-overlap gsm8k.jsonl --text-key question
     """

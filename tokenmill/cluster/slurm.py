@@ -28,7 +28,7 @@ WARNING_S = 30  # Slurm may signal up to a minute sooner
 
 _SCRIPT = """\
 #!/bin/bash
-# One shard of a tokenmill step. The argument is the shard that the array's task 0 stands for.
+# One shard of a tokenmill step. The first argument is the shard that the array's task 0 stands for.
 #SBATCH --job-name=tokenmill
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
@@ -41,9 +41,9 @@ restarts=${{SLURM_RESTART_COUNT:-0}}
 echo "Shard $shard of {shards} on $HOSTNAME, attempt $((restarts + 1))."
 cd {folder} || exit
 
-# USR1 warns of the time limit, and TERM comes with preemption and scancel. On TERM, the build checkpoints and exits.
+# USR1 warns of the time limit, and TERM comes with preemption and scancel. On TERM, the step exits, to resume.
 trap 'warned=yes; kill -TERM $! 2>/dev/null' USR1 TERM
-{command} --shard="$shard/{shards}" \\
+{command} --shard="$shard/{shards}" "${{@:2}}" \\
     {arguments} &
 wait $!
 status=$?
@@ -95,6 +95,14 @@ def submit(arguments: Sequence[str]) -> Job:
     if not job:
         raise TokenmillError("sbatch gave no job id. Check its options.")
     return job
+
+
+def after(jobs: Sequence[Job]) -> list[str]:
+    """Return the options for a job that starts once these have succeeded, or else leaves the queue."""
+    if not jobs:
+        return []
+    dependency = ":".join(["--dependency=afterok", *(str(job.id) for job in jobs)])
+    return [dependency, "--kill-on-invalid-dep=yes"]
 
 
 def check_options(options: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""How far each shard of a build or an export is: from its files, the record of its tasks, and Slurm's queue."""
+"""How far each shard of a step is: from its files, the record of its tasks, and Slurm's queue."""
 
 import json
 import os
@@ -16,9 +16,10 @@ from tokenmill.core.console import scaled, warn
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable, ranges, table
 from tokenmill.core.urls import local_path, without_secrets
+from tokenmill.curation.scratch import Division, Scratch
 from tokenmill.training.exporter import ExportShards, damage_of_export, earlier_export
 from tokenmill.writers.disk.files import write_json
-from tokenmill.writers.disk.publishing import Publisher
+from tokenmill.writers.disk.publishing import LOCK, Publisher, is_held
 from tokenmill.writers.store.checkpoint import read_heartbeat
 from tokenmill.writers.store.folder import (
     has_manifest,
@@ -36,7 +37,7 @@ from tokenmill.writers.store.successor import successor_of
 
 SIGNATURE = "signature"  # a file with the fingerprint of a submitted export
 
-Queue = dict[int, slurm.Task]  # by shard
+Queue = dict[int, slurm.Task]  # by shard or, for a selection, by its shards' numbers through all passes
 
 _TAIL_BYTES = 1 << 13
 # Slurm's own line, as in "*** JOB 7 ON node3 CANCELLED AT 2026-01-02T03:04:05 DUE TO PREEMPTION ***".
@@ -156,12 +157,15 @@ class ShardStatus(NamedTuple):
     preempted: bool = False  # its last attempt was, and no other has begun
     job: int | None = None  # with its cluster, while the shard is in Slurm's queue
     cluster: str | None = None
+    current_pass: str | None = None  # of a selection
 
 
 def read_status(output: Path) -> list[ShardStatus]:
     if local_path(output).name and (Submissions.of_export(output).folder / SIGNATURE).exists():
         return _of_export(output)
     Publisher(output).settle()
+    if division := Scratch.of(output).division():
+        return _of_selection(output, division)
     home = next(filter(is_store, [successor_of(output)]), output)
     if is_flat_store(home):
         return [_of_folder(None, home, None, None)]
@@ -200,6 +204,30 @@ def _of_export(output: Path) -> list[ShardStatus]:
         else ShardStatus(shard, "finished", log=str(log) if log else None)
         for shard, log in enumerate(logs)
     ]
+
+
+def _of_selection(output: Path, division: Division) -> list[ShardStatus]:
+    submissions, scratch, count = Submissions(output), Scratch.of(output), division.count
+    is_submitted = division.is_sharded and submissions.shard_count == count
+    queue = submissions.in_queue() if is_submitted else {}  # first, as for a build
+    shards = [scratch.progress(shard) for shard in range(count)]
+    if not scratch.division():  # it has been finished meanwhile
+        return read_status(output)
+    statuses, least = [], min(each.passes_done for each in shards)
+    for shard, own in enumerate(shards):
+        number = min(own.passes_done, len(division.passes) - 1)
+        task, is_due = queue.get(number * count + shard), own.passes_done == least
+        log = submissions.log_of(number * count + shard) if is_submitted and (task or is_due) else None
+        status = _of_unfinished(shard if division.is_sharded else None, None, task, log)
+        if own.passes_done == len(division.passes) > least:
+            status = status._replace(state="finished")
+        elif not task and is_held(scratch.path(shard, LOCK) if division.is_sharded else output / LOCK):
+            status = status._replace(state="running", error=None)
+        elif not (task or log) and (own.passes_done or not division.is_sharded):
+            status = status._replace(state="stopped")
+        status = status._replace(done_bytes=own.done_bytes, total_bytes=own.total_bytes or None)
+        statuses.append(status._replace(current_pass=division.passes[number]))
+    return statuses
 
 
 def _of_folder(shard: int | None, folder: Path, task: Task | None, log: Path | None) -> ShardStatus:
@@ -260,4 +288,5 @@ def describe_status(statuses: list[ShardStatus]) -> str:
 def _line(status: ShardStatus) -> list[object]:
     done = 1 if status.state == "finished" else status.total_bytes and min(status.done_bytes / status.total_bytes, 1)
     share, rate = "" if done is None else f"{done:.0%}", scaled(status.bytes_per_s, "B/s") if status.bytes_per_s else ""
-    return ["all" if status.shard is None else status.shard, status.state, share, scaled(status.done_bytes, "B"), rate]
+    state = status.state + (f" ({status.current_pass})" if status.current_pass and status.state != "finished" else "")
+    return ["all" if status.shard is None else status.shard, state, share, scaled(status.done_bytes, "B"), rate]

@@ -1,4 +1,4 @@
-"""Submits the shards of a build or an export as a Slurm array, and waits for them.
+"""Submits the shards of a step as Slurm arrays, and waits for them.
 
 The step is checked here once, for all that its tasks would find wrong in the end.
 """
@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenmill.building.preparing import prepare_build
 from tokenmill.building.sharding import ShardedBuild
@@ -25,10 +26,12 @@ from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import TokenmillError, UsageError, writing
 from tokenmill.core.export_settings import ExportOptions
-from tokenmill.core.options import Options, declared, flag_of
+from tokenmill.core.options import Options, as_tuple, declared, flag_of
 from tokenmill.core.phrases import bulleted, counted, ranges
-from tokenmill.core.settings import BuildOptions
-from tokenmill.core.urls import without_secrets
+from tokenmill.core.settings import BuildOptions, SelectOptions
+from tokenmill.core.urls import is_url, without_secrets
+from tokenmill.curation.scratch import Scratch
+from tokenmill.curation.selector import Selection
 from tokenmill.step import Status
 from tokenmill.training.exporter import Export
 from tokenmill.training.plan.receipt import located, receipt_path
@@ -38,7 +41,7 @@ from tokenmill.workers.tokenizers.loading import bundle_path, save_bundle
 from tokenmill.writers.disk.files import read_json, replacing
 from tokenmill.writers.disk.publishing import LOCK, locked
 from tokenmill.writers.store.checkpoint import Checkpoint
-from tokenmill.writers.store.folder import require_own
+from tokenmill.writers.store.folder import claimed, require_own
 from tokenmill.writers.store.identity import BuildIdentity
 from tokenmill.writers.store.manifest import Layout
 from tokenmill.writers.store.names import IDENTITY
@@ -51,15 +54,19 @@ _MAX_FAILED_POLLS = 20
 
 
 class ArrayWork(ABC):
-    """The `count` shards of a step, each of which is the `command` with its `options` and a --shard."""
+    """The `count` shards of a step, each of which is the `command` with its `options` and a --shard.
+
+    If the step has `passes`, a shard has a task in each. The tasks are numbered through, pass by pass.
+    """
 
     command: str
     options: Options
     output: Path
     submissions: Submissions
     starts_anew = False
+    passes: Sequence[str] = ()
 
-    def __init__(self, options: BuildOptions | ExportOptions, count: int) -> None:
+    def __init__(self, options: BuildOptions | ExportOptions | SelectOptions, count: int) -> None:
         if options.shard:
             raise UsageError("submit chooses each task's --shard itself: --tasks is their number.")
         self.count = count
@@ -67,7 +74,7 @@ class ArrayWork(ABC):
     @property
     def script(self) -> str:
         words = [sys.executable, "-m", "tokenmill", self.command]
-        return batch_script(words, list(_arguments(self.options)), os.getcwd(), self.count, self.command == "build")
+        return batch_script(words, list(_arguments(self.options)), os.getcwd(), self.count, self.command != "export")
 
     @property
     def script_path(self) -> Path:
@@ -75,7 +82,7 @@ class ArrayWork(ABC):
 
     @abstractmethod
     def unfinished(self, has_queued_tasks: bool) -> list[int]:
-        """Return the shards that are not done. Raise an error if they, or the queued tasks, are of another step."""
+        """Return the tasks that are not done. Raise an error if they, or the queued tasks, are of another step."""
 
     @abstractmethod
     def stage(self) -> None:
@@ -178,6 +185,43 @@ class ExportArray(ArrayWork):
         return f"{self.output} is finished. The receipt is {located(receipt_path(self.output))}."
 
 
+class SelectArray(ArrayWork):
+    """Each task reads the lists and the test sets itself, and refuses to go on if they have changed."""
+
+    command = "select"
+
+    def __init__(self, options: SelectOptions, count: int) -> None:
+        super().__init__(options, count)
+        for path in map(str, [*as_tuple(options.drop_ids), *as_tuple(options.drop_overlap)]):
+            if path == "-" or path.startswith("/dev/") or (not is_url(path) and Path(path).is_fifo()):
+                raise UsageError(f"The tasks cannot read {path}, which is a pipe. Save it as a file.")
+        self.options, self._step = replace(options, overwrite=False), Selection(replace(options, shard=(0, count)))
+        self.output, self.passes, self._may_overwrite = self._step.output, self._step.passes, options.overwrite
+        self.submissions = Submissions(self.output)
+
+    def unfinished(self, has_queued_tasks: bool) -> list[int]:
+        status, reasons = self._step.state()
+        if status is Status.CURRENT:
+            return []
+        if has_queued_tasks:  # since new tasks could not wait for an array in which one has failed
+            if not self._step.begun():
+                raise TokenmillError(f"Tasks of another step on {self.output} are in the queue. Cancel them first.")
+            return []
+        if status is Status.STALE and not self._may_overwrite:
+            self._step.refuse(reasons)
+        scratch, tasks = Scratch.of(self.output), range(self.count * len(self.passes))
+        done = [scratch.progress(shard).passes_done if self._step.begun() else 0 for shard in range(self.count)]
+        return [task for task in tasks if task // self.count >= done[task % self.count]] or [tasks[-self.count]]
+
+    def stage(self) -> None:
+        with claimed(self.output):
+            if not self._step.begun():
+                self._step.begin()
+
+    def summary(self) -> str:
+        return summarize_store(StoreParts(self.output), self.output, f"{self.output} is finished.")
+
+
 def _arguments(options: Options) -> Iterator[str]:
     """Spell options as a command's arguments."""
     given = options.given()
@@ -197,8 +241,17 @@ def _arguments(options: Options) -> Iterator[str]:
             yield from (f"{option.flag}={each}" for each in (value if option.is_repeatable else [value]))
 
 
+class _Array(NamedTuple):
+    """One call of sbatch. Its index 0 stands for the task `first`."""
+
+    first: int
+    indices: list[int]
+    arguments: list[str]
+    description: str
+
+
 class Submission:
-    """The Slurm jobs for one build or export."""
+    """The Slurm jobs for one step."""
 
     def __init__(self, work: ArrayWork, sbatch_options: Sequence[str], max_running: int | None) -> None:
         self._work, self._submissions = work, work.submissions
@@ -211,9 +264,11 @@ class Submission:
         limit, queue = slurm.DEFAULT_MAX_ARRAY_SIZE, {}
         with suppress(TokenmillError):  # a script may be read where there is no Slurm
             limit, queue = slurm.max_array_size(self._clusters), self._submissions.in_queue()
-        arrays = self._arrays(self._to_do(queue), limit)
-        calls = [shlex.join(["sbatch", *arguments]) for _, _, arguments in arrays]
-        return without_secrets("\n".join([self._work.script, "# It would be submitted so:", *calls]))
+        lines = [self._work.script, "# It would be submitted so:"]
+        for number, arrays in enumerate(self._arrays(self._to_do(queue), limit)):
+            lines += ["# With a --dependency on the pass before:"] * bool(number)
+            lines += [shlex.join(["sbatch", *self._sbatch_options, *array.arguments]) for array in arrays]
+        return without_secrets("\n".join(lines))
 
     def submit(self) -> None:
         limit, submissions = slurm.max_array_size(self._clusters), self._submissions
@@ -222,16 +277,20 @@ class Submission:
             with locked(submissions.folder / LOCK, f"Another submit is at work on {self._output}."):
                 submissions.reload()
                 queue = submissions.in_queue()
-                shards = self._to_do(queue)
-                if not shards:
-                    return say(
-                        f"Nothing to submit: {self._count - len(queue):,} finished, and {len(queue):,} in the queue."
-                    )
+                tasks, queued = self._to_do(queue), len({task % self._count for task in queue})
+                if not tasks:
+                    return say(f"Nothing to submit: {self._count - queued:,} finished, and {queued:,} in the queue.")
                 self._stage(queue)
-                for first, indices, arguments in self._arrays(shards, limit):
-                    job = slurm.submit(arguments)
-                    submissions.record(job, first, indices)
-                    say(f"Submitted {job}: shards {ranges(first + index for index in indices)} of {self._count}.")
+                jobs = list[slurm.Job]()
+                for arrays in self._arrays(tasks, limit):
+                    earlier, jobs = jobs, []
+                    for array in arrays:
+                        # A job can wait only for those of its own cluster.
+                        others = [*earlier, *jobs] if self._work.passes and self._clusters else []
+                        options = [*self._sbatch_options, *(f"--clusters={job.cluster}" for job in others[:1])]
+                        jobs.append(slurm.submit([*options, *slurm.after(earlier), *array.arguments]))
+                        submissions.record(jobs[-1], array.first, array.indices)
+                        say(f"Submitted {jobs[-1]}: {array.description}.")
         say(f"The script and the logs are in {submissions.folder}.")
         say(f"Follow it with: tokenmill status {shlex.quote(str(self._output))}")
 
@@ -250,18 +309,20 @@ class Submission:
             time.sleep(interval_s)
         statuses = read_status(self._output)
         say(describe_status(statuses))
-        failed = [shard for shard, status in enumerate(statuses) if status.state != "finished"]
+        unfinished = [shard for shard, status in enumerate(statuses) if status.state != "finished"]
+        failed = [shard for shard in unfinished if statuses[shard].state == "failed"] or unfinished
         if failed:
             raise TokenmillError(f"{counted(len(failed), 'shard')} failed: {ranges(failed)}.")
         say("\n" + self._work.summary())
 
     def _to_do(self, queue: Queue) -> list[int]:
         if queue and (self._overwrite or self._submissions.shard_count not in (None, self._count)):
+            shards = sorted({task % (self._submissions.shard_count or self._count) for task in queue})
             raise TokenmillError(
-                f"Shards {ranges(sorted(queue))} of {self._output} are in the queue. Cancel them first, with: "
+                f"Shards {ranges(shards)} of {self._output} are in the queue. Cancel them first, with: "
                 + slurm.cancel_command(task.job for task in queue.values())
             )
-        return [shard for shard in self._work.unfinished(bool(queue)) if shard not in queue]
+        return [task for task in self._work.unfinished(bool(queue)) if task not in queue]
 
     def _stage(self, queue: Queue) -> None:
         if self._overwrite:
@@ -272,12 +333,18 @@ class Submission:
         self._work.stage()
         self._work.write(self._work.script_path.name, self._work.script)
 
-    def _arrays(self, shards: list[int], limit: int) -> list[tuple[int, list[int], list[str]]]:
-        """Return, for each array, the shard that its index 0 stands for, its indices, and the arguments of `sbatch`."""
-        arrays = []
-        for first, group in groupby(shards, lambda shard: shard - shard % limit):
-            indices = [shard - first for shard in group]
-            own = [f"--array={ranges(indices)}{self._throttle}", f"--comment={self._submissions.comment(first)}"]
-            own.append(f"--output={slurm.log_pattern(self._submissions.folder)}")
-            arrays.append((first, indices, [*self._sbatch_options, *own, str(self._work.script_path), str(first)]))
-        return arrays
+    def _arrays(self, tasks: list[int], limit: int) -> Iterator[list[_Array]]:
+        """Yield the arrays of each pass."""
+        for number, own in groupby(tasks, lambda task: task // self._count):
+            blocks = groupby((task % self._count for task in own), lambda shard: shard - shard % limit)
+            yield [self._array(number, first, list(shards)) for first, shards in blocks]
+
+    def _array(self, pass_number: int, first_shard: int, shards: list[int]) -> _Array:
+        first, indices = pass_number * self._count + first_shard, [shard - first_shard for shard in shards]
+        arguments = [f"--array={ranges(indices)}{self._throttle}", f"--comment={self._submissions.comment(first)}"]
+        arguments += [f"--output={slurm.log_pattern(self._submissions.folder)}", str(self._work.script_path)]
+        arguments, description = [*arguments, str(first_shard)], f"shards {ranges(shards)} of {self._count}"
+        if self._work.passes:
+            arguments.append(f"--only-pass={self._work.passes[pass_number]}")
+            description += f", in the pass {self._work.passes[pass_number]}"
+        return _Array(first, indices, arguments, description)

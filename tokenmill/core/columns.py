@@ -30,6 +30,17 @@ class Column(NamedTuple):
         size = self.lengths[:count].sum()
         return Column(self.data[:size], self.lengths[:count]), Column(self.data[size:], self.lengths[count:])
 
+    def heads(self, counts: Integers | int) -> "Column":
+        """Return each item's first `counts` values, or as many as it has."""
+        return gathered(self.data, bounds_of(self.lengths)[:-1], np.minimum(self.lengths, counts))
+
+    def tails(self, skipped: Integers) -> "Column":
+        """Return each item without its first `skipped` values."""
+        return gathered(self.data, bounds_of(self.lengths)[:-1] + skipped, self.lengths - skipped)
+
+    def sums(self) -> NDArray[np.int64]:
+        return np.diff(bounds_of(self.data)[bounds_of(self.lengths)])
+
     def items(self) -> Iterator[memoryview]:
         """Yield a view of each item."""
         bounds = bounds_of(self.lengths).tolist()

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -109,6 +109,12 @@ class Stderr(logging.Handler):
 def _print(text: str) -> None:
     with tqdm.external_write_mode(file=sys.stderr, nolock=True):
         print(text, file=sys.stderr, flush=True)
+
+
+def print_result(text: str) -> None:
+    """Print to stdout while progress may be shown."""
+    with tqdm.external_write_mode(nolock=True) if sys.stdout.isatty() else nullcontext():
+        print(text)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, places_within
+from tokenmill.core.columns import UTF8, Column, Integers, places_within
 
 ORIGIN = np.dtype([("hash", "<u8"), ("row", "<u8"), ("file", "<u4"), ("source", "<u4")])
 UNTRAINED_LABEL = -100  # which PyTorch's losses ignore
@@ -103,7 +103,7 @@ def masked_sample(text: Any, runs: Sequence[int]) -> SampleDict:
 
 def trained_lengths(masks: Column) -> NDArray[np.int64]:
     """Return how many tokens each mask trains on."""
-    return np.diff(bounds_of(masks.data * (places_within(masks.lengths) % 2))[bounds_of(masks.lengths)])
+    return Column(masks.data * (places_within(masks.lengths) % 2), masks.lengths).sums()
 
 
 def amounts_of(fields: dict[str, Column], unknown_id: int | None) -> list[Integers]:

@@ -295,14 +295,24 @@ class MergeOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Removals(Options):
-    """What `select` can remove. Each has a criterion in `curation/criteria.py`."""
+    """What `select` can remove. Each is a criterion or a likeness in `curation/passes.py`."""
 
     dedup: bool = option(False, None, "Keep the first of the samples whose ids and mask are equal.")
+    near_dedup: float | None = option(
+        None, "0.8", "Remove a sample whose 5-grams of words have this Jaccard similarity to an earlier one's."
+    )
+    against: Any = option(
+        (),
+        "STORE",
+        "Remove what this store has: exactly or, with --near-dedup, nearly.",
+        kind=Sequence[str],
+        is_path=True,
+    )
     drop_ids: StrPath | Iterable[StrPath] = option(
-        (), "FILE", "Remove the rows with these ids, one a line.", kind=Sequence[str], is_path=True
+        (), "FILE", "Remove the rows with these ids, one a line, and their copies.", kind=Sequence[str], is_path=True
     )
     drop_overlap: StrPath | Iterable[object] | None = option(
-        None, "INPUT", "Remove what shares --ngram tokens in a row with its texts.", kind=Sequence[str], is_path=True
+        None, "INPUT", "Remove what quotes an item of this test set.", kind=Sequence[str], is_path=True
     )
     keep: object = option(None, "FILE.npy", "A boolean for each sample: whether it may stay.", kind=str, is_path=True)
 
@@ -311,8 +321,8 @@ class Removals(Options):
 class _OverlapOptions(RowOptions):
     """How `select` reads and matches the held-out texts."""
 
-    ngram: int = option(13, "N", "For --drop-overlap, how many tokens in a row must be shared.")
-    tokenizer: object = _tokenizer_option("For --drop-overlap, if the store has no copy of its own.")
+    text_key: Any = option(None, "a.b", "Where a test set's row has a text.  [default: all]", kind=Sequence[str])
+    ngram: int = option(13, "N", "For --drop-overlap, how many words in a row must be shared.")
     corpus: str | type[Any] = _corpus_option()
 
 
@@ -323,6 +333,16 @@ class SelectOptions(_OverlapOptions, Removals):
     stores: Any = argument("STORE...", kind=Sequence[str], is_in_recipe=False)
     output: StrPath | None = _output_option()
     _: KW_ONLY
+    tokenizer: object = _tokenizer_option("To compare words, if the store has no copy of its own.")
+    shard: str | tuple[int, int] | None = run_option(
+        None, "I/N", "Run only shard I of N, with I from 0, as far as the others allow.", kind=str, is_in_recipe=False
+    )
+    only_pass: Literal["check", "judge", "pair", "copy"] | None = run_option(
+        None,
+        None,
+        "Stop after this pass of the shard. All shards must have finished the one before.",
+        is_in_recipe=False,
+    )
     overwrite: bool = switch("Replace the store that is at -o.")
     dry_run: bool = switch("Count what would be removed, and write nothing.")
     quiet: bool = quiet_option()
@@ -339,8 +359,27 @@ class SelectOptions(_OverlapOptions, Removals):
             raise UsageError(f"Say what to remove, with some of {flags}. To copy, use merge.")
         if "drop_overlap" not in removals and (spare := self.given(_OverlapOptions).keys() - {"workers"}):
             raise UsageError(f"{flag_of(min(spare))} is about the texts of --drop-overlap, and none is named.")
+        if self.tokenizer is not None and not removals.keys() & {"drop_overlap", "near_dedup"}:
+            raise UsageError("-t is for comparing words, as --drop-overlap and --near-dedup do. Leave it out.")
         if not 1 <= self.ngram <= MAX_NGRAM:
             raise UsageError(f"--ngram is from 1 to {MAX_NGRAM:,}.")
+        if self.near_dedup is not None and (isinstance(self.near_dedup, bool) or not 0 < self.near_dedup <= 1):
+            raise UsageError(f"--near-dedup is a similarity over 0 and up to 1, such as 0.8; not {self.near_dedup}.")
+        if parse_shard(self.shard) and self.dry_run:
+            raise UsageError("A dry run counts all the samples. Leave out --shard.")
+        if self.only_pass and not self.shard:
+            raise UsageError("--only-pass is for one --shard.")
+
+
+@dataclass(frozen=True)
+class SearchOptions(Options):
+    """The options of `search`."""
+
+    text: str = argument("TEXT")
+    stores: Any = argument("STORE...|RECEIPT", kind=Sequence[str])
+    _: KW_ONLY
+    tokenizer: object = _tokenizer_option("If the store has no copy of its own.")
+    workers: int | None = workers_option()
 
 
 def output_of(options: BuildOptions | MergeOptions | SelectOptions) -> Path:

@@ -1,112 +1,123 @@
-"""Reads the texts of `--drop-overlap`, and tokenizes each as it may stand within a sample."""
+"""Reads the items of `--drop-overlap`: the texts of each row of some test sets."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import compress
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from tokenmill.building.identifying import record_of
-from tokenmill.building.preparing import prepare_for_text, texts_of
-from tokenmill.core.columns import Column, bounds_of, gathered, reordered
-from tokenmill.core.console import reporting, say
+from tokenmill.building.preparing import prepare_for_text
+from tokenmill.core.columns import UTF8, texts_in
+from tokenmill.core.console import reporting
 from tokenmill.core.errors import TokenmillError, UsageError
-from tokenmill.core.phrases import counted, printable
+from tokenmill.core.options import as_tuple
 from tokenmill.core.settings import SelectOptions, Settings
-from tokenmill.corpora.punctuation import punctuation_standardization
-from tokenmill.curation.overlap import MAX_HELD_OUT_TOKENS, MAX_TOKENS_SAVED
-from tokenmill.curation.stock import as_json
+from tokenmill.corpora.base import DataReader, DocumentReader
+from tokenmill.corpora.chat.conversation import INSTRUCTING_ROLES, Completion, Conversation
+from tokenmill.corpora.chat.masking import Record
+from tokenmill.corpora.chat.readers import parser_of
+from tokenmill.corpora.named.documents import Text
+from tokenmill.corpora.registry import find_corpus
+from tokenmill.corpora.state import traits
+from tokenmill.workers.inputs.formats.row_format import Row
+from tokenmill.workers.outcomes import as_text, lookup, required
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
-from tokenmill.workers.tokenizers.loading import as_tokenizer, encode_with
-from tokenmill.workers.tokenizers.tokenizer import Tokenizer
-from tokenmill.writers.store.parts import StoreParts
 
-_MAX_BYTES_PER_TOKEN = 8  # in the mean; a larger input is refused before it is all in memory
-_CHARS_PER_TOKEN = 32  # enough of a text's beginning to hold its first tokens, whatever they are
+MAX_HELD_OUT_BYTES = 400_000_000
 
-
-def _tokenizer_for(store: StoreParts, given: object) -> object:
-    """Return the store's tokenizer: its own copy, or the one given if that is the same."""
-    record = store.head.identity.tokenizer
-    if record is None:
-        raise UsageError(f"{store.path} holds text, and --drop-overlap compares tokens. Build it with -t.")
-    if given is None and store.tokenizer_path is None:
-        raise UsageError(f"{store.path} has no copy of its tokenizer, {printable(record.name)}. Name it with -t.")
-    tokenizer = as_tokenizer(store.tokenizer_path if given is None else given, "auto", "text")
-    if given is not None and record_of(tokenizer).fingerprint != record.fingerprint:
-        raise UsageError(f"{store.path} was built with {printable(record.name)}, and -t gives other ids.")
-    return tokenizer
+_ROLE_KEYS = ("role", "from")
+_SYSTEM_KEYS = ("system", "system_prompt")
 
 
-def held_out_texts(options: SelectOptions, store: StoreParts) -> tuple[Column, Callable[[int], object], list[str]]:
-    """Return the texts' ids in each spelling, what names the origin of one of those, and the inputs' paths."""
-    tokenizer, ngram = _tokenizer_for(store, options.tokenizer), options.ngram
-    run = Run(*prepare_for_text(options.drop_overlap, options.corpus, Settings.of(options, overwrite=False)))
-    with reporting(quiet=True):
-        texts, places = _read(run)
-    encode = tokenizer.encode_batch if isinstance(tokenizer, Tokenizer) else partial(_encode_each, tokenizer)
-    is_long = (alone := encode(texts)).lengths >= ngram
-    if not is_long.all():
-        file, row = places[is_long.argmin()]
-        say(
-            f"{(~is_long).sum():,} of the {counted(len(texts), 'text')} for --drop-overlap have fewer than "
-            f"{ngram} tokens, and match nothing. The first is {printable(run.paths[file])}, row {row}. Lower --ngram."
-        )
-    spellings = _spellings(list(compress(texts, is_long)), reordered(alone, is_long), encode, ngram)
-    columns, numbers = zip(*spellings, strict=True)
-    if sum(len(column.data) for column in columns) > MAX_HELD_OUT_TOKENS:
-        raise _too_large()
-    owners = np.flatnonzero(is_long)[np.concatenate(numbers)]
+class Item(NamedTuple):
+    """A row of a test set. Its `choices` are the texts that stand in a list."""
 
-    def name_of(match: int) -> object:
-        file, row = places[owners[match]]
-        return {"file": as_json(run.paths[file]), "row": row}
-
-    return Column.joined(columns), name_of, run.paths
+    file: int
+    row: int
+    texts: list[str]
+    choices: list[str]
 
 
-def _read(run: Run) -> tuple[list[str], list[tuple[int, int]]]:
-    """Return each sample's text, prompt included, and its file and row."""
-    texts, places = list[str](), list[tuple[int, int]]()
+@traits(flags=("text_key", "source_key"))
+class _Rows(DocumentReader):
+    """Reads whatever the corpus `text` does, with all columns."""
+
+
+def read_items(options: SelectOptions) -> tuple[list[Item], list[str]]:
+    """Return the items, and the paths of their files."""
+    keys, corpus = as_tuple(options.text_key), find_corpus(options.corpus)
+    parse = parser_of(corpus)
+    is_by_keys = corpus is Text or (parse is not None and not keys)
+    settings = Settings.of(options, overwrite=False, text_key=next(iter(keys), None))
+    if len(keys) > 1 and corpus is not Text:
+        raise UsageError("Only --corpus text takes several --text-key.")
+    run = Run(*prepare_for_text(options.drop_overlap, _reader(corpus, parse, keys) if is_by_keys else corpus, settings))
+    items, unseen = list[Item](), set(keys) if is_by_keys else set()
 
     def take(result: Result) -> None:
         run.warn_of_losses(result)
-        if run.ledger.statistics.text_bytes > MAX_HELD_OUT_TOKENS * _MAX_BYTES_PER_TOKEN:
-            raise _too_large()
-        if result.samples.fields:
-            texts.extend(str(each, "utf-8") for each in texts_of(result.samples).items())
-            places.extend(result.samples.origins[["file", "row"]].tolist())
+        if run.ledger.statistics.text_bytes > MAX_HELD_OUT_BYTES:
+            raise TokenmillError(
+                f"--drop-overlap takes up to {MAX_HELD_OUT_BYTES:,} bytes of text. Select once for each part of it."
+            )
+        fields = (each for name, each in result.samples.fields.items() if name != "mask")
+        columns = (texts_in(each._replace(data=each.data.astype(UTF8))) for each in fields)
+        for (file, row), *own in zip(result.samples.origins[["file", "row"]].tolist(), *columns, strict=True):
+            seen, texts, choices = json.loads(own[-1]) if is_by_keys else ((), own, [])
+            items.append(Item(file, row, list(filter(None, texts)), choices))
+            unseen.difference_update(seen)
 
-    run.into(take)
-    run.report()
-    if not texts:
+    with reporting(quiet=True):
+        run.into(take)
+        run.report()
+    if items and unseen:
+        raise UsageError(f"No row for --drop-overlap has {min(unseen)!r}. Check that --text-key.")
+    if not any(item.texts or item.choices for item in items):
         raise TokenmillError(f"The input of --drop-overlap gives no text. {run.ledger.statistics.rows}.")
-    return texts, places
+    return items, run.paths
 
 
-def _spellings(
-    texts: list[str], alone: Column, encode: Callable[[list[str]], Column], ngram: int
-) -> list[tuple[Column, np.ndarray]]:
-    """Return the ways in which the texts may be tokenized within a sample, each with the numbers of its texts."""
-    plain = list(map(punctuation_standardization, texts))  # as some corpora store it
-    changed = np.flatnonzero([one != other for one, other in zip(texts, plain, strict=True)])
-    numbers, plain = np.append(np.arange(len(texts)), changed), [plain[each] for each in changed]
-    found = [(alone, numbers[: len(texts)]), (encode(plain), changed)]
-    # A quoted text begins with other tokens: after a space, or where a tokenizer would put one before a whole text.
-    for before, skipped in [(" ", 0), ("\n", int(encode(["\n"]).lengths[0]))]:
-        ids = encode([before + text[: 2 * ngram * _CHARS_PER_TOKEN] for text in [*texts, *plain]])
-        lengths = (ids.lengths - skipped).clip(0, 2 * ngram)
-        found.append((gathered(ids.data, bounds_of(ids.lengths)[:-1] + skipped, lengths), numbers))
-    shortest = max(ngram - MAX_TOKENS_SAVED, (ngram + 1) // 2)
-    return [(reordered(ids, ids.lengths >= shortest), own[ids.lengths >= shortest]) for ids, own in found]
+def _reader(corpus: type[DataReader], parse: Callable[[Row], Record] | None, keys: Sequence[str]) -> type[DataReader]:
+    """Return a reader whose document is JSON: the keys that a row has, its texts, and its choices."""
+
+    class held_out(_Rows):
+        PATH = corpus.PATH
+
+        def document(self, row: Row) -> str:
+            seen = [key for key in keys if lookup(row, key, self) is not self]
+            if keys and not seen:
+                required(row, keys[0], "Name the texts' keys with --text-key, or leave it out for all.")
+            values = [_named(row, key) for key in seen] if keys else _said(parse(row)) if parse else [row]
+            found = [
+                each for value in values for each in _texts_in(value, isinstance(value, list) and value is not row)
+            ]
+            texts, choices = ([text for text, is_choice in found if is_choice == kind] for kind in (False, True))
+            return json.dumps([seen, texts, choices], ensure_ascii=False)
+
+    return held_out
 
 
-def _encode_each(tokenizer: object, texts: Sequence[str]) -> Column:
-    return Column.of([encode_with(tokenizer, text) for text in texts], np.int32)
+def _named(row: Row, key: str) -> object:
+    value = lookup(row, key)
+    if isinstance(value, int | float):  # such as an answer
+        return str(value)
+    return value if isinstance(value, list | dict) else as_text(value, key)
 
 
-def _too_large() -> TokenmillError:
-    return TokenmillError(
-        f"--drop-overlap takes up to {MAX_HELD_OUT_TOKENS:,} tokens of text. Select once for each part of it."
-    )
+def _said(record: Record) -> Sequence[object]:
+    if isinstance(record, Conversation):
+        return record.messages
+    return record if isinstance(record, Completion) else [turn.value for turn in record.turns]
+
+
+def _texts_in(value: object, is_choice: bool) -> Iterator[tuple[str, bool]]:
+    """Yield the strings at any depth, apart from system turns and roles, and whether each is a choice."""
+    if isinstance(value, str):
+        yield value, is_choice
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _texts_in(each, is_choice)
+    elif isinstance(value, dict):
+        role = next((value[key].lower() for key in _ROLE_KEYS if isinstance(value.get(key), str)), None)
+        for key, each in () if role in INSTRUCTING_ROLES else value.items():
+            if key not in (*_ROLE_KEYS, *_SYSTEM_KEYS):
+                yield from _texts_in(each, role is None and (is_choice or isinstance(each, list)))

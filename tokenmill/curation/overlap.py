@@ -1,132 +1,133 @@
-"""`--drop-overlap`: finds the samples that share a run of tokens with some held-out texts.
+"""`--drop-overlap`: the samples that quote an item of a test set."""
 
-An anchor starts at every few tokens of the samples, and is so much shorter than a run that each run holds one. A cheap
-hash of each anchor is looked up in a Bloom filter. The runs around the few that pass are looked up by a long hash, and
-then their tokens are compared.
-"""
-
-from typing import NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64
 
 from tokenmill.core.columns import Column, Integers, bounds_of, places_within
+from tokenmill.core.console import say
+from tokenmill.core.options import JsonObject
+from tokenmill.core.phrases import counted, listed, printable
+from tokenmill.core.settings import SelectOptions
+from tokenmill.curation.criteria import NO_MATCH, Criterion, Matches
+from tokenmill.curation.evidence import Evidence, Spans, texts_of
+from tokenmill.curation.folding import folding
+from tokenmill.curation.held_out import read_items
+from tokenmill.curation.stock import Stock, as_json
+from tokenmill.curation.words import Words, spelled
+from tokenmill.workers.kernel.wording import Phrases
 
-NO_MATCH = -1
-MAX_HELD_OUT_TOKENS = 50_000_000
-MAX_TOKENS_SAVED = 3  # by a space before a text, in place of which its first word may take several tokens
-
-_BLOCK_TOKENS = 1 << 15  # whose arrays stay in a core's cache
-_MIN_ANCHOR_TOKENS, _MAX_STRIDE = 8, 4  # shorter anchors are too often common phrases
-_HASHES_PER_WORD = 2  # at most; the filter then lets about one in a hundred others pass
-_ODD = 0x9E3779B1, 0x85EBCA6B
-_LONG_ODD = np.uint64(0x9E3779B97F4A7C15)
-_FIRST_TRIED = 32  # the runs at every so many tokens. That settles most samples which overlap at length
-
-
-class _BloomFilter:
-    """A set of hashes that may also claim a few others. A hash has all its bits in one word, for one cache miss."""
-
-    def __init__(self, hashes: NDArray[np.uint32]) -> None:
-        self._shift = 32 - max(len(hashes) // _HASHES_PER_WORD, 1).bit_length()
-        self._words = np.zeros(1 << 32 - self._shift, np.uint32)
-        np.bitwise_or.at(self._words, hashes >> self._shift, self._bits_of(hashes))
-
-    def places_of_known(self, hashes: NDArray[np.uint32]) -> NDArray[np.intp]:
-        bits = self._bits_of(hashes)
-        return np.flatnonzero((self._words.take(hashes >> self._shift) & bits) == bits)
-
-    @staticmethod
-    def _bits_of(hashes: NDArray[np.uint32]) -> NDArray[np.uint32]:
-        mixed, one = hashes * np.uint32(_ODD[1]), np.uint32(1)
-        bits = one << (mixed >> 27) | one << (mixed >> 22 & 31) | one << (mixed >> 17 & 31)
-        return bits.astype(np.uint32, copy=False)
+_ANSWERS_SHIFT = 32  # a match is the number of a span and, above it, a bit for each answer that followed a question
+_MAX_NAMED_ITEMS = 3
 
 
-class _Runs(NamedTuple):
-    """The distinct runs of one length in the held-out texts: their long hashes, sorted, and where each starts."""
+class _SpanFinder:
+    """Finds some spans of the held-out words. They are numbered from `first`, and several may have the same words."""
 
-    length: int
-    hashes: NDArray[np.uint64]
-    starts: Integers
-    filter: _BloomFilter  # of the hashes, which spares most of the slow searches
+    def __init__(self, words: Column, spans: Spans, first: int) -> None:
+        self.phrases = Phrases(words.data, *spans)
+        self.counts = np.bincount(self.phrases.numbers)
+        self._spans, self._bounds = self.phrases.numbers.argsort(kind="stable") + first, bounds_of(self.counts)
 
+    def first_spans(self, phrases: Integers) -> Integers:
+        return self._spans[self._bounds[phrases]]
 
-class RunIndex:
-    """Matches a sample with the first of `texts` that has one of its runs of `ngram` tokens, or is all in it."""
-
-    def __init__(self, texts: Column, ngram: int) -> None:
-        self._tokens, self._bounds = texts.data.astype(np.uint32), bounds_of(texts.lengths)
-        self.digest = xxh3_64_hexdigest(b"%d" % ngram + self._tokens.tobytes() + self._bounds.tobytes())
-        run_lengths = texts.lengths.clip(max=ngram)
-        self._runs = [self._runs_of(length, run_lengths == length) for length in np.unique(run_lengths).tolist()]
-        shortest = int(run_lengths.min(initial=ngram))
-        self._anchor_length = max(min(shortest, _MIN_ANCHOR_TOKENS), shortest - _MAX_STRIDE + 1)
-        self._stride = shortest - self._anchor_length + 1
-        self._anchors = _BloomFilter(_short_hashes(self._tokens, self._anchor_length))
-
-    def matches(self, batch: Column) -> NDArray[np.int64]:
-        data, lengths = batch
-        tokens, bounds = data.view(np.uint32) if data.dtype == np.int32 else data.astype(np.uint32), bounds_of(lengths)
-        starts = self._candidates(tokens)
-        samples = bounds.searchsorted(starts, "right") - 1
-        matches = np.full(len(lengths), NO_MATCH)
-        # Counted within each sample, so that a match does not depend on how the samples are batched.
-        is_first_tried = (starts - bounds[samples]) % _FIRST_TRIED == 0
-        for is_tried in (is_first_tried, ~is_first_tried):
-            for runs in self._runs:
-                tried = np.flatnonzero(
-                    is_tried & (matches[samples] < 0) & (starts + runs.length <= bounds[samples + 1])
-                )
-                found = self._find(runs, tokens, starts[tried])
-                hit_samples, firsts = np.unique(samples[tried[found >= 0]], return_index=True)
-                matches[hit_samples] = self._bounds.searchsorted(found[found >= 0][firsts], "right") - 1
-        return matches
-
-    def _runs_of(self, length: int, has_them: NDArray[np.bool_]) -> _Runs:
-        counts = (np.diff(self._bounds) - length + 1) * has_them
-        starts = (np.repeat(self._bounds[:-1], counts) + places_within(counts)).astype(np.int32)
-        hashes, firsts = np.unique(_long_hashes(self._tokens, starts, length), return_index=True)
-        return _Runs(length, hashes, starts[firsts], _BloomFilter(hashes.astype(np.uint32)))
-
-    def _candidates(self, tokens: NDArray[np.uint32]) -> NDArray[np.intp]:
-        """Return where a run may start that a held-out text has."""
-        stride, length, anchors = self._stride, self._anchor_length, [np.empty(0, np.intp)]
-        block = _BLOCK_TOKENS // stride * stride
-        for start in range(0, len(tokens), block):
-            hashes = _short_hashes(tokens[start : start + block + length - 1], length)
-            anchors.append(start + stride * self._anchors.places_of_known(hashes[::stride]))
-        starts = (np.concatenate(anchors)[:, None] + np.arange(1 - stride, 1)).ravel()
-        return starts[starts >= 0]
-
-    def _find(self, runs: _Runs, tokens: NDArray[np.uint32], starts: NDArray[np.intp]) -> NDArray[np.int64]:
-        """Return where the held-out texts have the run at each of these starts, or `NO_MATCH`."""
-        hashes, found = _long_hashes(tokens, starts, runs.length), np.full(len(starts), NO_MATCH)
-        hits = runs.filter.places_of_known(hashes.astype(np.uint32))
-        if len(hits):
-            ours = runs.starts[runs.hashes.searchsorted(hashes[hits]).clip(max=len(runs.hashes) - 1)]
-            own_windows, windows = (sliding_window_view(each, runs.length) for each in (self._tokens, tokens))
-            found[hits] = np.where((own_windows[ours] == windows[starts[hits]]).all(axis=1), ours, NO_MATCH)
-        return found
+    def all_spans(self, phrases: Integers) -> Integers:
+        counts = self.counts[phrases]
+        return self._spans[self._bounds[phrases].repeat(counts) + places_within(counts)]
 
 
-def _short_hashes(tokens: NDArray[np.uint32], length: int) -> NDArray[np.uint32]:
-    """Hash every run of that length. Each pass joins two overlapping runs, and so up to doubles their length."""
-    hashes, covered, factor = tokens, 1, _ODD[0]
-    while covered < length:
-        step = min(covered, length - covered)
-        joined = hashes[:-step] * np.uint32(factor)
-        joined += hashes[step:]
-        hashes, covered, factor = joined, covered + step, factor * _ODD[1] % 2**32
-    return hashes * np.uint32(_ODD[0])
+class Overlap(Criterion):
+    """Its items are the rows of the test sets, and each file is a test set."""
+
+    option, reason = "drop_overlap", "overlap"
+
+    def __init__(self, options: SelectOptions, stock: Stock) -> None:
+        self._words = Words(stock, options.tokenizer)
+        self._items, self._paths = read_items(options)
+        self._texts = self._words.as_stored(texts_of(self._items))
+        self._text_bounds, words = bounds_of(self._texts.lengths), folding().words(self._texts)
+        self._evidence = evidence = Evidence(self._items, words, options.ngram)
+        kinds = evidence.asked, evidence.runs, evidence.whole  # a question's span has its own number
+        self._spans, firsts = Spans.joined(*kinds), bounds_of(np.array([len(each.starts) for each in kinds])).tolist()
+        self._questions, *self._finders = (_SpanFinder(words, *each) for each in zip(kinds, firsts, strict=False))
+        self._item_of_span = evidence.item_of_text[evidence.texts_at(self._spans.starts)]
+        self._is_seen, self._removed = np.zeros(len(self._items), bool), np.zeros(len(self._items), np.int64)
+        digest = xxh3_64(repr(self._items).encode(errors="backslashreplace"))
+        self.digest, self.record = digest.hexdigest(), {"drop_overlap": self._paths, "ngram": options.ngram}
+
+    def matches(self, positions: Integers) -> Matches:
+        """A sample matches the first of its phrases that the fewest items have."""
+        words = self._words.of(positions)
+        bounds, numbers, seen = bounds_of(words.lengths), np.full(len(positions), NO_MATCH), []
+        for sample, match in reversed(list(self._answered(words, bounds))):
+            numbers[sample] = match
+            seen.append(np.array([match & (1 << _ANSWERS_SHIFT) - 1]))
+        for finder in self._finders:
+            starts, phrases = finder.phrases.find(words)
+            order = finder.counts[phrases].argsort(kind="stable")
+            samples, firsts = np.unique(bounds.searchsorted(starts[order], "right") - 1, return_index=True)
+            numbers[samples] = finder.first_spans(phrases[order[firsts]])
+            seen.append(finder.all_spans(np.unique(phrases)))
+        causes = numbers[numbers >= 0] & (1 << _ANSWERS_SHIFT) - 1
+        return Matches(numbers, self._item_of_span[causes], self._item_of_span[np.concatenate(seen)])
+
+    def _answered(self, words: Column, bounds: Integers) -> Iterator[tuple[int, int]]:
+        """Yield each sample in which a question stands before its answers, with that match."""
+        starts, phrases = self._questions.phrases.find(words)
+        starts = starts.repeat(self._questions.counts[phrases])
+        samples, spans = bounds.searchsorted(starts, "right") - 1, self._questions.all_spans(phrases)
+        for start, sample, span in zip(starts.tolist(), samples.tolist(), spans.tolist(), strict=True):
+            question = self._evidence.questions[span]
+            if answers := question.answers_in(words.data[start + question.length : bounds[sample + 1]]):
+                yield sample, answers << _ANSWERS_SHIFT | span
+
+    def describe(self, match: int) -> object:
+        answers, span = divmod(match, 1 << _ANSWERS_SHIFT)
+        start, stop, item = self._spans.starts[span], self._spans.stops[span], self._items[self._item_of_span[span]]
+        text = int(self._evidence.texts_at(start))
+        shared = self._folded(text)[start - self._evidence.bounds[text] :][: stop - start]
+        for number, answer in enumerate(self._evidence.questions[span].answers if answers else ()):
+            shared += self._folded(answer.text) * (answers >> number & 1)
+        return {"file": as_json(self._paths[item.file]), "row": item.row, "words": spelled(shared)}
+
+    def _folded(self, text: int) -> list[bytes]:
+        own = self._texts.data[self._text_bounds[text] : self._text_bounds[text + 1]]
+        return folding().folded(Column(own, np.array([len(own)]))).data.tobytes().split()
+
+    def note(self, items: Integers, removed: Integers) -> None:
+        self._is_seen[items] = True
+        np.add.at(self._removed, items, removed)
+
+    def findings(self) -> JsonObject:
+        files = np.array([item.file for item in self._items])
+        bounds, can_match = files.searchsorted(np.arange(len(self._paths) + 1)), np.zeros(len(files), bool)
+        can_match[self._item_of_span] = True
+        test_sets = []
+        for path, start, stop in zip(self._paths, bounds.tolist(), bounds[1:].tolist(), strict=False):
+            removed = self._removed[start:stop]
+            most = [at for at in (-removed).argsort(kind="stable")[:_MAX_NAMED_ITEMS].tolist() if removed[at]]
+            counts = {"items": stop - start, "found": int(self._is_seen[start:stop].sum())}
+            counts |= {"without_evidence": int((~can_match[start:stop]).sum()), "removed": int(removed.sum())}
+            rows = [{"row": self._items[start + at].row, "removed": int(removed[at])} for at in most]
+            test_sets.append({"file": path, **counts, "removed_most": rows})
+        return {"test_sets": test_sets}
+
+    def tell(self, folder: Path | None) -> None:
+        say("\n".join(listed(list(map(_summary_of, sorted(self.findings()["test_sets"], key=_fewest_found))))))
 
 
-def _long_hashes(tokens: NDArray[np.uint32], starts: Integers, length: int) -> NDArray[np.uint64]:
-    hashes = np.zeros(len(starts), np.uint64)
-    for offset in range(length):
-        hashes += tokens[offset:].take(starts)
-        hashes *= _LONG_ODD
-        hashes ^= hashes >> np.uint64(29)
-    return hashes
+def _fewest_found(test_set: JsonObject) -> int:
+    return -test_set["found"]
+
+
+def _summary_of(test_set: JsonObject) -> str:
+    line = f"{printable(test_set['file'])}: {test_set['found']:,} of {counted(test_set['items'], 'item')} found"
+    if test_set["removed"]:
+        most = ", ".join("row {row} ({removed:,})".format_map(each) for each in test_set["removed_most"])
+        line += f", and {counted(test_set['removed'], 'sample')} removed, the most by {most}"
+    if count := test_set["without_evidence"]:
+        line += f". {count:,} cannot match: too short, mostly numbers, or common"
+    return line + "."

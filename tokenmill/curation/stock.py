@@ -1,78 +1,110 @@
 """The samples that a selection chooses from, as if their stores had been merged."""
 
 import json
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
-from msgspec import Raw
+from msgspec import Raw, Struct
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, lengths_of, named_type, prefixed, steps
-from tokenmill.core.samples import ROW_IDS
+from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, lengths_of, named_type, steps
+from tokenmill.core.samples import ORIGIN, ROW_IDS
+from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.copying import extras_of, merged_layout
 from tokenmill.writers.store.identity import SEVERAL_CORPORA
 from tokenmill.writers.store.numbered import NumberedSamples
-from tokenmill.writers.store.parts import StoreParts, joined_manifest, parts_in
+from tokenmill.writers.store.parts import Part, StoreParts, joined_manifest, parts_in
 
 TOKENS_PER_STEP = 1 << 20
 _TOKENS_AS_DEAR_AS_A_SAMPLE = 64
+_SAMPLES_PER_READ = 1 << 18
+
+
+class SampleOrigin(Struct, gc=False):
+    """A sample of a store that was read. Its names are JSON already: msgspec refuses one that is not UTF-8."""
+
+    store: Raw
+    sample: int
+    source: Raw
+    file: Raw
+    row: int
+    id: str | None
 
 
 class Stock:
-    """The stores' samples, numbered through. `manifest` and `layout` are those that a merge would write."""
+    """The stores' samples, numbered through. `manifest` and `layout` are those that a merge would write.
 
-    def __init__(self, stores: Sequence[StoreParts]) -> None:
-        self.stores = stores
-        self.parts = parts_in(stores)
+    The samples of the stores `against` come before them: their positions are negative, from `first` on.
+    """
+
+    def __init__(self, stores: Sequence[StoreParts], against: Sequence[StoreParts] = ()) -> None:
+        self.stores, self.against, self.parts = stores, against, parts_in(stores)
         self.manifest, self.placements = joined_manifest(self.parts)
         self.layout = merged_layout(self.manifest, self.parts)
-        self.has_row_ids = any(store.has_row_ids for store in stores)
-        self.store_bounds = bounds_of(np.array([store.head.statistics.samples for store in stores]))
         self._extra_names = extras_of(self.parts)
-        self._samples = NumberedSamples(self.parts)
-        number_of = {name: number for number, name in enumerate(self.layout.source_names)}
-        own_names = [part.head.layout.source_names for part in self.parts]
-        self._sources = np.array([number_of[name] for names in own_names for name in names], np.uint32)
+
+        # They are read from behind the others, as a negative index is. So the others' files keep their numbers.
+        self._stores, parts = [*stores, *against], parts_in([*stores, *against])
+        self._named, placements = joined_manifest(parts) if against else (self.manifest, self.placements)
+        self._samples, self._count = NumberedSamples(parts), sum(map(len, self.parts))
+        self.first = self._count - len(self._samples)
+        starts = self._samples.bounds[:-1] - len(self._samples) * (np.arange(len(parts)) >= len(self.parts))
+        self.starts: list[tuple[int, Part]] = sorted(zip(starts.tolist(), parts, strict=True), key=itemgetter(0))
+        self._store_bounds = bounds_of(np.array([store.head.statistics.samples for store in self._stores]))
+        number_of = {name: number for number, name in enumerate(self._named.layout.source_names)}
+        own_names = [part.head.layout.source_names for part in parts]
+        self._sources = np.array([number_of.get(name, 0) for names in own_names for name in names], np.uint32)
         self._first_sources = bounds_of(lengths_of(own_names))
-        self._first_inputs, self._rows_before = np.array(self.placements, np.uint64).T
+        self._first_inputs, self._rows_before = np.array(placements, np.uint64).T
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return self._count
 
-    def steps(self) -> Iterator[range]:
-        """Yield all positions, in stretches of about equal work. The samples of one row stay together."""
-        for part, first in zip(self.parts, self._samples.bounds.tolist(), strict=False):
-            start = offset = first
-            for origins in part.read_origins():
-                lengths = np.fromfile(part.path / "lengths", np.int32, len(origins), offset=4 * (offset - first))
+    def cuts(self, first: int, count: int) -> list[int]:
+        """Divide the positions from `first` on into `count` ranges of about equal work, and of whole rows."""
+        starts = [(start, part) for start, part in self.starts if start >= first and len(part)]
+        works, cuts = bounds_of(np.array([_work_before(part, len(part)) for _, part in starts])), [first, len(self)]
+        for work in (int(works[-1]) * shard // count for shard in range(1, count)):
+            number = int(works.searchsorted(work, "right")) - 1
+            start, part = starts[number]
+            cuts.append(start + _row_start_after(part, work - int(works[number])))
+        return sorted(cuts)
+
+    def steps(self, positions: range) -> Iterator[range]:
+        """Yield the positions in stretches of about equal work. The samples of one row stay together."""
+        for first, part in self.starts:
+            start, stop = max(first, positions.start), min(first + len(part), positions.stop)
+            for offset in range(start, stop, _SAMPLES_PER_READ):
+                count, skipped = min(_SAMPLES_PER_READ, stop - offset), offset - first
+                origins = np.fromfile(part.path / "origins", ORIGIN, count, offset=ORIGIN.itemsize * skipped)
+                lengths = np.fromfile(part.path / "lengths", np.int32, count, offset=4 * skipped)
                 row_starts = np.flatnonzero(starts_row(origins))[1:]
                 wanted = row_starts.searchsorted(
-                    steps(bounds_of(lengths + _TOKENS_AS_DEAR_AS_A_SAMPLE), TOKENS_PER_STEP)
+                    steps(bounds_of(lengths + _TOKENS_AS_DEAR_AS_A_SAMPLE), TOKENS_PER_STEP)[1:]
                 )
                 for cut in np.unique(row_starts[wanted[wanted < len(row_starts)]]).tolist():
                     yield range(start, start := offset + cut)
-                offset += len(origins)
-            if start < offset:
-                yield range(start, offset)
+            if start < stop:
+                yield range(start, stop)
 
     def fields(self, positions: Integers, with_tokens: bool = True) -> dict[str, Column]:
         """Return the samples' fields. Without tokens, the prompts and the texts have only their lengths."""
+        places = self._places(positions)
         return {
-            name: self._samples.column(name, positions, named_type(kind), with_data=with_tokens or name == "mask")
+            name: self._samples.column(name, places, named_type(kind), with_data=with_tokens or name == "mask")
             for name, kind in self.layout.fields.items()
         }
-
-    def tokens(self, positions: Integers) -> Column:
-        """Return each sample's ids, prompt included."""
-        fields = self.fields(positions)
-        return prefixed(fields["text"], fields["prompt"]) if "prompt" in fields else fields["text"]
 
     def extras(self, positions: Integers) -> dict[str, Column]:
         return {name: self._samples.column(name, positions, UTF8) for name in self._extra_names}
 
     def row_ids(self, positions: Integers) -> Column:
-        return self._samples.column(ROW_IDS, positions, UTF8)
+        return self._samples.column(ROW_IDS, self._places(positions), UTF8)
 
     def count_without_id(self) -> int:
         """Count the samples that a merge took from a store without ids."""
@@ -85,11 +117,44 @@ class Stock:
 
     def origins(self, positions: Integers) -> NDArray[np.void]:
         """Return the samples' origins, with the rows, files and sources numbered as in `manifest`."""
-        origins, owners = self._samples.origins(positions), self._samples.owners(positions)
+        places = self._places(positions)
+        origins, owners = self._samples.origins(places), self._samples.owners(places)
         origins["row"] += (origins["file"] == 0) * self._rows_before[owners]
         origins["file"] += self._first_inputs[owners].astype(np.uint32)
         origins["source"] = self._sources[self._first_sources[owners] + origins["source"]]
         return origins
+
+    def described(self, positions: Integers) -> list[Iterable[Any]]:
+        """Return each field of the samples' `SampleOrigin`s."""
+        origins, places = self.origins(positions), self._places(positions)
+        stores = self._store_bounds.searchsorted(places, "right") - 1
+        inputs, sources = self._named.identity.inputs, self._named.layout.source_names
+        store_names, files = [as_json(store.path.name) for store in self._stores], origins["file"].tolist()
+        paths = {file: as_json(inputs[file].path) for file in set(files)}
+        row_ids = self.row_ids(positions)
+        data, bounds = row_ids.data.tobytes(), bounds_of(row_ids.lengths).tolist()
+        return [
+            map(store_names.__getitem__, stores.tolist()),
+            (places - self._store_bounds[stores]).tolist(),
+            map(as_json, map(sources.__getitem__, origins["source"].tolist())),
+            map(paths.__getitem__, files),
+            origins["row"].tolist(),
+            [data[start:stop].decode() or None for start, stop in pairwise(bounds)] if data else [None] * len(places),
+        ]
+
+    def _places(self, positions: Integers) -> Integers:
+        return positions % len(self._samples) if self.first else positions
+
+
+def _work_before(part: Part, sample: int) -> int:
+    return int(map_array(part.path / "text.offsets", np.int64)[sample]) + _TOKENS_AS_DEAR_AS_A_SAMPLE * sample
+
+
+def _row_start_after(part: Part, work: int) -> int:
+    """Return the first sample of the row in which a part has that much work behind it."""
+    sample = bisect_left(range(len(part) - 1), work, key=lambda sample: _work_before(part, sample))
+    rows = map_array(part.path / "origins", ORIGIN)[["file", "row"]]
+    return bisect_left(range(sample), rows[sample].item(), key=lambda sample: rows[sample].item())
 
 
 def starts_row(origins: NDArray[np.void]) -> NDArray[np.bool_]:

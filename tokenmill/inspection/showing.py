@@ -180,6 +180,10 @@ def draw(heading: str, spans: Iterable[TextSpan]) -> str:
     return f"\n{click.style(printable(heading), bold=True)}\n{_GUTTER}{body}"
 
 
+def is_receipt(path: Path) -> bool:
+    return path.is_file() or path.suffix == ".json"
+
+
 class ReceiptRows:
     """The rows of one split of a receipt, by default its largest."""
 

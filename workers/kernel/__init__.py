@@ -2,6 +2,8 @@
 
 json.c ─▶ a column of UTF-8 ─▶ words.c ─▶ word_table.c ─┬─▶ ids (encoder.c, and a model for each new word)
                                                         └─▶ a fastText vector (fasttext.c)
+
+ids ─▶ decoding.h ─▶ a column of UTF-8 ─▶ folding.c ─▶ hashes of words ─▶ ngrams.c, all through `wording.py`
 """
 
 import sys

@@ -1,75 +1,13 @@
 // The kernel as a Python module. Every size and alignment that the other files rely on is checked here.
-// `_native.pyi` has the signatures. An array comes as `bytes` or from NumPy, and goes back as a `bytearray`.
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
+// `_native.pyi` has the signatures.
+#include "arguments.h"
+#include "decoding.h"
 #include "encoder.h"
 #include "fasttext.h"
+#include "folding.h"
 #include "json.h"
+#include "ngrams.h"
 #include "window.h"
-
-static bool require(bool condition, const char *problem) {
-    if (!condition) PyErr_SetString(PyExc_ValueError, problem);
-    return condition;
-}
-
-// For a function that has returned false. A callback may have said why.
-static PyObject *failure(void) { return PyErr_Occurred() ? NULL : PyErr_NoMemory(); }
-
-// A converter for `O&`. The bytes last as long as the object.
-static int to_text(PyObject *object, void *result) {
-    const char *bytes;
-    Py_ssize_t size;
-    if (!PyArg_Parse(object, "y#", &bytes, &size)) return false;
-    *(Text *)result = (Text){(const uint8_t *)(size ? bytes : ""), (size_t)size};
-    return true;
-}
-
-static bool is_array(Text array, size_t item_size) {
-    return !array.size || (array.size % item_size == 0 && (uintptr_t)array.bytes % item_size == 0);
-}
-
-// A converter for `O&`, of a tuple of the bytes and their int64 lengths.
-static int to_column(PyObject *object, void *result) {
-    Text bytes, lengths;
-    if (!require(PyTuple_Check(object), "a column must be a tuple")) return false;
-    if (!PyArg_ParseTuple(object, "O&O&", to_text, &bytes, to_text, &lengths)) return false;
-    if (!require(is_array(lengths, sizeof(int64_t)), "a column's lengths must be int64")) return false;
-    Column column = {bytes.bytes, lengths.size ? (const int64_t *)lengths.bytes : NULL, lengths.size / sizeof(int64_t)};
-    size_t left = bytes.size;
-    for (size_t index = 0; index < column.count; index++) {
-        uint64_t length = (uint64_t)column.lengths[index];
-        if (!require(length <= left && length <= INT32_MAX, "a text is longer than its column, or than 2 GB"))
-            return false;
-        left -= length;
-    }
-    *(Column *)result = column;
-    return require(!left, "a column has bytes that are in no text");
-}
-
-static PyObject *new_array(size_t count, size_t item_size) {
-    return count > PY_SSIZE_T_MAX / item_size ? PyErr_NoMemory()
-                                              : PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(count * item_size));
-}
-
-static void *items_of(PyObject *array) { return PyByteArray_AsString(array); }
-
-static PyObject *copy_of(const Buffer *buffer) {
-    return PyByteArray_FromStringAndSize((const char *)buffer->bytes, (Py_ssize_t)buffer->size);
-}
-
-static PyObject *bytes_of(Text text) {
-    return PyBytes_FromStringAndSize((const char *)text.bytes, (Py_ssize_t)text.size);
-}
-
-static PyObject *list_of(const Buffer *buffers, size_t count) {
-    PyObject *list = PyList_New((Py_ssize_t)count);
-    for (size_t index = 0; list && index < count; index++) {
-        PyObject *item = bytes_of(contents_of(buffers + index));
-        if (!item || PyList_SetItem(list, (Py_ssize_t)index, item)) Py_CLEAR(list);
-    }
-    return list;
-}
 
 // Encoders
 
@@ -308,6 +246,115 @@ static PyObject *hash_each(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return hashes;
 }
 
+// Words
+
+static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Text bytes, offsets;
+    Column lists;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", to_text, &bytes, to_text, &offsets, to_ids, &lists)) return NULL;
+    size_t count = offsets.size / sizeof(uint32_t);
+    if (!require(is_array(offsets, sizeof(uint32_t)) && count >= 2 && count <= UINT32_MAX, "no spellings")) return NULL;
+    Spellings spellings = {bytes.bytes, (const uint32_t *)offsets.bytes, (uint32_t)count - 2};
+    size_t disorder = (size_t)spellings.offsets[count - 1] + SPELLING_BLOCK > bytes.size;
+    for (size_t at = 1; at < count; at++) disorder |= spellings.offsets[at - 1] > spellings.offsets[at];
+    PyObject *sizes = require(!disorder, "wrong offsets") ? new_array(lists.count, sizeof(int64_t)) : NULL;
+    if (!sizes) return NULL;
+    size_t total = measure_texts(spellings, lists, items_of(sizes));
+    PyObject *texts = new_array(total + SPELLING_BLOCK, 1);
+    if (texts) decode_texts(spellings, lists, items_of(texts), total);
+    if (texts && PyByteArray_Resize(texts, (Py_ssize_t)total)) Py_CLEAR(texts);
+    return Py_BuildValue("NN", texts, sizes);
+}
+
+static PyObject *fold(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    static FoldingJob *const JOBS[] = {append_folded, append_word_hashes, append_word_starts};
+    Text firsts, characters;
+    Column texts;
+    unsigned job;
+    int avx2;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&Ip", to_text, &firsts, to_text, &characters, to_column, &texts, &job,
+                          &avx2))
+        return NULL;
+    if (!require(firsts.size && is_array(firsts, sizeof(uint32_t)) && job < sizeof JOBS / sizeof *JOBS, "no folding"))
+        return NULL;
+    Folding folding = {(const uint32_t *)firsts.bytes, firsts.size / sizeof(uint32_t) - 1,
+                       (const Folded *)characters.bytes, characters.size / sizeof(Folded), avx2 && cpu_has_avx2()};
+    Buffer scratch = {0}, items = {0}, sizes = {0};
+    bool is_done = true;
+    for (size_t index = 0; is_done && index < texts.count; index++) {
+        size_t before = items.size;
+        is_done = JOBS[job](&folding, take_text(&texts, index), &scratch, &items);
+        is_done = is_done && append(&sizes, &(uint64_t){items.size - before}, sizeof(uint64_t));
+    }
+    PyObject *result = is_done ? Py_BuildValue("NN", copy_of(&items), copy_of(&sizes)) : failure();
+    release(&scratch);
+    release(&items);
+    release(&sizes);
+    return result;
+}
+
+static bool read_filter(Text cells, Py_ssize_t anchor, PhraseFilter *filter) {
+    size_t count = cells.size / sizeof(uint64_t);
+    if (!require(is_array(cells, sizeof(uint64_t)) && count > 1 && anchor > 0, "no filter")) return false;
+    *filter = (PhraseFilter){(uint64_t *)cells.bytes, 64 - (unsigned)last_bit(count), (size_t)anchor};
+    return true;
+}
+
+static PyObject *index_phrases(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Text cells, words, spans;
+    Py_ssize_t anchor;
+    PhraseFilter filter;
+    if (!PyArg_ParseTuple(arguments, "O&nO&O&", to_text, &cells, &anchor, to_text, &words, to_text, &spans) ||
+        !read_filter(cells, anchor, &filter) ||
+        !require(is_array(words, sizeof(uint64_t)) && is_array(spans, sizeof(uint64_t)), "phrases have the wrong type"))
+        return NULL;
+    size_t count = spans.size / sizeof(uint64_t) / 2;
+    const uint64_t *span = (const uint64_t *)spans.bytes;
+    PyObject *hashes = new_array(count, sizeof(uint64_t));
+    for (size_t index = 0; hashes && index < count; index++, span += 2) {
+        if (require(span[0] <= span[1] && span[1] <= words.size / sizeof(uint64_t), "a phrase lies outside the words"))
+            ((uint64_t *)items_of(hashes))[index] =
+                add_phrase(filter, (Hashes){(const uint64_t *)words.bytes + span[0], span[1] - span[0]});
+        else
+            Py_CLEAR(hashes);
+    }
+    return hashes;
+}
+
+static PyObject *find(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Text cells;
+    Py_ssize_t anchor;
+    Column texts;
+    PhraseFilter filter;
+    if (!PyArg_ParseTuple(arguments, "O&nO&", to_text, &cells, &anchor, to_hashes, &texts) ||
+        !read_filter(cells, anchor, &filter))
+        return NULL;
+    Buffer occurrences = {0};
+    PyObject *result = find_phrases(filter, texts, &occurrences) ? copy_of(&occurrences) : failure();
+    release(&occurrences);
+    return result;
+}
+
+static PyObject *band_keys(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Column texts;
+    unsigned char rows;
+    int avx2;
+    if (!PyArg_ParseTuple(arguments, "O&bp", to_hashes, &texts, &rows, &avx2)) return NULL;
+    PyObject *keys = new_array(texts.count, BANDS * sizeof(uint64_t));
+    if (keys && !hash_bands(texts, rows, avx2 && cpu_has_avx2(), items_of(keys))) Py_CLEAR(keys);
+    return keys ? keys : failure();
+}
+
+static PyObject *similarities(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Column ones, others;
+    if (!PyArg_ParseTuple(arguments, "O&O&", to_hashes, &ones, to_hashes, &others) ||
+        !require(ones.count == others.count, "the texts are not pairs"))
+        return NULL;
+    PyObject *figures = new_array(ones.count, sizeof(double));
+    if (figures && !compare_texts(ones, others, items_of(figures))) Py_CLEAR(figures);
+    return figures ? figures : failure();
+}
+
 PyMODINIT_FUNC PyInit__native(void) {
     static PyMethodDef functions[] = {
         {"new_encoder", (PyCFunction)(void (*)(void))new_encoder, METH_VARARGS | METH_KEYWORDS, NULL},
@@ -317,6 +364,12 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"embed", embed, METH_VARARGS, NULL},
         {"scan_json", scan_json, METH_VARARGS, NULL},
         {"hash_each", hash_each, METH_VARARGS, NULL},
+        {"decode", decode, METH_VARARGS, NULL},
+        {"fold", fold, METH_VARARGS, NULL},
+        {"index_phrases", index_phrases, METH_VARARGS, NULL},
+        {"find_phrases", find, METH_VARARGS, NULL},
+        {"band_keys", band_keys, METH_VARARGS, NULL},
+        {"similarities", similarities, METH_VARARGS, NULL},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};

@@ -99,7 +99,7 @@ def json_lines(values: Sequence[object]) -> list[bytes]:
 
 def read_json(path: Path, kind: type[Saved]) -> Saved:
     """Read a value of the given type. A missing key reads as its default, and a wrong one raises ValueError."""
-    return convert(json.loads(path.read_bytes()), kind)
+    return convert(json.loads(path.read_bytes()), kind, str_keys=True)
 
 
 def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:

@@ -71,6 +71,17 @@ def require_locks() -> None:
             raise LockLost(f"This run stood still for so long that another has taken its lock, {path}. Run again.")
 
 
+def is_held(path: Path) -> bool:
+    """Tell whether a live process has a lock, without taking it."""
+    from filelock import SoftFileLease
+
+    lease, beat = SoftFileLease(path, lease_duration=LEASE_S, heartbeat_interval=HEARTBEAT_S), _last_beat(path)
+    if beat is None or time.time() - beat / 1e9 > LEASE_S:
+        return False
+    owner = lease.owner
+    return not (owner and owner.hostname == socket.gethostname()) or _state_of_owner(lease) not in (None, "Z")
+
+
 def process_status(pid: int) -> list[str]:
     """Return the fields of a process's /proc/PID/stat from its state on, or none if it is gone."""
     with suppress(OSError):

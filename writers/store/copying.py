@@ -105,15 +105,23 @@ def _append(part: Part, placement: Placement, layout: Layout, extras: list[str],
     for origins in map(placement.renumbering(part, layout), read("origins", ORIGIN)):
         writer.file("origins").append(origins.view(np.uint8))
 
-    copy_records(part, placement, writer)
+    if len(part) and not any(map(is_of_tokenizer, writer.layout.checksums)):
+        copy_files(part, writer, is_of_tokenizer)
+    copy_files(part, writer, REMOVED.__eq__)
+    copy_rejects(part, placement, writer)
 
 
-def copy_records(part: Part, placement: Placement, writer: StoreWriter, with_content: bool = True) -> None:
-    """Copy what a part has beside its samples: its tokenizer, its bad rows, and what `select` has removed from it."""
-    for name in part.head.layout.checksums:
-        if name == REMOVED or (name.startswith(f"{TOKENIZER_FOLDER}/") and len(part) and not writer.file(name).size):
-            for chunk in _checked_chunks(part, name, UTF8):
-                writer.file(name).append(chunk)
+def is_of_tokenizer(name: str) -> bool:
+    return name.startswith(f"{TOKENIZER_FOLDER}/")
+
+
+def copy_files(part: Part, writer: StoreWriter, is_wanted: Callable[[str], bool]) -> None:
+    for name in filter(is_wanted, part.head.layout.checksums):
+        for chunk in _checked_chunks(part, name, UTF8):
+            writer.file(name).append(chunk)
+
+
+def copy_rejects(part: Part, placement: Placement, writer: StoreWriter, with_content: bool = True) -> None:
     for _ in _checked_chunks(part, REJECTS, UTF8):  # for its checksum alone
         pass
     for reject in _rejects(part):

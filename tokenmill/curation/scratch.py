@@ -1,0 +1,77 @@
+"""The folder in which a selection's shards keep their finished work, and what it says of how far they are."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from tokenmill.curation.accounts import Tally
+from tokenmill.version import __version__
+from tokenmill.writers.disk.files import make_folder, read_json, write_json
+from tokenmill.writers.disk.publishing import LOCK, Publisher, is_held
+from tokenmill.writers.store.manifest import Layout
+
+CHECK, JUDGE, PAIR, COPY = "check", "judge", "pair", "copy"
+
+
+class Division(Struct):
+    """A selection that has begun: its passes, and the positions at which it cuts the samples into shards."""
+
+    fingerprint: str
+    passes: list[str]
+    is_sharded: bool
+    judged_cuts: list[int]  # with the samples of `--against`
+    cuts: list[int]
+    has_successor: bool = False
+    release: str = __version__  # since another may make other keys
+
+    @property
+    def count(self) -> int:
+        return len(self.cuts) - 1
+
+
+class Progress(Struct):
+    """One shard's checkpoint. `reached` is the position or the bucket up to which its current pass is done."""
+
+    passes_done: int = 0
+    reached: int | None = None
+    done_bytes: int = 0
+    total_bytes: int = 0
+    spill_bytes: dict[str, int] = {}
+    layout: Layout | None = None
+    removed: dict[str, int] = {}
+    change: Tally = field(default_factory=Tally)
+    kept: Tally = field(default_factory=Tally)
+
+
+class Scratch:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._division = folder, folder / "division.json"
+
+    @classmethod
+    def of(cls, output: Path) -> "Scratch":
+        return cls(Publisher(output).work / "passes")
+
+    def division(self) -> Division | None:
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            return read_json(self._division, Division)
+        return None
+
+    def begin(self, division: Division) -> None:
+        make_folder(self.folder)
+        write_json(self._division, division)
+
+    def end(self) -> None:
+        """Make what is left of the folder count for nothing."""
+        self._division.unlink(missing_ok=True)
+
+    def progress(self, shard: int) -> Progress:
+        with suppress(FileNotFoundError):
+            return read_json(self.path(shard, ".json"), Progress)
+        return Progress()
+
+    def is_running(self, shard: int) -> bool:
+        return is_held(self.path(shard, LOCK))
+
+    def path(self, shard: int, suffix: str) -> Path:
+        return self.folder / f"{shard}{suffix}"
