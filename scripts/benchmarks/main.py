@@ -77,7 +77,7 @@ PARTS = {
     "reading": lambda given: scale.reading_back(given.folder),
     "export": lambda given: measure_exports(given.folder, given.rounds),
     "merge": lambda given: measure_merge(given.folder, given.rounds),
-    "select": lambda given: measure_selection(given.folder, given.peers_python, given.rounds),
+    "select": lambda given: measure_selection(given.folder, given.peers_python, given.release_python, given.rounds),
     "mix": lambda given: measure_mixing(given.folder, given.megatron_python, given.rounds),
     "growth": lambda given: measure_growth(given.folder, given.rounds),
     "limits": lambda given: measure_limits(given.folder),

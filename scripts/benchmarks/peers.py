@@ -43,6 +43,26 @@ def datatrove_dedup(source: Path, tokenizer: Path, out: Path) -> None:
         LocalPipelineExecutor(pipeline, logging_dir=str(out / f"logs-{number}"), skip_completed=False).run()
 
 
+def datatrove_minhash(source: Path, tokenizer: Path, out: Path) -> None:
+    """Its four stages of MinHash with their defaults, on two processes. `source` is a folder with a file for each."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.dedup import minhash
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.writers import JsonlWriter
+
+    signatures, pairs, removed = (str(out / name) for name in ("signatures", "pairs", "removed"))
+    read, write = JsonlReader(str(source)), JsonlWriter(str(out), compression=None)
+    stages = [
+        ([read, minhash.MinhashDedupSignature(signatures)], 2),
+        ([minhash.MinhashDedupBuckets(signatures, pairs)], minhash.MinhashConfig().num_buckets),
+        ([minhash.MinhashDedupCluster(pairs, removed)], 1),
+        ([read, minhash.MinhashDedupFilter(removed), write], 2),
+    ]
+    for number, (pipeline, tasks) in enumerate(stages):
+        logs = str(out / f"logs-{number}")
+        LocalPipelineExecutor(pipeline, tasks, min(tasks, 2), logs, start_method="fork").run()
+
+
 def gigatoken(source: Path, tokenizer: Path, out: Path) -> None:
     """The bare engine: the whole file in memory, no corpus's rules, no accounting and no fsync."""
     import awkward
@@ -94,6 +114,5 @@ if __name__ == "__main__":
     peer, *paths = sys.argv[1:]
     source, tokenizer, out = (Path(path).absolute() for path in paths)
     out.mkdir(parents=True)
-    {run.__name__: run for run in (datasets, datatrove, datatrove_dedup, gigatoken, sentencepiece)}[peer](
-        source, tokenizer, out
-    )
+    peers = datasets, datatrove, datatrove_dedup, datatrove_minhash, gigatoken, sentencepiece
+    {run.__name__: run for run in peers}[peer](source, tokenizer, out)

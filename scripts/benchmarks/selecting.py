@@ -1,4 +1,4 @@
-"""How fast `select` is beside `merge`, a build and datatrove, and how its time and memory grow with the samples."""
+"""How fast `select` is beside `merge`, the last release and datatrove, and how its time and memory grow with the samples."""
 
 import json
 import random
@@ -12,6 +12,8 @@ from pathlib import Path
 
 from make_stores import write_store
 from measure import Command, build, peak_memory_bytes, seconds
+from near_duplicates import race_near_dedup
+from races import RELEASE
 from tabulate import tabulate
 
 import tokenmill
@@ -21,21 +23,23 @@ LISTED_IDS, HELD_OUT_TEXTS, QUOTED_TEXTS = 1000, 10_000, 100
 SAMPLE_COUNTS = (10**6, 10**7, 10**8)
 
 
-def measure_selection(folder: Path, peers_python: Path, rounds: int) -> str:
+def measure_selection(folder: Path, peers_python: Path, release_python: Path, rounds: int) -> str:
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
         source, store, output = _write_inputs(folder, scratch), scratch / "big.lazy", scratch / "out"
         seconds(build(source, store, "--id-key", "id"))
 
-        def anew(*arguments: str | Path) -> Callable[[], Command]:
-            return lambda: shutil.rmtree(output, ignore_errors=True) or [PROGRAM, *arguments, "-o", output]
+        def anew(*arguments: str | Path, program: Path = PROGRAM) -> Callable[[], Command]:
+            return lambda: shutil.rmtree(output, ignore_errors=True) or [program, *arguments, "-o", output]
 
-        merge, rebuild = anew("merge", store), anew("build", source, "-t", "gpt2", "--id-key", "id")
-        dedup = anew("select", store, "--dedup")
+        merge, dedup = anew("merge", store), anew("select", store, "--dedup")
+        overlap = "select", store, "--drop-overlap", scratch / "held.jsonl"
+        by_tokens = f"--drop-overlap of {RELEASE}", anew(*overlap, program=release_python.with_name("tokenmill"))
         races = [
             ("--dedup", dedup, "merge", merge, 1.5),
             ("--drop-ids", anew("select", store, "--drop-ids", scratch / "ids.txt"), "merge", merge, 1.5),
-            ("--drop-overlap", anew("select", store, "--drop-overlap", scratch / "held.jsonl"), "build", rebuild, 1),
+            ("--drop-overlap", anew(*overlap), *by_tokens, 1),
+            ("search", lambda: [PROGRAM, "search", "GNU General Public License", store], *by_tokens, 1),
         ]
         table = []
         for work, ours, peer, theirs, target in races:
@@ -44,10 +48,11 @@ def measure_selection(folder: Path, peers_python: Path, rounds: int) -> str:
             ratio, ours_s = statistics.median(ratios), statistics.median(each[1] for each in times)
             verdict = f"{target}×, {'met' if ratio <= target else 'MISSED'}"
             spread = f"{ratio:.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
-            table.append([work, f"{kept:,}", f"{ours_s:.1f} s", peer, spread, verdict])
+            table.append([work, "" if work == "search" else f"{kept:,}", f"{ours_s:.1f} s", peer, spread, verdict])
         headers = ["select, on big", "Samples kept", "Time", "Against", "Ratio of times (range)", "Target"]
         lines = [tabulate(table, headers, tablefmt="github"), _against_datatrove(source, dedup, output, peers_python)]
-        return "\n\n".join([*lines, _growth(scratch)])
+        shutil.rmtree(store)
+        return "\n\n".join([*lines, race_near_dedup(folder, scratch, peers_python), _growth(scratch)])
 
 
 def _write_inputs(folder: Path, scratch: Path) -> Path:
@@ -78,11 +83,14 @@ def _against_datatrove(source: Path, dedup: Callable[[], Command], output: Path,
 def _growth(scratch: Path) -> str:
     table, store, output = [], scratch / "many.lazy", scratch / "out"
     for count in SAMPLE_COUNTS:
-        shutil.rmtree(output, ignore_errors=True)
         write_store(store, count)
-        started = time.perf_counter()
-        peak = peak_memory_bytes([PROGRAM, "select", store, "-o", output, "--dedup"], interval_s=0.1)
-        table.append([f"{count:,}", f"{time.perf_counter() - started:.1f} s", f"{peak / 1e6:,.0f} MB"])
-        if len(tokenmill.load(output)) != count * 9 // 10:
-            raise SystemExit(f"{output} does not have nine tenths of {count:,} samples.")
-    return tabulate(table, ["--dedup of samples", "Time", "Memory (PSS)"], tablefmt="github")
+        table.append([f"{count:,}"])
+        for flag in ("--dedup", "--near-dedup=0.8"):
+            shutil.rmtree(output, ignore_errors=True)
+            started = time.perf_counter()
+            peak = peak_memory_bytes([PROGRAM, "select", store, "-o", output, flag], interval_s=0.1)
+            table[-1] += [f"{time.perf_counter() - started:.1f} s", f"{peak / 1e6:,.0f} MB"]
+            # A few samples that are no copies have the same 5-grams in another order.
+            if not 0.8999 * count < len(tokenmill.load(output)) <= count * 9 // 10:
+                raise SystemExit(f"{output} does not have nine tenths of {count:,} samples.")
+    return tabulate(table, ["Samples", "--dedup", "Memory (PSS)", "--near-dedup", "Memory (PSS)"], tablefmt="github")

@@ -12,10 +12,9 @@ from tokenmill.curation.spill import Records, joined, records_of
 from tokenmill.curation.stock import Stock
 from tokenmill.curation.words import Words
 from tokenmill.workers.kernel import hashes_of
-from tokenmill.workers.kernel.wording import BANDS, band_keys, similarities
+from tokenmill.workers.kernel.wording import BANDS, MAX_ROWS, band_keys, similarities
 
 KEY = np.dtype([("hash", "<u8"), ("position", "<i8")])
-MAX_ROWS = 8  # of a band
 _LEAST_CHANCE = 0.9  # that a pair just at the threshold is proposed
 
 Bucket = Callable[[], Iterable[Records]]  # reads some keys, in the order of their samples

@@ -1,12 +1,13 @@
 """`--drop-overlap`: the samples that quote an item of a test set."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64
 
-from tokenmill.core.columns import Column, Integers, bounds_of, places_within
+from tokenmill.core.columns import Column, Integers, bounds_of, places_within, stable_order
 from tokenmill.core.console import say
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, listed, printable
@@ -21,6 +22,7 @@ from tokenmill.workers.kernel.wording import Phrases
 
 _ANSWERS_SHIFT = 32  # a match is the number of a span and, above it, a bit for each answer that followed a question
 _MAX_NAMED_ITEMS = 3
+_REMEMBERED_TEXTS = 1 << 12
 
 
 class _SpanFinder:
@@ -29,7 +31,7 @@ class _SpanFinder:
     def __init__(self, words: Column, spans: Spans, first: int) -> None:
         self.phrases = Phrases(words.data, *spans)
         self.counts = np.bincount(self.phrases.numbers)
-        self._spans, self._bounds = self.phrases.numbers.argsort(kind="stable") + first, bounds_of(self.counts)
+        self._spans, self._bounds = stable_order(self.phrases.numbers.astype(np.int32)) + first, bounds_of(self.counts)
 
     def first_spans(self, phrases: Integers) -> Integers:
         return self._spans[self._bounds[phrases]]
@@ -54,6 +56,7 @@ class Overlap(Criterion):
         self._spans, firsts = Spans.joined(*kinds), bounds_of(np.array([len(each.starts) for each in kinds])).tolist()
         self._questions, *self._finders = (_SpanFinder(words, *each) for each in zip(kinds, firsts, strict=False))
         self._item_of_span = evidence.item_of_text[evidence.texts_at(self._spans.starts)]
+        self._folded = lru_cache(_REMEMBERED_TEXTS)(self._fold)
         self._is_seen, self._removed = np.zeros(len(self._items), bool), np.zeros(len(self._items), np.int64)
         digest = xxh3_64(repr(self._items).encode(errors="backslashreplace"))
         self.digest, self.record = digest.hexdigest(), {"drop_overlap": self._paths, "ngram": options.ngram}
@@ -93,7 +96,7 @@ class Overlap(Criterion):
             shared += self._folded(answer.text) * (answers >> number & 1)
         return {"file": as_json(self._paths[item.file]), "row": item.row, "words": spelled(shared)}
 
-    def _folded(self, text: int) -> list[bytes]:
+    def _fold(self, text: int) -> list[bytes]:
         own = self._texts.data[self._text_bounds[text] : self._text_bounds[text + 1]]
         return folding().folded(Column(own, np.array([len(own)]))).data.tobytes().split()
 

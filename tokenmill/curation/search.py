@@ -1,12 +1,11 @@
 """Finds the samples of a store that have some words in a row. It reads all of the store, and needs no index."""
 
-import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.columns import Integers, bounds_of, column_of_texts, reordered
+from tokenmill.core.columns import Column, Integers, bounds_of, column_of_texts, reordered
 from tokenmill.core.console import advance, progress
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import JsonObject
@@ -63,17 +62,19 @@ class Search:
         words = folding().words(texts)
         bounds, starts = bounds_of(words.lengths), self._phrase.find(words)[0]
         owners = bounds.searchsorted(starts, "right") - 1
-        samples, firsts = np.unique(owners, return_index=True)
-        texts, places = reordered(texts, samples), np.split(starts - bounds[owners], firsts)[1:]
-        _, *origins = self._stock.described(samples + step.start)
+        samples, counts = np.unique(owners, return_counts=True)
+        texts, places = reordered(texts, samples), Column(starts - bounds[owners], counts).items()
+        _, *origins = self._stock.described(samples + step.start, name=str)
         path, hits = str(self._stock.stores[0].path), []
         for text, offsets, own, index, source, file, row, row_id in zip(
-            texts.items(), map(np.asarray, folding().word_starts(texts).items()), places, *origins, strict=True
+            texts.items(), folding().word_starts(texts).items(), places, *origins, strict=True
         ):
-            spans = offsets[own[:, None] + [0, self._length - 1]].astype(np.int64)
-            start, last = spans[0].tolist()
+            start, last = offsets[own[0]], offsets[own[0] + self._length - 1]
             context = str(text[max(start - CONTEXT_BYTES, 0) : last + CONTEXT_BYTES], "utf-8", "ignore")
-            origin = {"source": json.loads(bytes(source)), "file": json.loads(bytes(file)), "row": row, "id": row_id}
-            tokens = self._words.token_ends(index).searchsorted(spans, "right") if self._with_tokens else None
+            origin = {"source": source, "file": file, "row": row, "id": row_id}
+            tokens = None
+            if self._with_tokens:
+                spans = np.asarray(offsets)[np.add.outer(own, [0, self._length - 1])]
+                tokens = self._words.token_ends(index).searchsorted(spans, "right")
             hits.append(Hit({"store": path, "index": index, **origin, "context": context}, tokens))
         yield step, hits

@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from operator import itemgetter
@@ -23,6 +23,11 @@ from tokenmill.writers.store.parts import Part, StoreParts, joined_manifest, par
 TOKENS_PER_STEP = 1 << 20
 _TOKENS_AS_DEAR_AS_A_SAMPLE = 64
 _SAMPLES_PER_READ = 1 << 18
+
+
+@lru_cache(maxsize=1 << 12)
+def as_json(name: str) -> Raw:
+    return Raw(json.dumps(name))
 
 
 class SampleOrigin(Struct, gc=False):
@@ -124,19 +129,19 @@ class Stock:
         origins["source"] = self._sources[self._first_sources[owners] + origins["source"]]
         return origins
 
-    def described(self, positions: Integers) -> list[Iterable[Any]]:
-        """Return each field of the samples' `SampleOrigin`s."""
+    def described(self, positions: Integers, name: Callable[[str], object] = as_json) -> list[Iterable[Any]]:
+        """Return each field of the samples' `SampleOrigin`s. `name` spells those that are names."""
         origins, places = self.origins(positions), self._places(positions)
         stores = self._store_bounds.searchsorted(places, "right") - 1
         inputs, sources = self._named.identity.inputs, self._named.layout.source_names
-        store_names, files = [as_json(store.path.name) for store in self._stores], origins["file"].tolist()
-        paths = {file: as_json(inputs[file].path) for file in set(files)}
+        store_names, files = [name(store.path.name) for store in self._stores], origins["file"].tolist()
+        paths = {file: name(inputs[file].path) for file in set(files)}
         row_ids = self.row_ids(positions)
         data, bounds = row_ids.data.tobytes(), bounds_of(row_ids.lengths).tolist()
         return [
             map(store_names.__getitem__, stores.tolist()),
             (places - self._store_bounds[stores]).tolist(),
-            map(as_json, map(sources.__getitem__, origins["source"].tolist())),
+            map(name, map(sources.__getitem__, origins["source"].tolist())),
             map(paths.__getitem__, files),
             origins["row"].tolist(),
             [data[start:stop].decode() or None for start, stop in pairwise(bounds)] if data else [None] * len(places),
@@ -161,8 +166,3 @@ def starts_row(origins: NDArray[np.void]) -> NDArray[np.bool_]:
     """Tell which of consecutive samples are the first of their rows."""
     files, rows = origins["file"], origins["row"]
     return np.append(True, (files[1:] != files[:-1]) | (rows[1:] != rows[:-1]))[: len(origins)]
-
-
-@lru_cache(maxsize=1 << 12)
-def as_json(name: str) -> Raw:
-    return Raw(json.dumps(name))

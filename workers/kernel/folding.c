@@ -17,7 +17,8 @@ static bool start_writing(Writer *writer, Buffer *text) {
 
 static inline uint8_t fold_ascii(uint8_t byte) {
     uint8_t lower = byte | 0x20;
-    return ((uint8_t)(lower - 'a') < 26) | ((uint8_t)(byte - '0') < 10) ? lower : ' ';
+    bool is_of_a_word = ((uint8_t)(lower - 'a') < 26) | ((uint8_t)(byte - '0') < 10);
+    return is_of_a_word ? lower : ' ';
 }
 
 // Returns what a code point becomes, and sets `count`.
@@ -75,31 +76,29 @@ static inline bool write_character(const Folding *folding, uint32_t code_point, 
     return true;
 }
 
-// Writes the ASCII from `at` on, and returns where that ends. There must be room for the rest of the text.
-static inline size_t write_ascii(Text text, size_t at, Buffer *folded) {
-    size_t stop = skip_ascii(text, at);
-    const uint8_t *restrict source = text.bytes + at;
-    uint8_t *restrict target = end_of(folded);
-    for (size_t index = 0; index < stop - at; index++) target[index] = fold_ascii(source[index]);
-    folded->size += stop - at;
-    return stop;
+// Writes all the ASCII from `*at` on, or else one character, and moves past it.
+static inline bool write_next(const Folding *folding, Text text, size_t *at, Writer *writer) {
+    size_t size = skip_ascii(text, *at) - *at;
+    if (!size) {
+        Character character = character_at(text, *at);
+        *at += character.size;
+        return write_character(folding, character.code_point, writer);
+    }
+    if (!reserve(writer->text, size)) return false;
+    const uint8_t *restrict source = text.bytes + *at;
+    uint8_t *restrict target = end_of(writer->text);
+    for (size_t index = 0; index < size; index++) target[index] = fold_ascii(source[index]);
+    writer->text->size += size;
+    *at += size;
+    return true;
 }
 
 bool append_folded(const Folding *folding, Text text, Buffer *scratch, Buffer *result) {
     (void)scratch;
     Writer writer;
-    if (!start_writing(&writer, result)) return false;
-    for (size_t at = 0; at < text.size;) {
-        if (text.bytes[at] < 0x80) {
-            if (!reserve(result, text.size - at)) return false;
-            at = write_ascii(text, at, result);
-            continue;
-        }
-        Character character = character_at(text, at);
-        if (!write_character(folding, character.code_point, &writer)) return false;
-        at += character.size;
-    }
-    return true;
+    bool is_done = start_writing(&writer, result);
+    for (size_t at = 0; is_done && at < text.size;) is_done = write_next(folding, text, &at, &writer);
+    return is_done;
 }
 
 static inline uint64_t mixed(uint64_t one, uint64_t other) {
@@ -156,14 +155,16 @@ bool append_word_starts(const Folding *folding, Text text, Buffer *scratch, Buff
     scratch->size = 0;
     if (!start_writing(&writer, scratch)) return false;
     for (size_t at = 0; at < text.size;) {
-        Character character = character_at(text, at);
-        size_t written = scratch->size;
-        if (!write_character(folding, character.code_point, &writer)) return false;
-        for (; written < scratch->size; written++) {
-            bool starts_word = scratch->bytes[written - 1] == ' ' && scratch->bytes[written] != ' ';
-            if (starts_word && !append_32(result, (uint32_t)at)) return false;
+        size_t source = at, stride = text.bytes[at] < 0x80, written = scratch->size;  // ASCII keeps its size
+        if (!write_next(folding, text, &at, &writer)) return false;
+        if (!reserve(result, (scratch->size - written + 1) * sizeof(uint32_t))) return false;
+        uint32_t *start = end_of(result);
+        for (const uint8_t *byte = scratch->bytes + written, *end = end_of(scratch); byte < end; byte++) {
+            *start = (uint32_t)source;
+            start += (byte[-1] == ' ') & (*byte != ' ');
+            source += stride;
         }
-        at += character.size;
+        set_end(result, start);
     }
     return true;
 }

@@ -325,12 +325,14 @@ static PyObject *find(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Text cells;
     Py_ssize_t anchor;
     Column texts;
+    int avx2;
     PhraseFilter filter;
-    if (!PyArg_ParseTuple(arguments, "O&nO&", to_text, &cells, &anchor, to_hashes, &texts) ||
+    if (!PyArg_ParseTuple(arguments, "O&nO&p", to_text, &cells, &anchor, to_hashes, &texts, &avx2) ||
         !read_filter(cells, anchor, &filter))
         return NULL;
     Buffer occurrences = {0};
-    PyObject *result = find_phrases(filter, texts, &occurrences) ? copy_of(&occurrences) : failure();
+    PyObject *result =
+        find_phrases(filter, texts, avx2 && cpu_has_avx2(), &occurrences) ? copy_of(&occurrences) : failure();
     release(&occurrences);
     return result;
 }

@@ -53,7 +53,7 @@ uint64_t add_phrase(PhraseFilter filter, Hashes phrase) {
     return hash;
 }
 
-static bool find_in_text(PhraseFilter filter, Hashes words, size_t first, Buffer *scratch, Buffer *occurrences) {
+static inline bool find_in_text(PhraseFilter filter, Hashes words, size_t first, Buffer *scratch, Buffer *occurrences) {
     Hashes anchors = hash_runs(words, filter.anchor, scratch);
     for (size_t start = 0; start < anchors.count; start++) {
         if (start + PREFETCH_DISTANCE < anchors.count)
@@ -69,7 +69,7 @@ static bool find_in_text(PhraseFilter filter, Hashes words, size_t first, Buffer
     return anchors.items;
 }
 
-bool find_phrases(PhraseFilter filter, Column texts, Buffer *occurrences) {
+static inline bool find_in_all(PhraseFilter filter, Column texts, Buffer *occurrences) {
     Buffer scratch = {0};
     bool is_done = true;
     for (size_t index = 0, first = 0; is_done && index < texts.count; first += (size_t)texts.lengths[index++])
@@ -78,38 +78,49 @@ bool find_phrases(PhraseFilter filter, Column texts, Buffer *occurrences) {
     return is_done;
 }
 
-// MinHash
-
-// Adds one minimum to each band's key. Each odd factor permutes the 32-bit hashes in a way of its own.
-static inline void add_row(Hashes shingles, const uint32_t factors[BANDS], uint64_t keys[BANDS]) {
-    uint32_t minima[BANDS];
-    memset(minima, 0xFF, sizeof minima);
-    for (size_t at = 0; at < shingles.count; at++) {
-        uint32_t hash = (uint32_t)(shingles.items[at] >> 32) | 1;
-#pragma GCC unroll 1  // or it would be unrolled in place of being vectorized
-        for (int band = 0; band < BANDS; band++) {
-            uint32_t permuted = hash * factors[band];
-            minima[band] = permuted < minima[band] ? permuted : minima[band];
-        }
-    }
-    for (int band = 0; band < BANDS; band++) keys[band] = (keys[band] ^ keys[band] >> 29 ^ minima[band]) * BASE;
+FOR_AVX2 static bool find_with_avx2(PhraseFilter filter, Column texts, Buffer *occurrences) {
+    return find_in_all(filter, texts, occurrences);
 }
 
-static inline bool hash_all_bands(Column texts, size_t rows, uint64_t *keys) {
-    Buffer scratch = {0}, factors = {0};
-    bool is_done = true;
-    for (uint64_t count = 0, state = BASE; is_done && count < rows * BANDS; count++) {
-        state = (state ^ state >> 31) * BASE + count;
-        is_done = append_32(&factors, (uint32_t)(state >> 32) | 1);
+bool find_phrases(PhraseFilter filter, Column texts, bool avx2, Buffer *occurrences) {
+    return (avx2 ? find_with_avx2 : find_in_all)(filter, texts, occurrences);
+}
+
+// MinHash
+
+enum { PERMUTATIONS = MAX_ROWS * BANDS };
+
+// Each odd factor permutes the 32-bit hashes in a way of its own. The compiler vectorizes over the factors.
+static inline void find_minima(Hashes shingles, const uint32_t *restrict factors, uint32_t *restrict minima) {
+    memset(minima, 0xFF, PERMUTATIONS * sizeof *minima);
+    for (size_t at = 0; at < shingles.count; at++) {
+        uint32_t hash = (uint32_t)(shingles.items[at] >> 32) | 1;
+        for (int each = 0; each < PERMUTATIONS; each++) {
+            uint32_t permuted = hash * factors[each];
+            minima[each] = permuted < minima[each] ? permuted : minima[each];
+        }
     }
-    for (size_t index = 0; is_done && index < texts.count; index++, keys += BANDS) {
+}
+
+static inline uint64_t scrambled(uint64_t key, uint32_t number) { return (key ^ key >> 29 ^ number) * BASE; }
+
+static inline bool hash_all_bands(Column texts, size_t rows, uint64_t *keys) {
+    uint32_t factors[PERMUTATIONS], minima[PERMUTATIONS];
+    for (uint64_t each = 0, state = BASE; each < PERMUTATIONS; each++)
+        factors[each] = (uint32_t)((state = scrambled(state, (uint32_t)each)) >> 32) | 1;
+    Buffer scratch = {0};
+    bool is_done = true;
+    for (size_t index = 0; is_done && index < texts.count; index++) {
         Hashes shingles = shingles_of(take_hashes(&texts, index), &scratch);
-        for (uint64_t band = 0; band < BANDS; band++) keys[band] = band * BASE;
-        for (size_t row = 0; row < rows; row++) add_row(shingles, (uint32_t *)factors.bytes + row * BANDS, keys);
+        find_minima(shingles, factors, minima);
+        for (size_t band = 0; band < BANDS; band++, keys++) {
+            *keys = band * BASE;
+            for (size_t row = 0; row < rows && row < MAX_ROWS; row++)
+                *keys = scrambled(*keys, minima[band * MAX_ROWS + row]);
+        }
         is_done = shingles.items;
     }
     release(&scratch);
-    release(&factors);
     return is_done;
 }
 

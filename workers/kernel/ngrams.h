@@ -3,7 +3,7 @@
 
 #include "buffer.h"
 
-enum { BANDS = 16, SHINGLE_WORDS = 5 };
+enum { BANDS = 16, MAX_ROWS = 8, SHINGLE_WORDS = 5 };
 
 // The hashes of one text's words.
 typedef struct {
@@ -35,7 +35,7 @@ typedef struct {
 uint64_t add_phrase(PhraseFilter filter, Hashes phrase);
 
 // Appends every occurrence of a phrase, and a few of none, in the order of their starts.
-bool find_phrases(PhraseFilter filter, Column texts, Buffer *occurrences);
+bool find_phrases(PhraseFilter filter, Column texts, bool avx2, Buffer *occurrences);
 
 // Sets BANDS keys for each text, each from `rows` minima. Two texts of similarity J share one with a chance of J^rows.
 bool hash_bands(Column texts, size_t rows, bool avx2, uint64_t *keys);

@@ -12,7 +12,7 @@ from tokenmill.workers import kernel
 if kernel.IS_BUILT:
     from tokenmill.workers.kernel import _native
 
-BANDS = 16  # as in ngrams.h
+BANDS, MAX_ROWS = 16, 8  # as in ngrams.h
 _SPELLING_BLOCK = 16  # as in decoding.h
 _PREFIXES_PER_CELL = 4  # at most. The filter then lets about one in fifty other runs pass
 
@@ -76,7 +76,7 @@ class Phrases:
 
     def find(self, texts: Column) -> tuple[Integers, Integers]:
         """Return where in the texts' data each occurrence starts, in order, and its phrase's number."""
-        found = _native.find_phrases(self._cells, self._anchor, texts) if len(self._hashes) else b""
+        found = _native.find_phrases(self._cells, self._anchor, texts, kernel.ALLOWS_AVX2) if len(self._hashes) else b""
         starts, hashes = np.frombuffer(found, np.uint64).reshape(-1, 2).T
         numbers = positions_in(self._hashes, hashes)
         return starts[numbers >= 0].astype(np.int64), numbers[numbers >= 0]
