@@ -44,9 +44,10 @@ def race_near_dedup(folder: Path, scratch: Path, peers_python: Path) -> str:
     ]
     headers = ["Near-duplicates", "Time", "Found, from 0.9", "Found, 0.8 to 0.9", "Removed", "With none at 0.8"]
     size, ratio = sum(path.stat().st_size for path in source.iterdir()), peer_s / ours_s
+    verdict = "met" if ratio >= 30 else "MISSED"
     return (
-        f"{tabulate(rows, headers, tablefmt='github')}\n\nOn {size / 1e6:.0f} MB, datatrove takes {ratio:.0f}× as long; "
-        f"target: 30×, {'met' if ratio >= 30 else 'MISSED'}. With our build, {peer_s / (ours_s + build_s):.0f}×."
+        f"{tabulate(rows, headers, tablefmt='github')}\n\nOn {size / 1e6:.0f} MB, datatrove takes {ratio:.0f}× "
+        f"as long; target: 30×, {verdict}. With our build, {peer_s / (ours_s + build_s):.0f}×."
     )
 
 

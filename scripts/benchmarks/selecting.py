@@ -1,4 +1,4 @@
-"""How fast `select` is beside `merge`, the last release and datatrove, and how its time and memory grow with the samples."""
+"""How fast `select` is beside `merge`, the last release and datatrove, and how its time and memory grow."""
 
 import json
 import random

@@ -105,6 +105,63 @@ def test_an_export_as_an_array(job):
     assert "Nothing to submit" in run("submit", "--tasks", 4, *export).stderr
 
 
+@pytest.fixture
+def selection(job):
+    """The arguments of a selection, of which "alone" is the result."""
+    Path("test.txt").write_text(random_texts(7000, max_words=200)[5000].replace("\n", " "))
+    arguments = ["select", "single", "single", "--near-dedup", 0.8, "--drop-overlap", "test.txt"]
+    run(*arguments, "-o", "alone")
+    return [*arguments, "-o", STORE]
+
+
+def assert_same_as_alone():
+    run("merge", STORE, "-o", "merged")
+    assert contents(Path("merged")) == contents(Path("alone"))
+
+
+def test_a_selection_as_an_array_for_each_pass(selection):
+    assert (
+        "--only-pass=pair" in run("submit", "--tasks", 4, "--dry-run", *selection).stdout and not Path(STORE).exists()
+    )
+    run("submit", "--tasks", 4, "--hold", *selection)
+    assert "pending (check)" in run("status", STORE).stdout
+    assert "0 finished, and 4 in the queue" in run("submit", "--tasks", 4, *selection).stderr
+    assert "Cancel them first" in run("submit", "--tasks", 4, *selection, "--dedup", status=1).stderr
+    slurm("scancel", "--state=PENDING")
+    run(*selection, "--shard", "1/4", "--only-pass", "check")
+    said = run("submit", "--tasks", 4, "--wait", *selection).stderr
+    assert "shards 0,2 of 4, in the pass check" in said and "shards 3 of 4, in the pass copy" in said
+    assert "4 finished" in said and "near_duplicate" in said and "test.txt: 1 of 1 item found" in said
+    assert "Nothing to submit" in run("submit", "--tasks", 4, *selection, "--overwrite").stderr
+    assert_same_as_alone()
+
+
+def test_a_failed_pass_ends_the_later_ones_and_the_same_command_goes_on(selection):
+    text = Path("single/text").read_bytes()
+    Path("single/text").write_bytes(bytes(len(text)))
+    said = run("submit", "--tasks", 2, "--wait", *selection, status=1).stderr
+    assert "text is damaged" in said and "1 shard failed" in said and sorted(states()) == ["failed", "stopped"]
+    Path("single/text").write_bytes(text)
+    run("submit", "--tasks", 2, "--wait", *selection)
+    assert_same_as_alone()
+
+
+def test_the_next_pass_waits_for_a_task_that_requeues_itself(selection):
+    run("submit", "--tasks", 1, "--hold", *selection)
+    Path("test.txt").rename("saved.txt")
+    os.mkfifo("test.txt")  # at which the first task stands still
+    jobs = sorted(set(slurm("squeue", "--noheader", "--format=%F").split()), key=int)
+    slurm("scontrol", "release", ",".join(jobs))
+    with open("test.txt", "w"):
+        slurm("scancel", "--batch", "--signal=USR1", jobs[0])
+        wait_until(lambda: states() == ["pending"])
+    Path("saved.txt").replace("test.txt")
+    slurm("scontrol", "update", f"JobId={jobs[0]}_0", "StartTime=now")
+    run("submit", "--tasks", 1, "--wait", *selection)
+    assert "attempt 2" in Path(STORE, "slurm", f"{jobs[0]}_0.log").read_text()
+    assert_same_as_alone()
+
+
 def test_a_waiting_build_is_not_changed_under_its_tasks(job):
     run("submit", "--tasks", 2, "--hold", *job)
     assert "--max-tokens was None" in run("submit", "--tasks", 2, *job, "--max-tokens", 5, status=1).stderr

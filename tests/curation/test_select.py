@@ -1,9 +1,6 @@
 """`select`: what stays is decided here by plain Python, from the stores that are read."""
 
 import json
-import os
-import random
-import signal
 from collections import Counter
 
 import numpy as np
@@ -12,27 +9,19 @@ from helpers import (
     BERT,
     contents,
     documents,
-    mostly_heavy,
     random_texts,
     rejects,
     run,
-    started,
     tokens,
-    wait_until,
     write_jsonl,
 )
+from selections import assert_adds_up, everything, removed
 
 import tokenmill
-from tokenmill.corpora import MaskReader, PromptReader
-from tokenmill.curation import likeness, shard, spill, stock
+from tokenmill.corpora import MaskReader
+from tokenmill.curation import likeness, takedown
+from tokenmill.workers import kernel
 from tokenmill.writers import LazyLoader
-
-
-class Answers(PromptReader):
-    """A sample for each answer. The prompt's ids and the answers' are given as they are."""
-
-    def process_line(self, data, tokenizer, tokenize):
-        return [data["prompt"]] * len(data["answers"]), data["answers"], data["set"]
 
 
 class Masked(MaskReader):
@@ -40,78 +29,19 @@ class Masked(MaskReader):
         return [(data["ids"], data["runs"])]
 
 
-@pytest.fixture
-def small_steps(monkeypatch):
-    """Many steps, buckets and spills from few samples."""
-    monkeypatch.setattr(stock, "TOKENS_PER_STEP", 1000)
-    monkeypatch.setattr(spill, "HELD_RECORDS", 20)
-    monkeypatch.setattr(shard, "KEYS_PER_BUCKET", 70)
-
-
-@pytest.fixture
-def select(tmp_path):
-    def select(stores, name="selected", **settings):
-        return tokenmill.select(stores, tmp_path / name, **{"quiet": True, "workers": 2, **settings})
-
-    return select
-
-
-def removed(store):
-    return list(map(json.loads, (store.path / "removed.jsonl").read_bytes().splitlines()))
-
-
-def everything(store):
-    return [(store[index], store.origin(index), store.id(index)) for index in range(len(store))]
-
-
-def random_rows(seed, count=150):
-    draw = random.Random(seed)
-
-    def ids(most):
-        return draw.choices([1, 2, 3], k=draw.randint(0, most))
-
-    return [
-        {
-            "id": f"{seed}-{n}",
-            "set": draw.choice("abc"),
-            "prompt": ids(1),
-            "answers": [[7, *ids(3)] for _ in range(n % 4)],
-        }
-        for n in range(count)
-    ]
-
-
-@pytest.fixture
-def stores(build, tmp_path, small_pieces):
-    files = [write_jsonl(tmp_path / f"{seed}.jsonl", [*random_rows(seed), "bad"]) for seed in range(2)]
-    settings = {"corpus": Answers, "id_key": "id", "max_bad_rows": 1}
-    return [build(files[0], shards=3, dtype="uint16", **settings), build(files[1], **settings)]
-
-
-def assert_adds_up(store):
-    statistics, samples = store.statistics, everything(store)
-    files = store.manifest["inputs"]
-    for rows in [statistics["rows"], *statistics["rows_by_source"].values(), *(file["rows"] for file in files)]:
-        assert rows["read"] == rows["kept"] + sum(rows["dropped"].values()) + sum(rows["bad"].values())
-    assert statistics["rows"]["kept"] == len({origin[1:3] for _, origin, _ in samples})
-    assert [file["samples"] for file in files] == [sum(o.file == file["path"] for _, o, _ in samples) for file in files]
-    assert statistics["sources"].keys() == {origin.source for _, origin, _ in samples}
-    for source, counts in statistics["sources"].items():
-        masks = [sample["loss_masks"] for sample, origin, _ in samples if origin.source == source]
-        assert [counts[name] for name in ("samples", "tokens", "trained_tokens")] == [
-            *(len(masks), sum(map(len, masks)), sum(map(sum, masks)))
-        ]
-    tokenmill.verify(store.path)
-
-
 def test_all_reasons_together(stores, select, small_steps, tmp_path):
     before, samples = [contents(stores[1].path)], [each for store in stores for each in everything(store)]
     keep, listed = np.random.default_rng(0).random(len(samples)) < 0.8, {f"0-{n}" for n in range(0, 150, 7)}
     (tmp_path / "ids.txt").write_text("\n".join(sorted(listed)))
+    originals = {
+        json.dumps(sample): at for at, (sample, _, row_id) in reversed(list(enumerate(samples))) if row_id in listed
+    }
     reasons, firsts = [], {}
     for position, (sample, _, row_id) in enumerate(samples):
         reason = "listed_id" if row_id in listed else None if keep[position] else "not_kept"
         first = position if reason else firsts.setdefault(json.dumps(sample), position)
+        if not reason and json.dumps(sample) in originals:
+            reason, first = "listed_copy", originals[json.dumps(sample)]
         reasons.append((reason or ("duplicate" if first != position else None), first))
 
     settings = {"dedup": True, "keep": keep, "drop_ids": tmp_path / "ids.txt"}
@@ -121,7 +51,7 @@ def test_all_reasons_together(stores, select, small_steps, tmp_path):
     for line, ((_, origin, row_id), reason, (_, first_origin, first_id)) in zip(removed(store), gone, strict=True):
         assert [line[key] for key in ("source", "file", "row", "id", "reason")] == [*origin[:3], row_id, reason]
         assert tokenmill.load(tmp_path / line["store"]).origin(line["sample"]) == origin
-        if reason == "duplicate":
+        if reason in ("duplicate", "listed_copy"):
             assert [line["matched"][key] for key in ("file", "row", "id")] == [*first_origin[1:3], first_id]
         elif reason == "listed_id":
             assert sorted(listed)[line["matched"]["line"] - 1] == row_id
@@ -181,12 +111,32 @@ class TestDedup:
 
 class TestDropIds:
     def test_ids_that_match_nothing_are_counted_and_listed(self, build, select, tmp_path, capfd):
-        source = build([{"text": "a", "id": each} for each in (1, "two words", "é", 4)], id_key="id")
+        source = build([{"text": f"a {each}", "id": each} for each in (1, "two words", "é", 4)], id_key="id")
         (tmp_path / "a").write_bytes("\ufeff1\r\n\r\n two words \r\nnone\r\n1\r\n".encode())
         (tmp_path / "b").write_text("é\n44")
         store = select(source, drop_ids=[tmp_path / "a", tmp_path / "b"])
         assert [store.id(0), len(store)] == ["4", 1] and (store.path / "unmatched_ids.txt").read_text() == "none\n44\n"
         assert "2 of 5 ids matched no sample: none, 44" in capfd.readouterr().err
+
+    @pytest.mark.parametrize("listed", ["first", "second"])
+    @pytest.mark.parametrize("earlier", [None, {"dedup": True}, {"near_dedup": 0.8}])
+    def test_a_copy_goes_too(self, listed, earlier, build, select, tmp_path):
+        rows = {"other": "A page about mills.", "first": "About Ann.", "second": "About Ann.", "third": "About Ann."}
+        source = build([{"id": name, "text": text} for name, text in rows.items()], id_key="id")
+        (tmp_path / "ids").write_text(listed)
+        store = select(select(source, "earlier", **earlier) if earlier else source, drop_ids=tmp_path / "ids")
+        assert [store.id(0), len(store)] == ["other", 1] and not (store.path / "unmatched_ids.txt").exists()
+
+    def test_a_stand_in_is_followed_through_several_selections(self, build, select, tmp_path, monkeypatch):
+        monkeypatch.setattr(takedown, "_BYTES_PER_STEP", 100)
+        pages = ["About Ann.", "about ann", "ABOUT ANN", "Another page"]
+        old = build([{"id": n, "text": pages[n]} for n in (0, 3)], id_key="id")
+        rows = [{"id": "1", "text": pages[1]}, {"id": "2", "text": pages[2]}, {"id": "3", "text": pages[2]}]
+        new = build(write_jsonl(tmp_path / "new.jsonl", [{"id": "0", "text": "Same id"}, *rows]), id_key="id")
+        both = select([old, select(new, "once", dedup=True)], "twice", near_dedup=0.9)
+        (tmp_path / "ids").write_text("3")
+        store = select(both, drop_ids=tmp_path / "ids")
+        assert [store.origin(at)[1:3] for at in range(len(store))] == [(str(tmp_path / "new.jsonl"), 1)]
 
     def test_no_bad_row_keeps_its_text(self, build, select, tmp_path):
         rows = [{"id": "a", "text": "fine"}, {"id": "b", "text": ["private"]}, {"id": "c", "text": "other"}]
@@ -211,87 +161,33 @@ class TestDropIds:
             select(tokenmill.merge(stores, tmp_path / "merged"), drop_ids=tmp_path / "ids")
 
 
-class TestDropOverlap:
-    QUESTION = "Natalia sold clips to her friends in April and half as many in May"
-
-    @pytest.mark.parametrize("ngram", mostly_heavy([1, 2, 5, 6, 13]))
-    def test_a_sample_goes_if_it_shares_a_run(self, ngram, build, select, small_steps, encode):
-        draw, words = random.Random(ngram), [" mill", " wheel", *(f" {n}" for n in range(200 * (ngram < 5)))]
-        texts, held_out = (
-            [" " + "".join(draw.choices(words, k=draw.randint(1, 25)))[1:] for _ in range(n)] for n in (300, 8)
-        )
-
-        def runs(text):
-            ids = encode(text)
-            return {tuple(ids[start : start + ngram]) for start in range(len(ids) - ngram + 1)}
-
-        store = select(build(documents(texts)), drop_overlap=documents(held_out), ngram=ngram)
-        assert tokens(store) == [
-            encode(text) for text in texts if not any(runs(text) & runs(each) for each in held_out)
-        ]
-        assert removed(store) and all(
-            runs(texts[line["row"] - 1]) & runs(held_out[line["matched"]["row"] - 1]) for line in removed(store)
-        )
-
-    @pytest.mark.heavy
-    @pytest.mark.parametrize("ngram", [8, 9, 10, 11, 12, 13, 14, 40])
-    def test_a_lone_run_is_found_at_any_place(self, ngram, build, select, small_steps, encode):
-        words, draw = [f" {number}" for number in range(100, 150)], random.Random(ngram)
-        assert len(encode("".join(words))) == len(words)
-        texts, lengths = [], draw.choices([ngram, ngram - 1], k=400)
-        for length in lengths:
-            start = draw.randint(0, len(words) - length)
-            texts.append(" a" * draw.randrange(9) + "".join(words[start : start + length]) + " b" * draw.randrange(3))
-        store = select(build(documents(texts)), drop_overlap=documents(["".join(words)]), ngram=ngram)
-        assert [line["row"] for line in removed(store)] == [row for row, n in enumerate(lengths, 1) if n == ngram]
-
-    @pytest.mark.heavy
-    @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
-    def test_a_text_of_just_that_length_is_found_wherever_it_is_quoted(
-        self, kind, build, select, gpt2, sentencepiece_model
-    ):
-        tokenizer = gpt2 if kind == "bytes" else tokenmill.load_tokenizer(sentencepiece_model)
-        ngram, question = len(tokenizer.encode(self.QUESTION)), self.QUESTION
-        texts = [question, f"He asked: {question} of that year.", f"Q:\n{question}", question[:-4], "Natalia"]
-        store = select(build(documents(texts), tokenizer=tokenizer), drop_overlap=documents([question]), ngram=ngram)
-        assert [line["row"] for line in removed(store)] == [1, 2, 3]
-
-    def test_a_run_may_span_a_prompt_and_its_text_but_not_two_samples(self, build, select):
-        first, second = self.QUESTION.split(" in April")
-        rows = [
-            {"prompt": first, "text": " in April" + second},
-            *({"prompt": "", "text": each} for each in (first, " in April" + second)),
-        ]
-        store = select(build(rows, corpus="test"), drop_overlap=documents([self.QUESTION]))
-        assert [line["row"] for line in removed(store)] == [1]
-
-    @pytest.mark.heavy
-    @pytest.mark.parametrize(
-        ("corpus", "keys"), [("alpaca", "instruction output"), ("completion", "prompt completion")]
-    )
-    def test_a_set_of_questions_and_answers(self, corpus, keys, build, select, encode):
-        row = dict(zip(keys.split(), ["How does the wheel turn?", " By the weight of the water."], strict=True))
-        source = build(documents(["So: How does the wheel turn?", "Other", "I say: By the weight of the water."]))
-        assert tokens(select(source, drop_overlap=[row], corpus=corpus, ngram=5)) == [encode("Other")]
-
-    @pytest.mark.heavy
-    def test_the_input_is_read_as_a_build_would_and_short_texts_are_named(self, build, tmp_path):
-        source = build(
-            documents(["Yes", 'It\'s a "mill", it\'s a "wheel", it\'s a "stone".', "Other"]), corpus="stories"
-        )
-        (tmp_path / "test.csv").write_text('question\n"It’s a “mill”, it’s a “wheel”, it’s"\nYes\n')
-        flags = ["--drop-overlap", tmp_path / "test.csv", "--text-key", "question"]
-        said = run("select", source.path, "-o", tmp_path / "out", *flags).stderr
-        assert "3 read = 2 kept + 1 removed (overlap 1)" in said
-        assert "1 of the 2 texts for --drop-overlap have fewer than 13 tokens" in said and "test.csv, row 3" in said
-        assert removed(tokenmill.load(tmp_path / "out"))[0]["matched"] == {"file": str(tmp_path / "test.csv"), "row": 2}
-
-
 class TestRefusals:
     @pytest.mark.parametrize("keep", [[True], [0, 1], np.ones((2, 1), bool)])
     def test_keep_of_another_shape(self, keep, build, select):
         with pytest.raises(tokenmill.UsageError, match="a boolean for each of the 2 samples"):
             select(build(documents("ab")), keep=keep)
+
+    def test_a_keep_file_for_stores_that_have_changed_places(self, build, select, tmp_path):
+        stores = [build(documents("ab")), build(documents("cd"))]
+        np.save(keep := tmp_path / "keep.npy", [True, False, True, True])
+        before = contents(select(stores, keep=keep).path)
+        with pytest.raises(tokenmill.TokenmillError, match="in another order"):
+            select(stores[::-1], keep=keep, overwrite=True)
+        assert contents(tmp_path / "selected") == before
+        np.save(keep, [True, True, True, False])
+        assert len(select(stores[::-1], keep=keep, overwrite=True)) == 3
+
+    @pytest.mark.parametrize("threshold", [0, 80, -1, True, float("nan")])
+    def test_what_is_no_similarity(self, threshold, select):
+        with pytest.raises(tokenmill.UsageError, match=r"such as 0\.8"):
+            select("any", near_dedup=threshold)
+
+    def test_words_without_the_kernel(self, build, select, monkeypatch):
+        store = build(documents("aab"))
+        monkeypatch.setattr(kernel, "IS_BUILT", False)
+        assert len(select(store, dedup=True)) == 2
+        with pytest.raises(tokenmill.TokenmillError, match="install a C compiler"):
+            select(store, "near", near_dedup=0.8)
 
     def test_stores_that_are_damaged_or_do_not_go_together(self, build, select, sentencepiece_model, tmp_path):
         store = build(documents("ab"))
@@ -315,17 +211,3 @@ class TestRefusals:
         with pytest.raises(tokenmill.TokenmillError, match="No sample would be left"):
             select(source, keep=[False] * 3, overwrite=True)
         assert contents(tmp_path / "selected") == before
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.heavy)])
-def test_a_kill_leaves_nothing_that_opens_and_the_same_command_finishes(number, build, select, tmp_path):
-    (tmp_path / "rows.txt").write_text("".join(f"{n % 200_000}\n" for n in range(400_000)))
-    source, out = build(tmp_path / "rows.txt", tokenize=False), tmp_path / "out"
-    with started("select", source.path, "-o", out, "--dedup", "--workers", 1) as process:
-        wait_until((out / "removed.jsonl").exists)
-        os.killpg(process.pid, number)
-        process.wait()
-    with pytest.raises(tokenmill.TokenmillError, match="not finished"):
-        tokenmill.load(out)
-    assert contents(select(source, "out", dedup=True).path) == contents(select(source, dedup=True).path)

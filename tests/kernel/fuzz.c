@@ -2,7 +2,9 @@
 #include <assert.h>
 
 #include "encoder.h"
+#include "folding.h"
 #include "json.h"
+#include "ngrams.h"
 #include "patterns.h"
 #include "window.h"
 
@@ -132,6 +134,35 @@ void fuzz_vocabulary(Text input) {
     assert(hold_the_same(&encoders[0].ids, &encoders[1].ids));
     release_encoder(encoders);
     release_encoder(encoders + 1);
+}
+
+// A folding table with any contents, and then each use of the words.
+void fuzz_words(Text input) {
+    static uint32_t firsts[0x901];
+    Folded characters[64];
+    if (!input.size) return;
+    size_t at = 0;
+    for (size_t n = 0; n < sizeof characters; n++) ((uint8_t *)characters)[n] = draw(input, &at);
+    for (size_t n = 0; n < 64; n++) characters[n].kind %= 5;
+    for (uint32_t n = 0; n <= 0x900; n++) firsts[n] = n % 63 + draw(input, &at) % 4;
+    Buffer scratch = {0}, words[2] = {{0}}, others = {0};
+    Folding folding = {firsts, 0x900, characters, 64, false};
+    assert(append_word_hashes(&folding, input, &scratch, words) &&
+           append_word_starts(&folding, input, &scratch, &others));
+    folding.avx2 = cpu_has_avx2();
+    assert(append_word_hashes(&folding, input, &scratch, words + 1) && hold_the_same(words, words + 1));
+
+    int64_t count = (int64_t)(words->size / sizeof(uint64_t)), sizes[] = {count / 2, count - count / 2};
+    Column halves = {words->bytes, sizes, 2}, swapped = {words->bytes, (int64_t[]){sizes[1], sizes[0]}, 2};
+    uint64_t keys[2][2 * BANDS], cells[4] = {0};
+    for (int path = 0; path < 2; path++) assert(hash_bands(halves, input.size % 10, path && folding.avx2, keys[path]));
+    double figures[2];
+    assert(!memcmp(keys[0], keys[1], sizeof *keys) && compare_texts(halves, swapped, figures) && figures[0] <= 1);
+    PhraseFilter filter = {cells, 62, 1 + input.size % 3};
+    add_phrase(filter, (Hashes){(const uint64_t *)words->bytes, (size_t)sizes[0]});
+    others.size = 0;
+    assert(find_phrases(filter, halves, folding.avx2, &others) && (others.size || (size_t)sizes[0] < filter.anchor));
+    for (Buffer **each = (Buffer *[]){&scratch, words, words + 1, &others, NULL}; *each; each++) release(*each);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {

@@ -46,7 +46,6 @@ class CopyStep(StoreStep):
     """A step that copies samples of other stores into a new one, whose manifest records the step's fingerprint."""
 
     fingerprint: Fingerprint
-    remark = ""  # for the summary
 
     def __init__(self, output: Path, overwrite: bool, stores: Sequence[Path]) -> None:
         self.output, self.overwrite, self.started = output, overwrite, time.monotonic()
@@ -70,8 +69,12 @@ class CopyStep(StoreStep):
             say(f"{self.output} is up to date. Nothing to do.")
         elif is_verbose():
             done = f"Wrote {self.output} in {time.monotonic() - self.started:.1f} s."
-            say(summarize_store(parts_of(store), self.output, self.remark + done))
+            say(summarize_store(parts_of(store), self.output, self.remark_on(parts_of(store)) + done))
         return store
+
+    def remark_on(self, store: StoreParts) -> str:
+        """Return this step's own lines of the summary."""
+        return ""
 
     def complete(self, stores: Sequence[StoreParts], manifest: Manifest) -> None:
         """Record this run, and whether the stores were built alike."""

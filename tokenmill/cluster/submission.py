@@ -41,7 +41,7 @@ from tokenmill.workers.tokenizers.loading import bundle_path, save_bundle
 from tokenmill.writers.disk.files import read_json, replacing
 from tokenmill.writers.disk.publishing import LOCK, locked
 from tokenmill.writers.store.checkpoint import Checkpoint
-from tokenmill.writers.store.folder import claimed, require_own
+from tokenmill.writers.store.folder import require_own
 from tokenmill.writers.store.identity import BuildIdentity
 from tokenmill.writers.store.manifest import Layout
 from tokenmill.writers.store.names import IDENTITY
@@ -196,7 +196,7 @@ class SelectArray(ArrayWork):
             if path == "-" or path.startswith("/dev/") or (not is_url(path) and Path(path).is_fifo()):
                 raise UsageError(f"The tasks cannot read {path}, which is a pipe. Save it as a file.")
         self.options, self._step = replace(options, overwrite=False), Selection(replace(options, shard=(0, count)))
-        self.output, self.passes, self._may_overwrite = self._step.output, self._step.passes, options.overwrite
+        self.output, self.passes = self._step.output, self._step.passes
         self.submissions = Submissions(self.output)
 
     def unfinished(self, has_queued_tasks: bool) -> list[int]:
@@ -207,19 +207,19 @@ class SelectArray(ArrayWork):
             if not self._step.begun():
                 raise TokenmillError(f"Tasks of another step on {self.output} are in the queue. Cancel them first.")
             return []
-        if status is Status.STALE and not self._may_overwrite:
+        if status is Status.STALE and not self._step.overwrite:
             self._step.refuse(reasons)
         scratch, tasks = Scratch.of(self.output), range(self.count * len(self.passes))
         done = [scratch.progress(shard).passes_done if self._step.begun() else 0 for shard in range(self.count)]
         return [task for task in tasks if task // self.count >= done[task % self.count]] or [tasks[-self.count]]
 
     def stage(self) -> None:
-        with claimed(self.output):
-            if not self._step.begun():
-                self._step.begin()
+        self._step.overwrite = True  # it was checked before the record of the tasks made the folder look like a build's
+        self._step.begin_shards()
 
     def summary(self) -> str:
-        return summarize_store(StoreParts(self.output), self.output, f"{self.output} is finished.")
+        store = StoreParts(self.output)
+        return summarize_store(store, self.output, f"{self._step.remark_on(store)}{self.output} is finished.")
 
 
 def _arguments(options: Options) -> Iterator[str]:

@@ -52,9 +52,6 @@ class Criterion:
         """Return what the manifest and a dry run give beside `record`, once all is noted."""
         return {}
 
-    def tell(self, folder: Path | None) -> None:
-        """Say what was found, for the store in `folder` or for a dry run."""
-
 
 class NotKept(Criterion):
     """A caller's own choice, as an array or a `.npy` file."""

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64
 
 from tokenmill.core.columns import Column, Integers, bounds_of, places_within, stable_order
-from tokenmill.core.console import say
 from tokenmill.core.options import JsonObject
-from tokenmill.core.phrases import counted, listed, printable
+from tokenmill.core.phrases import counted, listed
 from tokenmill.core.settings import SelectOptions
 from tokenmill.curation.criteria import NO_MATCH, Criterion, Matches
 from tokenmill.curation.evidence import Evidence, Spans, texts_of
@@ -118,16 +116,13 @@ class Overlap(Criterion):
             test_sets.append({"file": path, **counts, "removed_most": rows})
         return {"test_sets": test_sets}
 
-    def tell(self, folder: Path | None) -> None:
-        say("\n".join(listed(list(map(_summary_of, sorted(self.findings()["test_sets"], key=_fewest_found))))))
 
-
-def _fewest_found(test_set: JsonObject) -> int:
-    return -test_set["found"]
+def summary_of_test_sets(test_sets: list[JsonObject]) -> list[str]:
+    return listed([_summary_of(each) for each in sorted(test_sets, key=lambda each: -each["found"])])
 
 
 def _summary_of(test_set: JsonObject) -> str:
-    line = f"{printable(test_set['file'])}: {test_set['found']:,} of {counted(test_set['items'], 'item')} found"
+    line = f"{test_set['file']}: {test_set['found']:,} of {counted(test_set['items'], 'item')} found"
     if test_set["removed"]:
         most = ", ".join("row {row} ({removed:,})".format_map(each) for each in test_set["removed_most"])
         line += f", and {counted(test_set['removed'], 'sample')} removed, the most by {most}"

@@ -1,5 +1,6 @@
 """The folder in which a selection's shards keep their finished work, and what it says of how far they are."""
 
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,11 +8,13 @@ from msgspec import Struct, field
 
 from tokenmill.curation.accounts import Tally
 from tokenmill.version import __version__
+from tokenmill.writers.disk import publishing
 from tokenmill.writers.disk.files import make_folder, read_json, write_json
 from tokenmill.writers.disk.publishing import LOCK, Publisher, is_held
 from tokenmill.writers.store.manifest import Layout
 
 CHECK, JUDGE, PAIR, COPY = "check", "judge", "pair", "copy"
+_MAX_POLL_S = 10.0
 
 
 class Division(Struct):
@@ -69,6 +72,20 @@ class Scratch:
         with suppress(FileNotFoundError):
             return read_json(self.path(shard, ".json"), Progress)
         return Progress()
+
+    def progress_of_all(self, count: int) -> list[Progress]:
+        return list(map(self.progress, range(count)))
+
+    def late_shards(self, count: int, passes: int, waits: bool) -> list[int]:
+        """Return those that have not done so many passes. It `waits` only while they are all running."""
+        started, late = time.monotonic(), list(range(count))
+        while True:
+            running = set(filter(self.is_running, late if waits else ()))  # first, since one may finish meanwhile
+            late = [shard for shard in late if self.progress(shard).passes_done < passes]
+            waited_s = time.monotonic() - started
+            if not (late and waits and (running.issuperset(late) or waited_s < publishing.PATIENCE_S)):
+                return late
+            time.sleep(min(0.02 + waited_s / 10, _MAX_POLL_S))
 
     def is_running(self, shard: int) -> bool:
         return is_held(self.path(shard, LOCK))

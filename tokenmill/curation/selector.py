@@ -1,46 +1,46 @@
 """The step that selects from some stores: all of it, or as much of one shard as the others allow."""
 
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from tokenmill.building.merging import CopyStep, open_joinable
-from tokenmill.core.console import progress, say
+from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, UsageError, writing
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, ranges, reasons
 from tokenmill.core.settings import SelectOptions, output_of, parse_shard
 from tokenmill.curation.accounts import Tally, divided
 from tokenmill.curation.criteria import NotKept
+from tokenmill.curation.overlap import summary_of_test_sets
 from tokenmill.curation.passes import Passes
 from tokenmill.curation.scratch import CHECK, COPY, JUDGE, PAIR, Division, Progress, Scratch
 from tokenmill.curation.shard import Shard, file_before
 from tokenmill.curation.stock import Stock
 from tokenmill.step import Fingerprint, Found, Status
 from tokenmill.version import __version__
-from tokenmill.writers.disk import publishing
 from tokenmill.writers.disk.files import make_folder
 from tokenmill.writers.disk.publishing import LOCK, Publisher, locked
 from tokenmill.writers.store.copying import CopyCheckpoint, copy_rejects
-from tokenmill.writers.store.folder import clear, is_glm_store, part_path, remove_unfinished_flag, require_own
+from tokenmill.writers.store.folder import clear, part_path, remove_unfinished_flag, require_own
 from tokenmill.writers.store.names import PARTS, REMOVED, UNFINISHED, UNMATCHED_IDS
-from tokenmill.writers.store.parts import parts_in, recorded_manifest
-from tokenmill.writers.store.store import Store, paths_of
-from tokenmill.writers.store.successor import is_whole, make_way, publish_successor, successor_of
+from tokenmill.writers.store.parts import StoreParts, parts_in
+from tokenmill.writers.store.store import Store, parts_of, paths_of
+from tokenmill.writers.store.successor import make_way, publish_successor, successor_of
 from tokenmill.writers.store.writer import StoreWriter
 
 _IDS_PER_STEP = 1 << 16
-_MAX_POLL_S = 10.0
 
 
 class Selection(CopyStep):
     """One selection from some stores, which can be counted or written."""
+
+    _has_finished = False  # in this process, which then knows what all shards have found
 
     def __init__(self, options: SelectOptions) -> None:
         paths, is_named = paths_of(options.stores), options.output is not None or not options.dry_run
@@ -66,24 +66,19 @@ class Selection(CopyStep):
         home = next(filter(Path.is_dir, self.output.absolute().parents))
         with writing(home, "run again"), tempfile.TemporaryDirectory(prefix=".tokenmill-", dir=home) as folder:
             shard = Shard(self._passes, Scratch(Path(folder)), self._new_division(), 0, None, self._options.workers)
-            with progress(shard.progress.total_bytes):
-                for _ in self.passes:
-                    shard.run_pass([shard.progress])
+            shard.run()
             shard.gather_findings([shard.progress])
-        total, removed, listed = len(self._stock), _removed([shard.progress]), self._passes.listed
-        tokens = self._stock.manifest.statistics.tokens
-        say(f"{self._describe(removed)}\nThis was a dry run. Nothing was written.")
-        for each in self._passes.criteria:
-            each.tell(None)
+        total, record, listed = len(self._stock), self._record([shard.progress]), self._passes.listed
+        tokens, removed = self._stock.manifest.statistics.tokens, record["removed"]
+        say(f"{self._summary(record)}This was a dry run. Nothing was written.")
+        if listed:
+            listed.warn_of_unmatched(None)
         return {
             "samples": {"read": total, "kept": total - sum(removed.values()), "removed": removed},
             "tokens": {"read": tokens, "kept": tokens + shard.progress.change.statistics.tokens},
             "unmatched_ids": [each.decode(errors="replace") for each in (listed.unmatched() if listed else ())],
-            "test_sets": self._findings().get("test_sets", []),
+            "test_sets": record.get("test_sets", []),
         }
-
-    def claimed(self) -> AbstractContextManager[None]:
-        return super().claimed() if self._shard is None else nullcontext()
 
     def find(self) -> Found | None:
         require_own(self.output)
@@ -93,111 +88,86 @@ class Selection(CopyStep):
         if other and other.is_sharded:  # other machines may be at work on it
             division = f"it was begun in {counted(other.count, 'shard')}, by tokenmill {other.release}"
             return Found(False, self.fingerprint.changes_since(other.fingerprint) or [division])
-        return None if other and not other.has_successor else super().find()
+        return super().find()
 
     def run(self) -> bool:
-        """Every run of a shard may have --overwrite, so that replaces only what is stale."""
-        self.overwrite &= self._shard is None or self.state().status is Status.STALE
-        return super().run()
+        if self._shard is None:
+            return super().run()
+        with writing(self.output, self.after_a_failure):
+            if division := self.begin_shards():
+                self._go_on(division, self._shard)
+        return division is not None
+
+    def make(self) -> None:
+        self._go_on((None if self.overwrite else self.begun()) or self._begin(), 0)
 
     def report(self) -> Store | None:
         """Return the store, or None if it still waits for other shards."""
         if (did_work := self.run()) and self.begun():
             return None
         store = self.summarize(did_work)
-        for each in self._passes.criteria if self.remark else ():
-            each.tell(self.output / PARTS / f"0-of-{self._count}" if self._shard is not None else self.output)
+        if self._passes.listed and self._has_finished:
+            self._passes.listed.warn_of_unmatched(parts_of(store).parts[0].path)
         return store
+
+    def remark_on(self, store: StoreParts) -> str:
+        names = [name for name in (REMOVED, UNMATCHED_IDS) if name in store.parts[0].head.layout.checksums]
+        files = " and ".join(str(self.output / (f"{PARTS}/*/{name}" if store.is_sharded else name)) for name in names)
+        return f"{self._summary(store.head.identity.selections[-1])}See {files}.\n"
 
     def begun(self) -> Division | None:
         """Return the division of this very selection, if it has begun and is not finished."""
-        found, own = (
-            self._scratch.division(),
-            (str(self.fingerprint), self._shard is not None, self._count, __version__),
-        )
+        found = self._scratch.division()
+        own = str(self.fingerprint), self._shard is not None, self._count, __version__
         return found if found and (found.fingerprint, found.is_sharded, found.count, found.release) == own else None
 
-    def begin(self) -> Division:
-        """Make way for the selection, under the store's lock."""
+    def begin_shards(self) -> Division | None:
+        """Begin, unless another shard has, or the output is current. So every shard's run may have --overwrite."""
+        if division := self.begun():
+            return division
+        require_own(self.output)
+        with Publisher(self.output).claimed():
+            status, changes = self.state()
+            if status is Status.STALE and not self.overwrite:
+                self.refuse(changes)
+            return None if status is Status.CURRENT else self.begun() or self._begin()
+
+    def _begin(self) -> Division:
         self._require_fitting_keep()
         other = self._scratch.division()
         if running := list(filter(self._scratch.is_running, range(other.count if other else 0))):
             raise TokenmillError(f"Shards {ranges(running)} of another selection are writing {self.output}. Stop them.")
         home, division = make_way(self.output), self._new_division()
         division.has_successor = home != self.output
+        CopyCheckpoint(str(self.fingerprint)).save(home)
+        self._scratch.begin(division)
         if division.is_sharded:
             make_folder(part_path(home, 0, self._count) / UNFINISHED)  # which marks the folder as a store in shards
             remove_unfinished_flag(home)
-        else:
-            CopyCheckpoint(str(self.fingerprint)).save(home)
-        self._scratch.begin(division)
         return division
 
-    def make(self) -> None:
-        if self._shard is None:
-            return self._go_on((not self.overwrite and self.begun()) or self.begin(), 0)
-        with nullcontext() if self.begun() else Publisher(self.output).claimed():
-            if self.state().status is Status.CURRENT:  # another shard has just finished it
-                return None
-            division = self.begun() or self.begin()
-        return self._go_on(division, self._shard)
-
     def _go_on(self, division: Division, number: int) -> None:
-        folder, only = self._folder_of(division, number), self._options.only_pass
         refusal = f"Shard {number} of {self.output} is running already."
         with locked(self._scratch.path(number, LOCK), refusal) if division.is_sharded else nullcontext():
+            folder = self._folder_of(division, number)
             shard = Shard(self._passes, self._scratch, division, number, folder, self._options.workers)
-            own, last = shard.progress, self.passes.index(only) + 1 if only else len(self.passes)
-            if own.passes_done < last and own.done_bytes and not division.is_sharded:
-                say(f"Resuming {self.output} in its pass {self.passes[own.passes_done]}.")
-            with progress(own.total_bytes, own.done_bytes):
-                while own.passes_done < last and (shards := self._wait_for(own.passes_done, number)):
-                    if division.is_sharded:
-                        make_folder(folder / UNFINISHED)
-                    shard.run_pass(shards)
-                    if division.is_sharded:
-                        say(
-                            f"Shard {number} of {self._count} has finished the pass {self.passes[own.passes_done - 1]}."
-                        )
-        if own.passes_done == len(self.passes):
+            if not (self.begun() and shard.run(self._options.only_pass)):
+                return
+        if all(each.passes_done == len(self.passes) for each in self._scratch.progress_of_all(self._count)):
             with Publisher(self.output).claimed() if division.is_sharded else nullcontext():
-                shards = [self._scratch.progress(each) for each in range(self._count)]
-                if self.begun() and all(each.passes_done == len(self.passes) for each in shards):
-                    shard.gather_findings(shards)
+                if self.begun():  # unless another has been the last too
+                    shard.gather_findings(shards := self._scratch.progress_of_all(self._count))
                     self._finish(division, shards)
 
-    def _wait_for(self, passes: int, number: int) -> list[Progress]:
-        """Return every shard's progress once all have done so many passes, or none if some are not at work on them."""
-        started, shards = time.monotonic(), [self._scratch.progress(each) for each in range(self._count)]
-        while late := [each for each in range(self._count) if shards[each].passes_done < passes]:
-            problem = f"Shards {ranges(late)} of {self._count} have not finished the pass {self.passes[passes - 1]}."
-            if self._options.only_pass:
-                raise TokenmillError(f"{problem} Run them first.")
-            waited_s, is_stuck = time.monotonic() - started, not all(map(self._scratch.is_running, late))
-            time.sleep(min(0.02 + waited_s / 10, _MAX_POLL_S))
-            for each in late:
-                shards[each] = self._scratch.progress(each)
-            if (
-                is_stuck
-                and waited_s > publishing.PATIENCE_S
-                and all(shards[each].passes_done < passes for each in late)
-            ):
-                say(f"{problem} Run them, and then shard {number} again: {self.output} is not finished yet.")
-                return []
-        return shards
-
     def _finish(self, division: Division, shards: Sequence[Progress]) -> None:
-        stock, manifest, removed, change = self._stock, self._stock.manifest, _removed(shards), Tally()
-        if sum(removed.values()) == len(stock):
+        stock, manifest, record, change = self._stock, self._stock.manifest, self._record(shards), Tally()
+        if sum(record["removed"].values()) == len(stock):
             self._discard(division)
             raise TokenmillError("No sample would be left, and nothing was written. --dry-run gives the counts.")
         for each in shards:
             change.add(each.change)
         change.add_to(manifest)
-        names = [each.path.name for each in stock.stores]
-        manifest.identity.selections.append(
-            {"stores": names, "removed": removed} | self._passes.record | self._findings()
-        )
+        manifest.identity.selections.append(record)
         self.complete(stock.stores, manifest)
         for part in parts_in(stock.against):
             part.check_unchanged()
@@ -211,12 +181,12 @@ class Selection(CopyStep):
                 if number == 0:
                     self._write_lists(writer)
                 writer.finish(replace(own, layout=writer.flush()))
+        remove_unfinished_flag(self._home_of(division))
         if division.has_successor:
             publish_successor(self.output)
         self._scratch.end()
         Publisher(self.output).clear()
-        where = Path(PARTS, "*", REMOVED) if division.is_sharded else REMOVED
-        self.remark = f"{self._describe(removed)} Each is in {self.output / where}.\n"
+        self._has_finished = True
 
     def _write_lists(self, writer: StoreWriter) -> None:
         listed = self._passes.listed
@@ -236,27 +206,33 @@ class Selection(CopyStep):
 
     def _require_fitting_keep(self) -> None:
         for keep in (each for each in self._passes.criteria if isinstance(each, NotKept)):
-            with suppress(IndexError):
-                if is_whole(self.output) and not is_glm_store(self.output):
-                    keep.require_same_samples(recorded_manifest(self.output).identity.selections[-1], self.output)
+            earlier = []
+            with suppress(TokenmillError):
+                earlier = StoreParts(self.output).head.identity.selections
+            if earlier:
+                keep.require_same_samples(earlier[-1], self.output)
 
     def _new_division(self) -> Division:
         stock, count = self._stock, self._count
         cuts = stock.cuts(stock.first, count), stock.cuts(0, count)
         return Division(str(self.fingerprint), self.passes, self._shard is not None, *cuts)
 
+    def _home_of(self, division: Division) -> Path:
+        return successor_of(self.output) if division.has_successor else self.output
+
     def _folder_of(self, division: Division, number: int) -> Path:
-        home = successor_of(self.output) if division.has_successor else self.output
+        home = self._home_of(division)
         return part_path(home, number, self._count) if division.is_sharded else home
 
-    def _findings(self) -> JsonObject:
-        return {key: value for each in self._passes.criteria for key, value in each.findings().items()}
+    def _record(self, shards: Sequence[Progress]) -> JsonObject:
+        """Return what the manifest says of this selection. The shards' findings have been gathered."""
+        removed = sum((Counter(each.removed) for each in shards), Counter[str]())
+        record = {"stores": [each.path.name for each in self._stock.stores], "removed": dict(sorted(removed.items()))}
+        findings = {key: value for each in self._passes.criteria for key, value in each.findings().items()}
+        return record | self._passes.record | findings
 
-    def _describe(self, removed: dict[str, int]) -> str:
-        total, count = len(self._stock), sum(removed.values())
-        why = f" ({reasons(removed)})" if removed else ""
-        return f"Samples: {total:,} read = {total - count:,} kept + {count:,} removed{why}."
-
-
-def _removed(shards: Sequence[Progress]) -> dict[str, int]:
-    return dict(sorted(sum((Counter(each.removed) for each in shards), Counter[str]()).items()))
+    def _summary(self, record: JsonObject) -> str:
+        total, count = len(self._stock), sum(record["removed"].values())
+        why = f" ({reasons(record['removed'])})" if count else ""
+        lines = [f"Samples: {total:,} read = {total - count:,} kept + {count:,} removed{why}."]
+        return "\n".join([*lines, *summary_of_test_sets(record.get("test_sets", [])), ""])

@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.core.columns import Integers, bounds_of
-from tokenmill.core.console import advance
+from tokenmill.core.console import advance, progress, say
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import ranges
 from tokenmill.curation.exchange import Exchange
 from tokenmill.curation.likeness import KEY
 from tokenmill.curation.mapping import on_workers
@@ -20,11 +22,11 @@ from tokenmill.curation.scratch import CHECK, COPY, JUDGE, PAIR, Division, Progr
 from tokenmill.curation.spill import Records, Spill, joined
 from tokenmill.curation.stock import Stock
 from tokenmill.curation.takedown import REPLACEMENT, stand_ins
-from tokenmill.writers.disk.files import write_json
+from tokenmill.writers.disk.files import make_folder, write_json
 from tokenmill.writers.disk.publishing import require_locks
 from tokenmill.writers.store import copying
 from tokenmill.writers.store.integrity import checksums_of, require_intact
-from tokenmill.writers.store.names import REMOVED
+from tokenmill.writers.store.names import REMOVED, UNFINISHED
 from tokenmill.writers.store.parts import parts_in
 from tokenmill.writers.store.writer import StoreWriter
 
@@ -64,16 +66,25 @@ class Shard:
         buckets = int(np.diff(division.cuts).max()) // self._bucket_size + 1
         self._verdicts = exchange("verdicts", VERDICT, buckets, self._bucket_of_verdicts)
 
-    def run_pass(self, shards: Sequence[Progress]) -> None:
-        """Run the next pass to its end. All `shards` have finished the one before."""
-        name, progress = self._division.passes[self.progress.passes_done], self.progress
-        self._due = time.monotonic() + copying.CHECKPOINT_INTERVAL_S
-        with ExitStack() as self._open:
-            {CHECK: self._check, JUDGE: self._judge, PAIR: self._pair, COPY: self._copy}[name](shards)
-            progress.passes_done, progress.reached = progress.passes_done + 1, None
-            progress.done_bytes = self._bytes_per_pass * progress.passes_done
-            self._save()
-        self._spills, self._writer = {}, None
+    def run(self, only_pass: str | None = None) -> bool:
+        """Run the passes that are left, as far as the other shards have got, and tell whether that was all of them."""
+        own, number, names, count = self.progress, self._number, self._division.passes, self._division.count
+        if (own.passes_done or own.reached) and own.passes_done < len(names) and not self._division.is_sharded:
+            say(f"Resuming the selection in its pass {names[own.passes_done]}.")
+        with progress(own.total_bytes, own.done_bytes):
+            for name in names[own.passes_done : names.index(only_pass or COPY) + 1]:
+                if late := self._scratch.late_shards(count, own.passes_done, waits=not only_pass):
+                    problem = (
+                        f"Shards {ranges(late)} of {count} have not finished the pass {names[own.passes_done - 1]}."
+                    )
+                    if only_pass:
+                        raise TokenmillError(f"{problem} Run them first.")
+                    say(f"{problem} Run them, and then shard {number} again.")
+                    break
+                self._run_pass(name)
+                if self._division.is_sharded:
+                    say(f"Shard {number} of {count} has finished the pass {name}.")
+        return own.passes_done == len(names)
 
     def gather_findings(self, shards: Sequence[Progress]) -> None:
         with self._findings.received(0, shards) as spill:
@@ -81,6 +92,16 @@ class Shard:
                 for reason, criterion in enumerate(self._passes.criteria):
                     own = findings[findings["reason"] == reason]
                     criterion.note(own["item"], own["removed"])
+
+    def _run_pass(self, name: str) -> None:
+        own, self._due = self.progress, time.monotonic() + copying.CHECKPOINT_INTERVAL_S
+        with ExitStack() as self._open:
+            shards = self._scratch.progress_of_all(self._division.count)
+            {CHECK: self._check, JUDGE: self._judge, PAIR: self._pair, COPY: self._copy}[name](shards)
+            own.passes_done, own.reached = own.passes_done + 1, None
+            own.done_bytes = self._bytes_per_pass * own.passes_done
+            self._save()
+        self._spills, self._writer = {}, None
 
     def _check(self, shards: Sequence[Progress]) -> None:
         """Check a share of the stores' files. The first shard also follows a takedown through earlier selections."""
@@ -128,7 +149,7 @@ class Shard:
             self._send(self._verdicts, proposals)
 
     def _copy(self, shards: Sequence[Progress]) -> None:
-        stock, progress, share = (
+        stock, own, share = (
             self._stock,
             self.progress,
             range(*self._division.cuts[self._number : self._number + 2]),
@@ -137,8 +158,9 @@ class Shard:
             self._scratch.path(self._number, f".{each.name}").unlink(missing_ok=True)
         work = self._passes.count
         if self._folder:
-            self._writer = self._open.enter_context(closing(StoreWriter(self._folder, progress.layout or stock.layout)))
-            if not progress.layout:
+            make_folder(self._folder / UNFINISHED)
+            self._writer = self._open.enter_context(closing(StoreWriter(self._folder, own.layout or stock.layout)))
+            if not own.layout:
                 self._copy_records(self._writer, share)
             first_file = file_before(stock, share.start) if self._division.is_sharded else None
             work = partial(self._passes.copy, first_file=first_file)
@@ -147,10 +169,10 @@ class Shard:
             if self._writer and copied.samples is not None and copied.lines is not None:
                 self._writer.append(copied.samples, lease)
                 self._writer.file(REMOVED).append(copied.lines)
-            progress.removed = dict(Counter(progress.removed) + copied.removed)
-            progress.change.add(copied.change)
+            own.removed = dict(Counter(own.removed) + copied.removed)
+            own.change.add(copied.change)
             if copied.kept:
-                progress.kept.add(copied.kept)
+                own.kept.add(copied.kept)
             self._reach(copied.step.stop, share)
 
     def _copy_records(self, writer: StoreWriter, share: range) -> None:
@@ -190,10 +212,10 @@ class Shard:
         return share if self.progress.reached is None else range(self.progress.reached, share.stop)
 
     def _reach(self, reached: int, share: range) -> None:
-        progress, started = self.progress, time.monotonic()
-        done_bytes = int(self._bytes_per_pass * (progress.passes_done + (reached - share.start) / len(share)))
-        advance(done_bytes - progress.done_bytes)
-        progress.reached, progress.done_bytes = reached, done_bytes
+        own, started = self.progress, time.monotonic()
+        done_bytes = int(self._bytes_per_pass * (own.passes_done + (reached - share.start) / len(share)))
+        advance(done_bytes - own.done_bytes)
+        own.reached, own.done_bytes = reached, done_bytes
         if started >= self._due:
             self._save()
             took_s = time.monotonic() - started

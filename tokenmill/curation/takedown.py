@@ -104,7 +104,7 @@ class ListedIds(Criterion):
         self._copy.seek(0)
         return (line[:-1] for line in compress(self._copy, self._is_unmatched))
 
-    def tell(self, folder: Path | None) -> None:
+    def warn_of_unmatched(self, folder: Path | None) -> None:
         if count := int(self._is_unmatched.sum()):
             shown = [printable(each.decode(errors="replace"), 80) for each in islice(self.unmatched(), _MAX_SHOWN_IDS)]
             more = ", ..." * (count > _MAX_SHOWN_IDS) + (f". All are in {folder / UNMATCHED_IDS}" if folder else "")
