@@ -5,6 +5,7 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import scale
@@ -16,9 +17,10 @@ from limits import measure_limits
 from make_corpora import make_completions, make_conversations, make_corpora, make_encodings, make_new_text
 from measure import build, peak_memory_bytes, seconds
 from mixing import measure_mixing
+from near_duplicates import race_near_dedup
 from races import RACES, RELEASE, Track
 from scaling import measure_scaling
-from selecting import measure_selection
+from selecting import measure_many_samples, measure_selection
 from small_files import measure_small_files
 from tabulate import tabulate
 
@@ -65,6 +67,11 @@ def cost_of_safety(folder: Path, rounds: int) -> str:
     return f"Checkpoints and checksums: {alone}; target: at most 5%. Together with fsync: {with_fsync}."
 
 
+def in_scratch(folder: Path, measure: Callable[..., str], *arguments: object) -> str:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        return measure(Path(scratch), *arguments)
+
+
 PARTS = {
     "races": races,
     "files": lambda given: measure_small_files(given.folder, given.rounds),
@@ -77,7 +84,11 @@ PARTS = {
     "reading": lambda given: scale.reading_back(given.folder),
     "export": lambda given: measure_exports(given.folder, given.rounds),
     "merge": lambda given: measure_merge(given.folder, given.rounds),
-    "select": lambda given: measure_selection(given.folder, given.peers_python, given.release_python, given.rounds),
+    "select": lambda given: in_scratch(
+        given.folder, measure_selection, given.folder, given.peers_python, given.release_python, given.rounds
+    ),
+    "near": lambda given: in_scratch(given.folder, race_near_dedup, given.folder, given.peers_python),
+    "samples": lambda given: in_scratch(given.folder, measure_many_samples),
     "mix": lambda given: measure_mixing(given.folder, given.megatron_python, given.rounds),
     "growth": lambda given: measure_growth(given.folder, given.rounds),
     "limits": lambda given: measure_limits(given.folder),
@@ -86,7 +97,7 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(".benchmark"), help="for corpora and output, 30 GB")
+    parser.add_argument("--folder", type=Path, default=Path(".benchmark"), help="for corpora and output, 50 GB")
     parser.add_argument("--memory-folder", type=Path, default=Path("/dev/shm"), help="for the races' output, 6 GB")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--race", default="", help="only the races with this in their WORK/PEER")

@@ -22,7 +22,7 @@ _MAX_CHANGED_SHARE = 0.05  # of a copy's words, which takes its similarity down 
 _WORD = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")
 
 
-def race_near_dedup(folder: Path, scratch: Path, peers_python: Path) -> str:
+def race_near_dedup(scratch: Path, folder: Path, peers_python: Path) -> str:
     source, store, output, theirs = (scratch / name for name in ("planted", "planted.lazy", "near", "minhash"))
     texts, originals = _plant_copies(folder / "mixed.jsonl", source)
     build_s, times = seconds(build(source, store, "--id-key", "id")), []

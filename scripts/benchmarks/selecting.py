@@ -5,14 +5,12 @@ import random
 import shutil
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from make_stores import write_store
 from measure import Command, build, peak_memory_bytes, seconds
-from near_duplicates import race_near_dedup
 from races import RELEASE
 from tabulate import tabulate
 
@@ -23,36 +21,33 @@ LISTED_IDS, HELD_OUT_TEXTS, QUOTED_TEXTS = 1000, 10_000, 100
 SAMPLE_COUNTS = (10**6, 10**7, 10**8)
 
 
-def measure_selection(folder: Path, peers_python: Path, release_python: Path, rounds: int) -> str:
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        scratch = Path(name)
-        source, store, output = _write_inputs(folder, scratch), scratch / "big.lazy", scratch / "out"
-        seconds(build(source, store, "--id-key", "id"))
+def measure_selection(scratch: Path, folder: Path, peers_python: Path, release_python: Path, rounds: int) -> str:
+    source, store, output = _write_inputs(folder, scratch), scratch / "big.lazy", scratch / "out"
+    seconds(build(source, store, "--id-key", "id"))
 
-        def anew(*arguments: str | Path, program: Path = PROGRAM) -> Callable[[], Command]:
-            return lambda: shutil.rmtree(output, ignore_errors=True) or [program, *arguments, "-o", output]
+    def anew(*arguments: str | Path, program: Path = PROGRAM) -> Callable[[], Command]:
+        return lambda: shutil.rmtree(output, ignore_errors=True) or [program, *arguments, "-o", output]
 
-        merge, dedup = anew("merge", store), anew("select", store, "--dedup")
-        overlap = "select", store, "--drop-overlap", scratch / "held.jsonl"
-        by_tokens = f"--drop-overlap of {RELEASE}", anew(*overlap, program=release_python.with_name("tokenmill"))
-        races = [
-            ("--dedup", dedup, "merge", merge, 1.5),
-            ("--drop-ids", anew("select", store, "--drop-ids", scratch / "ids.txt"), "merge", merge, 1.5),
-            ("--drop-overlap", anew(*overlap), *by_tokens, 1),
-            ("search", lambda: [PROGRAM, "search", "GNU General Public License", store], *by_tokens, 1),
-        ]
-        table = []
-        for work, ours, peer, theirs, target in races:
-            times = [(seconds(theirs()), seconds(ours())) for _ in range(rounds + 1)][1:]  # the first fills the cache
-            ratios, kept = [ours_s / peer_s for peer_s, ours_s in times], len(tokenmill.load(output))
-            ratio, ours_s = statistics.median(ratios), statistics.median(each[1] for each in times)
-            verdict = f"{target}×, {'met' if ratio <= target else 'MISSED'}"
-            spread = f"{ratio:.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
-            table.append([work, "" if work == "search" else f"{kept:,}", f"{ours_s:.1f} s", peer, spread, verdict])
-        headers = ["select, on big", "Samples kept", "Time", "Against", "Ratio of times (range)", "Target"]
-        lines = [tabulate(table, headers, tablefmt="github"), _against_datatrove(source, dedup, output, peers_python)]
-        shutil.rmtree(store)
-        return "\n\n".join([*lines, race_near_dedup(folder, scratch, peers_python), _growth(scratch)])
+    merge, dedup = anew("merge", store), anew("select", store, "--dedup")
+    overlap = "select", store, "--drop-overlap", scratch / "held.jsonl"
+    by_tokens = f"--drop-overlap of {RELEASE}", anew(*overlap, program=release_python.with_name("tokenmill"))
+    races = [
+        ("--dedup", dedup, "merge", merge, 1.5),
+        ("--drop-ids", anew("select", store, "--drop-ids", scratch / "ids.txt"), "merge", merge, 1.5),
+        ("--drop-overlap", anew(*overlap), *by_tokens, 1),
+        ("search", lambda: [PROGRAM, "search", "GNU General Public License", store], *by_tokens, 1),
+    ]
+    table = []
+    for work, ours, peer, theirs, target in races:
+        times = [(seconds(theirs()), seconds(ours())) for _ in range(rounds + 1)][1:]  # the first fills the cache
+        ratios, kept = [ours_s / peer_s for peer_s, ours_s in times], len(tokenmill.load(output))
+        ratio, ours_s = statistics.median(ratios), statistics.median(each[1] for each in times)
+        verdict = f"{target}×, {'met' if ratio <= target else 'MISSED'}"
+        spread = f"{ratio:.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+        table.append([work, "" if work == "search" else f"{kept:,}", f"{ours_s:.1f} s", peer, spread, verdict])
+    headers = ["select, on big", "Samples kept", "Time", "Against", "Ratio of times (range)", "Target"]
+    exact = _against_datatrove(source, dedup, output, peers_python)
+    return f"{tabulate(table, headers, tablefmt='github')}\n\n{exact}"
 
 
 def _write_inputs(folder: Path, scratch: Path) -> Path:
@@ -80,7 +75,7 @@ def _against_datatrove(source: Path, dedup: Callable[[], Command], output: Path,
     return f"datatrove's exact deduplication takes {peer_s:.1f} s, or {peer_s / ours_s:.1f}× as long; target: 10×."
 
 
-def _growth(scratch: Path) -> str:
+def measure_many_samples(scratch: Path) -> str:
     table, store, output = [], scratch / "many.lazy", scratch / "out"
     for count in SAMPLE_COUNTS:
         write_store(store, count)
