@@ -47,6 +47,7 @@ def test_any_number_of_shards(count, stores, settings, select, in_shards, small_
     for name in ("text", "origins", "removed.jsonl", "rejects.jsonl"):
         assert (tmp_path / "merged" / name).read_bytes() == (whole.path / name).read_bytes()
     assert [path.name for path in store.path.iterdir()] == ["parts"]
+    assert len(list(store.path.glob("parts/*/text.len.pkl"))) == count
     assert everything(select(store, "again", dedup=True)) == everything(whole)
 
 

@@ -180,7 +180,7 @@ class Selection(CopyStep):
             with closing(StoreWriter(self._folder_of(division, number), shard.layout)) as writer:
                 if number == 0:
                     self._write_lists(writer)
-                writer.finish(replace(own, layout=writer.flush()))
+                writer.finish(replace(own, layout=writer.flush()), has_pickles=division.is_sharded)
         remove_unfinished_flag(self._home_of(division))
         if division.has_successor:
             publish_successor(self.output)

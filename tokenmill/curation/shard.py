@@ -149,11 +149,8 @@ class Shard:
             self._send(self._verdicts, proposals)
 
     def _copy(self, shards: Sequence[Progress]) -> None:
-        stock, own, share = (
-            self._stock,
-            self.progress,
-            range(*self._division.cuts[self._number : self._number + 2]),
-        )
+        stock, own = self._stock, self.progress
+        share = range(*self._division.cuts[self._number : self._number + 2])
         for each in self._keys:
             self._scratch.path(self._number, f".{each.name}").unlink(missing_ok=True)
         work = self._passes.count
@@ -174,6 +171,9 @@ class Shard:
             if copied.kept:
                 own.kept.add(copied.kept)
             self._reach(copied.step.stop, share)
+        if self._writer and self._division.is_sharded:  # or the last shard would write those of all
+            self._save()
+            self._writer.write_pickles()
 
     def _copy_records(self, writer: StoreWriter, share: range) -> None:
         """Copy the tokenizer, and what earlier selections have removed from the parts that begin in this share."""

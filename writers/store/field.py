@@ -57,7 +57,7 @@ class FieldWriter:
 
     def write_length_pickle(self) -> None:
         """Write GLM's list of lengths. Close the files first: GLM takes it to mean that the field is complete."""
-        write_length_pickle(length_pickle_path(self.path), map_array(self._offsets.path, np.int64))
+        write_length_pickle(length_pickle_path(self.path), self._offsets.path)
 
 
 class Field:
@@ -111,14 +111,15 @@ def length_pickle_path(field_path: Path) -> Path:
     return field_path.with_name(field_path.name + ".len.pkl")
 
 
-def write_length_pickle(path: Path, offsets: NDArray[np.int64]) -> None:
+def write_length_pickle(path: Path, offsets_file: Path) -> None:
     """Write the lengths, on threads: a build ends with this, and its workers' cores are idle by then."""
-    starts = range(0, len(offsets) - 1, _ITEMS_PER_APPEND)
+    mapped = partial(map_array, offsets_file, np.int64)  # anew for each append, so that the pages do not add up
+    starts = range(0, len(mapped()) - 1, _ITEMS_PER_APPEND)
 
     def write_share(descriptor: int, share: range) -> None:
         for start in share:
             position = len(LIST_HEADER) + start // _ITEMS_PER_APPEND * _APPEND_BYTES
-            write_all(descriptor, _one_append(offsets, start).data, position)
+            write_all(descriptor, _one_append(mapped(), start).data, position)
 
     with replacing(path) as file, ThreadPoolExecutor(_THREADS) as threads:
         file.write(LIST_HEADER)

@@ -99,15 +99,20 @@ class StoreWriter:
         checksums = {str(path.relative_to(self.folder)): file.checksum for path, file in sorted(self._files.items())}
         return Layout(self._types, list(self._source_numbers), self.largest_id, checksums)
 
-    def finish(self, manifest: Manifest) -> None:
+    def finish(self, manifest: Manifest, has_pickles: bool = False) -> None:
         """Write the files that make the store finished. The manifest's layout is the one that `flush` last returned."""
         require_locks()
+        if not has_pickles:
+            self.write_pickles()
+        write_manifest(self.folder, manifest)
+        remove_unfinished_flag(self.folder)
+
+    def write_pickles(self) -> None:
+        """Write GLM's lists of lengths, after the last `flush`."""
         # GLM always reads int32. Without these files it refuses a uint16 store rather than misreading it.
         if "uint16" not in self._types.values():
             for field in self._fields.values():
                 field.write_length_pickle()
-        write_manifest(self.folder, manifest)
-        remove_unfinished_flag(self.folder)
 
     def file(self, name: str) -> GrowingFile:
         """Return one of the store's files, for a caller that copies whole files."""
