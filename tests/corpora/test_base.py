@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import SMOL, answer, documents, question, rejects, stock_template, tokens
+from helpers import SMOL, answer, documents, mostly_heavy, question, rejects, stock_template, tokens
 from input_formats import parquet
 from xxhash import xxh3_64_intdigest
 
@@ -213,7 +213,7 @@ def test_no_reader_of_ours_has_a_private_member():
 
 
 @pytest.mark.parametrize("corpus", ["text", "chat"])
-@pytest.mark.parametrize("hooks", [{}, {"print_info": lambda self, info: None}])
+@pytest.mark.parametrize("hooks", mostly_heavy([{}, {"print_info": lambda self, info: None}]))
 def test_the_engine_leaves_nothing_on_a_reader(corpus, hooks, build):
     class Mine(NAMED_CORPORA[corpus]):
         _split = _encode = _options = _render = _parse = _keys = "mine"

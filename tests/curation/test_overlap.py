@@ -50,7 +50,7 @@ def test_a_sample_goes_if_it_shares_a_run(ngram, build, select, small_steps):
 
 @pytest.mark.parametrize(
     "name",
-    mostly_heavy(["gpt2", "text", "sentencepiece", SMOL, BERT, "Llama 3", "Qwen", "FacebookAI/xlm-roberta-base"]),
+    mostly_heavy(["gpt2", "text", "sentencepiece", SMOL, "Qwen", "Llama 3", BERT, "FacebookAI/xlm-roberta-base"]),
 )
 def test_every_tokenizer_gives_the_same_verdicts(name, build, select, sentencepiece_model):
     tokenizer = shipped(*FILES[name]) if name in FILES else {"sentencepiece": sentencepiece_model}.get(name, name)

@@ -9,6 +9,7 @@ from helpers import (
     BERT,
     contents,
     documents,
+    mostly_heavy,
     random_texts,
     rejects,
     run,
@@ -119,7 +120,7 @@ class TestDropIds:
         assert "2 of 5 ids matched no sample: none, 44" in capfd.readouterr().err
 
     @pytest.mark.parametrize("listed", ["first", "second"])
-    @pytest.mark.parametrize("earlier", [None, {"dedup": True}, {"near_dedup": 0.8}])
+    @pytest.mark.parametrize("earlier", mostly_heavy([None, {"dedup": True}, {"near_dedup": 0.8}]))
     def test_a_copy_goes_too(self, listed, earlier, build, select, tmp_path):
         rows = {"other": "A page about mills.", "first": "About Ann.", "second": "About Ann.", "third": "About Ann."}
         source = build([{"id": name, "text": text} for name, text in rows.items()], id_key="id")

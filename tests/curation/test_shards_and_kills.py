@@ -51,7 +51,7 @@ def test_any_number_of_shards(count, stores, settings, select, in_shards, small_
     assert everything(select(store, "again", dedup=True)) == everything(whole)
 
 
-@pytest.mark.parametrize("keep", [[False, False, True], [True, True, True], [True, False, False]])
+@pytest.mark.parametrize("keep", mostly_heavy([[False, False, True], [True, True, True], [True, False, False]]))
 def test_more_shards_than_samples(keep, build, select, in_shards):
     source = build(documents([prose(500, 0), "b", "c"]))
     whole, store = select(source, keep=keep), in_shards(source, 5, keep=keep, workers=0)

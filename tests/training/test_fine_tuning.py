@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import SMOL, Runs, answer, parquet_rows, question
+from helpers import SMOL, Runs, answer, mostly_heavy, parquet_rows, question
 
 import tokenmill
 
@@ -56,7 +56,7 @@ def test_a_conversation_is_cut_only_when_asked(build, tmp_path):
     assert sorted(length for row in rows for length in row["seq_lengths"]) == sorted(store.lengths[1:])
 
 
-@pytest.mark.parametrize("corpus", ["completion", "chat", "test", Runs])
+@pytest.mark.parametrize("corpus", mostly_heavy(["completion", "chat", "test", Runs]))
 def test_the_answers_to_one_prompt_stay_in_one_split(build, tmp_path, encode, corpus):
     pairs = [(f"What is {n}: ", reply) for n in range(40) for reply in ("It is so.", "4", '"no"')]
     row_of = {

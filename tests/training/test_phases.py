@@ -124,6 +124,7 @@ def trained(rows, count=None):
 PHASES = st.tuples(st.integers(4, 40), st.sampled_from([None, "concat", "best-fit"]), st.floats(0, 0.6))
 
 
+@pytest.mark.heavy
 @settings(max_examples=10)
 @given(phases=st.lists(PHASES, min_size=2, max_size=3), seed=st.integers(0, 99))
 def test_a_run_changes_course_at_any_row(build, tmp_path_factory, phases, seed):
