@@ -139,6 +139,22 @@ class TestDropIds:
         store = select(both, drop_ids=tmp_path / "ids")
         assert [store.origin(at)[1:3] for at in range(len(store))] == [(str(tmp_path / "new.jsonl"), 1)]
 
+    def test_a_stand_in_that_an_old_store_has_is_not_left_there(self, build, select, tmp_path):
+        def month(name, ids):
+            rows = [{"id": each, "text": "About Ann" if "Ann" in each else each} for each in ids]
+            return build(write_jsonl(tmp_path / f"{name} é.jsonl", rows), id_key="id")
+
+        old, listed = month("may", ["old Ann", "a"]), tmp_path / "ids"
+        new = select(select(month("june", ["new Ann", "Ann again", "b"]), "once", dedup=True), "new", against=old)
+        listed.write_text("Ann again")
+        with pytest.raises(tokenmill.UsageError, match=f"line 1 of .*ids .* stays in {old.path.name}"):
+            select(new, drop_ids=listed)
+        both = select([old, new], drop_ids=listed)
+        assert [both.id(at) for at in range(len(both))] == ["a", "b"]
+        assert len(select(both, "again", drop_ids=listed)) == 2
+        listed.write_text("Ann again\nold Ann")
+        assert len(select(new, "alone", drop_ids=listed)) == 1
+
     def test_no_bad_row_keeps_its_text(self, build, select, tmp_path):
         rows = [{"id": "a", "text": "fine"}, {"id": "b", "text": ["private"]}, {"id": "c", "text": "other"}]
         source = build(rows, id_key="id", max_bad_rows=1)

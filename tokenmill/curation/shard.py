@@ -118,6 +118,7 @@ class Shard:
                     replacements.add(records, np.zeros(len(records), np.uint8))
                 replacements.flush()
                 for records in stand_ins(replacements):
+                    listed.require_within_reach(records)
                     self._send(self._stand_ins, records)
 
     def _judge(self, shards: Sequence[Progress]) -> None:

@@ -28,6 +28,7 @@ from tokenmill.writers.store.names import REMOVED, UNMATCHED_IDS
 
 # A row that was removed for being like the `kept` one, and the line that lists either. A row is a hash of its origin.
 REPLACEMENT = np.dtype([("removed", "<u8"), ("kept", "<u8"), ("line", "<i8")])
+_ELSEWHERE = 0  # in place of a kept row that only another store has
 
 _LINES_PER_STEP = 1 << 16
 _BYTES_PER_STEP = 1 << 22
@@ -54,6 +55,7 @@ class ListedIds(Criterion):
         _require_ids(stock)
         self._stock, self._files = stock, list(map(os.fspath, as_tuple(options.drop_ids)))
         self._stand_ins = np.empty(0, REPLACEMENT)
+        self._own_files = {bytes(as_json(each.path)) for each in stock.manifest.identity.inputs}
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115, of the lines, since a file may be a pipe
         self._first_lines, count, digest = [], 0, xxh3_64()
         hashes, numbers, spaced = bytearray(), array("q"), bytearray()
@@ -94,8 +96,8 @@ class ListedIds(Criterion):
         return Matches(lines, seen=seen)
 
     def describe(self, match: int) -> object:
-        file = int(np.searchsorted(self._first_lines, match, "right")) - 1
-        return {"file": as_json(self._files[file]), "line": match - self._first_lines[file] + 1}
+        file, line = self._place_of(match)
+        return {"file": as_json(file), "line": line}
 
     def note(self, items: Integers, removed: Integers) -> None:
         self._is_unmatched[items] = False
@@ -124,11 +126,28 @@ class ListedIds(Criterion):
             text = file.read(_BYTES_PER_STEP - skipped) + file.readline() if skipped <= _BYTES_PER_STEP else b""
         removals = Decoder(_Removal).decode_lines(text)
         copies = [each for each in removals if each.reason in (Duplicate.reason, NearDuplicate.reason)]
-        lines = self._lines_of((each.id or "").encode() for each in copies)
-        yield records_of(REPLACEMENT, _hashes_of(copies), _hashes_of(each.matched or each for each in copies), lines)
+        kept = [each.matched or each for each in copies]
+        lines, kept_lines = (self._lines_of((each.id or "").encode() for each in rows) for rows in (copies, kept))
+        is_elsewhere = (kept_lines < 0) & np.array([bytes(each.file) not in self._own_files for each in kept], bool)
+        yield records_of(REPLACEMENT, _hashes_of(copies), np.where(is_elsewhere, _ELSEWHERE, _hashes_of(kept)), lines)
+
+    def require_within_reach(self, stand_ins: Records) -> None:
+        """Refuse a takedown whose text would stay in a store of an earlier `--against`, under an unlisted id."""
+        if len(lines := stand_ins["line"][stand_ins["kept"] == _ELSEWHERE]):
+            file, line = self._place_of(int(lines.min()))
+            old = {name for each in self._stock.manifest.identity.selections for name in each.get("against", ())}
+            raise UsageError(
+                f"The row on line {line:,} of {file} went as a copy of one that stays in "
+                f"{some(sorted(old)) or 'another store'}. Select from the old stores and these together. "
+                f"Or also list the id that {REMOVED} gives as matched, and select from each store."
+            )
 
     def use(self, stand_ins: Records) -> None:
         self._stand_ins = np.sort(stand_ins, order=["kept", "line"])
+
+    def _place_of(self, line: int) -> tuple[str, int]:
+        file = int(np.searchsorted(self._first_lines, line, "right")) - 1
+        return self._files[file], line - self._first_lines[file] + 1
 
     def _lines_of(self, ids: Iterable[bytes | memoryview]) -> NDArray[np.int64]:
         return _looked_up(self._hashes, self._lines, np.frombuffer(b"".join(map(xxh3_128_digest, ids)), "S16"))
