@@ -146,6 +146,11 @@ def test_a_failed_pass_ends_the_later_ones_and_the_same_command_goes_on(selectio
     assert_same_as_alone()
 
 
+def start_soon(*jobs):
+    """Not at once: a node refuses a job that starts in the second in which its last attempt was ended."""
+    slurm("scontrol", "update", f"JobId={','.join(map(str, jobs))}", "StartTime=now+2")
+
+
 def test_the_next_pass_waits_for_a_task_that_requeues_itself(selection):
     run("submit", "--tasks", 1, "--hold", *selection)
     Path("test.txt").rename("saved.txt")
@@ -156,7 +161,7 @@ def test_the_next_pass_waits_for_a_task_that_requeues_itself(selection):
         slurm("scancel", "--batch", "--signal=USR1", jobs[0])
         wait_until(lambda: states() == ["pending"])
     Path("saved.txt").replace("test.txt")
-    slurm("scontrol", "update", f"JobId={jobs[0]}_0", "StartTime=now")
+    start_soon(f"{jobs[0]}_0")
     run("submit", "--tasks", 1, "--wait", *selection)
     assert "attempt 2" in Path(STORE, "slurm", f"{jobs[0]}_0.log").read_text()
     assert_same_as_alone()
@@ -186,8 +191,7 @@ def test_a_warned_task_requeues_itself_although_squeue_fails_once(job, tmp_path,
     wait_until(lambda: states() == ["pending", "pending"])
     assert len(list(Path().glob("failed-*"))) == 2
     Path("hold").unlink()
-    # Not at once: a node refuses a job that starts in the second in which its last attempt was ended.
-    slurm("scontrol", "update", f"JobId={first},{second}", "StartTime=now+2")
+    start_soon(first, second)
     run("submit", "--tasks", 2, "--wait", *job)
     for log in Path(STORE, "slurm").glob("*.log"):
         assert "attempt 2" in log.read_text() and "Resuming" in log.read_text()
