@@ -62,12 +62,10 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
     work: ArrayWork
     if name == "build":
         work = BuildArray(BuildOptions(**flags), tasks)
+    elif name == "select":
+        work = SelectArray(SelectOptions(**flags), tasks)
     else:
-        work = (
-            SelectArray(SelectOptions(**flags), tasks)
-            if name == "select"
-            else ExportArray(ExportOptions(**flags), tasks)
-        )
+        work = ExportArray(ExportOptions(**flags), tasks)
     submission = Submission(work, sbatch_options, max_running)
     if dry_run:
         return click.echo(submission.show())

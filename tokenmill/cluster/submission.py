@@ -30,7 +30,7 @@ from tokenmill.core.options import Options, as_tuple, declared, flag_of
 from tokenmill.core.phrases import bulleted, counted, ranges
 from tokenmill.core.settings import BuildOptions, SelectOptions
 from tokenmill.core.urls import is_url, without_secrets
-from tokenmill.curation.scratch import Scratch
+from tokenmill.curation.scratch import Progress, Scratch
 from tokenmill.curation.selector import Selection
 from tokenmill.step import Status
 from tokenmill.training.exporter import Export
@@ -210,7 +210,8 @@ class SelectArray(ArrayWork):
         if status is Status.STALE and not self._step.overwrite:
             self._step.refuse(reasons)
         scratch, tasks = Scratch.of(self.output), range(self.count * len(self.passes))
-        done = [scratch.progress(shard).passes_done if self._step.begun() else 0 for shard in range(self.count)]
+        shards = scratch.progress_of_all(self.count) if self._step.begun() else [Progress()] * self.count
+        done = [each.passes_done for each in shards]
         return [task for task in tasks if task // self.count >= done[task % self.count]] or [tasks[-self.count]]
 
     def stage(self) -> None:

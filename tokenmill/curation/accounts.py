@@ -39,10 +39,11 @@ class Tally(Struct):
         sources: Sequence[str],
     ) -> "Tally":
         """Count what some whole rows lose. A sample that stays has the reason -1, and no `amounts`."""
-        tally, is_removed, row_of = cls(), reasons >= 0, starts_row(origins).cumsum() - 1
+        tally, is_removed, is_first = cls(), reasons >= 0, starts_row(origins)
+        row_of = is_first.cumsum() - 1
         tally._count_samples(origins[is_removed], amounts, sources, -1)
         in_kept_row = np.bincount(row_of, ~is_removed)[row_of] > 0
-        ends_row = starts_row(origins) & ~in_kept_row  # a row has the reason of its first sample
+        ends_row = is_first & ~in_kept_row  # a row has the reason of its first sample
         fates = tallied(origins["file"][ends_row], origins["source"][ends_row], reasons[ends_row])
         for (file, source, reason), count in fates:
             tally._count_rows(file, sources[source], RowCounts(kept=-count, dropped={names[reason]: count}))

@@ -80,7 +80,7 @@ class NotKept(Criterion):
         """Refuse a file that the `earlier` selection has applied to other samples. It goes by their places alone."""
         if "keep_hash" in earlier:
             is_stale = earlier["keep_hash"] == self.digest and tuple(earlier["keep_samples"]) != self._checksums
-        else:
+        else:  # the manifests of 3d5db05 have only the stores' names
             names = tuple(earlier["stores"])
             is_stale = "keep" in earlier and names != self._names and sorted(names) == sorted(self._names)
         if is_stale and self._file:

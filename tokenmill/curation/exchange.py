@@ -37,8 +37,7 @@ class Exchange:
         return Spill(file, self.dtype, self.buckets if self.count == 1 else self.count, size)
 
     def send(self, spill: Spill, records: Records) -> None:
-        if len(records):
-            spill.add(records, self.bucket_of(records) // (1 if self.count == 1 else self.buckets))
+        spill.add(records, self.bucket_of(records) // (1 if self.count == 1 else self.buckets))
 
     def received(self, shard: int, senders: Sequence[Progress]) -> "closing[Spill]":
         if self.count == 1:

@@ -203,11 +203,12 @@ class Shard:
         return shards * self._verdicts.buckets + (positions - cuts[shards]) // self._bucket_size
 
     def _send(self, exchange: Exchange, records: Records) -> None:
-        if exchange.name not in self._spills and len(records):
+        if not len(records):
+            return
+        if exchange.name not in self._spills:
             spill = exchange.open(self._number, self.progress, "r+b")
             self._spills[exchange.name] = self._open.enter_context(closing(spill))
-        if len(records):
-            exchange.send(self._spills[exchange.name], records)
+        exchange.send(self._spills[exchange.name], records)
 
     def _left_of(self, share: range) -> range:
         return share if self.progress.reached is None else range(self.progress.reached, share.stop)

@@ -32,7 +32,7 @@ def write(target: Target, outputs: Sequence[OutputFile]) -> None:
 def _prompt_and_text(rows: Rows) -> tuple[Column, Column]:
     assert rows.trained is not None
     ids, lengths = rows.ids
-    text_lengths = np.diff(bounds_of(rows.trained)[bounds_of(lengths)])
+    text_lengths = Column(rows.trained, lengths).sums()
     return Column(ids[~rows.trained], lengths - text_lengths), Column(ids[rows.trained], text_lengths)
 
 

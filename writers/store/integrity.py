@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.cache import cache_path
-from tokenmill.core.columns import named_type
+from tokenmill.core.columns import Column, named_type
 from tokenmill.core.console import advance
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import bulleted
@@ -233,7 +233,7 @@ def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
             yield "origins names a source that the manifest does not"
         if "mask" in types:
             runs = data["mask"][ends["mask"][0] : ends["mask"][-1]]
-            covered = np.diff(np.concatenate([[0], runs.cumsum()])[ends["mask"] - ends["mask"][0]])
+            covered = Column(runs, sizes["mask"]).sums()
             if runs.min(initial=0) < 0 or not np.array_equal(covered, sizes["text"]):
                 yield "mask has runs that do not add up to their sample's length"
 
