@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Callable, Set
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from tokenmill.core.settings import Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.corpora.returned import SampleMaker, split_document, split_masks, split_prompts
 from tokenmill.corpora.state import Reader, RowNotes, is_ours, is_set_by_user, overrides, state_of, traits_of
-from tokenmill.workers.filters.filter import DownSample, Filter, MaxTokens, MinTokens, NoTokens
-from tokenmill.workers.filters.language import MIN_SCORE, Language, load_language_model
+from tokenmill.workers.filters.classify import MIN_SCORE, Model, classifier_filters, load_model, required_model
+from tokenmill.workers.filters.filter import DownSample, Filter, MaxTokens, MinTokens, NoTokens, Timing
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.discovery import skip_rule
 from tokenmill.workers.inputs.formats.row_format import Row
@@ -49,7 +50,8 @@ class ReaderRule(Rule):
         settings = replace(state.settings, corpus=name, dtype=type_name(dtype))
         if settings.lang and settings.lang_min_score is None and not self._traits.filters_language:
             settings = replace(settings, lang_min_score=MIN_SCORE)
-        filters = _filters_for(settings, tokenizer, with_language=not self._traits.filters_language) + state.filters
+        language_model = state.prepared if self._traits.filters_language else _language_model(settings)
+        filters = _filters_for(settings, tokenizer, language_model)
         self.has_own_filters = bool(filters)
         self.keeps_empty = self._traits.keeps_empty
         super().__init__(
@@ -129,23 +131,30 @@ def _can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
     return type(reader.tokenizer) is Tokenizer if reader.tokenize else dtype == UTF8
 
 
-def _filters_for(settings: Settings, tokenizer: object, with_language: bool) -> list[Filter]:
-    """Return the filters that the settings ask for. A corpus that judges the language itself leaves that one out."""
+def _filters_for(settings: Settings, tokenizer: object, language_model: Model | None) -> list[Filter]:
+    """Return the filters that the settings ask for, the cheapest first."""
     if (settings.min_tokens or settings.max_tokens) and tokenizer is None:
         raise UsageError("--min-tokens and --max-tokens count tokens, so they cannot go with --no-tokenize.")
     filters: list[Filter] = []
-    if settings.sample:
-        filters.append(DownSample(settings.sample, settings.seed))
     if settings.max_tokens:
         filters.append(MaxTokens(settings.max_tokens))
     if settings.min_tokens:
         filters.append(MinTokens(settings.min_tokens))
-    if with_language and settings.lang:
-        model = load_language_model(settings.lang_model) if settings.lang_model else None
-        filters.append(Language(model, settings, tokenizer))
-    elif with_language and (spare := sorted(settings.given().keys() & {"lang_model", "lang_chars", "lang_min_score"})):
-        raise UsageError(f"{flag_of(spare[-1])} needs --lang, the label of the language to keep, such as en.")
+    filters += classifier_filters(settings, tokenizer, language_model)
+    if settings.sample:  # which needs each sample's source
+        place = len(filters) if settings.classifier_of(settings.source_key) else 0
+        filters.insert(place, DownSample(settings.sample, settings.seed))
+    for before, after in pairwise(filters):  # what a classifier drops is not encoded, unless tokens are counted first
+        after.timing = Timing.TOKENS if before.timing is Timing.TOKENS else after.timing
     return filters
+
+
+def _language_model(settings: Settings) -> Model | None:
+    if settings.lang:
+        return required_model(load_model(settings.lang_model) if settings.lang_model else None)
+    if spare := sorted(settings.given().keys() & {"lang_model", "lang_chars", "lang_min_score"}):
+        raise UsageError(f"{flag_of(spare[-1])} needs --lang, the label of the language to keep, such as en.")
+    return None
 
 
 def _input_options(reader: Reader, settings: Settings) -> InputOptions:
@@ -153,10 +162,10 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
     columns, has_own_columns = _columns(reader, settings), is_set_by_user(reader, "COLUMNS")
     # Without the key of its text, a row of the `text` corpus is bad, and --source-key has a check of its own.
     optional = columns if "text_key" in own_traits.flags and not has_own_columns else own_traits.optional_keys
-    source_key = settings.source_key if "source_key" in own_traits.flags else None
+    source_key = settings.row_source_key if "source_key" in own_traits.flags else None
     return InputOptions(
         json=reader.is_json or not reader.split_row,
-        text="text_key" in own_traits.flags and not (settings.text_key or settings.source_key),
+        text="text_key" in own_traits.flags and not (settings.text_key or source_key),
         arrays=reader.split_row and (own_traits.reads_arrays or overrides(reader, *_ROW_METHODS)),
         columns=columns,
         encoding=settings.encoding,
@@ -167,7 +176,7 @@ def _input_options(reader: Reader, settings: Settings) -> InputOptions:
         skip_bad_files=settings.skip_bad_files,
         read_as=settings.read_as,
         records_key=settings.records_key,
-        asked_keys=[*filter(None, [source_key, settings.id_key]), *(each.key for each in settings.conditions)],
+        asked_keys=[key for key in settings.named_keys if key == settings.id_key or not settings.classifier_of(key)],
         expected_keys=[key for key in columns if key not in [*optional, *settings.ignore_key, source_key]],
         skip_rule=skip_rule(settings),
     )
@@ -184,5 +193,6 @@ def _columns(reader: Reader, settings: Settings) -> tuple[str, ...]:
     if not columns or (overrides(reader, *_ROW_METHODS, "process_sample") and not is_set_by_user(reader, "COLUMNS")):
         return ()
     flags = traits_of(type(reader)).flags
-    text_key, source_key = (getattr(settings, name) if name in flags else None for name in ("text_key", "source_key"))
+    text_key = settings.text_key if "text_key" in flags else None
+    source_key = settings.row_source_key if "source_key" in flags else None
     return *(text_key or key if key == "text" else key for key in columns), *filter(None, [source_key])

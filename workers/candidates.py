@@ -9,7 +9,9 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.cells import Cells
 from tokenmill.core.columns import UTF8, Column, column_of_texts, reordered
+from tokenmill.core.counts import source_name
 from tokenmill.workers.outcomes import Dropped, Kept, Sample, Verdict
 from tokenmill.workers.tokenizers.ids import IntArray
 
@@ -46,6 +48,9 @@ class Candidates:
             self.has_text = np.array([text is not None for text in texts], bool)
             self.contents = Column.of(list(map(_content_of, self.samples, texts)), UTF8)
         self.fields: dict[str, Column] = {}
+        self.columns: dict[str, Cells] = {}  # that the classifiers give
+        self.scores: dict[str, Cells] = {}  # the same, of all the samples that each classifier saw
+        self.first_drops: dict[str, tuple[int, dict[str, Cells]]] = {}  # of each filter: the row, and its columns
         self.is_cut = np.zeros(len(self.samples), bool)
         self._all_rows = self.rows
         self._all_reasons = np.zeros_like(self.rows)  # why a filter dropped each sample that the rule gave
@@ -72,15 +77,28 @@ class Candidates:
         """Give each run of rows the source of that name, in place of any that the rule gave."""
         self.row_sources[:] = np.repeat([self.source_numbers[name] for name in names], row_counts)
 
-    def keep(self, is_kept: NDArray[np.bool_], reason: str) -> None:
+    def add_columns(self, columns: dict[str, Cells]) -> None:
+        self.columns, self.scores = self.columns | columns, self.scores | columns
+
+    def take_sources_from(self, key: str) -> None:
+        """Give each row its first sample's value in a column as its source."""
+        cells, (rows, firsts) = self.columns[key], np.unique(self.rows, return_index=True)
+        numbers = np.array([self.source_numbers[source_name(value)] for value in cells.values])
+        self.row_sources[rows] = numbers[cells.codes[firsts]]
+
+    def keep(self, is_kept: NDArray[np.bool_], reason: str, detail: str = "") -> None:
         """Drop the other samples for that reason."""
         if not is_kept.all():
+            first = is_kept.argmin(keepdims=True)
+            own = {key: cells.take(first) for key, cells in self.columns.items()}
+            self.first_drops.setdefault(f"{reason} {detail}".strip(), (int(self.rows[first[0]]), own))
             self._all_reasons[self._positions[~is_kept]] = self.reason_numbers[reason]
             kept = np.flatnonzero(is_kept)
             self.samples = list(map(self.samples.__getitem__, kept.tolist()))
             self.contents, self.has_text = reordered(self.contents, kept), self.has_text[kept]
             self.rows, self.is_cut, self._positions = self.rows[kept], self.is_cut[kept], self._positions[kept]
             self.fields = {name: reordered(column, kept) for name, column in self.fields.items()}
+            self.columns = {key: cells.take(kept) for key, cells in self.columns.items()}
 
     def encode(self, encode_batch: Callable[[Column], Column], prepare: Callable[[str], str] | None) -> None:
         """Make the fields, with one call for all the text that the rule has left unencoded."""

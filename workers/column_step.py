@@ -11,34 +11,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.counts import source_name
 from tokenmill.core.errors import BadRow
 from tokenmill.core.settings import Settings
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.kernel import Scan
-from tokenmill.workers.outcomes import IN_COLUMN, Dropped, Kept, Verdict, source_name
+from tokenmill.workers.outcomes import IN_COLUMN, Dropped, Kept, Verdict
+from tokenmill.workers.row_step import RowValues
 
 
 class Judged(NamedTuple):
-    """An outcome for every row, of which those at `left` are only placeholders; and the ids of the kept rows."""
+    """An outcome and some values for every row. Those of the rows at `left` are only placeholders."""
 
     outcomes: list[Verdict]
-    row_ids: dict[int, bytes]
+    values: RowValues
     left: list[int]
 
-    def completed(
-        self, outcomes: list[Verdict], row_ids: dict[int, bytes], stops_at_bad_row: bool
-    ) -> tuple[list[Verdict], dict[int, bytes]]:
-        """Return the outcomes and ids of all rows, given those of the rows that were left."""
+    def completed(self, outcomes: list[Verdict], stops_at_bad_row: bool) -> list[Verdict]:
+        """Return the outcomes of all rows, given those of the rows that were left."""
         for row, outcome in zip(self.left, outcomes, strict=False):
             self.outcomes[row] = outcome
             if stops_at_bad_row and isinstance(outcome, BadRow):
                 del self.outcomes[row + 1 :]
-        return self.outcomes, self.row_ids | {self.left[number]: row_id for number, row_id in row_ids.items()}
-
-
-def keys_to_scan(settings: Settings) -> list[str]:
-    keys = [settings.source_key, settings.id_key, *(condition.key for condition in settings.conditions)]
-    return list(dict.fromkeys(filter(None, keys)))
+        return self.outcomes
 
 
 def judge_columns(scan: Scan, comparisons: list[Comparison], settings: Settings) -> Judged:
@@ -46,33 +41,50 @@ def judge_columns(scan: Scan, comparisons: list[Comparison], settings: Settings)
     is_kept = np.ones_like(is_usual)
     for comparison in comparisons:
         values = scan.values[comparison.key]
-        is_usual &= _are_of(values, comparison.plain_types | {NoneType}) | ~is_kept
-        is_kept &= _are_of(values, comparison.plain_types)
+        is_plain = _are_of(values, comparison.plain_types)
+        if str in comparison.plain_types and not all(
+            map(comparison.is_plain, set(compress(values, is_plain.tolist())))
+        ):
+            is_plain = np.fromiter(map(comparison.is_plain, values), bool, len(values))
+        is_usual &= is_plain | _are_of(values, _nulls_of(comparison.key)) | ~is_kept
+        is_kept &= is_plain
         is_kept[is_kept] = list(map(comparison.test, compress(values, is_kept.tolist())))
-
-    row_ids = {}
+    taken = RowValues([], {key: list(scan.values[key]) for key in settings.row_columns})
+    for key, values in taken.columns.items():
+        is_usual &= _are_storable(values, key) | ~is_kept
     if settings.id_key:
         ids = scan.values[settings.id_key]
-        has_id = _are_of(ids, {str, int}) & np.fromiter(map(bool, ids), bool, len(ids))
-        is_usual &= has_id | ~is_kept
-        row_ids = {row: str(ids[row]).encode() for row in np.flatnonzero(is_kept & has_id).tolist()}
-
-    if settings.source_key:
-        sources = scan.values[settings.source_key]
-        is_usual &= _are_of(sources, {str, int, NoneType})
-        names = [source if usual else None for source, usual in zip(sources, is_usual.tolist(), strict=True)]
-        keys = list(zip(names, is_kept.tolist(), strict=True))
-        shared = {key: _outcome(*key) for key in set(keys)}
-        outcomes = list(map(shared.__getitem__, keys))
+        is_usual &= _are_of(ids, {str, int}) & np.fromiter(map(bool, ids), bool, len(ids)) | ~is_kept
+        taken.ids.extend(map(str, ids))
+    if key := settings.row_source_key or "":
+        is_usual &= _are_of(scan.values[key], {str, int, *_nulls_of(key)})
+        names = [source if usual else None for source, usual in zip(scan.values[key], is_usual.tolist(), strict=True)]
+        pairs = list(zip(names, is_kept.tolist(), strict=True))
+        shared = {pair: _outcome(*pair) for pair in set(pairs)}
+        outcomes = list(map(shared.__getitem__, pairs))
     else:
         outcomes = [IN_COLUMN] * len(is_kept)
         for row in np.flatnonzero(~is_kept).tolist():
             outcomes[row] = Dropped("where")
-    return Judged(outcomes, row_ids, np.flatnonzero(~is_usual).tolist())
+    return Judged(outcomes, taken, np.flatnonzero(~is_usual).tolist())
 
 
-def _are_of(values: list[Any], types: Set[type | None]) -> NDArray[np.bool_]:
+def _nulls_of(key: str) -> set[type]:
+    """A scan follows dots only into objects, so what it misses may yet lie in a list, or in JSON within a string."""
+    return set() if "." in key else {NoneType}
+
+
+def _are_of(values: list[Any], types: Set[type]) -> NDArray[np.bool_]:
+    found = set(map(type, values))
+    if found <= types or found.isdisjoint(types):
+        return np.full(len(values), found <= types)
     return np.fromiter(map(types.__contains__, map(type, values)), bool, len(values))
+
+
+def _are_storable(values: list[Any], key: str) -> NDArray[np.bool_]:
+    are_storable, are_numbers = _are_of(values, {str, bool, *_nulls_of(key)}), _are_of(values, {int, float})
+    are_storable[are_numbers] = [-(2**63) <= each < 2**63 for each in compress(values, are_numbers.tolist())]
+    return are_storable
 
 
 def _outcome(source: str | int | None, is_kept: bool) -> Verdict:

@@ -169,12 +169,13 @@ def require_used_flags(settings: Settings, statistics: Statistics, files: Files)
     sources = [name for name, rows in statistics.rows_by_source.items() if rows.judged_count]
     if not sources:
         return
-    if settings.source_key and sources == [UNKNOWN_SOURCE]:
+    if settings.row_source_key and sources == [UNKNOWN_SOURCE]:
         raise TokenmillError(f"No row has the --source-key {settings.source_key!r}. Mend it, or leave it out.")
     require_known_sources(settings, sources)
-    for key in settings.column.values():
-        if all(counts.all_lack(f"column:{key}") for _, counts in files):
-            raise TokenmillError(f"No row has the key {key!r} of --column. Mend it, or leave it out.")
+    for flag, keys in [("--column", list(settings.column.values())), ("--store-column", settings.row_columns)]:
+        for key in keys:
+            if all(counts.all_lack(f"column:{key}") for _, counts in files):
+                raise TokenmillError(f"No row has the key {key!r} of {flag}. Mend it, or leave it out.")
 
 
 def require_known_sources(settings: Settings, sources: Collection[str]) -> None:

@@ -1,17 +1,25 @@
 """What a rule can make of a row, and how it takes values out of one or says what is wrong with it."""
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import date
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+from jiter import from_json
 from msgspec import Struct
 
-from tokenmill.core.counts import UNKNOWN_SOURCE
+from tokenmill.core.counts import source_name
 from tokenmill.core.errors import BadRow
 from tokenmill.workers.inputs.formats.row_format import Blank, Row
 from tokenmill.workers.tokenizers.ids import IntArray
 
 _MISSING = object()
+_JSON_CONTAINER = re.compile(r'\s*({\s*"|\[\s*[\[{"]|\[[-+.,\deE\s]*]$)')  # and not "[deleted]"
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 
 
@@ -51,15 +59,23 @@ Verdict = Outcome | BadRow | Blank
 
 
 def lookup(data: Row, key: str, default: object = None) -> Any:
-    """Return the value of `key`, in which dots may lead into nested objects."""
+    """Return the value of `key`. Its dots lead into objects, to a list's items, and into JSON within a string."""
     if not isinstance(data, dict):
         raise BadRow("wrong_type", f"it is {describe(data)}, where an object with {key!r} was expected.")
     if key in data:
         return data[key]
     for step in key.split("."):
-        if not (isinstance(data, dict) and step in data):
+        if isinstance(data, str) and _JSON_CONTAINER.match(data):
+            try:
+                data = from_json(data.encode(), cache_mode="keys")
+            except ValueError as error:
+                raise BadRow("invalid_json", f"{key!r} leads into a string that is not JSON: {error}.") from None
+        if isinstance(data, dict) and step in data:
+            data = data[step]
+        elif isinstance(data, list | tuple | np.ndarray) and step.isdecimal() and int(step) < len(data):
+            data = data[int(step)]
+        else:
             return default
-        data = data[step]
     return data
 
 
@@ -98,6 +114,31 @@ def as_text(value: object, key: str) -> str:
     raise BadRow("wrong_type", f"its {key!r} is {describe(value)}, not a string.")
 
 
+def as_scalar(value: Any, key: str) -> Any:
+    """Return a table's or a caller's value as JSON would give it. A NaN is null, and a narrow float stays narrow."""
+    if isinstance(value, str | bytes):
+        return str(as_text(value, key))
+    if isinstance(value, bool | np.bool_ | Integral):
+        return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else bool(value)
+    if isinstance(value, Decimal | Real | date) and value != value:  # pandas' null is a date that equals none
+        return None
+    if isinstance(value, Decimal) and value.is_finite() and value == int(value):
+        return int(value)
+    return (
+        float(value) if isinstance(value, Decimal | Real) and not isinstance(value, np.float16 | np.float32) else value
+    )
+
+
+def typed_cell(cell: str) -> Any:
+    """Return the null, the number or the boolean that a cell of CSV spells, or else the cell."""
+    if not cell.strip():
+        return None
+    for parse in (int, float, lambda text: {"true": True, "false": False, "null": None}[text.strip().lower()]):
+        with suppress(ValueError, KeyError):
+            return as_scalar(parse(cell), "")
+    return str(cell)
+
+
 def optional_text(data: Row, key: str) -> str:
     return as_text(lookup(data, key), key)
 
@@ -111,10 +152,6 @@ def source_of(data: Row, key: str) -> str:
     if isinstance(source, dict | list):
         raise BadRow("wrong_type", f"its {key!r} is {describe(source)}. Point --source-key at a name, as in a.b.")
     return source_name(as_text(source, key) if isinstance(source, bytes) else source)
-
-
-def source_name(source: object) -> str:
-    return UNKNOWN_SOURCE if source is None or source == "" else str(source)
 
 
 def describe(value: object) -> str:

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
-from operator import getitem
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -13,7 +12,7 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.core.columns import UTF8, Column, bounds_of, lengths_of, named_type, reordered, tallied
+from tokenmill.core.columns import UTF8, Column, bounds_of, column_of_texts, lengths_of, named_type, reordered, tallied
 from tokenmill.core.counts import FileCounts, Notice, RowCounts, SampleCounts, Statistics
 from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.core.lease import Lease
@@ -24,6 +23,7 @@ from tokenmill.workers.inputs.formats.row_format import Row, RowFormat
 from tokenmill.workers.inputs.pieces import Piece, Place
 from tokenmill.workers.kernel import hashes_of
 from tokenmill.workers.outcomes import Verdict
+from tokenmill.workers.row_step import RowValues
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
@@ -60,6 +60,13 @@ class PieceReport(Struct, gc=False):
         return counts
 
 
+class Findings(NamedTuple):
+    """What a dry run shows of a batch: each score of the rows or samples that had one, and a drop for each reason."""
+
+    scores: dict[str, list[Any]]
+    examples: dict[str, str]
+
+
 @dataclass
 class Result:
     """A batch's samples, its counts, and a report for each of its pieces."""
@@ -67,6 +74,7 @@ class Result:
     samples: Samples
     statistics: Statistics
     pieces: list[PieceReport]
+    findings: Findings | None = None  # in a dry run
     lease: Lease | None = None  # a sink holds it to keep the arrays past the next result
 
     @property
@@ -85,17 +93,26 @@ class JudgedPiece(Struct, gc=False):
     rows: list[Row] | Piece
     outcomes: list[Verdict]
     context: Context
-    row_ids: dict[int, bytes] | None = None  # by row, with --id-key
+    values: RowValues
     texts: Column | None = None  # by row, for the outcomes that are IN_COLUMN
 
-    def show(self, row: int, max_row_bytes: int) -> str:
+    def unparsed(self, row: int, max_row_bytes: int) -> Row:
         if isinstance(self.rows, Piece):
             self.rows = self.rows.rows(max_row_bytes)
-        return self.format.show(self.rows[row])
+        return self.rows[row]
+
+    def show(self, row: int, max_row_bytes: int) -> str:
+        return self.format.show(self.unparsed(row, max_row_bytes))
+
+
+def of_samples(by_row: Sequence[list[Any]], pieces: Sequence[JudgedPiece], candidates: Candidates) -> list[Any]:
+    """Return each sample's value, given a list for each piece with that of each row."""
+    values = list(chain.from_iterable(own[: len(piece.outcomes)] for own, piece in zip(by_row, pieces, strict=True)))
+    return list(map(values.__getitem__, candidates.rows.tolist()))
 
 
 def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -> Result:
-    """Return the result of a batch whose candidates have passed every filter."""
+    """Return the result of a batch whose candidates have passed every filter, and have all their columns."""
     statistics = Statistics(cut_samples=int(candidates.is_cut.sum()))
     unread = {str(key) for piece in pieces for key in piece.context.unread} - set(rule.input_options.read_keys)
     statistics.add_unread_keys(printable(key, 80) for key in unread)
@@ -121,8 +138,8 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     crc32s = {name: crc32(column.data.data) for name, column in fields.items()}
     samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id, crc32s)
     if rule.settings.id_key:
-        owners = chain.from_iterable(map(repeat, [piece.row_ids or {} for piece in pieces], sample_counts.tolist()))
-        samples.extras[ROW_IDS] = Column.of(list(map(getitem, owners, (origins["row"] - 1).tolist())), UTF8)
+        samples.extras[ROW_IDS] = column_of_texts(of_samples([each.values.ids for each in pieces], pieces, candidates))
+    samples.columns = {key: candidates.columns[key] for key in rule.settings.store_column}
     prompts = [] if candidates.are_bare else [getattr(sample, "prompt_text", "") for sample in candidates.samples]
     if any(prompts):
         hashes = [xxh3_64_intdigest(each.encode()).to_bytes(8, "little") if each else b"" for each in prompts]

@@ -1,52 +1,86 @@
-"""What the pipeline itself takes from a row: whether it meets `--where`, its id, and its `--source-name`."""
+"""What the pipeline itself takes from a row: whether it meets `--where`, its id, its columns and its source's name."""
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from decimal import Decimal
 from numbers import Integral
+from typing import Any, NamedTuple
 from uuid import UUID
 
+from tokenmill.core.cells import KINDS
 from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
+from tokenmill.core.settings import Settings
+from tokenmill.workers.column_kinds import Untyped, within_64_bits
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.inputs.file_reading import stem_of
 from tokenmill.workers.inputs.formats.lines import JSON
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat
-from tokenmill.workers.outcomes import Dropped, Outcome, Verdict, as_text, describe, lookup, required, source_of
+from tokenmill.workers.outcomes import (
+    Dropped,
+    Outcome,
+    as_scalar,
+    as_text,
+    describe,
+    lookup,
+    required,
+    source_of,
+)
 from tokenmill.workers.rule import Rule
 
 _DROPPED = Dropped("where")
 
 
-class RowStep:
-    """Stands before the rule for one piece. `outcomes` is the list that the worker fills, so its length is the row."""
+class RowValues(NamedTuple):
+    """For each row of a piece, its id and its value in each stored column. Only those of kept rows mean anything."""
 
-    def __init__(self, rule: Rule, comparisons: list[Comparison], format: RowFormat, outcomes: list[Verdict]) -> None:
-        self.row_ids: dict[int, bytes] = {}
-        self._rule, self._comparisons, self._format, self._outcomes = rule, comparisons, format, outcomes
+    ids: list[str]
+    columns: dict[str, list[Any]]
 
-    def before(self, apply: Callable[[Row], Outcome]) -> Callable[[Row], Outcome]:
-        """Return `apply` with this step before it. The usual row costs no call in Python."""
-        tests = [(each.key, each.plain_types, each.test, each) for each in self._comparisons]
-        id_key, source_key = self._rule.settings.id_key, self._rule.settings.source_key
-        row_ids, outcomes, holds = self.row_ids, self._outcomes, self._holds
+    @classmethod
+    def empty(cls, settings: Settings, count: int) -> "RowValues":
+        return cls([""] * count * bool(settings.id_key), {key: [None] * count for key in settings.row_columns})
 
-        def step(row: Row) -> Outcome:
-            record = row if type(row) is dict else keys_of(self._rule, self._format, row)
-            for key, plain_types, test, comparison in tests:
-                value = record.get(key)
-                if not (test(value) if type(value) in plain_types else holds(comparison, record)):
-                    return Dropped("where", source_of(record, source_key)) if source_key else _DROPPED
-            if id_key:
-                value = record.get(id_key)
-                row_ids[len(outcomes)] = (value if type(value) is str and value else _id_in(record, id_key)).encode()
-            return apply(row)
 
-        return step
+def with_row_step(
+    rule: Rule, comparisons: list[Comparison], format: RowFormat, values: RowValues, current_row: Callable[[], int]
+) -> Callable[[Row], Outcome]:
+    """Return the rule's `apply` with this step before it, which fills in the `values`."""
+    id_key, source_key = rule.settings.id_key, rule.settings.row_source_key
 
-    def _holds(self, comparison: Comparison, record: dict[str, Row]) -> bool:
+    def holds(comparison: Comparison, record: dict[str, Row]) -> bool:
         value = lookup(record, comparison.key)
-        return value is not None and comparison.holds_for(value, self._format.is_untyped(comparison.key))
+        if comparison.is_plain(value):
+            return comparison.test(value)
+        return comparison.holds_for(value, format.is_untyped(comparison.key))
+
+    def step(row: Row) -> Outcome:
+        record = row if type(row) is dict else keys_of(rule, format, row)
+        for comparison in comparisons:
+            if not holds(comparison, record):
+                return Dropped("where", source_of(record, source_key)) if source_key else _DROPPED
+        if id_key:
+            values.ids[current_row()] = _id_in(record, id_key)
+        for key, column in values.columns.items():
+            column[current_row()] = storable(record, key, format)
+        return rule.apply(row)
+
+    return step if comparisons or id_key or values.columns else rule.apply
+
+
+def storable(record: dict[str, Row], key: str, format: RowFormat) -> Any:
+    """Return a row's value as `Cells` takes it, or as an untyped one."""
+    value = as_scalar(lookup(record, key), key)
+    if type(value) is str:
+        value.encode()  # which refuses half of a surrogate pair
+        if format.is_untyped(key) and key in record:  # and so does not lie within a cell's JSON
+            return Untyped(value) if value else None
+    if type(value) not in KINDS:
+        cure = f" Name one of its items, as in {key}.0 or {key}.NAME." * isinstance(value, list | dict)
+        problem = f"its {key!r} is {describe(value)}, and --store-column takes a number, a boolean or a string.{cure}"
+        raise BadRow("wrong_type", problem)
+    return within_64_bits(value, key)
 
 
 def keys_of(rule: Rule, format: RowFormat, parsed: Row) -> dict[str, Row]:
@@ -65,9 +99,12 @@ def absent_keys(rule: Rule, format: RowFormat, records: Iterable[dict[str, Row]]
     for record in records if absent else ():
         first = record if first is None else first
         # Bare text has no keys, and the corpus that takes it looks for none.
-        absent = [
-            (kind, key) for kind, key in absent if lookup(record, key, BLANK) is BLANK and (record or kind == "where")
-        ]
+        with suppress(BadRow):  # in a key that comes after a condition which the row has failed
+            absent = [
+                (kind, key)
+                for kind, key in absent
+                if lookup(record, key, BLANK) is BLANK and (record or kind != "absent")
+            ]
         if not absent:
             break
     keys = printable(", ".join(map(str, first or ())), 200) or "no key"
@@ -79,7 +116,7 @@ def _id_in(record: dict[str, Row], key: str) -> str:
     if value is None or (isinstance(value, str | bytes) and not value):
         raise BadRow("missing_key", f"its id, {key!r}, is empty.")
     if isinstance(value, str | bytes):
-        return as_text(value, key)
+        return as_text(value, key).encode().decode()  # which refuses half of a surrogate pair
     if isinstance(value, Integral | UUID | Decimal) and not isinstance(value, bool):
         return str(value)
     kind = "a fraction" if isinstance(value, float) else describe(value)

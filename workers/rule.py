@@ -46,8 +46,8 @@ class Rule:
         self.tokenizer = tokenizer  # None if the text itself is stored
         self.prepare_text: Callable[[str], str] | None = None  # applied before encoding, and not to what is hashed
         # The keys that some row must have, each with the kind of notice for rows that lack it.
-        self.sought_keys = [("where", each.key) for each in settings.conditions]
-        self.sought_keys += [("column", key) for key in settings.column.values()]
+        self.sought_keys = [("where", each.key) for each in settings.row_conditions]
+        self.sought_keys += [("column", key) for key in [*settings.column.values(), *settings.row_columns]]
         self.sought_keys += [("absent", key) for key in input_options.expected_keys]
 
     def setup(self) -> None:

@@ -26,13 +26,15 @@ from tokenmill.workers.summary import describe_losses, describe_spare_patterns, 
 from tokenmill.workers.tokenizers.loading import vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.workers.worker import Worker
+from tokenmill.writers.store.manifest import Layout
 
 
 class Run:
-    """Joins the producer, the workers and the consumer. It goes on from `ledger`, if an earlier run has left one."""
+    """Joins the producer, the workers and the consumer. It goes on from any `ledger` and `layout` of an earlier run."""
 
-    def __init__(self, rule: Rule, inputs: Inputs, ledger: Ledger | None = None) -> None:
+    def __init__(self, rule: Rule, inputs: Inputs, ledger: Ledger | None = None, layout: Layout | None = None) -> None:
         self.rule = rule
+        self._column_kinds = layout.columns if layout else {}
         self.inputs = inputs
         self.paths = [file.path for file in inputs.files]
         self.ledger = ledger or Ledger()
@@ -50,7 +52,7 @@ class Run:
 
         `chosen`, which the producer iterates, takes the place of all the files' pieces.
         """
-        rule, inputs, worker = self.rule, self.inputs, Worker(self.rule, self.inputs)
+        rule, inputs, worker = self.rule, self.inputs, Worker(self.rule, self.inputs, self._column_kinds)
         window = min(2 * self.workers + 1, rule.max_batches_in_flight)
         with new_pool(worker, self.workers, window) as pool:
             if worker.guard:  # so that one process loads the reference, and none waits for that
@@ -106,7 +108,7 @@ class Run:
 def worker_count(rule: Rule) -> int:
     if rule.settings.workers is not None:
         return rule.settings.workers
-    return default_worker_count(vocab_size=vocabulary_size(rule.tokenizer), classifiers=bool(rule.settings.lang_model))
+    return default_worker_count(vocab_size=vocabulary_size(rule.tokenizer), classifiers=len(rule.settings.models))
 
 
 def report(

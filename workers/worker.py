@@ -1,35 +1,40 @@
 """The worker: turns a batch of pieces into samples. Every row of every corpus goes through the one loop here.
 
-rows ─▶ --where ─▶ rule ─▶ text filters ─▶ encode, one call a batch ─▶ token filters ─▶ language ─▶ columns
+rows ─▶ --where ─▶ rule ─▶ text filters, classifiers ─▶ encode, one call a batch ─▶ token filters ─▶ columns
 
 Rows that the format gives as columns, and that hold nothing unusual, pass the first two steps all at once.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, count
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from tokenmill.core.cells import Cells
 from tokenmill.core.columns import UTF8, Column, named_type, texts_in
+from tokenmill.core.counts import UNKNOWN_SOURCE
 from tokenmill.core.errors import BadRow, TokenmillError, as_bad_row
 from tokenmill.core.phrases import printable
 from tokenmill.workers.candidates import Candidates
-from tokenmill.workers.column_step import judge_columns, keys_to_scan
+from tokenmill.workers.column_kinds import KnownKinds, misfits
+from tokenmill.workers.column_step import judge_columns
 from tokenmill.workers.filters.filter import Timing
 from tokenmill.workers.filters.where import Comparison
+from tokenmill.workers.findings import findings_of
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.kernel import Scan
 from tokenmill.workers.outcomes import IN_COLUMN, Kept, Outcome, Verdict
-from tokenmill.workers.results import JudgedPiece, Result, collect
-from tokenmill.workers.row_step import RowStep, absent_keys, keys_of, source_named
+from tokenmill.workers.results import JudgedPiece, Result, collect, of_samples
+from tokenmill.workers.row_step import RowValues, absent_keys, keys_of, source_named, with_row_step
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.guard import Guard, SpotCheck
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -38,15 +43,23 @@ _Step = Callable[[Row], Row]
 _MAX_ROWS_PER_BATCH = 1 << 15  # or tiny rows would take many times their bytes in memory; a piece stays whole
 
 
+class Unsettled(NamedTuple):
+    """A batch that the consumer must finish. Any `result` has taken the kind of some column from the batch itself."""
+
+    pieces: list[JudgedPiece]
+    result: Result | None = None
+
+
 class Worker:
     """Runs a rule and its filters. `process` runs in each worker process, and `finish` in the consumer."""
 
-    def __init__(self, rule: Rule, inputs: Inputs) -> None:
+    def __init__(self, rule: Rule, inputs: Inputs, column_kinds: Mapping[str, str]) -> None:
         self._rule = rule
         self._inputs = inputs
         self._paths = [file.path for file in inputs.files]
         self._first_input = inputs.shard_range.start.file if inputs.shard_range else 0
-        self._comparisons = list(map(Comparison, rule.settings.conditions))
+        self._comparisons = list(map(Comparison, rule.settings.row_conditions))
+        self._kinds = KnownKinds(rule.settings.row_columns, column_kinds)
         self._folder = os.getcwd()  # which a reader may change
         self._stops_at_bad_row = not rule.settings.max_bad_count
         self._stores_text = named_type(rule.settings.dtype) == UTF8
@@ -74,15 +87,28 @@ class Worker:
         (file, number), others = task[0].position, f" and {len(task) - 1} more" if len(task) > 1 else ""
         return f"{printable(self._paths[file])}, piece {number + 1}{others}"
 
-    def process(self, batch: list[Piece]) -> Result | list[JudgedPiece]:
-        pieces = self._up_to_a_stop(map(self._judge, batch))
-        return pieces if self._rule.is_ordered else self._result(pieces)
+    def process(self, batch: list[Piece]) -> Result | Unsettled:
+        pieces, known = self._up_to_a_stop(map(self._judge, batch)), self._kinds.now()
+        if self._rule.is_ordered:
+            return Unsettled(pieces)
+        result = self._result(pieces, known)
+        return result if self._kinds_in(result).keys() <= known.keys() else Unsettled(pieces, result)
 
-    def finish(self, processed: Result | list[JudgedPiece]) -> Result:
-        """Return a batch's result. Only an ordered rule has left anything to do."""
+    def finish(self, processed: Result | Unsettled) -> Result:
+        """Return a batch's result."""
         if isinstance(processed, Result):
             return processed
-        return self._result(self._revised(processed, self._rule.finish))
+        (pieces, result), known = processed, self._kinds.now()
+        if result is None or any(known.get(key, kind) != kind for key, kind in self._kinds_in(result).items()):
+            result = self._result(pieces if result else self._revised(pieces, self._rule.finish), known)
+        self._kinds.learn(self._kinds_in(result))
+        return result
+
+    def _kinds_in(self, result: Result) -> dict[str, str]:
+        columns = result.samples.columns
+        return {
+            key: columns[key].kind for key in self._rule.settings.row_columns if columns and columns[key].has_values
+        }
 
     def _judge(self, piece: Piece) -> JudgedPiece:
         rule, place, max_row_bytes = self._rule, piece.place, self._rule.input_options.max_row_bytes
@@ -95,22 +121,22 @@ class Worker:
         all_rows = cache(partial(piece.split, contents, max_row_bytes))
         row_count = len(scan.texts.lengths if scan else all_rows())
         self._bytes_per_row = piece.size // row_count + 1 if row_count else self._bytes_per_row
-        comparisons = [
-            each.in_precision(piece.format.narrow_float(piece.content, each.key) if row_count else None)
-            for each in self._comparisons
-        ]
-
+        narrow_float = partial(piece.format.narrow_float, piece.content) if row_count else lambda key: None
+        comparisons = [each.in_precision(narrow_float(each.key)) for each in self._comparisons]
         in_columns = judge_columns(scan, comparisons, rule.settings) if scan else None
-        rows = [all_rows()[index] for index in in_columns.left] if in_columns else all_rows()
+        numbers = in_columns.left if in_columns else range(row_count)
+        rows = [all_rows()[index] for index in numbers] if in_columns else all_rows()
+        values = in_columns.values if in_columns else RowValues.empty(rule.settings, row_count)
         outcomes: list[Verdict] = []
-        step = RowStep(rule, comparisons, piece.format, outcomes) if comparisons or rule.settings.id_key else None
+        apply = with_row_step(rule, comparisons, piece.format, values, lambda: numbers[len(outcomes)])
         keys = context.unread if rule.input_options.columns else None  # of which those that are read go later
-        self._each_row(rows, parse, step.before(rule.apply) if step else rule.apply, outcomes, keys)
+        self._each_row(rows, parse, apply, outcomes, keys)
         rule.end()
-        row_ids = step.row_ids if step else {}
         if in_columns:
-            outcomes, row_ids = in_columns.completed(outcomes, row_ids, self._stops_at_bad_row)
-
+            outcomes = in_columns.completed(outcomes, self._stops_at_bad_row)
+        for key, column in values.columns.items():
+            if name := narrow_float(key):
+                column[:] = [np.dtype(name).type(each) if type(each) is float else each for each in column]
         again = partial(_records_again, all_rows, outcomes, lambda row: keys_of(rule, piece.format, parse(row)))
         if keys is not None:  # an ordered rule's parser gives no dict
             keys.update(scan.keys if scan else (), *(again() if rule.is_ordered else ()))
@@ -118,13 +144,13 @@ class Worker:
             place = place._replace(notices=place.notices + absent)
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
         kept = piece if scan or isinstance(piece.content, ByteRange) else rows
-        return JudgedPiece(place, piece.format, kept, outcomes, context, row_ids, scan.texts if scan else None)
+        return JudgedPiece(place, piece.format, kept, outcomes, context, values, scan.texts if scan else None)
 
     def _scan(self, format: RowFormat, contents: bytes | list[Row]) -> Scan | None:
         """Return a piece as columns, if the rule and the format allow that and no row can be too large."""
         rule = self._rule
         if rule.text_key and isinstance(contents, bytes) and len(contents) <= rule.input_options.max_row_bytes:
-            return format.scan(contents, rule.text_key, keys_to_scan(rule.settings))
+            return format.scan(contents, rule.text_key, rule.input_options.asked_keys)
         return None
 
     def _each_row(
@@ -142,7 +168,7 @@ class Worker:
                     break
         return outcomes
 
-    def _result(self, pieces: list[JudgedPiece]) -> Result:
+    def _result(self, pieces: list[JudgedPiece], kinds: Mapping[str, str]) -> Result:
         try:
             candidates = self._filter_and_encode(self._candidates(pieces))
         except (TokenmillError, MemoryError):
@@ -150,13 +176,32 @@ class Worker:
         except Exception:  # some row's text is at fault, and trying each row alone shows which
             pieces = self._revised(list(map(_with_texts_as_strings, pieces)), self._tried_alone)
             candidates = self._filter_and_encode(self._candidates(pieces))
-        return collect(pieces, candidates, self._rule)
+        columns = {
+            key: of_samples([piece.values.columns[key] for piece in pieces], pieces, candidates)
+            for key in self._rule.settings.row_columns
+        }
+        if bad_rows := {int(candidates.rows[sample]): error for sample, error in misfits(columns, kinds)}:
+            numbers = count()
+            return self._result(
+                self._up_to_a_stop(self._with_bad_rows(each, bad_rows, numbers) for each in pieces), kinds
+            )
+        candidates.columns |= {key: Cells.of(values) for key, values in columns.items()}
+        result = collect(pieces, candidates, self._rule)
+        if self._rule.settings.dry_run:
+            result.findings = findings_of(pieces, candidates, self._rule)
+        return result
+
+    def _with_bad_rows(self, piece: JudgedPiece, bad_rows: Mapping[int, BadRow], numbers: Iterator[int]) -> JudgedPiece:
+        outcomes = [bad_rows.get(next(numbers), outcome) for outcome in piece.outcomes]
+        return self._revised([replace(piece, outcomes=outcomes)], lambda outcome: outcome)[0]
 
     def _candidates(self, pieces: list[JudgedPiece]) -> Candidates:
         settings = self._rule.settings
         scanned = Column.joined(list(map(_texts_by_row, pieces))) if any(piece.texts for piece in pieces) else None
         candidates = Candidates(list(chain.from_iterable(piece.outcomes for piece in pieces)), settings.corpus, scanned)
-        if settings.source_name:
+        if settings.classifier_of(settings.source_key):  # until that has seen the row
+            candidates.name_sources([UNKNOWN_SOURCE], [len(candidates.row_sources)])
+        elif settings.source_name:
             places = ((os.path.join(self._folder, self._paths[each.place.file]), each.place.member) for each in pieces)
             names = [source_named(settings.source_name, *place) for place in places]
             candidates.name_sources(names, [len(piece.outcomes) for piece in pieces])
@@ -169,13 +214,12 @@ class Worker:
             problem = f"the reader gave the id {lowest}. To leave tokens untrained, use a prompt or a MaskReader."
             raise BadRow("invalid_result", problem)
         self._filter(candidates, Timing.TOKENS)
-        self._filter(candidates, Timing.LANGUAGE)
         return candidates
 
     def _filter(self, candidates: Candidates, timing: Timing) -> None:
         for each in self._rule.filters:
             if each.timing is timing and candidates:
-                candidates.keep(each.keeps(candidates), each.reason)
+                candidates.keep(each.keeps(candidates), each.reason, each.detail)
 
     def _encode_batch(self, texts: Column) -> Column:
         if self._stores_text:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from tokenmill.core.settings import LANGUAGE
 from tokenmill.corpora.base import Document, DocumentReader, if_longer
 from tokenmill.corpora.state import overrides, state_of, traits
+from tokenmill.workers.filters.classify import Classify, is_language, load_model, required_model
 from tokenmill.workers.filters.filter import is_drawn
-from tokenmill.workers.filters.language import Language, checked_model, is_language, load_language_model
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import optional_text, required_text
 
@@ -15,9 +16,9 @@ def _prepare_language(reader: "OpenWebText") -> None:
     state, is_plain = state_of(reader), not overrides(reader, "process_line", "document")
     # As a filter, it judges a batch at a time, and after the cheaper ones. But a reader's own writers allow none.
     if is_plain and (state.has_input or state.settings.sample or state.settings.min_tokens):
-        state.filters = [Language(reader.model, state.settings, reader.tokenizer)]
+        state.prepared = required_model(reader.model)
     elif is_plain or reader.model is not None:
-        checked_model(reader.model, state.settings)
+        Classify(LANGUAGE, required_model(reader.model), state.settings, None)  # which checks the labels
 
 
 @traits(filters_language=True, prepare=_prepare_language)
@@ -32,11 +33,11 @@ class OpenWebText(DocumentReader):
         super().__init__(*args, **kwargs)
         model_name = state_of(self).settings.lang_model
         if model_name:
-            self.model = load_language_model(model_name)
+            self.model = load_model(model_name)
 
     def document(self, row: Row) -> Document:
         state, text = state_of(self), required_text(row, "text")
-        if len(text) > 100 and not (state.filters or is_language(self.model, text, state.settings)):
+        if len(text) > 100 and not (state.prepared or is_language(self.model, text, state.settings)):
             return self.drop("language")
         return if_longer(self, text, 100)
 

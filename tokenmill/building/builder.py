@@ -211,7 +211,7 @@ class FolderBuild(StoreStep):
         if any(file.is_pipe for file in inputs.files):
             say("Note: stdin, pipes and rows from Python cannot resume. If this run stops, it must start again.")
         rule.input_options = rule.input_options._replace(hashes_files=True)
-        run = Run(rule, replace(inputs, files=files), ledger)
+        run = Run(rule, replace(inputs, files=files), ledger, checkpoint.layout)
         if is_new:
             self._folder = make_way(self.output)
         if not inputs.shard_range:

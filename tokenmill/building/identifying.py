@@ -8,7 +8,6 @@ There the class is followed to the functions and values that it names.
 import ast
 import dataclasses
 import inspect
-import os
 import re
 import sys
 import sysconfig
@@ -23,9 +22,9 @@ from types import BuiltinMethodType, CodeType, FunctionType, ModuleType, SimpleN
 from msgspec import structs
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from tokenmill.core.options import StrPath
+from tokenmill.core.settings import Settings
 from tokenmill.corpora.rules import ReaderRule
-from tokenmill.workers.filters.language import language_model_file
+from tokenmill.workers.filters.classify import model_file
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.tokenizers.loading import command_ids, encode_with, vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -45,7 +44,7 @@ def identify(rule: ReaderRule) -> BuildIdentity:
         tokenizer=None if rule.tokenizer is None else record_of(rule.tokenizer),
         settings=replace(settings, special_tokens="parse" if parses else "text"),
         reader_code=hash_reader_code(type(rule.reader)),
-        lang_model_hash=_hash_of_model(settings.lang_model) if settings.lang_model else None,
+        lang_model_hash=_hash_of_models(settings),
         forced_resumes=[],
         skipped={},
         exclude=list(rule.input_options.skip_rule.exclude),
@@ -62,9 +61,13 @@ def with_inputs(identity: BuildIdentity, inputs: Inputs) -> BuildIdentity:
     )
 
 
-def _hash_of_model(name: StrPath) -> str | None:
-    file = language_model_file(name)
-    return InputFile(str(file), "", file.stat().st_size).hash_of_ends() if file.is_file() else os.fspath(name)
+def _hash_of_models(settings: Settings) -> str | None:
+    hashes = []
+    for name, model in settings.models.items():
+        file = model_file(model)
+        own = InputFile(str(file), "", file.stat().st_size).hash_of_ends() if file.is_file() else model
+        hashes.append(f"{name}={own}" if name in settings.classify else str(own))
+    return " ".join(hashes) or None
 
 
 def record_of(tokenizer: object) -> TokenizerRecord:

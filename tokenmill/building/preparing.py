@@ -116,7 +116,8 @@ def prepare_rule(
     """Make the reader and its rule, and check that they go with the settings."""
     name, own_traits = corpus_name(reader_class), traits_of(reader_class)
     for setting, owners in _OWNERS.items():
-        if getattr(settings, setting) and setting not in own_traits.flags:
+        is_given = settings.row_source_key if setting == "source_key" else getattr(settings, setting)
+        if is_given and setting not in own_traits.flags:
             raise UsageError(f"{flag_of(setting)} belongs to --corpus {owners}, and not to {name}.")
     if not settings.tokenize and own_traits.gives == "masks":
         raise UsageError(f"{name} writes loss masks, which count tokens, so it cannot go with --no-tokenize.")

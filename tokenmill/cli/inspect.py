@@ -11,6 +11,13 @@ from tokenmill.cli.steps import flags_of, given
 from tokenmill.core.settings import SearchOptions
 from tokenmill.core.urls import local_path
 
+_BY = click.option(
+    "--by",
+    multiple=True,
+    metavar="KEY[:EDGE,...]",
+    help="Count by a stored column, source or length. Edges cut numbers into ranges. Repeat it to combine keys.",
+)
+
 
 @click.command()
 def corpora() -> None:
@@ -29,19 +36,25 @@ def corpora() -> None:
 
 @click.command()
 @click.argument("store")
+@_BY
 @click.option("--json", "as_json", is_flag=True, help="Print every count as JSON.")
-def stats(store: str, as_json: bool) -> None:
-    """Show a store's counts and lengths, by source.
+def stats(store: str, by: tuple[str, ...], as_json: bool) -> None:
+    """Show a store's counts and lengths, by source or by stored columns.
 
     \b
-    Example:
+    Examples:
       tokenmill stats data.lazy --json
+      tokenmill stats data.lazy --by lid.label --by quality.hq:0.5,0.9
     """
+    from tokenmill.inspection.breakdown import breakdown, breakdown_table
     from tokenmill.inspection.figures import figure_table, statistics_with_figures
     from tokenmill.workers.summary import summarize_store
     from tokenmill.writers.store.parts import StoreParts
 
     opened = StoreParts(Path(store))
+    if by:
+        groups = breakdown(opened, by)
+        return click.echo(json.dumps({"by": by, "groups": groups}) if as_json else breakdown_table(groups))
     statistics, _ = statistics_with_figures(opened)
     if as_json:
         keys = ("path", "samples", "rows", "damage")
@@ -149,7 +162,8 @@ def search(as_json: bool, **flags: Any) -> None:
     "-o", "--output", required=True, type=click.Path(path_type=Path), metavar="FILE.html", help="The page to write."
 )
 @click.option("--seed", type=int, default=0, metavar="N", help="Seeds the choice of samples.  [default: 0]")
-def report(stores: tuple[str, ...], output: Path, seed: int) -> None:
+@_BY
+def report(stores: tuple[str, ...], output: Path, seed: int, by: tuple[str, ...]) -> None:
     """Write one self-contained page about some stores.
 
     Several stand side by side.
@@ -161,7 +175,7 @@ def report(stores: tuple[str, ...], output: Path, seed: int) -> None:
     from tokenmill.inspection.report import write_report
     from tokenmill.writers.store.parts import StoreParts
 
-    write_report([StoreParts(Path(store)) for store in stores], local_path(output), seed)
+    write_report([StoreParts(Path(store)) for store in stores], local_path(output), seed, by)
     click.echo(f"Wrote {output}.", err=True)
 
 

@@ -35,7 +35,7 @@ from tokenmill.curation.selector import Selection
 from tokenmill.step import Status
 from tokenmill.training.exporter import Export
 from tokenmill.training.plan.receipt import located, receipt_path
-from tokenmill.workers.filters.language import language_model_file
+from tokenmill.workers.filters.classify import model_file as language_model_file
 from tokenmill.workers.summary import describe_spare_patterns, summarize_store
 from tokenmill.workers.tokenizers.loading import bundle_path, save_bundle
 from tokenmill.writers.disk.files import read_json, replacing

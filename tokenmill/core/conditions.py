@@ -1,10 +1,15 @@
-"""The conditions of `--where`, as they are written. Each is one comparison, and nothing in it is ever run."""
+"""The conditions of `--where` and the keys of `--by`, as they are written. Nothing in them is ever run."""
 
 import json
+import operator
 import re
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn
 
 from tokenmill.core.errors import UsageError
+from tokenmill.core.options import as_tuple
 
 Scalar = str | int | float | bool
 
@@ -13,6 +18,17 @@ _BARE_WORD = re.compile(r"[^\s\"'\[\]{}<>=!&|()]+")
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d*(_\d{3})*|(?=\.\d))(\.\d*)?([eE][+-]?\d+)?")
 _LIKE_A_NUMBER = re.compile(r"(?!\d{4}-\d\d)[-+\u2212.$]*\d.*")  # and no date
 _LIKE_A_NULL = re.compile(r"[+-]?(null|none|nan|inf|infinity)", re.I)
+_MAX_EDGES = 250
+# Each takes the condition's value first, so that `partial` makes a test that runs no Python.
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.gt,
+    "<=": operator.ge,
+    ">": operator.lt,
+    ">=": operator.le,
+    "in": operator.contains,
+}
 
 
 class Condition(NamedTuple):
@@ -20,7 +36,7 @@ class Condition(NamedTuple):
 
     key: str
     operator: str
-    values: tuple[Scalar, ...]
+    values: tuple[Any, ...]
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
@@ -51,6 +67,53 @@ class Condition(NamedTuple):
         value = list(self.values) if self.operator == "in" else self.values[0]
         return f"{self.key} {self.operator} {json.dumps(value, ensure_ascii=False)}"
 
+    @property
+    def kind(self) -> str | None:
+        return kind_of(self.values[0])
+
+    @property
+    def test(self) -> Callable[[Any], Any]:
+        """What tells whether a value of the condition's kind meets it."""
+        return partial(_OPERATORS[self.operator], frozenset(self.values) if self.operator == "in" else self.values[0])
+
+    def against(self, value: Scalar) -> "Condition":
+        """Return the comparison with one of the values, whose test also takes an array."""
+        return Condition(self.key, "==" if self.operator == "in" else self.operator, (value,))
+
+    def require_kind(self, kind: str) -> None:
+        """Require that a column of this kind can be compared."""
+        if kind not in (self.kind, "null"):
+            cure = "Write the value in double quotes" if kind == "string" else f"Compare it with a {kind}"
+            raise _refusal(str(self), f"the column holds {kind}s. {cure}")
+
+
+class Grouping(NamedTuple):
+    """A key by which samples are grouped and, for numbers, the edges at which each group begins."""
+
+    key: str
+    edges: tuple[Scalar, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "Grouping":
+        key, _, written = text.rpartition(":")
+        words = [word.strip() for word in written.split(",")]
+        if not (key and all(map(_NUMBER.fullmatch, words))):  # a key may have a colon of its own
+            return cls(text)
+        edges = tuple(map(_number, words))
+        if len(edges) > _MAX_EDGES or any(low >= high for low, high in pairwise(edges)):
+            raise UsageError(f"{text} must have up to {_MAX_EDGES} edges that rise, as in score:0.5,0.9.")
+        return cls(key, edges)
+
+    def name_of(self, value: Any) -> Any:
+        """Return a group's value or, given the number of a range, a name such as `0.5..0.9`."""
+        if value is None or not self.edges:
+            return value
+        return "..".join(map(str, ["", *self.edges, ""][value : value + 2]))
+
+
+def _number(word: str) -> int | float:
+    return int(word) if word.lstrip("+-").replace("_", "").isdigit() else float(word)
+
 
 def _no_number(word: str) -> NoReturn:
     raise ValueError(word)
@@ -59,7 +122,7 @@ def _no_number(word: str) -> NoReturn:
 def _bare_value(text: str, word: str, operator: str) -> Scalar:
     """Return what a word that is not JSON stands for. As a string, a mistyped number or list would match no row."""
     if _NUMBER.fullmatch(word):
-        return int(word) if word.lstrip("+-").replace("_", "").isdigit() else float(word)
+        return _number(word)
     is_doubtful_number = _LIKE_A_NUMBER.fullmatch(word) and (operator not in ("==", "!=") or word.isdigit())
     if is_doubtful_number or _LIKE_A_NULL.fullmatch(word) or re.search("[,;]", word):
         raise _refusal(
@@ -70,11 +133,16 @@ def _bare_value(text: str, word: str, operator: str) -> Scalar:
     return {"true": True, "false": False}.get(word.lower(), word)
 
 
-def kind_of(value: object) -> type | None:
-    """Return bool, float or str: the kinds of which two values can be compared."""
+def kind_of(value: object) -> str | None:
+    """Return a value's kind, if it is one of those that can be compared."""
     if isinstance(value, bool):
-        return bool
-    return float if isinstance(value, int | float) else str if isinstance(value, str) else None
+        return "boolean"
+    return "number" if isinstance(value, int | float) else "string" if isinstance(value, str) else None
+
+
+def spelled_alike(conditions: Any) -> tuple[str, ...]:
+    """Return one condition or several in the one spelling in which they are compared and recorded."""
+    return tuple(str(Condition.parse(each)) for each in as_tuple(conditions))
 
 
 def _refusal(text: object, problem: str) -> UsageError:

@@ -194,6 +194,10 @@ class Ledger(Struct):
     files: list[FileCounts] = field(default_factory=list, name="unfinished_files")  # a checkpoint journals the others
 
 
+def source_name(value: object) -> str:
+    return UNKNOWN_SOURCE if value is None or value == "" else str(value)
+
+
 def _summed(counts: dict[str, int], more: Mapping[str, int]) -> dict[str, int]:
     """Add counts by reason. The result is sorted, so that the order of the batches leaves no trace."""
     return dict(sorted((Counter(counts) + Counter(more)).items())) if more else counts

@@ -10,9 +10,10 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Literal
 
+from tokenmill.core.conditions import spelled_alike
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import Options, StrPath, argument, option, parse_weights, run_option
-from tokenmill.core.settings import parse_shard, quiet_option, switch, workers_option
+from tokenmill.core.settings import parse_shard, quiet_option, switch, where_option, workers_option
 from tokenmill.core.urls import local_path
 
 FORMATS = ("megatron", "nanotron", "flat", "llmc", "parquet", "jsonl", "mindrecord", "pickle", "scatter")
@@ -64,6 +65,8 @@ class _RowLayoutOptions(Options):
     source: Mapping[str, float] = option(
         None, "NAME=WEIGHT", "Mix these sources by tokens, and leave out the others.", parse=parse_weights
     )
+    source_key: str | None = option(None, "KEY[:EDGE,...]", "The stored column whose values --source names.")
+    where: Sequence[str] = where_option()
     tokens: int | str | None = option(None, "N", "The mix's size, such as 10B.  [default: all that repeats nothing]")
     max_repeats: int | None = option(None, "N", "Take no sample more than N times, over all phases.", least=1)
 
@@ -72,6 +75,7 @@ class _RowLayoutOptions(Options):
         self._set_whole("seq_len", "seed", "max_repeats")
         self._set("shuffle", None if self.shuffle is None else bool(self.shuffle))
         self._set("tokens", self.token_count)
+        self._set("where", spelled_alike(self.where))
         for name in ("split", "source"):
             self._set(name, checked_weights(getattr(self, name) or {}, f"--{name}"))
         if self.seq_len is None and (self.pack or self.overflow not in (None, "split")):

@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tokenmill.core.cells import Cells
 from tokenmill.core.columns import UTF8, Column, Integers, places_within
 
 ORIGIN = np.dtype([("hash", "<u8"), ("row", "<u8"), ("file", "<u4"), ("source", "<u4")])
@@ -40,6 +41,7 @@ class Samples:
     largest_id: int
     crc32s: dict[str, int] = field(default_factory=dict)  # of the fields' data, where a worker has computed them
     extras: dict[str, Column] = field(default_factory=dict)
+    columns: dict[str, Cells] = field(default_factory=dict)  # by key. One that is all null may be left out
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -52,7 +54,7 @@ class Samples:
             name: (_bare(data), data.dtype.str, _bare(lengths, np.int64))
             for name, (data, lengths) in self.fields.items()
         }
-        rest = self.source_names, self.largest_id, self.crc32s, self.extras
+        rest = self.source_names, self.largest_id, self.crc32s, self.extras, self.columns
         return _from_buffers, (fields, _bare(self.lengths, np.int32), _bare(self.origins), *rest)
 
     def __iter__(self) -> Iterator[SampleDict]:

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from tokenmill.core.conditions import Condition
+from tokenmill.core.conditions import Condition, spelled_alike
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import (
     JsonObject,
@@ -34,6 +35,8 @@ TEXT_FORMATS = get_args(TextFormat)
 MAX_SHARDS = 100_000
 MAX_SHARDS_SIDE_BY_SIDE = 256  # each takes three processes and a few file descriptors
 MAX_NGRAM = 1000
+MAX_STORED_COLUMNS, _MAX_KEY_BYTES = 200, 70  # each takes open files, whose names have the key
+LANGUAGE = "lang"  # the classifier that --lang stands for
 
 
 def workers_option() -> Any:
@@ -48,6 +51,10 @@ def switch(help: str, **more: Any) -> Any:
 
 def quiet_option() -> Any:
     return switch("Show no progress and no summary.", short="-q")
+
+
+def where_option(what: str = "samples, by a stored column, source or length") -> Any:
+    return option((), "'KEY OP VALUE'", f"Keep only such {what}. OP is one of == != < <= > >= in.")
 
 
 def _output_option(default: object = None) -> Any:
@@ -72,10 +79,17 @@ class RowOptions(Options):
     )
     records_key: str | None = option(None, "a.b", "Where a JSON file has its list of rows.")
     text_key: str | None = option(None, "a.b", "Where the text corpus finds a row's text.  [default: text]")
-    source_key: str | None = option(None, "a.b", "Where a row of text or chat names its source.")
+    source_key: str | None = option(None, "a.b", "Where a row of text or chat names its source, or NAME.label.")
     source_name: str | None = option(None, "NAME", "The source of every row. It may hold {folder} and {file}.")
     id_key: str | None = option(None, "a.b", "Where a row has its id, which is stored with its samples.")
-    where: Sequence[str] = option((), "'KEY OP VALUE'", "Keep only such rows. OP is one of == != < <= > >= in.")
+    where: Sequence[str] = where_option("rows")
+    classify: Mapping[str, Any] = option(
+        None,
+        "NAME=MODEL",
+        "A fastText model, which gives each sample NAME.label, NAME.score, and NAME.LABEL for each label.",
+        kind=Mapping[str, str],
+        is_path=True,
+    )
     sample: Mapping[str, float] = option(
         None, "SOURCE=RATE", "Keep this fraction of a source, in place of the corpus's own rate.", parse=parse_weights
     )
@@ -128,7 +142,13 @@ class RowOptions(Options):
                 raise UsageError(f"--sample {source}={rate}: a rate is the share of rows to keep, from 0 to 1.")
         if self.max_tokens is not None and self.max_tokens < self.min_tokens:
             raise UsageError("--max-tokens must be at least --min-tokens.")
-        self._set("where", tuple(str(Condition.parse(each)) for each in as_tuple(self.where)))
+        self._set("where", spelled_alike(self.where))
+        self._set("classify", _by_name(self.classify, "classify", "MODEL"))
+        for name, model in self.classify.items():
+            if not (re.fullmatch(r"[\w-]+", name) and model and isinstance(model, str)):
+                raise UsageError(f"--classify takes a name without dots and a model's path, not {name}={model}.")
+        if LANGUAGE in self.classify and (self.lang or self.lang_model):
+            raise UsageError(f"--lang is the classifier {LANGUAGE} already. Give --classify another name.")
         if (self.lang_min_score or 0) > 1:
             raise UsageError("--lang-min-score is a probability, from 0 to 1.")
         labels = [label.strip() for each in as_tuple(self.lang or None) for label in each.split(",")]
@@ -150,8 +170,8 @@ class RowOptions(Options):
             raise UsageError(f"With --read-as {self.read_as}, a row is a text and has no keys. Leave out --text-key.")
 
     def _check_fine_tuning(self) -> None:
-        for name in ("column", "template_arg"):
-            self._set(name, _by_name(getattr(self, name), name))
+        self._set("column", _by_name(self.column, "column", "KEY"))
+        self._set("template_arg", _by_name(self.template_arg, "template_arg", "VALUE"))
         self._set("ignore_key", tuple(sorted(set(as_tuple(self.ignore_key)))))
         self._set("add_token", tuple(dict.fromkeys(as_tuple(self.add_token))))
         if not all(each and isinstance(each, str) for each in [*self.add_token, *self.column.values()]):
@@ -162,8 +182,25 @@ class RowOptions(Options):
             raise UsageError(f"--chat-date is a day such as 2025-07-26, not {self.chat_date!r}.") from None
 
     @property
-    def conditions(self) -> list[Condition]:
-        return list(map(Condition.parse, self.where))
+    def models(self) -> dict[str, str]:
+        """The model of each classifier."""
+        return {**({LANGUAGE: self.lang_model} if self.lang_model else {}), **self.classify}
+
+    def classifier_of(self, key: str | None) -> str | None:
+        """Return the classifier that gives a key, unless that is the row's own."""
+        name, dot, _ = (key or "").partition(".")
+        return name if dot and name in self.models else None
+
+    def conditions_on(self, classifier: str | None) -> list[Condition]:
+        return [each for each in map(Condition.parse, self.where) if self.classifier_of(each.key) == classifier]
+
+    @property
+    def row_conditions(self) -> list[Condition]:
+        return self.conditions_on(None)
+
+    @property
+    def row_source_key(self) -> str | None:
+        return None if self.classifier_of(self.source_key) else self.source_key
 
     @property
     def max_row_bytes(self) -> int:
@@ -184,13 +221,13 @@ class RowOptions(Options):
         return math.inf if self.max_bad_percent else 0
 
 
-def _by_name(given: Any, setting: str) -> JsonObject:
+def _by_name(given: Any, setting: str, what: str) -> JsonObject:
     """Return a mapping, or the flag's `NAME=VALUE` strings, as a store will record it. A template's value is JSON."""
     if not isinstance(given, Mapping):
         pairs = [str(each).partition("=") for each in ([given] if isinstance(given, str) else given or ())]
         if not all(name and equals for name, equals, _ in pairs) or len({pair[0] for pair in pairs}) < len(pairs):
-            raise UsageError(f"{flag_of(setting)} takes NAME={'KEY' if setting == 'column' else 'VALUE'}, once a name.")
-        given = {name: value if setting == "column" else _json_or_word(value) for name, _, value in pairs}
+            raise UsageError(f"{flag_of(setting)} takes NAME={what}, once a name.")
+        given = {name: _json_or_word(value) if what == "VALUE" else value for name, _, value in pairs}
     return json.loads(json.dumps(dict(sorted(given.items())), default=str))
 
 
@@ -216,16 +253,24 @@ class _TokenOptions(RowOptions):
 class _StoreOptions(_TokenOptions):
     """What a build has both as options and in its `Settings`."""
 
+    store_column: Sequence[str] = option((), "KEY", "Keep this number, boolean or string with each sample.")
     files_from: Any = run_option(None, "LIST", "Read more inputs, one a line.", kind=str, is_path=True)
     exclude: Sequence[str] = run_option((), "GLOB", "Leave out matching files, folders and members.")
     force_resume: bool = run_option(False, None, "Resume although the reader's code has changed.")
     append: bool = switch("Add to a finished store the files that it does not hold yet.")
     overwrite: bool = switch("Start again. A finished store stays until the new one is whole.")
+    dry_run: bool = switch("Try some of the input, estimate the whole, and write nothing.")
     quiet: bool = quiet_option()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("exclude", as_tuple(self.exclude))
+        keys = as_tuple(self.store_column)
+        if len(keys) > MAX_STORED_COLUMNS or not all(
+            isinstance(key, str) and key.isprintable() and 0 < len(key.encode()) <= _MAX_KEY_BYTES for key in keys
+        ):
+            raise UsageError(f"--store-column takes up to {MAX_STORED_COLUMNS} keys of 1 to {_MAX_KEY_BYTES} bytes.")
+        self._set("store_column", tuple(sorted(set(keys))))
         if self.append and self.overwrite:
             raise UsageError("Choose one of --append and --overwrite.")
 
@@ -242,6 +287,16 @@ class Settings(_StoreOptions):
         """A step's `corpus` may be a class, so its name is filled in when the reader is made."""
         return super().of(other, **{"corpus": "text", **changes})
 
+    @property
+    def named_keys(self) -> list[str]:
+        """The keys that flags name, be they the row's own or a classifier's."""
+        keys = [self.source_key, self.id_key, *(Condition.parse(each).key for each in self.where), *self.store_column]
+        return list(dict.fromkeys(filter(None, keys)))
+
+    @cached_property
+    def row_columns(self) -> list[str]:
+        return [key for key in self.store_column if not self.classifier_of(key)]
+
 
 @dataclass(frozen=True)
 class BuildOptions(_StoreOptions):
@@ -257,7 +312,6 @@ class BuildOptions(_StoreOptions):
         None, "I/N", "Build only shard I of N, with I from 0, as a part of STORE.", kind=str, is_in_recipe=False
     )
     shards: int | None = run_option(None, "N", "Build N shards side by side here, sharing the workers.")
-    dry_run: bool = switch("Try some of the input, estimate the whole, and write nothing.")
 
     def __post_init__(self) -> None:
         self._set("dtype", getattr(self.dtype, "__name__", str(self.dtype)))  # it may be NumPy's
@@ -297,6 +351,7 @@ class MergeOptions(Options):
 class Removals(Options):
     """What `select` can remove. Each is a criterion or a likeness in `curation/passes.py`."""
 
+    where: Sequence[str] = where_option()
     dedup: bool = option(False, None, "Keep the first of the samples whose ids and mask are equal.")
     near_dedup: float | None = option(
         None, "0.8", "Remove a sample whose 5-grams of words have this Jaccard similarity to an earlier one's."
@@ -327,8 +382,8 @@ class _OverlapOptions(RowOptions):
 
 
 @dataclass(frozen=True)
-class SelectOptions(_OverlapOptions, Removals):
-    """The options about rows say how the inputs of `drop_overlap` are read."""
+class SelectOptions(Removals, _OverlapOptions):
+    """The options about rows, but for `where`, say how the inputs of `drop_overlap` are read."""
 
     stores: Any = argument("STORE...", kind=Sequence[str], is_in_recipe=False)
     output: StrPath | None = _output_option()
@@ -357,7 +412,7 @@ class SelectOptions(_OverlapOptions, Removals):
         if not (removals := self.given(Removals)):
             flags = ", ".join(each.flag for each in declared(Removals))
             raise UsageError(f"Say what to remove, with some of {flags}. To copy, use merge.")
-        if "drop_overlap" not in removals and (spare := self.given(_OverlapOptions).keys() - {"workers"}):
+        if "drop_overlap" not in removals and (spare := self.given(_OverlapOptions).keys() - {"workers", "where"}):
             raise UsageError(f"{flag_of(min(spare))} is about the texts of --drop-overlap, and none is named.")
         if self.tokenizer is not None and not removals.keys() & {"drop_overlap", "near_dedup"}:
             raise UsageError("-t is for comparing words, as --drop-overlap and --near-dedup do. Leave it out.")

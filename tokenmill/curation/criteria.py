@@ -13,6 +13,7 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.settings import SelectOptions
 from tokenmill.core.urls import local_path
 from tokenmill.curation.stock import Stock
+from tokenmill.writers.store.query import Where
 
 NO_MATCH = -1
 
@@ -51,6 +52,23 @@ class Criterion:
     def findings(self) -> JsonObject:
         """Return what the manifest and a dry run give beside `record`, once all is noted."""
         return {}
+
+
+class Unmet(Criterion):
+    """`--where`: a sample that fails a condition on its columns."""
+
+    option = reason = "where"
+
+    def __init__(self, options: SelectOptions, stock: Stock) -> None:
+        self._stock, self._where = stock, Where(stock.stores, options.where)
+        self.digest, self.record = "", {"where": list(options.where)}
+
+    def matches(self, positions: Integers) -> Matches:
+        if not len(positions):
+            return Matches(positions)
+        first, span = int(positions[0]), int(positions[-1] - positions[0]) + 1
+        store, part, samples = self._stock.within_part(range(first, first + span))
+        return Matches(np.where(self._where.holds_in(store, part, samples)[positions - first], NO_MATCH, 0))
 
 
 class NotKept(Criterion):

@@ -47,7 +47,7 @@ def read_items(options: SelectOptions) -> tuple[list[Item], list[str]]:
     keys, corpus = as_tuple(options.text_key), find_corpus(options.corpus)
     parse = parser_of(corpus)
     is_by_keys = corpus is Text or (parse is not None and not keys)
-    settings = Settings.of(options, overwrite=False, text_key=next(iter(keys), None))
+    settings = Settings.of(options, overwrite=False, dry_run=False, where=(), text_key=next(iter(keys), None))
     if len(keys) > 1 and corpus is not Text:
         raise UsageError("Only --corpus text takes several --text-key.")
     run = Run(*prepare_for_text(options.drop_overlap, _reader(corpus, parse, keys) if is_by_keys else corpus, settings))

@@ -21,7 +21,7 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.samples import Samples, amounts_of
 from tokenmill.core.settings import Removals, SelectOptions
 from tokenmill.curation.accounts import Tally
-from tokenmill.curation.criteria import NotKept
+from tokenmill.curation.criteria import NotKept, Unmet
 from tokenmill.curation.likeness import Duplicate, Likeness, ListedCopy, NearDuplicate, Pairs
 from tokenmill.curation.overlap import Overlap
 from tokenmill.curation.spill import Records, joined, records_of
@@ -31,7 +31,7 @@ from tokenmill.curation.words import Words
 from tokenmill.writers.store.names import REMOVED
 from tokenmill.writers.store.parts import StoreParts
 
-CRITERIA = ListedIds, NotKept, Overlap
+CRITERIA = ListedIds, Unmet, NotKept, Overlap
 
 # A sample that is to go or, for a likeness, that is proposed to. `reason` is a place in `Passes.reasons`.
 VERDICT = np.dtype([("position", "<i8"), ("match", "<i8"), ("reason", "i1")])
@@ -118,6 +118,7 @@ class Passes:
         lengths = (fields["text"].lengths + (fields["prompt"].lengths if "prompt" in fields else 0)).astype(np.int32)
         crc32s = {name: crc32(column.data.data) for name, column in fields.items()}
         samples = Samples(fields, lengths, origins, [], stock.layout.largest_id, crc32s, stock.extras(positions))
+        samples.columns = stock.columns(step, positions)
         lines = np.frombuffer(self._lines(verdicts, similarities), np.uint8)
         yield self._counted(step, verdicts)._replace(samples=samples, lines=lines, kept=kept)
 

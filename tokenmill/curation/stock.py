@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Raw, Struct
 from numpy.typing import NDArray
 
+from tokenmill.core.cells import Cells
 from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, lengths_of, named_type, steps
 from tokenmill.core.samples import ORIGIN, ROW_IDS
 from tokenmill.writers.disk.files import map_array
@@ -19,6 +20,7 @@ from tokenmill.writers.store.copying import extras_of, merged_layout
 from tokenmill.writers.store.identity import SEVERAL_CORPORA
 from tokenmill.writers.store.numbered import NumberedSamples
 from tokenmill.writers.store.parts import Part, StoreParts, joined_manifest, parts_in
+from tokenmill.writers.store.stored_columns import read_cells
 
 TOKENS_PER_STEP = 1 << 20
 _TOKENS_AS_DEAR_AS_A_SAMPLE = 64
@@ -107,6 +109,16 @@ class Stock:
 
     def extras(self, positions: Integers) -> dict[str, Column]:
         return {name: self._samples.column(name, positions, UTF8) for name in self._extra_names}
+
+    def within_part(self, step: range) -> tuple[StoreParts, Part, range]:
+        """Return the store and the part that a step lies in, and its samples there."""
+        number = int(self._samples.owners(np.array(step.start)))
+        store, first = int(self._store_bounds.searchsorted(step.start, "right")) - 1, int(self._samples.bounds[number])
+        return self.stores[store], self.parts[number], range(step.start - first, step.stop - first)
+
+    def columns(self, step: range, positions: Integers) -> dict[str, Cells]:
+        _, part, samples = self.within_part(step)
+        return {key: read_cells(part, key, samples).take(positions - step.start) for key in part.head.layout.columns}
 
     def row_ids(self, positions: Integers) -> Column:
         return self._samples.column(ROW_IDS, self._places(positions), UTF8)

@@ -3,26 +3,30 @@
 import shutil
 import time
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import accumulate, chain, islice, zip_longest
 from pathlib import Path
+from typing import Any
 
 import click
+import numpy as np
 from tqdm import tqdm
 
 from tokenmill.building.preparing import prepare
+from tokenmill.core.cells import KINDS
 from tokenmill.core.console import is_verbose, say, scaled, warn
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
-from tokenmill.core.phrases import counted, printable, printable_lines
+from tokenmill.core.phrases import counted, printable, printable_lines, table
 from tokenmill.core.samples import ORIGIN, SampleDict
 from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.inspection.showing import LEGEND, decode, draw, size_of, wants_colour
 from tokenmill.workers.consumer import require_sound_input
+from tokenmill.workers.findings import spelled
 from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.input_file import InputFile, InputOptions
@@ -40,7 +44,8 @@ _MAX_STREAM_S = 2.0
 
 SAMPLING_S = 4.0
 _WHOLE_UP_TO_PIECES = 8
-_SHOWN_SAMPLES = 3
+_SHOWN_SAMPLES, _SHOWN_VALUES = 3, 8
+_PERCENTS = (0, 1, 10, 25, 50, 75, 90, 99, 100)
 _MANIFEST_BYTES_PER_FILE = 250
 # A sample's origin and its length, and for each of two fields an offset and a pickled length.
 _BOOKKEEPING_BYTES = ORIGIN.itemsize + 4 + 2 * (8 + 5)
@@ -108,6 +113,7 @@ def dry_run(options: BuildOptions) -> JsonObject:
     tally, started, elapsed_s = SampledCounts(), time.monotonic(), 0.0
     firsts: list[list[tuple[str, SampleDict]]] = []
     problems: dict[str, str] = {}
+    scores, examples = defaultdict[str, list[Any]](list), dict[str, str]()
     with closing(run.results(spot_pieces(inputs.files, rule.input_options) if is_sampled else None)) as results:
         for result in results:
             tally.add(result)
@@ -115,6 +121,10 @@ def dry_run(options: BuildOptions) -> JsonObject:
             for piece in result.pieces:
                 run.ledger.files[piece.place.file].add(piece.counts)
             problems = dict(_problems(result, run.paths)) | problems
+            assert result.findings
+            examples = result.findings.examples | examples
+            for key, values in result.findings.scores.items():
+                scores[key] += values
             if len(result.samples) and len(firsts) < _SHOWN_SAMPLES:
                 files = (run.paths[file] for file in result.samples.origins["file"])
                 firsts.append(list(islice(zip(files, result.samples, strict=False), _SHOWN_SAMPLES)))
@@ -125,12 +135,14 @@ def dry_run(options: BuildOptions) -> JsonObject:
     estimate = tally.estimate(total_bytes if covers == "estimate" else None, elapsed_s)
     estimate["covers"] = covers
     estimate["disk_bytes"] += len(inputs.files) * _MANIFEST_BYTES_PER_FILE
+    estimate |= {"scores": {key: _spread(values) for key, values in scores.items()}, "examples": examples}
     if is_verbose():
         shown = islice(filter(None, chain(*zip_longest(*firsts))), _SHOWN_SAMPLES)  # from as many batches as there are
         drawn = (draw(f"From {file}: {size_of(each)}", decode(each, rule.tokenizer, False)) for file, each in shown)
         seen = inputs if covers == "all" else inputs.for_a_part([])
         notes = [*describe_notes(run.ledger.statistics), describe_spare_patterns(seen, run.counts_by_file)]
         lines = [LEGEND, *drawn, "", *_describe(estimate, tally.rows_read, run.workers), *filter(None, notes)]
+        lines += _describe_findings(estimate["scores"], examples)
         click.echo("\n".join(lines), color=wants_colour())
     findings = list(islice(problems.values(), _MAX_FINDINGS))
     if any(kind.startswith(_DAMAGE) for kind in problems) and not settings.skip_bad_files:
@@ -176,6 +188,37 @@ def _describe(estimate: JsonObject, rows_read: int, workers: int) -> Iterator[st
     yield f"Time:    about {tqdm.format_interval(max(estimate['seconds'], 1))} with {counted(workers, 'worker')}"
 
 
+def _spread(values: list[Any]) -> JsonObject:
+    """Return the percentiles of a key's numbers, or else the shares of its commonest values."""
+    present = [value for value in values if value is not None]
+    spread = {"count": len(values), "null": 1 - len(present) / max(len(values), 1)}
+    if present and all(KINDS.get(type(value)) == "number" for value in present):
+        found = np.percentile(np.array(present, float), _PERCENTS, method="nearest").tolist()
+        return spread | {"percentiles": dict(zip(_PERCENTS, found, strict=True))}
+    commonest = Counter(value if isinstance(value, str) else spelled(value) for value in present).most_common(
+        _SHOWN_VALUES
+    )
+    return spread | {"shares": {value: count / len(values) for value, count in commonest}}
+
+
+def _describe_findings(scores: JsonObject, examples: dict[str, str]) -> Iterator[str]:
+    numbers = [
+        [printable(key), f"{own['count']:,}", f"{own['null']:.0%}", *map(spelled, own["percentiles"].values())]
+        for key, own in scores.items()
+        if "percentiles" in own
+    ]
+    if scores:
+        yield "\nValues before --where. A classifier sees only the samples that cheaper conditions leave."
+    if numbers:
+        yield "\n" + table(numbers, ["key", "seen", "null", *(f"{percent}%" for percent in _PERCENTS)]) + "\n"
+    for key, own in scores.items():
+        if "shares" in own:
+            shares = [*own["shares"].items(), *[("null", own["null"])] * bool(own["null"])]
+            yield f"{printable(key)}: " + ", ".join(f"{printable(value, 30)} {share:.1%}" for value, share in shares)
+    for reason, example in sorted(examples.items()):
+        yield f"\nDropped as {printable(reason)}, for example:\n  {example}"
+
+
 class SampledCounts:
     """The counts of the sampled batches. These are drawn by bytes of input, so the counts scale by its size."""
 
@@ -186,6 +229,9 @@ class SampledCounts:
     def add(self, result: Result) -> None:
         statistics, rows = result.statistics, result.statistics.rows
         stored = sum(column.data.nbytes for column in result.samples.fields.values())
+        stored += sum(
+            cells.codes.nbytes + len("".join(map(str, cells.values))) for cells in result.samples.columns.values()
+        )
         stored += len(result.samples) * _BOOKKEEPING_BYTES
         totals = statistics.samples, statistics.tokens, statistics.trained_tokens, stored
         counts: Counter[_Key] = Counter(dict(zip(_TOTALS, totals, strict=True)))

@@ -18,6 +18,7 @@ from tokenmill.core.errors import TokenmillError, UsageError, install_hint, writ
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import printable, printable_lines
 from tokenmill.inspection import figures, showing
+from tokenmill.inspection.breakdown import breakdown, label_of, overview
 from tokenmill.inspection.figures import Lengths
 from tokenmill.inspection.showing import tokenizer_of
 from tokenmill.writers.disk.files import replacing
@@ -97,7 +98,7 @@ def _inline(svg: io.StringIO) -> Markup:
     return Markup("<svg" + svg.getvalue().partition("<svg")[2])
 
 
-def write_report(stores: Sequence[StoreParts], output: Path, seed: int) -> None:
+def write_report(stores: Sequence[StoreParts], output: Path, seed: int, by: Sequence[str]) -> None:
     if output.suffix.lower() not in (".html", ".htm"):  # or a slip could overwrite a corpus
         raise UsageError(f"A report is a page, and {output} is not named as one. Give -o a name such as report.html.")
     measured = list(map(figures.statistics_with_figures, stores))
@@ -106,6 +107,8 @@ def write_report(stores: Sequence[StoreParts], output: Path, seed: int) -> None:
     names = names if len(set(names)) == len(names) else [str(store.path) for store in stores]
     views = [_view(name, store, *own, longest, seed) for name, store, own in zip(names, stores, measured, strict=True)]
 
+    for view, store in zip(views, stores, strict=True):
+        view["breakdowns"] = dict(_breakdowns(store, by))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -151,6 +154,17 @@ def _view(
         "head": head,
         "command": head.run.command and shlex.join(["tokenmill", *head.run.command[1:]]),
     }
+
+
+def _breakdowns(store: StoreParts, by: Sequence[str]) -> Iterator[tuple[str, Markup]]:
+    """Draw the keys that were asked for together, and then each stored column that has few enough values."""
+    for keys in [*[by] * bool(by), *([key] for key in store.column_keys if [key] != list(by))]:
+        groups = breakdown(store, by) if keys is by else overview(store, keys[0])
+        if groups:
+            unit = "tokens" if "tokens" in groups[0] else "bytes"
+            sizes = {", ".join(map(label_of, each["values"].values())): each[unit] for each in groups}
+            sizes = _largest(sizes, "groups") if len(sizes) > _MAX_BARS else sizes
+            yield " and ".join(groups[0]["values"]), bars(list(sizes), list(sizes.values()), sum(sizes.values()))
 
 
 def _largest(counts: dict[str, int], noun: str) -> dict[str, int]:

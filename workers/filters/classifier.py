@@ -18,9 +18,8 @@ _MAGIC, _VERSION, _SUPERVISED = 793712314, 12, 3
 _HIERARCHICAL_SOFTMAX, _SOFTMAX = 1, 3
 _CENTROIDS = 256
 _MAX_UNPACKED_BYTES = 1 << 30  # of a quantized matrix, which somebody has made small on purpose
-_MAX_LABELS_IN_A_TREE = 1 << 11  # its paths take the square of this
 _NUMBERS_AT_ONCE = 1 << 16
-_SMOOTHING = np.float32(1e-5)  # which fastText adds before each logarithm, and so to each probability
+_SMOOTHING = 1e-5  # which fastText adds before each logarithm, and so to each probability
 
 
 class _Arguments(NamedTuple):
@@ -53,18 +52,17 @@ class Classifier:
             raise ValueError("its sigmoid is a table of steps, so that a rounding could move a probability by 0.008")
 
         entry_count, word_count, _, _, kept_count = file.numbers("3i2q")
-        if arguments.loss == _HIERARCHICAL_SOFTMAX and entry_count - word_count > _MAX_LABELS_IN_A_TREE:
-            raise ValueError("it has too many labels")
         entries, counts = zip(*(file.entry() for _ in range(entry_count)), strict=True)
         kept_buckets = np.full(arguments.buckets * (kept_count >= 0), -1, np.int32)
         buckets, places = file.array(np.int32, 2 * max(kept_count, 0)).reshape(-1, 2).T
         kept_buckets[buckets] = places
         (is_quantized,) = file.numbers("?")
         rows = file.matrix(is_quantized)
-        self._weights = file.matrix(file.numbers("?")[0] and is_quantized).copy()
+        self._weights = file.matrix(file.numbers("?")[0] and is_quantized).astype(float)
 
         self.labels = [label.decode() for label in entries[word_count:]]
-        self._paths = _huffman_paths(counts[word_count:]) if arguments.loss == _HIERARCHICAL_SOFTMAX else None
+        self.dimension = arguments.dimension
+        self._tree = _huffman_tree(counts[word_count:]) if arguments.loss == _HIERARCHICAL_SOFTMAX else None
         ngrams = arguments.buckets, arguments.min_characters, arguments.max_characters, arguments.max_words
         layer = FirstLayer(
             Column.of(entries, UTF8), word_count, rows.view(np.uint8), arguments.dimension, kept_buckets, *ngrams
@@ -78,12 +76,18 @@ class Classifier:
             yield self._last_layer(self._embedder.embed(some, max_characters))
 
     def _last_layer(self, vectors: Floats) -> Floats:
-        scores = vectors @ self._weights.T
-        if self._paths is None:
+        # Not with BLAS, whose rounding depends on a text's place in its batch, and so on the number of workers.
+        scores = np.einsum("td,ld->tl", vectors.astype(float), self._weights)
+        if self._tree is None:
             powers = np.exp(scores - scores.max(axis=1, keepdims=True))
-            return powers / powers.sum(axis=1, keepdims=True) + _SMOOTHING
-        rights = (1 + np.tanh(scores[:, : len(self.labels) - 1] / 2)) / 2  # the sigmoid, with no overflow
-        return np.exp(np.log(np.hstack([1 - rights, rights]) + _SMOOTHING) @ self._paths)
+            return (powers / powers.sum(axis=1, keepdims=True) + _SMOOTHING).astype(np.float32)
+        count = len(self.labels)
+        rights = (1 + np.tanh(scores.T / 2)) / 2  # the sigmoid, with no overflow
+        reached = np.ones((2 * count - 1, len(vectors)))
+        for nodes, lefts, others in self._tree:
+            reached[lefts] = reached[nodes] * (1 - rights[nodes - count] + _SMOOTHING)
+            reached[others] = reached[nodes] * (rights[nodes - count] + _SMOOTHING)
+        return reached[:count].T.astype(np.float32)
 
 
 class _ModelFile:
@@ -124,22 +128,22 @@ class _ModelFile:
         return np.hstack([part[code] for part, code in zip(centroids, codes.T, strict=True)])
 
 
-def _huffman_paths(counts: tuple[int, ...]) -> Floats:
-    """Return which turns lead to each label: a row for each inner node's left turn, and then one for each's right.
+def _huffman_tree(counts: tuple[int, ...]) -> list[np.ndarray]:
+    """Return each level from the root down, as a line of its inner nodes and one each of their left and right children.
 
     The labels come from the commonest down. fastText joins the two rarest nodes, and takes an inner one at a tie.
     """
-    label_count, weights = len(counts), list(counts)
-    labels_under = [[label] for label in range(label_count)]
-    paths = np.zeros((2, label_count - 1, label_count), np.float32)
-    leaf, inner = label_count - 1, label_count
-    for node in range(label_count - 1):
-        children = []
-        for turn in range(2):
-            takes_leaf = leaf >= 0 and (inner == len(weights) or weights[leaf] < weights[inner])
-            children.append(leaf if takes_leaf else inner)
+    weights, children = list(counts), dict[int, list[int]]()
+    leaf, inner = len(counts) - 1, len(counts)
+    for node in range(len(counts), 2 * len(counts) - 1):
+        pair = children[node] = []
+        for _ in range(2):
+            takes_leaf = leaf >= 0 and (inner == node or weights[leaf] < weights[inner])
+            pair.append(leaf if takes_leaf else inner)
             leaf, inner = leaf - takes_leaf, inner + (not takes_leaf)
-            paths[turn, node, labels_under[children[-1]]] = 1
-        weights.append(sum(weights[child] for child in children))
-        labels_under.append(labels_under[children[0]] + labels_under[children[1]])
-    return paths.reshape(-1, label_count)
+        weights.append(sum(weights[child] for child in pair))
+    levels, nodes = [], [len(weights) - 1]
+    while nodes := [node for node in nodes if node in children]:
+        levels.append(np.array([[node, *children[node]] for node in nodes]).T)
+        nodes = levels[-1][1:].ravel().tolist()
+    return levels

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from enum import Enum, auto
 from functools import cache
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,15 +19,17 @@ class Timing(Enum):
 
     TEXT = auto()  # before encoding
     TOKENS = auto()
-    LANGUAGE = auto()  # last, since fastText costs more than the tokenizer
 
 
-class Filter(Protocol):
-    timing: Timing
-    reason: str
+class Filter:
+    """Drops some samples of a batch. `detail` tells apart the filters that have one `reason`."""
+
+    timing = Timing.TEXT
+    reason = detail = ""
 
     def keeps(self, candidates: Candidates) -> NDArray[np.bool_]:
         """Tell which of a batch's samples stay."""
+        raise NotImplementedError
 
 
 class NoTokens(Filter):

@@ -29,7 +29,7 @@ from tokenmill.writers.store.names import CHECKPOINT, HEARTBEAT, IDENTITY, JOURN
 
 CHECKPOINT_VERSION = 1
 # If the error that stopped a build names one of these as its cure, the next run may change it.
-MENDABLE = ("sample", "source_key", "column", "where", "reasoning", "ignore_key", "exclude")
+MENDABLE = ("sample", "source_key", "column", "store_column", "where", "reasoning", "ignore_key", "exclude")
 
 # Another machine's processes cannot be seen, so its build counts as running for this long after a beat.
 MAX_HEARTBEAT_AGE_S = 180
@@ -75,12 +75,12 @@ class Checkpoint(Struct):
     def _settings_beside(self, wanted: Settings) -> Settings:
         """Return the settings, with each change that would have made no difference to the rows so far."""
         own, statistics = self.identity.settings, self.ledger.statistics
-        spare = [
-            key for key in own.column.values() if all(each.all_lack(f"column:{key}") for each in self.ledger.files)
-        ]
+        named = [*own.column.values(), *own.row_columns]
+        spare = [key for key in named if all(each.all_lack(f"column:{key}") for each in self.ledger.files)]
         is_harmless = {
             "sample": all(own.sample.get(name) == wanted.sample.get(name) for name in statistics.rows_by_source),
             "column": wanted.column == {name: key for name, key in own.column.items() if key not in spare},
+            "store_column": wanted.store_column == tuple(key for key in own.store_column if key not in spare),
             "ignore_key": {*own.ignore_key} <= {*wanted.ignore_key} and not statistics.rows.bad,
         }
         return dataclasses.replace(own, **{name: getattr(wanted, name) for name in is_harmless if is_harmless[name]})

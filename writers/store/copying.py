@@ -18,10 +18,19 @@ from tokenmill.core.console import advance, progress
 from tokenmill.core.options import JsonObject
 from tokenmill.core.samples import EXTRA_NAMES, ORIGIN
 from tokenmill.writers.disk.files import read_json, write_json
-from tokenmill.writers.store.integrity import checksums_of, damaged
+from tokenmill.writers.store.integrity import checksums_of, damaged, require_intact
 from tokenmill.writers.store.manifest import Layout, Manifest
-from tokenmill.writers.store.names import CHECKPOINT, REJECTS, REMOVED, ROW_IN_SHARD, TOKENIZER_FOLDER, UNFINISHED
+from tokenmill.writers.store.names import (
+    CHECKPOINT,
+    COLUMN_FILE,
+    REJECTS,
+    REMOVED,
+    ROW_IN_SHARD,
+    TOKENIZER_FOLDER,
+    UNFINISHED,
+)
 from tokenmill.writers.store.parts import Part, Placement, joined_manifest
+from tokenmill.writers.store.stored_columns import read_cells
 from tokenmill.writers.store.writer import StoreWriter
 
 CHECKPOINT_INTERVAL_S = 5.0
@@ -99,8 +108,11 @@ def _append(part: Part, placement: Placement, layout: Layout, extras: list[str],
             data.append(chunk.astype(merged_type, copy=False))
         for number, chunk in enumerate(read(f"{name}.offsets", np.int64)):
             offsets.append((chunk if number else chunk[1:]) + base)  # the file has its first 0 already
+    require_intact(checksums_of([part], COLUMN_FILE.fullmatch))
+    end = 0
     for chunk in read("lengths", np.int32):
-        writer.file("lengths").append(chunk)
+        samples = range(end, end := end + len(chunk))
+        writer.append_lengths(chunk, {key: read_cells(part, key, samples) for key in part.head.layout.columns})
 
     for origins in map(placement.renumbering(part, layout), read("origins", ORIGIN)):
         writer.file("origins").append(origins.view(np.uint8))

@@ -12,6 +12,7 @@ from tokenmill.writers.disk.files import PARTIAL_SUFFIX, sync_folder
 from tokenmill.writers.disk.publishing import LOCK, WORK, Publisher
 from tokenmill.writers.store.names import (
     CHECKPOINT_FILES,
+    COLUMN_FILE,
     MANIFEST,
     PARTS,
     SLURM,
@@ -114,6 +115,11 @@ def remove_unfinished_flag(folder: Path) -> None:
         (folder / UNFINISHED).rmdir()
 
 
+def own_files(folder: Path) -> list[str]:
+    """Return the names that a store's files may have, for when there is no manifest to go by."""
+    return [*STORE_FILES, *filter(COLUMN_FILE.fullmatch, _names_in(folder))]
+
+
 def _names_in(folder: Path) -> list[str]:
     """List a folder, which another shard may remove at any moment."""
     with suppress(FileNotFoundError, NotADirectoryError):
@@ -122,7 +128,7 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _remove_data(folder: Path) -> None:
-    _remove(folder, STORE_FILES)
+    _remove(folder, own_files(folder))
     with suppress(OSError):
         (folder / TOKENIZER_FOLDER).rmdir()
 

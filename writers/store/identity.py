@@ -92,7 +92,7 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
     tokenizer: TokenizerRecord | None
     settings: Settings
     reader_code: str | None  # a hash of a user's reader
-    lang_model_hash: str | None
+    lang_model_hash: str | None  # of all the classifiers' models
     forced_resumes: list[ForcedResume]
     skipped: dict[str, str]  # the files that were passed over, with the reason
     exclude: list[str] = []
@@ -131,11 +131,11 @@ def differences(before: BuildIdentity, now: BuildIdentity, aspects: Aspect) -> l
     if Aspect.TOKENIZER in aspects and old.fingerprint != new.fingerprint:
         found.append(f"the tokenizer was {printable(old.name)}, and {printable(new.name)} gives other ids")
     if Aspect.LANGUAGE_MODEL in aspects and before.lang_model_hash != now.lang_model_hash:
-        found.append("the language model (--lang-model) has changed")
+        found.append("a model of --lang-model or --classify has changed")
     for name in _RECORDED:
         was, value = getattr(before.settings, name), getattr(now.settings, name)
         is_minded = (Aspect.ROW_LIMIT if name == "max_row_mb" else Aspect.SETTINGS) in aspects
-        if is_minded and was != value and name != "lang_model":  # the model may move, since its hash is compared
+        if is_minded and was != value and name not in ("lang_model", "classify"):  # a model may move; its hash counts
             is_long = name == "chat_template"
             found.append(
                 "the chat template has changed" if is_long else f"{flag_of(name)} was {was!r}, and is now {value!r}"

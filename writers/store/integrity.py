@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.cache import cache_path
+from tokenmill.core.cells import CELL_TYPES
 from tokenmill.core.columns import Column, named_type
 from tokenmill.core.console import advance
 from tokenmill.core.errors import TokenmillError
@@ -24,7 +25,15 @@ from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.field import length_pickle_chunks, length_pickle_path, offsets_path
 from tokenmill.writers.store.folder import is_being_appended_to, is_sharded
 from tokenmill.writers.store.manifest import Manifest, is_sealed, read_manifest
-from tokenmill.writers.store.names import MANIFEST, REJECTS, REMOVED, TOKENIZER_FOLDER, UNMATCHED_IDS
+from tokenmill.writers.store.names import (
+    COLUMN_FILE,
+    MANIFEST,
+    REJECTS,
+    REMOVED,
+    TOKENIZER_FOLDER,
+    UNMATCHED_IDS,
+    column_files,
+)
 from tokenmill.writers.store.parts import Part, StoreParts, open_shards, parts_in
 
 _READ_BYTES = 1 << 19  # stays in a core's cache
@@ -135,14 +144,18 @@ def holds_samples(name: str) -> bool:
     return not name.startswith((TOKENIZER_FOLDER, REJECTS, REMOVED, UNMATCHED_IDS))
 
 
-def checksums_of(parts: Iterable[Part], is_wanted: Callable[[str], bool] = holds_samples) -> Checksums:
+def checksums_of(parts: Iterable[Part], is_wanted: Callable[[str], object] = holds_samples) -> Checksums:
     files = ((part.path, name, each) for part in parts for name, each in part.head.layout.checksums.items())
     return {folder / name: checksum for folder, name, checksum in files if is_wanted(name)}
 
 
 def require_intact_indexes(stores: Sequence[StoreParts]) -> None:
     """Check the small files that a plan trusts: offsets, lengths, origins and masks."""
-    require_intact(checksums_of(parts_in(stores), lambda name: holds_samples(name) and name not in DATA_FILES))
+    require_intact(checksums_of(parts_in(stores), _is_index))
+
+
+def _is_index(name: str) -> bool:
+    return holds_samples(name) and name not in DATA_FILES and not COLUMN_FILE.fullmatch(name)
 
 
 def require_intact(checksums: Checksums) -> None:
@@ -213,6 +226,11 @@ def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
         item_ends = array(f"{name}.offsets", np.int64)
         if len(item_ends) != count + 1 or item_ends[-1] != manifest.layout.checksums[name].bytes:
             faulty.append(name)
+    for key, kind in manifest.layout.columns.items():
+        cells_name, _, offsets_name = column_files(key)
+        cells = array(cells_name, CELL_TYPES[kind])
+        if len(cells) != count or (kind == "string" and cells.max(initial=0) >= len(array(offsets_name, np.int64))):
+            faulty.append(cells_name)
     if faulty:
         yield from (f"{name} does not describe the manifest's {count:,} samples" for name in faulty)
         return

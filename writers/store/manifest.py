@@ -39,6 +39,7 @@ class Layout(Struct):
     source_names: list[str] = []
     largest_id: int = -1
     checksums: dict[str, Checksum] = {}
+    columns: dict[str, str] = {}  # the kind of each stored column that has had a value
 
 
 class RunRecord(Struct):

@@ -1,5 +1,8 @@
 """The names of the files and folders in a store."""
 
+import re
+from urllib.parse import quote
+
 from tokenmill.core.samples import EXTRA_NAMES, FIELD_NAMES
 
 MANIFEST = "manifest.json"
@@ -14,6 +17,8 @@ REJECTS = "rejects.jsonl"
 REMOVED, UNMATCHED_IDS = "removed.jsonl", "unmatched_ids.txt"
 ROW_IN_SHARD = "row_in_shard"  # a reject's key in place of "row", where its shard began within the file
 
+COLUMN_FILE = re.compile(r"column\..+\.(cells|strings|strings\.offsets)")
+
 # In the order of removal: what makes a store look finished goes first.
 STORE_FILES = [
     MANIFEST,
@@ -22,3 +27,7 @@ STORE_FILES = [
     *("lengths", "origins", REJECTS, REMOVED, UNMATCHED_IDS),
     *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer.model", ROLES_FILE, TOKENIZER_CONFIG)),
 ]
+
+
+def column_files(key: str) -> list[str]:
+    return [f"column.{quote(key, safe='')}.{suffix}" for suffix in ("cells", "strings", "strings.offsets")]

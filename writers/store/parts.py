@@ -168,6 +168,10 @@ class StoreParts:
     def has_row_ids(self) -> bool:
         return any(part.has_row_ids for part in self.parts)
 
+    @property
+    def column_keys(self) -> list[str]:
+        return sorted({*self.head.layout.columns, *self.head.identity.settings.store_column})
+
     def read_origins(self) -> Iterator[tuple[slice, NDArray[np.void]]]:
         """Yield some samples' positions and origins at a time. These are numbered as in the joint manifest."""
         end = 0
@@ -212,6 +216,7 @@ def joined_head(parts: Sequence[Part]) -> Manifest:
         fields=next((head.layout.fields for head in heads if head.layout.fields), {}),
         source_names=list(dict.fromkeys(name for head in heads for name in head.layout.source_names)),
         largest_id=max(head.layout.largest_id for head in heads),
+        columns=_joined_columns(parts),
     )
     tokenizers = [head.identity.tokenizer for head in heads if head.identity.tokenizer]
     vocab_size = max((each.vocab_size for each in tokenizers), default=0)
@@ -227,6 +232,19 @@ def joined_head(parts: Sequence[Part]) -> Manifest:
     )
     revision = min(head.run.revision for head in heads)
     return Manifest(layout, identity, statistics, [], replace(heads[0].run, revision=revision))
+
+
+def _joined_columns(parts: Sequence[Part]) -> dict[str, str]:
+    firsts: dict[str, tuple[str, Part]] = {}
+    for part in parts:
+        for key, kind in part.head.layout.columns.items():
+            first_kind, first = firsts.setdefault(key, (kind, part))
+            if kind != first_kind:
+                raise TokenmillError(
+                    f"The column {key!r} holds {first_kind}s in {first.path}, and {kind}s in {part.path}. "
+                    "Mend the rows of one, or build without that --store-column."
+                )
+    return {key: firsts[key][0] for key in sorted(firsts)}
 
 
 def joined_manifest(parts: Sequence[Part]) -> tuple[Manifest, list[Placement]]:

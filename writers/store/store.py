@@ -26,6 +26,7 @@ from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.integrity import require_intact_description
 from tokenmill.writers.store.manifest import read_manifest
 from tokenmill.writers.store.parts import Part, StoreParts, changed_store
+from tokenmill.writers.store.query import read_column
 
 _FILES_PER_OPEN_PART = 8  # each map holds a descriptor
 _IDS_TO_JUDGE_BY = 64
@@ -97,6 +98,10 @@ class Store:
         """Return the id of a sample's row, as a string. It is None for a sample that was built without `--id-key`."""
         _, folder, position = self._find(index)
         return None if folder.row_ids is None else folder.row_ids[position].tobytes().decode() or None
+
+    def column(self, key: str) -> np.ndarray:
+        """Return a stored column, with a value for each sample. A null is NaN among floats, and otherwise None."""
+        return read_column(self._whole, key)
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:

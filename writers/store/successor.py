@@ -15,12 +15,13 @@ from tokenmill.writers.store.folder import (
     is_flat_store,
     is_glm_store,
     is_sharded,
+    own_files,
     part_numbers,
     part_path,
     remove_unfinished_flag,
 )
 from tokenmill.writers.store.manifest import read_manifest
-from tokenmill.writers.store.names import CHECKPOINT_FILES, MANIFEST, REJECTS, STORE_FILES, UNFINISHED
+from tokenmill.writers.store.names import CHECKPOINT_FILES, MANIFEST, REJECTS, UNFINISHED
 from tokenmill.writers.store.parts import open_shards
 
 
@@ -77,7 +78,7 @@ def _files_of(store: Path, with_checkpoints: bool = False) -> list[str]:
     """Return the files that a store's manifests list or, where there is none to go by, all that it may have."""
     files = []
     for folder in [store, *(part_path(store, *numbers) for numbers in part_numbers(store))]:
-        names = STORE_FILES if is_flat_store(folder) else []
+        names = own_files(folder) if is_flat_store(folder) else []
         with suppress(TokenmillError):
             layout = read_manifest(folder, with_inputs=False).layout
             pickles = [length_pickle_path(Path(name)).name for name in layout.fields]

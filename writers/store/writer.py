@@ -6,7 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tokenmill.core.cells import Cells
 from tokenmill.core.columns import type_name
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lease import Lease
@@ -18,6 +20,7 @@ from tokenmill.writers.store.field import FieldWriter
 from tokenmill.writers.store.folder import remove_unfinished_flag
 from tokenmill.writers.store.manifest import Layout, Manifest, write_manifest
 from tokenmill.writers.store.names import REJECTS, ROLES_FILE, TOKENIZER_FOLDER
+from tokenmill.writers.store.stored_columns import ColumnWriter
 
 
 class StoreWriter:
@@ -45,6 +48,7 @@ class StoreWriter:
         self._extras = {
             name: FieldWriter(folder / name, self._file) for name in EXTRA_NAMES if name in layout.checksums
         }
+        self._columns = {key: ColumnWriter(folder, key, kind, self._file) for key, kind in layout.columns.items()}
 
     def close(self) -> None:
         for file in self._files.values():
@@ -62,7 +66,7 @@ class StoreWriter:
             self._fields[name].extend(column, samples.crc32s.get(name), lease)
         for name in samples.extras.keys() - self._extras.keys():
             self._extras[name] = FieldWriter(self.folder / name, self._file)
-            self._extras[name].skip(self._file(self._lengths_path).size // samples.lengths.itemsize)
+            self._extras[name].skip(self._count)
         for name, extra in self._extras.items():
             extra.extend(samples.extras[name]) if name in samples.extras else extra.skip(len(samples))
         numbers = [self._source_numbers.setdefault(name, len(self._source_numbers)) for name in samples.source_names]
@@ -71,8 +75,22 @@ class StoreWriter:
             origins = origins.copy()  # as bytes, ten times faster than field by field
             origins.view(ORIGIN)["source"] = np.array(numbers, np.uint32).take(samples.origins["source"])
         self._file(self._origins_path).append(origins, lease=lease)
-        self._file(self._lengths_path).append(samples.lengths)
+        self.append_lengths(samples.lengths, samples.columns)
         self.largest_id = max(self.largest_id, samples.largest_id)
+
+    def append_lengths(self, lengths: NDArray[np.int32], columns: Mapping[str, Cells]) -> None:
+        """Append some samples' lengths, and their cells. A column's files begin with its first value."""
+        columns = {key: cells for key, cells in columns.items() if cells.has_values}
+        for key in columns.keys() - self._columns.keys():
+            self._columns[key] = ColumnWriter(self.folder, key, columns[key].kind, self._file)
+            self._columns[key].skip(self._count)
+        for key, column in self._columns.items():
+            column.extend(columns[key]) if key in columns else column.skip(len(lengths))
+        self._file(self._lengths_path).append(lengths)
+
+    @property
+    def _count(self) -> int:
+        return self._file(self._lengths_path).size // np.dtype(np.int32).itemsize
 
     def add_reject(self, record: Mapping[str, object]) -> None:
         # A lone surrogate comes out as its JSON escape.
@@ -97,7 +115,8 @@ class StoreWriter:
     @property
     def layout(self) -> Layout:
         checksums = {str(path.relative_to(self.folder)): file.checksum for path, file in sorted(self._files.items())}
-        return Layout(self._types, list(self._source_numbers), self.largest_id, checksums)
+        kinds = {key: column.kind for key, column in sorted(self._columns.items())}
+        return Layout(self._types, list(self._source_numbers), self.largest_id, checksums, kinds)
 
     def finish(self, manifest: Manifest, has_pickles: bool = False) -> None:
         """Write the files that make the store finished. The manifest's layout is the one that `flush` last returned."""

@@ -1,6 +1,6 @@
 """Chooses which samples each split gets, how often, and in what order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.columns import UTF8, Column, Integers, gathered, index_type, positions_in
+from tokenmill.core.conditions import Grouping
+from tokenmill.core.counts import source_name
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportSettings, shares_of
 from tokenmill.core.phrases import printable
@@ -19,7 +21,8 @@ from tokenmill.training.plan.catalog import Catalog
 from tokenmill.training.plan.packing import Segments, check_size, kept_lengths
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.numbered import NumberedSamples
-from tokenmill.writers.store.parts import Part, parts_in
+from tokenmill.writers.store.parts import Part, StoreParts, parts_in
+from tokenmill.writers.store.query import SOURCE, Groups, Where, steps_of
 
 _MAX_START_TOKENS = 1  # an untrained start token is no prompt
 
@@ -146,13 +149,18 @@ def choose(
     Only the largest split repeats samples, and goes on from phase to phase. The others are the first phase's.
     """
     kept = supply.sizes if supply.samples is None else kept_lengths(catalog.lengths, settings)
-    names, pool_of = _pools(catalog, settings.source)
+    names, pool_of = _pools(catalog.stores, settings)
+    if settings.where:
+        pool_of[~Where(catalog.stores, settings.where).holds()] = len(names)
+        if pool_of.min() == len(names):
+            raise TokenmillError(f"No sample meets --where {' and '.join(settings.where)}. See `tokenmill stats --by`.")
     weights = list(settings.source.values()) or store_weights
     has_tokens = np.zeros(len(names) + 1, bool)
     has_tokens[pool_of[kept > 0]] = True
     for number, weight in enumerate(weights or ()):
         if weight and not has_tokens[number]:
-            raise TokenmillError(f"{printable(names[number])} has no tokens, so it cannot be mixed. Leave it out.")
+            lacking = "tokens that meet --where" if settings.where else "tokens"
+            raise TokenmillError(f"{printable(names[number])} has no {lacking}, so it cannot be mixed. Leave it out.")
     for split, is_member, keys in _splits(catalog, settings, supply.held_out):
         members, own = np.where(is_member, pool_of, len(names)).astype(pool_of.dtype), supply
         if split != settings.largest_split:
@@ -200,22 +208,23 @@ def _choose_from(
     return (samples[order], starts[order], sizes[order]), ingredients
 
 
-def _pools(catalog: Catalog, sources: Mapping[str, float]) -> tuple[list[str], Integers]:
+def _pools(stores: Sequence[StoreParts], settings: ExportSettings) -> tuple[list[str], Integers]:
     """Return the names of the stores or sources that are mixed, and for each sample which of them it is from."""
-    if not sources:
-        numbers = np.arange(len(catalog.stores), dtype=np.min_scalar_type(len(catalog.stores)))
-        counts = [store.head.statistics.samples for store in catalog.stores]
-        return [store.path.name for store in catalog.stores], np.repeat(numbers, counts)
-    known = {name for store in catalog.stores for name in store.head.layout.source_names}
-    if unknown := sources.keys() - known:
-        listing = printable(", ".join(sorted(known)), 1000)
-        raise UsageError(f"--source names {min(unknown)!r}, which no sample has. The sources are: {listing}.")
+    sources = settings.source
+    if not (sources or settings.source_key):
+        numbers = np.arange(len(stores), dtype=np.min_scalar_type(len(stores)))
+        counts = [store.head.statistics.samples for store in stores]
+        return [store.path.name for store in stores], np.repeat(numbers, counts)
+    groups = Groups(stores, Grouping.parse(settings.source_key or SOURCE))
+    found = [groups.of(*step) for step in steps_of(stores, [groups.key])]
+    names = list(map(source_name, groups.names))
+    if not sources or sources.keys() - names:
+        problem = f"--source names {min(sources.keys() - names)!r}, which no sample has" if sources else ""
+        problem = problem or "--source-key needs --source NAME=WEIGHT for each value to mix"
+        raise UsageError(f"{problem}. The sources are: {printable(', '.join(sorted(set(names))), 1000)}.")
     number_of = {name: number for number, name in enumerate(sources)}
-    labels = []
-    for store in catalog.stores:
-        numbers = np.array([number_of.get(name, len(sources)) for name in store.head.layout.source_names])
-        labels += [numbers.astype(np.min_scalar_type(len(sources)))[own["source"]] for _, own in store.read_origins()]
-    return list(sources), np.concatenate(labels)
+    numbers = np.array([number_of.get(name, len(sources)) for name in names], np.min_scalar_type(len(sources)))
+    return list(sources), np.concatenate([numbers[own] for own in found])
 
 
 def _splits(

@@ -268,7 +268,7 @@ class Replay:
         if planner.checksum != phase.plan_checksum:
             raise TokenmillError(
                 f"The settings and the stores of {self._path} no longer give the rows that it records. Either it was "
-                "edited, or a store was built again with other sources. Put back what changed."
+                "edited, or a store was built again with other sources or columns. Put back what changed."
             )
         return planner
 
