@@ -20,7 +20,7 @@ from input_formats import parquet
 
 import tokenmill
 from tokenmill.core.urls import without_secrets
-from tokenmill.workers.inputs import http_file, retrying
+from tokenmill.workers.inputs import http_file, remote
 
 TEXTS = [random.Random(number).randbytes(500).hex() for number in range(1500)]
 ROWS = documents(TEXTS)
@@ -64,7 +64,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(retrying, "RETRY_DELAYS_S", (0.01,) * 5)
+    monkeypatch.setattr(remote, "RETRY_DELAYS_S", (0.01,) * 5)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {"/a.jsonl": jsonl(ROWS), "/a.gz": gzip.compress(jsonl(ROWS), 1), "/a.parquet": parquet(ROWS)}
         server.has_ranges, server.drops, server.drop_after, server.pause_s, server.sent_bytes = True, 0, 300_000, 0, 0

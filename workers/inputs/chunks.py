@@ -27,6 +27,7 @@ else:
     from backports import zstd
 
 CHUNK_BYTES = 1 << 18
+MIN_REQUEST_BYTES, REQUEST_BYTES = 1 << 13, 16 << 20  # of a remote file
 _MAX_HEADER_BYTES = 1 << 12
 
 

@@ -7,21 +7,21 @@ import re
 import stat
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import StrPath
 from tokenmill.core.phrases import printable
 from tokenmill.core.settings import Settings
-from tokenmill.core.urls import is_url, local_path, without_secrets
-from tokenmill.workers.inputs.file_state import unreadable
+from tokenmill.core.urls import is_http, is_url, local_path, without_secrets
+from tokenmill.workers.inputs.file_state import FileState, unreadable
 from tokenmill.workers.inputs.input_file import FIXED_LIST_KEY, STDIN, InputFile, Inputs
 from tokenmill.workers.inputs.layouts import EXCLUDED, SkipRule, require_each_row_once
-from tokenmill.workers.inputs.remote import Listed, base_name, list_remote
 from tokenmill.writers.store.folder import is_store
 
 _GLOB_SYNTAX = re.compile(r"[*?[]")
@@ -51,10 +51,10 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
     """Expand the arguments in the order given, each folder or glob sorted. A file that has two names is read once."""
     rule = skip_rule(settings)
     inputs, seen = Inputs(exclude=dict.fromkeys(rule.exclude, False)), set[Hashable]()
-    list_once = partial(list_remote, folders={})
+    hub_folders: dict[str, dict[str, FileState]] = {}
     for argument in [os.fspath(each) for each in arguments]:
         first, skipped, place = len(inputs.files), dict[str, str](), argument.removeprefix("file://")
-        for file, reason, identity in _expand(place, rule, list_once):
+        for file, reason, identity in _expand(place, rule, hub_folders):
             if rule.exclude and (patterns := rule.matching_patterns(file.path, file.name)):
                 reason = EXCLUDED
                 inputs.exclude |= dict.fromkeys(patterns, True)
@@ -76,9 +76,9 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
     return inputs
 
 
-def _expand(argument: str, rule: SkipRule, list_once: Callable[[str], list[Listed]]) -> Iterator[_Found]:
+def _expand(argument: str, rule: SkipRule, hub_folders: dict[str, dict[str, FileState]]) -> Iterator[_Found]:
     if is_url(argument):
-        yield from _expand_url(argument, list_once(argument), rule)
+        yield from _expand_url(argument, rule, hub_folders)
     elif os.path.isdir(argument):
         if is_store(Path(argument)):
             raise TokenmillError(f"{argument} is a store, not a corpus. Name the files that it was built from.")
@@ -129,12 +129,15 @@ def _expand_glob(matches: Sequence[str], root: str, rule: SkipRule) -> Iterator[
             covered = (os.path.join(match, ""),)
 
 
-def _expand_url(argument: str, listing: list[Listed], rule: SkipRule) -> Iterator[_Found]:
+def _expand_url(argument: str, rule: SkipRule, hub_folders: dict[str, dict[str, FileState]]) -> Iterator[_Found]:
+    from tokenmill.workers.inputs.remote import list_remote
+
+    listing = list_remote(argument, hub_folders)
     if not listing:
         raise TokenmillError(f"The input {printable(without_secrets(argument))} matches no file.")
     entries = defaultdict(set)
-    for listed in listing:
-        for folder, basename in _steps(listed.name):
+    for _, name, _ in listing:
+        for folder, basename in _steps(name):
             entries[folder].add(basename)
     reasons_in = {folder: rule.by_neighbours(names) for folder, names in entries.items()}
     for url, name, state in listing:
@@ -143,7 +146,8 @@ def _expand_url(argument: str, listing: list[Listed], rule: SkipRule) -> Iterato
             for folder, basename in _steps(name)
         )
         reason = next(filter(None, reasons), "empty" if name and state.size == 0 else None)
-        yield _Found(InputFile.at(url, name or base_name(url), state), reason, url)
+        name = name or os.path.basename(urlsplit(url).path if is_http(url) else without_secrets(url))
+        yield _Found(InputFile.at(url, name, state), reason, url)
 
 
 def _steps(name: str | None) -> Iterator[tuple[str, str]]:

@@ -15,11 +15,18 @@ from fsspec.asyn import sync
 
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
 from tokenmill.workers.inputs.file_state import FileState
-from tokenmill.workers.inputs.retrying import Busy
 
 MAX_IDLE_S = 120.0
 UNTOLD_WAIT_S = 2.0  # after a 429 that names no time
 _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+
+
+class Busy(ConnectionError):
+    """A server's answer that it may do better later, and after how long, if it says."""
+
+    def __init__(self, problem: str, wait_s: float | None) -> None:
+        super().__init__(problem)
+        self.wait_s = wait_s
 
 
 class WebFile:
@@ -82,9 +89,8 @@ class WebFile:
                 self._redirected = str(response.url)
             if response.status not in (200, 206, 416):
                 raise PermissionError(problem)
-            if response.status == 206 and not response.headers.get("Content-Range", f"bytes {start}-").startswith(
-                f"bytes {start}-"
-            ):
+            sent_range = response.headers.get("Content-Range")
+            if response.status == 206 and sent_range is not None and not sent_range.startswith(f"bytes {start}-"):
                 raise PermissionError("the server sends other bytes than were asked for")
             yield response
         finally:

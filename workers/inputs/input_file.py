@@ -13,10 +13,9 @@ from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
 from tokenmill.core.counts import Position, Span
 from tokenmill.core.options import JsonObject
 from tokenmill.core.urls import is_http, is_url, without_secrets
-from tokenmill.workers.inputs.chunks import CHUNK_BYTES, ChunkReader
+from tokenmill.workers.inputs.chunks import CHUNK_BYTES, REQUEST_BYTES, ChunkReader
 from tokenmill.workers.inputs.file_state import FileState, passing_cause, unreadable
 from tokenmill.workers.inputs.layouts import SkipRule
-from tokenmill.workers.inputs.remote import RemoteFile, is_on_hub, list_remote
 from tokenmill.writers.disk.files import read_at
 from tokenmill.writers.store.identity import CutRule, InputRecord, ShardRange
 
@@ -25,7 +24,7 @@ FIXED_LIST_KEY = "tokenmill_inputs"
 
 _END_BYTES = 1 << 16
 BUFFER_BYTES = 1 << 13  # by default it is the file system's block, which is 4 MB on Lustre
-_HASHED_BYTES, _FETCHED_BYTES = 1 << 19, 16 << 20  # at a time
+_HASHED_BYTES = 1 << 19  # at a time
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|zip)\b")
 
 
@@ -79,6 +78,8 @@ class InputFile(NamedTuple):
 
     def open(self) -> BinaryIO:
         if self.url:
+            from tokenmill.workers.inputs.remote import RemoteFile
+
             return cast(BinaryIO, RemoteFile(self.url, self.state))
         if self.path == STDIN:
             return open(0, "rb", closefd=False)
@@ -107,7 +108,7 @@ class InputFile(NamedTuple):
         span = Span(start, start)
         with self.open() as file:
             file.seek(start)
-            while chunk := file.read(min(stop - span.stop, _HASHED_BYTES if self.is_local else _FETCHED_BYTES)):
+            while chunk := file.read(min(stop - span.stop, _HASHED_BYTES if self.is_local else REQUEST_BYTES)):
                 span = span.extended(chunk)
         return span
 
@@ -115,8 +116,11 @@ class InputFile(NamedTuple):
         """Hash the file's first and last bytes, which tells it from another in two reads. A stream has no hash."""
         if self.size is None:
             return None
-        if self.url and is_on_hub(self.url):  # whose listing has a hash of all the bytes
-            return str(self.version or list_remote(self.url)[0].state.version)
+        if self.url:
+            from tokenmill.workers.inputs.remote import hash_on_hub
+
+            if listed := hash_on_hub(self.url, self.version):
+                return listed
         try:
             if self.is_local and self.size <= _END_BYTES:
                 return xxh3_64_hexdigest(self.read_at_once(self.size))

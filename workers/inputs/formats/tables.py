@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, BinaryIO, NamedTuple
@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from tokenmill.core.counts import Span
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
-from tokenmill.workers.inputs.chunks import Malformed
+from tokenmill.workers.inputs.chunks import MIN_REQUEST_BYTES, REQUEST_BYTES, Malformed
 from tokenmill.workers.inputs.file_state import passing_cause
 from tokenmill.workers.inputs.formats.table_columns import (
     columns_to_read,
@@ -25,11 +25,11 @@ from tokenmill.workers.inputs.formats.table_columns import (
 )
 from tokenmill.workers.inputs.input_file import InputFile, InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
-from tokenmill.workers.inputs.remote import JoinedReads
 
 # A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
 _MAX_ROWS_PER_DECODE = 1024
 _READ_BYTES, _REMOTE_READ_BYTES = 1 << 20, 8 << 20
+_HELD_REQUESTS = 4
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # In nanoseconds, Spark's timestamps past the year 2262 would wrap around.
@@ -106,6 +106,36 @@ def _last_footer(path: str, version: object) -> Footer:
         return Footer.read(file)
 
 
+class _JoinedReads(io.BytesIO):
+    """A remote file of which some ranges will be read. Those that lie near each other are fetched in one request."""
+
+    def __init__(self, file: BinaryIO, ranges: Iterable[tuple[int, int]]) -> None:
+        self._file, self._starts, self._stops, last_size = file, [0], [0], 0
+        self.seek, self.tell = file.seek, file.tell  # type: ignore[method-assign]
+        self._fetched = lru_cache(_HELD_REQUESTS)(self._fetch)
+        for start, stop in sorted(ranges):
+            is_near = start - self._stops[-1] <= max(MIN_REQUEST_BYTES, last_size // 4, (stop - start) // 4)
+            if is_near and stop - self._starts[-1] <= REQUEST_BYTES:
+                self._stops[-1] = stop
+            elif stop - start <= REQUEST_BYTES:
+                self._starts.append(start)
+                self._stops.append(stop)
+            last_size = stop - start
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self.tell()
+        number = bisect_right(self._starts, start) - 1
+        if size is None or not 0 <= size <= self._stops[number] - start:
+            return self._file.read(-1 if size is None else size)
+        data = self._fetched(number)[start - self._starts[number] : start - self._starts[number] + size]
+        self.seek(start + len(data))
+        return data
+
+    def _fetch(self, number: int) -> bytes:
+        self.seek(self._starts[number])
+        return self._file.read(self._stops[number] - self._starts[number])
+
+
 def table_slices(
     head: bytes, file: BinaryIO, options: InputOptions, rows: range, ahead: ReadAhead, local_path: str | None
 ) -> Iterator[Slice]:
@@ -124,7 +154,7 @@ def table_slices(
         else:  # a Python file has one position, and threads would move it under each other
             footer = Footer.read(pa.PythonFile(file, mode="r"))
             wanted, _ = columns_to_read(footer.schema, options)
-            opened = pa.PythonFile(JoinedReads(file, footer.ranges_of(wanted)), mode="r")
+            opened = pa.PythonFile(_JoinedReads(file, footer.ranges_of(wanted)), mode="r")
             for slices, _ in _row_groups(opened, footer, options, rows):
                 yield from slices
     except pa.ArrowException as error:
