@@ -87,10 +87,10 @@ def piece_at(file: InputFile, format: RowFormat, offset: int, cut_rule: CutRule)
     """Return the number of the piece that lies at about this offset of a divisible file, and where it begins."""
     if not format.is_table:
         return offset // cut_rule.piece_bytes, offset - offset % cut_rule.piece_bytes
-    from tokenmill.workers.inputs.formats.tables import parquet_row_at
+    from tokenmill.workers.inputs.formats.tables import Footer
 
     with file.open() as opened:
-        return parquet_row_at(opened, offset / (file.size or 1)), offset
+        return Footer.read(opened).row_at(offset / (file.size or 1)), offset
 
 
 def name_of_row(file: InputFile, options: InputOptions, first_piece: int, row: int) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -22,8 +23,8 @@ Retyping = Callable[[pa.DataType], pa.DataType]
 
 _NARROW_FLOATS = {pa.float16(): "float16", pa.float32(): "float32"}
 _OFFSET_TYPES = {pa.string(): np.int32, pa.large_string(): np.int64}
+_WITHOUT_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 _IS_BINARY = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_view, pa.types.is_fixed_size_binary)
-_IS_STRING = (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view)
 
 
 def type_at(schema: pa.Schema, key: str) -> pa.DataType | None:
@@ -55,15 +56,14 @@ def unshared_slices(batch: pa.RecordBatch, step: int) -> Iterator[pa.RecordBatch
 
 def _unshared(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
-        is_string = any(test(kind.value_type) for test in _IS_STRING)
-        return pa.large_string() if is_string else _retyped(kind.value_type, _unshared)
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+        values = _retyped(kind.value_type, _unshared)
+        return pa.large_string() if values == pa.string() else values
+    return _WITHOUT_VIEWS.get(kind.id, kind)
 
 
-def in_microseconds(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Round times down to what Python's types hold. With nanoseconds, they can be read only if pandas is installed."""
+def _batch_in(data: bytes) -> pa.RecordBatch:
+    """Read a slice, with its times cut to what Python's types hold. Nanoseconds can be read only with pandas."""
+    batch = pa.ipc.open_stream(data).read_next_batch()
     schema = _retyped_schema(batch.schema, _without_nanoseconds)
     return batch if schema.equals(batch.schema) else batch.cast(schema, safe=False)
 
@@ -136,10 +136,13 @@ def columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str]
     """Return the columns to read, and the others."""
     if key := options.records_key:
         if not hasattr(type_at(schema, key), "value_field"):
-            raise Malformed(f"it has no list under the --records-key {key!r}. It has: {_names(schema.names)}")
+            names = printable(", ".join(schema.names), 200)
+            raise Malformed(f"it has no list under the --records-key {key!r}. It has: {names}")
         wanted = _holders(schema, key)
     else:
-        asked = (_holders(schema, key) or _all_unless_given(schema, key, options) for key in options.asked_keys)
+        # For a key that nothing gives, all columns are read, so that a message can list them.
+        given = {*options.folder_keys, *options.columns}
+        asked = (_holders(schema, key) or ([] if key in given else schema.names) for key in options.asked_keys)
         wanted = list(dict.fromkeys(chain(columns_with(schema, options.columns), *asked)))
     return wanted, tuple(name for name in schema.names if name not in wanted)
 
@@ -151,49 +154,36 @@ def columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name for key in keys for name in _holders(schema, key)))
 
 
-def _all_unless_given(schema: pa.Schema, key: str, options: InputOptions) -> list[str]:
-    """Return the columns to read for a key that the table lacks, so that a message can list them."""
-    return [] if key in options.folder_keys or key in options.columns else schema.names
-
-
 def _holders(schema: pa.Schema, key: str) -> list[str]:
     return [name for name in schema.names if name in (key, key.partition(".")[0])]
 
 
-def _names(columns: list[str]) -> str:
-    return printable(", ".join(columns), 200)
-
-
+@dataclass
 class Table(RowFormat):
     """A slice of a Parquet or Arrow file, in Arrow's stream format. A built-in corpus takes its bytes for text."""
 
+    decodes_bytes: bool
+    records_key: str | None
     is_table = True
-
-    def __init__(self, decodes_bytes: bool, records_key: str | None) -> None:
-        self._decodes_bytes, self._records_key = decodes_bytes, records_key
 
     def narrow_float(self, content: object, key: str) -> str | None:
         schema = pa.ipc.open_stream(content).schema
-        if self._records_key:
-            record = type_at(schema, self._records_key).value_type  # type: ignore[union-attr]
+        if self.records_key:
+            record = type_at(schema, self.records_key).value_type  # type: ignore[union-attr]
             schema = pa.schema(record if pa.types.is_struct(record) else [])
         return _NARROW_FLOATS.get(type_at(schema, key))
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
-        rows, key = self._rows_of(data, max_row_bytes), self._records_key
+        rows, key = self._rows_of(data, max_row_bytes), self.records_key
         if not key:
             return rows
         return [each for row in rows for each in ([row] if isinstance(row, Unreadable) else _list_at(row, key))]
 
     def scan(self, data: bytes, text_key: str, other_keys: Sequence[str]) -> Scan | None:
-        batch = in_microseconds(pa.ipc.open_stream(data).read_next_batch())
+        batch = _batch_in(data)
         names = batch.schema.names
-        if (
-            self._records_key
-            or text_key not in names
-            or len(set(names)) < len(names)
-            or row_converter(batch.schema, self._decodes_bytes)
-        ):
+        is_plain = len(set(names)) == len(names) and not row_converter(batch.schema, self.decodes_bytes)
+        if self.records_key or text_key not in names or not is_plain:
             return None
         with suppress(ValueError, OverflowError):  # some row is bad, and `split` will find which
             texts = _as_column(batch[text_key])
@@ -203,8 +193,8 @@ class Table(RowFormat):
         return None
 
     def _rows_of(self, data: bytes, max_row_bytes: int) -> list[Row]:
-        batch = in_microseconds(pa.ipc.open_stream(data).read_next_batch())
-        convert = row_converter(batch.schema, self._decodes_bytes)
+        batch = _batch_in(data)
+        convert = row_converter(batch.schema, self.decodes_bytes)
         if len(data) <= max_row_bytes:
             with suppress(ValueError, OverflowError):  # one row's fault, which must not cost the others
                 rows = batch.to_pylist(maps_as_pydicts="lossy")
@@ -221,11 +211,10 @@ def _as_column(strings: pa.Array) -> Column:
     rows = slice(strings.offset, strings.offset + len(strings))
     bounds = np.frombuffer(offsets, _OFFSET_TYPES[strings.type], rows.stop + 1)[rows.start :].astype(np.int64)
     lengths = np.diff(bounds)
-    if (
-        strings.null_count
-        and lengths[np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")[rows] == 0].any()
-    ):
-        raise ValueError("a null that has bytes")
+    if strings.null_count:
+        is_valid = np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")[rows]
+        if lengths[is_valid == 0].any():
+            raise ValueError("a null that has bytes")
     return Column(np.frombuffer(data, UTF8)[bounds[0] : bounds[-1]], lengths)
 
 

@@ -6,7 +6,7 @@ import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
@@ -67,8 +67,8 @@ class Footer(NamedTuple):
         parquet = pq.ParquetFile(file, **_PARQUET_TYPES)
         groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         starts, sizes = [0, *accumulate(group.num_rows for group in groups)], [g.total_byte_size for g in groups]
-        offsets = list(accumulate(map(_offset_of, groups), max))
-        return cls(parquet.metadata, parquet.schema_arrow, starts, sizes, sum(sizes), offsets)
+        offsets = (_start_of(group.column(0)) if group.num_rows and group.num_columns else 0 for group in groups)
+        return cls(parquet.metadata, parquet.schema_arrow, starts, sizes, sum(sizes), list(accumulate(offsets, max)))
 
     def ranges_of(self, names: list[str]) -> Iterator[tuple[int, int]]:
         """Yield where each row group has these columns."""
@@ -76,8 +76,16 @@ class Footer(NamedTuple):
         for group in map(self.metadata.row_group, range(len(self.sizes))):
             for column in map(group.column, range(group.num_columns)):
                 if f"{column.path_in_schema}.".startswith(prefixes):
-                    start = column.dictionary_page_offset or column.data_page_offset
-                    yield start, start + column.total_compressed_size
+                    yield _start_of(column), _start_of(column) + column.total_compressed_size
+
+    def row_at(self, fraction: float) -> int:
+        """Return the row before which about that fraction of the file's bytes lie."""
+        left = round(fraction * self.total_bytes)
+        for (start, stop), size in zip(pairwise(self.starts), self.sizes, strict=True):
+            if left < size:
+                return start + (stop - start) * left // size
+            left -= size
+        return self.starts[-1]
 
     def bytes_of(self, index: int) -> tuple[int, int]:
         """Return the range that stands for a row group. Together, the groups that have rows cover the whole file."""
@@ -86,9 +94,8 @@ class Footer(NamedTuple):
         return self.offsets[index] if self.starts[index] else 0, stop
 
 
-def _offset_of(group: pq.RowGroupMetaData) -> int:
-    column = group.column(0) if group.num_rows and group.num_columns else None
-    return (column.dictionary_page_offset or column.data_page_offset) if column else 0
+def _start_of(column: pq.ColumnChunkMetaData) -> int:
+    return column.dictionary_page_offset or column.data_page_offset
 
 
 def local_footer(path: str) -> Footer:
@@ -146,7 +153,7 @@ def table_slices(
     file.seek(0)
     try:
         if head[:4] != b"PAR1":
-            yield from _arrow(file, head, options)
+            yield from _slices_of_batches(_arrow_file(file) if head[:6] == b"ARROW1" else _arrow_streams(file), options)
         elif local_path:
             opened = pa.OSFile(os.fsencode(local_path))
             hashed = InputFile(local_path, "", None) if options.hashes_files else None
@@ -205,22 +212,11 @@ def _row_groups(
         yield slices(index), footer.sizes[index]
 
 
-def _arrow(file: BinaryIO, head: bytes, options: InputOptions) -> Iterator[Slice]:
-    row = 0
-    for batch, fraction in _arrow_file(file) if head.startswith(b"ARROW1") else _arrow_streams(file):
-        batch.validate()
-        yield from _wanted_slices(batch, row, fraction, options)
-        row += len(batch)
-
-
 def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
     """Yield the slices of a table in memory, such as one of pandas, Polars or Arrow."""
-    row = 0
     try:
         table = frame if hasattr(frame, "schema") else _from_pandas(frame, options)
-        for batch in pa.RecordBatchReader.from_stream(table):
-            yield from _wanted_slices(batch, row, 0, options)
-            row += len(batch)
+        yield from _slices_of_batches(zip(pa.RecordBatchReader.from_stream(table), repeat(0)), options)
     except (pa.ArrowException, ValueError, OverflowError, Malformed) as error:
         problem = printable("; ".join(map(str, error.args)), 300)
         raise UsageError(
@@ -238,9 +234,13 @@ def _from_pandas(frame: Any, options: InputOptions) -> pa.Table:
         return pa.table(frame.astype(dict.fromkeys(unread, str)))  # kept, to be listed as unread
 
 
-def _wanted_slices(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
-    wanted, unread = columns_to_read(batch.schema, options)
-    return (each._replace(unread=unread) for each in _slices_of(batch.select(wanted), row, fraction, options))
+def _slices_of_batches(batches: Iterable[tuple[pa.RecordBatch, float]], options: InputOptions) -> Iterator[Slice]:
+    row = 0
+    for batch, fraction in batches:
+        batch.validate()
+        wanted, unread = columns_to_read(batch.schema, options)
+        yield from (each._replace(unread=unread) for each in _slices_of(batch.select(wanted), row, fraction, options))
+        row += len(batch)
 
 
 def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
@@ -250,7 +250,10 @@ def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputO
     for whole in unshared_slices(batch, _MAX_ROWS_PER_DECODE) if is_shared else [batch]:
         size = sum(whole.column(name).nbytes for name in measured)
         for part in unshared_slices(whole, max(1, len(whole) // max(1, round(size / options.cut_rule.piece_bytes)))):
-            yield Slice(range(row, row + len(part)), row_fraction * len(part), _serialize(part))
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, part.schema) as writer:
+                writer.write_batch(part)
+            yield Slice(range(row, row + len(part)), row_fraction * len(part), sink.getvalue())
             row += len(part)
 
 
@@ -270,21 +273,3 @@ def _arrow_streams(file: BinaryIO) -> Iterator[tuple[pa.RecordBatch, float]]:
         file.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
         if file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
             raise Malformed("its Arrow stream has no end-of-stream marker, so it is cut short")
-
-
-def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue()
-
-
-def parquet_row_at(file: BinaryIO, fraction: float) -> int:
-    """Return the row before which about that fraction of the file's bytes lie."""
-    footer = Footer.read(file)
-    left = round(fraction * footer.total_bytes)
-    for (start, stop), size in zip(pairwise(footer.starts), footer.sizes, strict=True):
-        if left < size:
-            return start + (stop - start) * left // size
-        left -= size
-    return footer.starts[-1]
