@@ -12,6 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO, cast
@@ -44,43 +45,40 @@ READ_ERRORS = (
 Chunks = Iterator[bytes]
 
 
-class ChunkReader(io.RawIOBase):
-    """A file object over chunks, for the libraries that want one."""
-
+class _ChunkReader(io.RawIOBase):
     def __init__(self, chunks: Chunks) -> None:
-        self._chunks = chunks
+        self._chunks = filter(None, chunks)
         self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(filter(None, self._chunks), b""))
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
         count = min(len(buffer), len(self._rest))
         buffer[:count], self._rest = self._rest[:count], self._rest[count:]
         return count
 
 
-class Tally(Iterator[bytes]):
-    """A stream of chunks that counts its bytes for the progress bar, and hashes them."""
+def file_of(chunks: Chunks) -> BinaryIO:
+    """Return a file object over chunks, for the libraries that want one."""
+    return io.BufferedReader(_ChunkReader(chunks))
 
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks = chunks
-        self._bytes = 0
-        self.span = Span()
 
-    def __next__(self) -> bytes:
-        chunk = next(self._chunks)
-        self._bytes += len(chunk)
+@dataclass
+class Tally:
+    """The span of what has been read of a file, and how many bytes of it the progress bar has yet to hear of."""
+
+    span: Span
+    new_bytes: int = 0
+
+    def count(self, chunk: bytes) -> bytes:
+        self.new_bytes += len(chunk)
         self.span = self.span.extended(chunk)
         return chunk
 
-    def add(self, count: int) -> None:
-        """Count bytes that were read past the stream."""
-        self._bytes += count
-
     def take(self) -> int:
-        count, self._bytes = self._bytes, 0
+        count, self.new_bytes = self.new_bytes, 0
         return count
 
 
@@ -99,6 +97,14 @@ def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
             raise
         chunks = _raising(error)
     return b"".join(held)[:size], chain(held, chunks)
+
+
+def skipping(chunks: Chunks, count: int) -> Chunks:
+    """Yield the stream without its first `count` bytes."""
+    for chunk in chunks:
+        if len(chunk) > count:
+            yield chunk[count:]
+        count = max(count - len(chunk), 0)
 
 
 @contextmanager
@@ -120,7 +126,7 @@ def _raising(error: Exception) -> Chunks:
 def _lz4_frames(chunks: Chunks) -> Chunks:
     import pyarrow as pa
 
-    file = pa.CompressedInputStream(pa.PythonFile(io.BufferedReader(ChunkReader(chunks)), mode="r"), "lz4")
+    file = pa.CompressedInputStream(pa.PythonFile(file_of(chunks), mode="r"), "lz4")
     try:
         yield from iter(partial(file.read, 1 << 16), b"")
     except OSError as error:
@@ -161,8 +167,6 @@ _DECOMPRESSORS: dict[re.Pattern[bytes], Callable[[Chunks], Chunks]] = {
     re.compile(rb"\x5d\0\0.[\0-\x60]", re.S): partial(_members, partial(lzma.LZMADecompressor, lzma.FORMAT_ALONE)),
     re.compile(rb"\x04\x22\x4d\x18"): _lz4_frames,
 }
-
-
 _ANY_COMPRESSION = re.compile(b"|".join(magic.pattern for magic in _DECOMPRESSORS), re.S)
 
 
@@ -191,14 +195,6 @@ def sound_length(chunks: Chunks) -> int:
             raise
         return sys.maxsize if isinstance(error, EOFError) else verified
     return sys.maxsize
-
-
-def limited(chunks: Chunks, length: int) -> Chunks:
-    """Yield a stream's first bytes. The rest is read too, for the error that ends it."""
-    for chunk in chunks:
-        if length > 0:
-            yield chunk[:length]
-        length -= len(chunk)
 
 
 codecs.register_error("tokenmill.bad_byte", lambda error: ("\udcff", error.end))

@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -15,24 +15,24 @@ from tokenmill.core.settings import TEXT_FORMATS
 from tokenmill.workers.inputs.chunks import (
     READ_ERRORS,
     Chunks,
+    Malformed,
     Tally,
     chunks_of,
     decompressed,
     is_compressed,
-    limited,
     peek,
     sound_length,
     spooled,
     transcoded,
 )
-from tokenmill.workers.inputs.file_state import passing_cause, unreadable
-from tokenmill.workers.inputs.formats.archives import Members, is_tar, is_zip, tar_members, zip_members
-from tokenmill.workers.inputs.formats.foreign import LFS_POINTER, refuse_foreign, refuse_pointer, refuse_utf16
+from tokenmill.workers.inputs.file_state import require_damage
+from tokenmill.workers.inputs.formats.archives import tar_members, zip_members
+from tokenmill.workers.inputs.formats.foreign import refuse_foreign
 from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES
 from tokenmill.workers.inputs.formats.lines import WHOLE_FILES, as_lines, kind_of_text, whole_file
-from tokenmill.workers.inputs.formats.records import delimited_rows, is_warc, wet_rows
+from tokenmill.workers.inputs.formats.records import WARC_START, Delimited, wet_rows
 from tokenmill.workers.inputs.formats.row_format import CELLS, RECORDS, Partition, Row, RowFormat
-from tokenmill.workers.inputs.input_file import InputFile, InputOptions, OpenFile
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions
 from tokenmill.workers.inputs.layouts import partition_columns, split_of
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut
 from tokenmill.workers.inputs.read_ahead import ReadAhead
@@ -40,10 +40,14 @@ from tokenmill.workers.inputs.read_ahead import ReadAhead
 _SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz|lzma|lz4))?$")
 _MAGIC_BYTES = 10
 _TABLE_MAGIC = (b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff")
+_TAR_MAGIC, _ZIP_MAGIC = (b"ustar\x0000", b"ustar  \x00"), b"PK\x03\x04"
+_LFS_POINTER = b"version https://git-lfs"
+_UTF16 = re.compile(rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.", re.S)
+_DELIMITERS = {"csv": ",", "tsv": "\t"}
 END = sys.maxsize  # a number past every piece
 
 
-def read_pieces(files: Sequence[InputFile | OpenFile], options: InputOptions, start: Position) -> Iterator[Piece]:
+def read_pieces(files: Sequence[InputFile], options: InputOptions, start: Position) -> Iterator[Piece]:
     """Yield the files' pieces from `start` on, all in this thread."""
     ahead = ReadAhead(workers=1)
     for index in range(start.file, len(files)):
@@ -60,7 +64,7 @@ def plain_document(index: int, file: InputFile, options: InputOptions) -> Piece 
         data = file.read_at_once(file.size, checks_state=True)
     except OSError:
         return None
-    if len(data) < file.size or b"\0" in data or is_compressed(data) or data.startswith(LFS_POINTER):
+    if len(data) < file.size or b"\0" in data or is_compressed(data) or data.startswith(_LFS_POINTER):
         return None  # an archive has a NUL too
     place = Place(index, 0, file.size, is_first=True, is_last=True, span=Span.of(data))
     return Piece(place, WHOLE_FILES, data, file.size)
@@ -78,11 +82,9 @@ class FileReader:
     `numbers` may stop before `END` only between the row groups of a local Parquet file.
     """
 
-    def __init__(
-        self, index: int, file: InputFile | OpenFile, options: InputOptions, numbers: range, ahead: ReadAhead
-    ) -> None:
+    def __init__(self, index: int, file: InputFile, options: InputOptions, numbers: range, ahead: ReadAhead) -> None:
         self._index, self._file, self._options, self._numbers, self._ahead = index, file, options, numbers, ahead
-        self._tally = Tally(iter(()))
+        self._tally = Tally(Span())
         self._member: str | None = None
         self._member_base = self._next_number = 0
         self._is_stream = bool(options.hashes_files and file.size)  # so the tally has the span of all that was read
@@ -103,20 +105,19 @@ class FileReader:
         yield replace(held, place=place)
 
     def _hash_the_rest(self) -> Span:
-        file, tally = self._file, self._tally
-        if self._is_stream and isinstance(file, InputFile) and tally.span.stop < (file.size or 0):
+        tally, size = self._tally, self._file.size or 0
+        if self._is_stream and tally.span.stop < size:
             try:
-                tally.span = tally.span.joined(file.span(tally.span.stop, file.size or 0))
+                tally.span = tally.span.joined(self._file.span(tally.span.stop, size))
             except OSError as error:
-                self._require_damage(error)
+                require_damage(error, self._file.path)
         return tally.span
 
     def _read_file(self) -> Iterator[Piece]:
         file = self._file
         try:
             with file.open() as stream:
-                self._tally = Tally(chunks_of(stream))
-                found = self._read(file.name, self._tally, stream if file.size else None)
+                found = self._read(file.name, map(self._tally.count, chunks_of(stream)), stream if file.size else None)
                 yield from self._while_unchanged(found, stream) if file.size and file.is_local else found
         except READ_ERRORS as error:
             yield self._damage(error)
@@ -143,30 +144,31 @@ class FileReader:
         head, chunks = peek(chunks, HEAD_BYTES)
         seekable = seekable if getattr(seekable, "has_ranges", True) and not was_compressed else None
         local = seekable if self._file.is_local else None
+        text = transcoded(chunks, options.encoding) if options.encoding else chunks
         why_skipped = partial(options.skip_rule.of_member, self._file.path, set())
-        if is_tar(head):
-            yield from self._read_members(tar_members(chunks, why_skipped))
-        elif is_zip(head) and (name.lower().endswith(".zip") or not is_document):  # a .jar or a .docx is a zip too
+        if head[257:265] in _TAR_MAGIC:
+            for member, contents in tar_members(chunks, why_skipped):
+                yield from self._read_member(member, contents)
+        elif head.startswith(_ZIP_MAGIC) and (name.lower().endswith(".zip") or not is_document):  # a .docx is a zip too
             with spooled(chunks, local) as file:
                 if local:
                     self._hash_the_rest()  # since its members may lie anywhere
                 self._is_unverified = not options.skip_bad_files
                 tally = self._tally if local else None
-                yield from self._read_members(zip_members(file, why_skipped, tally, options.skip_bad_files))
+                for member, contents in zip_members(file, why_skipped, tally, options.skip_bad_files):
+                    yield from self._read_member(member, contents)
         elif head.startswith(_TABLE_MAGIC) and b"\0" in head and not is_document:
             is_fetched = not local and len(head) == self._file.size and seekable
             with spooled(chunks, io.BytesIO(head) if is_fetched else seekable) as file:
                 yield from self._read_table(head, file, is_in_place=seekable is not None)
+        elif head.startswith(_LFS_POINTER):
+            raise Malformed("it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
+        elif is_document:
+            format = self._with_folder_columns(WHOLE_FILES) if options.asked_keys else WHOLE_FILES
+            yield self._piece(0, format, whole_file(text, options.max_row_bytes))
         else:
-            refuse_pointer(head)
-            if not is_document:
-                refuse_foreign(name, head)
-            chunks = transcoded(chunks, options.encoding) if options.encoding else chunks
-            if is_document:
-                format = self._with_folder_columns(WHOLE_FILES) if options.asked_keys else WHOLE_FILES
-                yield self._piece(0, format, whole_file(chunks, options.max_row_bytes))
-            else:
-                yield from self._read_text(name, chunks, in_place=local is not None and not options.encoding)
+            refuse_foreign(name, head)
+            yield from self._read_text(name, text, in_place=local is not None and not options.encoding)
 
     def _sound_part(self, chunks: Chunks, can_reopen: bool) -> Chunks:
         """Decompress a stream without any corrupt member. Only a member's end shows that, so it is read twice."""
@@ -174,22 +176,25 @@ class FileReader:
             file.seek(0)
             length = sound_length(chunks_of(file))
             file.seek(0)
-            yield from limited(decompressed(chunks if can_reopen else chunks_of(file))[0], length)
+            # What follows the sound part is read too, for the error that ends it.
+            for chunk in decompressed(chunks if can_reopen else chunks_of(file))[0]:
+                if length > 0:
+                    yield chunk[:length]
+                length -= len(chunk)
 
-    def _read_members(self, members: Members) -> Iterator[Piece]:
-        for name, contents in members:
-            self._member, self._member_base = name, self._next_number
-            if isinstance(contents, str):
-                yield Piece(self._place(0)._replace(skipped=contents))
-            else:
-                try:
-                    split = self._options.read_as != "files" and split_of(name)
-                    for piece in self._read(name, contents, None):
-                        notices = (*piece.place.notices, (f"split:{split}", name))
-                        yield replace(piece, place=piece.place._replace(notices=notices)) if split else piece
-                except READ_ERRORS as error:
-                    yield self._damage(error)
-            self._member = None
+    def _read_member(self, name: str, contents: Chunks | str) -> Iterator[Piece]:
+        self._member, self._member_base = name, self._next_number
+        if isinstance(contents, str):
+            yield Piece(self._place(0)._replace(skipped=contents))
+        else:
+            try:
+                split = self._options.read_as != "files" and split_of(name)
+                for piece in self._read(name, contents, None):
+                    notices = (*piece.place.notices, (f"split:{split}", name))
+                    yield replace(piece, place=piece.place._replace(notices=notices)) if split else piece
+            except READ_ERRORS as error:
+                yield self._damage(error)
+        self._member = None
 
     def _read_table(self, head: bytes, file: BinaryIO, is_in_place: bool) -> Iterator[Piece]:
         from tokenmill.workers.inputs.formats.table_columns import Table
@@ -218,16 +223,17 @@ class FileReader:
 
     def _read_text(self, name: str, chunks: Chunks, in_place: bool) -> Iterator[Piece]:
         head, chunks = peek(chunks, HEAD_BYTES)
-        refuse_utf16(head)
         options = self._options
-        if is_warc(head) and not options.read_as:
-            yield from self._pieces_of_records(self._with_folder_columns(RECORDS), wet_rows(chunks, options))
+        if _UTF16.match(head):
+            raise Malformed("it is not UTF-8. If it is UTF-16, add --encoding utf-16")
+        if WARC_START.match(head) and not options.read_as:
+            yield from self._pieces_of_records(RECORDS, wet_rows(chunks, options))
             return
-        suffix = _suffix(name, is_pipe=self._file.is_pipe and not self._member)
+        # The extension before that of any compression. A pipe with none may hold text.
+        suffix = next(_SUFFIX.finditer(name.lower()))[1] or (".txt" if self._file.is_pipe and not self._member else "")
         kind = options.read_as or kind_of_text(head, suffix, options)
-        if kind in ("csv", "tsv"):
-            cells = self._with_folder_columns(CELLS)
-            yield from self._pieces_of_records(cells, delimited_rows(chunks, f".{kind}", options))
+        if kind in _DELIMITERS:
+            yield from self._pieces_of_records(CELLS, Delimited(chunks, _DELIMITERS[kind], options))
             return
         format, chunks, was_rewritten = as_lines(kind, chunks, options)
         format = self._with_folder_columns(format) if kind not in TEXT_FORMATS or options.asked_keys else format
@@ -237,8 +243,9 @@ class FileReader:
             for number, data in cut(chunks, options.cut_rule.piece_bytes, options.max_row_bytes):
                 yield self._piece(number, format, data)
 
-    def _pieces_of_records(self, format: RowFormat, records: Iterator[tuple[list[Row], int]]) -> Iterator[Piece]:
+    def _pieces_of_records(self, format: RowFormat, records: Iterable[tuple[list[Row], int]]) -> Iterator[Piece]:
         """Gather records that only the producer can tell apart. If the stream breaks, its whole rows come first."""
+        format = self._with_folder_columns(format)
         rows, size, numbers = list[Row](), 0, count()
         try:
             for more, more_bytes in records:
@@ -276,12 +283,8 @@ class FileReader:
             place = self._place(start // step)._replace(input_bytes=size)
             yield Piece(place, format, ByteRange(path, self._file.state, start, start + size), size)
 
-    def _require_damage(self, error: Exception) -> None:
-        if cause := passing_cause(error):
-            raise unreadable(self._file.path, cause) from None
-
     def _damage(self, error: Exception) -> Piece:
-        self._require_damage(error)
+        require_damage(error, self._file.path)
         problem = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
         # Pieces that a resume passes over are not counted, and the report of damage must not be passed over too.
         number = self._next_number if self._member else max(self._next_number, self._numbers.start)
@@ -299,9 +302,3 @@ class FileReader:
 def stem_of(name: str) -> str:
     """Return a file's name without the extensions of its format and its compression."""
     return name[: next(_SUFFIX.finditer(name.lower())).start()] or name
-
-
-def _suffix(name: str, is_pipe: bool) -> str | None:
-    """Return the name's extension before that of any compression. A pipe with none may hold text."""
-    match = _SUFFIX.search(name.lower())
-    return (match and match[1]) or (".txt" if is_pipe else None)

@@ -49,3 +49,9 @@ def passing_cause(error: BaseException | None) -> OSError | None:
             return error
         error = error.__context__  # zipfile, for one, reports a failed read as a bad archive
     return None
+
+
+def require_damage(error: Exception, path: str) -> None:
+    """Require that the file itself is at fault, and not its disk."""
+    if cause := passing_cause(error):
+        raise unreadable(path, cause) from None

@@ -1,11 +1,9 @@
 """An input file, the list of those that a run reads, and how they are to be read."""
 
-import io
 import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import repeat, takewhile
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
@@ -13,8 +11,8 @@ from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
 from tokenmill.core.counts import Position, Span
 from tokenmill.core.options import JsonObject
 from tokenmill.core.urls import is_http, is_url, without_secrets
-from tokenmill.workers.inputs.chunks import CHUNK_BYTES, REQUEST_BYTES, ChunkReader
-from tokenmill.workers.inputs.file_state import FileState, passing_cause, unreadable
+from tokenmill.workers.inputs.chunks import REQUEST_BYTES
+from tokenmill.workers.inputs.file_state import FileState, require_damage
 from tokenmill.workers.inputs.layouts import SkipRule
 from tokenmill.writers.disk.files import read_at
 from tokenmill.writers.store.identity import CutRule, InputRecord, ShardRange
@@ -38,6 +36,7 @@ class InputFile(NamedTuple):
     url: str | None = None  # of a remote file, with any secrets
     changed_at: int = 0  # its ctime, which unlike the version cannot be set back
     folder: str = ""  # that a relative path starts from, if that may not be the working folder
+    stream: BinaryIO | None = None  # a caller's open file, whose format is detected as any other file's is
 
     @classmethod
     def at(cls, place: str, name: str, state: FileState) -> "InputFile":
@@ -65,7 +64,8 @@ class InputFile(NamedTuple):
 
     @property
     def absolute_path(self) -> str:
-        return self.path if self.url or self.path.startswith("/") else f"{self.folder or os.getcwd()}/{self.path}"
+        is_absolute = self.url or self.stream or self.path.startswith("/")
+        return self.path if is_absolute else f"{self.folder or os.getcwd()}/{self.path}"
 
     @property
     def is_archive(self) -> bool:
@@ -83,7 +83,7 @@ class InputFile(NamedTuple):
             return cast(BinaryIO, RemoteFile(self.url, self.state))
         if self.path == STDIN:
             return open(0, "rb", closefd=False)
-        return open(self.absolute_path if self.folder else self.path, "rb", BUFFER_BYTES)
+        return self.stream or open(self.absolute_path if self.folder else self.path, "rb", BUFFER_BYTES)
 
     def read_at_once(self, size: int, checks_state: bool = False) -> bytes:
         """Return up to `size` bytes of a local file. For a small file, a file object would take as long again."""
@@ -95,13 +95,6 @@ class InputFile(NamedTuple):
             return data
         finally:
             os.close(descriptor)
-
-    def with_version(self) -> "InputFile":
-        """Return the file with the version that it has now, if it is local and none is known."""
-        if self.version is None and self.is_local and self.size and os.path.exists(self.path):
-            status = os.stat(self.path)
-            return self._replace(version=status.st_mtime_ns, changed_at=status.st_ctime_ns)
-        return self
 
     def span(self, start: int, stop: int) -> Span:
         """Read a range of the file for its checksum alone."""
@@ -130,30 +123,8 @@ class InputFile(NamedTuple):
                     ends += file.read(self.size - file.seek(max(self.size - _END_BYTES, len(ends))))
                 return xxh3_64_hexdigest(ends)
         except OSError as error:
-            if passing_cause(error):
-                raise unreadable(self.path, error) from None
+            require_damage(error, self.path)
             return "unreadable"  # the error is reported when the file is read
-
-
-class OpenFile(NamedTuple):
-    """A caller's file object as an input, so that its format is detected as any other file's is."""
-
-    source: Any
-    path: str = OWN_ROWS
-    absolute_path: str = ""
-    size: None = None
-    state: FileState = FileState(None)
-    is_local: bool = True
-    is_pipe: bool = True
-
-    @property
-    def name(self) -> str:
-        return str(getattr(self.source, "name", ""))
-
-    def open(self) -> BinaryIO:
-        parts = takewhile(bool, map(self.source.read, repeat(CHUNK_BYTES)))
-        chunks = (part.encode(errors="surrogateescape") if isinstance(part, str) else part for part in parts)
-        return io.BufferedReader(ChunkReader(chunks))
 
 
 @dataclass
@@ -172,7 +143,11 @@ class Inputs:
 
     @classmethod
     def from_json(cls, saved: JsonObject) -> "Inputs":
-        files = [InputFile.at(place, name, FileState(*state)).with_version() for place, name, *state in saved["files"]]
+        files = [InputFile.at(place, name, FileState(*state)) for place, name, *state in saved["files"]]
+        for index, file in enumerate(files):
+            if file.version is None and file.is_local and file.size and os.path.exists(file.path):
+                status = os.stat(file.path)
+                files[index] = file._replace(version=status.st_mtime_ns, changed_at=status.st_ctime_ns)
         return cls(files, saved["skipped"], exclude=saved.get("exclude", {}))
 
     def to_json(self) -> JsonObject:

@@ -3,15 +3,16 @@
 import os
 import pickle
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat, takewhile
 from typing import Any
 
 from tokenmill.core.counts import Position
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import StrPath
+from tokenmill.workers.inputs.chunks import CHUNK_BYTES, file_of
 from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.formats.row_format import RECORDS, Row, Unreadable
-from tokenmill.workers.inputs.input_file import InputOptions, Inputs, OpenFile
+from tokenmill.workers.inputs.input_file import OWN_ROWS, InputFile, InputOptions, Inputs
 from tokenmill.workers.inputs.pieces import Piece, Place
 
 _MAX_ROWS, _MAX_BYTES = 256, 1 << 19  # of a piece
@@ -31,7 +32,10 @@ def paths_or_rows(source: Any) -> list[StrPath] | Inputs:
 
 def pieces_of_own_rows(source: Any, options: InputOptions) -> Iterator[Piece]:
     if _is_file(source):
-        yield from read_pieces([OpenFile(source)], options, Position())
+        parts = takewhile(bool, map(source.read, repeat(CHUNK_BYTES)))
+        stream = file_of(part.encode(errors="surrogateescape") if isinstance(part, str) else part for part in parts)
+        file = InputFile(OWN_ROWS, str(getattr(source, "name", "")), None, stream=stream)
+        yield from read_pieces([file], options, Position())
         return
     if _is_plain_dataset(source):  # whose own iteration would take longer than the tokenizer
         source = source.with_format("arrow").iter(_ROWS_PER_FRAME)

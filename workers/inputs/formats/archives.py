@@ -1,6 +1,5 @@
 """Reads the members of an archive in place: those of a tar as a stream, and those of a zip by its index."""
 
-import io
 import stat
 import tarfile
 import zipfile
@@ -8,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed, Tally, chunks_of
+from tokenmill.workers.inputs.chunks import Chunks, Malformed, Tally, chunks_of, file_of
 
 # Small, because `tarfile` gives nothing of a read that runs into the end of a truncated archive.
 _READ_BYTES = 1 << 16
@@ -18,16 +17,8 @@ Members = Iterator[tuple[str, Chunks | str]]
 WhySkipped = Callable[[str], str | None]
 
 
-def is_tar(head: bytes) -> bool:
-    return head[257:265] in (b"ustar\x0000", b"ustar  \x00")
-
-
-def is_zip(head: bytes) -> bool:
-    return head.startswith(b"PK\x03\x04")
-
-
 def tar_members(chunks: Chunks, why_skipped: WhySkipped) -> Members:
-    stream = io.BufferedReader(ChunkReader(chunks))
+    stream = file_of(chunks)
     with tarfile.open(fileobj=stream, mode="r|", bufsize=_READ_BYTES, ignore_zeros=True, tarinfo=_StrictHeader) as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # or they would all be kept
@@ -47,7 +38,7 @@ def zip_members(file: BinaryIO, why_skipped: WhySkipped, tally: Tally | None, ve
             raise Malformed("it is an Office document, which is not read. Save it as CSV or as text")
         for member in archive.infolist():
             if tally:
-                tally.add(member.compress_size)
+                tally.new_bytes += member.compress_size
             if not member.is_dir():
                 is_link = stat.S_ISLNK(member.external_attr >> 16)
                 reason = why_skipped(member.filename) or ("a link" if is_link else "" if member.file_size else "empty")

@@ -4,8 +4,6 @@ import re
 
 from tokenmill.workers.inputs.chunks import Malformed
 
-LFS_POINTER = b"version https://git-lfs"
-
 _UNPACK, _CONVERT = "Unpack it first", "Convert it to JSONL or Parquet"
 _FORMATS = [
     (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
@@ -27,12 +25,6 @@ _FORMATS = [
 ]
 _MAGIC = re.compile(b"|".join(b"(%s)" % magic for magic, _, _ in _FORMATS), re.S)
 _BY_SUFFIX = {".br": "Brotli", ".snappy": "Snappy"}  # which have no magic bytes
-_UTF16 = re.compile(rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.", re.S)
-
-
-def refuse_pointer(head: bytes) -> None:
-    if head.startswith(LFS_POINTER):
-        raise Malformed("it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
 
 
 def refuse_foreign(name: str, head: bytes) -> None:
@@ -41,8 +33,3 @@ def refuse_foreign(name: str, head: bytes) -> None:
         raise Malformed(f"it is {kind}, which is not read. {cure}")
     if name.endswith(tuple(_BY_SUFFIX)) and re.search(rb"[\0-\x08]", head):
         raise Malformed(f"it is compressed with {_BY_SUFFIX[name[name.rindex('.') :]]}, which is not read. {_UNPACK}")
-
-
-def refuse_utf16(head: bytes) -> None:
-    if _UTF16.match(head):
-        raise Malformed("it is not UTF-8. If it is UTF-16, add --encoding utf-16")

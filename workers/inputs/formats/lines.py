@@ -13,20 +13,18 @@ from tokenmill.core.errors import BadRow
 from tokenmill.workers import kernel
 from tokenmill.workers.inputs.chunks import Chunks, peek
 from tokenmill.workers.inputs.formats.json_layouts import as_json_lines, lines_under_key
-from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat, Unreadable
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat, Unreadable, text_of
 from tokenmill.workers.inputs.input_file import InputOptions
 from tokenmill.workers.kernel import Scan
 
 # An object, or an array of objects or strings, perhaps after the tail of a broken row.
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*([^\n]*}\r?\n)?((\[\s*)?{\s*"|\[\s*"([^"\\]|\\.)*"\s*[,\]])')
-_HIDDEN_LF = b"\xfe"  # a byte that UTF-8 never has
+# Within a paragraph or an article, line ends hide behind a byte that UTF-8 never has.
+_HIDDEN_LF, _LF, _CR = b"\xfe", b"\xfen", b"\xfer"
 _BLANK_LINES = re.compile(rb"\xfe(?:[ \t\f\v]*\xfe)+")
 _KEPT_OF_A_BINARY_FILE_BYTES = 100
 
 ARTICLE_START = b'<doc id="'
-
-# Line ends hide behind a byte that UTF-8 never has.
-_LF, _CR = b"\xfen", b"\xfer"
 _HEADER = re.compile(r'<doc id="(?P<id>[^"]*)"(?: revid="[^"]*")?(?: url="(?P<url>.*?)")?.*>\r?\n')
 
 
@@ -84,19 +82,13 @@ class JsonLines(TextLines):
         try:
             json.loads(text)
         except (ValueError, RecursionError):
-            raise BadRow("invalid_json", f"{problem}. {_why_not_json(text)}") from None
+            cure = "If the file is not JSONL, give --read-as lines, or paragraphs, files, json, csv or tsv."
+            if text.lstrip().startswith('{"'):
+                cure = "Mend it, or check that the file is of this corpus."
+            raise BadRow("invalid_json", f"{problem}. {cure}") from None
         if "hex escape" in problem:
             raise BadRow("lone_surrogate", f"it has half of a surrogate pair, which is not text: {problem}.")
         raise BadRow("invalid_json", f"{problem}.")
-
-
-def _why_not_json(line: str) -> str:
-    if line.lstrip().startswith('{"'):
-        return "Mend it, or check that the file is of this corpus."
-    return "If the file is not JSONL, give --read-as lines, or paragraphs, files, json, csv or tsv."
-
-
-TEXT, JSON = TextLines(), JsonLines()
 
 
 def paragraph_lines(chunks: Chunks) -> Chunks:
@@ -147,15 +139,7 @@ class WholeFiles(RowFormat):
         if b"\0" in data:
             problem = "it is a binary file. Leave it out with --exclude or, if it is UTF-16, add --encoding utf-16."
             return [Unreadable("binary_file", problem, data[:_KEPT_OF_A_BINARY_FILE_BYTES])]
-        if len(data) > max_row_bytes:
-            return [Unreadable.too_large(data, max_row_bytes)]
-        try:
-            return [data.decode()]
-        except UnicodeDecodeError:
-            return [Unreadable.undecodable(data)]
-
-
-PARAGRAPHS, WHOLE_FILES = Paragraphs(), WholeFiles()
+        return [text_of(data, max_row_bytes)]
 
 
 def article_lines(chunks: Chunks) -> Chunks:
@@ -187,14 +171,14 @@ class Articles(TextLines):
         return super().show(_restored(row.content if isinstance(row, Unreadable) else row))
 
 
-ARTICLES = Articles()
+TEXT, JSON, PARAGRAPHS, WHOLE_FILES = TextLines(), JsonLines(), Paragraphs(), WholeFiles()
 
 
 def _restored(row: Row) -> Row:
     return row.replace(_LF, b"\n").replace(_CR, b"\r") if isinstance(row, bytes) else row
 
 
-def kind_of_text(head: bytes, suffix: str | None, options: InputOptions) -> str:
+def kind_of_text(head: bytes, suffix: str, options: InputOptions) -> str:
     """Return the format of a text file, under the name that `--read-as` has for it, or "articles"."""
     looks_like_json = _JSON_START.match(head)
     if not (options.json or options.records_key):
@@ -219,7 +203,7 @@ def as_lines(kind: str, chunks: Chunks, options: InputOptions) -> tuple[RowForma
     if kind == "json":
         return JSON, *as_json_lines(chunks)
     if kind == "articles":
-        return ARTICLES, article_lines(chunks), True
+        return Articles(), article_lines(chunks), True
     if kind == "paragraphs":
         return PARAGRAPHS, paragraph_lines(chunks), True
     return TEXT if kind == "lines" else JSON, chunks, False

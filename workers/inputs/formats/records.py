@@ -7,17 +7,16 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
 
-from tokenmill.workers.inputs.chunks import ChunkReader, Chunks, Malformed
-from tokenmill.workers.inputs.formats.row_format import BLANK, Row, Unreadable
+from tokenmill.workers.inputs.chunks import Chunks, Malformed, file_of
+from tokenmill.workers.inputs.formats.row_format import BLANK, Row, Unreadable, text_of
 from tokenmill.workers.inputs.input_file import InputOptions
 
 _EXCEL_HINT = re.compile(r"sep=(.)\r?\n")
 _MAX_TITLE_LINES = 50
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
-_WARC_START = re.compile(rb"WARC/\d\.\d+\r?\n")
+WARC_START = re.compile(rb"WARC/\d\.\d+\r?\n")
 # Common Crawl's WET is WARC whose records hold the text of each page.
 _WET_KEYS = {
     "id": "WARC-Record-ID",
@@ -27,45 +26,38 @@ _WET_KEYS = {
 }
 
 
-def delimited_rows(chunks: Chunks, suffix: str, options: InputOptions) -> Iterator[tuple[list[Row], int]]:
-    """Yield each record's rows and its size. It stands at its first line, and `BLANK` at each of its others."""
-    csv.field_size_limit(sys.maxsize)  # the limit is on whole records
-    for row, lines in _Records(chunks, suffix, options):
-        yield [row, *[BLANK] * (len(lines) - 1)], sum(map(len, lines))
-
-
 class _TooLarge(Exception):
     """Ends the csv module's work on a record that is over the limit."""
 
 
-class _Records:
+class Delimited:
     """The records of a CSV or TSV file. A bad record costs only its own lines."""
 
-    def __init__(self, chunks: Chunks, suffix: str, options: InputOptions) -> None:
-        self._text = io.TextIOWrapper(io.BufferedReader(ChunkReader(chunks)), "utf-8-sig", "surrogateescape", "")
+    def __init__(self, chunks: Chunks, delimiter: str, options: InputOptions) -> None:
+        self._text = io.TextIOWrapper(file_of(chunks), "utf-8-sig", "surrogateescape", "")
         self._max_row_bytes = options.max_row_bytes
-        self._delimiter = "\t" if suffix == ".tsv" else ","
+        self._delimiter = delimiter
         self._keys, self._asked_keys = options.columns, options.asked_keys
         self._is_spaced = False
         self._waiting: deque[str] = deque()
         self._taken: list[str] = []
         self._taken_chars = 0
 
-    def __iter__(self) -> Iterator[tuple[Row, list[str]]]:
-        """Yield each record with the lines that it took."""
+    def __iter__(self) -> Iterator[tuple[list[Row], int]]:
+        """Yield each record's rows and its size. It stands at its first line, and `BLANK` at each of its others."""
+        csv.field_size_limit(sys.maxsize)  # the limit is on whole records
         header = self._read_header()
-        yield from [(BLANK, self._taken)] if self._taken else []
+        if self._taken:
+            yield self._end_record(BLANK)
         while header:
-            self._begin_record()
             try:
                 for cells in self._parse(self._lines()):
-                    yield self._row(header, cells), self._taken
-                    self._begin_record()
+                    yield self._end_record(self._row(header, cells))
                 return
             except _TooLarge:
-                yield self._skip_large_record(), self._taken
+                yield self._end_record(self._skip_large_record())
             except csv.Error as error:
-                yield self._after_error(header, error), self._taken
+                yield self._end_record(self._after_error(header, error))
 
     def _parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
         return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True)
@@ -81,8 +73,9 @@ class _Records:
     def _next_line(self) -> str:
         return self._waiting.popleft() if self._waiting else self._text.readline(self._max_row_bytes + len("\r\n_"))
 
-    def _begin_record(self) -> None:
-        self._taken, self._taken_chars = [], 0
+    def _end_record(self, row: Row) -> tuple[list[Row], int]:
+        lines, self._taken, self._taken_chars = self._taken, [], 0
+        return [row, *[BLANK] * (len(lines) - 1)], sum(map(len, lines))
 
     def _skip_large_record(self) -> Unreadable:
         """Read on until the quotes balance at a line end, or the rest of a cell would pass for rows."""
@@ -171,17 +164,13 @@ class _Records:
         return "".join(self._taken).encode(errors="surrogateescape")
 
 
-def is_warc(head: bytes) -> bool:
-    return bool(_WARC_START.match(head))
-
-
 def wet_rows(chunks: Chunks, options: InputOptions) -> Iterator[tuple[list[Row], int]]:
     """Yield each page as a row, with its size."""
     from warcio.archiveiterator import WARCIterator
     from warcio.exceptions import ArchiveLoadFailed
 
     try:
-        for record in WARCIterator(io.BufferedReader(ChunkReader(chunks)), no_record_parse=True):
+        for record in WARCIterator(file_of(chunks), no_record_parse=True):
             if not record.rec_headers.get_header("Content-Length"):
                 raise Malformed("one of its records has no length, or is cut short")
             if record.rec_type not in ("warcinfo", "conversion"):
@@ -191,15 +180,8 @@ def wet_rows(chunks: Chunks, options: InputOptions) -> Iterator[tuple[list[Row],
             if len(data) < min(record.length, options.max_row_bytes):
                 raise Malformed("its last record is cut short")
             if record.rec_type == "conversion":
-                yield [_page(record.rec_headers, data, options.max_row_bytes)], len(data)
+                text = text_of(data, options.max_row_bytes)
+                about = {key: record.rec_headers.get_header(name) for key, name in _WET_KEYS.items()}
+                yield [text if isinstance(text, Unreadable) else {"text": text, **about}], len(data)
     except ArchiveLoadFailed as error:
         raise Malformed(f"one of its records is not WARC: {str(error).strip():.100}") from None
-
-
-def _page(headers: Any, data: bytes, max_row_bytes: int) -> Row:
-    if len(data) > max_row_bytes:
-        return Unreadable.too_large(data, max_row_bytes)
-    try:
-        return {"text": data.decode(), **{key: headers.get_header(name) for key, name in _WET_KEYS.items()}}
-    except UnicodeDecodeError:
-        return Unreadable.undecodable(data)

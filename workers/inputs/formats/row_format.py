@@ -41,6 +41,15 @@ class Unreadable(NamedTuple):
         return cls("invalid_utf8", problem, content)
 
 
+def text_of(data: bytes, max_row_bytes: int) -> str | Unreadable:
+    if len(data) > max_row_bytes:
+        return Unreadable.too_large(data, max_row_bytes)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return Unreadable.undecodable(data)
+
+
 class RowFormat:
     """A format whose rows reach the workers parsed already, as a caller's own do."""
 

@@ -158,7 +158,7 @@ def _holders(schema: pa.Schema, key: str) -> list[str]:
     return [name for name in schema.names if name in (key, key.partition(".")[0])]
 
 
-@dataclass
+@dataclass(eq=False)
 class Table(RowFormat):
     """A slice of a Parquet or Arrow file, in Arrow's stream format. A built-in corpus takes its bytes for text."""
 
