@@ -89,7 +89,7 @@ class Candidates:
     def keep(self, is_kept: NDArray[np.bool_], reason: str, detail: str = "") -> None:
         """Drop the other samples for that reason."""
         if not is_kept.all():
-            first = is_kept.argmin(keepdims=True)
+            first = np.flatnonzero(~is_kept)[:1]
             own = {key: cells.take(first) for key, cells in self.columns.items()}
             self.first_drops.setdefault(f"{reason} {detail}".strip(), (int(self.rows[first[0]]), own))
             self._all_reasons[self._positions[~is_kept]] = self.reason_numbers[reason]

@@ -39,7 +39,7 @@ def misfits(columns: Mapping[str, list[Any]], known: Mapping[str, str]) -> Itera
         return
     kinds = dict(known)
     for index, values in enumerate(zip(*columns.values(), strict=True)):
-        own = {}
+        own: dict[str, str] = {}
         for key, value in zip(columns, values, strict=True):
             if type(value) is Untyped:
                 columns[key][index] = value = _typed(value, kinds.get(key))

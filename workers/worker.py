@@ -135,8 +135,8 @@ class Worker:
         if in_columns:
             outcomes = in_columns.completed(outcomes, self._stops_at_bad_row)
         for key, column in values.columns.items():
-            if name := narrow_float(key):
-                column[:] = [np.dtype(name).type(each) if type(each) is float else each for each in column]
+            if narrow := narrow_float(key):
+                column[:] = [np.dtype(narrow).type(each) if type(each) is float else each for each in column]
         again = partial(_records_again, all_rows, outcomes, lambda row: keys_of(rule, piece.format, parse(row)))
         if keys is not None:  # an ordered rule's parser gives no dict
             keys.update(scan.keys if scan else (), *(again() if rule.is_ordered else ()))

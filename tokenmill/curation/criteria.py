@@ -65,7 +65,7 @@ class Unmet(Criterion):
 
     def matches(self, positions: Integers) -> Matches:
         if not len(positions):
-            return Matches(positions)
+            return Matches(np.empty(0, np.int64))
         first, span = int(positions[0]), int(positions[-1] - positions[0]) + 1
         store, part, samples = self._stock.within_part(range(first, first + span))
         return Matches(np.where(self._where.holds_in(store, part, samples)[positions - first], NO_MATCH, 0))
