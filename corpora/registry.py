@@ -16,6 +16,7 @@ from tokenmill.corpora.named.headings import KeyReader
 NAMED_CORPORA = CORPORA_BY_NAME  # a user may add to it, as in GLM
 NAMED_CORPORA |= {
     "text": documents.Text,
+    "store": documents.Stored,
     "wikipedia": documents.wikipedia,
     "wikipedia-key": KeyReader,
     "stories": documents.Stories,

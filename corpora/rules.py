@@ -72,6 +72,11 @@ class ReaderRule(Rule):
                 "Load it from the store's `tokenizer` folder, and resize the model's embeddings if they are fewer."
             )
         self._may_draw = not isinstance(self, DocumentRule) or not is_ours(type(reader))
+        is_unchanged = _can_skip_process_line(reader, dtype) and not (
+            overrides(reader, "document") or self.prepare_text
+        )
+        if self._traits.takes_bare_text and is_unchanged:
+            self.text_key = settings.text_key or "text"
 
     def setup(self) -> None:
         self.reader.setup()
@@ -101,11 +106,6 @@ class ReaderRule(Rule):
 class DocumentRule(ReaderRule):
     """Calls `document` for each row, and hands its text over as it is. That is what `process_line` would come to."""
 
-    def __init__(self, reader: Reader, name: str, dtype: np.dtype) -> None:
-        super().__init__(reader, name, dtype)
-        if self._traits.takes_bare_text and not (overrides(reader, "document") or self.prepare_text):
-            self.text_key = self.settings.text_key or "text"
-
     def apply(self, row: Row) -> Outcome:
         result = self.reader.document(row)
         if type(result) is str and result:
@@ -121,12 +121,13 @@ class DocumentRule(ReaderRule):
 
 def rule_class_for(reader: Reader, dtype: np.dtype) -> type[ReaderRule]:
     """Return the fastest rule that does what the reader's `process_line` would."""
-    return DocumentRule if _can_skip_process_line(reader, dtype) else ReaderRule
+    gives_documents = traits_of(type(reader)).gives == "documents"
+    return DocumentRule if gives_documents and _can_skip_process_line(reader, dtype) else ReaderRule
 
 
 def _can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
-    """Tell whether a `DocumentRule` can run the reader: nothing of a user's lies between `document` and the ids."""
-    if traits_of(type(reader)).gives != "documents" or overrides(reader, "process_line", "process_sample", "drop"):
+    """Tell whether nothing of a user's lies between a row's text and its ids."""
+    if overrides(reader, "process_line", "process_sample", "drop"):
         return False
     return type(reader.tokenizer) is Tokenizer if reader.tokenize else dtype == UTF8
 

@@ -240,6 +240,43 @@ def reference_ids(reference, texts, parse=False):
     return reference(texts, add_special_tokens=False, split_special_tokens=not parse).input_ids
 
 
+TRAIN_FASTTEXT = """
+import fasttext
+model = fasttext.train_supervised("train.txt", dim=10, bucket=3000, epoch=20, lr=0.5, thread=1, verbose=0, **{settings})
+if {quantizing}:
+    model.quantize(**{quantizing})
+model.save_model("model.bin")
+"""
+
+
+def train_fasttext(folder, lines, settings, quantizing=None):
+    (folder / "train.txt").write_text("".join(lines), encoding="utf-8")
+    # On one thread, fastText leaves most of its matrix as malloc gave it. This has glibc give zeros.
+    variables = {**os.environ, "MALLOC_PERTURB_": "255", "LD_PRELOAD": ""}
+    script = TRAIN_FASTTEXT.format(settings=settings, quantizing=quantizing)
+    subprocess.run([sys.executable, "-c", script], cwd=folder, env=variables, check=True)
+    return folder / "model.bin"
+
+
+def pages(count, seed=0):
+    """Texts in two languages. Each has sentences in order, which are good, and scrambled ones, which are not."""
+    draw = random.Random(seed)
+
+    def page(words, good):
+        sentences = (
+            words if draw.random() < good else draw.sample(words, len(words)) for _ in range(draw.randint(1, 4))
+        )
+        return "\n".join(f"{' '.join(each)} ({draw.randrange(10**6)})" for each in sentences)
+
+    return [page(draw.choice([ENGLISH, ENGLISH, GERMAN]).split(), draw.random()) for _ in range(count)]
+
+
+def predicted(model, text):
+    """Each label's probability according to the fastText library, the likeliest first."""
+    labels, scores = model.predict(text.replace("\n", " "), k=-1)
+    return {label.removeprefix("__label__"): float(score) for label, score in zip(labels, scores, strict=True)}
+
+
 def pile_row(text, source="Pile-CC"):
     return {"text": text, "meta": {"pile_set_name": source}}
 

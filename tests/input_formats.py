@@ -11,6 +11,14 @@ from helpers import jsonl, tar
 from tokenmill.workers.inputs.chunks import zstd
 
 
+def warc(*records):
+    headers = "WARC/1.0\r\nWARC-Type: {}\r\nWARC-Target-URI: https://example.org/{}\r\nWARC-Record-ID: <urn:{}>\r\n"
+    return b"".join(
+        headers.format(kind, n, n).encode() + b"Content-Length: %d\r\n\r\n%s\r\n\r\n" % (len(body), body)
+        for n, (kind, body) in enumerate(records)
+    )
+
+
 def parquet(rows, schema=None, **options):
     sink = io.BytesIO()
     pq.write_table(rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows, schema), sink, **options)

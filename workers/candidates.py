@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.cells import Cells
-from tokenmill.core.columns import UTF8, Column, column_of_texts, reordered
+from tokenmill.core.columns import UTF8, Column, Integers, column_of_texts, reordered, texts_in
 from tokenmill.core.counts import source_name
 from tokenmill.workers.outcomes import Dropped, Kept, Sample, Verdict
 from tokenmill.workers.tokenizers.ids import IntArray
@@ -44,6 +44,9 @@ class Candidates:
             self.has_text = np.ones(len(self.samples), bool)
             self.contents = self._bare_texts(scanned)
         else:
+            if scanned is not None:
+                by_row = texts_in(scanned)
+                self.samples = [each or by_row[row] for each, row in zip(self.samples, self.rows.tolist(), strict=True)]
             texts = list(map(_text_of, self.samples))
             self.has_text = np.array([text is not None for text in texts], bool)
             self.contents = Column.of(list(map(_content_of, self.samples, texts)), UTF8)
@@ -76,6 +79,14 @@ class Candidates:
     def name_sources(self, names: list[str], row_counts: list[int]) -> None:
         """Give each run of rows the source of that name, in place of any that the rule gave."""
         self.row_sources[:] = np.repeat([self.source_numbers[name] for name in names], row_counts)
+
+    def inherit_sources(self, runs: list[tuple[list[str], Integers]]) -> None:
+        """Give the rows for which the rule named no source their own. Each run has names, and its rows' indices."""
+        numbers = []
+        for names, indices in runs:
+            used, places = np.unique(indices, return_inverse=True)
+            numbers.append(np.array([self.source_numbers[names[index]] for index in used.tolist()])[places])
+        self.row_sources = np.where(self.row_sources, self.row_sources, np.concatenate(numbers))
 
     def add_columns(self, columns: dict[str, Cells]) -> None:
         self.columns, self.scores = self.columns | columns, self.scores | columns

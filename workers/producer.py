@@ -7,7 +7,7 @@ from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import of_the_caller
 from tokenmill.workers.inputs.input_file import InputOptions, Inputs
 from tokenmill.workers.inputs.own_rows import pieces_of_own_rows
-from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
+from tokenmill.workers.inputs.pieces import Piece, Range, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Portion, Task, pieces_and_portions
 
 
@@ -24,7 +24,7 @@ def tasks_of_files(inputs: Inputs, options: InputOptions, start: Ledger, workers
             yield item
 
     def full_bytes(last: Piece | Portion) -> int:
-        is_carried = isinstance(last, Piece) and not isinstance(last.content, ByteRange)  # and so fills a slot too
+        is_carried = isinstance(last, Piece) and not isinstance(last.content, Range)  # and so fills a slot too
         return min(batch_bytes(bytes_left, workers), batch_bytes() // (2 if is_carried else 1))
 
     return batched(in_range(), full_bytes)

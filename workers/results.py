@@ -12,14 +12,26 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.core.columns import UTF8, Column, bounds_of, column_of_texts, lengths_of, named_type, reordered, tallied
+from tokenmill.core.columns import (
+    UTF8,
+    Column,
+    Integers,
+    bounds_of,
+    column_of_texts,
+    lengths_of,
+    named_type,
+    places_within,
+    reordered,
+    tallied,
+)
 from tokenmill.core.counts import FileCounts, Notice, RowCounts, SampleCounts, Statistics
 from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.core.lease import Lease
 from tokenmill.core.phrases import printable
-from tokenmill.core.samples import ORIGIN, PROMPT_HASHES, ROW_IDS, Samples, amounts_of
+from tokenmill.core.samples import EXTRA_NAMES, ORIGIN, PROMPT_HASHES, ROW_IDS, Samples, amounts_of
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.inputs.formats.row_format import Row, RowFormat
+from tokenmill.workers.inputs.formats.stored_rows import STORE_CORPUS
 from tokenmill.workers.inputs.pieces import Piece, Place
 from tokenmill.workers.kernel import hashes_of
 from tokenmill.workers.outcomes import Verdict
@@ -95,6 +107,7 @@ class JudgedPiece(Struct, gc=False):
     context: Context
     values: RowValues
     texts: Column | None = None  # by row, for the outcomes that are IN_COLUMN
+    stored: Samples | None = None  # that the rows are, if the input is a store
 
     def unparsed(self, row: int, max_row_bytes: int) -> Row:
         if isinstance(self.rows, Piece):
@@ -119,15 +132,18 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     statistics.remarks = dict(sum((piece.context.remarks for piece in pieces if piece.context.remarks), Counter[str]()))
     bounds = bounds_of(lengths_of([piece.outcomes for piece in pieces]))
     sample_counts = np.diff(candidates.rows.searchsorted(bounds))
-    reports = _count_rows(pieces, candidates, bounds, rule, statistics)
+    stored = _stored_behind(pieces)
+    numbers = stored.origins["row"].astype(np.int64) if stored else places_within(np.diff(bounds)) + 1
+    reports = _count_rows(pieces, candidates, bounds, numbers, rule, statistics)
     for report, count in zip(reports, sample_counts.tolist(), strict=True):
         report.samples = count
 
     origins = np.empty(len(candidates), ORIGIN)
     if not candidates:
         return Result(Samples({}, np.empty(0, np.int32), origins, [], -1), statistics, reports)
-    origins["hash"] = hashes_of(candidates.contents)
-    origins["row"] = candidates.rows + 1 - np.repeat(bounds[:-1], sample_counts)
+    same = stored if rule.settings.corpus == STORE_CORPUS else None  # whose hashes hold, since its texts are unchanged
+    origins["hash"] = same.origins["hash"][candidates.rows] if same else hashes_of(candidates.contents)
+    origins["row"] = numbers[candidates.rows]
     origins["file"] = np.repeat([piece.place.file for piece in pieces], sample_counts)
     source_names, origins["source"] = _in_order_of_appearance(candidates.sources, list(candidates.source_numbers))
 
@@ -137,44 +153,78 @@ def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -
     largest_id = -1 if dtype == UTF8 else max(int(column.data.max(initial=-1)) for column in tokens.values())
     crc32s = {name: crc32(column.data.data) for name, column in fields.items()}
     samples = Samples(fields, candidates.lengths.astype(np.int32), origins, source_names, largest_id, crc32s)
-    if rule.settings.id_key:
-        samples.extras[ROW_IDS] = column_of_texts(of_samples([each.values.ids for each in pieces], pieces, candidates))
     samples.columns = {key: candidates.columns[key] for key in rule.settings.store_column}
     prompts = [] if candidates.are_bare else [getattr(sample, "prompt_text", "") for sample in candidates.samples]
     if any(prompts):
         hashes = [xxh3_64_intdigest(each.encode()).to_bytes(8, "little") if each else b"" for each in prompts]
         samples.extras[PROMPT_HASHES] = Column.of(hashes, UTF8)
+    for name, by_row in stored.extras.items() if stored else ():
+        if (same or name == ROW_IDS) and len((column := reordered(by_row, candidates.rows)).data):
+            samples.extras[name] = column
+    if rule.settings.id_key:
+        samples.extras[ROW_IDS] = column_of_texts(of_samples([each.values.ids for each in pieces], pieces, candidates))
     _count_samples(samples, candidates, rule, statistics)
     return Result(samples, statistics, reports)
 
 
+class _Stored(NamedTuple):
+    """What a store has of each row of a batch."""
+
+    origins: NDArray[np.void]
+    extras: dict[str, Column]
+
+
+def _stored_behind(pieces: Sequence[JudgedPiece]) -> _Stored | None:
+    runs = [(piece.stored, len(piece.outcomes)) for piece in pieces if piece.stored]
+    if not runs:
+        return None
+    extras = {name: Column.joined([own.extras[name].cut_at(count)[0] for own, count in runs]) for name in EXTRA_NAMES}
+    return _Stored(np.concatenate([own.origins[:count] for own, count in runs]), extras)
+
+
 def _count_rows(
-    pieces: Sequence[JudgedPiece], candidates: Candidates, bounds: NDArray[np.int64], rule: Rule, statistics: Statistics
+    pieces: Sequence[JudgedPiece],
+    candidates: Candidates,
+    bounds: Integers,
+    numbers: Integers,
+    rule: Rule,
+    statistics: Statistics,
 ) -> list[PieceReport]:
-    reports = [PieceReport(piece.place, len(piece.outcomes) + piece.place.lost_rows) for piece in pieces]
+    reports = [PieceReport(piece.place, len(piece.outcomes) + piece.place.other_lines) for piece in pieces]
     sources, reasons = list(candidates.source_numbers), list(candidates.reason_numbers)
     row_reasons, lost_samples = candidates.settle()
-    statistics.samples_dropped_from_kept_rows = dict(Counter(str(reasons[lost]) for lost in lost_samples.tolist()))
 
     def rows_of(reason: int, count: int) -> RowCounts:
         return RowCounts(count, dropped={str(reasons[reason]): count}) if reason else RowCounts(count, count)
 
     owners, unjudged = np.repeat(np.arange(len(pieces)), np.diff(bounds)), np.array(candidates.unjudged, np.intp)
-    judged = [np.delete(each, unjudged) for each in (owners, candidates.row_sources, row_reasons)]
+    judged = [np.delete(each, unjudged) for each in (owners, candidates.row_sources, row_reasons, numbers)]
+    if any(piece.stored for piece in pieces):
+        counted, lost = _one_of_each_row(judged[0], judged[3], judged[2])
+        judged, lost_samples = [each[counted] for each in judged], np.append(lost_samples, lost)
+    statistics.samples_dropped_from_kept_rows = dict(Counter(str(reasons[lost]) for lost in lost_samples.tolist()))
     for (number, reason), count in tallied(judged[0], judged[2]):
         reports[number].rows.add(rows_of(reason, count))
     for (source, reason), count in tallied(judged[1], judged[2]):
         statistics.count_rows(sources[source], rows_of(reason, count))
 
-    others = owners[unjudged], unjudged - bounds[owners[unjudged]], candidates.row_sources[unjudged]
-    for number, row, source in np.column_stack(others).tolist():
+    others = owners[unjudged], unjudged - bounds[owners[unjudged]], candidates.row_sources[unjudged], numbers[unjudged]
+    for number, row, source, line in np.column_stack(others).tolist():
         piece, outcome = pieces[number], pieces[number].outcomes[row]
         if isinstance(outcome, BadRow):
             content = piece.show(row, rule.input_options.max_row_bytes)
-            reports[number].rejects.append(Reject(row + 1, outcome.reason, outcome.problem, content))
+            reports[number].rejects.append(Reject(line, outcome.reason, outcome.problem, content))
             reports[number].rows.add(rows := RowCounts(1, bad={outcome.reason: 1}))
             statistics.count_rows(sources[source], rows)
     return reports
+
+
+def _one_of_each_row(pieces: Integers, rows: Integers, reasons: Integers) -> tuple[Integers, Integers]:
+    """Choose, of a store's samples, the one that stands for each row. Return too what a kept row's others went for."""
+    order = np.lexsort((reasons > 0, rows, pieces))
+    is_first = (np.diff(rows[order], prepend=-1) | np.diff(pieces[order], prepend=-1)) != 0
+    chosen, own = order[is_first], reasons[order]
+    return chosen, own[(own > 0) & (reasons[chosen][is_first.cumsum() - 1] == 0)]
 
 
 def _in_order_of_appearance(numbers: NDArray[np.intp], names: list[str]) -> tuple[list[str], NDArray[np.intp]]:

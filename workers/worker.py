@@ -6,11 +6,12 @@ Rows that the format gives as columns, and that hold nothing unusual, pass the f
 """
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from itertools import chain, count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -28,8 +29,9 @@ from tokenmill.workers.filters.filter import Timing
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.findings import findings_of
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat
+from tokenmill.workers.inputs.formats.stored_rows import UNVERIFIED, Decoded
 from tokenmill.workers.inputs.input_file import Inputs
-from tokenmill.workers.inputs.pieces import ByteRange, Piece, batch_bytes, batched
+from tokenmill.workers.inputs.pieces import Piece, Range, batch_bytes, batched
 from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.kernel import Scan
 from tokenmill.workers.outcomes import IN_COLUMN, Kept, Outcome, Verdict
@@ -143,13 +145,18 @@ class Worker:
         if not _has_values(scan, rule.sought_keys) and (absent := absent_keys(rule, piece.format, again())):
             place = place._replace(notices=place.notices + absent)
         # Keeping the rows would take a fifth of a batch's memory, and only a bad one is looked at again.
-        kept = piece if scan or isinstance(piece.content, ByteRange) else rows
-        return JudgedPiece(place, piece.format, kept, outcomes, context, values, scan.texts if scan else None)
+        kept = piece if isinstance(piece.content, Range) else Piece(place, piece.format, contents) if scan else rows
+        judged = JudgedPiece(place, piece.format, kept, outcomes, context, values, scan.texts if scan else None)
+        if isinstance(contents, Decoded):
+            judged.stored = contents.samples
+            context.remarks += Counter({UNVERIFIED: contents.unverified})
+        return judged
 
-    def _scan(self, format: RowFormat, contents: bytes | list[Row]) -> Scan | None:
+    def _scan(self, format: RowFormat, contents: Any) -> Scan | None:
         """Return a piece as columns, if the rule and the format allow that and no row can be too large."""
         rule = self._rule
-        if rule.text_key and isinstance(contents, bytes) and len(contents) <= rule.input_options.max_row_bytes:
+        is_small = isinstance(contents, bytes) and len(contents) <= rule.input_options.max_row_bytes
+        if rule.text_key and (is_small or isinstance(contents, Decoded)):
             return format.scan(contents, rule.text_key, rule.input_options.asked_keys)
         return None
 
@@ -205,6 +212,8 @@ class Worker:
             places = ((os.path.join(self._folder, self._paths[each.place.file]), each.place.member) for each in pieces)
             names = [source_named(settings.source_name, *place) for place in places]
             candidates.name_sources(names, [len(piece.outcomes) for piece in pieces])
+        elif stored := [(piece.stored, len(piece.outcomes)) for piece in pieces if piece.stored]:
+            candidates.inherit_sources([(own.source_names, own.origins["source"][:count]) for own, count in stored])
         return candidates
 
     def _filter_and_encode(self, candidates: Candidates) -> Candidates:

@@ -36,6 +36,18 @@ class Text(DocumentReader):
         return (text, source_of(row, settings.source_key)) if settings.source_key else text
 
 
+@traits(flags=("source_key",), takes_bare_text=True)
+class Stored(PromptReader):
+    """The samples of a store, unchanged. It takes the place of `text` where the inputs are stores."""
+
+    reserve_punct = True
+
+    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
+        prompt, text = (self.process_sample(each, tokenizer, tokenize) for each in (data.prompt, data.text))
+        key = state_of(self).settings.row_source_key
+        return [prompt], [text], key and source_of(data, key)
+
+
 @traits(keeps_empty=True)
 class wikipedia(DocumentReader):
     """`text`, even if empty."""

@@ -152,7 +152,7 @@ def test_another_language_model_is_refused(build, out, language_model, tmp_path)
     build(rows, output=out, lang="en", lang_model=model)
     build(rows, output=out, lang="en", lang_model=language_model)
     model.write_bytes(model.read_bytes() + b"\0")
-    with pytest.raises(tokenmill.TokenmillError, match="language model"):
+    with pytest.raises(tokenmill.TokenmillError, match="a model of --lang-model"):
         build(rows, output=out, lang="en", lang_model=model)
 
 

@@ -1,39 +1,24 @@
 """Classifiers on the kernel against the fastText library."""
 
-import os
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import fasttext
 import numpy as np
 import pytest
-from helpers import documents, random_texts, tokens
+from helpers import documents, random_texts, tokens, train_fasttext
 
 from tokenmill.core.columns import column_of_texts
 from tokenmill.workers.filters.classifier import Classifier
 
 ODD = ["", " ", "</s>", "the </s> Mühle", "__label__en __label__zz mill", "a\0b\x0bc\rd", "x" * 500, "🙂" * 40, "<"]
 TEXTS = [*random_texts(300), *ODD, " ".join(random_texts(3000))]
-TRAIN = """
-import fasttext
-model = fasttext.train_supervised("train.txt", dim=10, bucket=3000, epoch=20, lr=0.5, thread=1, verbose=0, **{settings})
-if {quantizing}:
-    model.quantize(**{quantizing})
-model.save_model("model.bin")
-"""
 
 
 def trained(folder, settings, quantizing=None):
     draw = random.Random(0)
     lines = (f"__label__{min(len(text) // 30, draw.randrange(9))} {' '.join(text.split())}\n" for text in TEXTS[:300])
-    (folder / "train.txt").write_text("".join(lines), encoding="utf-8")
-    # On one thread, fastText leaves most of its matrix as malloc gave it. This has glibc give zeros.
-    variables = {**os.environ, "MALLOC_PERTURB_": "255", "LD_PRELOAD": ""}
-    script = TRAIN.format(settings=settings, quantizing=quantizing)
-    subprocess.run([sys.executable, "-c", script], cwd=folder, env=variables, check=True)
-    return folder / "model.bin"
+    return train_fasttext(folder, lines, settings, quantizing)
 
 
 def check(path, max_characters=None):

@@ -12,7 +12,7 @@ import pytest
 from helpers import documents, jsonl, random_texts, rejects, tar, tokens
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from input_formats import delimited, parquet
+from input_formats import delimited, parquet, warc
 
 import tokenmill
 from tokenmill.workers.inputs.formats.json_layouts import lines_under_key
@@ -169,14 +169,6 @@ def test_rows_within_a_row(read, as_bytes):
     assert tokens(store) == TEXTS[3:15] and tokenmill.verify(store.path, deep=True)
     with pytest.raises(tokenmill.TokenmillError, match="no list under the --records-key 'repo'"):
         read("a", data, records_key="repo")
-
-
-def warc(*records):
-    headers = "WARC/1.0\r\nWARC-Type: {}\r\nWARC-Target-URI: https://example.org/{}\r\nWARC-Record-ID: <urn:{}>\r\n"
-    return b"".join(
-        headers.format(kind, n, n).encode() + b"Content-Length: %d\r\n\r\n%s\r\n\r\n" % (len(body), body)
-        for n, (kind, body) in enumerate(records)
-    )
 
 
 @pytest.mark.parametrize("name", ["a.warc.wet.gz", "a.txt"])

@@ -101,6 +101,38 @@ class TestWhere:
     def test_values(self, where, values, expected):
         assert kept([{"a": value} for value in values], where) == expected
 
+    @pytest.mark.parametrize(
+        ("where", "values", "expected"),
+        [
+            ("a == MIT", [["MIT"], ["GPL"], ["GPL", "MIT"], [], None, '["MIT"]', "MIT"], [0, 2, 5, 6]),
+            ('a in ["MIT", "ISC"]', [["ISC", "GPL"], ["GPL", None]], [0]),
+            ("a != GPL", [["MIT"], ["MIT", "GPL"], []], [0]),
+            ("a.1 > 2", [[5, 1], [1, 5], [5], "[1, 5]"], [1, 3]),
+            ("a.0.2 >= 0.5", [[[0, 9, 0.7]], [[0, 9, 0.2]]], [0]),
+            ("a.lang == en", ['{"lang": "en"}', '{"lang": "fr"}', "{}", "[deleted]", {"lang": "en"}], [0, 4]),
+            ("a.b.c == 1", [json.dumps({"b": json.dumps({"c": 1})})], [0]),
+        ],
+    )
+    def test_lists_and_json_in_strings(self, where, values, expected, build):
+        assert kept([{"a": value} for value in values], where) == expected
+        rows = [{"text": str(number), "a": value} for number, value in enumerate(values)]
+        assert tokens(build(rows, tokenize=False, where=where, workers=0)) == list(map(str, expected))
+
+    def test_lists_and_json_in_the_columns_of_a_table(self, build, tmp_path):
+        columns = {
+            "text": ["0", "1", "2"],
+            "licenses": [["MIT"], ["GPL"], ["MIT"]],
+            "meta": ['{"n": 1}', None, '{"n": 2}'],
+        }
+        columns["scores"] = pa.array([[0.7], [0.65], [0.9]], pa.list_(pa.float32()))
+        pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+        for where, expected in {"licenses == MIT": "02", "meta.n > 1": "2", "scores.0 >= 0.7": "02"}.items():
+            assert tokens(build(tmp_path / "a.parquet", tokenize=False, where=where, workers=0)) == list(expected)
+
+    def test_a_string_that_only_begins_as_json_is_a_bad_row(self):
+        with pytest.raises(tokenmill.TokenmillError, match=r"invalid_json.*'a\.b' leads into a string"):
+            kept([{"a": '{"b": 1'}], "a.b == 1")
+
     @pytest.mark.parametrize("kind", mostly_heavy([np.float32, np.float16, np.float64]))
     def test_a_float_is_compared_in_its_own_precision(self, kind, build, tmp_path):
         scores = np.array([0.65, 0.7, 0.9], kind)
@@ -110,7 +142,7 @@ class TestWhere:
             assert tokens(build(tmp_path / "a.parquet", tokenize=False, where=where)) == list(map(str, expected))
             assert kept([{"s": score, "a": {"s": score}} for score in scores], where) == expected
 
-    @pytest.mark.parametrize(("where", "value"), [("a > 3", "4"), ("a == x", 4), ("a == 1", True), ("a in [1]", [1])])
+    @pytest.mark.parametrize(("where", "value"), [("a > 3", "4"), ("a == x", 4), ("a == 1", True), ("a > 1", [1])])
     def test_another_type_is_a_bad_row(self, where, value):
         with pytest.raises(tokenmill.TokenmillError, match=r"wrong_type.*cannot compare"):
             kept([{"a": value}], where)

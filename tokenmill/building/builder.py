@@ -17,6 +17,7 @@ from tokenmill.step import Found, StoreStep
 from tokenmill.workers.consumer import require_used_flags
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.pieces import Place
+from tokenmill.workers.inputs.stores import require_intact_parts
 from tokenmill.workers.results import Reject, Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.summary import describe_losses
@@ -212,6 +213,7 @@ class FolderBuild(StoreStep):
             say("Note: stdin, pipes and rows from Python cannot resume. If this run stops, it must start again.")
         rule.input_options = rule.input_options._replace(hashes_files=True)
         run = Run(rule, replace(inputs, files=files), ledger, checkpoint.layout)
+        require_intact_parts(files, run.ledger.position)
         if is_new:
             self._folder = make_way(self.output)
         if not inputs.shard_range:

@@ -18,6 +18,7 @@ from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.corpora.base import DataReader, DocumentReader, corpus_name
 from tokenmill.corpora.chat.masking import Record
 from tokenmill.corpora.chat.readers import parser_of
+from tokenmill.corpora.named.documents import Stored, Text
 from tokenmill.corpora.named.headings import KeyReader
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.corpora.rule_choice import make_rule
@@ -27,14 +28,16 @@ from tokenmill.workers.consumer import require_known_sources
 from tokenmill.workers.inputs.discovery import find_inputs, read_file_list
 from tokenmill.workers.inputs.file_reading import import_formats
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.own_rows import paths_or_rows
+from tokenmill.workers.inputs.stores import column_keys_of
 from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.commands import CommandToken
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
 from tokenmill.writers.store.checkpoint import read_progress
 from tokenmill.writers.store.folder import part_numbers, part_path
+from tokenmill.writers.store.names import MANIFEST
 from tokenmill.writers.store.successor import successor_of
 
 _OWNERS = {
@@ -53,6 +56,7 @@ def prepare(
     """Return the rule and its inputs, which are the reader's `PATH` if none is named. `store` is to be written."""
     reader_class = find_corpus(corpus)
     found = _named_inputs(inputs, settings)
+    reader_class, settings = _for_stores(found.files if found else [], reader_class, settings)
     if found:  # a submitted build's list has the patterns, for the members of its archives
         settings = replace(settings, exclude=list(found.exclude))
     if store and "chat_date" in traits_of(reader_class).flags and not (settings.chat_date or settings.overwrite):
@@ -72,9 +76,22 @@ def prepare_build(options: BuildOptions) -> tuple[Path, ReaderRule, Inputs]:
     return output, *prepare(options.inputs, options.corpus, options.tokenizer, settings, output)
 
 
+def _for_stores(
+    files: list[InputFile], reader_class: type[DataReader], settings: Settings
+) -> tuple[type[DataReader], Settings]:
+    """Have the samples of stores keep their prompts and their columns."""
+    if files and files[0].stored:
+        columns = [*settings.store_column, *column_keys_of(files)]
+        return Stored if reader_class is Text else reader_class, replace(settings, store_column=columns)
+    if files and reader_class is Stored:
+        raise UsageError("The corpus `store` reads only stores. Leave out --corpus.")
+    return reader_class, settings
+
+
 def _require_outside(inputs: Inputs, folder: Path) -> None:
     inside = os.path.join(os.path.realpath(folder), "")
-    one_by_folder = {file.path.rpartition("/")[0]: file.path for file in reversed(inputs.files)}
+    paths = (os.path.join(file.stored.store, MANIFEST) if file.stored else file.path for file in reversed(inputs.files))
+    one_by_folder = {path.rpartition("/")[0]: path for path in paths}
     own = next((path for path in one_by_folder.values() if os.path.realpath(path).startswith(inside)), None)
     if own:
         raise UsageError(f"The input {own} lies in {folder}, which is to be written. Choose another -o.")
@@ -146,7 +163,7 @@ def _only_source(reader_class: type[DataReader], settings: Settings) -> str | No
     if settings.source_name:
         return None if "{" in settings.source_name else settings.source_name
     names_none = is_ours(reader_class) and "source_key" in traits_of(reader_class).flags and not settings.source_key
-    return corpus_name(reader_class) if names_none else None
+    return corpus_name(reader_class) if names_none and reader_class is not Stored else None
 
 
 def _stored_type(reader: DataReader, dtype: str) -> np.dtype:
@@ -208,7 +225,8 @@ def stream_samples(
             source = find_inputs(paths, settings)
         except TokenmillError as error:
             raise TokenmillError(f"{error} A list of strings names paths: to stream texts, pass iter(texts).") from None
-    return _samples(Run(prepare_rule(find_corpus(corpus), tokenizer, settings), source))
+    reader_class, settings = _for_stores(source.files, find_corpus(corpus), settings)
+    return _samples(Run(prepare_rule(reader_class, tokenizer, settings), source))
 
 
 def _samples(run: Run) -> Generator[SampleDict, None, None]:

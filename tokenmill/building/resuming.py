@@ -294,7 +294,8 @@ def _is_moved(old: InputRecord, new: InputRecord) -> bool:
 
 def _has_grown(old: InputRecord, new: InputRecord) -> bool:
     """Tell whether `new` begins with all of `old`. Samples would not show that, if the reader draws at random."""
-    return (old.size or 0) < (new.size or 0) and InputFile(new.path, new.name, old.size).hash_of_ends() == old.hash
+    is_larger = (old.size or 0) < (new.size or 0) and not new.store
+    return is_larger and InputFile(new.path, new.name, old.size).hash_of_ends() == old.hash
 
 
 def _stem(name: str) -> str:

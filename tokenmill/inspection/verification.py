@@ -26,6 +26,7 @@ from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.input_file import InputFile, InputOptions, Inputs
 from tokenmill.workers.inputs.layouts import excluded_members
 from tokenmill.workers.inputs.pieces import Piece
+from tokenmill.workers.inputs.stores import files_of_store
 from tokenmill.workers.run import Run
 from tokenmill.writers.store.identity import ADOPTED, SEVERAL_CORPORA, Aspect, InputRecord, differences
 from tokenmill.writers.store.manifest import REVISION, Manifest
@@ -42,10 +43,16 @@ def compare_with_input(path: Path, corpus: str | type[DataReader] | None, tokeni
     """Run some pieces of the input again, require that the store has just their samples, and count those."""
     store, whole = Store(path), StoreParts(path)
     rule, records = _rule_of(whole, corpus, tokenizer), whole.manifest.identity.inputs
-    files = list(map(InputFile.recorded_as, records))  # each keeps its position, which seeds a reader's own draws
+    older = {
+        file.hash_of_ends(): file
+        for each in {*(own.store for own in records)} - {""}
+        for file in files_of_store(each, True)
+    }
+    # Each keeps its position, which seeds a reader's own draws.
+    files = [older.get(record.hash) or InputFile.recorded_as(record) for record in records]
     chosen: list[tuple[Piece, range]] = []
     for index, wanted in _choose_pieces(whole.manifest).items():
-        _require_unchanged(records[index])
+        _require_unchanged(files[index], records[index])
         chosen += _pieces_with_rows(files[: index + 1], wanted, _options_for(whole.manifest, index, rule))
 
     made, distinct = defaultdict[Place, list[tuple[int, int]]](list), set()
@@ -96,7 +103,7 @@ def _pieces_with_rows(
             first_row = piece.place.number + 1  # which is what numbers a table's piece
             if position not in wanted:
                 continue
-        rows = range(first_row, first_row + len(piece.rows(options.max_row_bytes)) + piece.place.lost_rows)
+        rows = range(first_row, first_row + len(piece.rows(options.max_row_bytes)) + piece.place.other_lines)
         if position in wanted:
             yield piece, rows
         first_row = rows.stop
@@ -163,11 +170,11 @@ def _choose_pieces(manifest: Manifest) -> dict[int, list[int]]:
     return dict(chosen)
 
 
-def _require_unchanged(recorded: InputRecord) -> None:
-    file = InputFile.recorded_as(recorded)
-    if file.hash_of_ends() != recorded.hash or (file.is_local and Path(file.path).stat().st_size != file.size):
+def _require_unchanged(file: InputFile, recorded: InputRecord) -> None:
+    is_on_disk = file.is_local and not recorded.store
+    if file.hash_of_ends() != recorded.hash or (is_on_disk and Path(file.path).stat().st_size != file.size):
         raise TokenmillError(
-            f"The input {printable(file.path)} is missing or has changed. "
+            f"The input {printable(recorded.store or file.path)} is missing or has changed. "
             "--deep needs the inputs as they were, and the working folder of the build."
         )
 

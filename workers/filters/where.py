@@ -60,7 +60,10 @@ class Comparison:
         return self._condition._replace(values=tuple(map(_with_zone, moments))).test(_with_zone(moment))
 
     def _mismatch(self, value: object) -> BadRow:
-        cures: dict[type, str] = {str: "Write the value in double quotes.", list: f"Name one of its items, as in {self.key}.0."}
+        cures: dict[type, str] = {
+            str: "Write the value in double quotes.",
+            list: f"Name one of its items, as in {self.key}.0.",
+        }
         problem = f"its {self.key!r} is {describe(value)}, which --where {str(self._condition)!r} cannot compare."
         return BadRow("wrong_type", f"{problem} {cures.get(type(value), 'Check the condition.')}")
 

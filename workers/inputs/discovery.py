@@ -1,4 +1,4 @@
-"""Expands files, folders, globs and URLs into the ordered list of inputs."""
+"""Expands files, folders, globs, URLs and stores into the ordered list of inputs."""
 
 import glob
 import json
@@ -22,6 +22,7 @@ from tokenmill.core.urls import is_http, is_url, local_path, without_secrets
 from tokenmill.workers.inputs.file_state import FileState, unreadable
 from tokenmill.workers.inputs.input_file import FIXED_LIST_KEY, STDIN, InputFile, Inputs
 from tokenmill.workers.inputs.layouts import EXCLUDED, SkipRule, require_each_row_once
+from tokenmill.workers.inputs.stores import files_of_store
 from tokenmill.writers.store.folder import is_store
 
 _GLOB_SYNTAX = re.compile(r"[*?[]")
@@ -54,7 +55,8 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
     hub_folders: dict[str, dict[str, FileState]] = {}
     for argument in [os.fspath(each) for each in arguments]:
         first, skipped, place = len(inputs.files), dict[str, str](), argument.removeprefix("file://")
-        for file, reason, identity in _expand(place, rule, hub_folders):
+        is_stored = not is_url(place) and os.path.isdir(place) and is_store(Path(place))
+        for file, reason, identity in _stored(place, settings) if is_stored else _expand(place, rule, hub_folders):
             if rule.exclude and (patterns := rule.matching_patterns(file.path, file.name)):
                 reason = EXCLUDED
                 inputs.exclude |= dict.fromkeys(patterns, True)
@@ -68,20 +70,26 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
         inputs.skipped |= skipped
         paths = [file.path for file in inputs.files[first:]]
         is_named = len(paths) == 1 and paths[0] == without_secrets(place)
-        if paths and not (is_named or rule.files_are_documents):
+        if paths and not (is_named or is_stored or rule.files_are_documents):
             require_each_row_once(argument, paths, skipped)
     if not inputs.files:
         listing = "".join(f"\n  skipped {printable(path)} ({why})" for path, why in list(inputs.skipped.items())[:10])
         raise TokenmillError(f"There is no input file to read. Check the inputs and --exclude.{listing}")
+    if len({not file.stored for file in inputs.files}) > 1:
+        raise TokenmillError("The inputs are stores or files, not both. Build each kind on its own, and merge the two.")
     return inputs
+
+
+def _stored(store: str, settings: Settings) -> Iterator[_Found]:
+    real_path = os.path.realpath(store)
+    for number, file in enumerate(files_of_store(store, bool(settings.max_bad_count))):
+        yield _Found(file, identity=(real_path, number))
 
 
 def _expand(argument: str, rule: SkipRule, hub_folders: dict[str, dict[str, FileState]]) -> Iterator[_Found]:
     if is_url(argument):
         yield from _expand_url(argument, rule, hub_folders)
     elif os.path.isdir(argument):
-        if is_store(Path(argument)):
-            raise TokenmillError(f"{argument} is a store, not a corpus. Name the files that it was built from.")
         yield from _walk(argument, "", rule, ancestors=())
     elif argument == STDIN:
         yield _Found(InputFile(STDIN, STDIN, None), identity=STDIN)

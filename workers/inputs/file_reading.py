@@ -36,6 +36,7 @@ from tokenmill.workers.inputs.input_file import InputFile, InputOptions
 from tokenmill.workers.inputs.layouts import partition_columns, split_of
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut
 from tokenmill.workers.inputs.read_ahead import ReadAhead
+from tokenmill.workers.inputs.stores import pieces_of_stored
 
 _SUFFIX = re.compile(r"(\.\w+?)?(\.(gz|zstd?|bz2|xz|lzma|lz4))?$")
 _MAGIC_BYTES = 10
@@ -57,7 +58,7 @@ def read_pieces(files: Sequence[InputFile], options: InputOptions, start: Positi
 
 def plain_document(index: int, file: InputFile, options: InputOptions) -> Piece | None:
     """Return the one piece that `FileReader` would give for a small file of plain text, in a third of the time."""
-    is_plain = options.read_as == "files" and not (options.encoding or options.asked_keys)
+    is_plain = options.read_as == "files" and not (options.encoding or options.asked_keys or file.stored)
     if not (is_plain and file.size and file.size <= HEAD_BYTES):
         return None
     try:
@@ -72,7 +73,7 @@ def plain_document(index: int, file: InputFile, options: InputOptions) -> Piece 
 
 def import_formats(files: Sequence[InputFile]) -> None:
     """Import Arrow if the files' names call for it. Before the fork, that is done once, and its pages are shared."""
-    if any(file.name.endswith((".parquet", ".arrow")) for file in files):
+    if any(file.name.endswith((".parquet", ".arrow")) and not file.stored for file in files):
         import tokenmill.workers.inputs.formats.tables  # noqa: F401
 
 
@@ -87,7 +88,7 @@ class FileReader:
         self._tally = Tally(Span())
         self._member: str | None = None
         self._member_base = self._next_number = 0
-        self._is_stream = bool(options.hashes_files and file.size)  # so the tally has the span of all that was read
+        self._is_stream = bool(options.hashes_files and file.size and not file.stored)  # the tally spans all of it
         self._is_unverified = False
 
     def pieces(self) -> Iterator[Piece]:
@@ -115,6 +116,9 @@ class FileReader:
 
     def _read_file(self) -> Iterator[Piece]:
         file = self._file
+        if file.stored:
+            yield from pieces_of_stored(self._index, file, self._options, self._numbers.start)
+            return
         try:
             with file.open() as stream:
                 found = self._read(file.name, map(self._tally.count, chunks_of(stream)), stream if file.size else None)
@@ -217,7 +221,7 @@ class FileReader:
             if is_in_place:
                 place = place._replace(input_bytes=round(fraction * (self._file.size or 0)))
             if damage:
-                yield Piece(place._replace(damage=damage, lost_rows=len(rows)))
+                yield Piece(place._replace(damage=damage, other_lines=len(rows)))
             else:
                 yield Piece(place, format, PickleBuffer(data), len(data))
 
@@ -288,8 +292,8 @@ class FileReader:
         problem = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
         # Pieces that a resume passes over are not counted, and the report of damage must not be passed over too.
         number = self._next_number if self._member else max(self._next_number, self._numbers.start)
-        lost_rows = 0 if self._numbers.stop == END else self._numbers.stop - number  # other row groups follow
-        return Piece(self._place(number - self._member_base)._replace(damage=problem, lost_rows=lost_rows))
+        other_lines = 0 if self._numbers.stop == END else self._numbers.stop - number  # other row groups follow
+        return Piece(self._place(number - self._member_base)._replace(damage=problem, other_lines=other_lines))
 
     def _place(self, number_in_member: int) -> Place:
         number = self._member_base + number_in_member

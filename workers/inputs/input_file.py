@@ -26,6 +26,16 @@ _HASHED_BYTES = 1 << 19  # at a time
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|zip)\b")
 
 
+class Stored(NamedTuple):
+    """Where a store has the samples of one of its inputs, and how many rows of that lie in the parts before."""
+
+    store: str
+    part: int
+    start: int
+    stop: int
+    rows_before: int
+
+
 class InputFile(NamedTuple):
     """One input. `name` is relative to the folder or glob that gave the file, and a pipe has no `size`."""
 
@@ -37,6 +47,7 @@ class InputFile(NamedTuple):
     changed_at: int = 0  # its ctime, which unlike the version cannot be set back
     folder: str = ""  # that a relative path starts from, if that may not be the working folder
     stream: BinaryIO | None = None  # a caller's open file, whose format is detected as any other file's is
+    stored: Stored | None = None  # what is read in the file's place. The version is then the store's fingerprint
 
     @classmethod
     def at(cls, place: str, name: str, state: FileState) -> "InputFile":
@@ -47,7 +58,8 @@ class InputFile(NamedTuple):
         return cls.at(record.path, record.name, FileState(record.size))
 
     def record(self) -> InputRecord:
-        return InputRecord(self.path, self.name, self.size, self.hash_of_ends(), self.stamp)
+        store = self.stored.store if self.stored else ""
+        return InputRecord(self.path, self.name, self.size, self.hash_of_ends(), self.stamp, store)
 
     @property
     def stamp(self) -> str:
@@ -109,6 +121,8 @@ class InputFile(NamedTuple):
         """Hash the file's first and last bytes, which tells it from another in two reads. A stream has no hash."""
         if self.size is None:
             return None
+        if self.stored:
+            return xxh3_64_hexdigest(f"{self.version} {self.stored.part} {self.stored.start}".encode())
         if self.url:
             from tokenmill.workers.inputs.remote import hash_on_hub
 
@@ -144,6 +158,7 @@ class Inputs:
     @classmethod
     def from_json(cls, saved: JsonObject) -> "Inputs":
         files = [InputFile.at(place, name, FileState(*state)) for place, name, *state in saved["files"]]
+        files += [InputFile(*file)._replace(stored=Stored(*stored)) for *file, stored in saved.get("stored", ())]
         for index, file in enumerate(files):
             if file.version is None and file.is_local and file.size and os.path.exists(file.path):
                 status = os.stat(file.path)
@@ -152,8 +167,15 @@ class Inputs:
 
     def to_json(self) -> JsonObject:
         """Return the list for a cluster's tasks, which need the URLs with their secrets."""
-        files = [[file.url or file.path, file.name, file.size, file.url and file.version] for file in self.files]
-        return {FIXED_LIST_KEY: 1, "files": files, "skipped": self.skipped, "exclude": self.exclude}
+        stored = [[own.path, own.name, own.size, own.version, own.stored] for own in self.files if own.stored]
+        files = [[own.url or own.path, own.name, own.size, own.url and own.version] for own in self.files]
+        return {
+            FIXED_LIST_KEY: 1,
+            "files": [] if stored else files,
+            "stored": stored,
+            "skipped": self.skipped,
+            "exclude": self.exclude,
+        }
 
     def for_a_part(self, files: list[InputFile], shard_range: ShardRange | None = None) -> "Inputs":
         """Return the inputs of a run that reads only some of the input, and so not every member of an archive."""

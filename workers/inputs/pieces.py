@@ -8,7 +8,9 @@ from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pickle import PickleBuffer
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from tokenmill.core.counts import Position, Span
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, Chunks
@@ -40,14 +42,23 @@ class Place(NamedTuple):
     skipped: str | None = None
     unread: tuple[str, ...] = ()  # the columns of a table that are not decoded
     notices: tuple[tuple[str, str], ...] = ()  # that hold for all of its rows, each with its detail
-    lost_rows: int = 0  # to the damage, if that is known; the file then goes on after them
+    # Its lines less its rows: those lost to the damage, if that is known. In a store, a line has any number of samples.
+    other_lines: int = 0
 
     span: Span | None = None  # of the file's bytes, for its checksum
     is_unverified: bool = False  # its rows may be garbled, and only a checksum further on will tell
 
 
-class ByteRange(NamedTuple):
-    """A piece of a plain file, which the worker reads for itself."""
+class Range(Struct):
+    """Where a piece lies that the worker reads for itself."""
+
+    def read(self, max_row_bytes: int) -> tuple[Any, Span | None]:
+        """Return what the piece's format splits into rows, and the span of the file that this came from."""
+        raise NotImplementedError
+
+
+class ByteRange(Range):
+    """The rows of a plain file that start in this range."""
 
     path: str
     state: FileState
@@ -55,7 +66,6 @@ class ByteRange(NamedTuple):
     stop: int
 
     def read(self, max_row_bytes: int) -> tuple[bytes, Span | None]:
-        """Return the rows that start in the range, and their span."""
         try:
             with open(self.path, "rb", BUFFER_BYTES) as file:
                 if self.start:
@@ -81,7 +91,7 @@ class Piece:
 
     place: Place
     format: RowFormat = RECORDS
-    content: ByteRange | PickleBuffer | bytes | list[Row] = field(default_factory=list)
+    content: Range | PickleBuffer | bytes | list[Row] = field(default_factory=list)
     size: int = 0
 
     @property
@@ -96,19 +106,19 @@ class Piece:
         """Return the unparsed rows, blank lines included."""
         return self.split(self.read(max_row_bytes)[0], max_row_bytes)
 
-    def read(self, max_row_bytes: int) -> tuple[bytes | list[Row], Place]:
-        """Return the rows' bytes, or the rows if they never had any; and the place with the span that was read."""
+    def read(self, max_row_bytes: int) -> tuple[Any, Place]:
+        """Return what the format splits, or the rows if they were never bytes; and the place with the span read."""
         place = self.place
         if isinstance(self.content, list):
             return self.content, place
-        if isinstance(self.content, ByteRange):
+        if isinstance(self.content, Range):
             data, span = self.content.read(max_row_bytes)
             place = place._replace(span=span)
         else:
             data = bytes(self.content)
-        return data.removeprefix(BOM_UTF8) if place.is_first else data, place
+        return data.removeprefix(BOM_UTF8) if place.is_first and isinstance(data, bytes) else data, place
 
-    def split(self, contents: bytes | list[Row], max_row_bytes: int) -> list[Row]:
+    def split(self, contents: Any, max_row_bytes: int) -> list[Row]:
         return contents if isinstance(contents, list) else self.format.split(contents, max_row_bytes)
 
 

@@ -151,5 +151,5 @@ def _decodes_small(head: bytes, file_bytes: int) -> bool:
 
 
 def _is_plain(file: InputFile) -> bool:
-    """Guess whether the file is plain lines on a disk, which the producer cuts into byte ranges without reading."""
-    return file.is_local and file.name.endswith((".jsonl", ".ndjson", ".txt"))
+    """Guess whether the file is stored, or plain lines on a disk. The producer cuts those without reading them."""
+    return bool(file.stored) or (file.is_local and file.name.endswith((".jsonl", ".ndjson", ".txt")))

@@ -14,7 +14,7 @@ from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.file_reading import read_pieces
 from tokenmill.workers.inputs.formats.row_format import RowFormat
 from tokenmill.workers.inputs.input_file import InputFile, InputOptions, Inputs
-from tokenmill.workers.inputs.pieces import ByteRange
+from tokenmill.workers.inputs.pieces import Range
 from tokenmill.writers.store.identity import Cut, CutRule, ShardRange
 
 _MAX_COUNTED_BYTES = 1 << 30
@@ -80,7 +80,7 @@ def divisible_format(file: InputFile, options: InputOptions) -> RowFormat | None
     if first.format.is_table:
         with file.open() as opened:
             return first.format if opened.read(4) == b"PAR1" else None
-    return first.format if isinstance(first.content, ByteRange) else None
+    return first.format if isinstance(first.content, Range) else None
 
 
 def piece_at(file: InputFile, format: RowFormat, offset: int, cut_rule: CutRule) -> tuple[int, int]:
@@ -102,5 +102,5 @@ def name_of_row(file: InputFile, options: InputOptions, first_piece: int, row: i
         counted_bytes += piece.size
         if counted_bytes > _MAX_COUNTED_BYTES:
             return f"row {row} of this shard's range"
-        true_row += len(piece.rows(options.max_row_bytes))
+        true_row += len(piece.rows(options.max_row_bytes)) + piece.place.other_lines
     return f"row {true_row}"

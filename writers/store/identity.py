@@ -71,6 +71,7 @@ class InputRecord(Struct, gc=False, omit_defaults=True):
     size: int | None
     hash: str | None
     stamp: str = ""  # it differs between copies, so a manifest has it under `run`
+    store: str = ""  # that was read in the file's place. The size and the hash are then of its samples there
 
     def __post_init__(self) -> None:
         if "://" in self.path:  # the first release recorded a URL whole

@@ -28,11 +28,13 @@ _IS_BINARY = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_v
 
 
 def type_at(schema: pa.Schema, key: str) -> pa.DataType | None:
-    """Return the type of a key's values. Dots in the key may lead into structs and maps."""
+    """Return the type of a key's values. Dots in the key may lead into structs, maps and lists."""
     kind = pa.struct(schema)
     for step in [key] if key in schema.names else key.split("."):
         if pa.types.is_map(kind):
             kind = kind.item_type
+        elif hasattr(kind, "value_field") and step.isdecimal():
+            kind = kind.value_type
         elif pa.types.is_struct(kind) and (index := kind.get_field_index(step)) >= 0:
             kind = kind.field(index).type
         else:

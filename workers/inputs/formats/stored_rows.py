@@ -1,0 +1,137 @@
+"""A store's samples as rows. Their stored hashes show whether the ids have given the text back."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from tokenmill.core.cells import Cells
+from tokenmill.core.columns import Column, prefixed, texts_in
+from tokenmill.core.phrases import printable
+from tokenmill.core.samples import ROW_IDS, Samples
+from tokenmill.workers.inputs.formats.row_format import Row, RowFormat, Unreadable
+from tokenmill.workers.kernel import Scan, hashes_of
+from tokenmill.workers.kernel.wording import Decoder
+from tokenmill.workers.tokenizers.loading import load_tokenizer
+from tokenmill.workers.tokenizers.spellings import spellings_of
+from tokenmill.writers.store.parts import StoreParts
+
+STORE_CORPUS = "store"
+UNVERIFIED = "no stored hash confirms the decoded text, as after mapped punctuation"
+# Has what tokenizers are known to change: case, both forms of an accent, wide letters, spaces and rare characters.
+_PROBE = "Mill \xe9 e\u0301 \uff21\ufb01\xbd  it 's , .\t\r\n\n \xa0\u3000\u200b\x00\x1b \u78e8\U0001f642\U00020000 "
+
+
+class StoredRow(dict[str, Any]):
+    """A sample's keys. A stored column may hide any of them, so its two texts are attributes too."""
+
+    prompt: str
+    text: str
+
+
+class Decoded(NamedTuple):
+    """Some samples, whose fields are UTF-8. Those in `exceptions` have another prompt and text, or none."""
+
+    samples: Samples
+    exceptions: dict[int, list[str] | Unreadable]
+    unverified: int = 0  # whose hash is of another text
+
+    def values(self, key: str) -> list[Any]:
+        samples = self.samples
+        own = {
+            "source": lambda: Cells("string", samples.origins["source"], samples.source_names).objects().tolist(),
+            "length": samples.lengths.tolist,
+            "id": lambda: [each or None for each in texts_in(samples.extras[ROW_IDS])],
+        }
+        if key in samples.columns:
+            return samples.columns[key].objects().tolist()
+        return own[key]() if key in own else [None] * len(samples)
+
+
+class StoredRows(RowFormat):
+    def split(self, data: Any, max_row_bytes: int) -> list[Row]:
+        values = {key: data.values(key) for key in ["source", "length", "id", *data.samples.columns]}
+        rows: list[Row] = []
+        for index, spelled in enumerate(zip(*(each.items() for each in data.samples.fields.values()), strict=True)):
+            texts = data.exceptions.get(index) or [str(each, "utf-8") for each in spelled]
+            if not isinstance(texts, Unreadable):
+                row = StoredRow({"prompt": texts[0], "text": texts[1]} | {key: values[key][index] for key in values})
+                row.prompt, row.text = texts
+            rows.append(texts if isinstance(texts, Unreadable) else row)
+        return rows
+
+    def scan(self, data: Any, text_key: str, other_keys: Sequence[str]) -> Scan | None:
+        if not {"prompt", "text"}.isdisjoint(other_keys):
+            return None
+        prompts, texts = data.samples.fields.values()
+        is_usual = prompts.lengths == 0
+        is_usual[list(data.exceptions)] = False
+        return Scan(texts.heads(texts.lengths * is_usual), {key: data.values(key) for key in other_keys}, [])
+
+
+STORED_ROWS = StoredRows()
+
+
+class Detokenizer:
+    """Gives a store's samples their text back, on the kernel or else through the reference."""
+
+    def __init__(self, store: StoreParts) -> None:
+        record, self._has_cut_samples = store.head.identity.tokenizer, bool(store.head.statistics.cut_samples)
+        assert record and store.tokenizer_path
+        self._name, self._tokenizer = record.name, load_tokenizer(store.tokenizer_path, engine="reference")
+        self._decoder = Decoder(spellings_of(self._tokenizer, record.vocab_size))
+        # Other corpora may map punctuation after the hash is taken, or hash the ids.
+        self._needs_hashes = self._has_cut_samples or store.head.identity.settings.corpus == "text"
+
+    def decode(self, samples: Samples) -> Decoded:
+        """Replace the samples' ids by text."""
+        ids, hashes = samples.fields, samples.origins["hash"]
+        samples.fields = {name: self._decoder.decode(column) for name, column in ids.items()}
+        if (differs := _hashes(samples) != hashes).any() and self._added_spaces:
+            samples.fields = {name: each.tails(differs & (each.lengths > 0)) for name, each in samples.fields.items()}
+            differs = _hashes(samples) != hashes
+        if not differs.any():
+            return Decoded(samples, {})
+        has_special = sum(Column(self._is_special(each.data), each.lengths).sums() for each in ids.values())
+        is_spelled = differs & (has_special == 0) & (self._added_spaces is not None) & (not self._needs_hashes)
+        own_ids, spelled = ([list(each.items()) for each in fields.values()] for fields in (ids, samples.fields))
+        exceptions: dict[int, list[str] | Unreadable] = {}
+        for index in np.flatnonzero(differs).tolist():
+            if not (is_spelled[index] and all(_is_utf8(items[index]) for items in spelled)):
+                texts = [self._tokenizer.DecodeIds(items[index]) for items in own_ids]
+                is_right = xxh3_64_intdigest((whole := "".join(texts)).encode()) == hashes[index]
+                exceptions[index] = texts if is_right else self._refusal(whole, bool(np.take(has_special, index)))
+        return Decoded(samples, exceptions, int(differs.sum()) - len(exceptions))
+
+    @cached_property
+    def _added_spaces(self) -> int | None:
+        """How many spaces the tokenizer puts before a text, as Llama's does one; or None if it changes more."""
+        spelled = self._decoder.decode(self._tokenizer.encode_batch([_PROBE])).data.tobytes()
+        return {_PROBE.encode(): 0, b" " + _PROBE.encode(): 1}.get(spelled)
+
+    def _is_special(self, ids: np.ndarray) -> NDArray[np.bool_]:
+        special = list(self._tokenizer.reference.special_tokens.values())
+        return np.isin(ids, special, kind="table") | (ids >= len(self._tokenizer)) | (ids == self._tokenizer.unknown_id)
+
+    def _refusal(self, text: str, has_special: bool) -> Unreadable:
+        why = f"{printable(self._name)} changes text, such as its case, its accents or its spaces"
+        if has_special:
+            why = "an unknown token or a special one stands among them"
+        elif self._has_cut_samples and self._added_spaces is not None:
+            why = "--max-tokens may have cut it"
+        problem = f"the store's ids do not give its text back, since {why}. Build from the raw files."
+        return Unreadable("text_lost", problem, text.encode())
+
+
+def _hashes(samples: Samples) -> NDArray[np.uint64]:
+    return hashes_of(prefixed(samples.fields["text"], samples.fields["prompt"]))
+
+
+def _is_utf8(data: memoryview) -> bool:
+    with suppress(UnicodeDecodeError):
+        return str(data, "utf-8") is not None
+    return False

@@ -1,0 +1,175 @@
+"""A store as an input. What a part holds of each of its own inputs counts as one file, so origins stay as they are.
+
+Such a file's size is about that of its text. Its pieces are cut by that measure, and never within a row.
+"""
+
+import os
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.core.columns import UTF8, bounds_of
+from tokenmill.core.counts import Position
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.phrases import counted
+from tokenmill.core.samples import EXTRA_NAMES, ORIGIN, Samples
+from tokenmill.workers import kernel
+from tokenmill.workers.inputs.formats.stored_rows import STORED_ROWS, Decoded, Detokenizer
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions, Stored
+from tokenmill.workers.inputs.pieces import Piece, Place, Range
+from tokenmill.writers.disk.files import map_array
+from tokenmill.writers.store.field import offsets_path
+from tokenmill.writers.store.identity import ADOPTED
+from tokenmill.writers.store.integrity import checksums_of, require_intact, require_intact_description
+from tokenmill.writers.store.numbered import NumberedSamples
+from tokenmill.writers.store.parts import Part, StoreParts, changed_store
+from tokenmill.writers.store.stored_columns import read_cells
+
+_FIELDS = ("prompt", "text")
+_BYTES_PER_TOKEN, _BYTES_PER_SAMPLE = 4, 64
+_FIRST_SAMPLES = 100
+
+
+class _Opened(NamedTuple):
+    store: StoreParts
+    detokenizer: Detokenizer | None
+
+
+class SampleRange(Range):
+    """A piece of a store. Its rows are counted from `row_before`."""
+
+    path: str
+    fingerprint: str
+    part: int
+    samples: range
+    row_before: int = 0
+
+    def read(self, max_row_bytes: int = 0) -> tuple[Decoded, None]:
+        store, detokenizer = _opened(self.path, self.fingerprint)
+        part, positions = store.parts[self.part], np.arange(self.samples.start, self.samples.stop)
+        try:
+            numbered = NumberedSamples([part])
+            fields = {name: numbered.column(name, positions, np.int32 if detokenizer else UTF8) for name in _FIELDS}
+            lengths = (fields["prompt"].lengths + fields["text"].lengths).astype(np.int32)
+            samples = Samples(fields, lengths, numbered.origins(positions), part.head.layout.source_names, -1)
+            samples.origins["row"] = samples.origins["row"].astype(np.int64) - self.row_before
+            samples.extras = {name: numbered.column(name, positions, UTF8) for name in EXTRA_NAMES}
+            samples.columns = {key: read_cells(part, key, self.samples) for key in store.column_keys}
+            return detokenizer.decode(samples) if detokenizer else Decoded(samples, {}), None
+        except (ValueError, IndexError):
+            _require_intact(part)
+            raise
+        finally:
+            part.check_unchanged()
+
+
+def files_of_store(path: str, allows_bad_rows: bool) -> Iterator[InputFile]:
+    store = StoreParts(Path(path))
+    require_intact_description(store)
+    _require_text(store, path, allows_bad_rows)
+    for number, (part, placement) in enumerate(zip(store.parts, store.placements, strict=True)):
+        if not len(part):
+            continue
+        manifest = part.read_manifest()
+        bounds = bounds_of(np.array([counts.samples for counts in manifest.files]))
+        sizes = np.diff(_measure(part)(bounds)).tolist()
+        for index, (start, stop) in enumerate(pairwise(bounds.tolist())):
+            if start < stop:
+                record, stored = (
+                    manifest.identity.inputs[index],
+                    Stored(path, number, start, stop, placement.row(index, 0)),
+                )
+                yield InputFile(record.path, record.name, sizes[index], store.fingerprint, stored=stored)
+    # Whatever decoding needs is loaded by this, before the fork.
+    number, part = next((number, part) for number, part in enumerate(store.parts) if len(part))
+    SampleRange(os.path.abspath(path), store.fingerprint, number, range(min(len(part), _FIRST_SAMPLES))).read()
+
+
+def column_keys_of(files: list[InputFile]) -> set[str]:
+    return {key for each in set(map(_store_of, files)) for key in _opened(*each).store.column_keys}
+
+
+def require_intact_parts(files: list[InputFile], start: Position) -> None:
+    """Check each part that begins in what a run has yet to read. So one shard checks it for all."""
+    for index, file in enumerate(files):
+        if file.stored and not file.stored.start and Position(index) >= start:
+            _require_intact(_opened(*_store_of(file)).store.parts[file.stored.part])
+
+
+def pieces_of_stored(index: int, file: InputFile, options: InputOptions, first_number: int) -> Iterator[Piece]:
+    assert file.stored and file.size
+    own, step = file.stored, options.cut_rule.piece_bytes
+    place = _store_of(file)
+    part = _opened(*place).store.parts[own.part]
+
+    def cut_at(offset: int) -> tuple[int, int]:
+        """Return the first sample of the first row from that offset on, and the number of the row before."""
+        if not offset:
+            return own.start, -own.rows_before
+        position, rows = own.stop, map_array(part.path / "origins", ORIGIN)["row"]
+        if offset < (file.size or 0):
+            measure = _measure(part)
+            position = bisect_left(range(own.stop), measure(own.start) + offset, own.start, key=measure)
+        while position < own.stop and rows[position] == rows[position - 1]:
+            position += 1
+        return position, int(rows[position - 1])
+
+    offsets = range(first_number * step, file.size + step, step)
+    for offset, ((start, row_before), (stop, last_row)) in zip(offsets, pairwise(map(cut_at, offsets)), strict=False):
+        size, other_lines = min(step, file.size - offset), last_row - row_before - (stop - start)
+        where = Place(index, offset // step, size, is_first=not offset, other_lines=other_lines)
+        yield Piece(where, STORED_ROWS, SampleRange(*place, own.part, range(start, stop), row_before), size)
+
+
+def _measure(part: Part) -> Callable[[Any], Any]:
+    """Return what gives the size of all the samples before a position. Map anew, so that pages do not add up."""
+    prompts, texts = (map_array(offsets_path(part.path / name), np.int64) for name in _FIELDS)
+    width = _BYTES_PER_TOKEN if part.head.identity.tokenizer else 1
+    return lambda position: (prompts[position] + texts[position]) * width + position * _BYTES_PER_SAMPLE
+
+
+def _store_of(file: InputFile) -> tuple[str, str]:
+    """Return the path and the fingerprint."""
+    assert file.stored
+    return os.path.abspath(os.path.join(file.folder, file.stored.store)), str(file.version)
+
+
+@lru_cache(maxsize=8)
+def _opened(path: str, fingerprint: str) -> _Opened:
+    store = StoreParts(Path(path))
+    if store.fingerprint != fingerprint:
+        raise changed_store(store.path)
+    return _Opened(store, Detokenizer(store) if store.head.identity.tokenizer else None)
+
+
+def _require_intact(part: Part) -> None:
+    try:
+        require_intact(checksums_of([part]))
+    except TokenmillError as error:
+        raise TokenmillError(f"{error} Then start this build again with --overwrite.") from None
+
+
+def _require_text(store: StoreParts, name: str, allows_bad_rows: bool) -> None:
+    """Refuse a store whose manifest shows that its ids cannot give the text back."""
+    identity, statistics, cure = store.head.identity, store.head.statistics, "Build from the raw files"
+    if "mask" in store.head.layout.fields:
+        problem = "its loss masks, and any chat template, belong to its own tokenizer"
+    elif identity.settings.corpus == ADOPTED:
+        problem = "it was adopted, and has no hashes of its texts"
+    elif identity.tokenizer and not store.tokenizer_path:
+        problem = "it has no copy of its tokenizer"
+    elif identity.tokenizer and not kernel.IS_BUILT:
+        problem, cure = "only the kernel decodes ids", kernel.HOW_TO_GET_IT.rstrip(".")
+    elif (statistics.unknown_tokens or statistics.cut_samples) and not allows_bad_rows:
+        problem = f"it has {counted(statistics.unknown_tokens, 'unknown token')}"
+        if statistics.cut_samples:
+            problem = f"--max-tokens has cut {counted(statistics.cut_samples, 'sample')}"
+        cure += ", or set those samples aside with --max-bad-rows"
+    else:
+        return
+    raise TokenmillError(f"The store {name} cannot give its text back: {problem}. {cure}.")
