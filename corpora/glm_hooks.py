@@ -8,10 +8,11 @@ import io
 import pickle
 import queue
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import GEN_CLOSED, getgeneratorstate
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -86,20 +87,19 @@ class HookRule(ReaderRule):
         waiting, self._waiting, self._current = self._waiting, [], None
         if not waiting:
             return
-        input, output = _InputQueue(self._feed(waiting)), _OutputQueue(self._take_result)
-        info = _OutputQueue(waiting[-1][1].info.append)
-        while not input.is_exhausted:
+        rows = self._feed(waiting)
+        input = SimpleNamespace(get=lambda block=True, timeout=None: next(rows, "STOP"))
+        output, info = _output_queue(self._take_result), _output_queue(waiting[-1][1].info.append)
+        while getgeneratorstate(rows) != GEN_CLOSED:
             try:
                 self.reader.tokenize_worker(input, output, info, self._tokenizer, self.reader.tokenize)
             except Exception as error:
                 if self._current is None or self._current.error:
                     raise
                 self._current.error = as_bad_row(error)
-            else:
-                if input.get() != "STOP":
-                    raise TokenmillError(
-                        "tokenize_worker returned before input.get() gave 'STOP', leaving rows unread."
-                    )
+                continue
+            if input.get() != "STOP":
+                raise TokenmillError("tokenize_worker returned before input.get() gave 'STOP', leaving rows unread.")
 
     def finish(self, provisional: _PendingRow | Dropped) -> Outcome:
         if isinstance(provisional, Dropped):  # before the reader saw it
@@ -110,7 +110,8 @@ class HookRule(ReaderRule):
             raise provisional.error
         recorder = _Recorder(("text", "mask") if self._gives_masks else ("prompt", "text"))
         for result in provisional.results:
-            self.reader.write_result(recorder.unpickle(result), recorder if self._writers is None else self._writers)
+            data = _ResultUnpickler(result, recorder.ids_behind).load()
+            self.reader.write_result(data, recorder if self._writers is None else self._writers)
         if provisional.results and self._writers is not None:
             return Kept((), str(provisional.source) if provisional.source else None)
         return provisional.outcome(self._samples_of(recorder.items_by_field))
@@ -131,16 +132,14 @@ class HookRule(ReaderRule):
             return BLANK
         return _StopLine(given) if isinstance(given, str) and given == "STOP" else given, unparsed
 
-    def _feed(self, waiting: list[tuple[tuple[Row, Row], _PendingRow]]) -> Iterator[Row]:
+    def _feed(self, waiting: list[tuple[tuple[Row, Row], _PendingRow]]) -> Generator[Row, None, None]:
         for (given, unparsed), pending in waiting:
             self._current = self._state.notes = pending
             self._state.last_given = given, unparsed
             yield given
 
-    def _noting_the_source(
-        self, process_line: Callable[..., object], /, *arguments: object, **keywords: object
-    ) -> object:
-        result = process_line(*arguments, **keywords)
+    def _noting_the_source(self, process_line: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        result = process_line(*args, **kwargs)
         if isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], str):
             self._state.notes.source = result[2]
         return result
@@ -194,43 +193,30 @@ def parsed_rows(reader: Reader, input: queue.Queue[Row]) -> Iterator[Row]:
             yield JSON.parse(item.encode()) if reader.is_json else item
 
 
-class _InputQueue:
-    def __init__(self, rows: Iterator[Row]) -> None:
-        self._rows = rows
-        self.is_exhausted = False
+def _output_queue(take: Callable[[object], None]) -> SimpleNamespace:
+    def put(item: object, block: bool = True, timeout: float | None = None) -> None:
+        take(item)
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Row:
-        try:
-            return next(self._rows)
-        except StopIteration:
-            self.is_exhausted = True
-            return "STOP"
-
-
-class _OutputQueue:
-    def __init__(self, take: Callable[[object], None]) -> None:
-        self._take = take
-
-    def put(self, item: object, block: bool = True, timeout: float | None = None) -> None:
-        self._take(item)
-
-    put_nowait = put
+    return SimpleNamespace(put=put, put_nowait=put)
 
 
 class _ResultPickler(pickle.Pickler):
-    """Pickles a result so that `_Recorder.unpickle` can make real lists of its ids, however deep they lie."""
+    """Pickles a result so that `_ResultUnpickler` can make real lists of its ids, however deep they lie."""
 
     def persistent_id(self, value: object) -> tuple[bytes, str] | None:
         return (value.tobytes(), value.text) if isinstance(value, TokenIds) else None
 
 
 class _ResultUnpickler(pickle.Unpickler):
-    def __init__(self, result: bytes, as_list: Callable[[TokenIds], list[int]]) -> None:
+    def __init__(self, result: bytes, ids_behind: dict[int, TokenIds]) -> None:
         super().__init__(io.BytesIO(result))
-        self._as_list = as_list
+        self._ids_behind = ids_behind
 
     def persistent_load(self, saved: tuple[bytes, str]) -> list[int]:
-        return self._as_list(TokenIds.of(*saved))
+        ids = TokenIds.of(*saved)
+        real_list = ids.tolist()
+        self._ids_behind[id(real_list)] = ids
+        return real_list
 
 
 class _Recorder(dict[str, Writer]):
@@ -239,20 +225,12 @@ class _Recorder(dict[str, Writer]):
     def __init__(self, fields: Iterable[str]) -> None:
         super().__init__({field: self.__missing__(field) for field in fields})
         self.items_by_field: dict[str, list[object]] = {}
-        self._ids_behind: dict[int, TokenIds] = {}
+        self.ids_behind: dict[int, TokenIds] = {}  # by the identity of the list that stands for them
 
     def __missing__(self, field: str) -> Writer:
         return SimpleNamespace(write=partial(self._record, field))
 
-    def unpickle(self, result: bytes) -> object:
-        return _ResultUnpickler(result, self._as_list).load()
-
-    def _as_list(self, ids: TokenIds) -> list[int]:
-        real_list = ids.tolist()
-        self._ids_behind[id(real_list)] = ids
-        return real_list
-
     def _record(self, field: str, item: object) -> None:
         # A list that is written as it came gets its text back, for the sample's hash and the filters.
-        ids = self._ids_behind.get(id(item))
+        ids = self.ids_behind.get(id(item))
         self.items_by_field.setdefault(field, []).append(ids if ids is not None and ids == item else copy(item))

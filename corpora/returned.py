@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set, Sized
-from operator import countOf
 from typing import Any
 
 from tokenmill.core.errors import BadRow, TokenmillError
@@ -13,6 +12,7 @@ from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import IntArray, TokenIds
 
 _LISTS = (tuple, list)
+_HOW_TO_DROP = "To leave a row out, return self.drop(reason)."
 _MAX_RUNS_OF_ONE = 8  # a longer mask of only ones was meant to have an item for each token
 
 
@@ -23,16 +23,10 @@ def split_prompts(reader: Reader, result: object) -> tuple[Sequence[Sized], Sequ
         if isinstance(prompts, _LISTS) and isinstance(texts, _LISTS):
             if len(prompts) == len(texts):
                 return prompts, texts, result[2] if len(result) == 3 else None
-            raise BadRow(
-                "invalid_result",
-                f"{type(reader).__name__}.process_line returned {len(prompts)} prompts and {len(texts)} texts. "
-                "The lists must be of equal length.",
-            )
-    raise BadRow(
-        "invalid_result",
-        f"{type(reader).__name__}.process_line returned {result!r:.80}. It must return two lists, "
-        "(prompts, texts), or those and a source. To leave a row out, return self.drop(reason).",
-    )
+            counts = f"{len(prompts)} prompts and {len(texts)} texts"
+            raise _returned(reader, "process_line", f"{counts}. The lists must be of equal length.")
+    expected = "two lists, (prompts, texts), or those and a source"
+    raise _returned(reader, "process_line", f"{result!r:.80}. It must return {expected}. {_HOW_TO_DROP}")
 
 
 def split_document(reader: Reader, result: object) -> tuple[str, object] | tuple[None, Any]:
@@ -44,11 +38,8 @@ def split_document(reader: Reader, result: object) -> tuple[str, object] | tuple
         return None, reader.drop("empty", source)
     if isinstance(result, _LISTS) and (tuple(result[:2]) == ([], []) or overrides(reader, "drop")):
         return None, result
-    raise BadRow(
-        "invalid_result",
-        f"{type(reader).__name__}.document returned {result!r:.80}. It must return a text, or a text and its "
-        "source. To leave a row out, return self.drop(reason).",
-    )
+    expected = "a text, or a text and its source"
+    raise _returned(reader, "document", f"{result!r:.80}. It must return {expected}. {_HOW_TO_DROP}")
 
 
 def split_source(result: Any) -> tuple[Any, str | None]:
@@ -63,9 +54,12 @@ def split_masks(reader: Reader, result: object) -> tuple[Sequence[Sized], Sequen
     try:
         samples = [(text, mask) for text, mask in filter(None, pairs)]
     except (TypeError, ValueError):
-        problem = f"{type(reader).__name__}.process_line returned {result!r:.80}, not pairs of ids and a mask."
-        raise BadRow("invalid_result", problem) from None
+        raise _returned(reader, "process_line", f"{result!r:.80}, not pairs of ids and a mask.") from None
     return [text for text, _ in samples], [mask for _, mask in samples], source
+
+
+def _returned(reader: Reader, method: str, what: str) -> BadRow:
+    return BadRow("invalid_result", f"{type(reader).__name__}.{method} returned {what}")
 
 
 class SampleMaker:
@@ -139,21 +133,14 @@ def _ids(value: Any) -> TokenIds:
     if isinstance(value, Mapping | Set):
         raise BadRow("invalid_result", f"the reader gave a {type(value).__name__} where a list of ids was expected.")
     items = list(value) if isinstance(value, Iterator) else value
-    if _has_booleans(items):
+    is_array_of_booleans = str(getattr(items, "dtype", "")).endswith("bool")  # of NumPy or torch
+    if is_array_of_booleans or (isinstance(items, _LISTS) and bool in map(type, items)):
         raise BadRow("invalid_result", "the reader gave booleans where ids or run lengths were expected.")
     try:
         return TokenIds.of(iter(items))
     except (TypeError, OverflowError):
-        raise BadRow(
-            "invalid_result",
-            f"the reader gave {value!r:.60} where int32 ids were expected. process_sample makes ids only of a string.",
-        ) from None
-
-
-def _has_booleans(items: object) -> bool:
-    if isinstance(items, _LISTS):
-        return countOf(map(type, items), bool) > 0
-    return str(getattr(items, "dtype", "")).endswith("bool")  # of NumPy or torch
+        cure = "process_sample makes ids only of a string."
+        raise BadRow("invalid_result", f"the reader gave {value!r:.60} where int32 ids were expected. {cure}") from None
 
 
 def _string(value: object) -> str:

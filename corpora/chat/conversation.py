@@ -33,10 +33,6 @@ class Completion(NamedTuple):
     def text(self) -> str:
         return self.prompt + self.completion
 
-    @property
-    def questions(self) -> str:
-        return self.prompt
-
 
 class Conversation(NamedTuple):
     """A row's messages and tools. `answers` maps the position of each assistant's turn to whether it may be trained."""
@@ -52,12 +48,8 @@ class Conversation(NamedTuple):
         """All that the row says, without any template. A sample's hash is made from this."""
         if self.is_plain and not (self.tools or self.template_args):
             return "\n".join(map(_CONTENT, self.messages))
-        parts = [
-            message["content"] if len(message) == 2 and type(message.get("content")) is str else _as_text(message)
-            for message in self.messages
-        ]
         rest = [json.dumps(each, ensure_ascii=False, default=str) for each in (self.tools, self.template_args) if each]
-        return "\n".join(parts) + "".join(rest)
+        return "\n".join(map(_as_text, self.messages)) + "".join(rest)
 
     @property
     def prompt(self) -> str:
@@ -71,19 +63,31 @@ class Conversation(NamedTuple):
         """The words of the turns that are not trained on."""
         return "\n".join([content_of(each) for at, each in enumerate(self.messages) if not self.answers.get(at)])
 
+    @property
+    def trained(self) -> list[int]:
+        """The positions of the answers that may be trained and are not empty."""
+        messages, is_plain = self.messages, self.is_plain
+        return [at for at, flag in self.answers.items() if flag and (is_plain or _says_something(messages[at]))]
+
+    def views(self, train_on: str | None) -> list["Conversation"]:
+        """Return a conversation for each sample, as `--train-on` has it."""
+        trained = self.trained
+        if train_on == "each":
+            return [self._training_only(at, at + 1) for at in trained]
+        if train_on == "last":
+            return [self._training_only(at, len(self.messages)) for at in trained[-1:] if at == max(self.answers)]
+        return [self] if trained else []
+
+    def _training_only(self, position: int, end: int) -> "Conversation":
+        answers = {at: at == position for at in self.answers if at < end}
+        return self._replace(messages=self.messages[:end], answers=answers)
+
     def with_system(self, text: str) -> "Conversation":
         """Return the conversation with a system turn before it, unless it has one."""
         if any(message["role"] in INSTRUCTING_ROLES for message in self.messages):
             return self
         answers = {at + 1: is_trained for at, is_trained in self.answers.items()}
         return self._replace(messages=[{"role": "system", "content": text}, *self.messages], answers=answers)
-
-    def training_only(self, position: int) -> "Conversation":
-        return self._replace(answers={at: flag and at == position for at, flag in self.answers.items()})
-
-    def up_to(self, position: int) -> "Conversation":
-        answers = {at: flag for at, flag in self.answers.items() if at <= position}
-        return self._replace(messages=self.messages[: position + 1], answers=answers)
 
     def without_reasoning(self) -> "Conversation":
         messages = list(self.messages)
@@ -132,11 +136,9 @@ def written_calls(message: Message) -> str:
     return calls.strip() if isinstance(calls, str) and calls not in ("[]", "null") else ""
 
 
-def without_nulls(value: Any) -> Any:
-    """Remove nulls at any depth. A table fills in every key of every row, and a model must not learn to write those."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+def _says_something(message: Message) -> bool:
+    has_calls = "tool_calls" in message or written_calls(message)
+    return bool(has_calls or content_of(message).strip() or message.get("reasoning_content"))
 
 
 def _joined(conversation: Conversation) -> Conversation:
@@ -148,9 +150,7 @@ def _joined(conversation: Conversation) -> Conversation:
         if messages and _can_join(messages[last], message) and answers.get(last) == is_trained:
             content = "\n\n".join(filter(None, map(content_of, (messages[last], message))))
             calls = [*messages[last].get("tool_calls", ()), *message.get("tool_calls", ())]
-            messages[last] = {**messages[last], **message, "content": content} | (
-                {"tool_calls": calls} if calls else {}
-            )
+            messages[last] = messages[last] | message | {"content": content} | ({"tool_calls": calls} if calls else {})
         else:
             answers |= {} if is_trained is None else {len(messages): is_trained}
             messages.append(message)
@@ -165,7 +165,13 @@ def _can_join(first: Message, second: Message) -> bool:
     return all(first.get(key) == second[key] for key in others) and not ("tool_calls" in first and content_of(second))
 
 
+def _is_only_text(message: Message) -> bool:
+    return len(message) == 2 and type(message.get("content")) is str
+
+
 def _as_text(message: Message) -> str:
+    if _is_only_text(message):  # most are
+        return message["content"]
     copies = ["thinking"] if message.get("thinking") == message.get("reasoning_content") else []
     rest = {key: value for key, value in message.items() if key not in ("role", "content", *copies)}
     return content_of(message) + (json.dumps(rest, ensure_ascii=False, default=str) if rest else "")
@@ -179,12 +185,7 @@ class Dialect(NamedTuple):
     empty_content: object = ...  # of a turn that only calls tools: "" or None, or else as the row has it
 
     def messages(self, messages: list[Message], form: ContentForm) -> list[Message]:
-        return [
-            message
-            if form != "parts" and len(message) == 2 and type(message.get("content")) is str
-            else self._message(message, form)
-            for message in messages
-        ]
+        return [each if form != "parts" and _is_only_text(each) else self._message(each, form) for each in messages]
 
     def tools(self, tools: Tools) -> Tools:
         if not (tools and self.wraps_tools):
@@ -200,15 +201,14 @@ class Dialect(NamedTuple):
             if not content and self.empty_content is not ...:
                 message["content"] = self.empty_content
             if self.arguments_as_text:
-                message["tool_calls"] = [
-                    {**call, "function": _with_text_arguments(**call["function"])} for call in calls
-                ]
+                message["tool_calls"] = list(map(_with_text_arguments, calls))
         return message
 
 
-def _with_text_arguments(name: str, arguments: object) -> dict[str, str]:
+def _with_text_arguments(call: JsonObject) -> JsonObject:
+    arguments = call["function"]["arguments"]
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {"name": name, "arguments": text}
+    return {**call, "function": {**call["function"], "arguments": text}}
 
 
 # The first is transformers' own convention. A row takes the first in which the template renders all its calls.

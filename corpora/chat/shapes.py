@@ -1,23 +1,38 @@
-"""Reads the shapes that fine-tuning rows come in. Each function takes what it reads out of the row's `rest`."""
+"""Reads the shapes that fine-tuning rows come in. Each function takes what it reads out of the row's `rest`.
+
+Some keys of a conversation may not be left there. Any other is taken for metadata, and only listed.
+"""
 
 import json
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.core.errors import BadRow
 from tokenmill.core.options import JsonObject
-from tokenmill.corpora.chat.conversation import Completion, Conversation, Message, Tools, are_plain, content_of
+from tokenmill.core.phrases import printable
+from tokenmill.corpora.chat.conversation import REASONING_KEYS, Completion, Conversation, Message, are_plain, content_of
 from tokenmill.corpora.chat.messages import is_trained, is_turn, message_of, refuse_media, unpacked
-from tokenmill.corpora.chat.unread import FALSE_WORDS
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import as_text, describe, lookup, required
 
 _LISTS = ("messages", "conversations", "conversation")
 _NEEDED = ("messages", "prompt", "completion", "instruction", "output")
 _OPTIONAL = ("system", "tools", "label", "chat_template_kwargs")
-_NO_COLUMNS: Mapping[str, str] = {}
+_FALSE_WORDS = ("false", "False", "FALSE")
+_OF_SYSTEM = ("system", "system_prompt", "system_message")
+_OF_PROMPT = {
+    *_OF_SYSTEM,
+    *("prompt", "instruction", "question", "input", "context", "contexts", "passage", "passages"),
+    *("document", "documents", "choices", "options", "history", "tools"),
+}
+_OF_ANSWER = ("completion", "output", "response")
+# These say whether to train in some datasets, and something else in others: a label of 0 may be a class.
+_LABELS = ("label", "train", "training", "is_train", "should_train", "loss")
+_WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight", "loss_mask")
+_OFF = (0, -1, "0", "-1", *_FALSE_WORDS)
 
 
 @dataclass(frozen=True)
@@ -28,7 +43,7 @@ class RowShape:
     names: tuple[str, ...]
 
     def __call__(self, row: Row) -> Conversation | Completion:
-        return self.read(renamed(row, _NO_COLUMNS), _NO_COLUMNS)
+        return self.read(renamed(row, {}), {})
 
 
 def renamed(row: Row, columns: Mapping[str, str]) -> JsonObject:
@@ -49,7 +64,7 @@ def renamed(row: Row, columns: Mapping[str, str]) -> JsonObject:
 def is_unwanted(rest: JsonObject) -> bool:
     """Tell whether the row's answer is marked as a wrong one, as data for KTO has it."""
     label, tag = rest.get("label"), rest.get("kto_tag")
-    return label is False or label in FALSE_WORDS or tag in (False, "0", *FALSE_WORDS)
+    return label is False or label in _FALSE_WORDS or tag in (False, "0", *_FALSE_WORDS)
 
 
 def _chat(rest: JsonObject, columns: Mapping[str, str]) -> Conversation:
@@ -175,7 +190,7 @@ def _template_args(rest: JsonObject) -> JsonObject | None:
     return arguments or None
 
 
-def _tools(rest: JsonObject) -> Tools:
+def _tools(rest: JsonObject) -> list[JsonObject] | None:
     tools = unpacked(rest.pop("tools", None) or rest.pop("functions", None) or [], "tools") or []
     tools = [unpacked(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in tools):
@@ -206,3 +221,64 @@ def _last_answer(value: Any) -> str | None:
         return str(last)
     message = message_of(last)
     return content_of(message) if message["role"] == "assistant" else None
+
+
+def is_meant_for_the_model(key: str, value: object) -> bool:
+    """Tell whether a key of a turn, of one of its parts or of a call is a part of what is said."""
+    holder, _, name = key.lower().rpartition(".")
+    return name in _OF_PROMPT or name in _OF_ANSWER or (holder == "tool_calls" and isinstance(value, dict | list))
+
+
+def require_read(rest: JsonObject, record: Conversation | Completion, columns: Collection[str]) -> None:
+    """Require that what is left of a row holds no part of a conversation that its sample lacks.
+
+    A context must be among the questions, since an answer that quotes it does not make up for its loss.
+    """
+    is_bare = isinstance(record, Completion)
+    is_answered = isinstance(record, Completion) or len(record.messages) - 1 in record.answers
+    for key, value in rest.items():
+        name = str(key).lower()  # which ends in a space if --column has put another key in its place
+        if name.strip() in _OF_PROMPT:
+            read = record.prompt if isinstance(record, Completion) else record.questions
+            column = "system" if name in _OF_SYSTEM or "input" not in columns else "input"
+        elif name in (*_OF_ANSWER, *REASONING_KEYS) or (name == "answer" and not is_answered):
+            read, column = "\n".join(_texts_in(list(record))) if is_answered else "", "completion"
+        else:
+            continue
+        if any(text not in read for text in _texts_in(value)):
+            can_read = not is_bare and name not in (*REASONING_KEYS, "system") and name[-1] != " "
+            cure = f"Read it with --column {column}={key}" if can_read else "Move its text to a key that is read"
+            raise unread_key(str(key).strip(), cure)
+
+
+def unread_key(key: str, cure: str) -> BadRow:
+    problem = f"its {key!r} would not be in the sample. {cure}, or add --ignore-key {shlex.quote(key)}."
+    return BadRow("unread_key", problem)
+
+
+def require_clear_flags(holder: JsonObject, honoured: Collection[str], is_turn: bool = False) -> None:
+    """Refuse a row or a turn with a key that may ask not to train on it, or to weigh it."""
+    for key, value in holder.items():
+        if key not in honoured and _may_mean_unwanted(key, value):
+            shown = printable(json.dumps(value, default=str), 40)
+            where = f"add --where {shlex.quote(f'{key} != {shown}')}"
+            cure = "give that answer a weight of 0" if is_turn or isinstance(value, list) else where
+            problem = f"its {key!r} is {shown}, which may mean that an answer is unwanted."
+            raise BadRow("unclear_flag", f"{problem} If so, {cure}. If not, add --ignore-key {key}.")
+
+
+def _may_mean_unwanted(key: str, value: object) -> bool:
+    if key not in (*_LABELS, *_WEIGHTS):
+        return key in ("mask", "masked") and value is True
+    if key in _WEIGHTS and isinstance(value, int | float):
+        return value != 1
+    values = value if key in _WEIGHTS and isinstance(value, list) else [value]
+    return any(isinstance(each, int | float | str) and each in _OFF for each in values)
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+    elif value is not None and value == value and str(value).strip() not in ("", "[]", "{}"):  # NaN is pandas' null
+        yield str(value).strip()

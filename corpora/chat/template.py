@@ -19,7 +19,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 from msgspec import Struct
-from msgspec.structs import replace
 
 from tokenmill.core.errors import BadRow, UsageError
 from tokenmill.corpora.chat.conversation import Message, Tools
@@ -29,7 +28,7 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 
 
-class Stretch(Struct, frozen=True, gc=False):
+class Stretch(Struct, gc=False):
     """A span of the text that was written for one message."""
 
     start: int
@@ -49,11 +48,9 @@ class Template:
 
     def __init__(self, source: str, variables: Mapping[str, str], today: date) -> None:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        environment.filters.update(tojson=_to_json, enter=_Trace.enter, claim=_Trace.claim, leave=_Trace.leave)
-        environment.globals.update(
-            variables, raise_exception=_raise, strftime_now=lambda layout: today.strftime(layout), namespace=_Namespace
-        )
-        environment.globals["dict"] = _Dict()
+        environment.filters.update(tojson=_to_json, enter=_Trace.enter, claim=_Trace.claim)
+        environment.globals.update(raise_exception=_raise, strftime_now=lambda layout: today.strftime(layout))
+        environment.globals.update(variables, dict=_Dict(), namespace=_Namespace)
         try:
             tree = environment.parse(source)
             self.names = {name.name for name in tree.find_all(nodes.Name)}  # of all the variables that it uses
@@ -119,9 +116,6 @@ class _Trace:
         if self._owners[depth] == self._owners[depth - 1]:
             self.enter(depth, value)
 
-    def leave(self, depth: int) -> None:
-        self.enter(depth, None)
-
     def turns(self) -> dict[int, list[Stretch]]:
         offsets = [0, *accumulate(map(len, self.chunks))]
         turns: dict[int, list[Stretch]] = {}
@@ -129,12 +123,12 @@ class _Trace:
             start, end = offsets[first], offsets[last]
             if owner is None or start == end:
                 continue
-            if own := turns.get(owner):
-                own.append(Stretch(own.pop().start if own[-1].end == start else start, end))
+            if owner in turns and turns[owner][-1].end == start:
+                turns[owner][-1].end = end
             else:
-                turns[owner] = [Stretch(start, end)]
+                turns.setdefault(owner, []).append(Stretch(start, end))
             if outer != owner and outer in turns:
-                turns[outer][-1] = replace(turns[outer][-1], is_interrupted=True)
+                turns[outer][-1].is_interrupted = True
         return turns
 
 
@@ -150,7 +144,7 @@ class _Tracing(NodeTransformer):
         self._depth += 1
         loop.body = self.generic_visit(nodes.Scope(loop.body)).body  # type: ignore[attr-defined]
         loop.body.insert(0, self._call("enter", loop.target))
-        leave = self._call("leave")
+        leave = self._call("enter")  # with no message, which hands the text back to the outer loop
         self._depth -= 1
         return [loop, leave]
 
@@ -163,10 +157,10 @@ class _Tracing(NodeTransformer):
 
     visit_Macro = visit_AssignBlock = visit_CallBlock = visit_FilterBlock = _unchanged
 
-    def _call(self, name: str, *targets: nodes.Node) -> nodes.Node:
-        values = [nodes.Name(each.name, "load") if isinstance(each, nodes.Name) else nodes.Const(0) for each in targets]
+    def _call(self, name: str, target: nodes.Node | None = None) -> nodes.Node:
+        value = nodes.Name(target.name, "load") if isinstance(target, nodes.Name) else nodes.Const(None)
         trace = nodes.Name(_TRACE, "load")
-        return nodes.ExprStmt(nodes.Filter(trace, name, [nodes.Const(self._depth), *values], [], None, None), lineno=1)
+        return nodes.ExprStmt(nodes.Filter(trace, name, [nodes.Const(self._depth), value], [], None, None), lineno=1)
 
 
 class _Generation(Extension):

@@ -14,65 +14,20 @@ from typing import NamedTuple
 
 from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.corpora.chat.conversation import DIALECTS, ContentForm, Conversation, Dialect, Message, Tools, content_of
-from tokenmill.corpora.chat.omissions import Omission, omissions
-from tokenmill.corpora.chat.stand_ins import WORDS, Shape, Turn, plain_shape_of, shape_of, stand_in, word
+from tokenmill.corpora.chat.stand_ins import TOOLS, WORDS, Omission, Shape, Turn, omissions, shape_of, stand_in, word
 from tokenmill.corpora.chat.template import Rendered, Stretch, Template
 from tokenmill.workers.tokenizers.locating import Span
 
-TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-_TAG_OR_LINE_END = re.compile(rf"\s*(?:{TAG})|\s*\n")
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_TAG_OR_LINE_END = re.compile(rf"\s*(?:{_TAG})|\s*\n")
 _OWN_WORD = word(999_999)
-
-
-def no_mask(why: str) -> BadRow:
-    return BadRow("no_mask", f"{why}, so there is no telling what to train on. Try another --chat-template.")
-
-
-def render_turn_by_turn(template: Template, eos: str, messages: list[Message], tools: Tools) -> Rendered:
-    """Take an answer to be what it adds to the turns before it. That suits a template which gathers its text."""
-    text, turns = template.render(messages, tools).text, {}
-    for at, message in enumerate(messages):
-        if message["role"] == "assistant":
-            before, after = (template.render(messages[:count], tools).text for count in (at, at + 1))
-            before, after = (each if text.startswith(each) else each.removesuffix(eos) for each in (before, after))
-            if not (text.startswith(after) and after.startswith(before)):
-                raise no_mask("the template can be neither traced nor rendered turn by turn")
-            turns[at] = [Stretch(len(before), len(after))]
-    return Rendered(text, turns)
-
-
-def render_by_substitution(template: Template, messages: list[Message], tools: Tools) -> Rendered:
-    """Take an answer to be what changes when a word stands in its place, and the tag after that.
-
-    That suits a template which writes a question and its answer at once. It goes by their positions, so each answer
-    must also follow what the answer of a lone exchange does.
-    """
-    exchange = template.render(stand_in((Turn("user"), Turn("assistant")))[0], None).text
-    header = exchange.partition(word(1))[0].partition(word(0))[2]
-    text, turns = template.render(messages, tools).text, {}
-    for at, message in enumerate(messages):
-        if message["role"] == "assistant":
-            replaced = [*messages[:at], {"role": "assistant", "content": _OWN_WORD}, *messages[at + 1 :]]
-            before, *rest = template.render(replaced, tools).text.split(_OWN_WORD)
-            is_alike = len(rest) == 1 and text.startswith(before) and text.endswith(rest[0], len(before))
-            ending = is_alike and before.endswith(header) and _TAG_OR_LINE_END.match(rest[0])
-            if not ending:
-                raise no_mask(f"the template does not write turn {at + 1} as an answer with an end")
-            turns[at] = [Stretch(len(before), len(text) - len(rest[0]) + ending.end())]
-    return Rendered(text, turns)
-
-
-_ATOMS = re.compile(rf"{TAG}|\w+|.", re.S)
-_ENDING = re.compile(rf"\s*({TAG})+")
+_ATOMS = re.compile(rf"{_TAG}|\w+|.", re.S)
+_ENDING = re.compile(rf"\s*({_TAG})+")
 _NEXT_TAG = re.compile(r"<[^<>\s]+>")
 _FROM_THOUGHT_ON = re.compile(r"</?think>.*", re.S)
 _LAST_WORD = re.compile(r"[A-Za-z0-9]+(?=[^A-Za-z0-9>]*$)")
 _FORMS: list[ContentForm] = ["text", "parts"]
 _EXCHANGE = (Turn("user"), Turn("assistant"))
-_USUAL_DIALECT = DIALECTS[:1]
-_OTHER_TEMPLATE = "Give --chat-template one that does, or change the row."
-
-_Renderer = Callable[[list[Message], Tools], Rendered]
 
 
 class Masked(NamedTuple):
@@ -80,21 +35,20 @@ class Masked(NamedTuple):
 
     text: str
     spans: list[Span]
-    omissions: Sequence[Omission] = ()
+    omissions: list[Omission]
 
 
 class TurnFinder:
     """Finds the assistant's turns in what one template renders. It first learns how the template frames an answer."""
 
-    _render: _Renderer
+    _render: Callable[[list[Message], Tools], Rendered]
     _form: ContentForm
 
     def __init__(self, template: Template, roles: dict[str, str]) -> None:
         self._template = template
-        self._roles = roles
+        self._eos, self._bos = roles.get("eos", ""), roles.get("bos", "")
         self._headers = lru_cache(maxsize=4096)(self._learn_headers)
-        by_turn = partial(render_turn_by_turn, template, roles.get("eos", ""))
-        renderers: list[_Renderer] = [template.render, by_turn, partial(render_by_substitution, template)]
+        renderers = [template.render, self._render_turn_by_turn, self._render_by_substitution]
         for shape in (_EXCHANGE * 2, _EXCHANGE):  # some templates take only one exchange
             errors = []
             for render, form in product(renderers, _FORMS):
@@ -108,13 +62,13 @@ class TurnFinder:
             f"No mask can be established with this chat template. Given a question and an answer, {errors[0]}"
         )
 
-    def find(self, conversation: Conversation, trained: Sequence[int]) -> Masked:
-        """Render a conversation, and find the spans of the assistant's turns at the positions in `trained`."""
-        is_plain, has_tools, errors = conversation.is_plain, bool(conversation.tools), list[BadRow]()
-        shape = plain_shape_of(conversation.messages) if is_plain else shape_of(conversation.messages)
-        for dialect in (
-            DIALECTS if has_tools or (not is_plain and any(turn.calls for turn in shape)) else _USUAL_DIALECT
-        ):
+    def find(self, conversation: Conversation) -> Masked:
+        """Render a conversation, and find the spans of its trained answers."""
+        shape, trained, has_tools = shape_of(conversation), conversation.trained, bool(conversation.tools)
+        is_plain = conversation.is_plain
+        needs_dialect = has_tools or (not is_plain and any(turn.calls for turn in shape))
+        errors: list[BadRow] = []
+        for dialect in DIALECTS if needs_dialect else DIALECTS[:1]:
             try:
                 messages = conversation.messages
                 if not is_plain or self._form == "parts":
@@ -125,15 +79,47 @@ class TurnFinder:
                 if len(messages) - 1 in trained:
                     spans += self._closing_eos(rendered.text, spans[-1][1])
                 if is_plain and not has_tools:
-                    return Masked(rendered.text, sorted(spans))
+                    return Masked(rendered.text, sorted(spans), [])
                 left_out = omissions(conversation, partial(self._text_of, dialect))
-                if essential := next((each for each in left_out if each.kind == "essential"), None):
-                    errors.insert(0, _lost(essential.what))  # which came nearest
-                    continue
-                return Masked(rendered.text, sorted(spans), left_out)
+                essential = [each.what for each in left_out if each.kind == "essential"]
+                if not essential:
+                    return Masked(rendered.text, sorted(spans), left_out)
+                errors.insert(0, _lost(essential[0]))  # which came nearest
             except BadRow as error:
                 errors.append(error)
         raise next((error for error in errors if error.reason != "template_error"), errors[0])
+
+    def _render_turn_by_turn(self, messages: list[Message], tools: Tools) -> Rendered:
+        """Take an answer to be what it adds to the turns before it. That suits a template which gathers its text."""
+        text, turns = self._template.render(messages, tools).text, {}
+        for at, message in enumerate(messages):
+            if message["role"] == "assistant":
+                starts = (self._template.render(messages[:count], tools).text for count in (at, at + 1))
+                before, after = (each if text.startswith(each) else each.removesuffix(self._eos) for each in starts)
+                if not (text.startswith(after) and after.startswith(before)):
+                    raise _no_mask("the template can be neither traced nor rendered turn by turn")
+                turns[at] = [Stretch(len(before), len(after))]
+        return Rendered(text, turns)
+
+    def _render_by_substitution(self, messages: list[Message], tools: Tools) -> Rendered:
+        """Take an answer to be what changes when a word stands in its place, and the tag after that.
+
+        That suits a template which writes a question and its answer at once. It goes by their positions, so each answer
+        must also follow what the answer of a lone exchange does.
+        """
+        exchange = self._template.render(stand_in(_EXCHANGE), None).text
+        header = exchange.partition(word(1))[0].partition(word(0))[2]
+        text, turns = self._template.render(messages, tools).text, {}
+        for at, message in enumerate(messages):
+            if message["role"] == "assistant":
+                replaced = [*messages[:at], {"role": "assistant", "content": _OWN_WORD}, *messages[at + 1 :]]
+                before, *rest = self._template.render(replaced, tools).text.split(_OWN_WORD)
+                is_alike = len(rest) == 1 and text.startswith(before) and text.endswith(rest[0], len(before))
+                ending = is_alike and before.endswith(header) and _TAG_OR_LINE_END.match(rest[0])
+                if not ending:
+                    raise _no_mask(f"the template does not write turn {at + 1} as an answer with an end")
+                turns[at] = [Stretch(len(before), len(text) - len(rest[0]) + ending.end())]
+        return Rendered(text, turns)
 
     def _text_of(self, dialect: Dialect, conversation: Conversation) -> str:
         messages = dialect.messages(conversation.messages, self._form)
@@ -142,7 +128,7 @@ class TurnFinder:
     def _spans(self, rendered: Rendered, at: int, header: str, message: Message) -> list[Span]:
         text, stretches = rendered.text, rendered.turns.get(at)
         if not stretches or not text.startswith(header, stretches[0].start):
-            raise no_mask(f"turn {at + 1} does not begin as the template's answers do")
+            raise _no_mask(f"turn {at + 1} does not begin as the template's answers do")
         start = stretches[0].start + len(header)
         if self._prefill and header.endswith(self._header) and text.startswith(self._prefill, start):
             start += len(self._prefill)
@@ -153,7 +139,7 @@ class TurnFinder:
                 spans.append((first, end))
                 said += text[first:end]
         if not spans:
-            raise no_mask(f"the template writes nothing for turn {at + 1}")
+            raise _no_mask(f"the template writes nothing for turn {at + 1}")
         _require_said(message, said, at)
         return spans
 
@@ -170,8 +156,8 @@ class TurnFinder:
 
     def _closing_eos(self, text: str, end: int) -> list[Span]:
         """Return the span of an EOS after the last answer. Phi's templates end the turn, and then the text."""
-        eos = self._roles.get("eos")
-        return [(text.index(eos, end), len(text.rstrip()))] if eos and text[end:].strip() == eos else []
+        is_closed = self._eos and text[end:].strip() == self._eos
+        return [(text.index(self._eos, end), len(text.rstrip()))] if is_closed else []
 
     def _learn_frame(self, shape: Shape) -> None:
         """Learn what stands around every answer. A generation prompt is the header, and perhaps a prefilled thought."""
@@ -183,17 +169,17 @@ class TurnFinder:
         self._prefill = prompt.removeprefix(self._header)
         if not self._header.strip() or self._prefill.lstrip()[:1] not in ("", "<"):
             self._header = self._prefill = ""  # they do not match, so all that precedes an answer is header
-        self.end_markers = re.findall(TAG, frames[0][1])[:1]
+        self.end_markers = re.findall(_TAG, frames[0][1])[:1]
         self.has_ending = bool(frames[-1][1].strip() or frames[0][1].strip())
         self._tails = list(filter(str.strip, (self._tail(after) for _, after in frames)))
         self._learn_headers(shape, False, DIALECTS[0])
         with suppress(BadRow):
-            as_parts = self._render(DIALECTS[0].messages(stand_in(shape)[0], "parts"), None)
+            as_parts = self._render(DIALECTS[0].messages(stand_in(shape), "parts"), None)
             if self._form == "text" and as_parts.text == rendered.text:
                 self._form = "either"
 
     def _generation_prompt(self) -> str:
-        question = DIALECTS[0].messages(stand_in(_EXCHANGE[:1])[0], self._form)
+        question = DIALECTS[0].messages(stand_in(_EXCHANGE[:1]), self._form)
         with suppress(BadRow):
             plain, prompted = (self._template.render(question, None, flag) for flag in (False, True))
             ends = [stretch.end for stretch in prompted.turns.get(0, [])[-1:]]
@@ -204,13 +190,12 @@ class TurnFinder:
         """Return the start of the next turn, if the template writes that at the end of this one."""
         match = _ENDING.match(after)
         ending = match[0] if match else after
-        eos, bos = self._roles.get("eos"), self._roles.get("bos")
-        if eos and eos in ending:
-            return after.partition(eos)[2]
-        return after[len(ending.partition(bos)[0] if bos else ending) :]
+        if self._eos and self._eos in ending:
+            return after.partition(self._eos)[2]
+        return after[len(ending.partition(self._bos)[0] if self._bos else ending) :]
 
     def _learn_headers(self, shape: Shape, has_tools: bool, dialect: Dialect) -> dict[int, str]:
-        rendered, (messages, _) = self._stand_in(shape, has_tools, dialect), stand_in(shape)
+        rendered, messages = self._stand_in(shape, has_tools, dialect), stand_in(shape)
         headers = {at: self._header_of(rendered, at, shape, dialect) for at, turn in enumerate(shape) if turn.is_answer}
         spans = [span for at, header in headers.items() for span in self._spans(rendered, at, header, messages[at])]
         said = set(WORDS.findall(" ".join(rendered.text[start:end] for start, end in spans)))
@@ -218,7 +203,7 @@ class TurnFinder:
         present = set(WORDS.findall(rendered.text))
         for at, turn in enumerate(shape):
             if word(at) in said and not turn.is_answer:
-                raise no_mask(f"the template writes the {turn.role} turn {at + 1} inside one of the assistant's")
+                raise _no_mask(f"the template writes the {turn.role} turn {at + 1} inside one of the assistant's")
             if word(at) not in present and not (turn.is_answer or turn.is_empty):
                 raise _lost(f"its {turn.role} turn")
         return headers
@@ -234,8 +219,7 @@ class TurnFinder:
         return _FROM_THOUGHT_ON.sub("", before)
 
     def _stand_in(self, shape: Shape, has_tools: bool, dialect: Dialect) -> Rendered:
-        messages, tools = stand_in(shape)
-        return self._render(dialect.messages(messages, self._form), tools if has_tools else None)
+        return self._render(dialect.messages(stand_in(shape), self._form), TOOLS if has_tools else None)
 
 
 def _around(rendered: Rendered, at: int, turn: Turn = _EXCHANGE[1]) -> tuple[str, str]:
@@ -245,7 +229,7 @@ def _around(rendered: Rendered, at: int, turn: Turn = _EXCHANGE[1]) -> tuple[str
     if not found and turn.calls:
         raise _lost("its tool calls")
     if not found:
-        raise no_mask(f"the template does not write turn {at + 1} in its place")
+        raise _no_mask(f"the template does not write turn {at + 1} in its place")
     return before, after
 
 
@@ -268,4 +252,9 @@ def _shared_start(texts: Sequence[str]) -> str:
 
 
 def _lost(what: str) -> BadRow:
-    return BadRow("lost_in_template", f"the template does not render {what}. {_OTHER_TEMPLATE}")
+    cure = "Give --chat-template one that does, or change the row."
+    return BadRow("lost_in_template", f"the template does not render {what}. {cure}")
+
+
+def _no_mask(why: str) -> BadRow:
+    return BadRow("no_mask", f"{why}, so there is no telling what to train on. Try another --chat-template.")

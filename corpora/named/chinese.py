@@ -18,10 +18,8 @@ class zhihu(PromptReader):
 
     def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
         answer = optional_text(data, "ans-content")
-        if len(answer) <= 100 and _votes(data) <= 1000:
+        if (len(answer) <= 100 and _votes(data) <= 1000) or data.get("ans-content") is None:
             return self.drop("too_short" if answer else "empty")
-        if data.get("ans-content") is None:
-            return self.drop("empty")
         prompt = (
             f"{self.qtitle_prefix}{required_text(data, 'q_title')}"
             f"{self.qcontent_prefix}{self.trim_field(optional_text(data, 'q-content'), 100)}"

@@ -2,7 +2,7 @@ import pytest
 from helpers import SMOL
 
 import tokenmill
-from tokenmill.corpora.chat import template_choice
+from tokenmill.corpora.chat import masking
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +18,7 @@ def live(auto_tokenizer):
 @pytest.fixture
 def chat(build, smol, monkeypatch):
     """Builds conversations. One tokenizer serves for every family's template, though it lacks their markers."""
-    monkeypatch.setattr(template_choice, "_unknown_markers", lambda *_: [])
+    monkeypatch.setattr(masking, "_unknown_markers", lambda *_: [])
 
     def chat(rows, **settings):
         return build(rows, **{"corpus": "chat", "tokenizer": smol, **settings})

@@ -30,7 +30,7 @@ from helpers import (
 )
 
 import tokenmill
-from tokenmill.corpora.chat import template_choice
+from tokenmill.corpora.chat import masking
 
 
 def random_conversations(count):
@@ -288,7 +288,7 @@ def test_the_template_and_its_date_belong_to_the_builds_identity(chat, live, tmp
     class LeapDay(datetime.date):
         today = staticmethod(lambda: datetime.date(2024, 2, 29))
 
-    monkeypatch.setattr(template_choice, "date", LeapDay)
+    monkeypatch.setattr(masking, "date", LeapDay)
     assert contents(chat(rows, overwrite=True, **settings).path) == first
 
 

@@ -9,10 +9,9 @@ from helpers import TOOLS, answer, call, question, result, stock_template
 
 from tokenmill.core.settings import Settings
 from tokenmill.corpora import BadRow
-from tokenmill.corpora.chat.masking import Masker
+from tokenmill.corpora.chat.masking import ChatTemplates, Masker
 from tokenmill.corpora.chat.shapes import from_chat
 from tokenmill.corpora.chat.template import Template
-from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.chat.turns import TurnFinder
 from tokenmill.workers.rule import Context
 
@@ -73,14 +72,14 @@ def test_a_stock_template(name):
         conversation = from_chat({"messages": messages, "tools": tools})
         if tools and name.startswith(WITHOUT_LIST_OF_TOOLS):
             with pytest.raises(BadRow, match="its tools"):
-                finder.find(conversation, list(conversation.answers))
+                finder.find(conversation)
             listed = {"role": "system", "content": f"Tools: {tools}"}
             conversation = from_chat({"messages": [listed, *messages], "tools": tools})
         if (tools and name in WITHOUT_TOOLS) or (case == "system" and name in WITHOUT_SYSTEM):
             with pytest.raises(BadRow):
-                finder.find(conversation, list(conversation.answers))
+                finder.find(conversation)
             continue
-        text, spans, _ = finder.find(conversation, list(conversation.answers))
+        text, spans, _ = finder.find(conversation)
         said = "".join(text[start:end] for start, end in spans)
         assert not any(f"Q{n}" in said for n in range(4)), case
         assert said.count("grind") >= sum("tool_calls" in message for message in messages), case
@@ -105,7 +104,7 @@ def test_a_stock_template(name):
 def test_whatever_a_stock_template_leaves_out_is_known(name, smol):
     """Each word of a row is in its sample, or else the row is bad or has a remark. And no remark is idle."""
     settings = Settings(chat_template=stock_template(name), train_on="assistant")
-    masker = Masker(smol, settings, TemplateChoice(smol, settings))
+    masker = Masker(smol, settings, ChatTemplates(smol, settings))
     tools = [{"type": "function", "function": {**TOOLS[0]["function"], "description": "Use WORD2"}}]
     rows = {
         "developer": [{"role": "developer", "content": "WORD1"}, question("Q"), answer("A")],

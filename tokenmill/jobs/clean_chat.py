@@ -10,11 +10,10 @@ from tokenmill.core.errors import BadRow, UsageError
 from tokenmill.core.phrases import counted, printable, reasons
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.base import DocumentReader
-from tokenmill.corpora.chat.masking import Masker, Record
+from tokenmill.corpora.chat.masking import ChatTemplates, Masker, Record
 from tokenmill.corpora.chat.messages import ROLES
 from tokenmill.corpora.chat.nemo import MARKERS, NemoRecord
 from tokenmill.corpora.chat.shapes import from_alpaca, from_chat
-from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.jobs.corpus_texts import read_texts
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.results import Result
@@ -23,7 +22,6 @@ from tokenmill.workers.run import Run
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import load_tokenizer
 from tokenmill.workers.tokenizers.references import TokenizersReference
-from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.files import replacing
 
 
@@ -37,18 +35,20 @@ def clean_chat(
     chat_template: Path | None = None,
     workers: int | None = None,
 ) -> None:
-    if library == "sentencepiece" and model_file is None:
+    name = model_file if library == "sentencepiece" else model_name
+    if name is None:
         raise UsageError("--library sentencepiece needs --model_file.")
-    tokenizer = load_tokenizer(model_file) if library == "sentencepiece" and model_file else _with_markers(model_name)
+    tokenizer = load_tokenizer(name)
+    if library != "sentencepiece" and isinstance(tokenizer.reference, TokenizersReference):
+        tokenizer = with_added_tokens(tokenizer, MARKERS)
     has_template = bool(chat_template or tokenizer.chat_template)
-
     settings = Settings(chat_template=chat_template, train_on="assistant", reasoning="drop")
     tokenizer = tokenizer.variant(parse_special_tokens=True, reference_only=False)
 
     @cache
     def masker(needs_template: bool) -> Masker:
         """Return a masker, made when a row first needs it: a file of NeMo's records needs no chat template."""
-        return Masker(tokenizer, settings, TemplateChoice(tokenizer, settings) if needs_template else None)
+        return Masker(tokenizer, settings, ChatTemplates(tokenizer, settings) if needs_template else None)
 
     class conversations(DocumentReader):
         def document(self, row: Row) -> str:
@@ -75,11 +75,6 @@ def clean_chat(
     rows = run.ledger.statistics.rows
     removed = f"{rows.bad_count:,} removed" + (f" ({reasons(rows.bad)})" if rows.bad else "")
     say(f"Wrote {output_file}: {counted(rows.read, 'record')} read = {rows.kept:,} kept + {removed}.")
-
-
-def _with_markers(name: str) -> Tokenizer:
-    tokenizer = load_tokenizer(name)
-    return with_added_tokens(tokenizer, MARKERS) if isinstance(tokenizer.reference, TokenizersReference) else tokenizer
 
 
 def _parser_for(row: Row, has_template: bool) -> Callable[[Row], Record]:

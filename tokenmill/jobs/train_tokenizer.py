@@ -4,7 +4,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,10 +49,11 @@ def train_tokenizer(
     if not len(texts.data):
         raise TokenmillError("There is no text to train on. Check the input and --corpus.")
     say(f"Training on {scaled(len(texts.data), 'B')} of {counted(len(texts.lengths), 'document')} ...")
+    decoded = (str(text, "utf-8", "ignore") for text in texts.items())  # the last may end in mid-character
     if kind == "sentencepiece" or (kind is None and path.suffix == ".model"):
-        trained = train_sentencepiece(_decoded(texts), vocab_size, list(dict.fromkeys(special_tokens)))
+        trained = train_sentencepiece(decoded, vocab_size, list(dict.fromkeys(special_tokens)))
     else:
-        trained = train_byte_level(_decoded(texts), vocab_size, list(dict.fromkeys([END_OF_TEXT, *special_tokens])))
+        trained = train_byte_level(decoded, vocab_size, list(dict.fromkeys([END_OF_TEXT, *special_tokens])))
     with replacing(path) as file:
         file.write(trained.contents)
     say(f"Wrote {output}, with {trained.vocab_size:,} tokens. Give it to -t.")
@@ -95,11 +96,6 @@ class TextSample:
         )
         self._ranks, self._texts, self._held_bytes = [ranks[:count]], [kept], len(kept.data)
         return kept
-
-
-def _decoded(texts: Column) -> Iterator[str]:
-    for start, length in zip(bounds_of(texts.lengths), texts.lengths, strict=False):
-        yield texts.data[start : start + length].tobytes().decode(errors="ignore")  # the last may end in mid-character
 
 
 class Trained(NamedTuple):
