@@ -2,10 +2,22 @@
 
 from tokenmill.core.errors import BadRow
 from tokenmill.corpora.base import DataReader, DocumentReader, MaskReader, PromptReader
-from tokenmill.corpora.named.chinese import WuDaoCorpus, baike, zhidao, zhihu
-from tokenmill.corpora.named.documents import BertBaseData, BertData, BertLargeData, Stories, TestDataset, wikipedia
-from tokenmill.corpora.named.headings import KeyReader
-from tokenmill.corpora.named.web import CCNews, OpenWebText, Pile
+from tokenmill.corpora.named import (
+    BertBaseData,
+    BertData,
+    BertLargeData,
+    CCNews,
+    KeyReader,
+    OpenWebText,
+    Pile,
+    Stories,
+    TestDataset,
+    WuDaoCorpus,
+    baike,
+    wikipedia,
+    zhidao,
+    zhihu,
+)
 from tokenmill.corpora.punctuation import punctuation_standardization
 from tokenmill.corpora.registry import NAMED_CORPORA
 

@@ -201,11 +201,6 @@ class MaskReader(DataReader):
             writers["mask"].write(mask)
 
 
-def if_longer(reader: DocumentReader, text: str, than_chars: int) -> Document:
-    """Return the text, or drop it if it is too short."""
-    return text if len(text) > than_chars or not text else reader.drop("too_short")
-
-
 def corpus_name(reader_class: type) -> str:
     """Return the name of a corpus, which is also the source of its rows that name none."""
     return next((name for name, known in CORPORA_BY_NAME.items() if known is reader_class), reader_class.__name__)

@@ -8,31 +8,30 @@ from pathlib import Path
 from types import ModuleType
 
 from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
+from tokenmill.corpora import named
 from tokenmill.corpora.base import CORPORA_BY_NAME, DataReader
 from tokenmill.corpora.chat.readers import Alpaca, Chat, NemoChat, PromptCompletion
-from tokenmill.corpora.named import chinese, documents, web
-from tokenmill.corpora.named.headings import KeyReader
 
 NAMED_CORPORA = CORPORA_BY_NAME  # a user may add to it, as in GLM
 NAMED_CORPORA |= {
-    "text": documents.Text,
-    "wikipedia": documents.wikipedia,
-    "wikipedia-key": KeyReader,
-    "stories": documents.Stories,
-    "test": documents.TestDataset,
-    "wikibook": documents.BertData,
-    "bert-base": documents.BertBaseData,
-    "bert-large": documents.BertLargeData,
-    "openwebtext": web.OpenWebText,
-    "cc-news": web.CCNews,
-    "pile": web.Pile,
-    "zhihu": chinese.zhihu,
-    "zhidao": chinese.zhidao,
-    "baike": chinese.baike,
-    "wudao": chinese.WuDaoCorpus,
-    "advertisegen": chinese.AdvertiseGen,
-    "wikiextractor": documents.WikiExtractor,
-    "p3": documents.P3,
+    "text": named.Text,
+    "wikipedia": named.wikipedia,
+    "wikipedia-key": named.KeyReader,
+    "stories": named.Stories,
+    "test": named.TestDataset,
+    "wikibook": named.BertData,
+    "bert-base": named.BertBaseData,
+    "bert-large": named.BertLargeData,
+    "openwebtext": named.OpenWebText,
+    "cc-news": named.CCNews,
+    "pile": named.Pile,
+    "zhihu": named.zhihu,
+    "zhidao": named.zhidao,
+    "baike": named.baike,
+    "wudao": named.WuDaoCorpus,
+    "advertisegen": named.AdvertiseGen,
+    "wikiextractor": named.WikiExtractor,
+    "p3": named.P3,
     "chat": Chat,
     "alpaca": Alpaca,
     "completion": PromptCompletion,

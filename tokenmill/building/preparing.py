@@ -18,7 +18,7 @@ from tokenmill.core.settings import BuildOptions, Settings, output_of
 from tokenmill.corpora.base import DataReader, DocumentReader, corpus_name
 from tokenmill.corpora.chat.masking import Record
 from tokenmill.corpora.chat.readers import parser_of
-from tokenmill.corpora.named.headings import KeyReader
+from tokenmill.corpora.named import KeyReader
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.corpora.rule_choice import make_rule
 from tokenmill.corpora.rules import ReaderRule

@@ -14,7 +14,7 @@ from tokenmill.corpora.base import DataReader, DocumentReader
 from tokenmill.corpora.chat.conversation import INSTRUCTING_ROLES, Completion, Conversation
 from tokenmill.corpora.chat.masking import Record
 from tokenmill.corpora.chat.readers import parser_of
-from tokenmill.corpora.named.documents import Text
+from tokenmill.corpora.named import Text
 from tokenmill.corpora.registry import find_corpus
 from tokenmill.corpora.state import traits
 from tokenmill.workers.inputs.formats.row_format import Row

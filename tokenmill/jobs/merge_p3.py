@@ -13,7 +13,7 @@ from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.core.samples import Samples
 from tokenmill.corpora.base import Prompted
-from tokenmill.corpora.named.documents import P3, TASKS, task_of
+from tokenmill.corpora.named import P3, TASKS, task_of
 from tokenmill.corpora.state import state_of
 from tokenmill.jobs.corpus_texts import read_texts
 from tokenmill.workers.inputs.formats.row_format import Row

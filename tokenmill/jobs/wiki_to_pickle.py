@@ -10,7 +10,7 @@ from tokenmill.core.console import say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.samples import Samples
-from tokenmill.corpora.named.documents import BertData
+from tokenmill.corpora.named import BertData
 from tokenmill.jobs.corpus_texts import read_texts, temporary_store
 from tokenmill.jobs.train_tokenizer import END_OF_TEXT, train_byte_level
 from tokenmill.training.exporter import Export
