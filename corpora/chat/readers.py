@@ -14,8 +14,6 @@ from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import source_of
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
-_TEMPLATE_FLAGS = ("chat_template", "chat_date", "template_arg", "system", "reasoning")
-
 
 def _prepare(reader: DataReader) -> None:
     tokenizer, state, shape = reader.tokenizer, state_of(reader), _shape_of(type(reader))
@@ -41,31 +39,6 @@ def _prepare(reader: DataReader) -> None:
     state.settings = templates.settings if isinstance(templates, ChatTemplates) else state.settings
 
 
-def _process(reader: DataReader, row: Row) -> list[Pair]:
-    state = state_of(reader)
-    settings, context, (shape, masker) = state.settings, state.context, state.prepared
-    key, columns = settings.source_key, settings.column
-    state.notes.source = source = source_of(row if isinstance(row, dict) else {}, key) if key else None
-    if context.format.is_table and isinstance(row, dict):
-        row = {key: _without_nulls(value) for key, value in row.items()}
-    if shape is None:
-        state.notes.prompt = (nemo_record := NemoRecord.of(row)).prompt
-        return masker.mask(nemo_record, context) or reader.drop("nothing_to_train_on", source)
-    rest = shapes.renamed(row, columns)
-    if shapes.is_unwanted(rest):
-        return reader.drop("unwanted_answer", source)
-    record = shape.read(rest, columns)
-    state.notes.prompt = record.prompt or record.text
-    if rest:
-        ignored = {key, settings.id_key, *settings.ignore_key, *(REASONING_KEYS * (settings.reasoning == "drop"))}
-        left = {name: value for name, value in rest.items() if str(name).strip() not in ignored}
-        shapes.require_read(left, record, shape.names)
-        shapes.require_clear_flags(rest, [*settings.ignore_key, *context.asked_keys])
-        read = {*columns, *(each.partition(".")[0] for each in columns.values())}
-        context.unread.update(str(name).strip() for name in rest if name not in read)
-    return masker.mask(record, context) or reader.drop("nothing_to_train_on", source)
-
-
 def _without_nulls(value: Any) -> Any:
     """Remove nulls at any depth. A table fills in every key of every row, and a model must not learn to write those."""
     if isinstance(value, dict):
@@ -73,12 +46,36 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-@traits(flags=("source_key", "train_on", "column", *_TEMPLATE_FLAGS), reads_arrays=True, prepare=_prepare)
-class Chat(MaskReader):
-    """OpenAI `messages` or ShareGPT through the chat template, trained on what the assistant says."""
-
+@traits(flags=("source_key", "train_on"), reads_arrays=True, prepare=_prepare)
+class _ConversationReader(MaskReader):
     def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> list[Pair]:
-        return _process(self, data)
+        state = state_of(self)
+        settings, context, (shape, masker) = state.settings, state.context, state.prepared
+        key, columns = settings.source_key, settings.column
+        state.notes.source = source = source_of(data if isinstance(data, dict) else {}, key) if key else None
+        if context.format.is_table and isinstance(data, dict):
+            data = {key: _without_nulls(value) for key, value in data.items()}
+        if shape is None:
+            state.notes.prompt = (nemo_record := NemoRecord.of(data)).prompt
+            return masker.mask(nemo_record, context) or self.drop("nothing_to_train_on", source)
+        rest = shapes.renamed(data, columns)
+        if shapes.is_unwanted(rest):
+            return self.drop("unwanted_answer", source)
+        record = shape.read(rest, columns)
+        state.notes.prompt = record.prompt or record.text
+        if rest:
+            ignored = {key, settings.id_key, *settings.ignore_key, *(REASONING_KEYS * (settings.reasoning == "drop"))}
+            left = {name: value for name, value in rest.items() if str(name).strip() not in ignored}
+            shapes.require_read(left, record, shape.names)
+            shapes.require_clear_flags(rest, [*settings.ignore_key, *context.asked_keys])
+            read = {*columns, *(each.partition(".")[0] for each in columns.values())}
+            context.unread.update(str(name).strip() for name in rest if name not in read)
+        return masker.mask(record, context) or self.drop("nothing_to_train_on", source)
+
+
+@traits(flags=("source_key", "train_on", "column", "chat_template", "chat_date", "template_arg", "system", "reasoning"))
+class Chat(_ConversationReader):
+    """OpenAI `messages` or ShareGPT through the chat template, trained on what the assistant says."""
 
 
 class Alpaca(Chat):
@@ -89,12 +86,8 @@ class PromptCompletion(Chat):
     """`prompt` and `completion`, as strings or as lists of messages, trained on the completion."""
 
 
-@traits(flags=("source_key", "train_on"), reads_arrays=True, prepare=_prepare)
-class NemoChat(MaskReader):
+class NemoChat(_ConversationReader):
     """NeMo's SFT records, rendered and masked as NeMo does."""
-
-    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> list[Pair]:
-        return _process(self, data)
 
 
 def _shape_of(reader_class: type) -> shapes.RowShape | None:
