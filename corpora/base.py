@@ -7,15 +7,16 @@ from dataclasses import replace
 from queue import Queue
 from typing import Any, SupportsIndex, cast
 
+import numpy as np
+
 from tokenmill.core.console import reporting
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import declared
 from tokenmill.core.settings import RowOptions
 from tokenmill.core.urls import is_url
-from tokenmill.corpora.glm_hooks import Writer, parsed_rows
+from tokenmill.corpora.glm import HookRule, Writer, parsed_rows, process_into_writers, uses_hooks
 from tokenmill.corpora.punctuation import punctuation_standardization
-from tokenmill.corpora.returned import split_document, split_prompts, split_source
-from tokenmill.corpora.rule_choice import process_into_writers
+from tokenmill.corpora.rules import ReaderRule, rule_without_hooks, split_document, split_prompts, split_source
 from tokenmill.corpora.state import new_reader, state_of, traits
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import Dropped
@@ -204,6 +205,11 @@ class MaskReader(DataReader):
 def corpus_name(reader_class: type) -> str:
     """Return the name of a corpus, which is also the source of its rows that name none."""
     return next((name for name, known in CORPORA_BY_NAME.items() if known is reader_class), reader_class.__name__)
+
+
+def make_rule(reader: DataReader, name: str, dtype: np.dtype) -> ReaderRule:
+    """Return the rule for a reader that goes by `name`, and whose samples are stored as `dtype`."""
+    return HookRule(reader, name, dtype) if uses_hooks(reader) else rule_without_hooks(reader, name, dtype)
 
 
 def _check_path(reader: DataReader) -> None:

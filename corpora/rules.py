@@ -1,21 +1,22 @@
-"""A reader as a rule for the pipeline."""
+"""A reader as a rule for the pipeline, which calls it for each row, checks its result and makes samples of that."""
 
 import random
+import reprlib
 import sys
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, Sized
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from tokenmill.core.columns import UTF8, type_name
 from tokenmill.core.console import say
-from tokenmill.core.errors import UsageError
+from tokenmill.core.errors import BadRow, TokenmillError, UsageError
 from tokenmill.core.options import flag_of
 from tokenmill.core.resources import SMALL_VOCAB_SIZE
 from tokenmill.core.settings import Settings
 from tokenmill.corpora.punctuation import punctuation_standardization
-from tokenmill.corpora.returned import SampleMaker, split_document, split_masks, split_prompts
 from tokenmill.corpora.state import Reader, RowNotes, is_ours, is_set_by_user, overrides, state_of, traits_of
 from tokenmill.workers.filters.classify import MIN_SCORE, Model, classifier_filters, load_model, required_model
 from tokenmill.workers.filters.filter import DownSample, Filter, MaxTokens, MinTokens, NoTokens, Timing
@@ -23,13 +24,19 @@ from tokenmill.workers.inputs import pieces
 from tokenmill.workers.inputs.discovery import skip_rule
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.inputs.input_file import InputOptions
-from tokenmill.workers.outcomes import Kept, Outcome
+from tokenmill.workers.outcomes import Kept, Outcome, Sample
 from tokenmill.workers.rule import Context, Rule
+from tokenmill.workers.tokenizers.deferred_ids import DeferredIds
+from tokenmill.workers.tokenizers.engine import require_unicode
+from tokenmill.workers.tokenizers.ids import IntArray, TokenIds
 from tokenmill.workers.tokenizers.loading import vocabulary_size
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.identity import CUT_VERSION, CutRule
 
 _ROW_METHODS = ("process_line", "document", "tokenize_worker")  # those that are given rows
+_LISTS = (tuple, list)
+_HOW_TO_DROP = "To leave a row out, return self.drop(reason)."
+_MAX_RUNS_OF_ONE = 8  # a longer mask of only ones was meant to have an item for each token
 
 
 class ReaderRule(Rule):
@@ -53,15 +60,14 @@ class ReaderRule(Rule):
         language_model = state.prepared if self._traits.filters_language else _language_model(settings)
         filters = _filters_for(settings, tokenizer, language_model)
         self.has_own_filters = bool(filters)
-        self.keeps_empty = self._traits.keeps_empty
-        super().__init__(
-            settings, tokenizer, _input_options(reader, settings), filters + [NoTokens()] * (not self.keeps_empty)
-        )
+        if not self._traits.keeps_empty:
+            filters.append(NoTokens())
+        super().__init__(settings, tokenizer, _input_options(reader, settings), filters)
 
         limits = [reader.TASK_QUEUE_LIMIT, reader.DONE_QUEUE_LIMIT]
         self.max_batches_in_flight = min((limit for limit in limits if limit and limit > 0), default=sys.maxsize)
         self.prepare_text = None if type(reader).reserve_punct else punctuation_standardization
-        self._samples = SampleMaker(dtype == UTF8, tokenizer, self.prepare_text)
+        self._samples = _SampleMaker(dtype == UTF8, tokenizer, self.prepare_text)
         self._gives_masks = self._traits.gives == "masks"
         if tokenizer is not None and self.prepare_text and not is_set_by_user(reader, "reserve_punct"):
             cure = "" if is_ours(type(reader)) else " To keep them, set reserve_punct = True in the class."
@@ -89,13 +95,13 @@ class ReaderRule(Rule):
         result = reader.process_line(row, self._tokenizer, reader.tokenize)
         if not (notes.source or self._gives_masks) and (text := self._samples.lone_text(result)):
             return text  # which the steps below would come to, in twice the time
-        firsts, seconds, source = (split_masks if self._gives_masks else split_prompts)(reader, result)
+        firsts, seconds, source = (_split_masks if self._gives_masks else split_prompts)(reader, result)
         make = self._samples.masked if self._gives_masks else self._samples.prompted
         samples = list(map(make, firsts, seconds))
         notes.source = source or notes.source
-        return (
-            samples[0] if len(samples) == 1 and type(samples[0]) is str and not notes.source else notes.outcome(samples)
-        )
+        if len(samples) == 1 and type(samples[0]) is str and not notes.source:
+            return samples[0]
+        return notes.outcome(samples)
 
 
 class DocumentRule(ReaderRule):
@@ -119,16 +125,13 @@ class DocumentRule(ReaderRule):
         return Kept((text,), str(source) if source else None)
 
 
-def rule_class_for(reader: Reader, dtype: np.dtype) -> type[ReaderRule]:
-    """Return the fastest rule that does what the reader's `process_line` would."""
-    return DocumentRule if _can_skip_process_line(reader, dtype) else ReaderRule
-
-
-def _can_skip_process_line(reader: Reader, dtype: np.dtype) -> bool:
-    """Tell whether a `DocumentRule` can run the reader: nothing of a user's lies between `document` and the ids."""
-    if traits_of(type(reader)).gives != "documents" or overrides(reader, "process_line", "process_sample", "drop"):
-        return False
-    return type(reader.tokenizer) is Tokenizer if reader.tokenize else dtype == UTF8
+def rule_without_hooks(reader: Reader, name: str, dtype: np.dtype) -> ReaderRule:
+    """Return a `DocumentRule`, which is faster, if nothing of a user's lies between `document` and the ids."""
+    is_plain = type(reader.tokenizer) is Tokenizer if reader.tokenize else dtype == UTF8
+    gives_documents = traits_of(type(reader)).gives == "documents"
+    if gives_documents and is_plain and not overrides(reader, "process_line", "process_sample", "drop"):
+        return DocumentRule(reader, name, dtype)
+    return ReaderRule(reader, name, dtype)
 
 
 def _filters_for(settings: Settings, tokenizer: object, language_model: Model | None) -> list[Filter]:
@@ -196,3 +199,137 @@ def _columns(reader: Reader, settings: Settings) -> tuple[str, ...]:
     text_key = settings.text_key if "text_key" in flags else None
     source_key = settings.row_source_key if "source_key" in flags else None
     return *(text_key or key if key == "text" else key for key in columns), *filter(None, [source_key])
+
+
+def split_prompts(reader: Reader, result: object) -> tuple[Sequence[Sized], Sequence[Sized], object]:
+    """Return the prompts, the texts and the source in what a `PromptReader` returned."""
+    if isinstance(result, _LISTS) and 2 <= len(result) <= 3:
+        prompts, texts = result[0], result[1]
+        if isinstance(prompts, _LISTS) and isinstance(texts, _LISTS):
+            if len(prompts) == len(texts):
+                return prompts, texts, result[2] if len(result) == 3 else None
+            counts = f"{len(prompts)} prompts and {len(texts)} texts"
+            raise _returned(reader, "process_line", f"{counts}. The lists must be of equal length.")
+    expected = "two lists, (prompts, texts), or those and a source"
+    raise _returned(reader, "process_line", f"{result!r:.80}. It must return {expected}. {_HOW_TO_DROP}")
+
+
+def split_document(reader: Reader, result: object) -> tuple[str, object] | tuple[None, Any]:
+    """Return the text and the source that a `DocumentReader` gave; or None, and the result of its `drop`."""
+    text, source = result if type(result) is tuple and len(result) == 2 else (result, None)
+    if isinstance(text, str):
+        if text or traits_of(type(reader)).keeps_empty:
+            return str.__str__(text), source  # a plain string, even if this one is of a subclass
+        return None, reader.drop("empty", source)
+    if isinstance(result, _LISTS) and (tuple(result[:2]) == ([], []) or overrides(reader, "drop")):
+        return None, result
+    expected = "a text, or a text and its source"
+    raise _returned(reader, "document", f"{result!r:.80}. It must return {expected}. {_HOW_TO_DROP}")
+
+
+def split_source(result: Any) -> tuple[Any, str | None]:
+    """Return the pairs and the source in what a `MaskReader` returned."""
+    has_source = isinstance(result, _LISTS) and len(result) == 2 and isinstance(result[1], str)
+    return (result[0], result[1]) if has_source else (result, None)
+
+
+def _split_masks(reader: Reader, result: object) -> tuple[Sequence[Sized], Sequence[Sized], object]:
+    """Return the texts, the masks and the source in what a `MaskReader` returned."""
+    pairs, source = split_source(result)
+    try:
+        samples = [(text, mask) for text, mask in filter(None, pairs)]
+    except (TypeError, ValueError):
+        raise _returned(reader, "process_line", f"{result!r:.80}, not pairs of ids and a mask.") from None
+    return [text for text, _ in samples], [mask for _, mask in samples], source
+
+
+def _returned(reader: Reader, method: str, what: str) -> BadRow:
+    return BadRow("invalid_result", f"{type(reader).__name__}.{method} returned {what}")
+
+
+class _SampleMaker:
+    """Makes samples of a reader's items. It copies ids, since a reader may use its own again for the next row.
+
+    Ids that `process_sample` has put off stay text, if the worker would encode that with the same `tokenizer` and
+    `prepare`.
+    """
+
+    def __init__(self, stores_text: bool, tokenizer: object, prepare: Callable[[str], str] | None) -> None:
+        self._stores_text, self._tokenizer, self._prepare = stores_text, tokenizer, prepare
+
+    def lone_text(self, result: Any) -> str | None:
+        """Return the text, if a `PromptReader` gave the usual result: one sample, with no prompt and no source."""
+        if type(result) is tuple and len(result) == 2:
+            prompts, texts = result
+            if type(prompts) is type(texts) is list and len(prompts) == len(texts) == 1:
+                prompt, text = prompts[0], texts[0]
+                if type(text) is DeferredIds and type(prompt) is TokenIds and not (prompt or prompt.text):
+                    return text.pending_text(self._tokenizer, self._prepare)
+        return None
+
+    def prompted(self, prompt: object, text: object) -> str | Sample:
+        if self._stores_text:
+            first, second = _string(prompt), _string(text)
+            return second if type(second) is str and not first else Sample(first, second, None, first + second)
+        prompt_part, text_part = self._text_or_ids(prompt), self._text_or_ids(text)
+        if type(text_part) is str and type(prompt_part) is TokenIds and not (prompt_part or prompt_part.text):
+            return text_part  # most samples
+        source_text = _source_text(prompt_part, text_part)
+        if source_text is None:
+            prompt_part, text_part = _ids(prompt), _ids(text)
+        return Sample(_copied(prompt_part), _copied(text_part), None, source_text, _source_text(prompt_part))
+
+    def masked(self, text: object, mask: object) -> Sample:
+        if self._stores_text:
+            raise TokenmillError("This corpus writes loss masks, which count tokens. It needs a tokenizer.")
+        ids, runs = _ids(text), _ids(mask)
+        if sum(runs) != len(ids) or min(runs, default=0) < 0 or _MAX_RUNS_OF_ONE < len(runs) == runs.count(1):
+            raise BadRow(
+                "invalid_result",
+                f"its mask is {reprlib.repr(runs.tolist())}. A mask has run lengths, not an item for each token. They "
+                f"must add up to the length of its text: [0, {len(ids)}] would train on all of it.",
+            )
+        return Sample(IntArray("i"), IntArray("i", ids), IntArray("i", runs), ids.text or _source_text(ids))
+
+    def _text_or_ids(self, value: object) -> str | TokenIds:
+        return (type(value) is DeferredIds and value.pending_text(self._tokenizer, self._prepare)) or _ids(value)
+
+
+def _source_text(*parts: str | TokenIds) -> str | None:
+    """Return the text that the parts stand for, or None if some ids have lost track of theirs."""
+    text = "".join([part if isinstance(part, str) else part.text for part in parts])
+    is_known = all(isinstance(part, str) or part.knows_its_text for part in parts)
+    return text if is_known and (text or not any(parts)) else None
+
+
+def _copied(part: str | TokenIds) -> str | IntArray:
+    return part if isinstance(part, str) else IntArray("i", part)
+
+
+def _ids(value: Any) -> TokenIds:
+    if type(value) is TokenIds:
+        return value
+    if type(value) is DeferredIds:
+        return value.encoded()
+    if isinstance(value, dict) and "text" in value:  # as `LazyWriter.write` takes it
+        return _ids(value["text"])
+    if isinstance(value, str | bytes) and value:
+        raise BadRow("invalid_result", f"the reader gave the text {value!r:.60}. Pass it through self.process_sample.")
+    if isinstance(value, Mapping | Set):
+        raise BadRow("invalid_result", f"the reader gave a {type(value).__name__} where a list of ids was expected.")
+    items = list(value) if isinstance(value, Iterator) else value
+    is_array_of_booleans = str(getattr(items, "dtype", "")).endswith("bool")  # of NumPy or torch
+    if is_array_of_booleans or (isinstance(items, _LISTS) and bool in map(type, items)):
+        raise BadRow("invalid_result", "the reader gave booleans where ids or run lengths were expected.")
+    try:
+        return TokenIds.of(iter(items))
+    except (TypeError, OverflowError):
+        cure = "process_sample makes ids only of a string."
+        raise BadRow("invalid_result", f"the reader gave {value!r:.60} where int32 ids were expected. {cure}") from None
+
+
+def _string(value: object) -> str:
+    if not isinstance(value, str):
+        raise BadRow("invalid_result", f"the reader gave {value!r:.60} where text was expected.")
+    require_unicode(value)
+    return value

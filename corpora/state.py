@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from tokenmill.core.settings import Settings
-from tokenmill.workers.filters.filter import Filter
 from tokenmill.workers.inputs.formats.row_format import BLANK, Row
 from tokenmill.workers.outcomes import Dropped, Kept, Sample
 from tokenmill.workers.rule import Context
@@ -56,7 +55,6 @@ class ReaderState:
     notes: RowNotes = field(default_factory=RowNotes)
     last_given: tuple[Row, Row] = (BLANK, BLANK)  # to GLM's worker loop, and the unparsed row behind it
     prepared: Any = None  # what the corpus's `prepare` has made
-    filters: list[Filter] = field(default_factory=list)  # that the corpus adds to those of the settings
 
 
 _TRAITS: dict[type, Traits] = {}

@@ -15,12 +15,11 @@ from tokenmill.core.errors import TokenmillError, UsageError, users_traceback
 from tokenmill.core.options import StrPath, flag_of
 from tokenmill.core.samples import SampleDict, Samples
 from tokenmill.core.settings import BuildOptions, Settings, output_of
-from tokenmill.corpora.base import DataReader, DocumentReader, corpus_name
+from tokenmill.corpora.base import DataReader, DocumentReader, corpus_name, make_rule
 from tokenmill.corpora.chat.masking import Record
 from tokenmill.corpora.chat.readers import parser_of
 from tokenmill.corpora.named import KeyReader
 from tokenmill.corpora.registry import find_corpus
-from tokenmill.corpora.rule_choice import make_rule
 from tokenmill.corpora.rules import ReaderRule
 from tokenmill.corpora.state import is_ours, new_reader, traits_of
 from tokenmill.workers.consumer import require_known_sources

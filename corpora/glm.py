@@ -1,10 +1,11 @@
-"""The rule for a reader that overrides GLM's `tokenize_worker`, `write_result` or `print_info`.
+"""Runs a reader as GLM does: into the caller's own writers, and through the three hooks that it may override.
 
 `tokenize_worker` runs in a worker, once for each piece, on stand-in queues. `write_result` runs in the consumer, in
 input order, because in GLM it may keep state. That costs the consumer work for every row.
 """
 
 import io
+import os
 import pickle
 import queue
 from codecs import BOM_UTF8
@@ -18,22 +19,82 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tokenmill.core.columns import UTF8
 from tokenmill.core.errors import BadRow, TokenmillError, UsageError, as_bad_row
-from tokenmill.corpora.rules import ReaderRule
-from tokenmill.corpora.state import Reader, RowNotes, overrides, state_of
+from tokenmill.corpora.rules import ReaderRule, rule_without_hooks
+from tokenmill.corpora.state import Reader, RowNotes, overrides, state_of, traits_of
+from tokenmill.workers.inputs.discovery import find_inputs
 from tokenmill.workers.inputs.formats.lines import JSON, TEXT, JsonLines
 from tokenmill.workers.inputs.formats.row_format import BLANK, Blank, Row, RowFormat
 from tokenmill.workers.outcomes import Dropped, Kept, Outcome, Sample
+from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Context
+from tokenmill.workers.run import Run
+from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.ids import TokenIds
+from tokenmill.workers.tokenizers.loading import load_tokenizer
+from tokenmill.writers.glm.lazy import LazyWriter
 
-HOOKS = ("tokenize_worker", "write_result", "print_info")
+_HOOKS = ("tokenize_worker", "write_result", "print_info")
 
 
 class Writer(Protocol):
     """What a reader writes one field to, as a `LazyWriter` is."""
 
     def write(self, item: Any, /) -> object: ...
+
+
+def process_into_writers(reader: Reader, name: str) -> None:
+    """Run the pipeline over the reader's `PATH`, with its writers as the sink."""
+    writers, settings = reader.writers, state_of(reader).settings
+
+    def write(result: Result) -> None:
+        run.warn_of_losses(result)
+        for data_type, column in result.samples.fields.items():
+            writers[data_type].field_writer.extend(column, result.samples.crc32s.get(data_type), result.lease)
+
+    try:
+        if reader.tokenize and reader.tokenizer is None:
+            raise UsageError("tokenize=True needs a tokenizer: pass tokenizer=tokenmill.load_tokenizer(name).")
+        if isinstance(reader.tokenizer, str | os.PathLike):
+            reader.tokenizer = load_tokenizer(reader.tokenizer)
+        if settings.add_token:
+            reader.tokenizer = with_added_tokens(reader.tokenizer, settings.add_token)
+        if settings.id_key:
+            raise UsageError("A reader's own writers have no place for ids. Use tokenmill.build with id_key.")
+        dtype = None if uses_hooks(reader) else _column_type(reader, writers)
+        rule = HookRule(reader, name, UTF8, writers) if dtype is None else rule_without_hooks(reader, name, dtype)
+        run = Run(rule, find_inputs([reader.PATH], rule.settings))
+        run.announce()
+        run.into(write)
+    except BaseException:
+        for writer in writers.values():
+            if isinstance(writer, LazyWriter):  # or a `close` in the caller's `finally` would make it look finished
+                writer.field_writer.can_finish = False
+        raise
+    run.report()
+
+
+def _column_type(reader: Reader, writers: Mapping[str, LazyWriter]) -> np.dtype | None:
+    """Return the type in which the writers take whole columns, or None if they must get each item through `write`."""
+    gives_masks = traits_of(type(reader)).gives == "masks"
+    names = ("text", "mask") if gives_masks else ("prompt", "text")
+    if missing := [name for name in names if name not in writers]:
+        raise UsageError(f"{type(reader).__name__} writes {' and '.join(names)}, but has no writer for {missing[0]}.")
+    if any(type(writers[name]) is not LazyWriter for name in names):
+        return None
+    first, second = (np.dtype(writers[name].array_data_type) if writers[name].is_array else None for name in names)
+    if first is None and second is None:
+        if reader.tokenize:
+            raise UsageError("tokenize=True gives ids, so make each LazyWriter with is_array=True.")
+        return UTF8
+    if first is None or second is None or first not in (np.int32, np.int64, np.uint16):
+        return None
+    return first if second == (np.int32 if gives_masks else first) else None
+
+
+def uses_hooks(reader: Reader) -> bool:
+    return traits_of(type(reader)).gives == "anything" or overrides(reader, *_HOOKS)
 
 
 @dataclass(slots=True)
@@ -52,7 +113,7 @@ class HookRule(ReaderRule):
 
     def __init__(self, reader: Reader, name: str, dtype: np.dtype, writers: Mapping[str, Writer] | None = None) -> None:
         super().__init__(reader, name, dtype)
-        if self._traits.gives == "anything" and not all(overrides(reader, hook) for hook in HOOKS[:2]):
+        if self._traits.gives == "anything" and not all(overrides(reader, hook) for hook in _HOOKS[:2]):
             raise UsageError(
                 f"{name} must subclass PromptReader, DocumentReader or MaskReader, "
                 "or define both tokenize_worker and write_result."
