@@ -47,7 +47,7 @@ def text_to_mindrecord(batch_size: int | None, repeat: int | None, **flags: Any)
       tokenmill text-to-mindrecord --input_file_path train.json \\
           --model_file tokenizer.model --output_file out/train.mindrecord
     """
-    from tokenmill.jobs.text_to_mindrecord import text_to_mindrecord
+    from tokenmill.jobs.conversions import text_to_mindrecord
 
     if batch_size is not None or repeat is not None:
         say("Note: --batch_size and --repeat change nothing.")
@@ -70,7 +70,7 @@ def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
     Example:
       tokenmill wiki-to-pickle --input-file-path extracted/ --output-file-path out/
     """
-    from tokenmill.jobs.wiki_to_pickle import wiki_to_pickle
+    from tokenmill.jobs.conversions import wiki_to_pickle
 
     wiki_to_pickle(input_file_path, **given(flags))
 
@@ -117,7 +117,7 @@ def clean_chat(**flags: Any) -> None:
     Example:
       tokenmill clean-chat --dataset_file sft.jsonl --output_file clean.jsonl --seq_len 4096
     """
-    from tokenmill.jobs.clean_chat import clean_chat
+    from tokenmill.jobs.nemo_scripts import clean_chat
 
     clean_chat(**given(flags))
 
@@ -136,6 +136,6 @@ def merge_p3(**flags: Any) -> None:
       tokenmill merge-p3 --p3_processed_train_dataset_path p3/train \\
           --p3_processed_merged_train_dataset_path p3/merged
     """
-    from tokenmill.jobs.merge_p3 import merge_p3
+    from tokenmill.jobs.nemo_scripts import merge_p3
 
     merge_p3(**given(flags))

@@ -1,23 +1,19 @@
 """Runs any corpus on the pipeline for its texts alone."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenmill.building.preparing import prepare_for_text, texts_of
-from tokenmill.building.sharding import build_step
 from tokenmill.core.columns import Column
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import StrPath
 from tokenmill.core.samples import Samples
-from tokenmill.core.settings import BuildOptions, Settings
+from tokenmill.core.settings import Settings
 from tokenmill.corpora.base import DataReader
 from tokenmill.workers.results import Result
 from tokenmill.workers.run import Run
-from tokenmill.writers.disk.publishing import Publisher
-from tokenmill.writers.store.store import Store
 
 
 def read_texts(
@@ -45,13 +41,3 @@ def read_texts(
     run.announce()
     run.into(sink)
     return run
-
-
-@contextmanager
-def temporary_store(
-    output: Path, source: Path, tokenizer: StrPath, corpus: str | type[DataReader], **settings: Any
-) -> Iterator[Store]:
-    """Build a store that lasts for the `with` block. It lies beside the output, where there is space."""
-    scratch = Publisher(output.parent, f"{output.name}.store")
-    with scratch.claimed(f"Another job is writing {output}."), scratch.staging() as stage:
-        yield build_step(BuildOptions(source, stage / "temporary.lazy", tokenizer, corpus, **settings)).report()

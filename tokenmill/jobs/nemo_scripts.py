@@ -1,19 +1,28 @@
-"""Removes the conversations that would train on nothing, in place of NeMo's `data_clean.py`."""
+"""The jobs that replace NeMo's scripts, which read JSONL and write it again."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from tokenmill.core.columns import Column, reordered
 from tokenmill.core.console import say
 from tokenmill.core.errors import BadRow, UsageError
 from tokenmill.core.phrases import counted, printable, reasons
+from tokenmill.core.samples import Samples
 from tokenmill.core.settings import Settings
-from tokenmill.corpora.base import DocumentReader
+from tokenmill.corpora.base import DocumentReader, Prompted
 from tokenmill.corpora.chat.masking import ChatTemplates, Masker, Record
 from tokenmill.corpora.chat.messages import ROLES
 from tokenmill.corpora.chat.nemo import MARKERS, NemoRecord
 from tokenmill.corpora.chat.shapes import from_alpaca, from_chat
+from tokenmill.corpora.named import P3, TASKS, task_of
+from tokenmill.corpora.state import state_of
 from tokenmill.jobs.corpus_texts import read_texts
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.results import Result
@@ -35,6 +44,7 @@ def clean_chat(
     chat_template: Path | None = None,
     workers: int | None = None,
 ) -> None:
+    """Remove the conversations that would train on nothing, in place of `data_clean.py`."""
     name = model_file if library == "sentencepiece" else model_name
     if name is None:
         raise UsageError("--library sentencepiece needs --model_file.")
@@ -96,3 +106,36 @@ def _explain_removals(run: Run, result: Result) -> None:
         path = printable(run.paths[piece.place.file])
         for reject in piece.rejects:
             say(f"Removed {path}, row {reject.row} ({reject.reason}): {printable(reject.problem, 300)}")
+
+
+class p3_rows(P3):
+    def process_line(self, data: Row, tokenizer: object, tokenize: bool) -> Prompted:
+        row = {**data, "task_name_with_prompt": state_of(self).context.file_name} if isinstance(data, dict) else data
+        prompts, _, *task = super().process_line(row, tokenizer, tokenize)
+        return ([""], [json.dumps(row, ensure_ascii=False) + "\n"], task[0]) if prompts else ([], [])
+
+
+def merge_p3(source: Path, output: Path, **settings: Any) -> None:
+    """Gather P3's files, one a prompt, into one a task, in place of `merge_train_tasks.py`."""
+    if not source.is_dir():
+        raise UsageError(f"{source} is not a folder. Name the one that holds P3's .jsonl files.")
+    if output.resolve() == source.resolve():
+        raise UsageError("The merged files would be taken for input the next time. Give them a folder of their own.")
+    files = [file for file in sorted(source.glob("*.jsonl")) if file.is_file() and "_score_eval" not in file.name]
+    templates = Counter(task_of(file.name) for file in files)
+    known = [file for file in files if task_of(file.name)]
+    if not known:
+        raise UsageError(f"No .jsonl file directly in {source} has a name that starts with a P3 task, such as imdb.")
+    output.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        merged = {task: stack.enter_context(replacing(output / f"{task}.jsonl")) for task in TASKS}
+
+        def write(lines: Column, samples: Samples) -> None:
+            for number, task in enumerate(samples.source_names):
+                merged[task].write(reordered(lines, np.flatnonzero(samples.origins["source"] == number)).data.data)
+
+        run = read_texts(known, p3_rows, write, **settings)
+    run.report(f"Wrote {len(TASKS)} files in {output}.")
+    print("Templates by task:", *(f"  {task} {templates[task]}" for task in TASKS if templates[task]), sep="\n")
+    print("Tasks with no file:", ", ".join(task for task in TASKS if not templates[task]) or "none")
+    print("Files with no task:", printable(", ".join(file.name for file in files if not task_of(file.name))) or "none")
