@@ -19,7 +19,7 @@ _ROWS_PER_PIECE = 500  # whose own scores are looked up. More would distort the 
 
 
 def findings_of(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -> Findings:
-    keys = [*(each.key for each in rule.settings.row_conditions), *rule.settings.row_columns]
+    keys = rule.settings.row_keys
     rows = [(piece, row) for piece in pieces for row in range(len(piece.outcomes))]
     judged = [(piece, row) for piece, row in rows if isinstance(piece.outcomes[row], str | Kept | Dropped)]
     step = len(judged) // (_ROWS_PER_PIECE * len(pieces) or 1) + 1

@@ -20,6 +20,7 @@ from mixing import measure_mixing
 from near_duplicates import race_near_dedup
 from races import RACES, RELEASE, Track
 from scaling import measure_scaling
+from scores import measure_cuts, race_classifiers, race_columns, race_store_input
 from selecting import measure_many_samples, measure_selection
 from small_files import measure_small_files
 from tabulate import tabulate
@@ -89,6 +90,12 @@ PARTS = {
     ),
     "near": lambda given: in_scratch(given.folder, race_near_dedup, given.folder, given.peers_python),
     "samples": lambda given: in_scratch(given.folder, measure_many_samples),
+    "columns": lambda given: in_scratch(given.memory_folder, race_columns, given.folder, given.rounds),
+    "classify": lambda given: in_scratch(
+        given.folder, race_classifiers, given.folder, given.peers_python, given.slow_rounds
+    ),
+    "cuts": lambda given: in_scratch(given.folder, measure_cuts, given.rounds),
+    "again": lambda given: in_scratch(given.memory_folder, race_store_input, given.folder, given.rounds),
     "mix": lambda given: measure_mixing(given.folder, given.megatron_python, given.rounds),
     "growth": lambda given: measure_growth(given.folder, given.rounds),
     "limits": lambda given: measure_limits(given.folder),

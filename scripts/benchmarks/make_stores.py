@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenmill import load_tokenizer
 from tokenmill.building.identifying import record_of
+from tokenmill.core.cells import Cells
 from tokenmill.core.columns import Column
 from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
 from tokenmill.core.samples import ORIGIN, Samples
@@ -17,10 +18,11 @@ from tokenmill.writers.store.writer import StoreWriter
 
 BATCH_SAMPLES, SAMPLE_TOKENS = 10**5, 8
 _SIXTEEN_WORDS = " the mill wheel turns all day and stones grind wheat into fine flour for our bread"  # a token each
+_LANGUAGES = [None, *(f"language-{number}" for number in range(176))]
 _ODD = 0x9E3779B1  # so that neighbours differ in all their words
 
 
-def write_store(path: Path, count: int) -> None:
+def write_store(path: Path, count: int, with_columns: bool = False) -> None:
     """Write tiny samples, of which the last tenth are copies of earlier ones from all over the store."""
     shutil.rmtree(path, ignore_errors=True)
     path.mkdir()
@@ -35,7 +37,13 @@ def write_store(path: Path, count: int) -> None:
         numbers = np.where(numbers < count * 9 // 10, numbers, draw.integers(count * 9 // 10, size=BATCH_SAMPLES))
         ids = words[numbers[:, None] * _ODD >> 4 * np.arange(SAMPLE_TOKENS) & 15].ravel()
         fields = {"prompt": Column(ids[:0], np.zeros_like(lengths)), "text": Column(ids, lengths)}
-        writer.append(Samples(fields, lengths.astype(np.int32), origins, ["text"], int(words.max())))
+        samples = Samples(fields, lengths.astype(np.int32), origins, ["text"], int(words.max()))
+        if with_columns:
+            languages = Cells(
+                "string", draw.integers(1, len(_LANGUAGES), size=BATCH_SAMPLES, dtype=np.uint32), _LANGUAGES
+            )
+            samples.columns = {"lang": languages, "score": Cells.of_numbers(draw.random(BATCH_SAMPLES))}
+        writer.append(samples)
     totals.count_rows("text", RowCounts(count, count))
     totals.count_samples("text", SampleCounts(count, count * SAMPLE_TOKENS, count * SAMPLE_TOKENS))
     identity = BuildIdentity(

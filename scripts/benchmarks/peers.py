@@ -21,6 +21,23 @@ def datatrove(source: Path, tokenizer: Path, out: Path) -> None:
     LocalPipelineExecutor([read, write], tasks=tasks, logging_dir=str(out / "logs"), skip_completed=False).run()
 
 
+def datatrove_classifiers(source: Path, tokenizer: Path, out: Path) -> None:
+    """Two fastText filters and the tokenizer, on two processes. `source` has a file for each, and the models beside it."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.filters import FastTextClassifierFilter
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    filters = [
+        FastTextClassifierFilter(str(source.with_name(model)), keep_labels=least, newline_replacement=" ")
+        for model, least in [("lid.176.ftz", ("en", 0.65)), ("quality.bin", ("hq", 0.5))]
+    ]
+    write = DocumentTokenizer(str(out), tokenizer_name_or_path=str(tokenizer), eos_token=None, shuffle_documents=False)
+    LocalPipelineExecutor(
+        [JsonlReader(str(source)), *filters, write], 2, 2, str(out / "logs"), start_method="fork"
+    ).run()
+
+
 def datatrove_dedup(source: Path, tokenizer: Path, out: Path) -> None:
     """Its three steps of exact deduplication, from text to uncompressed text. They tokenize nothing."""
     from datatrove.data import Document
@@ -114,5 +131,5 @@ if __name__ == "__main__":
     peer, *paths = sys.argv[1:]
     source, tokenizer, out = (Path(path).absolute() for path in paths)
     out.mkdir(parents=True)
-    peers = datasets, datatrove, datatrove_dedup, datatrove_minhash, gigatoken, sentencepiece
+    peers = datasets, datatrove, datatrove_classifiers, datatrove_dedup, datatrove_minhash, gigatoken, sentencepiece
     {run.__name__: run for run in peers}[peer](source, tokenizer, out)

@@ -288,10 +288,9 @@ class Settings(_StoreOptions):
         return super().of(other, **{"corpus": "text", **changes})
 
     @property
-    def named_keys(self) -> list[str]:
-        """The keys that flags name, be they the row's own or a classifier's."""
-        keys = [self.source_key, self.id_key, *(Condition.parse(each).key for each in self.where), *self.store_column]
-        return list(dict.fromkeys(filter(None, keys)))
+    def row_keys(self) -> list[str]:
+        """The row's own keys that are compared or stored."""
+        return [*(each.key for each in self.row_conditions), *self.row_columns]
 
     @cached_property
     def row_columns(self) -> list[str]:

@@ -118,7 +118,7 @@ class Classify(Filter):
     def _keys(self) -> list[str]:
         """Return the keys of the labels whose probabilities are asked for."""
         settings, name = self._settings, self.name
-        keys = [key for key in settings.named_keys if settings.classifier_of(key) == name]
+        keys = [key for key in _named_keys(settings) if settings.classifier_of(key) == name]
         if settings.source_key in keys and settings.source_key != f"{name}.label":
             raise UsageError(f"A source is a name, so give --source-key {name}.label, not {settings.source_key}.")
         if not (keys or self.conditions or settings.dry_run):
@@ -162,10 +162,14 @@ def classifier_filters(settings: Settings, tokenizer: object, language_model: Mo
     models = {name: load_model(path) for name, path in settings.classify.items()}
     if language_model:
         models[LANGUAGE] = language_model
-    elif keys := [key for key in settings.named_keys if settings.classifier_of(key) not in (None, *models)]:
+    elif keys := [key for key in _named_keys(settings) if settings.classifier_of(key) not in (None, *models)]:
         raise UsageError(f"This reader judges the language itself, so there is no {keys[0]}. Use --classify.")
     classifiers = [Classify(name, model, settings, tokenizer) for name, model in models.items()]
     return [each for own in sorted(classifiers, key=lambda own: own.cost) for each in [own, *own.conditions]]
+
+
+def _named_keys(settings: Settings) -> list[str]:
+    return [settings.source_key or "", *(Condition.parse(each).key for each in settings.where), *settings.store_column]
 
 
 def _language_conditions(settings: Settings) -> Iterator[Condition]:
