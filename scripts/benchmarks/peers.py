@@ -22,7 +22,7 @@ def datatrove(source: Path, tokenizer: Path, out: Path) -> None:
 
 
 def datatrove_classifiers(source: Path, tokenizer: Path, out: Path) -> None:
-    """Two fastText filters and the tokenizer, on two processes. `source` has a file for each, and the models beside it."""
+    """Two fastText filters and the tokenizer. `source` has a file for each process, and the models lie beside it."""
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.filters import FastTextClassifierFilter
     from datatrove.pipeline.readers import JsonlReader
