@@ -12,12 +12,12 @@ from typing import NamedTuple
 from tokenmill.core.columns import Column
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers import kernel
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import Engine, probe_texts
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.makers import PreparingEngine, PreparingReference, cut_as_meta_does
 from tokenmill.workers.tokenizers.native.engine import Kernel
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference
-from tokenmill.workers.tokenizers.resolved import CacheEntry
 
 # The reference is about 100 times slower, and one process checks for all workers.
 SPOT_CHECK_CHARS = 1_000
@@ -108,8 +108,7 @@ def guarded_engine(reference: Reference) -> Guard:
 def _probed(fast: Engine, reference: SentencePieceReference | TokenizersReference) -> Engine:
     """Return the engine if it gives the reference's ids for the probes. Those ids are cached, since it loads slowly."""
     probes = [(text, parse_special) for text in probe_texts(reference.added_tokens) for parse_special in (False, True)]
-    made_from = json.dumps([type(reference).__name__, reference.hash_of_all, probes])
-    entry = CacheEntry([made_from.encode()], [reference.name])
+    entry = CacheEntry([type(reference).__name__, reference.hash_of_all, json.dumps(probes)], [reference.name])
     try:
         expected = entry.get(lambda: {"ids": [reference.encode(*probe) for probe in probes]})["ids"]
     except Exception as error:  # `tokenizers` raises the base class

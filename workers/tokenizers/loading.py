@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.settings import EngineName, SpecialTokens
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.makers import is_ranks_file, is_tekken_file, load_ranks, load_tekken
@@ -30,7 +31,6 @@ from tokenmill.workers.tokenizers.references import (
     TransformersReference,
     serialize,
 )
-from tokenmill.workers.tokenizers.resolved import CacheEntry
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.files import sync_file
 from tokenmill.writers.disk.publishing import Publisher
@@ -149,7 +149,7 @@ def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:
 
 
 def _load_json(contents: bytes) -> tuple[Reference, dict[str, str]]:
-    def saved_again() -> dict[str, str]:
+    def saved_again() -> dict[str, bytes]:
         from tokenizers import Tokenizer as Backend
 
         return {"definition": serialize(Backend.from_buffer(contents))}

@@ -17,10 +17,10 @@ from xxhash import xxh3_128_hexdigest
 from tokenmill.core.columns import UTF8, Column, bounds_of, column_of_texts, lengths_of
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.patterns import LLAMA_3, O200K, QWEN, as_characters, split_steps
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
-from tokenmill.workers.tokenizers.resolved import CacheEntry
 
 # Gives the segments of a text, which are encoded one by one. There is at least one.
 Preparation = Callable[[str], list[str]]
@@ -87,7 +87,7 @@ def normalize_as_qwen_does(text: str) -> list[str]:
 class PreparingReference(TokenizersReference):
     """A reference that prepares each text first. Its `files` are the maker's, since its definition is not all of it."""
 
-    def __init__(self, definition: str | bytes, prepare: Preparation, files: dict[str, bytes]) -> None:
+    def __init__(self, definition: bytes, prepare: Preparation, files: dict[str, bytes]) -> None:
         super().__init__(definition)
         self.prepare = prepare
         self.files = files
@@ -225,12 +225,12 @@ def _restate_ranks(path: Path, contents: bytes) -> JsonObject:
     definition = define(ranked, model.pattern, special, nfc=model.prepare is normalize_as_qwen_does)
     if "bos" in model.roles:
         definition = _starting_with(definition, model.roles["bos"], len(ranked))
-    return {"model": key, "definition": definition}
+    return {"model": key, "definition": definition.encode()}
 
 
 def load_tekken(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
     try:
-        restated = CacheEntry([contents]).get(lambda: {"definition": _restate_tekken(contents)})
+        restated = CacheEntry([contents]).get(lambda: {"definition": _restate_tekken(contents).encode()})
         reference = TokenizersReference(restated["definition"])
     except (ValueError, LookupError, TypeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import agree_on, probe_texts
 from tokenmill.workers.tokenizers.makers import is_ranks_file, load_tekken
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
-from tokenmill.workers.tokenizers.resolved import model_entry
 
 _CONFIG_FILES = ("tokenizer_config.json", "config.json", "added_tokens.json")
+_MAX_FILE_BYTES = 64 << 20  # anything larger in a model's folder is weights
 _END_OF_TEXT = "<|endoftext|>"
 # Of the tokens that GPT-2's own pattern led to, next to none is cut by it. Of Qwen's, a sixth are.
 _MAX_SHARE_OF_CUT_TOKENS = 0.01
@@ -122,9 +123,9 @@ def _start_of(path: Path) -> bytes:
 
 
 def load_pretrained(name: str) -> Model:
-    entry = model_entry(name)
+    entry = _cache_entry(name)
     if entry and (cached := entry.read()):
-        return TokenizersReference(cached["definition"]), dict(cached["roles"]), cached["chat_template"]
+        return TokenizersReference(cached["definition"]), cached["roles"], cached["chat_template"]
 
     live = _auto_tokenizer(name)
     roles = {
@@ -134,10 +135,33 @@ def load_pretrained(name: str) -> Model:
     }
     own = _makers_file(name, "tekken.json") or _makers_file(name, "tokenizer.json")
     reference = _from_file(own, live) if own else _reference_for(live)
-    entry = model_entry(name)  # the download may have added files
+    entry = _cache_entry(name)  # the download may have added files
     if entry and isinstance(reference, TokenizersReference):
-        entry.write(definition=reference.definition, roles=roles, chat_template=live.chat_template)
+        entry.write(
+            {"definition": reference.files["tokenizer.json"], "roles": roles, "chat_template": live.chat_template}
+        )
     return reference, roles, live.chat_template
+
+
+def _cache_entry(name: str) -> CacheEntry | None:
+    """Return the entry for a model's files as they are on this machine, so that a known name needs no network."""
+    folder = Path(name) if os.path.isdir(name) else _downloaded_snapshot(name)
+    if folder is None:
+        return None
+    entries = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
+    files = [file for file in entries if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES]
+    contents = (os.fsencode(file.name) + file.read_bytes() for file in files)
+    return CacheEntry(contents, libraries=["transformers", "tokenizers"])
+
+
+def _downloaded_snapshot(name: str) -> Path | None:
+    """Find a model by the documented layout of the Hub's cache. The Hub's own look-up takes 0.3 s to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    with suppress(OSError):
+        return (repository / "snapshots" / (repository / "refs" / "main").read_text().strip()).resolve(strict=True)
+    return None
 
 
 def _makers_file(name: str, file: str) -> Path | None:
@@ -172,7 +196,7 @@ def _from_file(path: Path, live: Any) -> Reference:
         if backend.id_to_token(token_id) in (None, token.content)
     ]
     if is_tekken and not added:
-        return TokenizersReference(definition)
+        return TokenizersReference(definition.encode())
     backend.add_tokens(added)
     if getattr(live, "is_fast", False):
         backend.post_processor = live.backend_tokenizer.post_processor

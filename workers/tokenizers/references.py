@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tokenmill.core.options import JsonObject
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import Engine, require_unicode
-from tokenmill.workers.tokenizers.resolved import CacheEntry
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Backend
@@ -46,7 +46,7 @@ class Reference(Engine, Protocol):
     def token_to_id(self, token: str) -> int | None: ...
 
 
-def serialize(backend: "Backend") -> str:
+def serialize(backend: "Backend") -> bytes:
     """Return a tokenizer's definition, without the settings that would cut, pad or randomize a document."""
     backend.no_truncation()
     backend.no_padding()
@@ -56,7 +56,7 @@ def serialize(backend: "Backend") -> str:
     merges = definition["model"].get("merges", [])
     if merges and not any(" " in left + right for left, right in merges):
         definition["model"]["merges"] = list(map(" ".join, merges))  # the older form, which loads in half the time
-    return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(definition, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 class TokenizersReference(Engine):
@@ -64,8 +64,8 @@ class TokenizersReference(Engine):
 
     name = "tokenizers"
 
-    def __init__(self, definition: str | bytes) -> None:
-        self._json = definition.encode() if isinstance(definition, str) else definition
+    def __init__(self, definition: bytes) -> None:
+        self._json = bytes(definition)  # the cache gives an array
         self.files = {"tokenizer.json": self._json}
         # The vocabulary and the merges come last, and parsing them here would add 0.2 s to every start.
         self._tables_start = self._json.index(_VOCABULARY_KEY) + len(_VOCABULARY_KEY)
@@ -116,7 +116,7 @@ class TokenizersReference(Engine):
                 "unknown_id": self.token_to_id(unknown) if unknown else self.model_settings.get("unk_id"),
             }
 
-        return CacheEntry([self.hash_of_all.encode()], [self.name]).get(ask)
+        return CacheEntry([self.hash_of_all], [self.name]).get(ask)
 
     @property
     def vocab_size(self) -> int:
