@@ -10,8 +10,9 @@ from helpers import BERT, T5, mostly_heavy, random_texts
 import tokenmill
 from tokenmill.core.columns import UTF8, Column
 from tokenmill.workers.kernel import Embedder, Encoder, FirstLayer
+from tokenmill.workers.kernel.tables import Splitter
 from tokenmill.workers.tokenizers.native.characters import character_classes
-from tokenmill.workers.tokenizers.native.engine import _prepare
+from tokenmill.workers.tokenizers.native.vocabularies import prepare
 
 TEXTS = [text.encode() for text in [*random_texts(30), "a" * 400, "<|endoftext|>[SEP]</s>"]]
 
@@ -43,8 +44,9 @@ def damaged_texts(draw):
 @pytest.mark.parametrize("name", mostly_heavy(["SentencePiece", "gpt2", BERT, T5]))
 def test_damaged_tables_and_settings(name, sentencepiece_model):
     path = sentencepiece_model if name == "SentencePiece" else name
-    whole, settings, _ = _prepare(tokenmill.load_tokenizer(path, engine="reference").reference)
-    whole |= character_classes().tables
+    settings = {"splitter": Splitter.BY_PAIRS} | prepare(tokenmill.load_tokenizer(path, engine="reference").reference)
+    whole = {name: settings.pop(name) for name, value in list(settings.items()) if isinstance(value, np.ndarray)}
+    whole["classes"] = character_classes()["classes"]
     draw, numbers, runs = random.Random(0), np.random.default_rng(0), 0
     for _ in range(200):
         tables = whole | {name: damaged(whole[name], numbers) for name in draw.sample(sorted(whole), 2)}

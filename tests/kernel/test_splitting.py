@@ -31,7 +31,7 @@ OTHERS = [*"éÉǅʰ中ſK\u0301\u0903٣½\x85\xa0\u2028\u3000🙂"]
 
 
 def check(name, texts):
-    tables = character_classes().tables | trie_tables({})
+    tables = {"classes": character_classes()["classes"]} | trie_tables({})
     settings = {"model": Model.ASK_PYTHON, "splitter": Splitter[name]}
     encoder = Encoder(tables, settings, bytes, lambda word: np.int32(len(word)).tobytes())
     fastest = encoder.encode_batch(column_of_texts(texts), False)
@@ -66,6 +66,6 @@ def test_all_short_texts_at_the_start_and_across_the_edge_of_a_window(name):
 @pytest.mark.parametrize("name", REFERENCES)
 def test_every_code_point(name, step):
     points = [*range(0x250), *range(0x250, 0xD800, step), *range(0xE000, sys.maxunicode + 1, step)]
-    refused = character_classes().notes["late_digits"] if name == "GPT_2_AFTER_DIGITS" else ""
+    refused = character_classes()["late_digits"] if name == "GPT_2_AFTER_DIGITS" else ""
     contexts = [f"a{c}B'{c}a  {c}1{c}." if c < "\U00020000" else f"a{c}1" for c in map(chr, points) if c not in refused]
     check(name, ["".join(contexts[start : start + 64]) for start in range(0, len(contexts), 64)])

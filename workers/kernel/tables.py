@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Tables = dict[str, np.ndarray]
+Merges = Sequence[Sequence[tuple[str, str]]]  # for each rank, the pairs that merge into its token
 
 ID_BITS, VALUE_BITS = 21, 22
 NO_ID, NO_VALUE = (1 << ID_BITS) - 1, (1 << VALUE_BITS) - 1
@@ -83,12 +84,13 @@ def trie_tables(tokens_by_root: Mapping[Root, Mapping[bytes, int]]) -> Tables:
     return pair_table("child", edges >> 8, edges & 0xFF, list(children.values())) | {"tokens": by_node}
 
 
-def merge_tables(ranks: Mapping[tuple[int, int], int], merged_ids: Sequence[int], byte_ids: Sequence[int]) -> Tables:
-    """Return the tables of BPE, given each pair of ids' rank, each rank's merged id, and each byte's id."""
+def merge_tables(ids: Mapping[str, int], merges: Merges, byte_ids: Sequence[int]) -> Tables:
+    """Return the tables of BPE, given each token's id and each byte's."""
+    ranks = {(ids[left], ids[right]): rank for rank, pairs in enumerate(merges) for left, right in pairs}
     lefts, rights = np.array(list(ranks), np.int64).reshape(-1, 2).T
     byte_pair_ranks = [[ranks.get((left, right), NO_VALUE) for right in byte_ids] for left in byte_ids]
     return pair_table("rank", lefts, rights, list(ranks.values())) | {
-        "merged_ids": np.array(merged_ids, np.uint32),
+        "merged_ids": np.array([ids["".join(pairs[0])] for pairs in merges], np.uint32),
         "byte_ids": np.array(byte_ids, np.uint32),
         "byte_pair_ranks": by_pair(np.array(byte_pair_ranks, np.uint32)),
     }

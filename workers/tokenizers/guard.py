@@ -15,9 +15,9 @@ from tokenmill.workers import kernel
 from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import Engine, probe_texts
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.workers.tokenizers.makers import PreparingEngine, PreparingReference, cut_as_meta_does
+from tokenmill.workers.tokenizers.makers import PreparingEngine, cut_as_meta_does
 from tokenmill.workers.tokenizers.native.engine import Kernel
-from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference
+from tokenmill.workers.tokenizers.references import Defined, Reference, TokenizersReference
 
 # The reference is about 100 times slower, and one process checks for all workers.
 SPOT_CHECK_CHARS = 1_000
@@ -37,12 +37,12 @@ class SpotCheck(NamedTuple):
 class Guard(Engine):
     """A fast engine with the reference behind it, for the texts that it refuses and for spot checks."""
 
-    def __init__(self, fast: Engine, reference: Engine) -> None:
+    def __init__(self, fast: Engine, reference: Defined) -> None:
         self.name, self._fast, self._reference = fast.name, fast, reference
         self.kernel = fast if isinstance(fast, Kernel) else None
-        # The kernel normalizes for Qwen by itself.
-        if isinstance(reference, PreparingReference) and (reference.prepare is cut_as_meta_does or not self.kernel):
-            self._fast = PreparingEngine(fast, reference.prepare)
+        prepare = reference.prepare if isinstance(reference, TokenizersReference) else None
+        if prepare and (prepare is cut_as_meta_does or not self.kernel):  # the kernel normalizes for Qwen by itself
+            self._fast = PreparingEngine(fast, prepare)
         self._bytes_until_check = BYTES_BEFORE_FIRST_SPOT_CHECK
         self.take_spot_check: Callable[[SpotCheck], None] = self.verify  # a worker hands them to another process
 
@@ -89,7 +89,7 @@ class Guard(Engine):
 
 def guarded_engine(reference: Reference) -> Guard:
     """Return the fastest engine that passes the probe. Raise ValueError, with the reason, if there is none."""
-    if not isinstance(reference, SentencePieceReference | TokenizersReference):
+    if not isinstance(reference, Defined):
         raise ValueError("it is a slow (Python) tokenizer")
     try:
         if not kernel.IS_BUILT:
@@ -105,10 +105,10 @@ def guarded_engine(reference: Reference) -> Guard:
     return Guard(fast, reference)
 
 
-def _probed(fast: Engine, reference: SentencePieceReference | TokenizersReference) -> Engine:
+def _probed(fast: Engine, reference: Defined) -> Engine:
     """Return the engine if it gives the reference's ids for the probes. Those ids are cached, since it loads slowly."""
     probes = [(text, parse_special) for text in probe_texts(reference.added_tokens) for parse_special in (False, True)]
-    entry = CacheEntry([type(reference).__name__, reference.hash_of_all, json.dumps(probes)], [reference.name])
+    entry = CacheEntry([reference.hash_of_all, json.dumps(probes)], [reference.name])
     try:
         expected = entry.get(lambda: {"ids": [reference.encode(*probe) for probe in probes]})["ids"]
     except Exception as error:  # `tokenizers` raises the base class

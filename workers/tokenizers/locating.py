@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.workers.tokenizers.makers import PreparingReference
-from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference, pattern_of
+from tokenmill.workers.tokenizers.references import Defined, SentencePieceReference, TokenizersReference, pattern_of
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -36,13 +35,13 @@ class Locator:
         self._tokenizer = tokenizer
         self.special_pattern = pattern_of(tokenizer.reference.special_tokens)
         reference = tokenizer.reference
-        if not isinstance(reference, SentencePieceReference | TokenizersReference):
+        if not isinstance(reference, Defined):
             raise TokenmillError(
                 f"{tokenizer.name} is a slow (Python) tokenizer and gives no offsets, which loss masks need. "
                 "Give -t its tokenizer.json or its .model."
             )
         self._reference = reference
-        self._prepare = reference.prepare if isinstance(reference, PreparingReference) else None
+        self._prepare = reference.prepare if isinstance(reference, TokenizersReference) else None
         # SentencePiece puts a space before the text after each marker. Mistral's templates write that space out.
         self._skips_space_after_marker = (
             isinstance(reference, SentencePieceReference)

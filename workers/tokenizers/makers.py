@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from base64 import b64decode
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, pairwise
 from operator import add
 from pathlib import Path
@@ -20,10 +20,7 @@ from tokenmill.core.options import JsonObject
 from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.patterns import LLAMA_3, O200K, QWEN, as_characters, split_steps
-from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
-
-# Gives the segments of a text, which are encoded one by one. There is at least one.
-Preparation = Callable[[str], list[str]]
+from tokenmill.workers.tokenizers.references import Preparation, TokenizersReference
 
 _MAX_SEGMENT_CHARS = 400_000
 _MAX_RUN_CHARS = 25_000
@@ -82,22 +79,6 @@ def _cut_long_runs(text: str) -> list[str]:
 def normalize_as_qwen_does(text: str) -> list[str]:
     """Apply Python's NFC. That of `tokenizers` does not know the marks of recent versions of Unicode."""
     return [unicodedata.normalize("NFC", text)]
-
-
-class PreparingReference(TokenizersReference):
-    """A reference that prepares each text first. Its `files` are the maker's, since its definition is not all of it."""
-
-    def __init__(self, definition: bytes, prepare: Preparation, files: dict[str, bytes]) -> None:
-        super().__init__(definition)
-        self.prepare = prepare
-        self.files = files
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return PreparingReference, (self._json, self.prepare, self.files)
-
-    def encode(self, text: str, parse_special: bool) -> list[int]:
-        encode = super().encode
-        return [token for segment in self.prepare(text) for token in encode(segment, parse_special)]
 
 
 class PreparingEngine(Engine):
@@ -205,10 +186,10 @@ def is_tekken_file(contents: bytes) -> bool:
     )
 
 
-def load_ranks(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
+def load_ranks(path: Path, contents: bytes) -> tuple[TokenizersReference, dict[str, str]]:
     restated = CacheEntry([contents]).get(lambda: _restate_ranks(path, contents))
     model = _MODELS[restated["model"]]
-    return PreparingReference(restated["definition"], model.prepare, {model.file: contents}), dict(model.roles)
+    return TokenizersReference(restated["definition"], model.prepare, {model.file: contents}), dict(model.roles)
 
 
 def _restate_ranks(path: Path, contents: bytes) -> JsonObject:
@@ -228,7 +209,7 @@ def _restate_ranks(path: Path, contents: bytes) -> JsonObject:
     return {"model": key, "definition": definition.encode()}
 
 
-def load_tekken(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
+def load_tekken(path: Path, contents: bytes) -> tuple[TokenizersReference, dict[str, str]]:
     try:
         restated = CacheEntry([contents]).get(lambda: {"definition": _restate_tekken(contents).encode()})
         reference = TokenizersReference(restated["definition"])

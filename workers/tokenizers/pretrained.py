@@ -10,7 +10,7 @@ import re
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.cache_entry import CacheEntry
@@ -181,7 +181,7 @@ def _from_file(path: Path, live: Any) -> Reference:
 
     definition, is_tekken = path.read_text(encoding="utf-8"), path.name == "tekken.json"
     if is_tekken:
-        definition = cast(TokenizersReference, load_tekken(path, definition.encode())[0]).definition
+        definition = load_tekken(path, definition.encode())[0].definition
         for token_id, token in live.added_tokens_decoder.items():  # a fine-tune names the spare ones
             definition = definition.replace(f'"<SPECIAL_{token_id}>"', json.dumps(token.content, ensure_ascii=False), 2)
     try:

@@ -1,4 +1,4 @@
-"""The reference tokenizers, which define the right ids, behind one interface."""
+"""The reference tokenizers, which run as their makers do and so define the right ids. All three have one interface."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 from os.path import commonprefix
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
@@ -19,31 +19,11 @@ from tokenmill.workers.tokenizers.engine import Engine, require_unicode
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Backend
 
+# Gives the segments of a text, which are encoded one by one. There is at least one.
+Preparation = Callable[[str], list[str]]
+Files = dict[str, bytes]  # by name
+
 _VOCABULARY_KEY = b'"vocab":'
-
-
-class Reference(Engine, Protocol):
-    """A tokenizer as its maker runs it."""
-
-    added_tokens: list[str]
-    special_tokens: dict[str, int]
-    files: dict[str, bytes]
-
-    @property
-    def vocab_size(self) -> int: ...
-
-    @property
-    def unknown_id(self) -> int | None:
-        """The id of text that the vocabulary lacks, if there is any. GPT-2 names such a token, but never needs it."""
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of all that decides the ids, and of no library's version."""
-
-    def encode(self, text: str, parse_special: bool) -> list[int]: ...
-    def decode(self, ids: Sequence[int]) -> str: ...
-    def id_to_token(self, token_id: int) -> str: ...
-    def token_to_id(self, token: str) -> int | None: ...
 
 
 def serialize(backend: "Backend") -> bytes:
@@ -60,25 +40,27 @@ def serialize(backend: "Backend") -> bytes:
 
 
 class TokenizersReference(Engine):
-    """The `tokenizers` library, from a definition that `serialize` gave."""
+    """The `tokenizers` library, from a definition that `serialize` gave.
+
+    If a maker's class does more, `prepare` does the same to each text, and `files` are the maker's own.
+    """
 
     name = "tokenizers"
 
-    def __init__(self, definition: bytes) -> None:
+    def __init__(self, definition: bytes, prepare: Preparation | None = None, files: Files | None = None) -> None:
         self._json = bytes(definition)  # the cache gives an array
-        self.files = {"tokenizer.json": self._json}
+        self.prepare, self.files = prepare, files or {"tokenizer.json": self._json}
         # The vocabulary and the merges come last, and parsing them here would add 0.2 s to every start.
         self._tables_start = self._json.index(_VOCABULARY_KEY) + len(_VOCABULARY_KEY)
         self._settings = json.loads(self._json[: self._tables_start] + b"null}}")
         self.model_settings: JsonObject = self._settings["model"]
         self.added_token_settings: list[JsonObject] = self._settings["added_tokens"]
-        added = self.added_token_settings
-        self.hash_of_all = xxh3_128_hexdigest(self._json)
-        self.added_tokens = [token["content"] for token in added]
-        self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
+        self.hash_of_all = xxh3_128_hexdigest(self._json) + (prepare.__name__ if prepare else "")
+        self.added_tokens = [token["content"] for token in self.added_token_settings]
+        self.special_tokens = {each["content"]: each["id"] for each in self.added_token_settings if each["special"]}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return TokenizersReference, (self._json,)
+        return TokenizersReference, (self._json, self.prepare, self.files)
 
     @property
     def definition(self) -> str:
@@ -124,6 +106,7 @@ class TokenizersReference(Engine):
 
     @property
     def unknown_id(self) -> int | None:
+        """The id of text that the vocabulary lacks, if there is any. GPT-2 names such a token, but never needs it."""
         return self._facts["unknown_id"]
 
     @property
@@ -156,17 +139,12 @@ class TokenizersReference(Engine):
         """Return the model's settings together with its vocabulary and merges."""
         return json.loads(self._json)["model"]
 
-    def merge_tables(self) -> tuple[dict[str, int], list[tuple[str, str]]]:
-        """Return the vocabulary and the merges of a BPE model."""
-        model = self.model_tables()
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        return model["vocab"], [(left, right) for left, right in pairs]
-
     @property
     def fingerprint(self) -> str:
+        """A hash of all that decides the ids, and of no library's version."""
         # Releases add options that default to off, and offsets do not touch ids.
         steps = [_without_defaults(self._settings[step]) for step in ("normalizer", "pre_tokenizer", "model")]
-        added = [[token[key] for key in ("id", "content", "special")] for token in self._settings["added_tokens"]]
+        added = [[token[key] for key in ("id", "content", "special")] for token in self.added_token_settings]
         hashed = xxh3_128(json.dumps([steps, added], sort_keys=True).encode())
         hashed.update(memoryview(self._json)[self._tables_start :])
         return hashed.hexdigest()
@@ -174,7 +152,10 @@ class TokenizersReference(Engine):
     def encode(self, text: str, parse_special: bool) -> list[int]:
         require_unicode(text)
         self._backend.encode_special_tokens = not parse_special
-        return self._backend.encode(text, add_special_tokens=False).ids
+        ids: list[int] = []
+        for segment in self.prepare(text) if self.prepare else [text]:
+            ids += self._backend.encode(segment, add_special_tokens=False).ids
+        return ids
 
     def normalize(self, text: str) -> str:
         normalizer = self._first_steps.normalizer
@@ -218,7 +199,7 @@ class TransformersReference(Engine):
         self.special_tokens = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
         self.added_tokens = list(tokenizer.get_added_vocab())
         self.unknown_id: int | None = tokenizer.unk_token_id
-        self.files: dict[str, bytes] = {}
+        self.files: Files = {}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -294,6 +275,11 @@ class SentencePieceReference(Engine):
     def token_to_id(self, token: str) -> int | None:
         token_id: int = self._processor.piece_to_id(token)
         return token_id if self.id_to_token(token_id) == token else None
+
+
+# Those that one file defines. Only they give offsets, and can run on a fast engine.
+Defined = SentencePieceReference | TokenizersReference
+Reference = Defined | TransformersReference
 
 
 def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:

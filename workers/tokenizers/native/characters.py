@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.workers.kernel.tables import CharacterClass
-from tokenmill.workers.tokenizers.native.prepared import Prepared, prepared_once
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry, Values
 from tokenmill.workers.tokenizers.patterns import LOWER, UPPER
 
 SPACE_SYMBOL = "\u2581"  # as SentencePiece writes a space
@@ -24,16 +24,16 @@ _SURROGATES = slice(0xD800, 0xE000)
 _HANGUL_VOWELS_AND_FINALS = slice(0x1161, 0x11C3)  # which compose by a rule, and not by a table
 
 
-def character_classes() -> Prepared:
-    """Return the table `classes`, and the note `late_digits`: those that only the Digits step knows."""
-    return prepared_once(["classes"], "tokenizers", _prepare)
+def character_classes() -> Values:
+    """Return the table `classes`, and the string `late_digits`: those that only the Digits step knows."""
+    return CacheEntry(["classes", unicodedata.unidata_version], ["tokenizers"]).get(_prepare)
 
 
 def with_spaces(text: str) -> str:
     return text.replace(SPACE_SYMBOL, " ")
 
 
-def _prepare() -> Prepared:
+def _prepare() -> Values:
     from tokenizers import Regex, decoders, pre_tokenizers
 
     classes = np.zeros(sys.maxunicode + 1, np.uint8)
@@ -50,7 +50,7 @@ def _prepare() -> Prepared:
 
     classes[_code_points(_changed_by_nfc(characters) + SPACE_SYMBOL + late_digits)] |= int(CharacterClass.CHANGES)
     classes[_HANGUL_VOWELS_AND_FINALS] |= int(CharacterClass.CHANGES)
-    return Prepared({"classes": classes}, {}, {"late_digits": late_digits})
+    return {"classes": classes, "late_digits": late_digits}
 
 
 def _changed_by_nfc(characters: str) -> str:

@@ -5,26 +5,17 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.core.columns import Column
 from tokenmill.workers.kernel import Callback, Encoder
 from tokenmill.workers.kernel.tables import Model, Normalizing, Splitter
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import Engine
-from tokenmill.workers.tokenizers.makers import PreparingReference
-from tokenmill.workers.tokenizers.native.byte_level import prepare_byte_level
 from tokenmill.workers.tokenizers.native.characters import character_classes, with_spaces
-from tokenmill.workers.tokenizers.native.llama_style import prepare_llama_style, prepare_sentencepiece
-from tokenmill.workers.tokenizers.native.prepared import Prepared, prepared_once
-from tokenmill.workers.tokenizers.native.within_words import (
-    drops_whitespace,
-    prepare_unigram,
-    prepare_within_words,
-    spell,
-)
-from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference
+from tokenmill.workers.tokenizers.native.vocabularies import drops_whitespace, prepare, spell
+from tokenmill.workers.tokenizers.references import Defined, TokenizersReference
 
-Known = SentencePieceReference | TokenizersReference
+_DEFAULT_SETTINGS = {"splitter": Splitter.BY_PAIRS, "normalizing": Normalizing.NO_SEGMENT}
 
 
 class Kernel(Engine):
@@ -32,17 +23,26 @@ class Kernel(Engine):
 
     name = "kernel"
 
-    def __init__(self, reference: Known) -> None:
-        made_from = [type(reference).__name__, reference.hash_of_all]
-        tables, settings, notes = prepared_once(made_from, reference.name, partial(_prepare, reference))
-        normalize = _normalizer(reference, notes.get("normalizer"))
-        if settings["splitter"] != Splitter.BY_PAIRS or settings.get("normalizing") == Normalizing.THOSE_THAT_CHANGE:
-            classes = character_classes()
-            tables = tables | classes.tables
+    def __init__(self, reference: Defined) -> None:
+        entry = CacheEntry(["vocabulary", reference.hash_of_all, unicodedata.unidata_version], [reference.name])
+        vocabulary = _DEFAULT_SETTINGS | entry.get(partial(prepare, reference))
+        tables = {name: table for name, table in vocabulary.items() if isinstance(table, np.ndarray)}
+        settings = {name: setting for name, setting in vocabulary.items() if name not in tables}
+        normalize = _normalizer(reference, settings)
+        if settings["splitter"] != Splitter.BY_PAIRS or settings["normalizing"] == Normalizing.THOSE_THAT_CHANGE:
+            characters = character_classes()
+            tables["classes"] = characters["classes"]
             if settings["splitter"] == Splitter.GPT_2_AFTER_DIGITS:
-                normalize = partial(_refusing, classes.notes["late_digits"], normalize)
-        self._parses_special = notes.get("parses_special", True)
-        self._encoder = Encoder(tables, settings, _on_bytes(normalize), _speller(reference, settings))
+                normalize = partial(_refusing, characters["late_digits"], normalize)
+        spell_word: Callback = bytes  # the whole text has been normalized
+        self._parses_special = True
+        if isinstance(reference, TokenizersReference) and drops_whitespace(reference):
+            asks_for_ids = settings["model"] == Model.ASK_PYTHON
+            spell_word = partial(_ids_of, reference) if asks_for_ids else _on_bytes(partial(spell, reference))
+            added = reference.added_token_settings
+            self._parses_special = not any(token["special"] and token["normalized"] for token in added)
+        self._encoder = Encoder(tables, settings, _on_bytes(normalize), spell_word)
+        self.count_special_strings = self._encoder.count_special_strings
 
     def encode(self, text: str, parse_special: bool) -> bytearray:
         self._check_mode(parse_special)
@@ -52,47 +52,26 @@ class Kernel(Engine):
         self._check_mode(parse_special)
         return self._encoder.encode_batch(texts, parse_special)
 
-    def count_special_strings(self, texts: Column) -> NDArray[np.int64]:
-        return self._encoder.count_special_strings(texts)
-
     def _check_mode(self, parse_special: bool) -> None:
         if parse_special and not self._parses_special:
             raise ValueError("its special tokens are found only after normalizing")
 
 
-def _prepare(reference: Known) -> Prepared:
-    if isinstance(reference, SentencePieceReference):
-        return prepare_sentencepiece(reference)
-    if drops_whitespace(reference):
-        return prepare_within_words(reference)
-    model = reference.model_settings
-    if model["type"] != "BPE":
-        return prepare_unigram(reference)
-    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
-        raise ValueError("it marks the starts or the ends of words")
-    is_byte_level = any(step["type"] == "ByteLevel" for step in reference.steps("pre_tokenizer"))
-    if not (is_byte_level or model.get("byte_fallback")):
-        raise ValueError("it is BPE with no tokens for bytes")
-    return prepare_byte_level(reference) if is_byte_level else prepare_llama_style(reference)
+def _normalizer(reference: Defined, settings: dict[str, float]) -> Callable[[str], str]:
+    if settings["normalizing"] == Normalizing.EVERY_SEGMENT:
+        return lambda text: with_spaces(reference.normalize(text))
+    if not (isinstance(reference, TokenizersReference) and settings["model"] == Model.BYTE_BPE):
+        return with_spaces
+    if not reference.steps("normalizer"):
+        return str
+    if reference.prepare:
+        return partial(unicodedata.normalize, "NFC")
+    # Python's Unicode is the newer, and what it leaves alone an older one does too.
+    return lambda text: text if unicodedata.is_normalized("NFC", text) else reference.normalize(text)
 
 
-def _normalizer(reference: Known, kind: str | None) -> Callable[[str], str]:
-    match kind:
-        case "nfc" if isinstance(reference, PreparingReference):
-            return partial(unicodedata.normalize, "NFC")
-        case "nfc":  # Python's Unicode is the newer, and what it leaves alone an older one does too
-            return lambda text: text if unicodedata.is_normalized("NFC", text) else reference.normalize(text)
-        case "reference":
-            return lambda text: with_spaces(reference.normalize(text))
-    return with_spaces if kind == "spaces" else str
-
-
-def _speller(reference: Known, settings: dict[str, float]) -> Callback:
-    if settings["model"] == Model.ASK_PYTHON:
-        return lambda word: np.array(reference.encode(word.decode(), False), np.int32).tobytes()
-    if isinstance(reference, TokenizersReference) and drops_whitespace(reference):
-        return _on_bytes(partial(spell, reference))
-    return bytes  # the whole text has been normalized
+def _ids_of(reference: Defined, word: bytes) -> bytes:
+    return np.array(reference.encode(word.decode(), False), np.int32).tobytes()
 
 
 def _refusing(characters: str, normalize: Callable[[str], str], text: str) -> str:
