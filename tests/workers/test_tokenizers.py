@@ -20,7 +20,7 @@ import tokenmill
 from tokenmill.core.resources import default_worker_count
 from tokenmill.workers import kernel
 from tokenmill.workers.tokenizers import guard
-from tokenmill.workers.tokenizers.fast import Fastokens
+from tokenmill.workers.tokenizers.guard import Fastokens
 from tokenmill.workers.tokenizers.native.engine import Kernel
 from tokenmill.workers.tokenizers.references import pattern_of
 

@@ -12,18 +12,10 @@ from xxhash import xxh3_64_hexdigest
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.settings import EngineName, SpecialTokens
+from tokenmill.workers.tokenizers import makers, pretrained
 from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.workers.tokenizers.makers import is_ranks_file, is_tekken_file, load_ranks, load_tekken
-from tokenmill.workers.tokenizers.pretrained import (
-    Model,
-    chat_template_in,
-    load_pretrained,
-    load_vocabulary,
-    lone_file,
-    lone_word_list,
-)
 from tokenmill.workers.tokenizers.references import (
     Reference,
     SentencePieceReference,
@@ -37,7 +29,6 @@ from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.names import ROLES_FILE
 
 _FILE_SUFFIXES = (".json", ".model", ".tiktoken", ".txt")
-
 _ORIGIN_FILE = "tokenmill_origin.json"
 
 
@@ -50,22 +41,34 @@ def load_tokenizer(
     A special token's string in a text stays text, unless `special_tokens` is "parse".
     `engine="reference"` turns the fast engine off.
     """
-    _check_choices(engine, special_tokens)
-    name = os.fspath(name)
-    if os.path.isfile(name):
-        (reference, roles), chat_template = load_reference(Path(name)), None
-    elif not os.path.isdir(name) and (name.startswith((".", "/")) or name.endswith(_FILE_SUFFIXES)):
-        raise TokenmillError(f"The tokenizer {name} does not exist. Check the path given to -t.")
-    else:
-        reference, roles, chat_template = _load_model(name)
-    origin = read_origin(Path(name))
-    name, chat_template = origin.get("name", name), origin.get("chat_template", chat_template)
+    if engine not in ("auto", "reference"):
+        raise UsageError(f"engine is 'auto' or 'reference', not {engine!r}.")
+    if special_tokens not in ("text", "parse"):
+        raise UsageError(f"special_tokens is 'text' or 'parse', not {special_tokens!r}.")
+    name, path = os.fspath(name), Path(name)
+    reference, roles, chat_template = _load_model(name)
+    origin_file = (path if path.is_dir() else path.parent) / _ORIGIN_FILE
+    if path.exists() and origin_file.exists():  # a bundle, which stands for the tokenizer that it copies
+        origin = json.loads(origin_file.read_bytes())
+        name, chat_template = origin.get("name", name), origin.get("chat_template", chat_template)
     return Tokenizer(name, reference, roles, engine == "auto", special_tokens == "parse", chat_template)
+
+
+def _load_model(name: str) -> pretrained.Model:
+    path = Path(name)
+    if os.path.isfile(name):
+        return *load_reference(path), None
+    if os.path.isdir(name):
+        file = pretrained.lone_file(path)
+        if loaded := load_reference(file) if file else pretrained.load_vocabulary(path):
+            return *loaded, pretrained.chat_template_in(path)
+    elif name.startswith((".", "/")) or name.endswith(_FILE_SUFFIXES):
+        raise TokenmillError(f"The tokenizer {name} does not exist. Check the path given to -t.")
+    return pretrained.load_pretrained(name)
 
 
 def as_tokenizer(tokenizer: object, engine: EngineName, special_tokens: SpecialTokens) -> object:
     """Load a name, apply the settings to one of ours, and leave any other object with `EncodeAsIds` as it is."""
-    _check_choices(engine, special_tokens)
     if isinstance(tokenizer, str | os.PathLike):
         return load_tokenizer(tokenizer, engine=engine, special_tokens=special_tokens)
     if isinstance(tokenizer, Tokenizer):
@@ -104,57 +107,38 @@ def command_ids(tokenizer: Any) -> dict[str, int]:
     return {role: token_id for role, token_id in ids.items() if token_id >= 0}
 
 
-def _check_choices(engine: str, special_tokens: str) -> None:
-    if engine not in ("auto", "reference"):
-        raise UsageError(f"engine is 'auto' or 'reference', not {engine!r}.")
-    if special_tokens not in ("text", "parse"):
-        raise UsageError(f"special_tokens is 'text' or 'parse', not {special_tokens!r}.")
-
-
-def _load_model(name: str) -> Model:
-    """Load a Hub name or a folder."""
-    if os.path.isdir(name):
-        folder = Path(name)
-        file = lone_file(folder)
-        if loaded := load_reference(file) if file else load_vocabulary(folder):
-            return *loaded, chat_template_in(folder)
-    return load_pretrained(name)
-
-
 def load_reference(path: Path) -> tuple[Reference, dict[str, str]]:
     """Load a tokenizer that is one file, whatever its name. Return it with its special tokens by role."""
     contents = path.read_bytes()
-    if is_ranks_file(contents):
-        return load_ranks(path, contents)
-    if is_tekken_file(contents):
-        return load_tekken(path, contents)
+    if makers.is_ranks_file(contents):
+        return makers.load_ranks(path, contents)
+    if makers.is_tekken_file(contents):
+        return makers.load_tekken(path, contents)
     is_json = contents.lstrip().startswith(b"{")
     try:
         if is_json:
             roles = path.with_name(ROLES_FILE)
             if roles.exists():  # a store's copy: saving it again would alter it
                 return TokenizersReference(contents), json.loads(roles.read_bytes())
-            return _load_json(contents)
+            saved = CacheEntry([contents], ["tokenizers"]).get(lambda: _saved_again(contents))
+            return TokenizersReference(saved["definition"]), {}
         reference = SentencePieceReference(contents)
         return reference, reference.roles
     except Exception as error:  # `tokenizers` raises the base class
         if contents.startswith(b"version https://git-lfs"):
             raise TokenmillError(f"{path} is only a pointer of Git LFS. Fetch the file with `git lfs pull`.") from None
         if path.name.endswith("vocab.txt"):
-            raise lone_word_list(path) from None
+            raise pretrained.lone_word_list(path) from None
         what = f"not a tokenizer.json: {error}" if is_json else "neither JSON, a SentencePiece model nor a ranks file"
         raise TokenmillError(
             f"{path} is {what}.\nIf it is one of a model's several files, give -t their folder."
         ) from None
 
 
-def _load_json(contents: bytes) -> tuple[Reference, dict[str, str]]:
-    def saved_again() -> dict[str, bytes]:
-        from tokenizers import Tokenizer as Backend
+def _saved_again(contents: bytes) -> JsonObject:
+    from tokenizers import Tokenizer as Backend
 
-        return {"definition": serialize(Backend.from_buffer(contents))}
-
-    return TokenizersReference(CacheEntry([contents], ["tokenizers"]).get(saved_again)["definition"]), {}
+    return {"definition": serialize(Backend.from_buffer(contents))}
 
 
 def bundle_path(tokenizer: Tokenizer, home: Path) -> Path:
@@ -182,12 +166,6 @@ def save_bundle(tokenizer: Tokenizer, home: Path) -> None:
         for path in files:
             sync_file(path)
         publisher.publish([str(path.relative_to(stage)) for path in files], old=())
-
-
-def read_origin(path: Path) -> JsonObject:
-    """Return the `name` and `chat_template` of the tokenizer that a bundle copies, or nothing for another path."""
-    file = (path if path.is_dir() else path.parent) / _ORIGIN_FILE
-    return json.loads(file.read_bytes()) if path.exists() and file.exists() else {}
 
 
 def _origin(tokenizer: Tokenizer) -> JsonObject:

@@ -1,6 +1,5 @@
 """Tokenizes a text that has special tokens in it, and finds which tokens some spans of its characters became."""
 
-import json
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.workers.tokenizers.references import Defined, SentencePieceReference, TokenizersReference, pattern_of
+from tokenmill.workers.tokenizers.references import Defined, SentencePieceReference, TokenizersReference
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class Locator:
 
     def __init__(self, tokenizer: Tokenizer, examples: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
-        self.special_pattern = pattern_of(tokenizer.reference.special_tokens)
+        self.special_pattern = tokenizer.special_pattern
         reference = tokenizer.reference
         if not isinstance(reference, Defined):
             raise TokenmillError(
@@ -151,17 +150,11 @@ class Locator:
 
 def _token_bytes(reference: TokenizersReference) -> NDArray[np.int64] | None:
     """Return how many bytes of text each id stands for, if that is fixed."""
-    byte_level = [step for step in reference.steps("pre_tokenizer") if step["type"] == "ByteLevel"]
-    if (
-        not byte_level
-        or byte_level[0]["add_prefix_space"]
-        or any(s["type"] != "NFC" for s in reference.steps("normalizer"))
-    ):
+    prefixes = [step["add_prefix_space"] for step in reference.steps("pre_tokenizer") if step["type"] == "ByteLevel"]
+    if not prefixes or prefixes[0] or any(step["type"] != "NFC" for step in reference.steps("normalizer")):
         return None
-    definition = json.loads(reference.definition)
-    sizes = np.zeros(reference.vocab_size, np.int64)
-    vocabulary = definition["model"]["vocab"]
+    sizes, vocabulary = np.zeros(reference.vocab_size, np.int64), reference.model_tables()["vocab"]
     sizes[list(vocabulary.values())] = list(map(len, vocabulary))
-    for token in definition["added_tokens"]:
+    for token in reference.added_token_settings:
         sizes[token["id"]] = len(token["content"].encode())
     return sizes

@@ -19,7 +19,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
 from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import Engine
-from tokenmill.workers.tokenizers.patterns import LLAMA_3, O200K, QWEN, as_characters, split_steps
+from tokenmill.workers.tokenizers.patterns import LLAMA_3, O200K, QWEN, as_characters
 from tokenmill.workers.tokenizers.references import Preparation, TokenizersReference
 
 _MAX_SEGMENT_CHARS = 400_000
@@ -27,7 +27,7 @@ _MAX_RUN_CHARS = 25_000
 _RUN = re.compile(r"\s+|\S+")
 
 _FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-_DECODER = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 _BOM = b"\xef\xbb\xbf"
 _RANK_LINES = re.compile(rb"\s*(?:[A-Za-z0-9+/]+=* \d+\s+){2}")
@@ -106,30 +106,32 @@ class PreparingEngine(Engine):
         return Column(ids.data, np.add.reduceat(ids.lengths, bounds_of(lengths_of(segments))[:-1]))
 
 
-def define(
-    ranked: Sequence[bytes], pattern: str, special_tokens: Mapping[str, int], first_id: int = 0, nfc: bool = False
-) -> str:
+def _define(
+    ranked: Sequence[bytes], pattern: str, special: Mapping[str, int], bos: str, first_id: int = 0, nfc: bool = False
+) -> bytes:
     """Return the definition of BPE over the matches of `pattern`. The ranked tokens' ids count from `first_id`."""
     ids = {as_characters(token): first_id + rank for rank, token in enumerate(ranked)}
-    if len(ids) < len(ranked) or not ids.keys().isdisjoint(special_tokens):
+    if len(ids) < len(ranked) or not ids.keys().isdisjoint(special):
         raise ValueError("it lists a token twice")
     merges = [" ".join(parts) for token in ids if len(parts := _last_merge(token, ids)) == 2]
     # `tokenizers` renumbers an added token that the model lacks, to follow the model's own.
-    leading = {token: token_id for token, token_id in special_tokens.items() if token_id < first_id}
+    leading = {token: token_id for token, token_id in special.items() if token_id < first_id}
     vocabulary = dict(sorted((leading | ids).items()))  # a fingerprint depends on the order
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     definition = {
         "version": "1.0",
         "added_tokens": [
-            {"id": token_id, "content": token, **_FLAGS, "special": True} for token, token_id in special_tokens.items()
+            {"id": token_id, "content": token, **_FLAGS, "special": True} for token, token_id in special.items()
         ],
         "normalizer": {"type": "NFC"} if nfc else None,
-        "pre_tokenizer": split_steps(pattern),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL]},
         "post_processor": None,
-        "decoder": _DECODER,
+        "decoder": _BYTE_LEVEL,
         # tiktoken takes a word that is a token as it is, even if no merges lead to it.
         "model": {"type": "BPE", "ignore_merges": True, "vocab": vocabulary, "merges": merges},
     }
-    return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+    written = json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+    return (_starting_with(written, bos, special[bos]) if bos in special else written).encode()
 
 
 def _last_merge(token: str, ids: Mapping[str, int]) -> list[str]:
@@ -203,15 +205,13 @@ def _restate_ranks(path: Path, contents: bytes) -> JsonObject:
         )
     model, ranked = _MODELS[key], list(map(b64decode, words[::2]))
     special = {f"<|{name}|>": len(ranked) + n for n, name in enumerate(_spelled_out(model.special_names))}
-    definition = define(ranked, model.pattern, special, nfc=model.prepare is normalize_as_qwen_does)
-    if "bos" in model.roles:
-        definition = _starting_with(definition, model.roles["bos"], len(ranked))
-    return {"model": key, "definition": definition.encode()}
+    nfc = model.prepare is normalize_as_qwen_does
+    return {"model": key, "definition": _define(ranked, model.pattern, special, model.roles.get("bos", ""), nfc=nfc)}
 
 
 def load_tekken(path: Path, contents: bytes) -> tuple[TokenizersReference, dict[str, str]]:
     try:
-        restated = CacheEntry([contents]).get(lambda: {"definition": _restate_tekken(contents).encode()})
+        restated = CacheEntry([contents]).get(lambda: _restate_tekken(contents))
         reference = TokenizersReference(restated["definition"])
     except (ValueError, LookupError, TypeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -219,7 +219,7 @@ def load_tekken(path: Path, contents: bytes) -> tuple[TokenizersReference, dict[
     return reference, {role: token for role, token in _TEKKEN_ROLES.items() if token in reference.special_tokens}
 
 
-def _restate_tekken(contents: bytes) -> str:
+def _restate_tekken(contents: bytes) -> JsonObject:
     tekken = jiter.from_json(contents)
     config = tekken["config"]
     first_id, size = config["default_num_special_tokens"], config["default_vocab_size"]
@@ -233,8 +233,8 @@ def _restate_tekken(contents: bytes) -> str:
     vocabulary = tekken["vocab"][: size - first_id]  # the file has more tokens than the models use
     if [*sorted(special.values()), *(first_id + token["rank"] for token in vocabulary)] != list(range(size)):
         raise ValueError(f"its ranks do not count up to its size of {size:,}")
-    definition = define([b64decode(token["token_bytes"]) for token in vocabulary], config["pattern"], special, first_id)
-    return _starting_with(definition, "<s>", special["<s>"]) if "<s>" in special else definition
+    ranked = [b64decode(token["token_bytes"]) for token in vocabulary]
+    return {"definition": _define(ranked, config["pattern"], special, _TEKKEN_ROLES["bos"], first_id)}
 
 
 def _starting_with(definition: str, token: str, token_id: int) -> str:

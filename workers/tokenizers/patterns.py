@@ -1,7 +1,5 @@
 """The patterns by which byte-level tokenizers cut a text into words, and how a `tokenizer.json` writes their bytes."""
 
-from tokenmill.core.options import JsonObject
-
 # The kernel has a splitter for each of these, and knows it by this spelling, which is the makers' own.
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, UPPER, LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -19,15 +17,6 @@ _PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # The characters that a tokenizer.json writes for the other bytes.
 _STAND_INS = {byte: 0x100 + n for n, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTED)))}
 _STOOD_FOR = {stand_in: byte for byte, stand_in in _STAND_INS.items()} | _STAND_INS
-
-
-def split_steps(pattern: str) -> JsonObject:
-    """Return the pre-tokenizer that gives the bytes of each match of a pattern."""
-    steps = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
-        {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
-    ]
-    return {"type": "Sequence", "pretokenizers": steps}
 
 
 def as_characters(data: bytes) -> str:

@@ -150,8 +150,7 @@ def _cache_entry(name: str) -> CacheEntry | None:
         return None
     entries = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
     files = [file for file in entries if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES]
-    contents = (os.fsencode(file.name) + file.read_bytes() for file in files)
-    return CacheEntry(contents, libraries=["transformers", "tokenizers"])
+    return CacheEntry((os.fsencode(file.name) + file.read_bytes() for file in files), ["transformers", "tokenizers"])
 
 
 def _downloaded_snapshot(name: str) -> Path | None:
@@ -210,13 +209,11 @@ def _reference_for(live: Any) -> Reference:
         return reference
     saved = TokenizersReference(serialize(live.backend_tokenizer))
     # Added tokens are compared as parsed only: as text, a Unigram model differs on purpose.
-    if not (
-        agree_on(probe_texts([]), saved, reference, parse_special=False)
-        and agree_on(probe_texts(saved.added_tokens), saved, reference, parse_special=True)
-    ):
-        reference.files = saved.files
-        return reference
-    return saved
+    agrees_on_text = agree_on(probe_texts([]), saved, reference, parse_special=False)
+    if agrees_on_text and agree_on(probe_texts(saved.added_tokens), saved, reference, parse_special=True):
+        return saved
+    reference.files = saved.files
+    return reference
 
 
 def _auto_tokenizer(name: str) -> Any:

@@ -1,6 +1,5 @@
 """The tokenizer that readers see: GLM's protocol over whichever engine is fastest and exact."""
 
-import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import InitVar, dataclass
@@ -58,11 +57,6 @@ class Tokenizer:
         fast = self.why_not_fast is None
         return Tokenizer, (self.name, self.reference, self.roles, fast, self.parse_special_tokens, self.chat_template)
 
-    def __copy__(self) -> "Tokenizer":
-        twin = object.__new__(Tokenizer)
-        vars(twin).update(vars(self))
-        return twin
-
     def __repr__(self) -> str:
         return f"<Tokenizer {self.name}: {self.num_tokens:,} tokens, on {self.engine.name}>"
 
@@ -114,7 +108,8 @@ class Tokenizer:
 
     def variant(self, *, parse_special_tokens: bool, reference_only: bool) -> "Tokenizer":
         """Return a copy with either setting switched on. It shares the loaded engines."""
-        twin = copy.copy(self)
+        twin = object.__new__(Tokenizer)  # `copy.copy` would load the engines again
+        vars(twin).update(vars(self))
         twin.parse_special_tokens |= parse_special_tokens
         if reference_only:
             twin.engine, twin.why_not_fast = self.reference, "as asked"
@@ -129,10 +124,10 @@ class Tokenizer:
         # Looking for one character is ten times faster than the pattern, and few texts have both `<` and `|`.
         for character in self._common_characters:
             texts = [text for text in texts if character in text]
-        return list(filter(None, map(len, map(self._special_pattern.findall, texts))))
+        return list(filter(None, map(len, map(self.special_pattern.findall, texts))))
 
     @cached_property
-    def _special_pattern(self) -> re.Pattern[str]:
+    def special_pattern(self) -> re.Pattern[str]:
         return pattern_of(self.reference.special_tokens)
 
     @cached_property
