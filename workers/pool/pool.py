@@ -1,12 +1,13 @@
 """The pool: a producer and N workers, whose results reach the calling process in input order."""
 
 import os
+import pickle
 import random
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -15,16 +16,17 @@ from threadpoolctl import threadpool_limits
 
 from tokenmill.core.lease import Lease
 from tokenmill.core.resources import release_freed_memory
-from tokenmill.workers.pool.checker import Checker, Item
-from tokenmill.workers.pool.child import FORK, Child, End, Failure, Label, Parcel, Send, new_semaphore, receive, send
-from tokenmill.workers.pool.shared_memory import Arena, Slots
-from tokenmill.workers.pool.supervisor import Activity, Load, Returned, Supervisor
+from tokenmill.workers.pool.shared_memory import FORK, Arena, Label, Slots, new_semaphore
+from tokenmill.workers.pool.supervisor import Activity, End, Failure, Load, Parcel, Send, Supervisor, receive, send
 
 Task = TypeVar("Task")
 Batch = TypeVar("Batch")
 Output = TypeVar("Output")
 _Task = TypeVar("_Task", contravariant=True)
 _Output = TypeVar("_Output", covariant=True)
+Item = TypeVar("Item")
+
+_ALL_CHECKED = Supervisor.AT_ONCE - 1  # a number that no task has
 
 
 class Work(Protocol[_Task, Batch, _Output]):
@@ -44,8 +46,8 @@ class Work(Protocol[_Task, Batch, _Output]):
 
 def new_pool(
     work: Work[Task, Batch, Output], workers: int, window: int
-) -> "closing[Pool[Task, Batch, Output] | NoPool[Task, Batch, Output]]":
-    return closing(Pool(work, workers, window) if workers else NoPool(work))
+) -> "AbstractContextManager[Pool[Task, Batch, Output] | NoPool[Task, Batch, Output]]":
+    return closing(Pool(work, workers, window)) if workers else nullcontext(NoPool(work))
 
 
 class NoPool(Generic[Task, Batch, Output]):
@@ -55,9 +57,6 @@ class NoPool(Generic[Task, Batch, Output]):
 
     def __init__(self, work: Work[Task, Batch, Output]) -> None:
         self._work, self._folder = work, os.getcwd()
-
-    def close(self) -> None:
-        pass
 
     def checking_aside(self, check: Callable[[Item], None]) -> Callable[[Item], None]:
         return check
@@ -70,7 +69,7 @@ class NoPool(Generic[Task, Batch, Output]):
 
     map_local = map
 
-    def _as_in_a_worker(self, call: Callable[[], Returned], activity: str) -> Returned:
+    def _as_in_a_worker(self, call: Callable[[], Item], activity: str) -> Item:
         """Keep a reader's seeds and its working folder apart from the caller's."""
         folder, state, numpy_state = os.getcwd(), random.getstate(), np.random.get_state()
         os.chdir(self._folder)
@@ -96,7 +95,7 @@ class Pool(Generic[Task, Batch, Output]):
     def __init__(self, work: Work[Task, Batch, Output], workers: int, window: int) -> None:
         self._work, self._workers, self._window = work, workers, window
         self._slots = Slots(window)
-        self._arenas: dict[Child, Arena] = {}
+        self._arenas: list[Arena] = []  # by worker
         self._credits = new_semaphore(window)
         self._tasks_in, self._tasks_out = FORK.Pipe(duplex=False)
         self._tasks_lock = new_semaphore(1)
@@ -126,9 +125,9 @@ class Pool(Generic[Task, Batch, Output]):
     def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, Lease]]:
         """Yield the tasks' results. A producer process iterates `tasks`."""
         started = time.monotonic()
-        self._supervisor.watch(Child("producer", lambda reply, _: self._produce(tasks, reply)))
+        self._supervisor.start("producer", lambda reply, _: self._produce(tasks, reply))
         self._start_workers()
-        self._supervisor.activity.restart()  # forking is not writing
+        self._supervisor.activity = Activity()  # forking is not writing
         number = 0
         while not (end := (yield from self._results_of(number))):
             self._credits.release()
@@ -157,10 +156,10 @@ class Pool(Generic[Task, Batch, Output]):
     def _results_of(self, number: int) -> Generator[tuple[Output, Lease], None, End | None]:
         """Yield a task's results, or return the message that there is no such task."""
         while True:
-            sender, message = self._supervisor.wait_for(number)
+            message = self._supervisor.wait_for(number)
             if isinstance(message, End):
                 return message
-            result, lease = self._arenas[sender].lend(message.packed)
+            result, lease = self._arenas[message.worker].lend(message.packed)
             yield result, lease
             lease.release()
             self._working_s += message.busy_s
@@ -170,11 +169,9 @@ class Pool(Generic[Task, Batch, Output]):
     def _start_workers(self) -> None:
         # Limited before the fork, because in a child the very call would start OpenBLAS's threads.
         with threadpool_limits(1):
-            for _ in range(self._workers):
-                arena = Arena()
-                worker = Child("worker", partial(self._serve, arena))
-                self._supervisor.watch(worker)
-                self._arenas[worker] = arena
+            for worker in range(self._workers):
+                self._arenas.append(Arena())
+                self._supervisor.start("worker", partial(self._serve, worker))
         self._tasks_in.close()
 
     def _produce(self, tasks: Iterable[Task], reply: Send) -> None:
@@ -188,7 +185,7 @@ class Pool(Generic[Task, Batch, Output]):
         except Exception as error:
             reply(Failure.of(number, error, "Reading the input"))
 
-    def _serve(self, arena: Arena, reply: Send, label: Label) -> None:
+    def _serve(self, worker: int, reply: Send, label: Label) -> None:
         try:
             self._work.setup()
         except Exception as error:
@@ -197,12 +194,12 @@ class Pool(Generic[Task, Batch, Output]):
             with self._tasks_lock:
                 parcel = cast(Parcel, receive(self._tasks_in))
             try:
-                for result in self._process(parcel, arena, label):
+                for result in self._process(parcel, worker, label):
                     reply(result)
             except Exception as error:
                 reply(Failure.of(parcel.number, error, "A worker"))
 
-    def _process(self, parcel: Parcel, arena: Arena, label: Label) -> Iterator[Parcel]:
+    def _process(self, parcel: Parcel, worker: int, label: Label) -> Iterator[Parcel]:
         work, started = self._work, time.monotonic()
         task = self._slots.unpack(parcel.number, parcel.packed)
         with label.showing(work.describe(task)):
@@ -216,7 +213,42 @@ class Pool(Generic[Task, Batch, Output]):
                     sys.stdout.flush()  # workers end by being killed, and what a reader prints must not be lost
                 batch = next(batches, None)
             busy_s = time.monotonic() - started
-            packed = arena.pack(parcel.number, result)
+            packed = self._arenas[worker].pack(parcel.number, result)
             del result  # before the next is made
             started = time.monotonic()
-            yield Parcel(parcel.number, packed, batch is None, busy_s)
+            yield Parcel(parcel.number, packed, batch is None, busy_s, worker)
+
+
+class Checker(Generic[Item]):
+    """One more process, for checks that need more time or memory than each worker should spend.
+
+    It calls `check` on what the workers, which are forked after it, hand over. An exception there ends the run.
+    """
+
+    def __init__(self, check: Callable[[Item], None], supervisor: Supervisor) -> None:
+        self._check, self._supervisor = check, supervisor
+        self._items_in, self._items_out = FORK.Pipe(duplex=False)
+        self._sending = new_semaphore(1)
+        supervisor.start("checker", self._serve)
+
+    def hand_over(self, item: Item) -> None:
+        with self._sending:
+            self._items_out.send_bytes(pickle.dumps(item))
+
+    def wait(self) -> None:
+        """Return once all has been checked. The workers must be done."""
+        self._supervisor.has(_ALL_CHECKED)  # raises if the checker has died, and would leave a full pipe unread
+        self._items_out.send_bytes(b"")
+        self._supervisor.wait_for(_ALL_CHECKED)
+
+    def close(self) -> None:
+        self._items_in.close()
+        self._items_out.close()
+
+    def _serve(self, reply: Send, label: Label) -> None:
+        for item in iter(self._items_in.recv_bytes, b""):
+            try:
+                self._check(pickle.loads(item))
+            except Exception as error:
+                reply(Failure.of(Supervisor.AT_ONCE, error, "A check"))
+        reply(End(_ALL_CHECKED, 0))

@@ -1,4 +1,4 @@
-"""Shared memory for the tasks and the results in flight, so that pipes carry only small messages.
+"""Shared memory for the tasks, the results and the workers' labels, so that pipes carry only small messages.
 
 The maps are anonymous: they are inherited over fork, and escape the 64 MB cap that containers put on /dev/shm.
 Only the pages that have been used cost memory.
@@ -6,21 +6,62 @@ Only the pages that have been used cost memory.
 
 import mmap
 import pickle
+import struct
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import multiprocess
 import numpy as np
 
+from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lease import Lease
 from tokenmill.core.resources import WAITING_BYTES
-from tokenmill.workers.pool.child import Packed, new_semaphore
+
+# A pickle, and where in shared memory each of its large buffers starts and stops.
+Packed = tuple[bytes, list[tuple[int, int]]]
+
+FORK = multiprocess.get_context("fork")
 
 SLOT_BYTES = 12 << 20  # room for the rows of the largest ordinary batch
 ARENA_BYTES = 2 * WAITING_BYTES  # only a single task's results may go past WAITING_BYTES
 _MAX_WAITING_RESULTS = 256
 _ALIGNMENT = 64
+
+
+def new_semaphore(value: int) -> Any:
+    try:
+        return FORK.Semaphore(value)
+    except OSError as error:
+        raise TokenmillError(
+            f"Cannot make a semaphore in /dev/shm: {error.strerror}. Make room there, or use --workers 0."
+        ) from None
+
+
+class Label:
+    """What a child is working on, and since when. Posting it wakes nobody."""
+
+    _HEAD = struct.Struct("dI")  # the time, and the length of the label that follows
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, mmap.PAGESIZE)
+
+    @contextmanager
+    def showing(self, name: str) -> Iterator[None]:
+        text = name.encode(errors="replace")[: len(self._memory) - self._HEAD.size]
+        self._memory[: self._HEAD.size + len(text)] = self._HEAD.pack(time.monotonic(), len(text)) + text
+        try:
+            yield
+        finally:
+            self._HEAD.pack_into(self._memory, 0, 0, 0)
+
+    def read(self) -> tuple[str, float]:
+        """Return the label, which is empty while the child waits, and for how many seconds it has been shown."""
+        since, length = self._HEAD.unpack_from(self._memory)
+        return self._memory[self._HEAD.size :][:length].decode(errors="replace"), time.monotonic() - since
 
 
 class Slots:

@@ -1,20 +1,30 @@
-"""Watches child processes, the pool's and those that run shards side by side, and tells how busy each stage was."""
+"""Starts and watches child processes, for the pool and for shards side by side, and tells how busy each stage was."""
 
+import fcntl
+import gc
 import operator
+import os
 import pickle
 import selectors
 import signal
 import sys
+import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple, NoReturn, TypeVar, cast
 
-from tokenmill.core.console import Advance, Message, show, warn
-from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.pool.child import Child, End, Failure, Label, Parcel, Reply, Send, receive
+import multiprocess
+
+from tokenmill.core.console import Advance, Message, forward_to, show, warn
+from tokenmill.core.errors import TokenmillError, users_traceback
+from tokenmill.core.resources import keep_freed_memory, signals_put_off
+from tokenmill.workers.pool.shared_memory import FORK, Label, Packed
 
 _SCHEDULER_TIMES = Path("/proc/thread-self/schedstat")
 _VERDICTS = {
@@ -30,15 +40,60 @@ Returned = TypeVar("Returned")
 POLL_INTERVAL_S = 0.5
 STALL_WARNING_S = 120.0
 _MAX_STOPPING_S = 60.0
+_ONE_THREAD = {
+    "TOKENIZERS_PARALLELISM": "false",
+    **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON", "NUMEXPR")},
+}
+_PARENTS_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
+
+class Parcel(NamedTuple):
+    """Task `number`, or one of its results, which took `busy_s` to make and lies in the arena of `worker`."""
+
+    number: int
+    packed: Packed
+    is_last: bool = True
+    busy_s: float = 0
+    worker: int = 0
+
+
+class End(NamedTuple):
+    """A message that the input ends before task `number`. Reading the input took `busy_s`."""
+
+    number: int
+    busy_s: float
+
+
+class Failure(NamedTuple):
+    """An error in place of the next result of task `number`, so that an input always fails in the same place."""
+
+    number: int
+    error: TokenmillError
+
+    @classmethod
+    def of(cls, number: int, error: Exception, activity: str) -> "Failure":
+        if not isinstance(error, TokenmillError):
+            error = TokenmillError(f"{activity} failed:\n{users_traceback(error)}")
+        return cls(number, error)
+
+
+Reply = Parcel | End | Failure
+Send = Callable[[Reply], None]
+
+
+# A connection's own `send` goes through dill, whose pickler is written in Python.
+def send(connection: Connection, message: Reply | Message | Advance) -> None:
+    connection.send_bytes(pickle.dumps(message, protocol=5))
+
+
+def receive(connection: Connection) -> Reply | Message | Advance:
+    return pickle.loads(connection.recv_bytes())
 
 
 class Activity:
     """A clock of how long this thread has had work. Each wait for another stage goes through `wait`."""
 
     def __init__(self) -> None:
-        self.restart()
-
-    def restart(self) -> None:
         self._began = _clocks()
         self._idle_s = 0.0
 
@@ -77,6 +132,33 @@ class Load(NamedTuple):
         return f"Busy: {busy}. {verdict.format(shards=advice)}"
 
 
+class Child(NamedTuple):
+    """A process that runs until it is killed. So if `inbox` closes, it has died.
+
+    The pipe is the child's own: with a shared one, a child killed in mid-message would leave its reader waiting.
+    """
+
+    role: str
+    process: BaseProcess
+    inbox: Connection
+    label: Label
+
+    def raise_for_death(self) -> NoReturn:
+        self.process.join(timeout=2)
+        code, (label, _) = self.process.exitcode, self.label.read()
+        names = {member.value: member.name for member in signal.Signals}
+        message = f"The {self.role} (pid {self.process.pid}) "
+        if code is None or code >= 0:
+            message += f"exited with status {code}"
+        else:
+            message += f"was killed by {names.get(-code, f'signal {-code}')}"
+        if label:
+            message += f" while it worked on {label}"
+        if code == -signal.SIGKILL:
+            message += ". If memory ran out, allow more or use fewer --workers"
+        raise TokenmillError(message + ".") from None
+
+
 class Supervisor:
     """Watches the child processes, and holds their messages until each one's turn."""
 
@@ -85,31 +167,45 @@ class Supervisor:
     def __init__(self) -> None:
         self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
-        self._arrived: defaultdict[int, deque[tuple[Child, Reply]]] = defaultdict(deque)
+        self._arrived: defaultdict[int, deque[Reply]] = defaultdict(deque)
         self.activity = Activity()
 
-    def watch(self, child: Child) -> None:
+    def start(self, role: str, main: Callable[[Send, Label], None], has_children: bool = False) -> None:
+        """Fork a child that runs `main(send, label)`, dies with its parent and keeps to one core."""
+        label, (inbox, outbox) = Label(), FORK.Pipe(duplex=False)
+        process = FORK.Process(
+            target=_run, args=(main, outbox, label), name=f"tokenmill {role}", daemon=not has_children
+        )
+        # Held back until the child has dropped the parent's handlers.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
+        try:
+            with _quiet_tokenizers(), signals_put_off(*_PARENTS_SIGNALS):  # or a fork's hooks could swallow one
+                process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            outbox.close()
+        child = Child(role, process, inbox, label)
         self._children.append(child)
-        self._selector.register(child.inbox, selectors.EVENT_READ, child)
+        self._selector.register(inbox, selectors.EVENT_READ, child)
 
     def has(self, number: int) -> bool:
         self._receive(timeout_s=0)
         return number in self._arrived
 
-    def wait_for(self, number: int) -> tuple[Child, Parcel | End]:
-        """Return the next message about a task, and its sender."""
+    def wait_for(self, number: int) -> Parcel | End:
+        """Return the next message about a task."""
         warn_at = time.monotonic() + STALL_WARNING_S
         while number not in self._arrived:
             self._receive(POLL_INTERVAL_S)
             if time.monotonic() > warn_at:
                 self._warn_of_stalls()
                 warn_at = time.monotonic() + STALL_WARNING_S
-        sender, message = self._arrived[number].popleft()
+        message = self._arrived[number].popleft()
         if not self._arrived[number]:
             del self._arrived[number]
         if isinstance(message, Failure):
             raise message.error
-        return sender, message
+        return message
 
     def stop_all(self) -> None:
         """End the children, giving them time for a checkpoint unless the user interrupts again."""
@@ -141,26 +237,18 @@ class Supervisor:
             # A process that a reader forked may be keeping a dead worker's pipe open.
             for child in self._children:
                 if not child.process.is_alive():
-                    self._report_death(child)
+                    child.raise_for_death()
 
     def _receive_from(self, child: Child) -> None:
         try:
             message = receive(child.inbox)
         except (EOFError, OSError):
-            self._report_death(child)
+            child.raise_for_death()
         if isinstance(message, Message | Advance):
             return show(message)
         if isinstance(message, Failure) and message.number == self.AT_ONCE:
             raise message.error
-        self._arrived[message.number].append((child, message))
-
-    def _report_death(self, child: Child) -> NoReturn:
-        message, (label, _) = child.cause_of_death(), child.label.read()
-        if label:
-            message += f" while it worked on {label}"
-        if child.process.exitcode == -signal.SIGKILL:
-            message += ". If memory ran out, allow more or use fewer --workers"
-        raise TokenmillError(message + ".") from None
+        self._arrived[message.number].append(message)
 
     def _warn_of_stalls(self) -> None:
         for child in self._children:
@@ -169,13 +257,62 @@ class Supervisor:
                 warn(f"Worker {child.process.pid} has been on {label} for {busy_s:.0f} s.")
 
 
+@contextmanager
+def _quiet_tokenizers() -> Iterator[None]:
+    """Keep tokenizers 0.22.0 from warning in a forked child. The caller's own forks keep that warning."""
+    is_unset = "TOKENIZERS_PARALLELISM" not in os.environ
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        yield
+    finally:
+        if is_unset:
+            del os.environ["TOKENIZERS_PARALLELISM"]
+
+
+def _run(main: Callable[[Send, Label], None], outbox: Connection, label: Label) -> None:
+    _die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PARENTS_SIGNALS)
+    os.environ.update(_ONE_THREAD)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # or it waits for ever on a pool whose threads stayed in the parent
+    gc.freeze()  # collecting inherited objects would copy every page that they lie on
+    gc.set_threshold(100_000)  # a batch holds its samples to the end, so frequent collections find nothing
+    keep_freed_memory()
+    sending = threading.Lock()  # a thread that reads ahead may have something to say
+
+    def send_to_parent(message: Reply | Message | Advance) -> None:
+        with sending:
+            send(outbox, message)
+
+    forward_to(send_to_parent)
+    main(send_to_parent, label)
+    while True:
+        signal.pause()
+
+
+def _die_with_parent() -> None:
+    """Have the system send SIGIO, which is fatal, when the pipe that the parent holds open closes.
+
+    This works while a child is stuck in native code. And unlike PR_SET_PDEATHSIG, it does not fire when only
+    the thread that forked has ended.
+    """
+    parent = multiprocess.parent_process()
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    if os.getppid() != parent.pid:
+        os._exit(1)
+
+
 def side_by_side(jobs: Mapping[str, Callable[[], Returned]]) -> list[Returned]:
     """Run each job in a process of that name, and return their results. If one fails, the others are interrupted."""
     supervisor = Supervisor()
     try:
         for number, (role, job) in enumerate(jobs.items()):
-            supervisor.watch(Child(role, partial(_run_job, number, job), has_children=True))
-        parcels = [cast(Parcel, supervisor.wait_for(number)[1]) for number in range(len(jobs))]
+            supervisor.start(role, partial(_run_job, number, job), has_children=True)
+        parcels = [cast(Parcel, supervisor.wait_for(number)) for number in range(len(jobs))]
         return [pickle.loads(parcel.packed[0]) for parcel in parcels]
     finally:
         supervisor.stop_all()
