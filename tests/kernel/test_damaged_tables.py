@@ -12,7 +12,7 @@ from tokenmill.core.columns import UTF8, Column
 from tokenmill.workers.kernel import Embedder, Encoder, FirstLayer
 from tokenmill.workers.kernel.tables import Splitter
 from tokenmill.workers.tokenizers.native.characters import character_classes
-from tokenmill.workers.tokenizers.native.vocabularies import prepare
+from tokenmill.workers.tokenizers.native.engine import prepare
 
 TEXTS = [text.encode() for text in [*random_texts(30), "a" * 400, "<|endoftext|>[SEP]</s>"]]
 
@@ -52,7 +52,7 @@ def test_damaged_tables_and_settings(name, sentencepiece_model):
         tables = whole | {name: damaged(whole[name], numbers) for name in draw.sample(sorted(whole), 2)}
         changed = {draw.choice(["model", "splitter", "space_rule", "normalizing", "unknown_id"]): draw.randint(-1, 8)}
         with suppress(ValueError):
-            encoder = Encoder(tables, settings | changed, lambda text: text[::-1], lambda word: word[1:])
+            encoder = Encoder(tables | settings | changed, lambda text: text[::-1], lambda word: word[1:])
             ids = encoder.encode_batch(texts := damaged_texts(draw), draw.random() < 0.5)
             assert ids.lengths.sum() == len(ids.data) and len(encoder.count_special_strings(texts)) == len(ids.lengths)
             runs += 1

@@ -33,7 +33,7 @@ OTHERS = [*"éÉǅʰ中ſK\u0301\u0903٣½\x85\xa0\u2028\u3000🙂"]
 def check(name, texts):
     tables = {"classes": character_classes()["classes"]} | trie_tables({})
     settings = {"model": Model.ASK_PYTHON, "splitter": Splitter[name]}
-    encoder = Encoder(tables, settings, bytes, lambda word: np.int32(len(word)).tobytes())
+    encoder = Encoder(tables | settings, bytes, lambda word: np.int32(len(word)).tobytes())
     fastest = encoder.encode_batch(column_of_texts(texts), False)
     with patch.object(kernel, "ALLOWS_AVX2", False):
         assert all(map(np.array_equal, fastest, encoder.encode_batch(column_of_texts(texts), False)))

@@ -15,7 +15,7 @@ def encoder_of(values_of):
     cuts = np.zeros((256, 256), bool)
     cuts[:, ord(" ")] = True
     settings = {"model": Model.ASK_PYTHON, "splitter": Splitter.BY_PAIRS}
-    return Encoder(trie_tables({}) | {"cuts": by_pair(cuts)}, settings, bytes, values_of)
+    return Encoder(trie_tables({}) | {"cuts": by_pair(cuts)} | settings, bytes, values_of)
 
 
 def values_of(word):
@@ -37,7 +37,7 @@ def test_a_word_is_worked_out_once():
     asked = Counter()
     encoder = encoder_of(lambda word: asked.update([word]) or values_of(word))
     for _ in range(2):
-        encoder.encode(b" mill wheel millwheel_of_many_bytes" * 5000, False)
+        encoder.encode(" mill wheel millwheel_of_many_bytes" * 5000, False)
     assert list(asked.values()) == [1, 1, 1]
 
 
@@ -51,5 +51,5 @@ def test_an_error_in_python_leaves_no_half_made_entry():
 
     encoder, words = encoder_of(fails_once), [b" mill", b" wheel", b" race"]
     with pytest.raises(KeyboardInterrupt):
-        encoder.encode(b"".join(words), False)
-    assert encoder.encode(b"".join(words[::-1]), False) == b"".join(map(values_of, words[::-1]))
+        encoder.encode(b"".join(words).decode(), False)
+    assert encoder.encode(b"".join(words[::-1]).decode(), False) == b"".join(map(values_of, words[::-1]))

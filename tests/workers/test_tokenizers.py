@@ -19,9 +19,9 @@ from tokenizers import Tokenizer
 import tokenmill
 from tokenmill.core.resources import default_worker_count
 from tokenmill.workers import kernel
+from tokenmill.workers.kernel import Encoder
 from tokenmill.workers.tokenizers import guard
 from tokenmill.workers.tokenizers.guard import Fastokens
-from tokenmill.workers.tokenizers.native.engine import Kernel
 from tokenmill.workers.tokenizers.references import pattern_of
 
 
@@ -191,7 +191,7 @@ class TestGuard:
     def break_engine(self, monkeypatch):
         """Makes the engines drop a character."""
 
-        def break_on(character, engines=(Kernel, Fastokens)):
+        def break_on(character, engines=(Encoder, Fastokens)):
             for engine in engines:
 
                 def encode(self, text, parse_special, real=engine.encode):
@@ -203,7 +203,7 @@ class TestGuard:
         return break_on
 
     def test_an_engine_that_fails_the_probe_is_not_used(self, break_engine, encode):
-        break_engine("\u0301", [Kernel])
+        break_engine("\u0301", [Encoder])
         assert tokenmill.load_tokenizer("gpt2").engine.name == "fastokens"
         break_engine("\u0301", [Fastokens])
         tokenizer = tokenmill.load_tokenizer("gpt2")

@@ -7,7 +7,7 @@ ids ─▶ decoding.h ─▶ a column of UTF-8 ─▶ folding.c ─▶ hashes of
 """
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -32,28 +32,34 @@ HOW_TO_GET_IT = (
 ALLOWS_AVX2 = True  # it runs only where the processor has it; the tests switch this off for the portable path
 
 Callback = Callable[[bytes], bytes]
+Vocabulary = dict[str, Any]  # the members of `vocabulary.h`'s struct: arrays, and settings, which are numbers
 
 
 class Encoder:
-    """Turns UTF-8 into ids, with the tables and settings of `vocabulary.h` and the callbacks of `encoder.h`.
+    """The engine that turns UTF-8 into ids, by the tables and settings of `vocabulary.h` and callbacks of `encoder.h`.
 
     It raises ValueError for a text of which it is not sure, and while another thread is in one of its callbacks.
     """
 
-    def __init__(
-        self, tables: dict[str, np.ndarray], settings: Mapping[str, float], normalize: Callback, spell: Callback
-    ) -> None:
-        self._encoder = _native.new_encoder(tables, **settings)
+    name = "kernel"
+    parses_special = True
+
+    def __init__(self, vocabulary: Vocabulary, normalize: Callback, spell: Callback) -> None:
+        tables = {name: each for name, each in vocabulary.items() if isinstance(each, np.ndarray)}
+        self._encoder = _native.new_encoder(tables, **{name: vocabulary[name] for name in vocabulary.keys() - tables})
         self._normalize, self._spell = normalize, spell
 
-    def encode(self, text: bytes, parse_special: bool) -> bytearray:
-        """Return the ids of one text, as the bytes of an int32 array."""
-        column = text, len(text).to_bytes(8, "little")
-        return _native.encode(self._encoder, column, parse_special, self._normalize, self._spell, ALLOWS_AVX2)[0]
+    def encode(self, text: str, parse_special: bool) -> bytearray:
+        data = text.encode()
+        return self._encode((data, len(data).to_bytes(8, "little")), parse_special)[0]
 
     def encode_batch(self, texts: Column, parse_special: bool) -> Column:
-        ids, lengths = _native.encode(self._encoder, texts, parse_special, self._normalize, self._spell, ALLOWS_AVX2)
-        return _column(ids, lengths, np.int32)
+        return _column(*self._encode(texts, parse_special), np.int32)
+
+    def _encode(self, texts: Column | tuple[bytes, bytes], parse_special: bool) -> tuple[bytearray, bytearray]:
+        if parse_special and not self.parses_special:
+            raise ValueError("its special tokens are found only after normalizing")
+        return _native.encode(self._encoder, texts, parse_special, self._normalize, self._spell, ALLOWS_AVX2)
 
     def count_special_strings(self, texts: Column) -> NDArray[np.int64]:
         return np.frombuffer(_native.count_special(self._encoder, texts), np.int64)

@@ -21,7 +21,7 @@ from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 from tokenmill.workers.tokenizers.engine import Engine, probe_texts
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.makers import PreparingEngine, cut_as_meta_does
-from tokenmill.workers.tokenizers.native.engine import Kernel
+from tokenmill.workers.tokenizers.native.engine import kernel_engine
 from tokenmill.workers.tokenizers.references import Defined, Reference, TokenizersReference
 
 # The reference is about 100 times slower, and one process checks for all workers.
@@ -49,7 +49,7 @@ class Guard(Engine):
 
     def __init__(self, fast: Engine, reference: Defined) -> None:
         self.name, self._fast, self._reference = fast.name, fast, reference
-        self.kernel = fast if isinstance(fast, Kernel) else None
+        self.kernel = fast if isinstance(fast, kernel.Encoder) else None
         prepare = reference.prepare if isinstance(reference, TokenizersReference) else None
         if prepare and (prepare is cut_as_meta_does or not self.kernel):  # the kernel normalizes for Qwen by itself
             self._fast = PreparingEngine(fast, prepare)
@@ -151,7 +151,7 @@ def guarded_engine(reference: Reference) -> Guard:
     try:
         if not kernel.IS_BUILT:
             raise ValueError("it needs the kernel")
-        fast = _probed(Kernel(reference), reference)
+        fast = _probed(kernel_engine(reference), reference)
     except ValueError:
         if not (isinstance(reference, TokenizersReference) and reference.is_split_bpe):
             raise
