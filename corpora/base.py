@@ -20,9 +20,9 @@ from tokenmill.corpora.state import new_reader, state_of, traits
 from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.outcomes import Dropped
 from tokenmill.workers.tokenizers.deferred_ids import DeferredIds
-from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.loading import encode_with
+from tokenmill.workers.tokenizers.references import require_unicode
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 Document = str | tuple[str, str | None]  # a text, or a text and its source

@@ -9,8 +9,8 @@ from tokenmill.core.errors import BadRow, TokenmillError
 from tokenmill.corpora.state import Reader, overrides, traits_of
 from tokenmill.workers.outcomes import Sample
 from tokenmill.workers.tokenizers.deferred_ids import DeferredIds
-from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import IntArray, TokenIds
+from tokenmill.workers.tokenizers.references import require_unicode
 
 _LISTS = (tuple, list)
 _MAX_RUNS_OF_ONE = 8  # a longer mask of only ones was meant to have an item for each token

@@ -22,9 +22,9 @@ from tokenmill.corpora.chat.omissions import Omission
 from tokenmill.corpora.chat.template_choice import TemplateChoice
 from tokenmill.corpora.chat.unread import require_clear_flags, unread_key
 from tokenmill.workers.rule import Context
-from tokenmill.workers.tokenizers.commands import token_of_role
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.locating import Locator, Span
+from tokenmill.workers.tokenizers.references import token_of_role
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

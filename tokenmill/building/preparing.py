@@ -30,9 +30,9 @@ from tokenmill.workers.inputs.formats.row_format import Row
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.own_rows import paths_or_rows
 from tokenmill.workers.run import Run
-from tokenmill.workers.tokenizers.commands import CommandToken
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import as_tokenizer, vocabulary_size
+from tokenmill.workers.tokenizers.tokenizer import CommandToken
 from tokenmill.writers.store.checkpoint import read_progress
 from tokenmill.writers.store.folder import part_numbers, part_path
 from tokenmill.writers.store.successor import successor_of

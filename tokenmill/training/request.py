@@ -22,7 +22,7 @@ from tokenmill.training.plan.planner import Planner, RowRule
 from tokenmill.training.plan.receipt import FORMAT_VERSION, Receipt, StoreRecord
 from tokenmill.training.plan.usage import Replay, Usage, supply_after
 from tokenmill.version import __version__
-from tokenmill.workers.tokenizers.commands import USUAL_TOKENS, token_of_role
+from tokenmill.workers.tokenizers.references import USUAL_TOKENS, token_of_role
 from tokenmill.writers.formats.format import ExportFormat
 from tokenmill.writers.store.identity import TokenizerRecord
 from tokenmill.writers.store.integrity import DATA_FILES, checksums_of, require_intact, require_intact_indexes

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.core.errors import UsageError
-from tokenmill.workers.tokenizers.engine import agree_on
+from tokenmill.workers.tokenizers.guard import agree_on
 from tokenmill.workers.tokenizers.pretrained import load_pretrained
 from tokenmill.workers.tokenizers.references import Reference, SentencePieceReference, TokenizersReference, serialize
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer

@@ -14,13 +14,13 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.settings import EngineName, SpecialTokens
 from tokenmill.workers.tokenizers import makers, pretrained
 from tokenmill.workers.tokenizers.cache_entry import CacheEntry
-from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.references import (
     Reference,
     SentencePieceReference,
     TokenizersReference,
     TransformersReference,
+    require_unicode,
     serialize,
 )
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer

@@ -11,9 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.workers.tokenizers.references import Defined, SentencePieceReference, TokenizersReference
+from tokenmill.workers.tokenizers.references import (
+    Defined,
+    SentencePieceReference,
+    TokenizersReference,
+    require_unicode,
+)
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

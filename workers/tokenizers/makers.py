@@ -18,9 +18,8 @@ from tokenmill.core.columns import UTF8, Column, bounds_of, column_of_texts, len
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
 from tokenmill.workers.tokenizers.cache_entry import CacheEntry
-from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.patterns import LLAMA_3, O200K, QWEN, as_characters
-from tokenmill.workers.tokenizers.references import Preparation, TokenizersReference
+from tokenmill.workers.tokenizers.references import Engine, Preparation, TokenizersReference
 
 _MAX_SEGMENT_CHARS = 400_000
 _MAX_RUN_CHARS = 25_000

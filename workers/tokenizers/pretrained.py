@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.workers.tokenizers.cache_entry import CacheEntry
-from tokenmill.workers.tokenizers.engine import agree_on, probe_texts
+from tokenmill.workers.tokenizers.guard import agree_on, probe_texts
 from tokenmill.workers.tokenizers.makers import is_ranks_file, load_tekken
 from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, TransformersReference, serialize
 

@@ -1,20 +1,22 @@
-"""The reference tokenizers, which run as their makers do and so define the right ids. All three have one interface."""
+"""The reference tokenizers, which run as their makers do and so define the right ids, and their special tokens."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from array import array
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 from os.path import commonprefix
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from tokenmill.core.columns import Column, texts_in
 from tokenmill.core.options import JsonObject
 from tokenmill.workers.tokenizers.cache_entry import CacheEntry
-from tokenmill.workers.tokenizers.engine import Engine, require_unicode
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Backend
@@ -24,6 +26,35 @@ Preparation = Callable[[str], list[str]]
 Files = dict[str, bytes]  # by name
 
 _VOCABULARY_KEY = b'"vocab":'
+
+_DEEPSEEK_TOKEN = "<\uff5c{}\u2581of\u2581sentence\uff5c>"
+# A role's stand-in, as BERT has them; and its usual tokens, for a bare tokenizer.json, which names no roles.
+_STAND_INS = {"bos": "cls", "eos": "sep"}
+USUAL_TOKENS = {
+    "bos": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]", _DEEPSEEK_TOKEN.format("begin")),
+    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", _DEEPSEEK_TOKEN.format("end")),
+    "pad": ("<pad>", "[PAD]"),
+    "unk": ("<unk>", "[UNK]"),
+}
+
+
+class Engine(Protocol):
+    """Turns text into ids. A fast one raises ValueError where it may be wrong, and the guard uses the reference."""
+
+    name: str
+
+    def encode(self, text: str, parse_special: bool) -> bytes | bytearray | list[int]:
+        """Return the ids with nothing added at either end, as a list or as the bytes of an int32 array."""
+
+    def encode_batch(self, texts: Column, parse_special: bool) -> Column:
+        """Return the ids of each text in a column of UTF-8."""
+        return Column.of([array("i", self.encode(text, parse_special)) for text in texts_in(texts)], np.int32)
+
+
+def require_unicode(text: str) -> None:
+    """Raise UnicodeEncodeError for half of a surrogate pair, to which each library would answer in its own way."""
+    if not text.isascii():
+        text.encode()
 
 
 def serialize(backend: "Backend") -> bytes:
@@ -280,6 +311,12 @@ class SentencePieceReference(Engine):
 # Those that one file defines. Only they give offsets, and can run on a fast engine.
 Defined = SentencePieceReference | TokenizersReference
 Reference = Defined | TransformersReference
+
+
+def token_of_role(role: str, roles: Mapping[str, str], special_tokens: Collection[str]) -> str | None:
+    named = [roles[name] for name in (role, _STAND_INS.get(role, role)) if name in roles]
+    usual = [token for token in USUAL_TOKENS[role] if token in special_tokens and not roles]
+    return next(iter(named or usual), None)
 
 
 def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:

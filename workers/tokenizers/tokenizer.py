@@ -1,18 +1,51 @@
 """The tokenizer that readers see: GLM's protocol over whichever engine is fastest and exact."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import InitVar, dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.core.columns import Column, column_of_texts, texts_in
-from tokenmill.workers.tokenizers.commands import CommandToken, command_tokens
-from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.guard import Guard, guarded_engine
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, pattern_of
+from tokenmill.workers.tokenizers.references import (
+    Engine,
+    Reference,
+    SentencePieceReference,
+    TokenizersReference,
+    pattern_of,
+)
+
+
+class CommandToken(NamedTuple):
+    name: str
+    token: str
+    Id: int
+
+
+class _Command(NamedTuple):
+    string: str
+    roles: tuple[str, ...]
+    other_spellings: tuple[str, ...]
+    sentencepiece_offset: int
+
+
+# In the order in which GLM numbers those that a vocabulary lacks.
+_COMMANDS = {
+    "sop": _Command("<|startofpiece|>", (), (), 6),
+    "eop": _Command("<|endofpiece|>", (), (), 7),
+    "ENC": _Command("[CLS]", ("cls",), ("<s>",), 2),
+    "MASK": _Command("[MASK]", ("mask",), ("<mask>",), 3),
+    "sep": _Command("[SEP]", ("sep",), ("</s>",), 1),
+    "unk": _Command("[UNK]", (), ("<unk>",), 4),
+    "gMASK": _Command("[gMASK]", (), (), 9),
+    "sMASK": _Command("[sMASK]", (), (), 8),
+    "dBLOCK": _Command("[dBLOCK]", (), (), 10),
+    "eos": _Command("<|endoftext|>", ("eos", "pad"), ("<|end_of_text|>", "</s>", "<eos>", "[PAD]"), 0),
+}
 
 
 @dataclass
@@ -56,6 +89,11 @@ class Tokenizer:
     def __reduce__(self) -> tuple[object, ...]:
         fast = self.why_not_fast is None
         return Tokenizer, (self.name, self.reference, self.roles, fast, self.parse_special_tokens, self.chat_template)
+
+    def __copy__(self) -> "Tokenizer":
+        twin = object.__new__(Tokenizer)  # by way of `__reduce__`, it would load the engines again
+        vars(twin).update(vars(self))
+        return twin
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self.name}: {self.num_tokens:,} tokens, on {self.engine.name}>"
@@ -108,8 +146,7 @@ class Tokenizer:
 
     def variant(self, *, parse_special_tokens: bool, reference_only: bool) -> "Tokenizer":
         """Return a copy with either setting switched on. It shares the loaded engines."""
-        twin = object.__new__(Tokenizer)  # `copy.copy` would load the engines again
-        vars(twin).update(vars(self))
+        twin = copy.copy(self)
         twin.parse_special_tokens |= parse_special_tokens
         if reference_only:
             twin.engine, twin.why_not_fast = self.reference, "as asked"
@@ -136,7 +173,27 @@ class Tokenizer:
 
     @cached_property
     def _commands(self) -> dict[str, CommandToken]:
-        return command_tokens(self.reference, self.roles)
+        """Its own token for each of GLM's commands where it has one, and otherwise an id past its vocabulary."""
+        reference, roles = self.reference, self.roles
+        is_sentencepiece = isinstance(reference, SentencePieceReference)
+        commands: dict[str, CommandToken] = {}
+        next_id = reference.vocab_size
+        for name, command in _COMMANDS.items():
+            spellings = []
+            if not is_sentencepiece:  # GLM gives a SentencePiece model new tokens even where it has its own
+                spellings += [roles[role] for role in command.roles if role in roles]
+                spellings += filter(reference.special_tokens.__contains__, [command.string, *command.other_spellings])
+            spellings.append(command.string)
+            own = [(token, token_id) for token in spellings if (token_id := reference.token_to_id(token)) is not None]
+            if own:
+                commands[name] = CommandToken(name, *own[0])
+            elif is_sentencepiece:
+                commands[name] = CommandToken(name, command.string, reference.vocab_size + command.sentencepiece_offset)
+            else:
+                commands[name] = CommandToken(name, command.string, next_id)
+                next_id += 1
+        commands["pad"] = commands["eos"]._replace(name="pad")
+        return commands
 
 
 def _as_column(texts: Sequence[str] | Column) -> Column:
