@@ -9,7 +9,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar, cast
+from multiprocessing.connection import Connection
+from typing import Generic, Protocol, TypeVar, cast
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -19,29 +20,27 @@ from tokenmill.core.resources import release_freed_memory
 from tokenmill.workers.pool.shared_memory import FORK, Arena, Label, Slots, new_semaphore
 from tokenmill.workers.pool.supervisor import Activity, End, Failure, Load, Parcel, Send, Supervisor, receive, send
 
-Task = TypeVar("Task")
+Task = TypeVar("Task", contravariant=True)
 Batch = TypeVar("Batch")
-Output = TypeVar("Output")
-_Task = TypeVar("_Task", contravariant=True)
-_Output = TypeVar("_Output", covariant=True)
+Output = TypeVar("Output", covariant=True)
 Item = TypeVar("Item")
 
 _ALL_CHECKED = Supervisor.AT_ONCE - 1  # a number that no task has
 
 
-class Work(Protocol[_Task, Batch, _Output]):
+class Work(Protocol[Task, Batch, Output]):
     """All that the pool knows of its work. Workers inherit it over fork, so it need not pickle."""
 
     def setup(self) -> None:
         """Get ready, once in each worker."""
 
-    def batches(self, task: _Task) -> Iterator[Batch]:
+    def batches(self, task: Task) -> Iterator[Batch]:
         """Yield a task's batches, of which there is at least one."""
 
-    def describe(self, task_or_batch: _Task | Batch) -> str:
+    def describe(self, task_or_batch: Task | Batch) -> str:
         """Name a task or a batch for a message."""
 
-    def process(self, batch: Batch) -> _Output: ...
+    def process(self, batch: Batch) -> Output: ...
 
 
 def new_pool(
@@ -105,7 +104,7 @@ class Pool(Generic[Task, Batch, Output]):
         self._owner = os.getpid()
         release_freed_memory()  # what loading a tokenizer has left, or each child would copy those pages to use them
         self._working_s = 0.0
-        self._checker: Checker[Any] | None = None
+        self._checks: tuple[Connection, ...] = ()  # both ends of the pipe to any checker
         self.load: Load | None = None  # known at the end of `map`
 
     def close(self) -> None:
@@ -113,14 +112,31 @@ class Pool(Generic[Task, Batch, Output]):
             self._supervisor.kill_all()
             self._tasks_in.close()
             self._sender.shutdown(cancel_futures=True)
-            self._tasks_out.close()
-            if self._checker:
-                self._checker.close()
+            for connection in (self._tasks_out, *self._checks):
+                connection.close()
 
     def checking_aside(self, check: Callable[[Item], None]) -> Callable[[Item], None]:
-        """Return a function by which the workers have another process call `check`. The results end only after that."""
-        self._checker = Checker(check, self._supervisor)
-        return self._checker.hand_over
+        """Start one more process, for a check that needs more time or memory than each worker should spend.
+
+        Return the function by which the workers hand it an item. An exception in `check` ends the run.
+        """
+        items_in, items_out = self._checks = FORK.Pipe(duplex=False)
+        sending = new_semaphore(1)
+
+        def hand_over(item: Item) -> None:
+            with sending:
+                items_out.send_bytes(pickle.dumps(item))
+
+        def serve(reply: Send, label: Label) -> None:
+            for item in iter(items_in.recv_bytes, b""):
+                try:
+                    check(pickle.loads(item))
+                except Exception as error:
+                    reply(Failure.of(Supervisor.AT_ONCE, error, "A check"))
+            reply(End(_ALL_CHECKED, 0))
+
+        self._supervisor.start("checker", serve)
+        return hand_over
 
     def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, Lease]]:
         """Yield the tasks' results. A producer process iterates `tasks`."""
@@ -135,8 +151,7 @@ class Pool(Generic[Task, Batch, Output]):
         elapsed_s = time.monotonic() - started
         busy_s = end.busy_s, self._working_s / self._workers, self._supervisor.activity.busy_s
         self.load = Load(*(round(min(seconds / elapsed_s, 1), 3) for seconds in busy_s))
-        if self._checker:
-            self._checker.wait()
+        self._wait_for_checks()
 
     def map_local(self, tasks: Iterable[Task]) -> Iterator[tuple[Output, Lease]]:
         """Yield the tasks' results. This thread iterates `tasks`, as a caller's generator or cursor needs."""
@@ -150,21 +165,24 @@ class Pool(Generic[Task, Batch, Output]):
                 taken += 1
         for number in range(taken, sent):
             yield from self._results_of(number)
-        if self._checker:
-            self._checker.wait()
+        self._wait_for_checks()
 
     def _results_of(self, number: int) -> Generator[tuple[Output, Lease], None, End | None]:
         """Yield a task's results, or return the message that there is no such task."""
-        while True:
-            message = self._supervisor.wait_for(number)
-            if isinstance(message, End):
-                return message
+        while isinstance(message := self._supervisor.wait_for(number), Parcel):
             result, lease = self._arenas[message.worker].lend(message.packed)
             yield result, lease
             lease.release()
             self._working_s += message.busy_s
             if message.is_last:
                 return None
+        return message
+
+    def _wait_for_checks(self) -> None:
+        if self._checks:
+            self._supervisor.has(_ALL_CHECKED)  # raises if the checker has died, and would leave a full pipe unread
+            self._checks[1].send_bytes(b"")
+            self._supervisor.wait_for(_ALL_CHECKED)
 
     def _start_workers(self) -> None:
         # Limited before the fork, because in a child the very call would start OpenBLAS's threads.
@@ -194,12 +212,11 @@ class Pool(Generic[Task, Batch, Output]):
             with self._tasks_lock:
                 parcel = cast(Parcel, receive(self._tasks_in))
             try:
-                for result in self._process(parcel, worker, label):
-                    reply(result)
+                self._process(parcel, worker, reply, label)
             except Exception as error:
                 reply(Failure.of(parcel.number, error, "A worker"))
 
-    def _process(self, parcel: Parcel, worker: int, label: Label) -> Iterator[Parcel]:
+    def _process(self, parcel: Parcel, worker: int, reply: Send, label: Label) -> None:
         work, started = self._work, time.monotonic()
         task = self._slots.unpack(parcel.number, parcel.packed)
         with label.showing(work.describe(task)):
@@ -216,39 +233,4 @@ class Pool(Generic[Task, Batch, Output]):
             packed = self._arenas[worker].pack(parcel.number, result)
             del result  # before the next is made
             started = time.monotonic()
-            yield Parcel(parcel.number, packed, batch is None, busy_s, worker)
-
-
-class Checker(Generic[Item]):
-    """One more process, for checks that need more time or memory than each worker should spend.
-
-    It calls `check` on what the workers, which are forked after it, hand over. An exception there ends the run.
-    """
-
-    def __init__(self, check: Callable[[Item], None], supervisor: Supervisor) -> None:
-        self._check, self._supervisor = check, supervisor
-        self._items_in, self._items_out = FORK.Pipe(duplex=False)
-        self._sending = new_semaphore(1)
-        supervisor.start("checker", self._serve)
-
-    def hand_over(self, item: Item) -> None:
-        with self._sending:
-            self._items_out.send_bytes(pickle.dumps(item))
-
-    def wait(self) -> None:
-        """Return once all has been checked. The workers must be done."""
-        self._supervisor.has(_ALL_CHECKED)  # raises if the checker has died, and would leave a full pipe unread
-        self._items_out.send_bytes(b"")
-        self._supervisor.wait_for(_ALL_CHECKED)
-
-    def close(self) -> None:
-        self._items_in.close()
-        self._items_out.close()
-
-    def _serve(self, reply: Send, label: Label) -> None:
-        for item in iter(self._items_in.recv_bytes, b""):
-            try:
-                self._check(pickle.loads(item))
-            except Exception as error:
-                reply(Failure.of(Supervisor.AT_ONCE, error, "A check"))
-        reply(End(_ALL_CHECKED, 0))
+            reply(Parcel(parcel.number, packed, batch is None, busy_s, worker))

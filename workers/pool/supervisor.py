@@ -173,9 +173,8 @@ class Supervisor:
     def start(self, role: str, main: Callable[[Send, Label], None], has_children: bool = False) -> None:
         """Fork a child that runs `main(send, label)`, dies with its parent and keeps to one core."""
         label, (inbox, outbox) = Label(), FORK.Pipe(duplex=False)
-        process = FORK.Process(
-            target=_run, args=(main, outbox, label), name=f"tokenmill {role}", daemon=not has_children
-        )
+        run = partial(_run, main, outbox, label)
+        process = FORK.Process(target=run, name=f"tokenmill {role}", daemon=not has_children)
         # Held back until the child has dropped the parent's handlers.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
         try:
@@ -184,8 +183,7 @@ class Supervisor:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             outbox.close()
-        child = Child(role, process, inbox, label)
-        self._children.append(child)
+        self._children.append(child := Child(role, process, inbox, label))
         self._selector.register(inbox, selectors.EVENT_READ, child)
 
     def has(self, number: int) -> bool:
@@ -209,14 +207,12 @@ class Supervisor:
 
     def stop_all(self) -> None:
         """End the children, giving them time for a checkpoint unless the user interrupts again."""
-        deadline = time.monotonic() + _MAX_STOPPING_S
+        processes, deadline = [child.process for child in self._children], time.monotonic() + _MAX_STOPPING_S
         try:
-            while time.monotonic() < deadline and (
-                alive := [each for each in self._children if each.process.is_alive()]
-            ):
-                for child in alive:
-                    child.process.terminate()
-                alive[0].process.join(POLL_INTERVAL_S)
+            while time.monotonic() < deadline and (alive := [each for each in processes if each.is_alive()]):
+                for process in alive:
+                    process.terminate()
+                alive[0].join(POLL_INTERVAL_S)
         finally:
             self.kill_all()
 
