@@ -9,7 +9,7 @@ from helpers import BERT, T5, mostly_heavy, random_texts
 
 import tokenmill
 from tokenmill.core.columns import UTF8, Column
-from tokenmill.workers.kernel import Embedder, Encoder, FirstLayer
+from tokenmill.workers.kernel import Embedder, Encoder
 from tokenmill.workers.kernel.tables import Splitter
 from tokenmill.workers.tokenizers.native.characters import character_classes
 from tokenmill.workers.tokenizers.native.engine import prepare
@@ -66,7 +66,7 @@ def test_a_damaged_classifier():
         word_count, dimension, buckets, *limits = (draw.choice([1, 2, 3, 5, 300]) for _ in range(6))
         kept = numbers.integers(-(2**31), 2**31, draw.choice([0, buckets]), np.int32) >> draw.randrange(32)
         rows = numbers.integers(256, size=draw.randrange(500), dtype=np.uint8)
-        embedder = Embedder(FirstLayer(entries, word_count, rows, dimension, kept, buckets, *limits))
+        embedder = Embedder(entries, word_count, rows, dimension, kept, buckets, *limits)
         assert embedder.embed(texts := damaged_texts(draw), draw.choice([None, 3])).shape == (
             len(texts.lengths),
             dimension,

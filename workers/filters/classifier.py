@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.core.columns import UTF8, Column
-from tokenmill.workers.kernel import Embedder, FirstLayer
+from tokenmill.workers.kernel import Embedder
 
 Floats = NDArray[np.float32]
 
@@ -64,10 +64,9 @@ class Classifier:
         self.dimension = arguments.dimension
         self._tree = _huffman_tree(counts[word_count:]) if arguments.loss == _HIERARCHICAL_SOFTMAX else None
         ngrams = arguments.buckets, arguments.min_characters, arguments.max_characters, arguments.max_words
-        layer = FirstLayer(
+        self._embedder = Embedder(
             Column.of(entries, UTF8), word_count, rows.view(np.uint8), arguments.dimension, kept_buckets, *ngrams
         )
-        self._embedder = Embedder(layer)
 
     def probabilities(self, texts: Column, max_characters: int | None) -> Iterator[Floats]:
         """Yield each label's probability, for some texts at a time. It is NaN if the model knows nothing in a text."""

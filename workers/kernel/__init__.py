@@ -65,25 +65,17 @@ class Encoder:
         return np.frombuffer(_native.count_special(self._encoder, texts), np.int64)
 
 
-class FirstLayer(NamedTuple):
-    """The input side of a fastText model. `fasttext.h` describes each part."""
-
-    entries: Column
-    word_count: int
-    rows: NDArray[np.uint8]
-    dimension: int
-    kept_buckets: NDArray[np.int32]
-    buckets: int
-    min_characters: int
-    max_characters: int
-    max_words: int
-
-
 class Embedder:
-    """Gives each text the vector that fastText classifies."""
+    """The input side of a fastText model, which gives each text the vector to classify. See `fasttext.h` for its parts.
 
-    def __init__(self, layer: FirstLayer) -> None:
-        self._embedder, self._dimension = _native.new_embedder(*layer), layer.dimension
+    `ngrams` are the number of buckets, the fewest and the most characters, and the most words.
+    """
+
+    def __init__(
+        self, entries: Column, word_count: int, rows: np.ndarray, dimension: int, kept_buckets: np.ndarray, *ngrams: int
+    ) -> None:
+        self._embedder = _native.new_embedder(entries, word_count, rows, dimension, kept_buckets, *ngrams)
+        self._dimension = dimension
 
     def embed(self, texts: Column, max_characters: int | None) -> NDArray[np.float32]:
         """Return a row for each text, which is NaN if the model knows nothing in it. A line end counts as a space."""

@@ -171,8 +171,10 @@ def guarded_engine(reference: Reference) -> Guard:
             raise ValueError("it needs the kernel")
         fast = _probed(kernel_engine(reference), reference)
     except ValueError:
-        if not (isinstance(reference, TokenizersReference) and reference.is_split_bpe):
+        if not isinstance(reference, TokenizersReference) or reference.model_settings["type"] != "BPE":
             raise
+        if not any(step["type"] in ("ByteLevel", "Split") for step in reference.steps("pre_tokenizer")):
+            raise  # fastokens runs only BPE over the matches of a pattern, as byte-level tokenizers and Gemma's are
         fast = _probed(Fastokens(reference), reference)
         reference.encode("", False)  # loads it for all workers, each of which will soon meet a text that is refused
     return Guard(fast, reference)

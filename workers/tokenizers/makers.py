@@ -153,25 +153,21 @@ def _last_merge(token: str, ids: Mapping[str, int]) -> list[str]:
 
 
 class _Model(NamedTuple):
-    """All that a ranks file leaves to its maker's code."""
+    """All that a ranks file leaves to its maker's code. The defaults are Meta's."""
 
-    file: str
     pattern: str
     special_names: str
     roles: dict[str, str]
-    prepare: Preparation
+    prepare: Preparation = cut_as_meta_does
+    file: str = "tokenizer.model"
 
 
 # By a hash of the file's words, so that its line ends do not matter.
 _MODELS = {
-    "1f1f03cde6fa7f3efd1154877c8d4386": _Model(
-        "tokenizer.model", LLAMA_3, _LLAMA_3_SPECIAL, _LLAMA_3_ROLES, cut_as_meta_does
-    ),
-    "f9c6a13f3ee9339305cc4dd13bb758d4": _Model(
-        "tokenizer.model", O200K, _LLAMA_4_SPECIAL, _LLAMA_4_ROLES, cut_as_meta_does
-    ),
+    "1f1f03cde6fa7f3efd1154877c8d4386": _Model(LLAMA_3, _LLAMA_3_SPECIAL, _LLAMA_3_ROLES),
+    "f9c6a13f3ee9339305cc4dd13bb758d4": _Model(O200K, _LLAMA_4_SPECIAL, _LLAMA_4_ROLES),
     "3a2cdd0bf06a7b45e1caaebcb062e0a4": _Model(
-        "qwen.tiktoken", QWEN, _QWEN_SPECIAL, {"eos": "<|endoftext|>"}, normalize_as_qwen_does
+        QWEN, _QWEN_SPECIAL, {"eos": "<|endoftext|>"}, normalize_as_qwen_does, "qwen.tiktoken"
     ),
 }
 
@@ -182,9 +178,8 @@ def is_ranks_file(contents: bytes) -> bool:
 
 
 def is_tekken_file(contents: bytes) -> bool:
-    return (
-        contents[:1024].lstrip().startswith(b"{") and bool(_TEKKEN_KEY.search(contents)) and b'"merges"' not in contents
-    )
+    is_json = contents[:1024].lstrip().startswith(b"{")
+    return is_json and bool(_TEKKEN_KEY.search(contents)) and b'"merges"' not in contents
 
 
 def load_ranks(path: Path, contents: bytes) -> tuple[TokenizersReference, dict[str, str]]:

@@ -156,12 +156,6 @@ class TokenizersReference(Engine):
         tokens = [("" if token in self.special_tokens else token, score) for token, score in model["vocab"]]
         return tokens, model["unk_id"], model["byte_fallback"]
 
-    @property
-    def is_split_bpe(self) -> bool:
-        """Whether it is BPE over the matches of a pattern, as every byte-level tokenizer and Gemma's are."""
-        kinds = {step["type"] for step in self.steps("pre_tokenizer")}
-        return self.model_settings["type"] == "BPE" and bool(kinds & {"ByteLevel", "Split"})
-
     def steps(self, stage: str) -> list[JsonObject]:
         """Return the steps of the `normalizer` or the `pre_tokenizer`."""
         return _flattened(self._settings[stage])
@@ -231,6 +225,9 @@ class TransformersReference(Engine):
         self.added_tokens = list(tokenizer.get_added_vocab())
         self.unknown_id: int | None = tokenizer.unk_token_id
         self.files: Files = {}
+        self.token_to_id: Callable[[str], int | None] = self._vocabulary.get
+        self.decode: Callable[[Sequence[int]], str] = tokenizer.decode
+        self.save: Callable[[Path], object] = tokenizer.save_pretrained
 
     @cached_property
     def fingerprint(self) -> str:
@@ -244,17 +241,8 @@ class TransformersReference(Engine):
         )
         return list(encoding["input_ids"])
 
-    def save(self, folder: Path) -> None:
-        self._tokenizer.save_pretrained(folder)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(ids))
-
     def id_to_token(self, token_id: int) -> str:
         return str(self._tokenizer.convert_ids_to_tokens(token_id))
-
-    def token_to_id(self, token: str) -> int | None:
-        return self._vocabulary.get(token)
 
 
 class SentencePieceReference(Engine):
@@ -279,8 +267,7 @@ class SentencePieceReference(Engine):
         self._special_pattern = pattern_of(self.special_tokens)
         # Whether it puts a space before every text, even before one that begins with a space.
         self.doubles_first_space = self.normalize(" a") == "\u2581\u2581a"
-        role_ids = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id()}
-        role_ids["pad"] = processor.pad_id()
+        role_ids = {role: getattr(processor, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
         self.roles = {role: self.id_to_token(token_id) for role, token_id in role_ids.items() if token_id >= 0}
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
