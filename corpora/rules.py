@@ -27,9 +27,9 @@ from tokenmill.workers.inputs.input_file import InputOptions
 from tokenmill.workers.outcomes import Kept, Outcome, Sample
 from tokenmill.workers.rule import Context, Rule
 from tokenmill.workers.tokenizers.deferred_ids import DeferredIds
-from tokenmill.workers.tokenizers.engine import require_unicode
 from tokenmill.workers.tokenizers.ids import IntArray, TokenIds
 from tokenmill.workers.tokenizers.loading import vocabulary_size
+from tokenmill.workers.tokenizers.references import require_unicode
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.store.identity import CUT_VERSION, CutRule
 

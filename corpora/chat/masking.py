@@ -21,9 +21,9 @@ from tokenmill.corpora.chat.conversation import REASONING_KEYS, Completion, Conv
 from tokenmill.corpora.chat.nemo import NemoRecord
 from tokenmill.corpora.chat.shapes import require_clear_flags, unread_key
 from tokenmill.workers.rule import Context
-from tokenmill.workers.tokenizers.commands import token_of_role
 from tokenmill.workers.tokenizers.ids import TokenIds
 from tokenmill.workers.tokenizers.locating import Locator, Span
+from tokenmill.workers.tokenizers.references import token_of_role
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -9,9 +9,10 @@ from helpers import BERT, T5, mostly_heavy, random_texts
 
 import tokenmill
 from tokenmill.core.columns import UTF8, Column
-from tokenmill.workers.kernel import Embedder, Encoder, FirstLayer
+from tokenmill.workers.kernel import Embedder, Encoder
+from tokenmill.workers.kernel.tables import Splitter
 from tokenmill.workers.tokenizers.native.characters import character_classes
-from tokenmill.workers.tokenizers.native.engine import _prepare
+from tokenmill.workers.tokenizers.native.engine import prepare
 
 TEXTS = [text.encode() for text in [*random_texts(30), "a" * 400, "<|endoftext|>[SEP]</s>"]]
 
@@ -43,14 +44,15 @@ def damaged_texts(draw):
 @pytest.mark.parametrize("name", mostly_heavy(["SentencePiece", "gpt2", BERT, T5]))
 def test_damaged_tables_and_settings(name, sentencepiece_model):
     path = sentencepiece_model if name == "SentencePiece" else name
-    whole, settings, _ = _prepare(tokenmill.load_tokenizer(path, engine="reference").reference)
-    whole |= character_classes().tables
+    settings = {"splitter": Splitter.BY_PAIRS} | prepare(tokenmill.load_tokenizer(path, engine="reference").reference)
+    whole = {name: settings.pop(name) for name, value in list(settings.items()) if isinstance(value, np.ndarray)}
+    whole["classes"] = character_classes()["classes"]
     draw, numbers, runs = random.Random(0), np.random.default_rng(0), 0
     for _ in range(200):
         tables = whole | {name: damaged(whole[name], numbers) for name in draw.sample(sorted(whole), 2)}
         changed = {draw.choice(["model", "splitter", "space_rule", "normalizing", "unknown_id"]): draw.randint(-1, 8)}
         with suppress(ValueError):
-            encoder = Encoder(tables, settings | changed, lambda text: text[::-1], lambda word: word[1:])
+            encoder = Encoder(tables | settings | changed, lambda text: text[::-1], lambda word: word[1:])
             ids = encoder.encode_batch(texts := damaged_texts(draw), draw.random() < 0.5)
             assert ids.lengths.sum() == len(ids.data) and len(encoder.count_special_strings(texts)) == len(ids.lengths)
             runs += 1
@@ -64,7 +66,7 @@ def test_a_damaged_classifier():
         word_count, dimension, buckets, *limits = (draw.choice([1, 2, 3, 5, 300]) for _ in range(6))
         kept = numbers.integers(-(2**31), 2**31, draw.choice([0, buckets]), np.int32) >> draw.randrange(32)
         rows = numbers.integers(256, size=draw.randrange(500), dtype=np.uint8)
-        embedder = Embedder(FirstLayer(entries, word_count, rows, dimension, kept, buckets, *limits))
+        embedder = Embedder(entries, word_count, rows, dimension, kept, buckets, *limits)
         assert embedder.embed(texts := damaged_texts(draw), draw.choice([None, 3])).shape == (
             len(texts.lengths),
             dimension,

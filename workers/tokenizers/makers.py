@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from base64 import b64decode
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, pairwise
 from operator import add
 from pathlib import Path
@@ -17,20 +17,16 @@ from xxhash import xxh3_128_hexdigest
 from tokenmill.core.columns import UTF8, Column, bounds_of, column_of_texts, lengths_of
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject
-from tokenmill.workers.tokenizers.engine import Engine
-from tokenmill.workers.tokenizers.patterns import LLAMA_3, O200K, QWEN, as_characters, split_steps
-from tokenmill.workers.tokenizers.references import Reference, TokenizersReference
-from tokenmill.workers.tokenizers.resolved import CacheEntry
-
-# Gives the segments of a text, which are encoded one by one. There is at least one.
-Preparation = Callable[[str], list[str]]
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry
+from tokenmill.workers.tokenizers.patterns import LLAMA_3, O200K, QWEN, as_characters
+from tokenmill.workers.tokenizers.references import Engine, Preparation, TokenizersReference
 
 _MAX_SEGMENT_CHARS = 400_000
 _MAX_RUN_CHARS = 25_000
 _RUN = re.compile(r"\s+|\S+")
 
 _FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-_DECODER = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 _BOM = b"\xef\xbb\xbf"
 _RANK_LINES = re.compile(rb"\s*(?:[A-Za-z0-9+/]+=* \d+\s+){2}")
@@ -84,22 +80,6 @@ def normalize_as_qwen_does(text: str) -> list[str]:
     return [unicodedata.normalize("NFC", text)]
 
 
-class PreparingReference(TokenizersReference):
-    """A reference that prepares each text first. Its `files` are the maker's, since its definition is not all of it."""
-
-    def __init__(self, definition: str | bytes, prepare: Preparation, files: dict[str, bytes]) -> None:
-        super().__init__(definition)
-        self.prepare = prepare
-        self.files = files
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return PreparingReference, (self._json, self.prepare, self.files)
-
-    def encode(self, text: str, parse_special: bool) -> list[int]:
-        encode = super().encode
-        return [token for segment in self.prepare(text) for token in encode(segment, parse_special)]
-
-
 class PreparingEngine(Engine):
     """A fast engine that prepares each text first."""
 
@@ -125,30 +105,32 @@ class PreparingEngine(Engine):
         return Column(ids.data, np.add.reduceat(ids.lengths, bounds_of(lengths_of(segments))[:-1]))
 
 
-def define(
-    ranked: Sequence[bytes], pattern: str, special_tokens: Mapping[str, int], first_id: int = 0, nfc: bool = False
-) -> str:
+def _define(
+    ranked: Sequence[bytes], pattern: str, special: Mapping[str, int], bos: str, first_id: int = 0, nfc: bool = False
+) -> bytes:
     """Return the definition of BPE over the matches of `pattern`. The ranked tokens' ids count from `first_id`."""
     ids = {as_characters(token): first_id + rank for rank, token in enumerate(ranked)}
-    if len(ids) < len(ranked) or not ids.keys().isdisjoint(special_tokens):
+    if len(ids) < len(ranked) or not ids.keys().isdisjoint(special):
         raise ValueError("it lists a token twice")
     merges = [" ".join(parts) for token in ids if len(parts := _last_merge(token, ids)) == 2]
     # `tokenizers` renumbers an added token that the model lacks, to follow the model's own.
-    leading = {token: token_id for token, token_id in special_tokens.items() if token_id < first_id}
+    leading = {token: token_id for token, token_id in special.items() if token_id < first_id}
     vocabulary = dict(sorted((leading | ids).items()))  # a fingerprint depends on the order
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     definition = {
         "version": "1.0",
         "added_tokens": [
-            {"id": token_id, "content": token, **_FLAGS, "special": True} for token, token_id in special_tokens.items()
+            {"id": token_id, "content": token, **_FLAGS, "special": True} for token, token_id in special.items()
         ],
         "normalizer": {"type": "NFC"} if nfc else None,
-        "pre_tokenizer": split_steps(pattern),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL]},
         "post_processor": None,
-        "decoder": _DECODER,
+        "decoder": _BYTE_LEVEL,
         # tiktoken takes a word that is a token as it is, even if no merges lead to it.
         "model": {"type": "BPE", "ignore_merges": True, "vocab": vocabulary, "merges": merges},
     }
-    return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+    written = json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+    return (_starting_with(written, bos, special[bos]) if bos in special else written).encode()
 
 
 def _last_merge(token: str, ids: Mapping[str, int]) -> list[str]:
@@ -171,25 +153,21 @@ def _last_merge(token: str, ids: Mapping[str, int]) -> list[str]:
 
 
 class _Model(NamedTuple):
-    """All that a ranks file leaves to its maker's code."""
+    """All that a ranks file leaves to its maker's code. The defaults are Meta's."""
 
-    file: str
     pattern: str
     special_names: str
     roles: dict[str, str]
-    prepare: Preparation
+    prepare: Preparation = cut_as_meta_does
+    file: str = "tokenizer.model"
 
 
 # By a hash of the file's words, so that its line ends do not matter.
 _MODELS = {
-    "1f1f03cde6fa7f3efd1154877c8d4386": _Model(
-        "tokenizer.model", LLAMA_3, _LLAMA_3_SPECIAL, _LLAMA_3_ROLES, cut_as_meta_does
-    ),
-    "f9c6a13f3ee9339305cc4dd13bb758d4": _Model(
-        "tokenizer.model", O200K, _LLAMA_4_SPECIAL, _LLAMA_4_ROLES, cut_as_meta_does
-    ),
+    "1f1f03cde6fa7f3efd1154877c8d4386": _Model(LLAMA_3, _LLAMA_3_SPECIAL, _LLAMA_3_ROLES),
+    "f9c6a13f3ee9339305cc4dd13bb758d4": _Model(O200K, _LLAMA_4_SPECIAL, _LLAMA_4_ROLES),
     "3a2cdd0bf06a7b45e1caaebcb062e0a4": _Model(
-        "qwen.tiktoken", QWEN, _QWEN_SPECIAL, {"eos": "<|endoftext|>"}, normalize_as_qwen_does
+        QWEN, _QWEN_SPECIAL, {"eos": "<|endoftext|>"}, normalize_as_qwen_does, "qwen.tiktoken"
     ),
 }
 
@@ -200,15 +178,14 @@ def is_ranks_file(contents: bytes) -> bool:
 
 
 def is_tekken_file(contents: bytes) -> bool:
-    return (
-        contents[:1024].lstrip().startswith(b"{") and bool(_TEKKEN_KEY.search(contents)) and b'"merges"' not in contents
-    )
+    is_json = contents[:1024].lstrip().startswith(b"{")
+    return is_json and bool(_TEKKEN_KEY.search(contents)) and b'"merges"' not in contents
 
 
-def load_ranks(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
+def load_ranks(path: Path, contents: bytes) -> tuple[TokenizersReference, dict[str, str]]:
     restated = CacheEntry([contents]).get(lambda: _restate_ranks(path, contents))
     model = _MODELS[restated["model"]]
-    return PreparingReference(restated["definition"], model.prepare, {model.file: contents}), dict(model.roles)
+    return TokenizersReference(restated["definition"], model.prepare, {model.file: contents}), dict(model.roles)
 
 
 def _restate_ranks(path: Path, contents: bytes) -> JsonObject:
@@ -222,15 +199,13 @@ def _restate_ranks(path: Path, contents: bytes) -> JsonObject:
         )
     model, ranked = _MODELS[key], list(map(b64decode, words[::2]))
     special = {f"<|{name}|>": len(ranked) + n for n, name in enumerate(_spelled_out(model.special_names))}
-    definition = define(ranked, model.pattern, special, nfc=model.prepare is normalize_as_qwen_does)
-    if "bos" in model.roles:
-        definition = _starting_with(definition, model.roles["bos"], len(ranked))
-    return {"model": key, "definition": definition}
+    nfc = model.prepare is normalize_as_qwen_does
+    return {"model": key, "definition": _define(ranked, model.pattern, special, model.roles.get("bos", ""), nfc=nfc)}
 
 
-def load_tekken(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]:
+def load_tekken(path: Path, contents: bytes) -> tuple[TokenizersReference, dict[str, str]]:
     try:
-        restated = CacheEntry([contents]).get(lambda: {"definition": _restate_tekken(contents)})
+        restated = CacheEntry([contents]).get(lambda: _restate_tekken(contents))
         reference = TokenizersReference(restated["definition"])
     except (ValueError, LookupError, TypeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -238,7 +213,7 @@ def load_tekken(path: Path, contents: bytes) -> tuple[Reference, dict[str, str]]
     return reference, {role: token for role, token in _TEKKEN_ROLES.items() if token in reference.special_tokens}
 
 
-def _restate_tekken(contents: bytes) -> str:
+def _restate_tekken(contents: bytes) -> JsonObject:
     tekken = jiter.from_json(contents)
     config = tekken["config"]
     first_id, size = config["default_num_special_tokens"], config["default_vocab_size"]
@@ -252,8 +227,8 @@ def _restate_tekken(contents: bytes) -> str:
     vocabulary = tekken["vocab"][: size - first_id]  # the file has more tokens than the models use
     if [*sorted(special.values()), *(first_id + token["rank"] for token in vocabulary)] != list(range(size)):
         raise ValueError(f"its ranks do not count up to its size of {size:,}")
-    definition = define([b64decode(token["token_bytes"]) for token in vocabulary], config["pattern"], special, first_id)
-    return _starting_with(definition, "<s>", special["<s>"]) if "<s>" in special else definition
+    ranked = [b64decode(token["token_bytes"]) for token in vocabulary]
+    return {"definition": _define(ranked, config["pattern"], special, _TEKKEN_ROLES["bos"], first_id)}
 
 
 def _starting_with(definition: str, token: str, token_id: int) -> str:

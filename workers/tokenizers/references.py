@@ -1,8 +1,9 @@
-"""The reference tokenizers, which define the right ids, behind one interface."""
+"""The reference tokenizers, which run as their makers do and so define the right ids, and their special tokens."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from array import array
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
@@ -10,43 +11,53 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from tokenmill.core.columns import Column, texts_in
 from tokenmill.core.options import JsonObject
-from tokenmill.workers.tokenizers.engine import Engine, require_unicode
-from tokenmill.workers.tokenizers.resolved import CacheEntry
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Backend
 
+# Gives the segments of a text, which are encoded one by one. There is at least one.
+Preparation = Callable[[str], list[str]]
+Files = dict[str, bytes]  # by name
+
 _VOCABULARY_KEY = b'"vocab":'
 
-
-class Reference(Engine, Protocol):
-    """A tokenizer as its maker runs it."""
-
-    added_tokens: list[str]
-    special_tokens: dict[str, int]
-    files: dict[str, bytes]
-
-    @property
-    def vocab_size(self) -> int: ...
-
-    @property
-    def unknown_id(self) -> int | None:
-        """The id of text that the vocabulary lacks, if there is any. GPT-2 names such a token, but never needs it."""
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of all that decides the ids, and of no library's version."""
-
-    def encode(self, text: str, parse_special: bool) -> list[int]: ...
-    def decode(self, ids: Sequence[int]) -> str: ...
-    def id_to_token(self, token_id: int) -> str: ...
-    def token_to_id(self, token: str) -> int | None: ...
+_DEEPSEEK_TOKEN = "<\uff5c{}\u2581of\u2581sentence\uff5c>"
+# A role's stand-in, as BERT has them; and its usual tokens, for a bare tokenizer.json, which names no roles.
+_STAND_INS = {"bos": "cls", "eos": "sep"}
+USUAL_TOKENS = {
+    "bos": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]", _DEEPSEEK_TOKEN.format("begin")),
+    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", _DEEPSEEK_TOKEN.format("end")),
+    "pad": ("<pad>", "[PAD]"),
+    "unk": ("<unk>", "[UNK]"),
+}
 
 
-def serialize(backend: "Backend") -> str:
+class Engine(Protocol):
+    """Turns text into ids. A fast one raises ValueError where it may be wrong, and the guard uses the reference."""
+
+    name: str
+
+    def encode(self, text: str, parse_special: bool) -> bytes | bytearray | list[int]:
+        """Return the ids with nothing added at either end, as a list or as the bytes of an int32 array."""
+
+    def encode_batch(self, texts: Column, parse_special: bool) -> Column:
+        """Return the ids of each text in a column of UTF-8."""
+        return Column.of([array("i", self.encode(text, parse_special)) for text in texts_in(texts)], np.int32)
+
+
+def require_unicode(text: str) -> None:
+    """Raise UnicodeEncodeError for half of a surrogate pair, to which each library would answer in its own way."""
+    if not text.isascii():
+        text.encode()
+
+
+def serialize(backend: "Backend") -> bytes:
     """Return a tokenizer's definition, without the settings that would cut, pad or randomize a document."""
     backend.no_truncation()
     backend.no_padding()
@@ -56,29 +67,31 @@ def serialize(backend: "Backend") -> str:
     merges = definition["model"].get("merges", [])
     if merges and not any(" " in left + right for left, right in merges):
         definition["model"]["merges"] = list(map(" ".join, merges))  # the older form, which loads in half the time
-    return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(definition, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 class TokenizersReference(Engine):
-    """The `tokenizers` library, from a definition that `serialize` gave."""
+    """The `tokenizers` library, from a definition that `serialize` gave.
+
+    If a maker's class does more, `prepare` does the same to each text, and `files` are the maker's own.
+    """
 
     name = "tokenizers"
 
-    def __init__(self, definition: str | bytes) -> None:
-        self._json = definition.encode() if isinstance(definition, str) else definition
-        self.files = {"tokenizer.json": self._json}
+    def __init__(self, definition: bytes, prepare: Preparation | None = None, files: Files | None = None) -> None:
+        self._json = bytes(definition)  # the cache gives an array
+        self.prepare, self.files = prepare, files or {"tokenizer.json": self._json}
         # The vocabulary and the merges come last, and parsing them here would add 0.2 s to every start.
         self._tables_start = self._json.index(_VOCABULARY_KEY) + len(_VOCABULARY_KEY)
         self._settings = json.loads(self._json[: self._tables_start] + b"null}}")
         self.model_settings: JsonObject = self._settings["model"]
         self.added_token_settings: list[JsonObject] = self._settings["added_tokens"]
-        added = self.added_token_settings
-        self.hash_of_all = xxh3_128_hexdigest(self._json)
-        self.added_tokens = [token["content"] for token in added]
-        self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
+        self.hash_of_all = xxh3_128_hexdigest(self._json) + (prepare.__name__ if prepare else "")
+        self.added_tokens = [token["content"] for token in self.added_token_settings]
+        self.special_tokens = {each["content"]: each["id"] for each in self.added_token_settings if each["special"]}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return TokenizersReference, (self._json,)
+        return TokenizersReference, (self._json, self.prepare, self.files)
 
     @property
     def definition(self) -> str:
@@ -116,7 +129,7 @@ class TokenizersReference(Engine):
                 "unknown_id": self.token_to_id(unknown) if unknown else self.model_settings.get("unk_id"),
             }
 
-        return CacheEntry([self.hash_of_all.encode()], [self.name]).get(ask)
+        return CacheEntry([self.hash_of_all], [self.name]).get(ask)
 
     @property
     def vocab_size(self) -> int:
@@ -124,6 +137,7 @@ class TokenizersReference(Engine):
 
     @property
     def unknown_id(self) -> int | None:
+        """The id of text that the vocabulary lacks, if there is any. GPT-2 names such a token, but never needs it."""
         return self._facts["unknown_id"]
 
     @property
@@ -142,12 +156,6 @@ class TokenizersReference(Engine):
         tokens = [("" if token in self.special_tokens else token, score) for token, score in model["vocab"]]
         return tokens, model["unk_id"], model["byte_fallback"]
 
-    @property
-    def is_split_bpe(self) -> bool:
-        """Whether it is BPE over the matches of a pattern, as every byte-level tokenizer and Gemma's are."""
-        kinds = {step["type"] for step in self.steps("pre_tokenizer")}
-        return self.model_settings["type"] == "BPE" and bool(kinds & {"ByteLevel", "Split"})
-
     def steps(self, stage: str) -> list[JsonObject]:
         """Return the steps of the `normalizer` or the `pre_tokenizer`."""
         return _flattened(self._settings[stage])
@@ -156,17 +164,12 @@ class TokenizersReference(Engine):
         """Return the model's settings together with its vocabulary and merges."""
         return json.loads(self._json)["model"]
 
-    def merge_tables(self) -> tuple[dict[str, int], list[tuple[str, str]]]:
-        """Return the vocabulary and the merges of a BPE model."""
-        model = self.model_tables()
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        return model["vocab"], [(left, right) for left, right in pairs]
-
     @property
     def fingerprint(self) -> str:
+        """A hash of all that decides the ids, and of no library's version."""
         # Releases add options that default to off, and offsets do not touch ids.
         steps = [_without_defaults(self._settings[step]) for step in ("normalizer", "pre_tokenizer", "model")]
-        added = [[token[key] for key in ("id", "content", "special")] for token in self._settings["added_tokens"]]
+        added = [[token[key] for key in ("id", "content", "special")] for token in self.added_token_settings]
         hashed = xxh3_128(json.dumps([steps, added], sort_keys=True).encode())
         hashed.update(memoryview(self._json)[self._tables_start :])
         return hashed.hexdigest()
@@ -174,7 +177,10 @@ class TokenizersReference(Engine):
     def encode(self, text: str, parse_special: bool) -> list[int]:
         require_unicode(text)
         self._backend.encode_special_tokens = not parse_special
-        return self._backend.encode(text, add_special_tokens=False).ids
+        ids: list[int] = []
+        for segment in self.prepare(text) if self.prepare else [text]:
+            ids += self._backend.encode(segment, add_special_tokens=False).ids
+        return ids
 
     def normalize(self, text: str) -> str:
         normalizer = self._first_steps.normalizer
@@ -218,7 +224,10 @@ class TransformersReference(Engine):
         self.special_tokens = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
         self.added_tokens = list(tokenizer.get_added_vocab())
         self.unknown_id: int | None = tokenizer.unk_token_id
-        self.files: dict[str, bytes] = {}
+        self.files: Files = {}
+        self.token_to_id: Callable[[str], int | None] = self._vocabulary.get
+        self.decode: Callable[[Sequence[int]], str] = tokenizer.decode
+        self.save: Callable[[Path], object] = tokenizer.save_pretrained
 
     @cached_property
     def fingerprint(self) -> str:
@@ -232,17 +241,8 @@ class TransformersReference(Engine):
         )
         return list(encoding["input_ids"])
 
-    def save(self, folder: Path) -> None:
-        self._tokenizer.save_pretrained(folder)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(ids))
-
     def id_to_token(self, token_id: int) -> str:
         return str(self._tokenizer.convert_ids_to_tokens(token_id))
-
-    def token_to_id(self, token: str) -> int | None:
-        return self._vocabulary.get(token)
 
 
 class SentencePieceReference(Engine):
@@ -267,8 +267,7 @@ class SentencePieceReference(Engine):
         self._special_pattern = pattern_of(self.special_tokens)
         # Whether it puts a space before every text, even before one that begins with a space.
         self.doubles_first_space = self.normalize(" a") == "\u2581\u2581a"
-        role_ids = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id()}
-        role_ids["pad"] = processor.pad_id()
+        role_ids = {role: getattr(processor, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
         self.roles = {role: self.id_to_token(token_id) for role, token_id in role_ids.items() if token_id >= 0}
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
@@ -294,6 +293,17 @@ class SentencePieceReference(Engine):
     def token_to_id(self, token: str) -> int | None:
         token_id: int = self._processor.piece_to_id(token)
         return token_id if self.id_to_token(token_id) == token else None
+
+
+# Those that one file defines. Only they give offsets, and can run on a fast engine.
+Defined = SentencePieceReference | TokenizersReference
+Reference = Defined | TransformersReference
+
+
+def token_of_role(role: str, roles: Mapping[str, str], special_tokens: Collection[str]) -> str | None:
+    named = [roles[name] for name in (role, _STAND_INS.get(role, role)) if name in roles]
+    usual = [token for token in USUAL_TOKENS[role] if token in special_tokens and not roles]
+    return next(iter(named or usual), None)
 
 
 def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -6,14 +6,46 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import InitVar, dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.core.columns import Column, column_of_texts, texts_in
-from tokenmill.workers.tokenizers.commands import CommandToken, command_tokens
-from tokenmill.workers.tokenizers.engine import Engine
 from tokenmill.workers.tokenizers.guard import Guard, guarded_engine
 from tokenmill.workers.tokenizers.ids import TokenIds
-from tokenmill.workers.tokenizers.references import Reference, TokenizersReference, pattern_of
+from tokenmill.workers.tokenizers.references import (
+    Engine,
+    Reference,
+    SentencePieceReference,
+    TokenizersReference,
+    pattern_of,
+)
+
+
+class CommandToken(NamedTuple):
+    name: str
+    token: str
+    Id: int
+
+
+class _Command(NamedTuple):
+    string: str
+    roles: tuple[str, ...]
+    other_spellings: tuple[str, ...]
+    sentencepiece_offset: int
+
+
+# In the order in which GLM numbers those that a vocabulary lacks.
+_COMMANDS = {
+    "sop": _Command("<|startofpiece|>", (), (), 6),
+    "eop": _Command("<|endofpiece|>", (), (), 7),
+    "ENC": _Command("[CLS]", ("cls",), ("<s>",), 2),
+    "MASK": _Command("[MASK]", ("mask",), ("<mask>",), 3),
+    "sep": _Command("[SEP]", ("sep",), ("</s>",), 1),
+    "unk": _Command("[UNK]", (), ("<unk>",), 4),
+    "gMASK": _Command("[gMASK]", (), (), 9),
+    "sMASK": _Command("[sMASK]", (), (), 8),
+    "dBLOCK": _Command("[dBLOCK]", (), (), 10),
+    "eos": _Command("<|endoftext|>", ("eos", "pad"), ("<|end_of_text|>", "</s>", "<eos>", "[PAD]"), 0),
+}
 
 
 @dataclass
@@ -59,7 +91,7 @@ class Tokenizer:
         return Tokenizer, (self.name, self.reference, self.roles, fast, self.parse_special_tokens, self.chat_template)
 
     def __copy__(self) -> "Tokenizer":
-        twin = object.__new__(Tokenizer)
+        twin = object.__new__(Tokenizer)  # by way of `__reduce__`, it would load the engines again
         vars(twin).update(vars(self))
         return twin
 
@@ -129,10 +161,10 @@ class Tokenizer:
         # Looking for one character is ten times faster than the pattern, and few texts have both `<` and `|`.
         for character in self._common_characters:
             texts = [text for text in texts if character in text]
-        return list(filter(None, map(len, map(self._special_pattern.findall, texts))))
+        return list(filter(None, map(len, map(self.special_pattern.findall, texts))))
 
     @cached_property
-    def _special_pattern(self) -> re.Pattern[str]:
+    def special_pattern(self) -> re.Pattern[str]:
         return pattern_of(self.reference.special_tokens)
 
     @cached_property
@@ -141,7 +173,27 @@ class Tokenizer:
 
     @cached_property
     def _commands(self) -> dict[str, CommandToken]:
-        return command_tokens(self.reference, self.roles)
+        """Its own token for each of GLM's commands where it has one, and otherwise an id past its vocabulary."""
+        reference, roles = self.reference, self.roles
+        is_sentencepiece = isinstance(reference, SentencePieceReference)
+        commands: dict[str, CommandToken] = {}
+        next_id = reference.vocab_size
+        for name, command in _COMMANDS.items():
+            spellings = []
+            if not is_sentencepiece:  # GLM gives a SentencePiece model new tokens even where it has its own
+                spellings += [roles[role] for role in command.roles if role in roles]
+                spellings += filter(reference.special_tokens.__contains__, [command.string, *command.other_spellings])
+            spellings.append(command.string)
+            own = [(token, token_id) for token in spellings if (token_id := reference.token_to_id(token)) is not None]
+            if own:
+                commands[name] = CommandToken(name, *own[0])
+            elif is_sentencepiece:
+                commands[name] = CommandToken(name, command.string, reference.vocab_size + command.sentencepiece_offset)
+            else:
+                commands[name] = CommandToken(name, command.string, next_id)
+                next_id += 1
+        commands["pad"] = commands["eos"]._replace(name="pad")
+        return commands
 
 
 def _as_column(texts: Sequence[str] | Column) -> Column:
