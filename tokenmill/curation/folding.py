@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.core.columns import bounds_of, lengths_of
 from tokenmill.workers.kernel.wording import FoldedKind, Folding
-from tokenmill.workers.tokenizers.native.prepared import Prepared, prepared_once
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry, Values
 
 _IDEOGRAPHS = range(0x20000, 0x34000)  # of which Python may not know the newest. No later plane has letters
 _WITHOUT_SPACES = re.compile(
@@ -19,13 +19,13 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 @cache
 def folding() -> Folding:
-    return Folding(**prepared_once(["folding"], "numpy", _prepare).tables)
+    return Folding(**CacheEntry(["folding", unicodedata.unidata_version]).get(_prepare))
 
 
-def _prepare() -> Prepared:
+def _prepare() -> Values:
     folded = [_folded(chr(code_point)) for code_point in range(_IDEOGRAPHS.stop)]
     characters = np.frombuffer(b"".join(map(_entry, "".join(folded))), np.uint64)
-    return Prepared(Folding(bounds_of(lengths_of(folded)).astype(np.uint32), characters)._asdict(), {}, {})
+    return Folding(bounds_of(lengths_of(folded)).astype(np.uint32), characters)._asdict()
 
 
 def _folded(character: str) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenmill.core.columns import UTF8, Column
 from tokenmill.core.errors import UsageError
+from tokenmill.workers.tokenizers.cache_entry import CacheEntry, Values
 from tokenmill.workers.tokenizers.loading import encode_with
 from tokenmill.workers.tokenizers.native.characters import with_spaces
-from tokenmill.workers.tokenizers.native.prepared import Prepared, prepared_once
 from tokenmill.workers.tokenizers.patterns import as_bytes
 from tokenmill.workers.tokenizers.references import SentencePieceReference, TokenizersReference
 from tokenmill.workers.tokenizers.tokenizer import Tokenizer
@@ -25,12 +25,12 @@ def spellings_of(tokenizer: Any, vocab_size: int) -> Column:
         return Column.of(list(_decoded(tokenizer, vocab_size)), UTF8)
     reference = tokenizer.reference
 
-    def prepare() -> Prepared:
+    def prepare() -> Values:
         special = {*reference.special_tokens.values(), reference.unknown_id}
         spellings = (b" " if token_id in special else each for token_id, each in enumerate(_spellings(tokenizer)))
-        return Prepared(Column.of(list(spellings), UTF8)._asdict(), {}, {})
+        return Column.of(list(spellings), UTF8)._asdict()
 
-    return Column(**prepared_once(["spellings", reference.fingerprint], reference.name, prepare).tables)
+    return Column(**CacheEntry(["spellings", reference.fingerprint], [reference.name]).get(prepare))
 
 
 def _spellings(tokenizer: Tokenizer) -> Iterator[bytes]:
