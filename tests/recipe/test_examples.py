@@ -47,6 +47,6 @@ def test_a_reader_with_datatroves_filters(build, encode):
         f"{ENGLISH} Each morning the miller opens the sluice, checks that the belts have not slipped, and weighs the "
         "sacks which farmers bring from the valley. By evening his coat is white with dust, so he walks home slowly."
     )
-    store = build(documents([good, "Too short.", "Buy now!\n" * 80]), corpus=f"{ROOT}/examples/gopher.py:Gopher")
+    store = build(documents([good, ENGLISH, "Buy now!\n" * 80]), corpus=f"{ROOT}/examples/gopher.py:Gopher")
     assert tokens(store) == [encode(good)]
     assert store.statistics["rows"]["dropped"] == {"dup_line_frac": 1, "gopher_short_doc": 1}

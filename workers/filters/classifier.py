@@ -1,8 +1,10 @@
 """Runs a fastText classifier: its first layer on the kernel, and its last in NumPy."""
 
 import mmap
+import re
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ _HIERARCHICAL_SOFTMAX, _SOFTMAX = 1, 3
 _CENTROIDS = 256
 _MAX_UNPACKED_BYTES = 1 << 30  # of a quantized matrix, which somebody has made small on purpose
 _NUMBERS_AT_ONCE = 1 << 16
+_ENTRY = re.compile(rb"([^\0]*)\0(.{8}).", re.S)  # a word or a label, how often it occurred, and which it is
 _SMOOTHING = 1e-5  # which fastText adds before each logarithm, and so to each probability
 
 
@@ -52,21 +55,23 @@ class Classifier:
             raise ValueError("its sigmoid is a table of steps, so that a rounding could move a probability by 0.008")
 
         entry_count, word_count, _, _, kept_count = file.numbers("3i2q")
-        entries, counts = zip(*(file.entry() for _ in range(entry_count)), strict=True)
+        words, labels = [each[1] for each in file.entries(word_count)], list(file.entries(entry_count - word_count))
+        counts = tuple(int.from_bytes(each[2], "little") for each in labels)
         kept_buckets = np.full(arguments.buckets * (kept_count >= 0), -1, np.int32)
         buckets, places = file.array(np.int32, 2 * max(kept_count, 0)).reshape(-1, 2).T
         kept_buckets[buckets] = places
         (is_quantized,) = file.numbers("?")
         rows = file.matrix(is_quantized)
-        self._weights = file.matrix(file.numbers("?")[0] and is_quantized).astype(float)
+        weights = file.matrix(file.numbers("?")[0] and is_quantized)
+        if len(weights) < arguments.dimension:  # both layers are linear, and their product is small enough for a cache
+            rows, weights = np.einsum("rd,ld->rl", rows, weights), np.eye(len(weights), dtype=np.float32)
 
-        self.labels = [label.decode() for label in entries[word_count:]]
-        self.dimension = arguments.dimension
-        self._tree = _huffman_tree(counts[word_count:]) if arguments.loss == _HIERARCHICAL_SOFTMAX else None
+        self.labels = [each[1].decode() for each in labels]
+        self._weights, self.dimension = weights.astype(float), weights.shape[1]
+        self._tree = _huffman_tree(counts) if arguments.loss == _HIERARCHICAL_SOFTMAX else None
         ngrams = arguments.buckets, arguments.min_characters, arguments.max_characters, arguments.max_words
-        self._embedder = Embedder(
-            Column.of(entries, UTF8), word_count, rows.view(np.uint8), arguments.dimension, kept_buckets, *ngrams
-        )
+        entries = Column.of([*words, *(each[1] for each in labels)], UTF8)
+        self._embedder = Embedder(entries, word_count, rows.view(np.uint8), self.dimension, kept_buckets, *ngrams)
 
     def probabilities(self, texts: Column, max_characters: int | None) -> Iterator[Floats]:
         """Yield each label's probability, for some texts at a time. It is NaN if the model knows nothing in a text."""
@@ -104,10 +109,11 @@ class _ModelFile:
         self._memory.seek(array.nbytes, 1)
         return array
 
-    def entry(self) -> tuple[bytes, int]:
-        """Return a word or a label, and how often it occurred."""
-        spelling = self._memory.read(self._memory.find(b"\0") - self._memory.tell())
-        return spelling, self.numbers("xqx")[0]
+    def entries(self, count: int) -> Iterator[re.Match[bytes]]:
+        entry = None
+        for entry in islice(_ENTRY.finditer(self._memory, self._memory.tell()), count):
+            yield entry
+        self._memory.seek(entry.end() if entry else self._memory.tell())
 
     def matrix(self, is_quantized: int) -> Floats:
         if not is_quantized:

@@ -1,6 +1,7 @@
 """A stored column: a cell of fixed size for each sample and, for strings, a field that the cells point into."""
 
 from collections.abc import Callable
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,7 @@ class ColumnWriter:
 
     def _string_codes(self, cells: Cells) -> np.ndarray:
         """Return the cells' codes in the store, and add the strings that it lacks."""
-        known = np.array([self._shared.get(value, 0) for value in cells.values], CELL_TYPES["string"])
+        known = np.fromiter(map(self._shared.get, cells.values, repeat(0)), CELL_TYPES["string"], len(cells.values))
         lacking = np.flatnonzero((known[cells.codes] == 0) & (cells.codes > 0))
         added = []
         for code in dict.fromkeys(cells.codes[lacking].tolist()) if self._has_room else ():
