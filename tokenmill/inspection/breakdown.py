@@ -68,7 +68,8 @@ def overview(store: StoreParts, key: str) -> list[JsonObject]:
     low, high = float(np.min(ends)), float(np.max(ends))
     digits = -math.floor(math.log10((high - low) / _RANGES or 1))
     step = next(each for each in (1, 2, 5, 10) if each * _RANGES * 1.2 >= (high - low) * 10**digits) * 10**-digits
-    edges = [round(number * step, digits) for number in range(math.floor(low / step) + 1, math.ceil(high / step))]
+    last = math.ceil(high / step - 0.01)  # fastText's probabilities reach a hair past 1
+    edges = [round(number * step, digits) for number in range(math.floor(low / step) + 1, last)]
     return breakdown(store, [Grouping(key, tuple(edges or [low]))])
 
 

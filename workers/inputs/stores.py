@@ -165,10 +165,10 @@ def _require_text(store: StoreParts, name: str, allows_bad_rows: bool) -> None:
         problem = "it has no copy of its tokenizer"
     elif identity.tokenizer and not kernel.IS_BUILT:
         problem, cure = "only the kernel decodes ids", kernel.HOW_TO_GET_IT.rstrip(".")
-    elif (statistics.unknown_tokens or statistics.cut_samples) and not allows_bad_rows:
+    elif statistics.unknown_tokens and not allows_bad_rows:
         problem = f"it has {counted(statistics.unknown_tokens, 'unknown token')}"
-        if statistics.cut_samples:
-            problem = f"--max-tokens has cut {counted(statistics.cut_samples, 'sample')}"
+    elif statistics.cut_samples and not allows_bad_rows:
+        problem = f"--max-tokens has cut {counted(statistics.cut_samples, 'sample')}"
         cure += ", or set those samples aside with --max-bad-rows"
     else:
         return

@@ -123,7 +123,7 @@ class Detokenizer:
             why = "an unknown token or a special one stands among them"
         elif self._has_cut_samples and self._added_spaces is not None:
             why = "--max-tokens may have cut it"
-        problem = f"the store's ids do not give its text back, since {why}. Build from the raw files."
+        problem = f"the store's ids do not give back the text that it hashed, and {why}. Build from the raw files."
         return Unreadable("text_lost", problem, text.encode())
 
 
