@@ -14,7 +14,7 @@ from helpers import EOT, documents, mindrecord_rows, parquet_rows, random_texts,
 import tokenmill
 from tokenmill.training import export_files
 from tokenmill.writers import KeyDataset, LazyLoader, PromptDataset, exists_scatter, get_scatter_path
-from tokenmill.writers.formats import llmc
+from tokenmill.writers.formats import streams
 
 TEXTS = random_texts(41)
 
@@ -106,7 +106,7 @@ def test_llmc_has_the_end_token_first_and_once(build, encode, tmp_path, monkeypa
     assert np.fromfile(tmp_path / "out.bin", np.uint16, offset=1024).tolist() == joined(
         [EOT, *encode(c)] for c in "abcd"
     )
-    monkeypatch.setattr(llmc, "MAX_SHARD_TOKENS", 7)
+    monkeypatch.setattr(streams, "MAX_LLMC_TOKENS", 7)
     with pytest.raises(tokenmill.TokenmillError, match="--shards"):
         tokenmill.export(store, tmp_path / "large.bin", "llmc", eos=True)
 

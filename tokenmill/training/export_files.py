@@ -90,22 +90,6 @@ def _fill_buckets(
         advance(4 * len(tokens))
 
 
-class FileLayout(NamedTuple):
-    """Where a plan's rows are cut into output files and into batches. It is the same whoever writes which files."""
-
-    edges: NDArray[np.intp]  # the first row of each file, and the end
-    cuts: NDArray[np.intp]  # the same for the batches
-    token_counts: NDArray[np.int64]  # of each file, with padding
-
-
-def divide(plan: Plan, count: int, by_rows: bool, pad_to: int | None) -> FileLayout:
-    """Divide the rows among `count` files of about as many tokens, or rows."""
-    row_tokens = bounds_of(plan.lengths)[plan.row_bounds]
-    edges = _file_edges(row_tokens, count, by_rows)
-    token_counts = np.diff(edges * pad_to if pad_to else row_tokens[edges])
-    return FileLayout(edges, np.array(sorted({*steps(row_tokens, TOKENS_PER_STEP), *edges})), token_counts)
-
-
 def _read_ahead(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp]) -> Iterator[Column]:
     with ThreadPoolExecutor(_READING_THREADS) as pool:
         reads = (pool.submit(catalog.read, *plan.segments(slice(*step))) for step in pairwise(cuts))
@@ -115,11 +99,25 @@ def _read_ahead(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp]) -> Iterato
             yield under_way.popleft().result()
 
 
-def _file_edges(row_tokens: NDArray[np.int64], count: int, by_rows: bool) -> NDArray[np.intp]:
+class _Split(NamedTuple):
+    """Where a plan's rows are cut into output files and into batches. It is the same whoever writes which files."""
+
+    plan: Plan
+    target: Target  # from the output's folder
+    edges: NDArray[np.intp]  # the first row of each file, and the end
+    cuts: NDArray[np.intp]  # the same for the batches
+    token_counts: list[int]  # of each file, with padding
+
+
+def _split_of(plan: Plan, target: Target, by_rows: bool, pad_to: int | None) -> _Split:
+    """Divide the rows among files of about as many tokens, or rows."""
+    row_tokens, count = bounds_of(plan.lengths)[plan.row_bounds], target.file_count
     numbers, rows = np.arange(count + 1), len(row_tokens) - 1
     ideal = -(-numbers * rows // count) if by_rows else row_tokens.searchsorted(numbers / count * row_tokens[-1])
     ideal[-1] = rows
-    return np.maximum.accumulate(ideal - numbers).clip(max=rows - count) + numbers  # a row or more for each
+    edges = np.maximum.accumulate(ideal - numbers).clip(max=rows - count) + numbers  # a row or more for each
+    cuts = np.array(sorted({*steps(row_tokens, TOKENS_PER_STEP), *edges}))
+    return _Split(plan, target, edges, cuts, np.diff(edges * pad_to if pad_to else row_tokens[edges]).tolist())
 
 
 def divided(share: Share, index: int, count: int) -> Share:
@@ -132,35 +130,42 @@ class ExportFiles:
 
     def __init__(self, planner: Planner, format: ExportFormat, output: Path, pad: int) -> None:
         self._planner, self._format, self._output, self._pad = planner, format, output, pad
-        settings = planner.settings
-        self._is_sharded = settings.shards is not None
+        settings, catalog = planner.settings, planner.catalog
         self._is_sequential = not settings.shuffle and settings.pack != "best-fit"  # as the stores have the segments
         self._is_stream = settings.pack == "concat" and not settings.shuffle  # each row goes on from the one before
-        self._has_row_ids = format.is_table and any(store.has_row_ids for store in planner.catalog.stores)
-        self._divisions = [
-            divide(plan, account.shards, format.divides_by_rows, planner.pad_to)
-            for plan, account in zip(planner.plans, planner.accounts, strict=True)
-        ]
-        self._places = [format.place(output, account.split, self._is_sharded) for account in planner.accounts]
+        self._has_row_ids = format.is_table and any(store.has_row_ids for store in catalog.stores)
+        self._splits: list[_Split] = []
+        for plan, account in zip(planner.plans, planner.accounts, strict=True):
+            target = Target(
+                path=format.place(output, account.split, settings.shards is not None),
+                is_sharded=settings.shards is not None,
+                file_count=account.shards,
+                tokenizer_name=catalog.tokenizer.name,
+                dtype=format.id_type(catalog.tokenizer.vocab_size),
+                have_masks=have_masks(catalog.stores),
+                have_runs=any("mask" in store.head.layout.fields for store in catalog.stores),
+                is_packed=bool(settings.pack),
+                has_row_ids=self._has_row_ids,
+                checksums={},
+            )
+            self._splits.append(_split_of(plan, target, format.divides_by_rows, planner.pad_to))
         self.whole: Share = [range(account.shards) for account in planner.accounts]
 
     def names(self, share: Share) -> list[str]:
         """Return the paths of a share's files, from the output's folder."""
-        targets = zip(share, self._targets(Path(), {}), strict=True)
-        return [str(path) for own, target in targets for number in own for path in self._format.files(target, number)]
-
-    def tokens_to_move(self, share: Share) -> int:
-        passes = 1 if self._is_sequential else 2
-        return passes * sum(int(lengths.sum(dtype="int64")) for _, _, lengths in self._segments_of(share))
+        splits = zip(self._splits, share, strict=True)
+        return [
+            str(path) for split, own in splits for number in own for path in self._format.files(split.target, number)
+        ]
 
     def parts_read_for(self, share: Share) -> set[Part]:
-        return {
-            part for samples, _, _ in self._segments_of(share) for part in self._planner.catalog.parts_with(samples)
-        }
+        catalog = self._planner.catalog
+        return {part for samples, _, _ in self._segments_of(share) for part in catalog.parts_with(samples)}
 
     def write(self, share: Share, stage: Path, workers: int | None) -> dict[str, Checksum]:
         """Write and sync a share of the files, with up to `workers` processes, and return their checksums."""
-        tokens = self.tokens_to_move(share)
+        passes = 1 if self._is_sequential else 2
+        tokens = passes * sum(int(lengths.sum(dtype="int64")) for _, _, lengths in self._segments_of(share))
         useful = min(default_worker_count(), tokens // MIN_TOKENS_PER_WORKER)
         count = 1 if self._format.links_files else min(useful if workers is None else workers, max(map(len, share)))
         jobs = {f"export worker {n}": partial(self._write, divided(share, n, count), stage) for n in range(count)}
@@ -170,24 +175,25 @@ class ExportFiles:
 
     def _write(self, share: Share, stage: Path) -> dict[str, Checksum]:
         known: dict[Path, Checksum] = {}
-        splits = zip(share, self._targets(stage, known), self._planner.plans, self._divisions, strict=True)
         with writing(self._output, "export again"):
-            for numbers, target, plan, division in splits:
-                if numbers:
-                    self._format.files(target, numbers[0])[0].parent.mkdir(parents=True, exist_ok=True)
-                    self._format.write(target, self._files(plan, division, numbers, stage))
+            for split, numbers in zip(self._splits, share, strict=True):
+                target = split.target._replace(path=stage / split.target.path, checksums=known)
+                if outputs := list(self._files(split, target, numbers, stage)):
+                    outputs[0].paths[0].parent.mkdir(parents=True, exist_ok=True)
+                    self._format.write(target, outputs)
             names = self.names(share)
             for name in names:
                 sync_file(stage / name)
             return {name: known.get(stage / name) or checksum_of(stage / name) for name in names}
 
-    def _files(self, plan: Plan, division: FileLayout, numbers: range, scratch: Path) -> list[OutputFile]:
-        edges = division.edges[numbers.start : numbers.stop + 1]
-        cuts = division.cuts[(division.cuts >= edges[0]) & (division.cuts <= edges[-1])] - edges[0]
-        batches = self._batches(plan.rows(edges[0], edges[-1]), cuts, scratch)
-        own_batches = (islice(batches, length) for length in np.diff(division.cuts.searchsorted(edges)).tolist())
-        token_counts = division.token_counts[numbers.start : numbers.stop]
-        return list(map(OutputFile, numbers, np.diff(edges).tolist(), token_counts.tolist(), own_batches))
+    def _files(self, split: _Split, target: Target, numbers: range, scratch: Path) -> Iterator[OutputFile]:
+        first, last = split.edges[[numbers.start, numbers.stop]]
+        cuts = split.cuts[(split.cuts >= first) & (split.cuts <= last)]
+        batches = self._batches(split.plan.rows(first, last), cuts - first, scratch)
+        for number in numbers:
+            start, stop = split.edges[number : number + 2].tolist()
+            own = islice(batches, cuts.searchsorted(stop) - cuts.searchsorted(start))
+            yield OutputFile(self._format.files(target, number), stop - start, split.token_counts[number], own)
 
     def _batches(self, plan: Plan, cuts: NDArray[np.intp], scratch: Path) -> Iterator[Rows]:
         read = _read_ahead if self._is_sequential else partial(read_through_buckets, folder=scratch)
@@ -208,24 +214,6 @@ class ExportFiles:
         row_ids = self._planner.catalog.row_ids(plan.samples) if self._has_row_ids else None
         return Rows(ids, trained, lengths, continued, row_ids)
 
-    def _targets(self, folder: Path, checksums: dict[Path, Checksum]) -> Iterator[Target]:
-        catalog = self._planner.catalog
-        for place, division in zip(self._places, self._divisions, strict=True):
-            yield Target(
-                path=folder / place,
-                is_sharded=self._is_sharded,
-                file_count=len(division.token_counts),
-                tokenizer_name=catalog.tokenizer.name,
-                dtype=self._format.id_type(catalog.tokenizer.vocab_size),
-                have_masks=have_masks(catalog.stores),
-                have_runs=any("mask" in store.head.layout.fields for store in catalog.stores),
-                is_packed=bool(self._planner.settings.pack),
-                has_row_ids=self._has_row_ids,
-                checksums=checksums,
-            )
-
-    def _segments_of(self, share: Share) -> list[Segments]:
-        return [
-            plan.segments(slice(*plan.row_bounds[division.edges[[numbers.start, numbers.stop]]]))
-            for numbers, plan, division in zip(share, self._planner.plans, self._divisions, strict=True)
-        ]
+    def _segments_of(self, share: Share) -> Iterator[Segments]:
+        for split, numbers in zip(self._splits, share, strict=True):
+            yield split.plan.segments(slice(*split.plan.row_bounds[split.edges[[numbers.start, numbers.stop]]]))

@@ -35,7 +35,7 @@ class Rows(NamedTuple):
 class OutputFile(NamedTuple):
     """The rows of one output file. The files must be read in turn, each to its end."""
 
-    number: int
+    paths: list[Path]
     row_count: int
     token_count: int
     batches: Iterator[Rows]
@@ -61,14 +61,6 @@ class Target(NamedTuple):
         with closing(GrowingFile(path)) as file:
             yield file
         self.checksums[path] = file.checksum
-
-    def in_folder(self, number: int, suffix: str) -> Path:
-        """Return the path of one file, as `datasets` names those of a folder."""
-        return self.path / f"part-{number:05}-of-{self.file_count:05}{suffix}" if self.is_sharded else self.path
-
-    def numbered(self, number: int, suffix: str) -> Path:
-        """Return the path of one of several files: `PREFIX_000012.bin`, from `PREFIX` or `PREFIX.bin`."""
-        return self.path.with_name(f"{self.path.name.removesuffix(suffix)}_{number:06}{suffix}")
 
 
 @dataclass(frozen=True)
@@ -117,7 +109,3 @@ class ExportFormat:
             return Path(output.name, split)
         suffix = output.suffix if output.suffix in self.suffixes else ""
         return Path(f"{output.name.removesuffix(suffix)}_{split}{suffix}")
-
-
-def unsigned_type(vocab_size: int) -> np.dtype:
-    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")

@@ -44,3 +44,4 @@ def write(target: Target, outputs: Sequence[OutputFile], description: str = "tok
 FORMAT = ExportFormat(
     "mindrecord", write, files=files, keeps_masks=True, max_shards=1000, links_files=True, suffixes=(".mindrecord",)
 )
+FORMATS = [FORMAT]
