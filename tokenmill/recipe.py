@@ -28,7 +28,7 @@ from tokenmill.core.settings import BuildOptions, SelectOptions, Settings, outpu
 from tokenmill.core.urls import is_url
 from tokenmill.corpora.state import traits_of
 from tokenmill.curation.selector import Selection
-from tokenmill.step import State, Status, Step, damage_of_store
+from tokenmill.step import State, Status, damage_of_store
 from tokenmill.training.exporter import Export, earlier_export, require_outside_stores
 from tokenmill.training.plan.usage import Replay
 from tokenmill.training.request import Vocabulary
@@ -74,23 +74,23 @@ def read_recipe(path: Path) -> Recipe:
     problems: list[str] = []
     stores, select, export = (top.pop(name, None) for name in _TABLES)
     defaults = _checked(top, _KEYS["build"] | {"folder": _FOLDER}, "the top of the recipe", problems, _TABLES)
-    recipe = Recipe(Path(defaults.pop("folder", ".")), {}, None, None)
+    folder, builds = Path(defaults.pop("folder", ".")), {}
     for name, table in stores.items() if isinstance(stores, dict) else ():
         if not re.fullmatch(r"\w[\w.-]*", name):
             problems.append(f"[stores.{name}] names a folder, so it may have only letters, digits, and _ - .")
-        recipe.stores[name] = defaults | _checked(table, _KEYS["build"], f"[stores.{name}]", problems)
-    if not recipe.stores:
+        builds[name] = defaults | _checked(table, _KEYS["build"], f"[stores.{name}]", problems)
+    if not builds:
         problems.append("it has no store. Add a table such as [stores.web], with its `inputs`.")
     if select is not None:
-        recipe = recipe._replace(select=_checked(select, _KEYS["select"], "[select]", problems))
+        select = _checked(select, _KEYS["select"], "[select]", problems)
     if export is not None:
-        seed = {"seed": defaults["seed"]} if "seed" in defaults else {}
-        recipe = recipe._replace(export=seed | _checked(export, _KEYS["export"], "[export]", problems))
         missing = [key for key in ("output", "format") if isinstance(export, dict) and key not in export]
+        seed = {"seed": defaults["seed"]} if "seed" in defaults else {}
+        export = seed | _checked(export, _KEYS["export"], "[export]", problems)
         problems += [f"[export] needs the key `{key}`." for key in missing]
     if problems:
-        raise UsageError(f"{path} cannot run:{bulleted(list(map(printable, problems)))}")
-    return recipe
+        raise UsageError(f"{path} cannot run:{bulleted(map(printable, problems))}")
+    return Recipe(folder, builds, select, export)
 
 
 def _checked(
@@ -224,20 +224,16 @@ def _checked_build(name: str, keywords: Keywords, folder: Path, load: Callable[.
         if not stored or any(map(_is_still_there, stored.identity.inputs)):
             raise
         return _without_inputs(options, stored, error)
-    state = _state_of(step, overwrite)
+    try:
+        state = step.state()
+    except TokenmillError as error:  # its record cannot be read
+        if not overwrite:
+            raise TokenmillError(f"{error} To replace it, add --overwrite.") from None
+        state = State(Status.STALE, [str(error)])
     if state.status is Status.STALE and not overwrite:
         _require_remakeable(step, stored, state)
     has_masks = traits_of(type(step.rule.reader)).gives == "masks"
     return _Build(options, output, state, [file.path for file in step.inputs.files], step.identity.tokenizer, has_masks)
-
-
-def _state_of(step: Step, overwrite: bool) -> State:
-    try:
-        return step.state()
-    except TokenmillError as error:  # its record cannot be read
-        if not overwrite:
-            raise TokenmillError(f"{error} To replace it, add --overwrite.") from None
-        return State(Status.STALE, [str(error)])
 
 
 def _without_inputs(options: BuildOptions, stored: Manifest, error: TokenmillError) -> _Build:
@@ -253,18 +249,15 @@ def _without_inputs(options: BuildOptions, stored: Manifest, error: TokenmillErr
 
 def _require_remakeable(step: FolderBuild | ShardedBuild, stored: Manifest | None, state: State) -> None:
     """Require that a stale store is the recipe's own, and that it holds no rows which are nowhere else."""
+    is_selection = stored and stored.identity.selections
+    reasons = state.reasons if is_selection or is_glm_store(step.output) else []
     if stored:
         named = {(file.size, file.hash_of_ends()) for file in step.inputs.files}
         others = [each for each in stored.identity.inputs if each.hash is None or (each.size, each.hash) not in named]
-        if stored.run.command[1:2] == ["run"] and not stored.identity.selections:
-            problems = name_inputs([each.path for each in others if not _is_still_there(each)], "is gone")
-        else:
-            problems = name_inputs(
-                [each.path for each in others], "is not the recipe's, and another command made the store"
-            )
-        reasons = list(problems) or [*state.reasons] * bool(stored.identity.selections)
-    else:
-        reasons = [*state.reasons] * is_glm_store(step.output)
+        problem = "is not the recipe's, and another command made the store"
+        if stored.run.command[1:2] == ["run"] and not is_selection:
+            others, problem = [each for each in others if not _is_still_there(each)], "is gone"
+        reasons = list(name_inputs([each.path for each in others], problem)) or reasons
     if reasons:
         raise TokenmillError(
             f"{step.output} would lose rows:{bulleted(reasons)}\nTo replace it all the same, add --overwrite."
@@ -312,9 +305,8 @@ def _check_export(options: ExportOptions, builds: list[_Build]) -> None:
         raise UsageError(f"source names {min(unknown)!r}, and the sources are: {', '.join(map(str, sources))}.")
     # No store may read what this step writes, or has written in an earlier run.
     earlier = earlier_export(step.output)
-    written = {
-        (step.output.parent / name).resolve() for name in [step.output.name, *(earlier.outputs if earlier else ())]
-    }
+    names = [step.output.name, *(earlier.outputs if earlier else ())]
+    written = {(step.output.parent / name).resolve() for name in names}
     base_names = {path.name for path in written}  # which spare most inputs the slow `resolve`
     for build in builds:
         for path in build.paths:

@@ -81,15 +81,13 @@ def choose_start(folder: Path, wanted: BuildIdentity, options: InputOptions, inp
     changes += differences(manifest.identity, wanted, Aspect.CODE)  # which --force-resume cannot mend any more
     if changes and wanted.shard_range and not manifest.files:  # an idle shard has nothing to lose
         return new_start(wanted, options)
-    return Start(changes=changes or [*_edits(folder, end, inputs, 0), *changed_members(end, options, inputs)])
+    return Start(changes=changes or _edits(folder, end, options, inputs, held=0))
 
 
 def _append(folder: Path, manifest: Manifest, named: BuildIdentity, options: InputOptions, inputs: Inputs) -> Start:
     end, held = replace(Checkpoint.at_end_of(manifest), cut_rule=options.cut_rule), len(manifest.files)
-    if changes := [
-        *end.conflicts(named, Aspect.ALL & ~Aspect.INPUTS & ~Aspect.CODE),
-        *changed_members(end, options, inputs),
-    ]:
+    changes = end.conflicts(named, Aspect.ALL & ~Aspect.INPUTS & ~Aspect.CODE)
+    if changes := [*changes, *changed_members(end, options, inputs)]:
         return Start(changes=changes)
     wanted, new_inputs = with_new_inputs(folder, manifest, named, inputs)
     # An interrupted append of other files is given up, since the store does not need it.
@@ -115,7 +113,7 @@ def _resume(
     if "source_key" in begun.named_flags and not (wanted.settings.source_key or wanted.settings.sample or held):
         begun = _without_source_key(begun)
     changes = begun.conflicts(wanted, Aspect.ALL & ~Aspect.INPUTS if held else Aspect.ALL)
-    changes = changes or [*_edits(folder, begun, inputs, held), *changed_members(begun, options, inputs)]
+    changes = changes or _edits(folder, begun, options, inputs, held)
     if changes and not held and all(change.startswith(tuple(map(flag_of, begun.named_flags))) for change in changes):
         return new_start(wanted, options)  # the cure was taken, and it makes the stored rows wrong
     return Start(changes=changes) if changes else Start(_continued_as(begun, wanted))
@@ -146,11 +144,10 @@ def _is_last_file_replaced(folder: Path, begun: Checkpoint, inputs: Inputs, held
     )
 
 
-def _edits(folder: Path, stored: Checkpoint, inputs: Inputs, held: int) -> list[str]:
+def _edits(folder: Path, stored: Checkpoint, options: InputOptions, inputs: Inputs, held: int) -> list[str]:
     files = zip(inputs.files, stored.identity.inputs[held:], stored.ledger.files[held:], strict=False)
-    return list(
-        name_inputs([file.name for file in edited_files(folder, files)], "has changed in the part that is stored")
-    )
+    names = [file.name for file in edited_files(folder, files)]
+    return [*name_inputs(names, "has changed in the part that is stored"), *changed_members(stored, options, inputs)]
 
 
 def _continued_as(checkpoint: Checkpoint, wanted: BuildIdentity) -> Checkpoint:
@@ -226,18 +223,18 @@ def with_new_inputs(
             index = twins.pop(same)
             known.append((file_of[id(file)], old[index], manifest.files[index]))
         elif file.hash and os.path.abspath(file.path) in held_paths:
-            raise _changed(file.path, "has changed since the store took it in")
+            raise _changed(file.path)
         else:
             fresh.append(file)
     for edited in edited_files(folder, known):
-        raise _changed(edited.path, "has changed since the store took it in")
+        raise _changed(edited.path)
 
     gone = defaultdict(list)
     for index in {index for twins in unclaimed.values() for index in twins}.intersection(with_rows):
         gone[_stem(old[index].name)].append(old[index])
     for file in fresh:
         if any(_has_grown(each, file) for each in gone[_stem(file.name)]):
-            raise _changed(file.path, "has changed since the store took it in")
+            raise _changed(file.path)
     identity = replace(wanted, inputs=old + fresh, skipped=manifest.identity.skipped | wanted.skipped)
     return identity, Inputs([file_of[id(each)] for each in fresh], exclude=inputs.exclude)
 
@@ -246,11 +243,8 @@ def require_new_rows(folder: Path, rule: Rule, files: list[InputFile], held: lis
     """Refuse a new file whose beginning shares half of its samples with an input of the store, or half of those."""
     stems = {_stem(file.name) for file in files[: len(held)]}
     is_comparable = rule.settings.read_as != "files"  # where an edited file is another document
-    new = [
-        index
-        for index, file in enumerate(files)
-        if index >= len(held) and file.size and (is_comparable or file.is_archive)
-    ]
+    added = enumerate(files[len(held) :], len(held))
+    new = [index for index, file in added if file.size and (is_comparable or file.is_archive)]
     chosen = sorted({*new[:_MAX_STRANGERS], *(index for index in new if _stem(files[index].name) in stems)})
     beginnings = _beginnings(rule, files, chosen) if chosen else {}
     holders = _inputs_with(Part(folder), [each for _, hashes in beginnings.values() for each in hashes])
@@ -259,8 +253,7 @@ def require_new_rows(folder: Path, rule: Rule, files: list[InputFile], held: lis
             is_namesake = _stem(files[holder].name) == _stem(files[index].name)
             shared, fewer = hits * samples / len(hashes), min(samples, held[holder].samples)
             if shared >= max(fewer / 2, min(2, fewer) if is_namesake else _MIN_SHARED_SAMPLES):
-                problem = f"has changed since the store took it in as {printable(files[holder].path)}, or is a copy"
-                raise _changed(files[index].path, problem)
+                raise _changed(files[index].path, f" as {printable(files[holder].path)}, or is a copy")
 
 
 def _beginnings(rule: Rule, files: list[InputFile], chosen: list[int]) -> dict[int, tuple[int, list[int]]]:
@@ -303,9 +296,9 @@ def _stem(name: str) -> str:
     return os.path.basename(name).partition(".")[0]
 
 
-def _changed(path: str, problem: str) -> TokenmillError:
+def _changed(path: str, more: str = "") -> TokenmillError:
     return TokenmillError(
-        f"{printable(path)} {problem}, and appending it would repeat rows. "
+        f"{printable(path)} has changed since the store took it in{more}, and appending it would repeat rows. "
         "Put new rows in a new file and --exclude this one, or build again with --overwrite. "
         "If the repeats are meant, build it as a store of its own, and merge the two."
     )

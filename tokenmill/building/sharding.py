@@ -30,7 +30,7 @@ from tokenmill.workers.pool.supervisor import Load, side_by_side
 from tokenmill.workers.run import opening_lines, report, worker_count
 from tokenmill.writers.disk.files import make_folder, read_json, write_json
 from tokenmill.writers.disk.publishing import Publisher
-from tokenmill.writers.store.checkpoint import Checkpoint, final_statistics, read_progress
+from tokenmill.writers.store.checkpoint import final_statistics, read_progress
 from tokenmill.writers.store.folder import (
     has_manifest,
     is_flat_store,
@@ -119,14 +119,12 @@ class ShardedBuild(StoreStep):
 
     def report(self) -> Store:
         """Run the step, say what came of it, and open the store or, for one shard, its part."""
-        output, rule, inputs, count, shard = self.output, self.rule, self.inputs, self.count, self._shard
+        output, rule, count, shard = self.output, self.rule, self.count, self._shard
         started = time.monotonic()
         did_work = self.run()
-        store = self._own_part
-        if store is None:
-            store = Store(output if shard is None else part_path(output, shard, count))
-        name, whole = output if shard is None else part_path(self.home, shard, count), parts_of(store)
-        inputs = inputs if shard is None else self.division.inputs_of(shard)
+        name = output if shard is None else part_path(self.home, shard, count)
+        store = Store(name) if self._own_part is None else self._own_part
+        whole, inputs = parts_of(store), self.inputs if shard is None else self._inputs_of(shard)
         if not did_work:
             report_current(whole, name, rule, inputs)
             return store
@@ -138,10 +136,8 @@ class ShardedBuild(StoreStep):
         closing = f"Wrote {name}{parts} in {elapsed_s:.1f} s ({scaled(self._bytes_read / elapsed_s, 'B/s')})."
         if self.home != output:
             closing += f" {output} is replaced when all {count:,} shards are done."
-        manifest = whole.manifest
-        report(
-            rule, inputs, manifest.statistics, manifest.counts_by_file, [verdict, closing], name / whole.rejects_name
-        )
+        totals, files = whole.manifest.statistics, whole.manifest.counts_by_file
+        report(rule, inputs, totals, files, [verdict, closing], name / whole.rejects_name)
         return store
 
     def _has_successor(self) -> bool:
@@ -166,22 +162,27 @@ class ShardedBuild(StoreStep):
                 begun = part.start.checkpoint
                 self._done_bytes[shard] = begun.ledger.input_bytes if begun else part.inputs.total_bytes or 0
         is_finished = finished == len(self._shards)
-        cut_rule = self.rule.input_options.cut_rule
-        if not is_finished and not all(each.follows(cut_rule) for each in self._some_parts(home)):
-            changes.insert(0, OTHER_RULES)
+        for numbers in () if is_finished else islice(part_numbers(home), _MAX_PARTS_ASKED):
+            with suppress(TokenmillError, OSError):  # its shard may be clearing it
+                begun = read_progress(part_path(home, *numbers))
+                if begun and not begun.follows(self.rule.input_options.cut_rule):
+                    changes.insert(0, OTHER_RULES)
         if not (changes or self._done_bytes):
             return None
         return Found(is_finished, list(dict.fromkeys(changes))[:_MAX_LISTED_CHANGES])
 
-    def _some_parts(self, home: Path) -> list[Checkpoint]:
-        begun = []
-        for numbers in islice(part_numbers(home), _MAX_PARTS_ASKED):
-            with suppress(TokenmillError, OSError):  # its shard may be clearing it
-                begun.append(read_progress(part_path(home, *numbers)))
-        return list(filter(None, begun))
-
     def _part(self, shard: int) -> FolderBuild:
         return FolderBuild(part_path(self.home, shard, self.count), self.rule, self._inputs_of(shard), self.identity)
+
+    def _build_part(self, shard: int, limits: Settings) -> int:
+        """Build a part, and return how much it has read. All shards together are held to the `limits`."""
+        part = self._part(shard)
+        part.check_totals = partial(self._check_totals, limits)
+        if not is_flat_store(part.output):  # first, so that other shards take the folder for a store
+            require_own(part.output)
+            make_folder(part.output / UNFINISHED)
+        part.run()
+        return part.sink.bytes_read if part.sink else 0
 
     def _make_one(self, shard: int) -> None:
         publisher = Publisher(self.output)
@@ -194,10 +195,8 @@ class ShardedBuild(StoreStep):
                     self.start_anew()
         if why := self.division.why_idle(shard):
             say(f"This shard is idle. {why}")
-        part = self._part(shard)
-        part.check_totals = partial(self._check_totals, replace(self.rule.settings, max_bad_rows="all"))
-        say(opening_lines(self.rule, part.inputs, worker_count(self.rule)))
-        self._busy, self._bytes_read = [shard], _run(part)
+        say(opening_lines(self.rule, self._inputs_of(shard), worker_count(self.rule)))
+        self._busy, self._bytes_read = [shard], self._build_part(shard, replace(self.rule.settings, max_bad_rows="all"))
         with nullcontext() if self.home == self.output else publisher.claimed():
             self.home = self.home if self.home.exists() else self.output  # another may have published it
             self.publish_if_whole()
@@ -234,10 +233,8 @@ class ShardedBuild(StoreStep):
             rule.settings = replace(
                 settings, workers=total and workers.get(shard, 1), max_bad_rows=limit, overwrite=False
             )
-            part = self._part(shard)
-            part.check_totals = partial(self._check_totals, settings)
             with reporting(quiet=True):
-                return _run(part)
+                return self._build_part(shard, settings)
 
         jobs = {f"process of shard {shard}": partial(build, shard) for shard in self._shards}
         with progress(total_bytes, done_bytes):
@@ -264,15 +261,6 @@ class ShardedBuild(StoreStep):
             for index, own in enumerate(ended.ledger.files, ended.identity.shard_range.start.file):
                 files[index].add(own)
         require_sound_input(settings, totals, [(self.inputs.files[index].path, own) for index, own in files.items()])
-
-
-def _run(part: FolderBuild) -> int:
-    """Build a part, and return how much it has read."""
-    if not is_flat_store(part.output):  # first, so that other shards take the folder for a store
-        require_own(part.output)
-        make_folder(part.output / UNFINISHED)
-    part.run()
-    return part.sink.bytes_read if part.sink else 0
 
 
 def build_step(options: BuildOptions) -> FolderBuild | ShardedBuild:

@@ -48,15 +48,12 @@ class _Group(click.Group):
         except KeyboardInterrupt:
             hint = _AFTER_INTERRUPTION.get(str(ctx.invoked_subcommand), "")
             raise click.ClickException(f"Interrupted.{hint}") from None
-        except (BrokenPipeError, click.exceptions.Exit):  # which click answers itself
+        except BrokenPipeError:  # which click answers itself
             raise
         except OSError as error:
-            raise click.ClickException(
-                f"{error.filename}: {error.strerror}." if error.filename else str(error)
-            ) from None
-        except Exception as error:
-            if not isinstance(error, tokenmill.TokenmillError):
-                raise
+            message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+            raise click.ClickException(message) from None
+        except tokenmill.TokenmillError as error:
             raise (click.UsageError if isinstance(error, ValueError) else click.ClickException)(str(error)) from None
 
 

@@ -11,7 +11,7 @@ from tokenmill.cli.steps import build, export, given, require_flags_once, select
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.settings import BuildOptions, SelectOptions
 
-_COMMANDS = {"build": build, "select": select, "export": export}
+_STEPS = {"build": (build, BuildOptions), "select": (select, SelectOptions), "export": (export, ExportOptions)}
 # Options of sbatch whose value may well be one of those words.
 _TAKES_A_NAME = re.compile(r"-[pJAqCM]|--(clusters?|partition|job-name|account|qos|constraint|reservation)")
 _SET_BY_US = re.compile(r"--(array|output|error|comment|wrap)(=.*)?|-[aoe].*")
@@ -39,34 +39,27 @@ def submit(tasks: int, max_running: int | None, wait: bool, dry_run: bool, words
       tokenmill submit --tasks 100 select pile.lazy -o clean.lazy --near-dedup 0.8
       tokenmill submit --tasks 10 export pile.lazy -o pile --format megatron --shards 100
     """
-    from tokenmill.cluster.submission import ArrayWork, BuildArray, ExportArray, SelectArray, Submission
+    from tokenmill.cluster.submission import SUBMISSIONS
 
     starts = [
-        at for at, word in enumerate(words) if word in _COMMANDS and not (at and _TAKES_A_NAME.fullmatch(words[at - 1]))
+        at for at, word in enumerate(words) if word in _STEPS and not (at and _TAKES_A_NAME.fullmatch(words[at - 1]))
     ]
     if not starts:
         raise click.UsageError(
             "Put build, select or export after the options, as in: submit --tasks 8 build data/ -o data.lazy -t gpt2"
         )
     sbatch_options, (name, *arguments) = words[: starts[0]], words[starts[0] :]
-    own = next(filter(_SET_BY_US.fullmatch, sbatch_options), None)
-    if own:
+    if own := next(filter(_SET_BY_US.fullmatch, sbatch_options), None):
         raise click.UsageError(f"submit sets sbatch's {own} itself. Leave it out; --tasks is the number of shards.")
-    require_flags_once(_COMMANDS[name], arguments)
+    command, options = _STEPS[name]
+    require_flags_once(command, arguments)
     flags: dict[str, Any] = {
         "output": None,
-        **given(_COMMANDS[name].make_context(f"tokenmill submit {name}", list(arguments)).params),
+        **given(command.make_context(f"tokenmill submit {name}", arguments).params),
     }
     dry_run |= flags.pop("dry_run", False)
     flags.pop("as_json", None)
-    work: ArrayWork
-    if name == "build":
-        work = BuildArray(BuildOptions(**flags), tasks)
-    elif name == "select":
-        work = SelectArray(SelectOptions(**flags), tasks)
-    else:
-        work = ExportArray(ExportOptions(**flags), tasks)
-    submission = Submission(work, sbatch_options, max_running)
+    submission = SUBMISSIONS[name](options(**flags), tasks, sbatch_options, max_running)
     if dry_run:
         return click.echo(submission.show())
     submission.submit()
@@ -89,4 +82,4 @@ def status(store: Path, as_json: bool) -> None:
     from tokenmill.cluster.status import describe_status, read_status
 
     statuses = read_status(store)
-    click.echo(json.dumps([each._asdict() for each in statuses], indent=2) if as_json else describe_status(statuses))
+    click.echo(json.dumps([vars(each) for each in statuses], indent=2) if as_json else describe_status(statuses))

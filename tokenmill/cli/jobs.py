@@ -14,20 +14,21 @@ from tokenmill.core.urls import local_path
 
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
-_SHOW_DEFAULTS = {"show_default": True}
 _output = partial(click.option, type=_PATH, callback=lambda context, option, path: local_path(path))
 
 
-def _with_flags_of_build(*names: str) -> Callable[[click.Command], click.Command]:
-    def add(command: click.Command) -> click.Command:
-        command.params += [flag for flag in flags_of(BuildOptions) if flag.name in (*names, "workers")]
+def _job(*build_flags: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a command that also has --workers, and these flags of `build`."""
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        command = click.command(context_settings={"show_default": True})(function)
+        command.params += [flag for flag in flags_of(BuildOptions) if flag.name in (*build_flags, "workers")]
         return command
 
-    return add
+    return decorate
 
 
-@_with_flags_of_build("max_bad_rows")
-@click.command(context_settings=_SHOW_DEFAULTS)
+@_job("max_bad_rows")
 @click.option("--input_file_path", type=_PATH, default="AdvertiseGenTrain.jsonl", help="Rows of content and summary.")
 @_output("--output_file", default="AdvertiseGenTrain_text.mindrecord")
 @click.option("--model_file", type=_PATH, default="./tokenizer.model", help="A SentencePiece model.")
@@ -54,8 +55,7 @@ def text_to_mindrecord(batch_size: int | None, repeat: int | None, **flags: Any)
     text_to_mindrecord(**given(flags))
 
 
-@_with_flags_of_build("max_bad_rows")
-@click.command(context_settings=_SHOW_DEFAULTS)
+@_job("max_bad_rows")
 @click.option("--input-file-path", type=_PATH, help="A WikiExtractor folder, or text with one article a line.")
 @_output("--output-file-path", required=True, help="The folder to write in.")
 @click.option("--use-bpe", is_flag=True, help="Train a tokenizer on the articles, in place of GPT-2's.")
@@ -75,8 +75,7 @@ def wiki_to_pickle(input_file_path: Path | None, **flags: Any) -> None:
     wiki_to_pickle(input_file_path, **given(flags))
 
 
-@_with_flags_of_build("corpus", "text_key", "exclude", "encoding", "lang_model", "max_bad_rows")
-@click.command(context_settings=_SHOW_DEFAULTS)
+@_job("corpus", "text_key", "exclude", "encoding", "lang_model", "max_bad_rows")
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
 @click.option("-o", "--output", required=True, metavar="FILE", help="NAME.json, or NAME.model for SentencePiece.")
 @click.option("--type", "kind", type=click.Choice(["bpe", "sentencepiece"]), help="[default: by the name of -o]")
@@ -99,8 +98,7 @@ def train_tokenizer(**flags: Any) -> None:
     train_tokenizer(**given(flags))
 
 
-@_with_flags_of_build()
-@click.command(context_settings=_SHOW_DEFAULTS)
+@_job()
 @click.option("--dataset_file", type=_PATH, required=True, help="NeMo, OpenAI, ShareGPT or Alpaca records.")
 @_output("--output_file", required=True, help="The JSONL to write.")
 @click.option("--library", type=click.Choice(["huggingface", "sentencepiece"]), default="huggingface")
@@ -122,8 +120,7 @@ def clean_chat(**flags: Any) -> None:
     clean_chat(**given(flags))
 
 
-@_with_flags_of_build("max_bad_rows")
-@click.command()
+@_job("max_bad_rows")
 @click.option("--p3_processed_train_dataset_path", "source", type=_PATH, required=True, help="A file for each prompt.")
 @_output("--p3_processed_merged_train_dataset_path", "output", required=True, help="The folder to write.")
 def merge_p3(**flags: Any) -> None:

@@ -35,12 +35,8 @@ def require_flags_once(command: click.Command, arguments: Sequence[str]) -> None
     """Refuse a flag of one value that is given twice, of which click would take the last."""
     context = click.Context(command, **command.context_settings, resilient_parsing=True)
     for flag, count in Counter(command.make_parser(context).parse_args(list(arguments))[2]).items():
-        if (
-            count > 1
-            and isinstance(flag, click.Option)
-            and not flag.multiple
-            and (flag.secondary_opts or not flag.is_flag)
-        ):
+        is_single = isinstance(flag, click.Option) and not flag.multiple and (flag.secondary_opts or not flag.is_flag)
+        if is_single and count > 1:
             cure = "Name several languages as in --lang de,fr" if flag.name == "lang" else "Leave one out"
             raise click.UsageError(f"{flag.opts[-1]} takes one value, and is given {count} times. {cure}.")
 

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,19 +110,15 @@ def check_options(options: Sequence[str]) -> None:
     _run("sbatch", "--test-only", *options, "--wrap=true")
 
 
-def with_clusters_option(options: Sequence[str]) -> list[str]:
-    """Return sbatch's options, with the choice of cluster that the environment makes if they make none."""
-    names = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
-    return [f"--clusters={names}", *options] if names and not named_clusters(options) else list(options)
-
-
-def named_clusters(options: Sequence[str]) -> list[str]:
-    """Return the clusters among which these options let sbatch choose. `all` is a name too."""
+def with_clusters(options: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return sbatch's options, and the clusters that they or else the environment choose. `all` is a name too."""
     names = ""
-    for option, following in zip(options, [*options[1:], ""], strict=False):
+    for option, following in pairwise([*options, ""]):
         if match := _CLUSTERS_OPTION.fullmatch(option):
             names = match[1] or following
-    return list(filter(None, names.split(",")))
+    if not names and (names := os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")):
+        options = [f"--clusters={names}", *options]
+    return list(options), list(filter(None, names.split(",")))
 
 
 def local_cluster() -> str:
@@ -214,8 +211,8 @@ def _run(*command: str, show: Callable[[str], None] | None = None) -> str:
         return output.read()
 
 
-def batch_script(command: Sequence[str], arguments: Sequence[str], folder: str, shards: int, resumes: bool) -> str:
-    """Return the script. Only a step that `resumes` gains by a warning of the time limit."""
-    signal = f"#SBATCH --signal=B:USR1@{WARNING_S}\n" * resumes
+def batch_script(command: Sequence[str], arguments: Iterable[str], shards: int, resumes: bool) -> str:
+    """Return a script that runs in this folder. Only a step that `resumes` gains by a warning of the time limit."""
+    signal, folder = f"#SBATCH --signal=B:USR1@{WARNING_S}\n" * resumes, shlex.quote(os.getcwd())
     words = {"command": shlex.join(command), "arguments": " \\\n    ".join(map(shlex.quote, arguments))}
-    return _SCRIPT.format(signal=signal, folder=shlex.quote(folder), shards=shards, max_requeues=MAX_REQUEUES, **words)
+    return _SCRIPT.format(signal=signal, folder=folder, shards=shards, max_requeues=MAX_REQUEUES, **words)

@@ -5,8 +5,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
@@ -37,7 +37,7 @@ from tokenmill.writers.store.successor import successor_of
 
 SIGNATURE = "signature"  # a file with the fingerprint of a submitted export
 
-Queue = dict[int, slurm.Task]  # by shard or, for a selection, by its shards' numbers through all passes
+Queue = dict[int, Task]  # by shard or, for a selection, by its shards' numbers through all passes
 
 _TAIL_BYTES = 1 << 13
 # Slurm's own line, as in "*** JOB 7 ON node3 CANCELLED AT 2026-01-02T03:04:05 DUE TO PREEMPTION ***".
@@ -52,99 +52,65 @@ _FAILURES = {
 _MAX_SHOWN_ERRORS = 10
 
 
-class Submissions:
+class TaskRecord:
     """The record of the tasks that write a store or an export, and of the clusters on which any may still be."""
 
     def __init__(self, output: Path, folder: Path | None = None) -> None:
         self.folder = (folder or output / SLURM).absolute()
-        self._record = self.folder / "submissions.json"
-        self._tag = f"tokenmill:{xxh3_64_hexdigest(os.fsencode(output.resolve()))}:"
+        self._path = self.folder / "submissions.json"
+        # An array's comment is this and its first task. It tells whose it is, even if we die before recording it.
+        self.tag = f"tokenmill:{xxh3_64_hexdigest(os.fsencode(output.resolve()))}:"
         self.reload()
 
     @classmethod
-    def of_export(cls, output: Path) -> "Submissions":
+    def of_export(cls, output: Path) -> "TaskRecord":
         return cls(output, output.with_name(f".{output.name}.slurm"))
 
     def reload(self) -> None:
-        saved = json.loads(self._record.read_bytes()) if self._record.exists() else {}
+        saved = json.loads(self._path.read_bytes()) if self._path.exists() else {}
         self.shard_count: int | None = saved.get("shards")
         self._tasks: dict[str, str] = saved.get("tasks", {})
         self._clusters: list[str] = saved.get("clusters", [])
 
-    def comment(self, first_shard: int) -> str:
-        """Return the comment for an array. It tells whose a queued task is, even if we die before recording it."""
-        return f"{self._tag}{first_shard}"
-
     def in_queue(self) -> Queue:
         """Return the task of each shard that is still in a queue."""
-        if not self.folder.exists():
-            return {}
-        tasks = (task for cluster in self._clusters or [slurm.local_cluster()] for task in self._tasks_on(cluster))
-        return {int(task.comment.removeprefix(self._tag)) + task.array_index: task for task in tasks}
+        queue: Queue = {}
+        for cluster in (self._clusters or [slurm.local_cluster()]) if self.folder.exists() else ():
+            try:
+                tasks = slurm.queued_tasks(self.folder.stat().st_uid, cluster)
+            except TokenmillError as error:
+                if cluster == slurm.local_cluster():
+                    raise
+                raise TokenmillError(
+                    f"{error}\nTasks were submitted to cluster {cluster}. Try again where it can be reached, or "
+                    f"delete {self._path} if none is left there."
+                ) from None
+            own = (task for task in tasks if task.comment.startswith(self.tag))
+            queue |= {int(task.comment.removeprefix(self.tag)) + task.array_index: task for task in own}
+        return queue
 
-    def log_of(self, shard: int) -> Path | None:
+    def log_of(self, shard: int) -> str | None:
         """Return the log of the shard's last submission, if it has had one."""
-        return self.folder / f"{self._tasks[str(shard)]}.log" if str(shard) in self._tasks else None
+        return f"{self.folder}/{self._tasks[str(shard)]}.log" if str(shard) in self._tasks else None
 
     def begin(self, shard_count: int, clusters: Iterable[str], anew: bool) -> None:
         """Record where to look for tasks before any is submitted, in case we die before sbatch answers."""
-        self.shard_count, self._clusters = shard_count, sorted(set(clusters))
-        if anew:
+        if anew or shard_count != self.shard_count:
             self._tasks = {}
+        self.shard_count, self._clusters = shard_count, sorted(set(clusters))
         self._save()
 
-    def record(self, job: slurm.Job, first_shard: int, indices: Iterable[int]) -> None:
+    def add(self, job: Job, first_shard: int, indices: Iterable[int]) -> None:
         self._tasks |= {str(first_shard + index): f"{job.id}_{index}" for index in indices}
         self._clusters = sorted({*self._clusters, job.cluster})
         self._save()
 
     def _save(self) -> None:
-        write_json(self._record, {"shards": self.shard_count, "tasks": self._tasks, "clusters": self._clusters})
-
-    def _tasks_on(self, cluster: str) -> list[slurm.Task]:
-        is_local = cluster == slurm.local_cluster()
-        try:
-            tasks = slurm.queued_tasks(self.folder.stat().st_uid, cluster)
-        except TokenmillError as error:
-            if is_local:
-                raise
-            raise TokenmillError(
-                f"{error}\nTasks were submitted to cluster {cluster}. Try again where it can be reached, or delete "
-                f"{self._record} if none is left there."
-            ) from None
-        return [task for task in tasks if task.comment.startswith(self._tag)]
+        write_json(self._path, {"shards": self.shard_count, "tasks": self._tasks, "clusters": self._clusters})
 
 
-def was_preempted(log: Path) -> bool:
-    """Tell whether preemption ended the task's last attempt."""
-    return _slurms_reason(_last_attempt(log)) == "PREEMPTION"
-
-
-def failure_in(log: Path) -> str:
-    """Return why a task has left the queue with its shard unfinished."""
-    if not log.exists():
-        return "It left the queue and wrote no log: it was cancelled, or the nodes cannot write to the store."
-    attempt = _last_attempt(log)
-    if (reason := _slurms_reason(attempt)) is not None:  # first, since the build knows only that it was interrupted
-        return _FAILURES.get(reason, f"Slurm ended it: {reason.lower()}.")
-    _, found, message = f"\n{attempt}".partition("\nError: ")
-    return message.strip() if found else "It was killed. Its log ends:\n" + "\n".join(attempt.splitlines()[-3:])
-
-
-def _slurms_reason(attempt: str) -> str | None:
-    match = _ENDED_BY_SLURM.search(attempt)
-    return (match[1] or "").upper() if match else None
-
-
-def _last_attempt(log: Path) -> str:
-    if not log.exists():
-        return ""
-    with log.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-        return without_secrets(file.read().decode(errors="replace").rpartition(", attempt ")[2].partition("\n")[2])
-
-
-class ShardStatus(NamedTuple):
+@dataclass
+class ShardStatus:
     """How far one shard is."""
 
     shard: int | None  # None for a build that has no shards
@@ -161,7 +127,7 @@ class ShardStatus(NamedTuple):
 
 
 def read_status(output: Path) -> list[ShardStatus]:
-    if local_path(output).name and (Submissions.of_export(output).folder / SIGNATURE).exists():
+    if local_path(output).name and (TaskRecord.of_export(output).folder / SIGNATURE).exists():
         return _of_export(output)
     Publisher(output).settle()
     if division := Scratch.of(output).division():
@@ -169,103 +135,111 @@ def read_status(output: Path) -> list[ShardStatus]:
     home = next(filter(is_store, [successor_of(output)]), output)
     if is_flat_store(home):
         return [_of_folder(None, home, None, None)]
-    submissions = Submissions(output)
-    count = shard_count(home) or submissions.shard_count
+    record = TaskRecord(output)
+    count = shard_count(home) or record.shard_count
     if not count:
         problem = "is not a store" if output.exists() else "does not exist"
         raise TokenmillError(f"{output} {problem}. Name the folder that was given to -o.")
     paths, queue = [part_path(home, shard, count) for shard in range(count)], {}
-    is_submitted = submissions.shard_count == count  # or that was a build which has been overwritten
+    is_submitted = record.shard_count == count  # or that was a build which has been overwritten
     is_finished = all(map(has_manifest, paths))
     try:  # first, or a task that ends meanwhile would seem to have failed
         if is_finished:
             open_shards(home)
         elif is_submitted:
-            queue = submissions.in_queue()
+            queue = record.in_queue()
     except TokenmillError as error:
         is_submitted &= is_finished  # without the queue, a log cannot tell that its task has failed
         warn(without_secrets(f"{'' if is_finished else 'Waiting tasks cannot be seen. '}{error}"))
     if not home.exists():  # it has been published meanwhile
         return read_status(output)
-    logs = [submissions.log_of(shard) if is_submitted else None for shard in range(count)]
+    logs = [record.log_of(shard) if is_submitted else None for shard in range(count)]
     return [_of_folder(shard, path, queue.get(shard), logs[shard]) for shard, path in enumerate(paths)]
 
 
 def _of_export(output: Path) -> list[ShardStatus]:
-    submissions = Submissions.of_export(output)
-    count, signature = submissions.shard_count or 0, (submissions.folder / SIGNATURE).read_text()
-    queue, missing = submissions.in_queue(), set(ExportShards(output).missing(signature, count))
+    record = TaskRecord.of_export(output)
+    count, signature = record.shard_count or 0, (record.folder / SIGNATURE).read_text()
+    queue, missing = record.in_queue(), set(ExportShards(output).missing(signature, count))
     if (earlier := earlier_export(output)) and earlier.signature == signature and not damage_of_export(output):
         missing.clear()
-    logs = list(map(submissions.log_of, range(count)))
     return [
-        _of_unfinished(shard, None, queue.get(shard), log)
-        if shard in missing
-        else ShardStatus(shard, "finished", log=str(log) if log else None)
-        for shard, log in enumerate(logs)
+        _of_task(shard, queue.get(shard), log) if shard in missing else ShardStatus(shard, "finished", log=log)
+        for shard, log in enumerate(map(record.log_of, range(count)))
     ]
 
 
 def _of_selection(output: Path, division: Division) -> list[ShardStatus]:
-    submissions, scratch, count = Submissions(output), Scratch.of(output), division.count
-    is_submitted = division.is_sharded and submissions.shard_count == count
-    queue = submissions.in_queue() if is_submitted else {}  # first, as for a build
-    shards = [scratch.progress(shard) for shard in range(count)]
+    record, scratch, count = TaskRecord(output), Scratch.of(output), division.count
+    is_submitted = division.is_sharded and record.shard_count == count
+    queue = record.in_queue() if is_submitted else {}  # first, as for a build
+    shards = scratch.progress_of_all(count)
     if not scratch.division():  # it has been finished meanwhile
         return read_status(output)
     statuses, least = [], min(each.passes_done for each in shards)
     for shard, own in enumerate(shards):
         number = min(own.passes_done, len(division.passes) - 1)
         task, is_due = queue.get(number * count + shard), own.passes_done == least
-        log = submissions.log_of(number * count + shard) if is_submitted and (task or is_due) else None
-        status = _of_unfinished(shard if division.is_sharded else None, None, task, log)
+        log = record.log_of(number * count + shard) if is_submitted and (task or is_due) else None
+        status = _of_task(shard if division.is_sharded else None, task, log)
+        status.done_bytes, status.total_bytes = own.done_bytes, own.total_bytes or None
+        status.current_pass = division.passes[number]
         if own.passes_done == len(division.passes) > least:
-            status = status._replace(state="finished")
-        elif not task and is_held(scratch.path(shard, LOCK) if division.is_sharded else output / LOCK):
-            status = status._replace(state="running", error=None)
+            status.state = "finished"
+        elif not task and (scratch.is_running(shard) if division.is_sharded else is_held(output / LOCK)):
+            status.state, status.error = "running", None
         elif not (task or log) and (own.passes_done or not division.is_sharded):
-            status = status._replace(state="stopped")
-        status = status._replace(done_bytes=own.done_bytes, total_bytes=own.total_bytes or None)
-        statuses.append(status._replace(current_pass=division.passes[number]))
+            status.state = "stopped"
+        statuses.append(status)
     return statuses
 
 
-def _of_folder(shard: int | None, folder: Path, task: Task | None, log: Path | None) -> ShardStatus:
+def _of_folder(shard: int | None, folder: Path, task: Task | None, log: str | None) -> ShardStatus:
     folder = next(filter(is_unfinished, [successor_of(folder)]), folder)
-    if not has_manifest(folder) or (is_being_appended_to(folder) and read_heartbeat(folder)):
-        return _of_unfinished(shard, folder, task, log)
-    manifest, log_name = read_manifest(folder), str(log) if log else None
-    shard_range = manifest.identity.shard_range
-    size = shard_range.input_bytes if shard_range else sum(file.size or 0 for file in manifest.identity.inputs)
-    if problems := find_damage(folder, Memo.for_output(folder)):
-        return ShardStatus(
-            shard, "failed", size, size, error=f"It is damaged: {problems[0]}. Add --overwrite.", log=log_name
-        )
-    return ShardStatus(shard, "finished", size, size, manifest.run.bytes_per_s, log=log_name)
-
-
-def _of_unfinished(shard: int | None, folder: Path | None, task: Task | None, log: Path | None) -> ShardStatus:
-    heartbeat, log_name = folder and read_heartbeat(folder), str(log) if log else None
-    status = ShardStatus(
-        shard, "stopped" if folder and (folder / UNFINISHED / CHECKPOINT).exists() else "not started", log=log_name
-    )
+    heartbeat = read_heartbeat(folder)
+    if has_manifest(folder) and not (heartbeat and is_being_appended_to(folder)):
+        manifest = read_manifest(folder)
+        shard_range = manifest.identity.shard_range
+        size = shard_range.input_bytes if shard_range else sum(file.size or 0 for file in manifest.identity.inputs)
+        if problems := find_damage(folder, Memo.for_output(folder)):
+            error = f"It is damaged: {problems[0]}. Add --overwrite."
+            return ShardStatus(shard, "failed", size, size, error=error, log=log)
+        return ShardStatus(shard, "finished", size, size, manifest.run.bytes_per_s, log=log)
+    status = _of_task(shard, task, log)
+    if not (task or log) and (folder / UNFINISHED / CHECKPOINT).exists():
+        status.state = "stopped"
     if heartbeat:
-        status = status._replace(done_bytes=heartbeat.done_bytes, total_bytes=heartbeat.total_bytes)
-    is_alive = heartbeat and heartbeat.is_alive
-    if task:
-        status = status._replace(job=task.job.id, cluster=task.job.cluster)
-    if task and task.state == "COMPLETING":
-        return status._replace(state="running")
-    if task and task.state != "RUNNING":
-        return status._replace(state="pending", preempted=bool(log and was_preempted(log)))
-    # A task that has left the queue is dead, however fresh its last beat. But the shard may now be run by hand.
-    if task or (heartbeat and is_alive and not (log and heartbeat.in_slurm)):
-        return status._replace(state="running", bytes_per_s=heartbeat.bytes_per_s if heartbeat and is_alive else None)
-    if log:
-        return status._replace(state="failed", error=failure_in(log), preempted=was_preempted(log))
-    if heartbeat and heartbeat.error:
-        return status._replace(state="failed", error=without_secrets(heartbeat.error))
+        status.done_bytes, status.total_bytes = heartbeat.done_bytes, heartbeat.total_bytes
+        # A task that has left the queue is dead, however fresh its last beat. But the shard may now be run by hand.
+        if heartbeat.is_alive and (task.state == "RUNNING" if task else not (log and heartbeat.in_slurm)):
+            return replace(status, state="running", bytes_per_s=heartbeat.bytes_per_s, error=None, preempted=False)
+        if heartbeat.error and not (task or log):
+            status.state, status.error = "failed", without_secrets(heartbeat.error)
     return status
+
+
+def _of_task(shard: int | None, task: Task | None, log: str | None) -> ShardStatus:
+    """Return what Slurm's queue and log say of an unfinished shard."""
+    is_running = task and task.state in ("RUNNING", "COMPLETING")
+    failure = _failure_in(Path(log)) if log and not is_running else None
+    status = ShardStatus(shard, "not started", log=log, preempted=failure == _FAILURES["PREEMPTION"])
+    if task:
+        return replace(status, state="running" if is_running else "pending", job=task.job.id, cluster=task.job.cluster)
+    return replace(status, state="failed", error=failure) if failure is not None else status
+
+
+def _failure_in(log: Path) -> str:
+    """Return what ended a task's last attempt."""
+    if not log.exists():
+        return "It left the queue and wrote no log: it was cancelled, or the nodes cannot write to the store."
+    with log.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        attempt = without_secrets(file.read().decode(errors="replace").rpartition(", attempt ")[2].partition("\n")[2])
+    if match := _ENDED_BY_SLURM.search(attempt):  # first, since the build knows only that it was interrupted
+        reason = match[1] or ""
+        return _FAILURES.get(reason.upper(), f"Slurm ended it: {reason.lower()}.")
+    _, found, message = f"\n{attempt}".partition("\nError: ")
+    return message.strip() if found else "It was killed. Its log ends:\n" + "\n".join(attempt.splitlines()[-3:])
 
 
 def describe_status(statuses: list[ShardStatus]) -> str:

@@ -15,13 +15,12 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from tokenmill.building.preparing import prepare_build
 from tokenmill.building.sharding import ShardedBuild
 from tokenmill.cluster import slurm
-from tokenmill.cluster.slurm import batch_script
-from tokenmill.cluster.status import SIGNATURE, Queue, Submissions, describe_status, read_status
+from tokenmill.cluster.status import SIGNATURE, Queue, TaskRecord, describe_status, read_status
 from tokenmill.core.console import say, scaled
 from tokenmill.core.counts import Ledger
 from tokenmill.core.errors import TokenmillError, UsageError, writing
@@ -33,7 +32,7 @@ from tokenmill.core.urls import is_url, without_secrets
 from tokenmill.curation.scratch import Progress, Scratch
 from tokenmill.curation.selector import Selection
 from tokenmill.step import Status
-from tokenmill.training.exporter import Export
+from tokenmill.training.exporter import Export, ExportShards
 from tokenmill.training.plan.receipt import located, receipt_path
 from tokenmill.workers.filters.classify import model_file as language_model_file
 from tokenmill.workers.summary import describe_spare_patterns, summarize_store
@@ -47,38 +46,46 @@ from tokenmill.writers.store.manifest import Layout
 from tokenmill.writers.store.names import IDENTITY
 from tokenmill.writers.store.parts import StoreParts
 
-_INPUTS = "inputs.json"
+StepOptions = TypeVar("StepOptions", bound=BuildOptions | ExportOptions | SelectOptions)
 
+_INPUTS = "inputs.json"
 MAX_POLL_INTERVAL_S = 30.0
 _MAX_FAILED_POLLS = 20
 
 
-class ArrayWork(ABC):
+class _Array(NamedTuple):
+    """One call of sbatch. Its index 0 stands for the task `first`."""
+
+    first: int
+    indices: list[int]
+    arguments: list[str]
+    description: str
+
+
+class Submission(ABC, Generic[StepOptions]):
     """The `count` shards of a step, each of which is the `command` with its `options` and a --shard.
 
     If the step has `passes`, a shard has a task in each. The tasks are numbered through, pass by pass.
     """
 
     command: str
-    options: Options
     output: Path
-    submissions: Submissions
+    record: TaskRecord
     starts_anew = False
     passes: Sequence[str] = ()
 
-    def __init__(self, options: BuildOptions | ExportOptions | SelectOptions, count: int) -> None:
+    def __init__(
+        self, options: StepOptions, count: int, sbatch_options: Sequence[str], max_running: int | None
+    ) -> None:
         if options.shard:
             raise UsageError("submit chooses each task's --shard itself: --tasks is their number.")
-        self.count = count
+        self.count, self._throttle = count, f"%{max_running}" if max_running else ""
+        self._sbatch_options, self._clusters = slurm.with_clusters(sbatch_options)
+        self.options: StepOptions = self.prepare(options)
 
-    @property
-    def script(self) -> str:
-        words = [sys.executable, "-m", "tokenmill", self.command]
-        return batch_script(words, list(_arguments(self.options)), os.getcwd(), self.count, self.command != "export")
-
-    @property
-    def script_path(self) -> Path:
-        return self.submissions.folder / f"{self.command}.sbatch"
+    @abstractmethod
+    def prepare(self, options: StepOptions) -> StepOptions:
+        """Check the step, set `output` and `record`, and return the options for the tasks."""
 
     @abstractmethod
     def unfinished(self, has_queued_tasks: bool) -> list[int]:
@@ -91,27 +98,125 @@ class ArrayWork(ABC):
     @abstractmethod
     def summary(self) -> str: ...
 
-    def write(self, name: str, contents: str) -> None:
+    def show(self) -> str:
+        limit, queue = slurm.DEFAULT_MAX_ARRAY_SIZE, {}
+        with suppress(TokenmillError):  # a script may be read where there is no Slurm
+            limit, queue = slurm.max_array_size(self._clusters), self.record.in_queue()
+        lines = [self._script(), "# It would be submitted so:"]
+        for number, arrays in enumerate(self._arrays(self._to_do(queue), limit)):
+            lines += ["# With a --dependency on the pass before:"] * bool(number)
+            lines += [shlex.join(["sbatch", *self._sbatch_options, *array.arguments]) for array in arrays]
+        return without_secrets("\n".join(lines))
+
+    def submit(self) -> None:
+        limit, record = slurm.max_array_size(self._clusters), self.record
+        with writing(self.output, "submit again"):
+            record.folder.mkdir(parents=True, exist_ok=True)
+            with locked(record.folder / LOCK, f"Another submit is at work on {self.output}."):
+                record.reload()
+                queue = record.in_queue()
+                tasks, queued = self._to_do(queue), len({task % self.count for task in queue})
+                if not tasks:
+                    return say(f"Nothing to submit: {self.count - queued:,} finished, and {queued:,} in the queue.")
+                if self.starts_anew:
+                    slurm.check_options(self._sbatch_options)  # before anything is removed, in case they are wrong
+                clusters = [
+                    *(self._clusters or [slurm.local_cluster()]),
+                    *(task.job.cluster for task in queue.values()),
+                ]
+                record.begin(self.count, clusters, self.starts_anew)
+                self.stage()
+                self._write(f"{self.command}.sbatch", self._script())
+                self._submit_arrays(tasks, limit)
+        say(f"The script and the logs are in {record.folder}.")
+        say(f"Follow it with: tokenmill status {shlex.quote(str(self.output))}")
+
+    def wait(self) -> None:
+        interval_s, failed_polls = 0.5, 0
+        while True:
+            try:
+                if not self.record.in_queue():
+                    break
+                failed_polls = 0
+            except TokenmillError:  # a busy controller times out now and then
+                failed_polls += 1
+                if failed_polls > _MAX_FAILED_POLLS:
+                    raise
+            interval_s = min(interval_s * 1.1, MAX_POLL_INTERVAL_S)
+            time.sleep(interval_s)
+        statuses = read_status(self.output)
+        say(describe_status(statuses))
+        unfinished = [shard for shard, status in enumerate(statuses) if status.state != "finished"]
+        if failed := [shard for shard in unfinished if statuses[shard].state == "failed"] or unfinished:
+            raise TokenmillError(f"{counted(len(failed), 'shard')} failed: {ranges(failed)}.")
+        say("\n" + self.summary())
+
+    def _script(self) -> str:
+        words = [sys.executable, "-m", "tokenmill", self.command]
+        return slurm.batch_script(words, _arguments(self.options), self.count, resumes=self.command != "export")
+
+    def _write(self, name: str, contents: str) -> None:
         """Write a file that only its owner can open, since the tasks need URLs with their secrets."""
-        with replacing(self.submissions.folder / name, mode=0o600) as file:
+        with replacing(self.record.folder / name, mode=0o600) as file:
             file.write(os.fsencode(contents))
 
+    def _to_do(self, queue: Queue) -> list[int]:
+        queued_count = self.record.shard_count or self.count
+        if queue and (self.starts_anew or queued_count != self.count):
+            raise TokenmillError(
+                f"Shards {ranges(sorted({task % queued_count for task in queue}))} of {self.output} are in the queue. "
+                f"Cancel them first, with: {slurm.cancel_command(task.job for task in queue.values())}"
+            )
+        return [task for task in self.unfinished(bool(queue)) if task not in queue]
 
-class BuildArray(ArrayWork):
+    def _submit_arrays(self, tasks: list[int], limit: int) -> None:
+        options, jobs = self._sbatch_options, list[slurm.Job]()
+        for arrays in self._arrays(tasks, limit):
+            earlier, jobs = jobs, []
+            for array in arrays:
+                job = slurm.submit([*options, *slurm.after(earlier), *array.arguments])
+                self.record.add(job, array.first, array.indices)
+                say(f"Submitted {job}: {array.description}.")
+                jobs.append(job)
+                if self.passes and self._clusters:  # a job can wait only for those of its own cluster
+                    options = [*self._sbatch_options, f"--clusters={job.cluster}"]
+
+    def _arrays(self, tasks: list[int], limit: int) -> Iterator[list[_Array]]:
+        """Yield the arrays of each pass."""
+        for number, own in groupby(tasks, lambda task: task // self.count):
+            blocks = groupby((task % self.count for task in own), lambda shard: shard - shard % limit)
+            yield [self._array(number, first, list(shards)) for first, shards in blocks]
+
+    def _array(self, pass_number: int, first_shard: int, shards: list[int]) -> _Array:
+        first, indices = pass_number * self.count + first_shard, [shard - first_shard for shard in shards]
+        folder, description = self.record.folder, f"shards {ranges(shards)} of {self.count}"
+        arguments = [f"--array={ranges(indices)}{self._throttle}", f"--comment={self.record.tag}{first}"]
+        arguments += [f"--output={slurm.log_pattern(folder)}", f"{folder}/{self.command}.sbatch", str(first_shard)]
+        if self.passes:
+            arguments.append(f"--only-pass={self.passes[pass_number]}")
+            description += f", in the pass {self.passes[pass_number]}"
+        return _Array(first, indices, arguments, description)
+
+
+class BuildSubmission(Submission[BuildOptions]):
     """Its tasks get the list of inputs, and copies of the tokenizer and the language model: a node needs no network."""
 
     command = "build"
 
-    def __init__(self, options: BuildOptions, count: int) -> None:
-        super().__init__(options, count)
+    def prepare(self, options: BuildOptions) -> BuildOptions:
         if options.shards or options.append:
             raise UsageError("--tasks is the number of shards, and none of them can --append.")
         self.output, rule, inputs = prepare_build(options)
         require_own(self.output)
-        self._step, self.starts_anew = ShardedBuild(self.output, rule, inputs, count), options.overwrite
-        self.submissions, self._tokenizer = Submissions(self.output), rule.reader.tokenizer
-        self._model, folder = options.lang_model and language_model_file(options.lang_model), self.submissions.folder
-        self.options: BuildOptions = replace(
+        self._step, self.starts_anew = ShardedBuild(self.output, rule, inputs, self.count), options.overwrite
+        self.record, self._tokenizer = TaskRecord(self.output), rule.reader.tokenizer
+        self._model, folder = options.lang_model and language_model_file(options.lang_model), self.record.folder
+        size = scaled(inputs.total_bytes or 0, "B")
+        say(f"{counted(len(inputs.files), 'file')} ({size}) in {counted(self.count, 'shard')}.")
+        self._step.tell_of_idle_shards()
+        if spare := describe_spare_patterns(inputs.for_a_part([])):
+            say(spare)
+        return replace(
             options,
             inputs=(),
             exclude=(),
@@ -121,18 +226,13 @@ class BuildArray(ArrayWork):
             chat_date=self._step.identity.settings.chat_date,
             overwrite=False,  # or a requeued task would overwrite its own work
         )
-        size = scaled(inputs.total_bytes or 0, "B")
-        say(f"{counted(len(inputs.files), 'file')} ({size}) in {counted(count, 'shard')}.")
-        self._step.tell_of_idle_shards()
-        if spare := describe_spare_patterns(inputs.for_a_part([])):
-            say(spare)
 
     def unfinished(self, has_queued_tasks: bool) -> list[int]:
         step = self._step
         if self.starts_anew:
             return list(range(self.count))
         if has_queued_tasks:
-            queued = BuildIdentity.from_json(read_json(self.submissions.folder / IDENTITY, dict))
+            queued = BuildIdentity.from_json(read_json(self.record.folder / IDENTITY, dict))
             if changes := Checkpoint(queued, Layout(), Ledger()).conflicts(step.identity):
                 raise TokenmillError(f"Tasks of another build are in the queue:{bulleted(changes)}\nCancel them first.")
         status, reasons = step.state()
@@ -145,12 +245,12 @@ class BuildArray(ArrayWork):
 
     def stage(self) -> None:
         if self._tokenizer:
-            save_bundle(self._tokenizer, self.submissions.folder)
+            save_bundle(self._tokenizer, self.record.folder)
         if self._model:
             with self._model.open("rb") as model, replacing(Path(str(self.options.lang_model))) as copy:
                 shutil.copyfileobj(model, copy)
-        self.write(_INPUTS, json.dumps(self._step.inputs.to_json()))
-        self.write(IDENTITY, json.dumps(self._step.identity.to_json()))
+        self._write(_INPUTS, json.dumps(self._step.inputs.to_json()))
+        self._write(IDENTITY, json.dumps(self._step.identity.to_json()))
         if self.starts_anew:
             with self._step.claimed():
                 self._step.start_anew()
@@ -159,45 +259,46 @@ class BuildArray(ArrayWork):
         return summarize_store(StoreParts(self.output), self.output, f"{self.output} is finished.")
 
 
-class ExportArray(ArrayWork):
+class ExportSubmission(Submission[ExportOptions]):
     """Its script, its logs and its record lie in a hidden folder beside the output."""
 
     command = "export"
 
-    def __init__(self, options: ExportOptions, count: int) -> None:
-        super().__init__(options, count)
+    def prepare(self, options: ExportOptions) -> ExportOptions:
         if options.output is None:
             raise UsageError("Name the file, prefix or folder to write with -o.")
-        self.options, self._step = options, Export(replace(options, shard=(0, count), dry_run=True))
-        self._step.report(closing=f"Each of {count:,} tasks is to write its share of that.")
-        self.output, self.submissions = self._step.output, Submissions.of_export(self._step.output)
+        self._step = Export(replace(options, shard=(0, self.count), dry_run=True))
+        self._step.report(closing=f"Each of {self.count:,} tasks is to write its share of that.")
+        self.output, self.record = self._step.output, TaskRecord.of_export(self._step.output)
         self._signature = str(self._step.request.fingerprint)
+        return options
 
     def unfinished(self, has_queued_tasks: bool) -> list[int]:
-        if has_queued_tasks and (self.submissions.folder / SIGNATURE).read_text() != self._signature:
+        if has_queued_tasks and (self.record.folder / SIGNATURE).read_text() != self._signature:
             raise TokenmillError(f"Tasks of another export to {self.output} are in the queue. Cancel them first.")
-        return [] if self._step.state().status is Status.CURRENT else self._step.unfinished() or [0]
+        if self._step.state().status is Status.CURRENT:
+            return []
+        return ExportShards(self.output).missing(self._signature, self.count) or [0]
 
     def stage(self) -> None:
-        self.write(SIGNATURE, self._signature)
+        self._write(SIGNATURE, self._signature)
 
     def summary(self) -> str:
         return f"{self.output} is finished. The receipt is {located(receipt_path(self.output))}."
 
 
-class SelectArray(ArrayWork):
+class SelectSubmission(Submission[SelectOptions]):
     """Each task reads the lists and the test sets itself, and refuses to go on if they have changed."""
 
     command = "select"
 
-    def __init__(self, options: SelectOptions, count: int) -> None:
-        super().__init__(options, count)
+    def prepare(self, options: SelectOptions) -> SelectOptions:
         for path in map(str, [*as_tuple(options.drop_ids), *as_tuple(options.drop_overlap)]):
             if path == "-" or path.startswith("/dev/") or (not is_url(path) and Path(path).is_fifo()):
                 raise UsageError(f"The tasks cannot read {path}, which is a pipe. Save it as a file.")
-        self.options, self._step = replace(options, overwrite=False), Selection(replace(options, shard=(0, count)))
-        self.output, self.passes = self._step.output, self._step.passes
-        self.submissions = Submissions(self.output)
+        self._step = Selection(replace(options, shard=(0, self.count)))
+        self.output, self.record, self.passes = self._step.output, TaskRecord(self._step.output), self._step.passes
+        return replace(options, overwrite=False)
 
     def unfinished(self, has_queued_tasks: bool) -> list[int]:
         status, reasons = self._step.state()
@@ -223,129 +324,19 @@ class SelectArray(ArrayWork):
         return summarize_store(store, self.output, f"{self._step.remark_on(store)}{self.output} is finished.")
 
 
+SUBMISSIONS = {each.command: each for each in (BuildSubmission, ExportSubmission, SelectSubmission)}
+
+
 def _arguments(options: Options) -> Iterator[str]:
     """Spell options as a command's arguments."""
-    given = options.given()
-    for option in sorted(
-        (each for each in declared(type(options)) if each.name in given), key=lambda each: each.is_argument
-    ):
-        value = given[option.name]
+    given, by_name = options.given(), {each.name: each for each in declared(type(options))}
+    for name in sorted(given, key=lambda name: by_name[name].is_argument):
+        option, value = by_name[name], given[name]
         if isinstance(value, Mapping):
-            value = [
-                f"{name}={json.dumps(each) if option.name == 'template_arg' else each}" for name, each in value.items()
-            ]
+            value = [f"{key}={json.dumps(each) if name == 'template_arg' else each}" for key, each in value.items()]
         if option.is_argument:
             yield from ["--", *value]
         elif option.kind is bool:
-            yield flag_of(option.name if value else f"no_{option.name}")
+            yield flag_of(name if value else f"no_{name}")
         else:
             yield from (f"{option.flag}={each}" for each in (value if option.is_repeatable else [value]))
-
-
-class _Array(NamedTuple):
-    """One call of sbatch. Its index 0 stands for the task `first`."""
-
-    first: int
-    indices: list[int]
-    arguments: list[str]
-    description: str
-
-
-class Submission:
-    """The Slurm jobs for one step."""
-
-    def __init__(self, work: ArrayWork, sbatch_options: Sequence[str], max_running: int | None) -> None:
-        self._work, self._submissions = work, work.submissions
-        self._output, self._count, self._overwrite = work.output, work.count, work.starts_anew
-        self._sbatch_options = slurm.with_clusters_option(sbatch_options)
-        self._clusters = slurm.named_clusters(self._sbatch_options)
-        self._throttle = f"%{max_running}" if max_running else ""
-
-    def show(self) -> str:
-        limit, queue = slurm.DEFAULT_MAX_ARRAY_SIZE, {}
-        with suppress(TokenmillError):  # a script may be read where there is no Slurm
-            limit, queue = slurm.max_array_size(self._clusters), self._submissions.in_queue()
-        lines = [self._work.script, "# It would be submitted so:"]
-        for number, arrays in enumerate(self._arrays(self._to_do(queue), limit)):
-            lines += ["# With a --dependency on the pass before:"] * bool(number)
-            lines += [shlex.join(["sbatch", *self._sbatch_options, *array.arguments]) for array in arrays]
-        return without_secrets("\n".join(lines))
-
-    def submit(self) -> None:
-        limit, submissions = slurm.max_array_size(self._clusters), self._submissions
-        with writing(self._output, "submit again"):
-            submissions.folder.mkdir(parents=True, exist_ok=True)
-            with locked(submissions.folder / LOCK, f"Another submit is at work on {self._output}."):
-                submissions.reload()
-                queue = submissions.in_queue()
-                tasks, queued = self._to_do(queue), len({task % self._count for task in queue})
-                if not tasks:
-                    return say(f"Nothing to submit: {self._count - queued:,} finished, and {queued:,} in the queue.")
-                self._stage(queue)
-                jobs = list[slurm.Job]()
-                for arrays in self._arrays(tasks, limit):
-                    earlier, jobs = jobs, []
-                    for array in arrays:
-                        # A job can wait only for those of its own cluster.
-                        others = [*earlier, *jobs] if self._work.passes and self._clusters else []
-                        options = [*self._sbatch_options, *(f"--clusters={job.cluster}" for job in others[:1])]
-                        jobs.append(slurm.submit([*options, *slurm.after(earlier), *array.arguments]))
-                        submissions.record(jobs[-1], array.first, array.indices)
-                        say(f"Submitted {jobs[-1]}: {array.description}.")
-        say(f"The script and the logs are in {submissions.folder}.")
-        say(f"Follow it with: tokenmill status {shlex.quote(str(self._output))}")
-
-    def wait(self) -> None:
-        interval_s, failed_polls = 0.5, 0
-        while True:
-            try:
-                if not self._submissions.in_queue():
-                    break
-                failed_polls = 0
-            except TokenmillError:  # a busy controller times out now and then
-                failed_polls += 1
-                if failed_polls > _MAX_FAILED_POLLS:
-                    raise
-            interval_s = min(interval_s * 1.1, MAX_POLL_INTERVAL_S)
-            time.sleep(interval_s)
-        statuses = read_status(self._output)
-        say(describe_status(statuses))
-        unfinished = [shard for shard, status in enumerate(statuses) if status.state != "finished"]
-        failed = [shard for shard in unfinished if statuses[shard].state == "failed"] or unfinished
-        if failed:
-            raise TokenmillError(f"{counted(len(failed), 'shard')} failed: {ranges(failed)}.")
-        say("\n" + self._work.summary())
-
-    def _to_do(self, queue: Queue) -> list[int]:
-        if queue and (self._overwrite or self._submissions.shard_count not in (None, self._count)):
-            shards = sorted({task % (self._submissions.shard_count or self._count) for task in queue})
-            raise TokenmillError(
-                f"Shards {ranges(shards)} of {self._output} are in the queue. Cancel them first, with: "
-                + slurm.cancel_command(task.job for task in queue.values())
-            )
-        return [task for task in self._work.unfinished(bool(queue)) if task not in queue]
-
-    def _stage(self, queue: Queue) -> None:
-        if self._overwrite:
-            slurm.check_options(self._sbatch_options)  # before anything is removed, in case they are wrong
-        clusters = [*(self._clusters or [slurm.local_cluster()]), *(task.job.cluster for task in queue.values())]
-        anew = self._overwrite or self._submissions.shard_count != self._count
-        self._submissions.begin(self._count, clusters, anew)
-        self._work.stage()
-        self._work.write(self._work.script_path.name, self._work.script)
-
-    def _arrays(self, tasks: list[int], limit: int) -> Iterator[list[_Array]]:
-        """Yield the arrays of each pass."""
-        for number, own in groupby(tasks, lambda task: task // self._count):
-            blocks = groupby((task % self._count for task in own), lambda shard: shard - shard % limit)
-            yield [self._array(number, first, list(shards)) for first, shards in blocks]
-
-    def _array(self, pass_number: int, first_shard: int, shards: list[int]) -> _Array:
-        first, indices = pass_number * self._count + first_shard, [shard - first_shard for shard in shards]
-        arguments = [f"--array={ranges(indices)}{self._throttle}", f"--comment={self._submissions.comment(first)}"]
-        arguments += [f"--output={slurm.log_pattern(self._submissions.folder)}", str(self._work.script_path)]
-        arguments, description = [*arguments, str(first_shard)], f"shards {ranges(shards)} of {self._count}"
-        if self._work.passes:
-            arguments.append(f"--only-pass={self._work.passes[pass_number]}")
-            description += f", in the pass {self._work.passes[pass_number]}"
-        return _Array(first, indices, arguments, description)

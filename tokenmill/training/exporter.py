@@ -84,41 +84,32 @@ class ExportShards:
     def placed_files(self, of: Iterable[int] | None = None) -> set[str]:
         return {name for record in self.records(of).values() if not record.is_staged for name in record.outputs}
 
-    def done(self, signature: str, count: int, of: Iterable[int] | None = None) -> set[int]:
-        """Return the shards whose files are all there. Raise an error if they are of another export."""
-        records = self.records(of)
-        if any((record.signature, record.count) != (signature, count) for record in records.values()):
-            raise TokenmillError(
-                f"Some shards of {self._output} were written with other stores or settings, or as one of another N. "
-                f"Give every shard the same command. To start again, remove {self.publisher.work} and add --overwrite."
-            )
-        return {index for index, record in records.items() if record.is_moved and self._are_there(record)}
+    def missing(self, signature: str, count: int, of: Iterable[int] | None = None) -> list[int]:
+        """Return the shards that lack any file, asking only those `of`. Raise an error at one of another export."""
+        missing = set(range(count))
+        for index, record in self.records(of).items():
+            if (record.signature, record.count) != (signature, count):
+                raise TokenmillError(
+                    f"Some shards of {self._output} were written with other stores or settings, or as one of another "
+                    f"N. Give every shard the same command. To start again, remove {self.publisher.work} and add "
+                    "--overwrite."
+                )
+            files = ((self._place_of(record) / name, checksum) for name, checksum in record.outputs.items())
+            if record.is_moved and all(path.is_file() and path.stat().st_size == each.bytes for path, each in files):
+                missing.remove(index)
+        return sorted(missing)
 
-    def missing(self, signature: str, count: int) -> list[int]:
-        return sorted(set(range(count)) - self.done(signature, count))
-
-    def hand_in(self, index: int, count: int, written_in: Path, receipt: Receipt, replaces_any: bool) -> None:
+    def hand_in(self, index: int, record: _Record, written_in: Path) -> None:
         """Move a shard's files. Its record comes first, so that no other shard takes them for a stranger's."""
-        record, path = _Record(receipt.signature, count, receipt.outputs, replaces_any), self.folder / f"{index}.json"
-        write_json(path, record)
+        write_json(self.folder / f"{index}.json", record)
         for name in record.outputs:
             move(written_in / name, self._place_of(record) / name)
         for folder in {(self._place_of(record) / name).parent for name in record.outputs}:
             sync_folder(folder)
-        write_json(path, replace(record, is_moved=True))
-
-    def discard(self) -> None:
-        """Remove what the shards of an unfinished export have written."""
-        for name in self.placed_files():
-            (self._output.parent / name).unlink(missing_ok=True)
-        self.publisher.clear()
+        write_json(self.folder / f"{index}.json", replace(record, is_moved=True))
 
     def _place_of(self, record: _Record) -> Path:
         return self.publisher.stage if record.is_staged else self._output.parent
-
-    def _are_there(self, record: _Record) -> bool:
-        files = ((self._place_of(record) / name, checksum) for name, checksum in record.outputs.items())
-        return all(path.is_file() and path.stat().st_size == checksum.bytes for path, checksum in files)
 
 
 class Export(Step):
@@ -158,10 +149,6 @@ class Export(Step):
     def damage(self) -> list[str]:
         return damage_of_export(self.output)
 
-    def unfinished(self) -> list[int]:
-        assert self._shard
-        return self._shards.missing(str(self.request.fingerprint), self._shard[1])
-
     def tidy(self) -> None:
         if self._publisher.work.exists() and not (self._shard or self._shards.folder.exists()):
             with suppress(TokenmillError, OSError), self._publisher.claimed("in use"):
@@ -174,7 +161,8 @@ class Export(Step):
         self._require_replaceable()
         check_data(parts_in(self.request.stores))
         with self._publisher.claimed(f"Another export is writing {self.output}. Wait for it, or choose another -o."):
-            self._shards.discard()
+            for name in self._shards.placed_files():  # of an unfinished export
+                (self._home / name).unlink(missing_ok=True)
             with self._publisher.staging() as stage:
                 receipt = self._written(files, files.whole, stage, receipt)
                 self._require_replaceable()  # again, since hours may have passed
@@ -210,16 +198,13 @@ class Export(Step):
 
     @cached_property
     def _planned(self) -> tuple[Planner, ExportFiles, Receipt]:
-        self._require_masks_kept()
+        weights = self._options.source
+        counts = (each for store in self.request.stores for each in store.head.statistics.sources.items())
+        if any(own.has_untrained for name, own in counts if weights.get(name) or not weights):
+            self._format.check_masks(self._options.ignore_masks)
         planner, receipt = self.request.plan()
         self._require_trainable(receipt.splits)
         return planner, ExportFiles(planner, self._format, self.output, receipt.boundary_tokens.pad), receipt
-
-    def _require_masks_kept(self) -> None:
-        format, weights = self._format, self._options.source
-        counts = (each for store in self.request.stores for each in store.head.statistics.sources.items())
-        if any(own.has_untrained for name, own in counts if weights.get(name) or not weights):
-            format.check_masks(self._options.ignore_masks)
 
     def _require_trainable(self, accounts: list[Account]) -> None:
         format, shards = self._format, self._options.shards or 1
@@ -238,7 +223,7 @@ class Export(Step):
     def _make_share(self, files: ExportFiles, receipt: Receipt, index: int, count: int) -> None:
         shards, share = self._shards, divided(files.whole, index, count)
         others = shards.handed_in()
-        is_done = index in shards.done(receipt.signature, count, of=[index, *islice(others, 1)])
+        is_done = index not in shards.missing(receipt.signature, count, of=[index, *islice(others, 1)])
         if others:
             self._require_own(self._files_named(files.names(share)), shards.placed_files([index]))
         else:
@@ -248,17 +233,15 @@ class Export(Step):
             with own.claimed(f"Another export is writing shard {index} of {self.output}."), own.staging() as stage:
                 check_data(files.parts_read_for(share))
                 written = self._written(files, share, stage, receipt)
-                replaces_any = any(
-                    os.path.lexists(self._home / name)
-                    for name in [*self._records, *self._earlier_files(), *written.outputs]
-                )
-                shards.hand_in(index, count, stage, written, replaces_any)
+                names = [*self._records, *self._earlier_files(), *written.outputs]
+                replaces_any = any(os.path.lexists(self._home / name) for name in names)
+                shards.hand_in(index, _Record(receipt.signature, count, written.outputs, replaces_any), stage)
         else:
             written = replace(receipt, outputs=shards.records([index])[index].outputs)
         with self._publisher.claimed():
             missing = sorted(set(range(count)) - shards.handed_in())
             if len(missing) in (0, count):  # the second if another shard has just published them all
-                missing = [] if self.state().status is Status.CURRENT else self.unfinished()
+                missing = [] if self.state().status is Status.CURRENT else shards.missing(receipt.signature, count)
             if not missing and (records := shards.records().values()):
                 outputs = dict(sorted(pair for record in records for pair in record.outputs.items()))
                 self._publish(replace(receipt, outputs=outputs), outputs.keys() - shards.placed_files())
