@@ -301,7 +301,8 @@ def _check_export(options: ExportOptions, builds: list[_Build]) -> None:
     if any(build.has_masks for build in builds) and not options.source:
         find_format(options.format).check_masks(options.ignore_masks)
     sources = [build.options.source_name for build in builds]
-    if all(name and "{" not in name for name in sources) and (unknown := options.source.keys() - sources):
+    are_known = not options.source_key and all(name and "{" not in name for name in sources)
+    if are_known and (unknown := options.source.keys() - sources):
         raise UsageError(f"source names {min(unknown)!r}, and the sources are: {', '.join(map(str, sources))}.")
     # No store may read what this step writes, or has written in an earlier run.
     earlier = earlier_export(step.output)

@@ -16,7 +16,7 @@ from tokenmill.core.options import Option, Options, declared
 from tokenmill.core.settings import BuildOptions, MergeOptions, RowOptions, SelectOptions
 from tokenmill.core.urls import local_path
 
-_FOR_OVERLAP = ("corpus", "text_key", "read_as", "records_key", "encoding", "max_bad_rows")
+_OF_SELECT = {"where", "workers", "corpus", "text_key", "read_as", "records_key", "encoding", "max_bad_rows"}
 
 
 def flags_of(options: type[Options], without: Collection[str] = ()) -> list[click.Parameter]:
@@ -75,7 +75,7 @@ def keywords_of(flags: dict[str, Any]) -> dict[str, Any]:
 def build(inputs: tuple[str, ...], **flags: Any) -> None:
     """Tokenize a corpus into a store.
 
-    An INPUT is a file, a folder, a glob, a URL, or - for stdin. With none, the corpus's own PATH is read.
+    An INPUT is a file, a folder, a glob, a URL, a store, or - for stdin. With none, the corpus's own PATH is read.
     After any failure or kill, the same command resumes.
 
     \b
@@ -83,14 +83,13 @@ def build(inputs: tuple[str, ...], **flags: Any) -> None:
       tokenmill build data/ -o data.lazy -t gpt2
       tokenmill build 'pile/*.zst' -o pile.lazy -t gpt2 --corpus pile
       tokenmill build chats.jsonl -o chats.lazy -t my-model/ --corpus chat
+      tokenmill build data.lazy -o other.lazy -t my-model/
       tokenmill build recipes.jsonl -o recipes.lazy -t gpt2 --corpus my.py:Recipes
     """
     tokenmill.build(inputs, **keywords_of(flags))
 
 
-@click.command(
-    params=flags_of(SelectOptions, {each.name for each in declared(RowOptions)} - {*_FOR_OVERLAP, "workers"})
-)
+@click.command(params=flags_of(SelectOptions, {each.name for each in declared(RowOptions)} - _OF_SELECT))
 def select(**flags: Any) -> None:
     """Write a store of some of the samples of others.
 
@@ -102,6 +101,7 @@ def select(**flags: Any) -> None:
     Examples:
       tokenmill select web.lazy books.lazy -o clean.lazy --near-dedup 0.8
       tokenmill select june.lazy -o new.lazy --near-dedup 0.8 --against may.lazy
+      tokenmill select web.lazy -o good.lazy --where 'quality.hq >= 0.5'
       tokenmill select web.lazy -o clean.lazy --drop-ids takedown.txt
       tokenmill select web.lazy -o clean.lazy --drop-overlap gsm8k.jsonl --text-key question
     """

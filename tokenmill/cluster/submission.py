@@ -27,14 +27,14 @@ from tokenmill.core.errors import TokenmillError, UsageError, writing
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.options import Options, as_tuple, declared, flag_of
 from tokenmill.core.phrases import bulleted, counted, ranges
-from tokenmill.core.settings import BuildOptions, SelectOptions
+from tokenmill.core.settings import LANGUAGE, BuildOptions, SelectOptions
 from tokenmill.core.urls import is_url, without_secrets
 from tokenmill.curation.scratch import Progress, Scratch
 from tokenmill.curation.selector import Selection
 from tokenmill.step import Status
 from tokenmill.training.exporter import Export, ExportShards
 from tokenmill.training.plan.receipt import located, receipt_path
-from tokenmill.workers.filters.classify import model_file as language_model_file
+from tokenmill.workers.filters.classify import model_file
 from tokenmill.workers.summary import describe_spare_patterns, summarize_store
 from tokenmill.workers.tokenizers.loading import bundle_path, save_bundle
 from tokenmill.writers.disk.files import read_json, replacing
@@ -199,7 +199,7 @@ class Submission(ABC, Generic[StepOptions]):
 
 
 class BuildSubmission(Submission[BuildOptions]):
-    """Its tasks get the list of inputs, and copies of the tokenizer and the language model: a node needs no network."""
+    """Its tasks get the list of inputs, and copies of the tokenizer and of each model: a node needs no network."""
 
     command = "build"
 
@@ -210,7 +210,8 @@ class BuildSubmission(Submission[BuildOptions]):
         require_own(self.output)
         self._step, self.starts_anew = ShardedBuild(self.output, rule, inputs, self.count), options.overwrite
         self.record, self._tokenizer = TaskRecord(self.output), rule.reader.tokenizer
-        self._model, folder = options.lang_model and language_model_file(options.lang_model), self.record.folder
+        self._models, folder = {name: model_file(model) for name, model in options.models.items()}, self.record.folder
+        copies = {name: str(folder / f"{name}-{file.name}") for name, file in self._models.items()}
         size = scaled(inputs.total_bytes or 0, "B")
         say(f"{counted(len(inputs.files), 'file')} ({size}) in {counted(self.count, 'shard')}.")
         self._step.tell_of_idle_shards()
@@ -222,7 +223,8 @@ class BuildSubmission(Submission[BuildOptions]):
             exclude=(),
             files_from=folder / _INPUTS,
             tokenizer=self._tokenizer and bundle_path(self._tokenizer, folder),
-            lang_model=str(folder / f"language-{self._model.name}") if self._model else None,
+            lang_model=options.lang_model and copies[LANGUAGE],
+            classify={name: copies[name] for name in options.classify},
             chat_date=self._step.identity.settings.chat_date,
             overwrite=False,  # or a requeued task would overwrite its own work
         )
@@ -246,8 +248,8 @@ class BuildSubmission(Submission[BuildOptions]):
     def stage(self) -> None:
         if self._tokenizer:
             save_bundle(self._tokenizer, self.record.folder)
-        if self._model:
-            with self._model.open("rb") as model, replacing(Path(str(self.options.lang_model))) as copy:
+        for name, file in self._models.items():
+            with file.open("rb") as model, replacing(Path(self.options.models[name])) as copy:
                 shutil.copyfileobj(model, copy)
         self._write(_INPUTS, json.dumps(self._step.inputs.to_json()))
         self._write(IDENTITY, json.dumps(self._step.identity.to_json()))

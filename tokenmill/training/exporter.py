@@ -198,7 +198,7 @@ class Export(Step):
 
     @cached_property
     def _planned(self) -> tuple[Planner, ExportFiles, Receipt]:
-        weights = self._options.source
+        weights = {} if self._options.source_key else self._options.source
         counts = (each for store in self.request.stores for each in store.head.statistics.sources.items())
         if any(own.has_untrained for name, own in counts if weights.get(name) or not weights):
             self._format.check_masks(self._options.ignore_masks)

@@ -13,6 +13,8 @@ _FATES = {"split": "split", "truncate": "truncated", "drop": "dropped"}
 def summarize(receipt: Receipt, vocabulary: Vocabulary, with_table: bool = False) -> Iterator[str]:
     yield from _boundary_tokens(receipt, vocabulary)
     settings = receipt.settings
+    if settings.where:
+        yield f"Only the samples that meet: {printable(' and '.join(settings.where))}"
     for account in receipt.splits:
         line = f"{counted(account.samples, 'sample')} in {counted(account.rows, 'row')}"
         tokens = account.tokens
