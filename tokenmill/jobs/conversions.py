@@ -27,7 +27,7 @@ from tokenmill.workers.inputs.chunks import chunks_of, decompressed, peek
 from tokenmill.workers.inputs.formats.lines import ARTICLE_START
 from tokenmill.writers.disk.files import replacing
 from tokenmill.writers.disk.publishing import Publisher
-from tokenmill.writers.formats.format import OutputFile, Rows, Target
+from tokenmill.writers.formats import OutputFile, Rows, Target
 from tokenmill.writers.store.store import Store, open_all
 
 _ARTICLES = "wikicorpus_en_one_article_per_line.txt"

@@ -1,5 +1,6 @@
 """A mix as a dataset, whose rows are read from the stores when they are asked for, and as batches for a model."""
 
+import operator
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -21,7 +22,7 @@ from tokenmill.training.plan.boundaries import GETS_BOS, IS_CUT, TRAINS_EOS, Bou
 from tokenmill.training.plan.receipt import Receipt
 from tokenmill.training.plan.saving import SplitPlan, damage_of_plan, open_saved
 from tokenmill.writers.store.field import checked_index
-from tokenmill.writers.store.parts import Part, StoreParts, changed_store
+from tokenmill.writers.store.parts import Part, StoreParts, changed_store, parts_in
 from tokenmill.writers.store.store import Store, max_mapped_parts
 
 Segment = tuple[int, int, int, int]  # its sample, start and length, and the sample's marks
@@ -32,9 +33,9 @@ class SegmentReader:
     """Reads slices of the stores' samples, which are numbered through. Parts are mapped when they are first read."""
 
     def __init__(self, stores: Sequence[StoreParts], boundaries: BoundaryTokens) -> None:
-        self._parts = [part for store in stores for part in store.parts if len(part)]
-        self._starts = list(accumulate(map(len, self._parts), initial=0))
-        self._mapped = lru_cache(maxsize=max_mapped_parts())(self._map)
+        parts = list(filter(len, parts_in(stores)))
+        self._starts = list(accumulate(map(len, parts), initial=0))
+        self._mapped = lru_cache(max_mapped_parts())(lambda number: _MappedSamples(parts[number]))
         self._cut_at = boundaries.cut_at or 0
         self._bos, self._eos = (np.array([token or 0], np.int32) for token in (boundaries.bos, boundaries.eos))
 
@@ -55,10 +56,8 @@ class SegmentReader:
                 continue
             spans = [*[(self._bos, False)] * (marks & GETS_BOS), *part.spans(position)]
             if marks & IS_CUT:
-                begins = accumulate((len(ids) for ids, _ in spans), initial=0)
-                spans = [
-                    (ids[: max(self._cut_at - at, 0)], flag) for (ids, flag), at in zip(spans, begins, strict=False)
-                ]
+                rooms = accumulate((len(ids) for ids, _ in spans), operator.sub, initial=self._cut_at)
+                spans = [(ids[: max(room, 0)], flag) for (ids, flag), room in zip(spans, rooms, strict=False)]
             for ids, is_trained in [*spans, (self._eos, marks & TRAINS_EOS > 0)]:
                 runs.append(taken := ids[start : start + length])
                 if not is_trained:
@@ -66,18 +65,15 @@ class SegmentReader:
                 start, length, end = max(start - len(ids), 0), length - len(taken), end + len(taken)
         return runs, untrained
 
-    def _map(self, number: int) -> "_MappedSamples":
-        try:
-            return _MappedSamples(self._parts[number])
-        finally:
-            self._parts[number].check_unchanged()
-
 
 class _MappedSamples:
     """One part's fields. Their offsets are memoryviews, which give a Python int sooner than an array does."""
 
     def __init__(self, part: Part) -> None:
-        fields = {name: (field.data, field.offsets.data) for name, field in part.open_fields().items()}
+        try:
+            fields = {name: (field.data, field.offsets.data) for name, field in part.open_fields().items()}
+        finally:
+            part.check_unchanged()
         (self.ids, self.offsets), self._mask = fields["text"], fields.get("mask")
         self._prompt = fields["prompt"] if "prompt" in fields and len(fields["prompt"][0]) else None
         self.is_all_trained = not (self._mask or self._prompt)
@@ -124,7 +120,7 @@ class Mix:
         self.plan_path, self._receipt, self._separate_documents = plan_path, receipt, receipt.separate_documents
         self._account, self._plan, self._marks = plan
         self._reader = SegmentReader(stores, receipt.boundary_tokens)
-        self._parts, self._store = stores, lru_cache(max_mapped_parts() // 2 + 1)(Store)
+        self._stores, self._open_store = stores, lru_cache(max_mapped_parts() // 2 + 1)(Store)
         self._store_starts = list(accumulate((store.head.statistics.samples for store in stores), initial=0))
 
     def __len__(self) -> int:
@@ -149,11 +145,11 @@ class Mix:
         return {"input_ids": ids, "labels": labels, "position_ids": positions}
 
     def __reduce__(self) -> tuple[object, ...]:
-        fingerprints = [store.fingerprint for store in self._parts]
+        fingerprints = [store.fingerprint for store in self._stores]
         return _reopen, (self.plan_path, fingerprints, self._account.split, self._separate_documents)
 
     def __repr__(self) -> str:
-        return f"<Mix of {', '.join(store.path.name for store in self._parts)}: {len(self):,} rows>"
+        return f"<Mix of {', '.join(store.path.name for store in self._stores)}: {len(self):,} rows>"
 
     @property
     def account(self) -> JsonObject:
@@ -165,7 +161,7 @@ class Mix:
         origins: list[SegmentOrigin] = []
         for sample, start, length, _ in self._segments(self._segments_of(index)):
             number = bisect_right(self._store_starts, sample) - 1
-            store, position = self._store(self._parts[number]), sample - self._store_starts[number]
+            store, position = self._open_store(self._stores[number]), sample - self._store_starts[number]
             source, file, row, _ = store.origin(position)
             path, row_id = str(store.path), store.id(position)
             origin = SegmentOrigin(

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +37,7 @@ from tokenmill.training.plan.planner import Planner
 from tokenmill.workers.pool.supervisor import side_by_side
 from tokenmill.writers.disk.files import sync_file
 from tokenmill.writers.disk.growing import Checksum
-from tokenmill.writers.formats.format import ExportFormat, OutputFile, Rows, Target
+from tokenmill.writers.formats import ExportFormat, OutputFile, Rows, Target
 from tokenmill.writers.store.integrity import checksum_of
 from tokenmill.writers.store.parts import Part
 
@@ -62,9 +62,8 @@ def read_through_buckets(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp], f
         _fill_buckets(catalog, plan, cuts[edges], token_cuts[edges], bucket_tokens, scratch)
         scratch.seek(0)
         for first, last in pairwise(edges):
-            bucket = np.frombuffer(
-                scratch.read((token_cuts[last] - token_cuts[first]) * catalog.dtype.itemsize), catalog.dtype
-            )
+            size = (token_cuts[last] - token_cuts[first]) * catalog.dtype.itemsize
+            bucket = np.frombuffer(scratch.read(size), catalog.dtype)
             samples, _, lengths = plan.segments(slice(cuts[first], cuts[last]))
             as_written = stable_order(samples)
             starts = np.empty(len(samples), np.int64)
@@ -99,25 +98,21 @@ def _read_ahead(catalog: Catalog, plan: Plan, cuts: NDArray[np.intp]) -> Iterato
             yield under_way.popleft().result()
 
 
-class _Split(NamedTuple):
-    """Where a plan's rows are cut into output files and into batches. It is the same whoever writes which files."""
+class _Split:
+    """Cuts a plan's rows into files of about as many tokens, or rows, and into batches, alike for whoever writes them.
 
-    plan: Plan
-    target: Target  # from the output's folder
-    edges: NDArray[np.intp]  # the first row of each file, and the end
-    cuts: NDArray[np.intp]  # the same for the batches
-    token_counts: list[int]  # of each file, with padding
+    `edges` are the first row of each file, and the end. `cuts` are the same for the batches.
+    """
 
-
-def _split_of(plan: Plan, target: Target, by_rows: bool, pad_to: int | None) -> _Split:
-    """Divide the rows among files of about as many tokens, or rows."""
-    row_tokens, count = bounds_of(plan.lengths)[plan.row_bounds], target.file_count
-    numbers, rows = np.arange(count + 1), len(row_tokens) - 1
-    ideal = -(-numbers * rows // count) if by_rows else row_tokens.searchsorted(numbers / count * row_tokens[-1])
-    ideal[-1] = rows
-    edges = np.maximum.accumulate(ideal - numbers).clip(max=rows - count) + numbers  # a row or more for each
-    cuts = np.array(sorted({*steps(row_tokens, TOKENS_PER_STEP), *edges}))
-    return _Split(plan, target, edges, cuts, np.diff(edges * pad_to if pad_to else row_tokens[edges]).tolist())
+    def __init__(self, plan: Plan, target: Target, by_rows: bool, pad_to: int | None) -> None:
+        self.plan, self.target = plan, target  # whose path is from the output's folder
+        row_tokens, count = bounds_of(plan.lengths)[plan.row_bounds], target.file_count
+        numbers, rows = np.arange(count + 1), len(row_tokens) - 1
+        ideal = -(-numbers * rows // count) if by_rows else row_tokens.searchsorted(numbers / count * row_tokens[-1])
+        ideal[-1] = rows
+        self.edges = np.maximum.accumulate(ideal - numbers).clip(max=rows - count) + numbers  # a row or more for each
+        self.cuts = np.array(sorted({*steps(row_tokens, TOKENS_PER_STEP), *self.edges}))
+        self.token_counts: list[int] = np.diff(self.edges * pad_to if pad_to else row_tokens[self.edges]).tolist()
 
 
 def divided(share: Share, index: int, count: int) -> Share:
@@ -148,15 +143,13 @@ class ExportFiles:
                 has_row_ids=self._has_row_ids,
                 checksums={},
             )
-            self._splits.append(_split_of(plan, target, format.divides_by_rows, planner.pad_to))
+            self._splits.append(_Split(plan, target, format.divides_by_rows, planner.pad_to))
         self.whole: Share = [range(account.shards) for account in planner.accounts]
 
     def names(self, share: Share) -> list[str]:
         """Return the paths of a share's files, from the output's folder."""
-        splits = zip(self._splits, share, strict=True)
-        return [
-            str(path) for split, own in splits for number in own for path in self._format.files(split.target, number)
-        ]
+        files = ((split.target, number) for split, own in zip(self._splits, share, strict=True) for number in own)
+        return [str(path) for target, number in files for path in self._format.files(target, number)]
 
     def parts_read_for(self, share: Share) -> set[Part]:
         catalog = self._planner.catalog

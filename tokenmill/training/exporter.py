@@ -17,7 +17,7 @@ from pathlib import Path
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
-from tokenmill.core.console import is_verbose, say
+from tokenmill.core.console import is_verbose, progress, say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.options import JsonObject, StrPath
@@ -39,18 +39,17 @@ from tokenmill.training.plan.receipt import (
     write_receipt,
 )
 from tokenmill.training.plan.usage import write_usage
-from tokenmill.training.plan_summary import summarize
-from tokenmill.training.request import PlanRequest, check_data, repeated_stores
+from tokenmill.training.request import PlanRequest, repeated_stores, summarize
 from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.writers.disk.files import read_json, sync_folder, write_json
 from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.disk.publishing import Publisher, move
-from tokenmill.writers.formats import find_format
-from tokenmill.writers.formats.format import ExportFormat
-from tokenmill.writers.store.integrity import Memo, damaged_files
-from tokenmill.writers.store.parts import StoreParts, parts_in
+from tokenmill.writers.formats import ExportFormat, find_format
+from tokenmill.writers.store.integrity import DATA_FILES, Memo, checksums_of, damaged_files, require_intact
+from tokenmill.writers.store.parts import Part, StoreParts, parts_in
 
 _NUMBER = re.compile(r"_\d{6}(?=\.\w+$)")
+_CURE = "Choose another -o, or add --overwrite"
 
 
 class _Record(Struct):
@@ -159,7 +158,7 @@ class Export(Step):
         if self._shard:
             return self._make_share(files, receipt, *self._shard)
         self._require_replaceable()
-        check_data(parts_in(self.request.stores))
+        _check_data(parts_in(self.request.stores))
         with self._publisher.claimed(f"Another export is writing {self.output}. Wait for it, or choose another -o."):
             for name in self._shards.placed_files():  # of an unfinished export
                 (self._home / name).unlink(missing_ok=True)
@@ -228,16 +227,16 @@ class Export(Step):
             self._require_own(self._files_named(files.names(share)), shards.placed_files([index]))
         else:
             self._require_replaceable()
-        if not is_done:
+        if is_done:
+            written = replace(receipt, outputs=shards.records([index])[index].outputs)
+        else:
             own = Publisher(shards.folder, str(index))
             with own.claimed(f"Another export is writing shard {index} of {self.output}."), own.staging() as stage:
-                check_data(files.parts_read_for(share))
+                _check_data(files.parts_read_for(share))
                 written = self._written(files, share, stage, receipt)
                 names = [*self._records, *self._earlier_files(), *written.outputs]
                 replaces_any = any(os.path.lexists(self._home / name) for name in names)
                 shards.hand_in(index, _Record(receipt.signature, count, written.outputs, replaces_any), stage)
-        else:
-            written = replace(receipt, outputs=shards.records([index])[index].outputs)
         with self._publisher.claimed():
             missing = sorted(set(range(count)) - shards.handed_in())
             if len(missing) in (0, count):  # the second if another shard has just published them all
@@ -285,13 +284,11 @@ class Export(Step):
         self._require_own(present | ours, ours)
         earlier = not self._options.overwrite and earlier_export(self.output)
         if earlier and not all(phase.differs_from(earlier) for phase in receipt.after):
-            raise UsageError(
-                f"{self.output} is an earlier phase of this export. Choose another -o, or add --overwrite."
-            )
+            raise UsageError(f"{self.output} is an earlier phase of this export. {_CURE}.")
         if earlier and _is_same_command(earlier, receipt) and receipt.differs_from(earlier):
             raise UsageError(
                 f"An earlier release wrote other rows to {self.output}, so a run that is under way could not resume on "
-                "these. Choose another -o, or add --overwrite."
+                f"these. {_CURE}."
             )
 
     def _require_own(self, names: set[str], ours: set[str]) -> None:
@@ -302,7 +299,7 @@ class Export(Step):
         if strangers and not self._options.overwrite:
             raise UsageError(
                 f"No export to {self.output} wrote {some([str(paths[name]) for name in sorted(strangers)])}. "
-                "Choose another -o, or add --overwrite, which replaces only files of the same names."
+                f"{_CURE}, which replaces only files of the same names."
             )
 
     def _earlier_files(self) -> set[str]:
@@ -331,6 +328,13 @@ def damage_of_export(output: Path) -> list[str]:
     receipt = read_receipt(path := located(receipt_path(output)))
     usage = {usage_path(path).name: receipt.usage.checksum} if receipt.usage else {}
     return damaged_files(output.parent, receipt.outputs | usage, Memo.for_output(output), path)
+
+
+def _check_data(parts: Iterable[Part]) -> None:
+    """Check the files of these parts that planning has not."""
+    checksums = checksums_of(parts, DATA_FILES.__contains__)
+    with progress(sum(checksum.bytes for checksum in checksums.values())):
+        require_intact(checksums)
 
 
 def _is_same_command(earlier: Phase, now: Phase) -> bool:

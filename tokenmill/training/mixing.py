@@ -17,8 +17,7 @@ from tokenmill.step import Fingerprint, Found, Status, Step
 from tokenmill.training.dataset import Mix
 from tokenmill.training.plan.receipt import Receipt, read_receipt, usage_path, write_receipt
 from tokenmill.training.plan.saving import CHECKSUMS, USAGE, damage_of_plan, damage_of_stores, open_saved, save_plans
-from tokenmill.training.plan_summary import summarize
-from tokenmill.training.request import PlanRequest
+from tokenmill.training.request import PlanRequest, summarize
 from tokenmill.writers.disk.files import replacing
 from tokenmill.writers.disk.publishing import LockLost, Publisher, require_locks
 from tokenmill.writers.formats import find_format

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.core.columns import Column, bounds_of
-from tokenmill.writers.formats.format import ExportFormat, OutputFile, Rows, Target
+from tokenmill.writers.formats import ExportFormat, OutputFile, Rows, Target
 from tokenmill.writers.glm.lazy import LazyWriter
 from tokenmill.writers.store.field import LIST_HEADER, pickled_ints
 

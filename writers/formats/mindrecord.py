@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.core.errors import TokenmillError, install_hint
-from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
+from tokenmill.writers.formats import ExportFormat, OutputFile, Target
 
 try:
     from mindspore.mindrecord import FileWriter

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.core.columns import bounds_of
 from tokenmill.core.errors import UsageError
-from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
+from tokenmill.writers.formats import ExportFormat, OutputFile, Target
 
 MAX_LLMC_TOKENS = 2**31 - 1
 _LLMC_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by the bytes of a token

@@ -12,7 +12,7 @@ from msgspec.json import Encoder
 from pyarrow.parquet import ParquetWriter
 
 from tokenmill.core.columns import Column, bounds_of, places_within
-from tokenmill.writers.formats.format import ExportFormat, OutputFile, Rows, Target
+from tokenmill.writers.formats import ExportFormat, OutputFile, Rows, Target
 
 _open = partial(ParquetWriter, write_statistics=False, use_dictionary=False, compression="zstd", write_batch_size=65536)
 
