@@ -9,10 +9,9 @@ import signal
 import click
 
 import tokenmill
-from tokenmill.cli.cluster import status, submit
 from tokenmill.cli.inspect import corpora, report, search, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
-from tokenmill.cli.steps import build, export, merge, require_flags_once, run, select
+from tokenmill.cli.steps import build, export, merge, require_flags_once, run, select, status, submit
 from tokenmill.core.console import Stderr, logger, reporting
 from tokenmill.core.resources import keep_freed_memory
 
