@@ -128,11 +128,10 @@ def _spelled_out(option: Option, value: Any) -> object:
 
 
 def _advice(key: str, known: Sequence[str]) -> str:
-    owners: Mapping[str, str] = {"build": "a store's table", "select": "[select]", "export": "[export]"}
     if any(each.name == key and not each.is_in_recipe for kind in _OPTIONS.values() for each in declared(kind)):
         return "`tokenmill run` sees to that itself."
-    if owner := next((place for step, place in owners.items() if key in _KEYS[step]), None):
-        return f"It belongs in {owner}."
+    if step := next((step for step in _KEYS if key in _KEYS[step]), None):
+        return "It belongs in a store's table." if step == "build" else f"It belongs in [{step}]."
     return f"The nearest is `{get_close_matches(key.replace('-', '_'), known, n=1, cutoff=0)[0]}`."
 
 
@@ -183,10 +182,8 @@ def _follow(table: str, options: SelectOptions | ExportOptions, dry_run: bool) -
 
 def _announce(table: str, output: Path, state: State) -> bool:
     """Say how far a step is, and tell whether it has work to do."""
-    if state.status is Status.STALE:
-        say(f"{table} {output} is to be made again:{bulleted(state.reasons)}")
-    else:
-        say(f"{table} {output} {_SAID[state.status]}")
+    verdict = f"is to be made again:{bulleted(state.reasons)}" if state.reasons else _SAID[state.status]
+    say(f"{table} {output} {verdict}")
     return state.status is not Status.CURRENT
 
 
@@ -293,9 +290,8 @@ def _check_export(options: ExportOptions, builds: list[_Build]) -> None:
     _require_one_tokenizer(builds)
     if not first.tokenizer:
         raise UsageError(f"{first.output} would hold text, and an export needs tokens. Take out tokenize = false.")
-    if isinstance(first.options.tokenizer, Tokenizer):
-        added = first.options.add_token
-        tokenizer = with_added_tokens(first.options.tokenizer, added) if added else first.options.tokenizer
+    if isinstance(tokenizer := first.options.tokenizer, Tokenizer):
+        tokenizer = with_added_tokens(tokenizer, first.options.add_token) if first.options.add_token else tokenizer
         has_documents = not all(build.has_masks for build in builds)
         step.request.boundary_tokens(Vocabulary(first.tokenizer, tokenizer.reference), has_documents)
     if any(build.has_masks for build in builds) and not options.source:

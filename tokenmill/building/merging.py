@@ -189,8 +189,9 @@ class Adoption:
         started, tokenizer, identity, fields = time.monotonic(), self._tokenizer, self._identity, self._fields
         source, count, statistics = Path(os.path.abspath(self._store)).stem, len(fields["text"]), Statistics()
         with progress(fields["text"].data.nbytes), closing(StoreWriter(folder, Layout())) as writer:
-            for first, columns in _batches(fields):
-                samples = _as_samples(self._store, first, columns, self._dtype, source, identity)
+            for start, stop in pairwise(steps(fields["text"].offsets, _TOKENS_PER_STEP).tolist()):
+                columns = {name: _items(field, start, stop) for name, field in fields.items()}
+                samples = self._samples(start, columns, source)
                 amounts = amounts_of(samples.fields, getattr(tokenizer, "unknown_id", None))
                 statistics.count_samples(source, SampleCounts(*(int(amount.sum()) for amount in amounts)))
                 writer.append(samples)
@@ -203,6 +204,36 @@ class Adoption:
             run = RunRecord.of_this_run(started, merged_from=fingerprint, revision=REVISION)
             counts = FileCounts(count, 1, count, RowCounts(count, count))
             writer.finish(Manifest(writer.flush(), identity, statistics, [counts], run))
+
+    def _samples(self, first: int, columns: dict[str, Column], source: str) -> Samples:
+        """Check the samples from position `first` on, and give them their origins."""
+        store, dtype, tokenizer = self._store, self._dtype, self._identity.tokenizer
+        tokens = prefixed(columns["text"], columns["prompt"]) if "prompt" in columns else columns["text"]
+        largest_id = int(tokens.data.max(initial=0)) if tokenizer else -1
+        if tokenizer:
+            size, outlier = tokenizer.vocab_size, int(tokens.data.min(initial=0)) or largest_id
+            if outlier < 0 or (size and outlier >= size + _MAX_COMMAND_TOKENS):
+                raise TokenmillError(
+                    f"{store} has the id {outlier:,}, and {tokenizer.name} has {size:,} tokens. "
+                    "Give -t the tokenizer that made the store."
+                )
+        if runs := columns.get("mask"):
+            is_wrong = runs.sums() != tokens.lengths
+            if is_wrong.any() or runs.data.min(initial=0) < 0:
+                raise TokenmillError(
+                    f"The mask of sample {first + is_wrong.argmax():,} of {store} is not run lengths that add up to "
+                    "the length of its text. Write the store again."
+                )
+        origins = np.zeros(len(tokens.lengths), ORIGIN)
+        # With no text at hand, the hash is of the ids, as for a reader that has lost track of its text.
+        hashed = Column(tokens.data.astype(UTF8 if dtype == UTF8 else np.int32, copy=False), tokens.lengths)
+        origins["hash"] = np.fromiter(map(xxh3_64_intdigest, hashed.items()), np.uint64)
+        origins["row"] = np.arange(len(origins)) + first + 1
+        fields = {
+            name: Column(data.astype(np.int32 if name == "mask" else dtype), lengths)
+            for name, (data, lengths) in columns.items()
+        }
+        return Samples(fields, tokens.lengths.astype(np.int32), origins, [source], largest_id)
 
 
 def _stored_type(store: Path, fields: dict[str, Field], tokenizer: object) -> np.dtype:
@@ -218,40 +249,6 @@ def _stored_type(store: Path, fields: dict[str, Field], tokenizer: object) -> np
     return np.dtype(np.uint16 if fields["text"].data.dtype == np.uint16 else np.int32)
 
 
-def _batches(fields: dict[str, Field]) -> Iterator[tuple[int, dict[str, Column]]]:
-    """Yield the items of some samples at a time, with the position of the first."""
-    for start, stop in pairwise(steps(fields["text"].offsets, _TOKENS_PER_STEP).tolist()):
-        bounds = {name: field.offsets[start : stop + 1] for name, field in fields.items()}
-        yield start, {name: Column(fields[name].data[own[0] : own[-1]], np.diff(own)) for name, own in bounds.items()}
-
-
-def _as_samples(
-    store: Path, first: int, columns: dict[str, Column], dtype: np.dtype, source: str, identity: BuildIdentity
-) -> Samples:
-    tokens = prefixed(columns["text"], columns["prompt"]) if "prompt" in columns else columns["text"]
-    largest_id = -1 if identity.tokenizer is None else int(tokens.data.max(initial=0))
-    if identity.tokenizer:
-        size, outlier = identity.tokenizer.vocab_size, int(tokens.data.min(initial=0)) or largest_id
-        if outlier < 0 or (size and outlier >= size + _MAX_COMMAND_TOKENS):
-            raise TokenmillError(
-                f"{store} has the id {outlier:,}, and {identity.tokenizer.name} has {size:,} tokens. "
-                "Give -t the tokenizer that made the store."
-            )
-    if "mask" in columns:
-        runs = columns["mask"]
-        is_wrong = runs.sums() != tokens.lengths
-        if is_wrong.any() or runs.data.min(initial=0) < 0:
-            raise TokenmillError(
-                f"The mask of sample {first + is_wrong.argmax():,} of {store} is not run lengths that add up to the "
-                "length of its text. Write the store again."
-            )
-    origins = np.zeros(len(tokens.lengths), ORIGIN)
-    # With no text at hand, the hash is of the ids, as for a reader that has lost track of its text.
-    hashed = tokens._replace(data=tokens.data.astype(UTF8 if dtype == UTF8 else np.int32, copy=False))
-    origins["hash"] = np.fromiter(map(xxh3_64_intdigest, hashed.items()), np.uint64)
-    origins["row"] = np.arange(len(origins)) + first + 1
-    fields = {
-        name: each._replace(data=each.data.astype(np.int32 if name == "mask" else dtype))
-        for name, each in columns.items()
-    }
-    return Samples(fields, tokens.lengths.astype(np.int32), origins, [source], largest_id)
+def _items(field: Field, start: int, stop: int) -> Column:
+    offsets = field.offsets[start : stop + 1]
+    return Column(field.data[offsets[0] : offsets[-1]], np.diff(offsets))

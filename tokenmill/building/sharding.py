@@ -47,7 +47,7 @@ from tokenmill.writers.store.successor import is_whole, make_way, publish_succes
 
 _MAX_PARTS_ASKED = 8  # of what may be thousands, by each of as many shards
 _MAX_LISTED_CHANGES = 10
-_OF_ALL_SHARDS = Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL | Aspect.SETTINGS | Aspect.SHARD_RANGE
+_OF_EACH_PART = Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL | Aspect.SETTINGS
 
 
 class ShardedBuild(StoreStep):
@@ -102,12 +102,9 @@ class ShardedBuild(StoreStep):
         if self.home != self.output:
             write_json(self._successors_identity, self.identity.to_json())
 
-    def publish_if_whole(self) -> None:
-        parts = (part_path(self.home, shard, self.count) for shard in reversed(range(self.count)))
-        if self.home != self.output and all(map(has_manifest, parts)) and is_whole(self.home):
-            StoreParts(self.home)  # which refuses a store of no samples
-            publish_successor(self.output)
-            self.home = self.output
+    def tell_of_idle_shards(self) -> None:
+        if reasons := list(filter(None, map(self.division.why_idle, range(self.count)))):
+            say(f"{len(reasons):,} of the shards will be idle. {reasons[0]}")
 
     def make(self) -> None:
         if self._shard is not None:
@@ -115,7 +112,7 @@ class ShardedBuild(StoreStep):
         if self.overwrite:
             self.start_anew()
         self._make_all()
-        self.publish_if_whole()
+        self._publish_if_whole()
 
     def report(self) -> Store:
         """Run the step, say what came of it, and open the store or, for one shard, its part."""
@@ -140,10 +137,17 @@ class ShardedBuild(StoreStep):
         report(rule, inputs, totals, files, [verdict, closing], name / whole.rejects_name)
         return store
 
+    def _publish_if_whole(self) -> None:
+        parts = (part_path(self.home, shard, self.count) for shard in reversed(range(self.count)))
+        if self.home != self.output and all(map(has_manifest, parts)) and is_whole(self.home):
+            StoreParts(self.home)  # which refuses a store of no samples
+            publish_successor(self.output)
+            self.home = self.output
+
     def _has_successor(self) -> bool:
         with suppress(FileNotFoundError):
             begun = BuildIdentity.from_json(read_json(self._successors_identity, dict))
-            return not differences(begun, self.identity, _OF_ALL_SHARDS)
+            return not differences(begun, self.identity, _OF_EACH_PART | Aspect.SHARD_RANGE)
         return False
 
     def _find_in(self, home: Path) -> Found | None:
@@ -199,7 +203,7 @@ class ShardedBuild(StoreStep):
         self._busy, self._bytes_read = [shard], self._build_part(shard, replace(self.rule.settings, max_bad_rows="all"))
         with nullcontext() if self.home == self.output else publisher.claimed():
             self.home = self.home if self.home.exists() else self.output  # another may have published it
-            self.publish_if_whole()
+            self._publish_if_whole()
             self._own_part = Store(part_path(self.home, shard, self.count))
 
     def _has_room_for_own_part(self) -> bool:
@@ -209,9 +213,7 @@ class ShardedBuild(StoreStep):
         with suppress(TokenmillError):
             store = StoreParts(self.output)
             shard_range = store.parts[0].head.identity.shard_range
-            changes = differences(
-                store.head.identity, self.identity, _OF_ALL_SHARDS & ~Aspect.SHARD_RANGE | Aspect.CODE
-            )
+            changes = differences(store.head.identity, self.identity, _OF_EACH_PART | Aspect.CODE)
             return not changes and shard_range is not None and shard_range.digest == self.division.whole.digest
         return True
 
@@ -230,9 +232,8 @@ class ShardedBuild(StoreStep):
         def build(shard: int) -> int:
             # A share of bad rows is of the whole input, and is judged at the end.
             limit = "all" if settings.max_bad_count == math.inf else settings.max_bad_rows
-            rule.settings = replace(
-                settings, workers=total and workers.get(shard, 1), max_bad_rows=limit, overwrite=False
-            )
+            own_workers = total and workers.get(shard, 1)
+            rule.settings = replace(settings, workers=own_workers, max_bad_rows=limit, overwrite=False)
             with reporting(quiet=True):
                 return self._build_part(shard, settings)
 
@@ -240,10 +241,6 @@ class ShardedBuild(StoreStep):
         with progress(total_bytes, done_bytes):
             self._bytes_read = sum(side_by_side(jobs) if total else [job() for job in jobs.values()])
         rule.settings = settings
-
-    def tell_of_idle_shards(self) -> None:
-        if reasons := list(filter(None, map(self.division.why_idle, range(self.count)))):
-            say(f"{len(reasons):,} of the shards will be idle. {reasons[0]}")
 
     def _check_totals(self, settings: Settings) -> None:
         """Hold all shards together to the limits. The last to end does, so that the store stays unfinished."""

@@ -85,10 +85,14 @@ class Task(NamedTuple):
     comment: str
 
 
-def submit(arguments: Sequence[str]) -> Job:
-    """Submit a Slurm job. sbatch's messages are shown as they come, since it may wait minutes for room in the queue."""
-    job = None
-    for line in _run("sbatch", "--parsable", *arguments, show=_show).splitlines():
+def submit(options: Sequence[str], arguments: Sequence[str], after: Sequence[Job]) -> Job:
+    """Submit a job that starts once those `after` have succeeded, or else leaves the queue.
+
+    sbatch's messages are shown as they come, since it may wait minutes for room in the queue.
+    """
+    job, dependency = None, "--dependency=afterok" + "".join(f":{each.id}" for each in after)
+    options = [*options, dependency, "--kill-on-invalid-dep=yes"] if after else options
+    for line in _run("sbatch", "--parsable", *options, *arguments, show=_show).splitlines():
         if match := _JOB_ID.fullmatch(line):
             job = Job(int(match[1]), match[2] or local_cluster())
         else:
@@ -96,14 +100,6 @@ def submit(arguments: Sequence[str]) -> Job:
     if not job:
         raise TokenmillError("sbatch gave no job id. Check its options.")
     return job
-
-
-def after(jobs: Sequence[Job]) -> list[str]:
-    """Return the options for a job that starts once these have succeeded, or else leaves the queue."""
-    if not jobs:
-        return []
-    dependency = ":".join(["--dependency=afterok", *(str(job.id) for job in jobs)])
-    return [dependency, "--kill-on-invalid-dep=yes"]
 
 
 def check_options(options: Sequence[str]) -> None:

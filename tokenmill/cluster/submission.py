@@ -95,8 +95,8 @@ class Submission(ABC, Generic[StepOptions]):
     def stage(self) -> None:
         """Write what the tasks need beside the script."""
 
-    @abstractmethod
-    def summary(self) -> str: ...
+    def summary(self) -> str:
+        return summarize_store(StoreParts(self.output), self.output, f"{self.output} is finished.")
 
     def show(self) -> str:
         limit, queue = slurm.DEFAULT_MAX_ARRAY_SIZE, {}
@@ -120,10 +120,8 @@ class Submission(ABC, Generic[StepOptions]):
                     return say(f"Nothing to submit: {self.count - queued:,} finished, and {queued:,} in the queue.")
                 if self.starts_anew:
                     slurm.check_options(self._sbatch_options)  # before anything is removed, in case they are wrong
-                clusters = [
-                    *(self._clusters or [slurm.local_cluster()]),
-                    *(task.job.cluster for task in queue.values()),
-                ]
+                clusters = [*(self._clusters or [slurm.local_cluster()])]
+                clusters += [task.job.cluster for task in queue.values()]
                 record.begin(self.count, clusters, self.starts_anew)
                 self.stage()
                 self._write(f"{self.command}.sbatch", self._script())
@@ -174,7 +172,7 @@ class Submission(ABC, Generic[StepOptions]):
         for arrays in self._arrays(tasks, limit):
             earlier, jobs = jobs, []
             for array in arrays:
-                job = slurm.submit([*options, *slurm.after(earlier), *array.arguments])
+                job = slurm.submit(options, array.arguments, after=earlier)
                 self.record.add(job, array.first, array.indices)
                 say(f"Submitted {job}: {array.description}.")
                 jobs.append(job)
@@ -256,9 +254,6 @@ class BuildSubmission(Submission[BuildOptions]):
         if self.starts_anew:
             with self._step.claimed():
                 self._step.start_anew()
-
-    def summary(self) -> str:
-        return summarize_store(StoreParts(self.output), self.output, f"{self.output} is finished.")
 
 
 class ExportSubmission(Submission[ExportOptions]):

@@ -163,9 +163,11 @@ class Publisher:
 
     def _swap(self, going: list[str], coming: list[str], can_undo: bool) -> None:
         """Make whichever moves are still to make, and clear up."""
+        stages = [([name for name in going if _rank(name) == rank], self.home, self._old) for rank in (3, 2, 1, 0)]
+        stages += [([name for name in coming if _rank(name) == rank], self.stage, self.home) for rank in range(4)]
         done: list[tuple[Path, Path]] = []
         try:
-            for names, source, target in self._stages(going, coming):
+            for names, source, target in stages:
                 for name in names:
                     if _is_file(source / name) and not (target == self._old and _is_file(target / name)):
                         is_final = _is_file(target / name)
@@ -185,10 +187,6 @@ class Publisher:
         self._journal.unlink()
         sync_folder(self.work)  # or a power cut could bring the journal back without the old files
         self.clear()
-
-    def _stages(self, going: list[str], coming: list[str]) -> Iterator[tuple[list[str], Path, Path]]:
-        yield from (([name for name in going if _rank(name) == rank], self.home, self._old) for rank in (3, 2, 1, 0))
-        yield from (([name for name in coming if _rank(name) == rank], self.stage, self.home) for rank in range(4))
 
     def _remove_if_empty(self, folder: Path) -> None:
         with suppress(OSError):
