@@ -30,7 +30,7 @@ from tokenmill.workers.pool.supervisor import Load, side_by_side
 from tokenmill.workers.run import opening_lines, report, worker_count
 from tokenmill.writers.disk.files import make_folder, read_json, write_json
 from tokenmill.writers.disk.publishing import Publisher
-from tokenmill.writers.store.checkpoint import Checkpoint, final_statistics, read_progress
+from tokenmill.writers.store.checkpoint import final_statistics, read_progress
 from tokenmill.writers.store.folder import (
     has_manifest,
     is_flat_store,
@@ -47,7 +47,7 @@ from tokenmill.writers.store.successor import is_whole, make_way, publish_succes
 
 _MAX_PARTS_ASKED = 8  # of what may be thousands, by each of as many shards
 _MAX_LISTED_CHANGES = 10
-_OF_ALL_SHARDS = Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL | Aspect.SETTINGS | Aspect.SHARD_RANGE
+_OF_EACH_PART = Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL | Aspect.SETTINGS
 
 
 class ShardedBuild(StoreStep):
@@ -102,12 +102,9 @@ class ShardedBuild(StoreStep):
         if self.home != self.output:
             write_json(self._successors_identity, self.identity.to_json())
 
-    def publish_if_whole(self) -> None:
-        parts = (part_path(self.home, shard, self.count) for shard in reversed(range(self.count)))
-        if self.home != self.output and all(map(has_manifest, parts)) and is_whole(self.home):
-            StoreParts(self.home)  # which refuses a store of no samples
-            publish_successor(self.output)
-            self.home = self.output
+    def tell_of_idle_shards(self) -> None:
+        if reasons := list(filter(None, map(self.division.why_idle, range(self.count)))):
+            say(f"{len(reasons):,} of the shards will be idle. {reasons[0]}")
 
     def make(self) -> None:
         if self._shard is not None:
@@ -115,18 +112,16 @@ class ShardedBuild(StoreStep):
         if self.overwrite:
             self.start_anew()
         self._make_all()
-        self.publish_if_whole()
+        self._publish_if_whole()
 
     def report(self) -> Store:
         """Run the step, say what came of it, and open the store or, for one shard, its part."""
-        output, rule, inputs, count, shard = self.output, self.rule, self.inputs, self.count, self._shard
+        output, rule, count, shard = self.output, self.rule, self.count, self._shard
         started = time.monotonic()
         did_work = self.run()
-        store = self._own_part
-        if store is None:
-            store = Store(output if shard is None else part_path(output, shard, count))
-        name, whole = output if shard is None else part_path(self.home, shard, count), parts_of(store)
-        inputs = inputs if shard is None else self.division.inputs_of(shard)
+        name = output if shard is None else part_path(self.home, shard, count)
+        store = Store(name) if self._own_part is None else self._own_part
+        whole, inputs = parts_of(store), self.inputs if shard is None else self._inputs_of(shard)
         if not did_work:
             report_current(whole, name, rule, inputs)
             return store
@@ -138,16 +133,21 @@ class ShardedBuild(StoreStep):
         closing = f"Wrote {name}{parts} in {elapsed_s:.1f} s ({scaled(self._bytes_read / elapsed_s, 'B/s')})."
         if self.home != output:
             closing += f" {output} is replaced when all {count:,} shards are done."
-        manifest = whole.manifest
-        report(
-            rule, inputs, manifest.statistics, manifest.counts_by_file, [verdict, closing], name / whole.rejects_name
-        )
+        totals, files = whole.manifest.statistics, whole.manifest.counts_by_file
+        report(rule, inputs, totals, files, [verdict, closing], name / whole.rejects_name)
         return store
+
+    def _publish_if_whole(self) -> None:
+        parts = (part_path(self.home, shard, self.count) for shard in reversed(range(self.count)))
+        if self.home != self.output and all(map(has_manifest, parts)) and is_whole(self.home):
+            StoreParts(self.home)  # which refuses a store of no samples
+            publish_successor(self.output)
+            self.home = self.output
 
     def _has_successor(self) -> bool:
         with suppress(FileNotFoundError):
             begun = BuildIdentity.from_json(read_json(self._successors_identity, dict))
-            return not differences(begun, self.identity, _OF_ALL_SHARDS)
+            return not differences(begun, self.identity, _OF_EACH_PART | Aspect.SHARD_RANGE)
         return False
 
     def _find_in(self, home: Path) -> Found | None:
@@ -166,22 +166,27 @@ class ShardedBuild(StoreStep):
                 begun = part.start.checkpoint
                 self._done_bytes[shard] = begun.ledger.input_bytes if begun else part.inputs.total_bytes or 0
         is_finished = finished == len(self._shards)
-        cut_rule = self.rule.input_options.cut_rule
-        if not is_finished and not all(each.follows(cut_rule) for each in self._some_parts(home)):
-            changes.insert(0, OTHER_RULES)
+        for numbers in () if is_finished else islice(part_numbers(home), _MAX_PARTS_ASKED):
+            with suppress(TokenmillError, OSError):  # its shard may be clearing it
+                begun = read_progress(part_path(home, *numbers))
+                if begun and not begun.follows(self.rule.input_options.cut_rule):
+                    changes.insert(0, OTHER_RULES)
         if not (changes or self._done_bytes):
             return None
         return Found(is_finished, list(dict.fromkeys(changes))[:_MAX_LISTED_CHANGES])
 
-    def _some_parts(self, home: Path) -> list[Checkpoint]:
-        begun = []
-        for numbers in islice(part_numbers(home), _MAX_PARTS_ASKED):
-            with suppress(TokenmillError, OSError):  # its shard may be clearing it
-                begun.append(read_progress(part_path(home, *numbers)))
-        return list(filter(None, begun))
-
     def _part(self, shard: int) -> FolderBuild:
         return FolderBuild(part_path(self.home, shard, self.count), self.rule, self._inputs_of(shard), self.identity)
+
+    def _build_part(self, shard: int, limits: Settings) -> int:
+        """Build a part, and return how much it has read. All shards together are held to the `limits`."""
+        part = self._part(shard)
+        part.check_totals = partial(self._check_totals, limits)
+        if not is_flat_store(part.output):  # first, so that other shards take the folder for a store
+            require_own(part.output)
+            make_folder(part.output / UNFINISHED)
+        part.run()
+        return part.sink.bytes_read if part.sink else 0
 
     def _make_one(self, shard: int) -> None:
         publisher = Publisher(self.output)
@@ -194,13 +199,11 @@ class ShardedBuild(StoreStep):
                     self.start_anew()
         if why := self.division.why_idle(shard):
             say(f"This shard is idle. {why}")
-        part = self._part(shard)
-        part.check_totals = partial(self._check_totals, replace(self.rule.settings, max_bad_rows="all"))
-        say(opening_lines(self.rule, part.inputs, worker_count(self.rule)))
-        self._busy, self._bytes_read = [shard], _run(part)
+        say(opening_lines(self.rule, self._inputs_of(shard), worker_count(self.rule)))
+        self._busy, self._bytes_read = [shard], self._build_part(shard, replace(self.rule.settings, max_bad_rows="all"))
         with nullcontext() if self.home == self.output else publisher.claimed():
             self.home = self.home if self.home.exists() else self.output  # another may have published it
-            self.publish_if_whole()
+            self._publish_if_whole()
             self._own_part = Store(part_path(self.home, shard, self.count))
 
     def _has_room_for_own_part(self) -> bool:
@@ -210,9 +213,7 @@ class ShardedBuild(StoreStep):
         with suppress(TokenmillError):
             store = StoreParts(self.output)
             shard_range = store.parts[0].head.identity.shard_range
-            changes = differences(
-                store.head.identity, self.identity, _OF_ALL_SHARDS & ~Aspect.SHARD_RANGE | Aspect.CODE
-            )
+            changes = differences(store.head.identity, self.identity, _OF_EACH_PART | Aspect.CODE)
             return not changes and shard_range is not None and shard_range.digest == self.division.whole.digest
         return True
 
@@ -231,22 +232,15 @@ class ShardedBuild(StoreStep):
         def build(shard: int) -> int:
             # A share of bad rows is of the whole input, and is judged at the end.
             limit = "all" if settings.max_bad_count == math.inf else settings.max_bad_rows
-            rule.settings = replace(
-                settings, workers=total and workers.get(shard, 1), max_bad_rows=limit, overwrite=False
-            )
-            part = self._part(shard)
-            part.check_totals = partial(self._check_totals, settings)
+            own_workers = total and workers.get(shard, 1)
+            rule.settings = replace(settings, workers=own_workers, max_bad_rows=limit, overwrite=False)
             with reporting(quiet=True):
-                return _run(part)
+                return self._build_part(shard, settings)
 
         jobs = {f"process of shard {shard}": partial(build, shard) for shard in self._shards}
         with progress(total_bytes, done_bytes):
             self._bytes_read = sum(side_by_side(jobs) if total else [job() for job in jobs.values()])
         rule.settings = settings
-
-    def tell_of_idle_shards(self) -> None:
-        if reasons := list(filter(None, map(self.division.why_idle, range(self.count)))):
-            say(f"{len(reasons):,} of the shards will be idle. {reasons[0]}")
 
     def _check_totals(self, settings: Settings) -> None:
         """Hold all shards together to the limits. The last to end does, so that the store stays unfinished."""
@@ -264,15 +258,6 @@ class ShardedBuild(StoreStep):
             for index, own in enumerate(ended.ledger.files, ended.identity.shard_range.start.file):
                 files[index].add(own)
         require_sound_input(settings, totals, [(self.inputs.files[index].path, own) for index, own in files.items()])
-
-
-def _run(part: FolderBuild) -> int:
-    """Build a part, and return how much it has read."""
-    if not is_flat_store(part.output):  # first, so that other shards take the folder for a store
-        require_own(part.output)
-        make_folder(part.output / UNFINISHED)
-    part.run()
-    return part.sink.bytes_read if part.sink else 0
 
 
 def build_step(options: BuildOptions) -> FolderBuild | ShardedBuild:

@@ -9,10 +9,9 @@ import signal
 import click
 
 import tokenmill
-from tokenmill.cli.cluster import status, submit
 from tokenmill.cli.inspect import corpora, report, search, show, stats, verify
 from tokenmill.cli.jobs import clean_chat, merge_p3, text_to_mindrecord, train_tokenizer, wiki_to_pickle
-from tokenmill.cli.steps import build, export, merge, require_flags_once, run, select
+from tokenmill.cli.steps import build, export, merge, require_flags_once, run, select, status, submit
 from tokenmill.core.console import Stderr, logger, reporting
 from tokenmill.core.resources import keep_freed_memory
 
@@ -48,15 +47,12 @@ class _Group(click.Group):
         except KeyboardInterrupt:
             hint = _AFTER_INTERRUPTION.get(str(ctx.invoked_subcommand), "")
             raise click.ClickException(f"Interrupted.{hint}") from None
-        except (BrokenPipeError, click.exceptions.Exit):  # which click answers itself
+        except BrokenPipeError:  # which click answers itself
             raise
         except OSError as error:
-            raise click.ClickException(
-                f"{error.filename}: {error.strerror}." if error.filename else str(error)
-            ) from None
-        except Exception as error:
-            if not isinstance(error, tokenmill.TokenmillError):
-                raise
+            message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+            raise click.ClickException(message) from None
+        except tokenmill.TokenmillError as error:
             raise (click.UsageError if isinstance(error, ValueError) else click.ClickException)(str(error)) from None
 
 

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,10 +85,14 @@ class Task(NamedTuple):
     comment: str
 
 
-def submit(arguments: Sequence[str]) -> Job:
-    """Submit a Slurm job. sbatch's messages are shown as they come, since it may wait minutes for room in the queue."""
-    job = None
-    for line in _run("sbatch", "--parsable", *arguments, show=_show).splitlines():
+def submit(options: Sequence[str], arguments: Sequence[str], after: Sequence[Job]) -> Job:
+    """Submit a job that starts once those `after` have succeeded, or else leaves the queue.
+
+    sbatch's messages are shown as they come, since it may wait minutes for room in the queue.
+    """
+    job, dependency = None, "--dependency=afterok" + "".join(f":{each.id}" for each in after)
+    options = [*options, dependency, "--kill-on-invalid-dep=yes"] if after else options
+    for line in _run("sbatch", "--parsable", *options, *arguments, show=_show).splitlines():
         if match := _JOB_ID.fullmatch(line):
             job = Job(int(match[1]), match[2] or local_cluster())
         else:
@@ -97,31 +102,19 @@ def submit(arguments: Sequence[str]) -> Job:
     return job
 
 
-def after(jobs: Sequence[Job]) -> list[str]:
-    """Return the options for a job that starts once these have succeeded, or else leaves the queue."""
-    if not jobs:
-        return []
-    dependency = ":".join(["--dependency=afterok", *(str(job.id) for job in jobs)])
-    return [dependency, "--kill-on-invalid-dep=yes"]
-
-
 def check_options(options: Sequence[str]) -> None:
     _run("sbatch", "--test-only", *options, "--wrap=true")
 
 
-def with_clusters_option(options: Sequence[str]) -> list[str]:
-    """Return sbatch's options, with the choice of cluster that the environment makes if they make none."""
-    names = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
-    return [f"--clusters={names}", *options] if names and not named_clusters(options) else list(options)
-
-
-def named_clusters(options: Sequence[str]) -> list[str]:
-    """Return the clusters among which these options let sbatch choose. `all` is a name too."""
+def with_clusters(options: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return sbatch's options, and the clusters that they or else the environment choose. `all` is a name too."""
     names = ""
-    for option, following in zip(options, [*options[1:], ""], strict=False):
+    for option, following in pairwise([*options, ""]):
         if match := _CLUSTERS_OPTION.fullmatch(option):
             names = match[1] or following
-    return list(filter(None, names.split(",")))
+    if not names and (names := os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")):
+        options = [f"--clusters={names}", *options]
+    return list(options), list(filter(None, names.split(",")))
 
 
 def local_cluster() -> str:
@@ -214,8 +207,8 @@ def _run(*command: str, show: Callable[[str], None] | None = None) -> str:
         return output.read()
 
 
-def batch_script(command: Sequence[str], arguments: Sequence[str], folder: str, shards: int, resumes: bool) -> str:
-    """Return the script. Only a step that `resumes` gains by a warning of the time limit."""
-    signal = f"#SBATCH --signal=B:USR1@{WARNING_S}\n" * resumes
+def batch_script(command: Sequence[str], arguments: Iterable[str], shards: int, resumes: bool) -> str:
+    """Return a script that runs in this folder. Only a step that `resumes` gains by a warning of the time limit."""
+    signal, folder = f"#SBATCH --signal=B:USR1@{WARNING_S}\n" * resumes, shlex.quote(os.getcwd())
     words = {"command": shlex.join(command), "arguments": " \\\n    ".join(map(shlex.quote, arguments))}
-    return _SCRIPT.format(signal=signal, folder=shlex.quote(folder), shards=shards, max_requeues=MAX_REQUEUES, **words)
+    return _SCRIPT.format(signal=signal, folder=folder, shards=shards, max_requeues=MAX_REQUEUES, **words)

@@ -17,7 +17,7 @@ from pathlib import Path
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
-from tokenmill.core.console import is_verbose, say
+from tokenmill.core.console import is_verbose, progress, say
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportOptions
 from tokenmill.core.options import JsonObject, StrPath
@@ -39,18 +39,17 @@ from tokenmill.training.plan.receipt import (
     write_receipt,
 )
 from tokenmill.training.plan.usage import write_usage
-from tokenmill.training.plan_summary import summarize
-from tokenmill.training.request import PlanRequest, check_data, repeated_stores
+from tokenmill.training.request import PlanRequest, repeated_stores, summarize
 from tokenmill.workers.inputs.input_file import InputFile
 from tokenmill.writers.disk.files import read_json, sync_folder, write_json
 from tokenmill.writers.disk.growing import Checksum
 from tokenmill.writers.disk.publishing import Publisher, move
-from tokenmill.writers.formats import find_format
-from tokenmill.writers.formats.format import ExportFormat
-from tokenmill.writers.store.integrity import Memo, damaged_files
-from tokenmill.writers.store.parts import StoreParts, parts_in
+from tokenmill.writers.formats import ExportFormat, find_format
+from tokenmill.writers.store.integrity import DATA_FILES, Memo, checksums_of, damaged_files, require_intact
+from tokenmill.writers.store.parts import Part, StoreParts, parts_in
 
 _NUMBER = re.compile(r"_\d{6}(?=\.\w+$)")
+_CURE = "Choose another -o, or add --overwrite"
 
 
 class _Record(Struct):
@@ -84,41 +83,32 @@ class ExportShards:
     def placed_files(self, of: Iterable[int] | None = None) -> set[str]:
         return {name for record in self.records(of).values() if not record.is_staged for name in record.outputs}
 
-    def done(self, signature: str, count: int, of: Iterable[int] | None = None) -> set[int]:
-        """Return the shards whose files are all there. Raise an error if they are of another export."""
-        records = self.records(of)
-        if any((record.signature, record.count) != (signature, count) for record in records.values()):
-            raise TokenmillError(
-                f"Some shards of {self._output} were written with other stores or settings, or as one of another N. "
-                f"Give every shard the same command. To start again, remove {self.publisher.work} and add --overwrite."
-            )
-        return {index for index, record in records.items() if record.is_moved and self._are_there(record)}
+    def missing(self, signature: str, count: int, of: Iterable[int] | None = None) -> list[int]:
+        """Return the shards that lack any file, asking only those `of`. Raise an error at one of another export."""
+        missing = set(range(count))
+        for index, record in self.records(of).items():
+            if (record.signature, record.count) != (signature, count):
+                raise TokenmillError(
+                    f"Some shards of {self._output} were written with other stores or settings, or as one of another "
+                    f"N. Give every shard the same command. To start again, remove {self.publisher.work} and add "
+                    "--overwrite."
+                )
+            files = ((self._place_of(record) / name, checksum) for name, checksum in record.outputs.items())
+            if record.is_moved and all(path.is_file() and path.stat().st_size == each.bytes for path, each in files):
+                missing.remove(index)
+        return sorted(missing)
 
-    def missing(self, signature: str, count: int) -> list[int]:
-        return sorted(set(range(count)) - self.done(signature, count))
-
-    def hand_in(self, index: int, count: int, written_in: Path, receipt: Receipt, replaces_any: bool) -> None:
+    def hand_in(self, index: int, record: _Record, written_in: Path) -> None:
         """Move a shard's files. Its record comes first, so that no other shard takes them for a stranger's."""
-        record, path = _Record(receipt.signature, count, receipt.outputs, replaces_any), self.folder / f"{index}.json"
-        write_json(path, record)
+        write_json(self.folder / f"{index}.json", record)
         for name in record.outputs:
             move(written_in / name, self._place_of(record) / name)
         for folder in {(self._place_of(record) / name).parent for name in record.outputs}:
             sync_folder(folder)
-        write_json(path, replace(record, is_moved=True))
-
-    def discard(self) -> None:
-        """Remove what the shards of an unfinished export have written."""
-        for name in self.placed_files():
-            (self._output.parent / name).unlink(missing_ok=True)
-        self.publisher.clear()
+        write_json(self.folder / f"{index}.json", replace(record, is_moved=True))
 
     def _place_of(self, record: _Record) -> Path:
         return self.publisher.stage if record.is_staged else self._output.parent
-
-    def _are_there(self, record: _Record) -> bool:
-        files = ((self._place_of(record) / name, checksum) for name, checksum in record.outputs.items())
-        return all(path.is_file() and path.stat().st_size == checksum.bytes for path, checksum in files)
 
 
 class Export(Step):
@@ -158,10 +148,6 @@ class Export(Step):
     def damage(self) -> list[str]:
         return damage_of_export(self.output)
 
-    def unfinished(self) -> list[int]:
-        assert self._shard
-        return self._shards.missing(str(self.request.fingerprint), self._shard[1])
-
     def tidy(self) -> None:
         if self._publisher.work.exists() and not (self._shard or self._shards.folder.exists()):
             with suppress(TokenmillError, OSError), self._publisher.claimed("in use"):
@@ -172,9 +158,10 @@ class Export(Step):
         if self._shard:
             return self._make_share(files, receipt, *self._shard)
         self._require_replaceable()
-        check_data(parts_in(self.request.stores))
+        _check_data(parts_in(self.request.stores))
         with self._publisher.claimed(f"Another export is writing {self.output}. Wait for it, or choose another -o."):
-            self._shards.discard()
+            for name in self._shards.placed_files():  # of an unfinished export
+                (self._home / name).unlink(missing_ok=True)
             with self._publisher.staging() as stage:
                 receipt = self._written(files, files.whole, stage, receipt)
                 self._require_replaceable()  # again, since hours may have passed
@@ -210,16 +197,13 @@ class Export(Step):
 
     @cached_property
     def _planned(self) -> tuple[Planner, ExportFiles, Receipt]:
-        self._require_masks_kept()
+        weights = {} if self._options.source_key else self._options.source
+        counts = (each for store in self.request.stores for each in store.head.statistics.sources.items())
+        if any(own.has_untrained for name, own in counts if weights.get(name) or not weights):
+            self._format.check_masks(self._options.ignore_masks)
         planner, receipt = self.request.plan()
         self._require_trainable(receipt.splits)
         return planner, ExportFiles(planner, self._format, self.output, receipt.boundary_tokens.pad), receipt
-
-    def _require_masks_kept(self) -> None:
-        format, weights = self._format, self._options.source
-        counts = (each for store in self.request.stores for each in store.head.statistics.sources.items())
-        if any(own.has_untrained for name, own in counts if weights.get(name) or not weights):
-            format.check_masks(self._options.ignore_masks)
 
     def _require_trainable(self, accounts: list[Account]) -> None:
         format, shards = self._format, self._options.shards or 1
@@ -238,27 +222,25 @@ class Export(Step):
     def _make_share(self, files: ExportFiles, receipt: Receipt, index: int, count: int) -> None:
         shards, share = self._shards, divided(files.whole, index, count)
         others = shards.handed_in()
-        is_done = index in shards.done(receipt.signature, count, of=[index, *islice(others, 1)])
+        is_done = index not in shards.missing(receipt.signature, count, of=[index, *islice(others, 1)])
         if others:
             self._require_own(self._files_named(files.names(share)), shards.placed_files([index]))
         else:
             self._require_replaceable()
-        if not is_done:
+        if is_done:
+            written = replace(receipt, outputs=shards.records([index])[index].outputs)
+        else:
             own = Publisher(shards.folder, str(index))
             with own.claimed(f"Another export is writing shard {index} of {self.output}."), own.staging() as stage:
-                check_data(files.parts_read_for(share))
+                _check_data(files.parts_read_for(share))
                 written = self._written(files, share, stage, receipt)
-                replaces_any = any(
-                    os.path.lexists(self._home / name)
-                    for name in [*self._records, *self._earlier_files(), *written.outputs]
-                )
-                shards.hand_in(index, count, stage, written, replaces_any)
-        else:
-            written = replace(receipt, outputs=shards.records([index])[index].outputs)
+                names = [*self._records, *self._earlier_files(), *written.outputs]
+                replaces_any = any(os.path.lexists(self._home / name) for name in names)
+                shards.hand_in(index, _Record(receipt.signature, count, written.outputs, replaces_any), stage)
         with self._publisher.claimed():
             missing = sorted(set(range(count)) - shards.handed_in())
             if len(missing) in (0, count):  # the second if another shard has just published them all
-                missing = [] if self.state().status is Status.CURRENT else self.unfinished()
+                missing = [] if self.state().status is Status.CURRENT else shards.missing(receipt.signature, count)
             if not missing and (records := shards.records().values()):
                 outputs = dict(sorted(pair for record in records for pair in record.outputs.items()))
                 self._publish(replace(receipt, outputs=outputs), outputs.keys() - shards.placed_files())
@@ -302,13 +284,11 @@ class Export(Step):
         self._require_own(present | ours, ours)
         earlier = not self._options.overwrite and earlier_export(self.output)
         if earlier and not all(phase.differs_from(earlier) for phase in receipt.after):
-            raise UsageError(
-                f"{self.output} is an earlier phase of this export. Choose another -o, or add --overwrite."
-            )
+            raise UsageError(f"{self.output} is an earlier phase of this export. {_CURE}.")
         if earlier and _is_same_command(earlier, receipt) and receipt.differs_from(earlier):
             raise UsageError(
                 f"An earlier release wrote other rows to {self.output}, so a run that is under way could not resume on "
-                "these. Choose another -o, or add --overwrite."
+                f"these. {_CURE}."
             )
 
     def _require_own(self, names: set[str], ours: set[str]) -> None:
@@ -319,7 +299,7 @@ class Export(Step):
         if strangers and not self._options.overwrite:
             raise UsageError(
                 f"No export to {self.output} wrote {some([str(paths[name]) for name in sorted(strangers)])}. "
-                "Choose another -o, or add --overwrite, which replaces only files of the same names."
+                f"{_CURE}, which replaces only files of the same names."
             )
 
     def _earlier_files(self) -> set[str]:
@@ -348,6 +328,13 @@ def damage_of_export(output: Path) -> list[str]:
     receipt = read_receipt(path := located(receipt_path(output)))
     usage = {usage_path(path).name: receipt.usage.checksum} if receipt.usage else {}
     return damaged_files(output.parent, receipt.outputs | usage, Memo.for_output(output), path)
+
+
+def _check_data(parts: Iterable[Part]) -> None:
+    """Check the files of these parts that planning has not."""
+    checksums = checksums_of(parts, DATA_FILES.__contains__)
+    with progress(sum(checksum.bytes for checksum in checksums.values())):
+        require_intact(checksums)
 
 
 def _is_same_command(earlier: Phase, now: Phase) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.core.errors import TokenmillError, install_hint
-from tokenmill.writers.formats.format import ExportFormat, OutputFile, Target
+from tokenmill.writers.formats import ExportFormat, OutputFile, Target
 
 try:
     from mindspore.mindrecord import FileWriter
@@ -44,3 +44,4 @@ def write(target: Target, outputs: Sequence[OutputFile], description: str = "tok
 FORMAT = ExportFormat(
     "mindrecord", write, files=files, keeps_masks=True, max_shards=1000, links_files=True, suffixes=(".mindrecord",)
 )
+FORMATS = [FORMAT]
