@@ -33,6 +33,7 @@ from tokenmill.training.exporter import Export, earlier_export, require_outside_
 from tokenmill.training.plan.usage import Replay
 from tokenmill.training.request import Vocabulary
 from tokenmill.workers.inputs.discovery import find_inputs
+from tokenmill.workers.inputs.formats.stored_rows import STORE_CORPUS
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.tokenizers.enlarging import with_added_tokens
 from tokenmill.workers.tokenizers.loading import load_tokenizer
@@ -235,6 +236,12 @@ def _checked_build(name: str, keywords: Keywords, folder: Path, load: Callable[.
 
 def _without_inputs(options: BuildOptions, stored: Manifest, error: TokenmillError) -> _Build:
     """Take a store whose raw files are all gone as it is, if it is sound and has the recipe's settings."""
+    if any(record.store for record in stored.identity.inputs):  # which gave it its corpus, and more columns
+        corpus, columns = (
+            STORE_CORPUS if options.corpus == "text" else options.corpus,
+            stored.identity.settings.store_column,
+        )
+        options = replace(options, corpus=corpus, store_column=[*options.store_column, *columns])
     output, settings = output_of(options), Settings.of(options)
     rule, _ = prepare(Inputs(), options.corpus, options.tokenizer, settings, output)
     reasons = differences(stored.identity, identify(rule), Aspect.ALL & ~Aspect.INPUTS & ~Aspect.SHARD_RANGE)
@@ -262,7 +269,7 @@ def _require_remakeable(step: FolderBuild | ShardedBuild, stored: Manifest | Non
 
 
 def _is_still_there(record: InputRecord) -> bool:
-    return is_url(record.path) or os.path.exists(record.path)
+    return is_url(record.path) or os.path.exists(record.store or record.path)
 
 
 def _check_select(options: SelectOptions, builds: list[_Build], overwrite: bool) -> None:

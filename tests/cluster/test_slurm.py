@@ -87,6 +87,14 @@ def test_arrays_over_one_file_with_no_network(job):
     assert_same_as_a_single_run()
 
 
+def test_a_store_is_classified_and_tokenized_again(job, language_model):
+    again = ["build", "single", "-t", "gpt2", "--classify", f"lid={language_model}", "--store-column", "lid.score"]
+    run(*again, "-o", "alone")
+    run("submit", "--tasks", 3, "--wait", *again, "-o", STORE)
+    run("merge", STORE, "-o", "merged")
+    assert contents(Path("merged"))[0] == contents(Path("alone"))[0] and Path(STORE, "slurm/lid-lid.176.ftz").exists()
+
+
 def test_an_export_as_an_array(job):
     export = ["export", "single", "--format", "megatron", "--eos", "--shuffle", "--shards", 5]
     run(*export, "-o", "alone/out")

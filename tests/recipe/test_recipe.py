@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 import pytest
 from helpers import SLOW_READER, contents, documents, files_in, random_texts, run, started, wait_until, write_jsonl
@@ -193,3 +194,13 @@ def test_a_stores_own_key_beats_the_default(tmp_path, monkeypatch):
     (tmp_path / "r.toml").write_text(top + '[stores.a]\n[stores.b]\ntext_key = "body"')
     run_recipe(tmp_path / "r.toml", dry_run=False, quiet=True)
     assert [tokenmill.load(name)[0]["tokens"] for name in ("a.lazy", "b.lazy")] == ["Mills", "Wheels"]
+
+
+def test_a_store_as_an_input_may_be_deleted_afterwards(build, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    build([{"text": "Mills", "n": 3}], store_column="n", output="old.lazy")
+    (tmp_path / "r.toml").write_text('[stores.new]\ninputs = "old.lazy"\ntokenize = false')
+    run_recipe(tmp_path / "r.toml", dry_run=False, quiet=True)
+    shutil.rmtree("old.lazy")
+    run_recipe(tmp_path / "r.toml", dry_run=False, quiet=False)
+    assert "is up to date" in capfd.readouterr().err and tokenmill.load("new.lazy").column("n").tolist() == [3]
