@@ -17,7 +17,7 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import bulleted
 from tokenmill.core.samples import UNTRAINED_LABEL
-from tokenmill.training.plan.boundaries import GETS_BOS, IS_CUT, TRAINS_EOS, BoundaryTokens
+from tokenmill.training.plan.catalog import GETS_BOS, IS_CUT, TRAINS_EOS, BoundaryTokens
 from tokenmill.training.plan.receipt import Receipt
 from tokenmill.training.plan.saving import SplitPlan, damage_of_plan, open_saved
 from tokenmill.writers.store.field import checked_index

@@ -15,8 +15,7 @@ from tokenmill.core.export_settings import ExportSettings, PlanOptions, checked_
 from tokenmill.core.phrases import printable, some
 from tokenmill.core.urls import local_path
 from tokenmill.step import Fingerprint
-from tokenmill.training.plan.boundaries import BoundaryTokens, holds_conversations
-from tokenmill.training.plan.catalog import Catalog, common_tokenizer
+from tokenmill.training.plan.catalog import BoundaryTokens, Catalog, common_tokenizer, holds_conversations
 from tokenmill.training.plan.packing import SMALLER_PLAN
 from tokenmill.training.plan.planner import Planner, RowRule
 from tokenmill.training.plan.receipt import FORMAT_VERSION, Receipt, StoreRecord

@@ -16,8 +16,7 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportSettings, shares_of
 from tokenmill.core.phrases import printable
 from tokenmill.core.samples import PROMPT_HASHES, ROW_IDS
-from tokenmill.training.plan.boundaries import in_steps, prompt_of
-from tokenmill.training.plan.catalog import Catalog
+from tokenmill.training.plan.catalog import Catalog, in_steps, prompt_of
 from tokenmill.training.plan.packing import Segments, check_size, kept_lengths
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.numbered import NumberedSamples

@@ -12,8 +12,7 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import MAX_SEQ_LEN, ExportSettings
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted
-from tokenmill.training.plan.boundaries import GETS_BOS, HAS_PROMPT, BoundaryTokens
-from tokenmill.training.plan.catalog import Catalog, have_masks
+from tokenmill.training.plan.catalog import GETS_BOS, HAS_PROMPT, BoundaryTokens, Catalog, have_masks
 from tokenmill.training.plan.choosing import Choice, HeldOut, Supply, choose, generator
 from tokenmill.training.plan.packing import Plan, kept_lengths, pack
 

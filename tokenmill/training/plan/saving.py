@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tokenmill.core.console import progress
 from tokenmill.core.errors import TokenmillError
-from tokenmill.training.plan.boundaries import Marks
+from tokenmill.training.plan.catalog import Marks
 from tokenmill.training.plan.packing import Plan
 from tokenmill.training.plan.planner import Account, Planner
 from tokenmill.training.plan.receipt import Receipt, read_receipt, write_receipt

@@ -21,8 +21,7 @@ from tokenmill.core.columns import Integers, index_type, places_within, position
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportSettings
 from tokenmill.core.phrases import counted
-from tokenmill.training.plan.boundaries import GETS_BOS, HAS_PROMPT, IS_CUT
-from tokenmill.training.plan.catalog import Catalog
+from tokenmill.training.plan.catalog import GETS_BOS, HAS_PROMPT, IS_CUT, Catalog
 from tokenmill.training.plan.choosing import HeldOut, Supply
 from tokenmill.training.plan.packing import kept_lengths
 from tokenmill.training.plan.planner import Planner
