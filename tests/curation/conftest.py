@@ -3,7 +3,7 @@ from helpers import write_jsonl
 from selections import Answers, random_rows
 
 import tokenmill
-from tokenmill.curation import shard, spill, stock
+from tokenmill.curation import passes, spill, stock
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def small_steps(monkeypatch):
     """Many steps, buckets and spills from few samples."""
     monkeypatch.setattr(stock, "TOKENS_PER_STEP", 1000)
     monkeypatch.setattr(spill, "HELD_RECORDS", 20)
-    monkeypatch.setattr(shard, "KEYS_PER_BUCKET", 70)
+    monkeypatch.setattr(passes, "KEYS_PER_BUCKET", 70)
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from selections import assert_adds_up, everything, removed
 
 import tokenmill
 from tokenmill.corpora import MaskReader
-from tokenmill.curation import likeness, takedown
+from tokenmill.curation import criteria, likeness
 from tokenmill.workers import kernel
 from tokenmill.writers import LazyLoader
 
@@ -129,7 +129,7 @@ class TestDropIds:
         assert [store.id(0), len(store)] == ["other", 1] and not (store.path / "unmatched_ids.txt").exists()
 
     def test_a_stand_in_is_followed_through_several_selections(self, build, select, tmp_path, monkeypatch):
-        monkeypatch.setattr(takedown, "_BYTES_PER_STEP", 100)
+        monkeypatch.setattr(criteria, "_BYTES_PER_STEP", 100)
         pages = ["About Ann.", "about ann", "ABOUT ANN", "Another page"]
         old = build([{"id": n, "text": pages[n]} for n in (0, 3)], id_key="id")
         rows = [{"id": "1", "text": pages[1]}, {"id": "2", "text": pages[2]}, {"id": "3", "text": pages[2]}]

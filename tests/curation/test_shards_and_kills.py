@@ -113,7 +113,7 @@ def test_a_kill_at_any_checkpoint(count, replaces, stores, settings, select, in_
 def test_finished_work_is_not_done_again(stores, settings, select, small_steps, monkeypatch):
     expected, calls = contents(select(stores, "whole", **settings).path), []
     monkeypatch.setattr(copying, "CHECKPOINT_INTERVAL_S", 0)
-    monkeypatch.setattr("tokenmill.curation.shard._WORK_PER_CHECKPOINT", 0)
+    monkeypatch.setattr("tokenmill.curation.passes._WORK_PER_CHECKPOINT", 0)
 
     def failing_at_times(name, method):
         def call(self, task, **more):

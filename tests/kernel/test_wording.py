@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tokenmill.core.columns import UTF8, Column, column_of_texts
-from tokenmill.curation.folding import folding
+from tokenmill.curation.words import folding
 from tokenmill.workers.kernel.wording import Decoder, Phrases, band_keys, similarities
 
 PIECES = [

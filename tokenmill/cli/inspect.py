@@ -69,32 +69,15 @@ def stats(store: str, by: tuple[str, ...], as_json: bool) -> None:
 @click.argument("indices", nargs=-1, type=int, metavar="[INDEX]...")
 @click.option("--source", metavar="NAME", help="Only this source's samples. An INDEX then counts among those.")
 @click.option(
-    "--random",
-    "count",
-    type=click.IntRange(min=1),
-    is_flag=False,
-    flag_value=3,
-    metavar="[N]",
-    help="Draw N at random.",
+    "--random", "count", type=click.IntRange(1), is_flag=False, flag_value=3, metavar="[N]", help="Draw N at random."
 )
 @click.option("--seed", type=int, default=0, metavar="N", help="Seeds the draw.  [default: 0]")
 @click.option("--split", metavar="NAME", help="Of a receipt, the split whose rows to show.  [default: the largest]")
-@click.option("--full", is_flag=True, help="Show the middle of a long sample too.")
+@click.option("--full", "whole", is_flag=True, help="Show the middle of a long sample too.")
 @click.option("--color/--no-color", default=None, help="[default: in a terminal, unless NO_COLOR is set]")
 @click.option("--json", "as_json", is_flag=True, help="Print a list with each sample's ids, mask and spans of text.")
 @click.option("-t", "--tokenizer", metavar="NAME", help="A tokenizer in place of the store's copy.")
-def show(
-    store: str,
-    indices: tuple[int, ...],
-    source: str | None,
-    count: int | None,
-    seed: int,
-    split: str | None,
-    full: bool,
-    color: bool | None,
-    as_json: bool,
-    tokenizer: str | None,
-) -> None:
+def show(store: str, color: bool | None, as_json: bool, **flags: Any) -> None:
     """Decode samples, with their masks and origins.
 
     By default, it shows the first three. Given the receipt of an export or a mix, it shows rows, each with the
@@ -108,27 +91,22 @@ def show(
     """
     from tokenmill.inspection import showing
 
-    if indices and count:
+    excerpt = showing.Excerpt(**flags)
+    excerpt.whole |= as_json
+    if excerpt.indices and excerpt.count:
         raise click.UsageError("Choose one of INDEX and --random.")
-    choice, whole = (indices, count or 3, seed if count else None), full or as_json
-    if showing.is_receipt(local_path(store)):
-        if source is not None:
+    if showing.is_receipt(path := local_path(store)):
+        if excerpt.source is not None:
             raise click.UsageError("--source is for a store. A receipt's rows may each have several sources.")
-        opened_rows = showing.ReceiptRows(local_path(store), split, tokenizer)
-        described = [opened_rows.describe(index, whole) for index in opened_rows.pick(*choice)]
-        printed = [{**row, "origins": list(map(showing.as_json, row["origins"]))} for row in described]
+        described = excerpt.rows(path)
         drawn = list(map(showing.draw_row, described))
     else:
-        if split:
+        if excerpt.split:
             raise click.UsageError("--split is for a receipt. A store has no splits.")
-        opened = tokenmill.load(store)
-        chosen = showing.pick(opened, source, *choice)
-        decoder = showing.tokenizer_of(opened, tokenizer)
-        described = [showing.describe(opened, index, decoder, whole) for index in chosen]
-        printed = list(map(showing.as_json, described))
+        described = excerpt.samples(tokenmill.load(store))
         drawn = [showing.draw(showing.heading(sample), sample["spans"]) for sample in described]
     if as_json:
-        return click.echo(json.dumps(printed))
+        return click.echo(json.dumps(list(map(showing.as_json, described))))
     color = showing.wants_colour() if color is None else color
     click.echo("\n".join([showing.LEGEND, *drawn]), color=color)
 

@@ -5,13 +5,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import astuple, replace
+from numpy.typing import NDArray
 
 from tokenmill.core.columns import Integers, tallied
 from tokenmill.core.counts import FileCounts, RowCounts, SampleCounts, Statistics
 from tokenmill.curation.spill import Records
-from tokenmill.curation.stock import starts_row
 from tokenmill.writers.store.identity import Cut, ShardRange
 from tokenmill.writers.store.manifest import Manifest
+
+
+def starts_row(origins: Records) -> NDArray[np.bool_]:
+    """Tell which of consecutive samples are the first of their rows."""
+    files, rows = origins["file"], origins["row"]
+    return np.append(True, (files[1:] != files[:-1]) | (rows[1:] != rows[:-1]))[: len(origins)]
 
 
 class Tally(Struct):

@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -16,11 +16,9 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import counted, ranges, reasons
 from tokenmill.core.settings import SelectOptions, output_of, parse_shard
 from tokenmill.curation.accounts import Tally, divided
-from tokenmill.curation.criteria import NotKept
 from tokenmill.curation.overlap import summary_of_test_sets
-from tokenmill.curation.passes import Passes
+from tokenmill.curation.passes import Passes, Shard
 from tokenmill.curation.scratch import CHECK, COPY, JUDGE, PAIR, Division, Progress, Scratch
-from tokenmill.curation.shard import Shard, file_before
 from tokenmill.curation.stock import Stock
 from tokenmill.step import Fingerprint, Found, Status
 from tokenmill.version import __version__
@@ -65,9 +63,9 @@ class Selection(CopyStep):
         """Return what `make` would remove. The scratch files lie on the output's disk."""
         home = next(filter(Path.is_dir, self.output.absolute().parents))
         with writing(home, "run again"), tempfile.TemporaryDirectory(prefix=".tokenmill-", dir=home) as folder:
-            shard = Shard(self._passes, Scratch(Path(folder)), self._new_division(), 0, None, self._options.workers)
+            shard = Shard(self._passes, Scratch(Path(folder)), self._new_division(), 0, None)
             shard.run()
-            shard.gather_findings([shard.progress])
+            shard.gather_findings()
         total, record, listed = len(self._stock), self._record([shard.progress]), self._passes.listed
         tokens, removed = self._stock.manifest.statistics.tokens, record["removed"]
         say(f"{self._summary(record)}This was a dry run. Nothing was written.")
@@ -133,7 +131,8 @@ class Selection(CopyStep):
             return None if status is Status.CURRENT else self.begun() or self._begin()
 
     def _begin(self) -> Division:
-        self._require_fitting_keep()
+        for each in self._passes.criteria:
+            each.check_against(self.output)
         other = self._scratch.division()
         if running := list(filter(self._scratch.is_running, range(other.count if other else 0))):
             raise TokenmillError(f"Shards {ranges(running)} of another selection are writing {self.output}. Stop them.")
@@ -149,15 +148,14 @@ class Selection(CopyStep):
     def _go_on(self, division: Division, number: int) -> None:
         refusal = f"Shard {number} of {self.output} is running already."
         with locked(self._scratch.path(number, LOCK), refusal) if division.is_sharded else nullcontext():
-            folder = self._folder_of(division, number)
-            shard = Shard(self._passes, self._scratch, division, number, folder, self._options.workers)
+            shard = Shard(self._passes, self._scratch, division, number, self._folder_of(division, number))
             if not (self.begun() and shard.run(self._options.only_pass)):
                 return
-        if all(each.passes_done == len(self.passes) for each in self._scratch.progress_of_all(self._count)):
+        if not self._scratch.late_shards(self._count, len(self.passes), waits=False):
             with Publisher(self.output).claimed() if division.is_sharded else nullcontext():
                 if self.begun():  # unless another has been the last too
-                    shard.gather_findings(shards := self._scratch.progress_of_all(self._count))
-                    self._finish(division, shards)
+                    shard.gather_findings()
+                    self._finish(division, self._scratch.progress_of_all(self._count))
 
     def _finish(self, division: Division, shards: Sequence[Progress]) -> None:
         stock, manifest, record, change = self._stock, self._stock.manifest, self._record(shards), Tally()
@@ -173,7 +171,7 @@ class Selection(CopyStep):
             part.check_unchanged()
         parts = [manifest]
         if division.is_sharded:
-            first_files = [file_before(stock, cut) for cut in division.cuts[:-1]]
+            first_files = list(map(stock.file_before, division.cuts[:-1]))
             parts = list(divided(manifest, [each.kept for each in shards], first_files, division.fingerprint))
         for number, (own, shard) in enumerate(zip(parts, shards, strict=True)):
             assert shard.layout
@@ -203,14 +201,6 @@ class Selection(CopyStep):
             clear(self.output)
             remove_unfinished_flag(self.output)
         Publisher(self.output).clear()
-
-    def _require_fitting_keep(self) -> None:
-        for keep in (each for each in self._passes.criteria if isinstance(each, NotKept)):
-            earlier = []
-            with suppress(TokenmillError):
-                earlier = StoreParts(self.output).head.identity.selections
-            if earlier:
-                keep.require_same_samples(earlier[-1], self.output)
 
     def _new_division(self) -> Division:
         stock, count = self._stock, self._count

@@ -1,7 +1,7 @@
 """Records that wait on the disk from one pass to the next, sorted into buckets."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import numpy as np
@@ -13,7 +13,6 @@ from tokenmill.writers.disk.files import read_at, write_all
 HELD_RECORDS = 1 << 21
 
 Records = NDArray[np.void]
-BucketOf = Callable[[Records], Integers]
 
 _BOUND = np.dtype("<i8")
 
@@ -25,7 +24,7 @@ class Spill:
     """
 
     def __init__(self, file: IO[bytes], dtype: np.dtype, buckets: int, size: int = 0) -> None:
-        self._file, self._dtype, self._buckets = file, dtype, buckets
+        self._file, self._dtype, self.buckets = file, dtype, buckets
         self._header_bytes = (buckets + 1) * _BOUND.itemsize
         self._held, self._held_count = list[tuple[Records, Integers]](), 0
         self._runs, self.size = list[int](), 0
@@ -36,7 +35,7 @@ class Spill:
         self._file.close()
 
     def add(self, records: Records, buckets: Integers) -> None:
-        self._held.append((records.copy(), buckets.astype(np.min_scalar_type(self._buckets))))
+        self._held.append((records.copy(), buckets.astype(np.min_scalar_type(self.buckets))))
         self._held_count += len(records)
         if self._held_count >= HELD_RECORDS:
             self.flush()
@@ -46,9 +45,9 @@ class Spill:
             return
         records, buckets = joined([each for each, _ in self._held]), np.concatenate([each for _, each in self._held])
         self._held, self._held_count = [], 0
-        if self._buckets > 1:
+        if self.buckets > 1:
             records = records.take(buckets.argsort(kind="stable"))
-        bounds = bounds_of(np.bincount(buckets, minlength=self._buckets))
+        bounds = bounds_of(np.bincount(buckets, minlength=self.buckets))
         write_all(self._file.fileno(), bounds.view(np.uint8).data, self.size)
         write_all(self._file.fileno(), records.view(np.uint8).data, self.size + self._header_bytes)
         self._note_run(len(records))

@@ -1,20 +1,25 @@
-"""The samples that a selection chooses from, as if their stores had been merged."""
+"""The samples of some stores, as if those had been merged, in steps that the pool's workers can take."""
 
 import json
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from isal.isal_zlib import crc32
 from msgspec import Raw, Struct
 from numpy.typing import NDArray
 
-from tokenmill.core.cells import Cells
 from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, lengths_of, named_type, steps
-from tokenmill.core.samples import ORIGIN, ROW_IDS
+from tokenmill.core.lease import Lease
+from tokenmill.core.resources import default_worker_count
+from tokenmill.core.samples import ORIGIN, ROW_IDS, Samples
+from tokenmill.curation.accounts import starts_row
+from tokenmill.workers.pool.pool import new_pool
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.copying import extras_of, merged_layout
 from tokenmill.writers.store.identity import SEVERAL_CORPORA
@@ -25,6 +30,9 @@ from tokenmill.writers.store.stored_columns import read_cells
 TOKENS_PER_STEP = 1 << 20
 _TOKENS_AS_DEAR_AS_A_SAMPLE = 64
 _SAMPLES_PER_READ = 1 << 18
+
+Task = TypeVar("Task")
+Output = TypeVar("Output")
 
 
 @lru_cache(maxsize=1 << 12)
@@ -91,9 +99,8 @@ class Stock:
                 origins = np.fromfile(part.path / "origins", ORIGIN, count, offset=ORIGIN.itemsize * skipped)
                 lengths = np.fromfile(part.path / "lengths", np.int32, count, offset=4 * skipped)
                 row_starts = np.flatnonzero(starts_row(origins))[1:]
-                wanted = row_starts.searchsorted(
-                    steps(bounds_of(lengths + _TOKENS_AS_DEAR_AS_A_SAMPLE), TOKENS_PER_STEP)[1:]
-                )
+                works = bounds_of(lengths + _TOKENS_AS_DEAR_AS_A_SAMPLE)
+                wanted = row_starts.searchsorted(steps(works, TOKENS_PER_STEP)[1:])
                 for cut in np.unique(row_starts[wanted[wanted < len(row_starts)]]).tolist():
                     yield range(start, start := offset + cut)
             if start < stop:
@@ -107,18 +114,20 @@ class Stock:
             for name, kind in self.layout.fields.items()
         }
 
-    def extras(self, positions: Integers) -> dict[str, Column]:
-        return {name: self._samples.column(name, positions, UTF8) for name in self._extra_names}
-
     def within_part(self, step: range) -> tuple[StoreParts, Part, range]:
         """Return the store and the part that a step lies in, and its samples there."""
         number = int(self._samples.owners(np.array(step.start)))
         store, first = int(self._store_bounds.searchsorted(step.start, "right")) - 1, int(self._samples.bounds[number])
         return self.stores[store], self.parts[number], range(step.start - first, step.stop - first)
 
-    def columns(self, step: range, positions: Integers) -> dict[str, Cells]:
-        _, part, samples = self.within_part(step)
-        return {key: read_cells(part, key, samples).take(positions - step.start) for key in part.head.layout.columns}
+    def samples(self, step: range, positions: Integers) -> Samples:
+        """Return all that is stored of some of a step's samples."""
+        fields, (_, part, own) = self.fields(positions), self.within_part(step)
+        lengths = (fields["text"].lengths + (fields["prompt"].lengths if "prompt" in fields else 0)).astype(np.int32)
+        crc32s = {name: crc32(column.data.data) for name, column in fields.items()}
+        extras = {name: self._samples.column(name, positions, UTF8) for name in self._extra_names}
+        columns = {key: read_cells(part, key, own).take(positions - step.start) for key in part.head.layout.columns}
+        return Samples(fields, lengths, self.origins(positions), [], self.layout.largest_id, crc32s, extras, columns)
 
     def row_ids(self, positions: Integers) -> Column:
         return self._samples.column(ROW_IDS, self._places(positions), UTF8)
@@ -126,10 +135,8 @@ class Stock:
     def count_without_id(self) -> int:
         """Count the samples that a merge took from a store without ids."""
         mixed = [part for part in self.parts if part.head.identity.settings.corpus == SEVERAL_CORPORA]
-        offsets = [field.offsets for part in mixed if (field := part.open_row_ids())]
-        chunks = (
-            each[at : at + TOKENS_PER_STEP + 1] for each in offsets for at in range(0, len(each), TOKENS_PER_STEP)
-        )
+        offsets, size = [field.offsets for part in mixed if (field := part.open_row_ids())], TOKENS_PER_STEP
+        chunks = (each[at : at + size + 1] for each in offsets for at in range(0, len(each), size))
         return sum(int((np.diff(chunk) == 0).sum()) for chunk in chunks)
 
     def origins(self, positions: Integers) -> NDArray[np.void]:
@@ -159,6 +166,10 @@ class Stock:
             [data[start:stop].decode() or None for start, stop in pairwise(bounds)] if data else [None] * len(places),
         ]
 
+    def file_before(self, position: int) -> int:
+        """Return the file from which a part that begins at this position counts."""
+        return int(self.origins(np.array([position - 1]))["file"][0]) if position else 0
+
     def _places(self, positions: Integers) -> Integers:
         return positions % len(self._samples) if self.first else positions
 
@@ -174,7 +185,24 @@ def _row_start_after(part: Part, work: int) -> int:
     return bisect_left(range(sample), rows[sample].item(), key=lambda sample: rows[sample].item())
 
 
-def starts_row(origins: NDArray[np.void]) -> NDArray[np.bool_]:
-    """Tell which of consecutive samples are the first of their rows."""
-    files, rows = origins["file"], origins["row"]
-    return np.append(True, (files[1:] != files[:-1]) | (rows[1:] != rows[:-1]))[: len(origins)]
+def on_workers(
+    function: Callable[[Task], Iterator[Output]], tasks: Iterable[Task], workers: int | None
+) -> Iterator[tuple[Output, Lease | None]]:
+    """Yield, in order, what the function yields for each task. That must be something."""
+    workers = default_worker_count() if workers is None else workers
+    with new_pool(_EachStep(function), workers, 2 * workers + 1) as pool:
+        yield from pool.map(tasks)
+
+
+@dataclass
+class _EachStep(Generic[Task, Output]):
+    batches: Callable[[Task], Iterator[Output]]
+
+    def setup(self) -> None:
+        pass
+
+    def describe(self, task_or_batch: object) -> str:
+        return "some of the stores' samples"
+
+    def process(self, batch: Output) -> Output:
+        return batch

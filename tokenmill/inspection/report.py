@@ -5,9 +5,8 @@ import shlex
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 import numpy as np
@@ -19,8 +18,6 @@ from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import printable, printable_lines
 from tokenmill.inspection import figures, showing
 from tokenmill.inspection.breakdown import breakdown, label_of, overview
-from tokenmill.inspection.figures import Lengths
-from tokenmill.inspection.showing import tokenizer_of
 from tokenmill.writers.disk.files import replacing
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store
@@ -50,51 +47,39 @@ _SAMPLES = 4
 
 
 def bars(labels: Sequence[str], values: Sequence[int], total: int, colours: Sequence[str] | str = KEPT) -> Markup:
-    with _chart(0.27 * len(labels) + 0.15) as (axes, svg):
-        drawn = axes.barh(range(len(labels)), values, 0.72, color=colours)
-        axes.bar_label(
-            drawn, [f"{_short(value)} · {value / max(total, 1):.1%}" for value in values], padding=4, fontsize=9
-        )
-        axes.set_yticks(range(len(labels)), [printable(label, 22) for label in labels])
-        axes.set(xlim=(0, max(*values, 1) * 1.6), ylim=(len(labels) - 0.5, -0.5), xticks=[])
-        axes.tick_params(length=0)
-        axes.spines["bottom"].set_visible(False)
-    return _inline(svg)
+    axes = _new_chart(0.27 * len(labels) + 0.15)
+    amounts = [(scaled(n) if n >= 10**6 else f"{n:,}") + f" · {n / max(total, 1):.1%}" for n in values]
+    axes.bar_label(axes.barh(range(len(labels)), values, 0.72, color=colours), amounts, padding=4, fontsize=9)
+    axes.set_yticks(range(len(labels)), [printable(label, 22) for label in labels])
+    axes.set(xlim=(0, max(*values, 1) * 1.6), ylim=(len(labels) - 0.5, -0.5), xticks=[])
+    axes.tick_params(length=0)
+    axes.spines["bottom"].set_visible(False)
+    return _as_svg(axes)
 
 
-def histogram(lengths: Lengths, longest: int, unit: str) -> Markup:
+def histogram(lengths: figures.Lengths, longest: int, unit: str) -> Markup:
     """Draw the lengths. The axis goes up to `longest`, so that the charts of several stores can be compared."""
-    octaves = max(longest.bit_length(), 4)
+    axes, octaves = _new_chart(1.9), max(longest.bit_length(), 4)
     edges = np.unique(np.ceil(2 ** np.linspace(0, octaves, 3 * octaves + 1)))
     counts, _ = np.histogram(lengths.values.clip(min=1), edges, weights=lengths.counts)
-    with _chart(1.9) as (axes, svg):
-        axes.stairs(counts / counts.sum(), edges, fill=True, color=KEPT)
-        axes.set_xscale("log", base=2)
-        ticks = [1 << power for power in range(0, octaves + 1, octaves // 7 + 1)]
-        axes.set_xticks(ticks, [f"{n >> 20}M" if n >> 20 else f"{n >> 10}k" if n >> 10 else str(n) for n in ticks])
-        axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
-        axes.set(xlabel=f"{unit} in a sample", ylabel="of the samples", xlim=(1, edges[-1]))
-        axes.minorticks_off()
-    return _inline(svg)
+    axes.stairs(counts / counts.sum(), edges, fill=True, color=KEPT)
+    axes.set_xscale("log", base=2)
+    ticks = [1 << power for power in range(0, octaves + 1, octaves // 7 + 1)]
+    axes.set_xticks(ticks, [f"{n >> 20}M" if n >> 20 else f"{n >> 10}k" if n >> 10 else str(n) for n in ticks])
+    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+    axes.set(xlabel=f"{unit} in a sample", ylabel="of the samples", xlim=(1, edges[-1]))
+    axes.minorticks_off()
+    return _as_svg(axes)
 
 
-def _short(count: int) -> str:
-    return f"{count:,}" if count < 10**6 else scaled(count)
+def _new_chart(height_inches: float) -> Axes:
+    return Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained").subplots()
 
 
-@contextmanager
-def _chart(height_inches: float) -> Iterator[tuple[Axes, io.StringIO]]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # from its own font, which only measures
-        figure, svg = Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained"), io.StringIO()
-        yield figure.subplots(), svg
-        figure.savefig(
-            svg, format="svg", transparent=True, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
-
-
-def _inline(svg: io.StringIO) -> Markup:
-    """Return the SVG as markup for a page. Matplotlib has escaped the labels."""
+def _as_svg(axes: Axes) -> Markup:
+    """Return a chart as markup for a page. Matplotlib has escaped the labels."""
+    svg, no_metadata = io.StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    cast(Figure, axes.figure).savefig(svg, format="svg", transparent=True, metadata=no_metadata)
     return Markup("<svg" + svg.getvalue().partition("<svg")[2])
 
 
@@ -105,10 +90,12 @@ def write_report(stores: Sequence[StoreParts], output: Path, seed: int, by: Sequ
     longest = max(statistics["max_length"] for statistics, _ in measured)
     names = [store.path.name for store in stores]
     names = names if len(set(names)) == len(names) else [str(store.path) for store in stores]
-    views = [_view(name, store, *own, longest, seed) for name, store, own in zip(names, stores, measured, strict=True)]
-
-    for view, store in zip(views, stores, strict=True):
-        view["breakdowns"] = dict(_breakdowns(store, by))
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # from its own font, which only measures
+        views = [
+            {"name": name, **_view(store, *own, longest, seed), "breakdowns": dict(_breakdowns(store, by))}
+            for name, store, own in zip(names, stores, measured, strict=True)
+        ]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -120,11 +107,8 @@ def write_report(stores: Sequence[StoreParts], output: Path, seed: int, by: Sequ
             file.write(page.encode())
 
 
-def _view(
-    name: str, whole: StoreParts, statistics: JsonObject, lengths: Lengths, longest: int, seed: int
-) -> JsonObject:
-    store = Store(whole.path)
-    head, rows, tokenizer = whole.head, statistics["rows"], tokenizer_of(store)
+def _view(whole: StoreParts, statistics: JsonObject, lengths: figures.Lengths, longest: int, seed: int) -> JsonObject:
+    head, rows = whole.head, statistics["rows"]
     size, unit = ("tokens", "tokens") if head.identity.tokenizer else ("text_bytes", "bytes")
     sources = _largest({source: counts[size] for source, counts in statistics["sources"].items()}, "sources")
     fates = [
@@ -134,11 +118,8 @@ def _view(
         ("kept", rows["kept"], KEPT),
     ]
     labels, counts, colours = zip(*fates, strict=True)
-    shown = [
-        showing.describe(store, index, tokenizer, False) for index in showing.pick(store, None, (), _SAMPLES, seed)
-    ]
+    shown = showing.Excerpt(count=_SAMPLES, seed=seed).samples(Store(whole.path))
     return {
-        "name": name,
         "unit": unit,
         "size": statistics[size],
         "statistics": statistics,

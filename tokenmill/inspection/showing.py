@@ -4,7 +4,8 @@ import os
 import random
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -62,17 +63,15 @@ def decode(sample: SampleDict, tokenizer: object, whole: bool) -> list[TextSpan]
     left_out = len(tokens) - SHOWN_AT_START - SHOWN_AT_END
     if whole or left_out < SHOWN_AT_END:
         return _spans(tokens, mask, tokenizer)
-    start, end = (
-        _spans(tokens[part], mask[part], tokenizer) for part in (slice(SHOWN_AT_START), slice(-SHOWN_AT_END, None))
-    )
+    start = _spans(tokens[:SHOWN_AT_START], mask[:SHOWN_AT_START], tokenizer)
+    end = _spans(tokens[-SHOWN_AT_END:], mask[-SHOWN_AT_END:], tokenizer)
     return [*start, TextSpan("", False, left_out=left_out), *end]
 
 
 def _spans(tokens: str | list[int], mask: list[int], tokenizer: object) -> list[TextSpan]:
     if isinstance(tokens, str) or not isinstance(tokenizer, Tokenizer):
-        runs = groupby(
-            zip(mask, tokens if isinstance(tokens, str) else map("{} ".format, tokens), strict=True), itemgetter(0)
-        )
+        texts = tokens if isinstance(tokens, str) else map("{} ".format, tokens)
+        runs = groupby(zip(mask, texts, strict=True), itemgetter(0))
         return [TextSpan("".join(text for _, text in run), bool(trained)) for trained, run in runs]
     special_ids = set(tokenizer.reference.special_tokens.values())
     is_special = (token in special_ids or token >= len(tokenizer) for token in tokens)
@@ -101,36 +100,69 @@ def _name(tokenizer: Tokenizer, token: int) -> str:
         return f"id {token}"
 
 
-def pick(store: Store, source: str | None, indices: Sequence[int], count: int, seed: int | None) -> list[int]:
-    """Return `indices`, or the first `count`, or with a `seed` that many at random; all within `source`, if given."""
-    total = len(store)
-    if source is not None:
+@dataclass
+class Excerpt:
+    """Some samples of a store, or rows of a receipt: `indices`, or `count` at random, or else the first three."""
+
+    indices: Sequence[int] = ()
+    count: int | None = None
+    seed: int = 0
+    source: str | None = None  # among whose samples the indices count
+    split: str | None = None  # by default the largest
+    tokenizer: str | None = None
+    whole: bool = False
+
+    def samples(self, store: Store) -> list[JsonObject]:
+        indices = self._picked(len(store), "sample") if self.source is None else self._picked_in(store, self.source)
+        tokenizer, is_built, samples = tokenizer_of(store, self.tokenizer), not is_glm_store(store.path), []
+        for index in indices:
+            sample = store[index]
+            origin = {key: getattr(store.origin(index), key) for key in ("source", "file", "row")} if is_built else {}
+            origin |= {"id": row_id} if (row_id := store.id(index)) is not None else {}
+            samples.append({"index": index, **origin, **sample, "spans": decode(sample, tokenizer, self.whole)})
+        return samples
+
+    def rows(self, path: Path) -> list[JsonObject]:
+        replay = Replay(path)
+        receipt = replace(replay.receipt, separate_documents=False)
+        names, split = [account.split for account in receipt.splits], self.split or receipt.settings.largest_split
+        if split not in names:
+            listing = f"Its splits are: {', '.join(map(str, names))}" if names[0] else "Leave out --split"
+            raise UsageError(f"{path} has no split {split!r}. {listing}.")
+        planner = replay.planner()
+        mix = Mix(planner.catalog.stores, receipt, split_plans(planner)[split])
+        tokenizer = tokenizer_of(Store(planner.catalog.stores[0].path), self.tokenizer)
+        return [self._row(mix, index, tokenizer) for index in self._picked(len(mix), "row")]
+
+    def _row(self, mix: Mix, index: int, tokenizer: Tokenizer | None) -> JsonObject:
+        row, segments, end = mix[index], [], 0
+        tokens, mask = row["input_ids"].tolist(), (row["labels"] != UNTRAINED_LABEL).astype(int).tolist()
+        for origin in mix.origins(index):
+            start, end = end, end + origin["length"]
+            sample = SampleDict(tokens=tokens[start:end], loss_masks=mask[start:end])
+            segments.append({**origin, **sample, "spans": decode(sample, tokenizer, self.whole)})
+        return {"index": index, "tokens": tokens, "padding": len(tokens) - end, "origins": segments}
+
+    def _picked(self, total: int, noun: str) -> list[int]:
+        if beyond := [index for index in self.indices if not -total <= index < total]:
+            raise UsageError(f"There is no {noun} {beyond[0]}: the indices go from 0 to {total - 1:,}.")
+        if self.count:
+            return sorted(random.Random(self.seed).sample(range(total), min(self.count, total)))
+        return [index % total for index in self.indices or range(min(3, total))]
+
+    def _picked_in(self, store: Store, source: str) -> list[int]:
         sources = store.statistics["sources"]
         if source not in sources:
             listing = printable(", ".join(sources), 1000)
             raise UsageError(f"No sample has the source {source!r}. The sources are: {listing}.")
-        total = sources[source]["samples"]
-    ranks = pick_ranks(total, indices, count, seed, "sample")
-    if source is None:
-        return ranks
-    positions = dict(_positions_in_source(store, source, sorted(set(ranks))))
-    return [positions[rank] for rank in ranks]
-
-
-def pick_ranks(total: int, indices: Sequence[int], count: int, seed: int | None, noun: str) -> list[int]:
-    beyond = [index for index in indices if not -total <= index < total]
-    if beyond:
-        raise UsageError(f"There is no {noun} {beyond[0]}: the indices go from 0 to {total - 1:,}.")
-    count = min(count, total)
-    ranks = indices or (range(count) if seed is None else sorted(random.Random(seed).sample(range(total), count)))
-    return [rank % total for rank in ranks]
-
-
-def describe(store: Store, index: int, tokenizer: object, whole: bool) -> JsonObject:
-    sample, is_built = store[index], not is_glm_store(store.path)
-    origin = {key: getattr(store.origin(index), key) for key in ("source", "file", "row")} if is_built else {}
-    origin |= {"id": row_id} if (row_id := store.id(index)) is not None else {}
-    return {"index": index, **origin, **sample, "spans": decode(sample, tokenizer, whole)}
+        ranks, positions = self._picked(sources[source]["samples"], "sample"), dict[int, int]()
+        passed, number = 0, parts_of(store).head.layout.source_names.index(source)
+        for own, origins in parts_of(store).read_origins():
+            hits = own.start + np.flatnonzero(origins["source"] == number)
+            positions |= {rank: int(hits[rank - passed]) for rank in ranks if 0 <= rank - passed < len(hits)}
+            if (passed := passed + len(hits)) > max(ranks):
+                break
+        return [positions[rank] for rank in ranks]
 
 
 def heading(described: JsonObject) -> str:
@@ -140,7 +172,9 @@ def heading(described: JsonObject) -> str:
 
 
 def as_json(described: JsonObject) -> JsonObject:
-    """Return a description with its spans as objects, and their text joined."""
+    """Return a sample or a row with its spans as objects, and their text joined."""
+    if "origins" in described:
+        return {**described, "origins": list(map(as_json, described["origins"]))}
     spans = [{"text": text, "trained": trained, "special": special} for text, trained, special, _ in described["spans"]]
     return {**described, "spans": spans, "text": "".join(span["text"] for span in spans)}
 
@@ -148,15 +182,6 @@ def as_json(described: JsonObject) -> JsonObject:
 def size_of(sample: SampleDict) -> str:
     unit = "character" if isinstance(sample["tokens"], str) else "token"
     return f"{counted(len(sample['tokens']), unit)}, {sum(sample['loss_masks']):,} trained"
-
-
-def _positions_in_source(store: Store, source: str, ranks: list[int]) -> Iterator[tuple[int, int]]:
-    passed, number = 0, parts_of(store).head.layout.source_names.index(source)
-    for own, origins in parts_of(store).read_origins():
-        hits = np.flatnonzero(origins["source"] == number)
-        yield from ((rank, own.start + int(hits[rank - passed])) for rank in ranks if 0 <= rank - passed < len(hits))
-        if (passed := passed + len(hits)) > ranks[-1]:
-            return
 
 
 def wants_colour() -> bool:
@@ -182,36 +207,6 @@ def draw(heading: str, spans: Iterable[TextSpan]) -> str:
 
 def is_receipt(path: Path) -> bool:
     return path.is_file() or path.suffix == ".json"
-
-
-class ReceiptRows:
-    """The rows of one split of a receipt, by default its largest."""
-
-    def __init__(self, path: Path, split: str | None, tokenizer: str | None) -> None:
-        replay = Replay(path)
-        receipt = replay.receipt
-        names = [account.split for account in receipt.splits]
-        split = split or receipt.settings.largest_split
-        if split not in names:
-            listing = f"Its splits are: {', '.join(map(str, names))}" if names[0] else "Leave out --split"
-            raise UsageError(f"{path} has no split {split!r}. {listing}.")
-        planner = replay.planner()
-        stores = planner.catalog.stores
-        self._rows = Mix(stores, replace(receipt, separate_documents=False), split_plans(planner)[split])
-        self._tokenizer = tokenizer_of(Store(stores[0].path), tokenizer)
-
-    def pick(self, indices: Sequence[int], count: int, seed: int | None) -> list[int]:
-        return pick_ranks(len(self._rows), indices, count, seed, "row")
-
-    def describe(self, index: int, whole: bool) -> JsonObject:
-        row, segments, end = self._rows[index], [], 0
-        for origin in self._rows.origins(index):
-            start, end = end, end + origin["length"]
-            trained = row["labels"][start:end] != UNTRAINED_LABEL
-            sample = SampleDict(tokens=row["input_ids"][start:end].tolist(), loss_masks=trained.astype(int).tolist())
-            segments.append({**origin, **sample, "spans": decode(sample, self._tokenizer, whole)})
-        tokens = row["input_ids"].tolist()
-        return {"index": index, "tokens": tokens, "padding": len(tokens) - end, "origins": segments}
 
 
 def draw_row(row: JsonObject) -> str:
