@@ -69,13 +69,10 @@ class Pool:
         if uses is not None and self.available:
             by_uses = np.bincount(uses[stretches], sizes[stretches])
             self._tokens_by_uses = np.trim_zeros(by_uses, "b").astype(int).tolist()
+        self.taken_before = sum(times * tokens for times, tokens in enumerate(self._tokens_by_uses))
 
     def __len__(self) -> int:
         return len(self._samples)
-
-    @property
-    def taken_before(self) -> int:
-        return sum(uses * tokens for uses, tokens in enumerate(self._tokens_by_uses))
 
     def tokens_of(self, samples: Integers) -> int:
         return int(self._sizes[samples].sum(dtype=np.int64))
@@ -184,10 +181,9 @@ def _choose_from(
     else:
         wanted = _without_repeats(pools, weights)
     max_repeats = settings.max_repeats if split == settings.largest_split else None
+    allowed = _capped(wanted, [pool.room(max_repeats) for pool in pools]) if max_repeats else wanted
     if split != settings.largest_split:
         allowed = [min(tokens, pool.available) for tokens, pool in zip(wanted, pools, strict=True)]
-    else:
-        allowed = _capped(wanted, [pool.room(max_repeats) for pool in pools]) if max_repeats else wanted
     check_size(sum(len(pool) * tokens // max(pool.available, 1) for pool, tokens in zip(pools, allowed, strict=True)))
 
     drawn, ingredients = [], []
@@ -266,10 +262,8 @@ def _without_repeats(pools: list[Pool], weights: Sequence[float] | None) -> list
     for pool, tokens, share in zip(pools, unused, shares_of(dict(enumerate(weights))).values(), strict=True):
         if share and pool.available:
             if not tokens:
-                name = printable(pool.name)
-                raise TokenmillError(
-                    f"The earlier phases used all of {name}. Leave it out, or give --tokens to repeat it."
-                )
+                cure = "Leave it out, or give --tokens to repeat it"
+                raise TokenmillError(f"The earlier phases used all of {printable(pool.name)}. {cure}.")
             limits.append(tokens / share)
     return _divided(min(limits, default=Fraction(0)), weights)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct, convert, to_builtins
@@ -108,29 +109,20 @@ def write_receipt(path: Path, receipt: Receipt, folder: Path | None = None) -> N
 
 def read_receipt(path: Path) -> Receipt:
     path = located(path)
-    if not path.is_file() or path.stat().st_size > _MAX_BYTES:
-        raise _not_a_receipt(path)
-    try:
-        saved = json.loads(path.read_bytes())
-        if saved["format"] != _FORMAT:
-            raise _not_a_receipt(path)
-        if saved["format_version"] > FORMAT_VERSION:
-            raise TokenmillError(f"{path} was written by tokenmill {saved['tokenmill']}. Upgrade tokenmill.")
-        return convert(saved, Receipt)
-    except MALFORMED:
-        raise _not_a_receipt(path) from None
+    with suppress(*MALFORMED):
+        saved = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size <= _MAX_BYTES else {}
+        if saved["format"] == _FORMAT:
+            if saved["format_version"] > FORMAT_VERSION:
+                raise TokenmillError(f"{path} was written by tokenmill {saved['tokenmill']}. Upgrade tokenmill.")
+            return convert(saved, Receipt)
+    problem = "is not a receipt, or is damaged" if path.exists() else "does not exist"
+    beside = Path(f"{path}{SUFFIX}")
+    cure = f"Name {beside}." if located(beside).is_file() else f"An export writes its receipt as OUTPUT{SUFFIX}."
+    raise TokenmillError(f"{path} {problem}. {cure}")
 
 
 def find_receipt(path: Path) -> Receipt | None:
     """Return the receipt at the path, if there is one that can be read."""
-    try:
+    with suppress(TokenmillError):
         return read_receipt(path)
-    except TokenmillError:
-        return None
-
-
-def _not_a_receipt(path: Path) -> TokenmillError:
-    problem = "is not a receipt, or is damaged" if path.exists() else "does not exist"
-    beside = Path(f"{path}{SUFFIX}")
-    cure = f"Name {beside}." if located(beside).is_file() else f"An export writes its receipt as OUTPUT{SUFFIX}."
-    return TokenmillError(f"{path} {problem}. {cure}")
+    return None

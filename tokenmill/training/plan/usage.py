@@ -51,10 +51,10 @@ class Usage:
         *self._starts, self._row_ends_at, self._segments_at = accumulate([*sizes, 8 * record.row_ends], initial=0)
         self.segment_count = record.earlier_segments + record.segments
 
-    def stop_at(self, row: int) -> "Usage":
+    def stop_at(self, row: int | None) -> "Usage":
         if row and self.record.row_ends:
             row = int(self._read(self._row_ends_at + 8 * (row - 1), np.dtype("<i8"), 1)[0])
-        self.segment_count = self.record.earlier_segments + row
+        self.segment_count = self.record.earlier_segments + (self.record.segments if row is None else row)
         return self
 
     def held_out(self) -> tuple[NDArray[np.uint64], dict[str, Records]]:
@@ -106,8 +106,8 @@ def supply_after(usage: Usage, catalog: Catalog, settings: ExportSettings) -> Su
     evaluated: dict[str | None, Integers] = {}
     for split, own in identities.items():
         found = finder.find(own)[0]
-        evaluated[split] = found[np.sort(np.unique(found, return_index=True)[1])]
-        evaluated[split] = evaluated[split][evaluated[split] >= 0]
+        firsts = found[np.sort(np.unique(found, return_index=True)[1])]
+        evaluated[split] = firsts[firsts >= 0]
     uses, (samples, starts, steps) = _count(usage, finder, catalog, kept)
     del finder
 
@@ -229,13 +229,14 @@ class Replay:
             raise UsageError(f"{self._path} has {counted(rows, 'row')}, so --after-row {row} is past its end.")
         usage = self._planned(self.receipt.phases) if self.needs_stores else self._saved()
         assert usage
-        return usage if row is None else usage.stop_at(row)
+        return usage.stop_at(row)
 
     def planner(self) -> Planner:
         """Plan the last phase again."""
-        if not self.receipt.after or self.needs_stores:
-            return self._plan(self.receipt, _stopped(self._planned(self.receipt.after), self.receipt))
-        return self._plan(self.receipt, self._saved().stop_at(0))
+        if self.receipt.after and not self.needs_stores:
+            return self._plan(self.receipt, self._saved().stop_at(0))
+        earlier = self._planned(self.receipt.after)
+        return self._plan(self.receipt, earlier and earlier.stop_at(self.receipt.after_row))
 
     def _saved(self) -> Usage:
         assert self.receipt.usage
@@ -245,9 +246,9 @@ class Replay:
         return Usage(path, self.receipt.usage)
 
     def _planned(self, phases: Sequence[Phase]) -> Usage | None:
-        usage = None
+        usage: Usage | None = None
         for phase in phases:
-            planner = self._plan(phase, usage := _stopped(usage, phase))
+            planner = self._plan(phase, usage and usage.stop_at(phase.after_row))
             if phase.version == 1:
                 self._count_beginnings(planner)
             with TemporaryDirectory() as folder:  # the file stays open
@@ -293,14 +294,8 @@ class Replay:
         if record.checksum in self._stores:
             return self._stores[record.checksum]
         problem = f"{places[0]} has changed since, or does not open" if places[0].exists() else f"{record.path} is gone"
-        other_cure = f", or put {usage_path(self._path).name} beside it" * bool(
-            self.receipt.usage and self.needs_stores
-        )
+        cure = f", or put {usage_path(self._path).name} beside it" if self.receipt.usage and self.needs_stores else ""
         raise TokenmillError(
             f"{self._path} needs its stores to tell which samples it took, and {problem}. "
-            f"Put the store back, or correct its path in the receipt{other_cure}."
+            f"Put the store back, or correct its path in the receipt{cure}."
         )
-
-
-def _stopped(earlier: Usage | None, phase: Phase) -> Usage | None:
-    return earlier.stop_at(phase.after_row) if earlier and phase.after_row is not None else earlier
