@@ -47,7 +47,7 @@ from tokenmill.writers.store.successor import is_whole, make_way, publish_succes
 
 _MAX_PARTS_ASKED = 8  # of what may be thousands, by each of as many shards
 _MAX_LISTED_CHANGES = 10
-_OF_ALL_SHARDS = Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL | Aspect.SETTINGS | Aspect.SHARD_RANGE
+_OF_ALL_SHARDS = Aspect.TOKENIZER | Aspect.MODELS | Aspect.SETTINGS | Aspect.SHARD_RANGE
 
 
 class ShardedBuild(StoreStep):

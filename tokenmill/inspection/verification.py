@@ -145,7 +145,7 @@ def _rule_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer
         max_bad_rows="all",
     )
     rule = prepare_rule(find_corpus(corpus or settings.corpus), tokenizer, settings)
-    changes = differences(built, identify(rule), Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL)
+    changes = differences(built, identify(rule), Aspect.TOKENIZER | Aspect.MODELS)
     if changes:
         raise TokenmillError(f"Cannot repeat the build: {'; '.join(changes)}.")
     return rule

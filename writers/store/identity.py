@@ -116,13 +116,13 @@ class Aspect(Flag):
     """What two builds may differ in. A resume, an append, a merge and the parts of a store each mind some of these."""
 
     TOKENIZER = auto()
-    LANGUAGE_MODEL = auto()
+    MODELS = auto()
     SETTINGS = auto()
     ROW_LIMIT = auto()
     CODE = auto()
     SHARD_RANGE = auto()
     INPUTS = auto()
-    ALL = TOKENIZER | LANGUAGE_MODEL | SETTINGS | ROW_LIMIT | CODE | SHARD_RANGE | INPUTS
+    ALL = TOKENIZER | MODELS | SETTINGS | ROW_LIMIT | CODE | SHARD_RANGE | INPUTS
 
 
 def differences(before: BuildIdentity, now: BuildIdentity, aspects: Aspect) -> list[str]:
@@ -131,7 +131,7 @@ def differences(before: BuildIdentity, now: BuildIdentity, aspects: Aspect) -> l
     old, new = (each.tokenizer or TokenizerRecord("none", 0, "none") for each in (before, now))
     if Aspect.TOKENIZER in aspects and old.fingerprint != new.fingerprint:
         found.append(f"the tokenizer was {printable(old.name)}, and {printable(new.name)} gives other ids")
-    if Aspect.LANGUAGE_MODEL in aspects and before.lang_model_hash != now.lang_model_hash:
+    if Aspect.MODELS in aspects and before.lang_model_hash != now.lang_model_hash:
         found.append("a model of --lang-model or --classify has changed")
     for name in _RECORDED:
         was, value = getattr(before.settings, name), getattr(now.settings, name)

@@ -303,7 +303,7 @@ def open_shards(store: Path) -> list[Part]:
             raise TokenmillError(f"{part.path} was not built as that shard. Build it with --shard {index}/{count}.")
     _require_matching(pairwise(parts), Aspect.SHARD_RANGE)
     # Each shard may have raised its own row limit, and the settings of one that read no row shaped nothing.
-    aspects = Aspect.TOKENIZER | Aspect.LANGUAGE_MODEL | Aspect.SETTINGS
+    aspects = Aspect.TOKENIZER | Aspect.MODELS | Aspect.SETTINGS
     if not any(part.head.identity.accepts_other_code or part.head.identity.forced_resumes for part in parts):
         aspects |= Aspect.CODE
     _require_matching(pairwise(part for part in parts if part.head.statistics.rows.read), aspects)
