@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.building.identifying import identify, with_inputs
-from tokenmill.building.resuming import choose_start, new_start, require_new_rows
+from tokenmill.building.resuming import Start, choose_start, new_start, require_new_rows
 from tokenmill.core.console import say, scaled, warn
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import JsonObject, flag_of
@@ -30,11 +30,11 @@ from tokenmill.writers.store.folder import is_flat_store, is_sharded
 from tokenmill.writers.store.identity import BuildIdentity
 from tokenmill.writers.store.integrity import require_intact_store
 from tokenmill.writers.store.manifest import REVISION, Manifest, RunRecord
-from tokenmill.writers.store.names import REJECTS, ROW_IN_SHARD
+from tokenmill.writers.store.names import REJECTS
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store, parts_of
 from tokenmill.writers.store.successor import make_way, publish_successor, successor_of
-from tokenmill.writers.store.writer import StoreWriter
+from tokenmill.writers.store.writer import ROW_IN_SHARD, StoreWriter
 
 CHECKPOINT_INTERVAL_S = 5.0
 _WORKERS_PER_WRITING_THREAD = 4
@@ -90,7 +90,7 @@ class StoreSink:
 
     def _take(self, result: Result) -> None:
         if self._fallback:
-            self._checkpoints.set_fallback(*self._fallback)
+            self._checkpoints.fallback, self._checkpoints.unverified_file = self._fallback
         self._writer.append(result.samples, result.lease)
         for piece in result.pieces:
             for reject in piece.rejects:
@@ -174,7 +174,7 @@ class FolderBuild(StoreStep):
         self.output, self.overwrite = output, rule.settings.overwrite
         self.rule, self.inputs, self._started = rule, inputs, time.monotonic()
         self.identity = with_inputs(common or identify(rule), inputs)
-        self.start = new_start(self.identity, rule.input_options)
+        self.start = new_start(self.identity, rule.input_options, inputs)
         self.check_totals: Callable[[], None] = lambda: None
         self.sink: StoreSink | None = None
         self._folder = output
@@ -192,29 +192,28 @@ class FolderBuild(StoreStep):
         return None if self.start.is_new else Found(not self.start.checkpoint, self.start.changes)
 
     def make(self) -> None:
-        start = new_start(self.identity, self.rule.input_options) if self.overwrite else self.start
+        start = new_start(self.identity, self.rule.input_options, self.inputs) if self.overwrite else self.start
         if start.checkpoint:
-            self._fill(start.checkpoint, start.is_new, start.begins_append)
+            self._fill(start, start.checkpoint)
         if self._folder != self.output:
             publish_successor(self.output)
 
-    def _fill(self, checkpoint: Checkpoint, is_new: bool, begins_append: bool) -> None:
-        rule, inputs, ledger = self.rule, self.inputs, checkpoint.ledger
-        files = _files_of(checkpoint.identity, self.identity, inputs)
-        if begins_append:
+    def _fill(self, start: Start, checkpoint: Checkpoint) -> None:
+        rule, inputs, ledger, records = self.rule, self.inputs, checkpoint.ledger, checkpoint.identity.inputs
+        files = [*map(InputFile.recorded_as, records[: len(records) - len(start.files)]), *start.files]
+        if start.begins_append:
             require_intact_store(self.output)
             require_new_rows(self.output, rule, files, ledger.files)
-            added = len(files) - len(ledger.files)
-            skipped = len(inputs.files) - added
-            say(f"Appending {counted(added, 'file')} to {self.output}, and skipping {skipped:,} that it holds.")
-        elif not is_new:
+            added, skipped = counted(len(start.files), "file"), len(inputs.files) - len(start.files)
+            say(f"Appending {added} to {self.output}, and skipping {skipped:,} that it holds.")
+        elif not start.is_new:
             say(f"Resuming {self.output} after {counted(ledger.statistics.rows.read, 'row')}.")
         if any(file.is_pipe for file in inputs.files):
             say("Note: stdin, pipes and rows from Python cannot resume. If this run stops, it must start again.")
         rule.input_options = rule.input_options._replace(hashes_files=True)
         run = Run(rule, replace(inputs, files=files), ledger, checkpoint.layout)
         require_intact_parts(files, run.ledger.position)
-        if is_new:
+        if start.is_new:
             self._folder = make_way(self.output)
         if not inputs.shard_range:
             run.announce()
@@ -240,9 +239,3 @@ def report_current(store: StoreParts, name: Path, rule: ReaderRule, inputs: Inpu
         require_used_flags(rule.settings, statistics, files)
     say(f"{name} {state}. Nothing to do.")
     warn(describe_losses(statistics.rows, files, name / store.rejects_name))
-
-
-def _files_of(identity: BuildIdentity, wanted: BuildIdentity, inputs: Inputs) -> list[InputFile]:
-    """Return the file behind each of the store's inputs. One that an append is not given is known by its record."""
-    named = dict(zip(map(id, wanted.inputs), inputs.files, strict=True))
-    return [named[id(each)] if id(each) in named else InputFile.recorded_as(each) for each in identity.inputs]

@@ -37,7 +37,6 @@ from tokenmill.writers.store.parts import Part
 OTHER_RULES = "it was begun under other rules for its rows: by another release of tokenmill, or with other COLUMNS"
 
 _THREADS = 4
-
 _COMPARED_SAMPLES = 256  # of each file
 _MAX_STRANGERS = 256  # files that are compared although no input of the store has their name
 _MIN_SHARED_SAMPLES = 10  # fewer may be shared with such a file by chance
@@ -48,12 +47,13 @@ class Start(NamedTuple):
 
     checkpoint: Checkpoint | None = None
     changes: Sequence[str] = ()
+    files: Sequence[InputFile] = ()  # the checkpoint's inputs, without those of a store that is appended to
     is_new: bool = False  # whatever is in the folder is to be cleared
     begins_append: bool = False
 
 
-def new_start(wanted: BuildIdentity, options: InputOptions) -> Start:
-    return Start(Checkpoint(wanted, Layout(), Ledger(), options.cut_rule), is_new=True)
+def new_start(wanted: BuildIdentity, options: InputOptions, inputs: Inputs) -> Start:
+    return Start(Checkpoint(wanted, Layout(), Ledger(), options.cut_rule), files=inputs.files, is_new=True)
 
 
 def choose_start(folder: Path, wanted: BuildIdentity, options: InputOptions, inputs: Inputs) -> Start:
@@ -61,14 +61,13 @@ def choose_start(folder: Path, wanted: BuildIdentity, options: InputOptions, inp
     if is_glm_store(folder):
         return Start(changes=["GLM or a LazyWriter wrote it"])
     if not is_flat_store(folder):
-        return new_start(wanted, options)
+        return new_start(wanted, options, inputs)
     if is_unfinished(folder):
         begun = read_checkpoint(folder)
         # A shard may have been stopped before its first row, because another met the wrong --text-key first.
-        if not begun or (
-            wanted.shard_range and not begun.ledger.input_bytes and begun.conflicts(wanted, Aspect.SETTINGS)
-        ):
-            return new_start(wanted, options)
+        is_empty_shard = begun and wanted.shard_range and not begun.ledger.input_bytes
+        if not begun or (is_empty_shard and begun.conflicts(wanted, Aspect.SETTINGS)):
+            return new_start(wanted, options, inputs)
         return _resume(folder, begun, wanted, options, inputs, held=0)
 
     manifest = read_manifest(folder)
@@ -80,18 +79,16 @@ def choose_start(folder: Path, wanted: BuildIdentity, options: InputOptions, inp
     changes = end.conflicts(wanted, Aspect.ALL & ~Aspect.CODE)
     changes += differences(manifest.identity, wanted, Aspect.CODE)  # which --force-resume cannot mend any more
     if changes and wanted.shard_range and not manifest.files:  # an idle shard has nothing to lose
-        return new_start(wanted, options)
-    return Start(changes=changes or [*_edits(folder, end, inputs, 0), *changed_members(end, options, inputs)])
+        return new_start(wanted, options, inputs)
+    return Start(changes=changes or _edits(folder, end, options, inputs, held=0))
 
 
 def _append(folder: Path, manifest: Manifest, named: BuildIdentity, options: InputOptions, inputs: Inputs) -> Start:
     end, held = replace(Checkpoint.at_end_of(manifest), cut_rule=options.cut_rule), len(manifest.files)
-    if changes := [
-        *end.conflicts(named, Aspect.ALL & ~Aspect.INPUTS & ~Aspect.CODE),
-        *changed_members(end, options, inputs),
-    ]:
+    aspects = Aspect.ALL & ~Aspect.INPUTS & ~Aspect.CODE
+    if changes := [*end.conflicts(named, aspects), *_changed_members(end, options, inputs)]:
         return Start(changes=changes)
-    wanted, new_inputs = with_new_inputs(folder, manifest, named, inputs)
+    wanted, new_inputs = _with_new_inputs(folder, manifest, named, inputs)
     # An interrupted append of other files is given up, since the store does not need it.
     if new_inputs.files and (interrupted := read_checkpoint(folder)) and interrupted.follows(options.cut_rule):
         before, now = (replace(each, inputs=each.inputs[held:]) for each in (interrupted.identity, wanted))
@@ -99,7 +96,7 @@ def _append(folder: Path, manifest: Manifest, named: BuildIdentity, options: Inp
             return _resume(folder, interrupted, wanted, options, new_inputs, held)
     if (changes := end.conflicts(wanted, Aspect.CODE)) or not new_inputs.files:
         return Start(changes=changes)
-    return Start(_continued_as(end, wanted), begins_append=True)
+    return Start(_continued_as(end, wanted), files=new_inputs.files, begins_append=True)
 
 
 def _resume(
@@ -115,10 +112,10 @@ def _resume(
     if "source_key" in begun.named_flags and not (wanted.settings.source_key or wanted.settings.sample or held):
         begun = _without_source_key(begun)
     changes = begun.conflicts(wanted, Aspect.ALL & ~Aspect.INPUTS if held else Aspect.ALL)
-    changes = changes or [*_edits(folder, begun, inputs, held), *changed_members(begun, options, inputs)]
+    changes = changes or _edits(folder, begun, options, inputs, held)
     if changes and not held and all(change.startswith(tuple(map(flag_of, begun.named_flags))) for change in changes):
-        return new_start(wanted, options)  # the cure was taken, and it makes the stored rows wrong
-    return Start(changes=changes) if changes else Start(_continued_as(begun, wanted))
+        return new_start(wanted, options, inputs)  # the cure was taken, and it makes the stored rows wrong
+    return Start(changes=changes) if changes else Start(_continued_as(begun, wanted), files=inputs.files)
 
 
 def _without_source_key(begun: Checkpoint) -> Checkpoint:
@@ -139,18 +136,18 @@ def _without_source_key(begun: Checkpoint) -> Checkpoint:
 
 def _is_last_file_replaced(folder: Path, begun: Checkpoint, inputs: Inputs, held: int) -> bool:
     index = begun.ledger.position.file
-    record, counts, files = begun.identity.inputs[index], begun.ledger.files[index], inputs.files[index - held :][:1]
-    return any(
-        (file.size, file.hash_of_ends()) != (record.size, record.hash) or edited_files(folder, [(file, record, counts)])
-        for file in files
-    )
+    if index - held >= len(inputs.files):
+        return False
+    file, record, counts = inputs.files[index - held], begun.identity.inputs[index], begun.ledger.files[index]
+    has_other_ends = (file.size, file.hash_of_ends()) != (record.size, record.hash)
+    return has_other_ends or bool(_edited_files(folder, [(file, record, counts)]))
 
 
-def _edits(folder: Path, stored: Checkpoint, inputs: Inputs, held: int) -> list[str]:
+def _edits(folder: Path, stored: Checkpoint, options: InputOptions, inputs: Inputs, held: int) -> list[str]:
+    """List the changes within inputs whose sizes and ends are as they were."""
     files = zip(inputs.files, stored.identity.inputs[held:], stored.ledger.files[held:], strict=False)
-    return list(
-        name_inputs([file.name for file in edited_files(folder, files)], "has changed in the part that is stored")
-    )
+    edited = [file.name for file in _edited_files(folder, files)]
+    return [*name_inputs(edited, "has changed in the part that is stored"), *_changed_members(stored, options, inputs)]
 
 
 def _continued_as(checkpoint: Checkpoint, wanted: BuildIdentity) -> Checkpoint:
@@ -163,7 +160,7 @@ def _continued_as(checkpoint: Checkpoint, wanted: BuildIdentity) -> Checkpoint:
     return replace(checkpoint, identity=replace(wanted, forced_resumes=forced))
 
 
-def edited_files(store: Path, stored: Iterable[tuple[InputFile, InputRecord, FileCounts]]) -> list[InputFile]:
+def _edited_files(store: Path, stored: Iterable[tuple[InputFile, InputRecord, FileCounts]]) -> list[InputFile]:
     """Return the files whose stored bytes have changed. Only one with a new stamp is read."""
     spans, edited = dict[InputFile, Span](), []
     for file, record, counts in stored:
@@ -187,7 +184,7 @@ def edited_files(store: Path, stored: Iterable[tuple[InputFile, InputRecord, Fil
     return edited + Memo.for_output(store).failing({file: (file.stamp, span) for file, span in spans.items()}, check)
 
 
-def changed_members(begun: Checkpoint, options: InputOptions, inputs: Inputs) -> Iterator[str]:
+def _changed_members(begun: Checkpoint, options: InputOptions, inputs: Inputs) -> Iterator[str]:
     """List the members of stored archives about which another `--exclude` decides otherwise."""
     if begun.identity.exclude == list(inputs.exclude):
         return
@@ -206,51 +203,48 @@ def _skipped_members(file: InputFile, stop: int, options: InputOptions) -> set[s
     return {f"{place.member} ({place.skipped})" for place in stored if place.skipped}
 
 
-def with_new_inputs(
+def _with_new_inputs(
     folder: Path, manifest: Manifest, wanted: BuildIdentity, inputs: Inputs
 ) -> tuple[BuildIdentity, Inputs]:
     """Return the identity of an append, whose inputs are the store's own and then the new ones; and those."""
     old = manifest.identity.inputs
     unclaimed = defaultdict[tuple[int | None, str | None], list[int]](list)
-    for index, file in enumerate(old):
-        unclaimed[file.size, file.hash] += [index] if file.hash else []
-    with_rows = [index for index, file in enumerate(old) if file.hash and manifest.files[index].rows.read]
+    for index, record in enumerate(old):
+        unclaimed[record.size, record.hash] += [index] if record.hash else []
+    with_rows = [index for index, record in enumerate(old) if record.hash and manifest.files[index].rows.read]
     # Two URLs may differ only in a query, which is not recorded.
     held_paths = {os.path.abspath(old[index].path) for index in with_rows if not is_http(old[index].path)}
-    fresh, known, file_of = [], [], dict(zip(map(id, wanted.inputs), inputs.files, strict=True))
+    named, fresh, known = zip(inputs.files, wanted.inputs, strict=True), [], []
     # Those at a known path claim their match first, or a copy elsewhere would take it.
-    for file in sorted(wanted.inputs, key=lambda file: os.path.abspath(file.path) not in held_paths):
-        twins = unclaimed[file.size, file.hash]
-        same = next((place for place, index in enumerate(twins) if _is_moved(old[index], file)), None)
+    for file, record in sorted(named, key=lambda pair: os.path.abspath(pair[1].path) not in held_paths):
+        twins = unclaimed[record.size, record.hash]
+        same = next((index for index in twins if _is_moved(old[index], record)), None)
         if same is not None:
-            index = twins.pop(same)
-            known.append((file_of[id(file)], old[index], manifest.files[index]))
-        elif file.hash and os.path.abspath(file.path) in held_paths:
-            raise _changed(file.path, "has changed since the store took it in")
+            twins.remove(same)
+            known.append((file, old[same], manifest.files[same]))
+        elif record.hash and os.path.abspath(record.path) in held_paths:
+            raise _changed(record.path)
         else:
-            fresh.append(file)
-    for edited in edited_files(folder, known):
-        raise _changed(edited.path, "has changed since the store took it in")
+            fresh.append((file, record))
+    for edited in _edited_files(folder, known):
+        raise _changed(edited.path)
 
-    gone = defaultdict(list)
+    gone, new = defaultdict(list), [record for _, record in fresh]
     for index in {index for twins in unclaimed.values() for index in twins}.intersection(with_rows):
         gone[_stem(old[index].name)].append(old[index])
-    for file in fresh:
-        if any(_has_grown(each, file) for each in gone[_stem(file.name)]):
-            raise _changed(file.path, "has changed since the store took it in")
-    identity = replace(wanted, inputs=old + fresh, skipped=manifest.identity.skipped | wanted.skipped)
-    return identity, Inputs([file_of[id(each)] for each in fresh], exclude=inputs.exclude)
+    for record in new:
+        if any(_has_grown(each, record) for each in gone[_stem(record.name)]):
+            raise _changed(record.path)
+    identity = replace(wanted, inputs=old + new, skipped=manifest.identity.skipped | wanted.skipped)
+    return identity, Inputs([file for file, _ in fresh], exclude=inputs.exclude)
 
 
 def require_new_rows(folder: Path, rule: Rule, files: list[InputFile], held: list[FileCounts]) -> None:
     """Refuse a new file whose beginning shares half of its samples with an input of the store, or half of those."""
     stems = {_stem(file.name) for file in files[: len(held)]}
     is_comparable = rule.settings.read_as != "files"  # where an edited file is another document
-    new = [
-        index
-        for index, file in enumerate(files)
-        if index >= len(held) and file.size and (is_comparable or file.is_archive)
-    ]
+    added = enumerate(files[len(held) :], len(held))
+    new = [index for index, file in added if file.size and (is_comparable or file.is_archive)]
     chosen = sorted({*new[:_MAX_STRANGERS], *(index for index in new if _stem(files[index].name) in stems)})
     beginnings = _beginnings(rule, files, chosen) if chosen else {}
     holders = _inputs_with(Part(folder), [each for _, hashes in beginnings.values() for each in hashes])
@@ -259,8 +253,7 @@ def require_new_rows(folder: Path, rule: Rule, files: list[InputFile], held: lis
             is_namesake = _stem(files[holder].name) == _stem(files[index].name)
             shared, fewer = hits * samples / len(hashes), min(samples, held[holder].samples)
             if shared >= max(fewer / 2, min(2, fewer) if is_namesake else _MIN_SHARED_SAMPLES):
-                problem = f"has changed since the store took it in as {printable(files[holder].path)}, or is a copy"
-                raise _changed(files[index].path, problem)
+                raise _changed(files[index].path, f" as {printable(files[holder].path)}, or is a copy")
 
 
 def _beginnings(rule: Rule, files: list[InputFile], chosen: list[int]) -> dict[int, tuple[int, list[int]]]:
@@ -303,9 +296,9 @@ def _stem(name: str) -> str:
     return os.path.basename(name).partition(".")[0]
 
 
-def _changed(path: str, problem: str) -> TokenmillError:
+def _changed(path: str, detail: str = "") -> TokenmillError:
     return TokenmillError(
-        f"{printable(path)} {problem}, and appending it would repeat rows. "
+        f"{printable(path)} has changed since the store took it in{detail}, and appending it would repeat rows. "
         "Put new rows in a new file and --exclude this one, or build again with --overwrite. "
         "If the repeats are meant, build it as a store of its own, and merge the two."
     )

@@ -106,8 +106,7 @@ def read_checkpoint(store: Path) -> Checkpoint | None:
         if saved.get("version", 1) > CHECKPOINT_VERSION:
             raise TokenmillError(f"A later tokenmill began {store}. Upgrade, or start again with --overwrite.")
         identity = BuildIdentity.from_json(read_json(folder / IDENTITY, dict))
-        lines = (folder / JOURNAL).read_bytes().splitlines(keepends=True)
-        return _restored(saved, identity, lines)
+        return _restored(saved, identity, (folder / JOURNAL).read_bytes().splitlines(keepends=True))
     except (FileNotFoundError, *MALFORMED) as error:
         raise TokenmillError(
             f"The checkpoint in {folder} is damaged ({error}). Start again with --overwrite."
@@ -145,34 +144,24 @@ def read_progress(store: Path) -> Checkpoint | None:
 
 
 class CheckpointWriter:
-    """Writes the checkpoints of one run, which goes on from `start`."""
+    """Writes the checkpoints of one run, which goes on from `start`. `fallback` is a `snapshot` to go back to."""
 
     def __init__(self, store: Path, start: Checkpoint) -> None:
         self._folder = store / UNFINISHED
         self._folder.mkdir(exist_ok=True)
         self._cut_rule = start.cut_rule
-        self._fallback: JsonObject = {}
+        self.fallback = snapshot(start.fallback.layout, start.fallback.ledger) if start.fallback else None
+        self.unverified_file = start.unverified_file if start.fallback else None
         self.named_flags: list[str] = []
-        if start.fallback and start.unverified_file is not None:
-            self.set_fallback(snapshot(start.fallback.layout, start.fallback.ledger), start.unverified_file)
         if start.journal is None:
             self.discard()  # an earlier checkpoint would not match the files that are about to be written
         else:
             self._write(start.layout, start.ledger)  # it may be a fallback, to which the files are about to be cut
         self._journal = GrowingFile(self._folder / JOURNAL, start.journal)
         self._journaled = start.ledger.position.file if start.journal else 0
-        head = replace(start.identity, inputs=[]).to_json()
-        head.pop("inputs", None)
+        head, inputs = json.dumps(start.identity.head_json()).encode(), b",".join(json_lines(start.identity.inputs))
         with replacing(self._folder / IDENTITY) as file:
-            inputs = b",".join(json_lines(start.identity.inputs))
-            file.write(b'%s, "inputs": [%s]}' % (json.dumps(head)[:-1].encode(), inputs))
-
-    @property
-    def unverified_file(self) -> int | None:
-        return self._fallback.get("unverified_file")
-
-    def set_fallback(self, state: JsonObject, unverified_file: int) -> None:
-        self._fallback = {"fallback": state, "unverified_file": unverified_file}
+            file.write(b'%s, "inputs": [%s]}' % (head[:-1], inputs))
 
     def save(self, layout: Layout, ledger: Ledger, has_ended: bool = False) -> None:
         """Swap in a new checkpoint. `layout` must describe data that is on the disk already."""
@@ -190,9 +179,11 @@ class CheckpointWriter:
             "cut_rule": self._cut_rule,
             "has_ended": has_ended,
             "named_flags": self.named_flags,
+            **snapshot(layout, ledger),
         }
-        fallback = self._fallback if self.unverified_file == ledger.position.file else {}
-        write_json(self._folder / CHECKPOINT, saved | snapshot(layout, ledger) | fallback)
+        if self.unverified_file == ledger.position.file:
+            saved |= {"fallback": self.fallback, "unverified_file": self.unverified_file}
+        write_json(self._folder / CHECKPOINT, saved)
 
     def discard(self) -> None:
         (self._folder / CHECKPOINT).unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 import operator
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -32,9 +32,11 @@ def offsets_path(field_path: Path) -> Path:
     return field_path.with_name(field_path.name + ".offsets")
 
 
-class FieldWriter:
-    """Appends items to a field."""
+def length_pickle_path(field_path: Path) -> Path:
+    return field_path.with_name(field_path.name + ".len.pkl")
 
+
+class FieldWriter:
     def __init__(self, path: Path, open_file: Callable[[Path], GrowingFile] = GrowingFile) -> None:
         self.path = path
         self.can_finish = True  # until a failure leaves the field incomplete
@@ -45,9 +47,8 @@ class FieldWriter:
 
     def extend(self, column: Column, crc32: int | None = None, lease: Lease | None = None) -> None:
         self._data.append(column.data, crc32, lease)
-        self._offsets.append(
-            column.lengths.cumsum() + self._end if len(column.data) else np.full(len(column.lengths), self._end)
-        )
+        ends = column.lengths.cumsum() + self._end if len(column.data) else np.full(len(column.lengths), self._end)
+        self._offsets.append(ends)
         self._end += len(column.data)
 
     def skip(self, count: int) -> None:
@@ -55,9 +56,31 @@ class FieldWriter:
         for left in range(count, 0, -_ITEMS_PER_STEP):
             self._offsets.append(np.full(min(left, _ITEMS_PER_STEP), self._end))
 
+    def copy(self, data: Iterable[np.ndarray], offsets: Iterable[NDArray[np.int64]]) -> None:
+        """Append another field, given the chunks of its two files."""
+        base = self._end
+        for chunk in data:
+            self._data.append(chunk)
+            self._end += len(chunk)
+        for number, chunk in enumerate(offsets):
+            self._offsets.append((chunk if number else chunk[1:]) + base)  # the file has its first 0 already
+
     def write_length_pickle(self) -> None:
         """Write GLM's list of lengths. Close the files first: GLM takes it to mean that the field is complete."""
-        write_length_pickle(length_pickle_path(self.path), self._offsets.path)
+        mapped = partial(map_array, self._offsets.path, np.int64)  # anew for each append, or the pages would add up
+        starts = range(0, len(mapped()) - 1, _ITEMS_PER_APPEND)
+        size = len(starts) // _THREADS + 1
+
+        def write_share(first: int) -> None:
+            for number, start in enumerate(starts[first : first + size], first):
+                write_all(file.fileno(), _one_append(mapped(), start).data, len(LIST_HEADER) + number * _APPEND_BYTES)
+
+        # On threads, since a build ends with this, and its workers' cores are idle by then.
+        with replacing(length_pickle_path(self.path)) as file, ThreadPoolExecutor(_THREADS) as threads:
+            file.write(LIST_HEADER)
+            list(threads.map(write_share, range(0, len(starts), size)))
+            file.seek(0, os.SEEK_END)
+            file.write(pickle.STOP)
 
 
 class Field:
@@ -93,8 +116,8 @@ class Field:
 def _open_offsets(field_path: Path) -> NDArray[np.int64]:
     offsets, lengths = offsets_path(field_path), length_pickle_path(field_path)
     # GLM may have written the field anew since, and it leaves our offsets lying there.
-    if lengths.exists() and (is_foreign(lengths) or not offsets.exists()):
-        return read_offsets(lengths)
+    if lengths.exists() and (_is_foreign(lengths) or not offsets.exists()):
+        return _read_offsets(lengths)
     if not offsets.exists() or offsets.stat().st_size < np.dtype(np.int64).itemsize:
         raise TokenmillError(f"{offsets} is missing or empty. Copy or build the store again.")
     return map_array(offsets, np.int64)
@@ -105,29 +128,6 @@ def checked_index(index: SupportsIndex, count: int, noun: str = "samples") -> in
     if not -count <= position < count:
         raise IndexError(f"index {position} is out of range for {count} {noun}")
     return position % count
-
-
-def length_pickle_path(field_path: Path) -> Path:
-    return field_path.with_name(field_path.name + ".len.pkl")
-
-
-def write_length_pickle(path: Path, offsets_file: Path) -> None:
-    """Write the lengths, on threads: a build ends with this, and its workers' cores are idle by then."""
-    mapped = partial(map_array, offsets_file, np.int64)  # anew for each append, so that the pages do not add up
-    starts = range(0, len(mapped()) - 1, _ITEMS_PER_APPEND)
-
-    def write_share(descriptor: int, share: range) -> None:
-        for start in share:
-            position = len(LIST_HEADER) + start // _ITEMS_PER_APPEND * _APPEND_BYTES
-            write_all(descriptor, _one_append(mapped(), start).data, position)
-
-    with replacing(path) as file, ThreadPoolExecutor(_THREADS) as threads:
-        file.write(LIST_HEADER)
-        size = len(starts) // _THREADS + 1
-        shares = [starts[first : first + size] for first in range(0, len(starts), size)]
-        list(threads.map(partial(write_share, file.fileno()), shares))
-        file.seek(0, os.SEEK_END)
-        file.write(pickle.STOP)
 
 
 def length_pickle_chunks(offsets: NDArray[np.int64]) -> Iterator[bytes]:
@@ -149,13 +149,13 @@ def pickled_ints(values: np.ndarray) -> np.ndarray:
     return items
 
 
-def is_foreign(path: Path) -> bool:
+def _is_foreign(path: Path) -> bool:
     """Tell whether GLM wrote this file. Its pickles use the default protocol, which is over 2 in Python 3."""
     with path.open("rb") as file:
         return file.read(2) in _FOREIGN_HEADERS
 
 
-def read_offsets(path: Path) -> NDArray[np.int64]:
+def _read_offsets(path: Path) -> NDArray[np.int64]:
     """Return the running sum of the pickled lengths, from 0. Nothing in the file is executed."""
     try:
         with path.open("rb") as file:

@@ -56,6 +56,10 @@ def part_numbers(folder: Path, but_of: int | None = None) -> Iterator[tuple[int,
             yield int(match[1]), int(match[2])
 
 
+def part_folders(store: Path) -> list[Path]:
+    return [part_path(store, *numbers) for numbers in sorted(part_numbers(store))]
+
+
 def is_flat_store(folder: Path) -> bool:
     """Tell whether the folder is a store that is not in parts: finished or not, ours or GLM's."""
     return has_manifest(folder) or is_unfinished(folder) or (folder / "text.len.pkl").exists()
@@ -97,8 +101,8 @@ def clear(folder: Path) -> None:
     (folder / UNFINISHED).mkdir(exist_ok=True)
     _remove(folder / UNFINISHED, CHECKPOINT_FILES)
     _remove_data(folder)
-    for numbers in part_numbers(folder):
-        with claimed(part := part_path(folder, *numbers)):
+    for part in part_folders(folder):
+        with claimed(part):
             _remove_data(part)
             remove_unfinished_flag(part)
             Publisher(part).clear()

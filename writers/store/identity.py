@@ -111,6 +111,10 @@ class BuildIdentity(Struct, omit_defaults=True, kw_only=True, rename={"shard_ran
     def to_json(self) -> JsonObject:
         return {**to_builtins(replace(self, settings=None)), "settings": self.settings.record()}
 
+    def head_json(self) -> JsonObject:
+        """Return all but the inputs."""
+        return replace(self, inputs=[]).to_json()
+
 
 class Aspect(Flag):
     """What two builds may differ in. A resume, an append, a merge and the parts of a store each mind some of these."""
@@ -137,10 +141,8 @@ def differences(before: BuildIdentity, now: BuildIdentity, aspects: Aspect) -> l
         was, value = getattr(before.settings, name), getattr(now.settings, name)
         is_minded = (Aspect.ROW_LIMIT if name == "max_row_mb" else Aspect.SETTINGS) in aspects
         if is_minded and was != value and name not in ("lang_model", "classify"):  # a model may move; its hash counts
-            is_long = name == "chat_template"
-            found.append(
-                "the chat template has changed" if is_long else f"{flag_of(name)} was {was!r}, and is now {value!r}"
-            )
+            change = f"{flag_of(name)} was {was!r}, and is now {value!r}"
+            found.append("the chat template has changed" if name == "chat_template" else change)
     if Aspect.CODE in aspects and before.reader_code != now.reader_code:
         found.append("the reader's code has changed (--force-resume accepts that in a store that is still being built)")
     if Aspect.SHARD_RANGE in aspects:

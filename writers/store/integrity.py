@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from isal.isal_zlib import crc32, crc32_combine
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
 from tokenmill.core.cache import cache_path
@@ -25,15 +25,7 @@ from tokenmill.writers.disk.publishing import Publisher
 from tokenmill.writers.store.field import length_pickle_chunks, length_pickle_path, offsets_path
 from tokenmill.writers.store.folder import is_being_appended_to, is_sharded
 from tokenmill.writers.store.manifest import Manifest, is_sealed, read_manifest
-from tokenmill.writers.store.names import (
-    COLUMN_FILE,
-    MANIFEST,
-    REJECTS,
-    REMOVED,
-    TOKENIZER_FOLDER,
-    UNMATCHED_IDS,
-    column_files,
-)
+from tokenmill.writers.store.names import COLUMN_FILE, MANIFEST, TOKENIZER_FOLDER, column_files, holds_samples
 from tokenmill.writers.store.parts import Part, StoreParts, open_shards, parts_in
 
 _READ_BYTES = 1 << 19  # stays in a core's cache
@@ -44,12 +36,6 @@ _SAMPLES_PER_STEP = 1 << 20
 
 Checksums = dict[Path, Checksum]
 Key = TypeVar("Key")
-
-
-class _Stretch(NamedTuple):
-    path: Path
-    start: int
-    size: int
 
 
 class Memo:
@@ -99,7 +85,10 @@ def find_damage(folder: Path, memo: Memo | None = None) -> list[str]:
         if not path.is_file():
             problems.append(f"{path.name} is missing")
         elif not memo or path.stat().st_ctime_ns > (folder / MANIFEST).stat().st_ctime_ns:
-            problems += _check_length_pickle(path, map_array(offsets_path(folder / name), np.int64))
+            chunks = length_pickle_chunks(map_array(offsets_path(folder / name), np.int64))
+            with path.open("rb") as file:
+                if any(file.read(len(chunk)) != chunk for chunk in chunks) or file.read(1):
+                    problems.append(f"{path.name} does not agree with the offsets")
     return problems
 
 
@@ -140,10 +129,6 @@ def require_intact_description(store: StoreParts) -> None:
             require_intact(checksums_of([part], lambda name: name.startswith(TOKENIZER_FOLDER)))
 
 
-def holds_samples(name: str) -> bool:
-    return not name.startswith((TOKENIZER_FOLDER, REJECTS, REMOVED, UNMATCHED_IDS))
-
-
 def checksums_of(parts: Iterable[Part], is_wanted: Callable[[str], object] = holds_samples) -> Checksums:
     files = ((part.path, name, each) for part in parts for name, each in part.head.layout.checksums.items())
     return {folder / name: checksum for folder, name, checksum in files if is_wanted(name)}
@@ -176,17 +161,15 @@ def damaged(path: Path) -> TokenmillError:
 
 def _mismatches(checksums: Checksums) -> list[Path]:
     """Return the files that do not match their checksums. What an unfinished append has added is not read."""
-    spans = [
-        _Stretch(path, start, min(_SPAN_BYTES, checksum.bytes - start))
-        for path, checksum in checksums.items()
-        for start in range(0, checksum.bytes, _SPAN_BYTES)
-    ]
-    found = dict.fromkeys(checksums, 0)
-    threads = ThreadPoolExecutor(_THREADS)
+    found, spans, threads = dict.fromkeys(checksums, 0), [], ThreadPoolExecutor(_THREADS)
     try:
-        for span, value in zip(spans, threads.map(_crc32_of, spans), strict=True):
-            found[span.path] = crc32_combine(found[span.path], value, span.size)
-            advance(span.size)
+        for path, checksum in checksums.items():
+            for start in range(0, checksum.bytes, _SPAN_BYTES):
+                size = min(_SPAN_BYTES, checksum.bytes - start)
+                spans.append((path, size, threads.submit(_crc32_of, path, start, size)))
+        for path, size, value in spans:
+            found[path] = crc32_combine(found[path], value.result(), size)
+            advance(size)
     finally:
         threads.shutdown(cancel_futures=True)  # or Ctrl-C would wait for the whole store
     return [path for path, checksum in checksums.items() if f"{found[path]:08x}" != checksum.crc32]
@@ -194,39 +177,35 @@ def _mismatches(checksums: Checksums) -> list[Path]:
 
 def checksum_of(path: Path) -> Checksum:
     size = path.stat().st_size
-    return Checksum(size, f"{_crc32_of(_Stretch(path, 0, size)):08x}")
+    return Checksum(size, f"{_crc32_of(path, 0, size):08x}")
 
 
-def _crc32_of(span: _Stretch) -> int:
+def _crc32_of(path: Path, start: int, size: int) -> int:
     buffer, value = memoryview(bytearray(_READ_BYTES)), 0
-    with span.path.open("rb") as file:
-        file.seek(span.start)
-        for left in range(span.size, 0, -_READ_BYTES):
+    with path.open("rb") as file:
+        file.seek(start)
+        for left in range(size, 0, -_READ_BYTES):
             value = crc32(buffer[: file.readinto(buffer[:left])], value)
     return value
 
 
 def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
     """A checksum shows that these are the bytes that were written; this, that they were written right."""
+    layout, count, types = manifest.layout, manifest.statistics.samples, manifest.layout.fields
 
     def array(name: str, dtype: DTypeLike) -> np.ndarray:
-        return map_array(folder / name, dtype)[: manifest.layout.checksums[name].bytes // np.dtype(dtype).itemsize]
+        return map_array(folder / name, dtype)[: layout.checksums[name].bytes // np.dtype(dtype).itemsize]
 
-    count, types = manifest.statistics.samples, manifest.layout.fields
     if not (count or types):  # a shard's empty part
         return
-    data = {name: array(name, named_type(kind)) for name, kind in types.items()}
-    offsets = {name: array(offsets_path(Path(name)).name, np.int64) for name in types}
+    names = [*types, *(name for name in EXTRA_NAMES if name in layout.checksums)]
+    data = {name: array(name, named_type(types.get(name, "utf-8"))) for name in names}
+    offsets = {name: array(f"{name}.offsets", np.int64) for name in names}
     lengths, origins = array("lengths", np.int32), array("origins", ORIGIN)
-    faulty = [
-        f"{name}.offsets" for name, ends in offsets.items() if len(ends) != count + 1 or ends[-1] != len(data[name])
-    ]
+    uneven = [name for name, ends in offsets.items() if len(ends) != count + 1 or ends[-1] != len(data[name])]
+    faulty = [f"{name}.offsets" if name in types else name for name in uneven]
     faulty += [name for name, items in [("lengths", lengths), ("origins", origins)] if len(items) != count]
-    for name in filter(manifest.layout.checksums.__contains__, EXTRA_NAMES):
-        item_ends = array(f"{name}.offsets", np.int64)
-        if len(item_ends) != count + 1 or item_ends[-1] != manifest.layout.checksums[name].bytes:
-            faulty.append(name)
-    for key, kind in manifest.layout.columns.items():
+    for key, kind in layout.columns.items():
         cells_name, _, offsets_name = column_files(key)
         cells = array(cells_name, CELL_TYPES[kind])
         if len(cells) != count or (kind == "string" and cells.max(initial=0) >= len(array(offsets_name, np.int64))):
@@ -239,15 +218,14 @@ def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
         step = slice(start, start + _SAMPLES_PER_STEP)
         ends = {name: offsets[name][start : step.stop + 1] for name in types}
         sizes = {name: np.diff(ends[name]) for name in types}
-        backwards = [name for name in types if sizes[name].min() < 0 or ends[name][0] < 0]
-        if backwards:
+        if backwards := [name for name in types if sizes[name].min() < 0 or ends[name][0] < 0]:
             yield f"{backwards[0]}.offsets runs backwards"
             return
         if not np.array_equal(lengths[step], sizes["text"] + sizes.get("prompt", 0)):
             yield "lengths does not agree with the offsets"
         if origins[step]["file"].max() >= len(manifest.files):
             yield "origins names a file that the manifest does not"
-        if origins[step]["source"].max() >= len(manifest.layout.source_names):
+        if origins[step]["source"].max() >= len(layout.source_names):
             yield "origins names a source that the manifest does not"
         if "mask" in types:
             runs = data["mask"][ends["mask"][0] : ends["mask"][-1]]
@@ -261,9 +239,3 @@ def _check_samples(folder: Path, manifest: Manifest) -> Iterator[str]:
             outlier = int(min(data[name].min(), 0) or data[name].max())
             if outlier not in range(vocab_size):
                 yield f"{name} holds the id {outlier:,}, outside the vocabulary of {vocab_size:,}"
-
-
-def _check_length_pickle(path: Path, offsets: NDArray[np.int64]) -> Iterator[str]:
-    with path.open("rb") as file:
-        if any(file.read(len(chunk)) != chunk for chunk in length_pickle_chunks(offsets)) or file.read(1):
-            yield f"{path.name} does not agree with the offsets"

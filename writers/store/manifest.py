@@ -88,18 +88,20 @@ class Manifest(Struct):
             convert(saved.get("run", {}), RunRecord),
         )
 
-    def to_json(self) -> JsonObject:
-        identity = replace(self.identity, inputs=self.unstamped_inputs).to_json()
-        inputs = zip(identity.pop("inputs", []), to_builtins(self.files), strict=True)
+    def head_json(self) -> JsonObject:
+        """Return all but the inputs."""
         return {
             "format": "tokenmill",
             "format_version": FORMAT_VERSION,
             **to_builtins(self.layout),
-            **identity,
+            **self.identity.head_json(),
             "statistics": self.statistics.to_json(),
             "run": to_builtins(self.run),
-            "inputs": [record | counts for record, counts in inputs],
         }
+
+    def to_json(self) -> JsonObject:
+        inputs = zip(to_builtins(self.unstamped_inputs), to_builtins(self.files), strict=True)
+        return {**self.head_json(), "inputs": [record | counts for record, counts in inputs]}
 
     @property
     def unstamped_inputs(self) -> list[InputRecord]:
@@ -111,8 +113,7 @@ class Manifest(Struct):
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    head = replace(manifest, identity=replace(manifest.identity, inputs=[]), files=[]).to_json()
-    del head["inputs"]
+    head = manifest.head_json()
     head["run"]["stamps"] = ",".join(record.stamp for record in manifest.identity.inputs)
     # One input a line is as easy to read, and many times faster to write for a million of them.
     pairs = zip(json_lines(manifest.unstamped_inputs), json_lines(manifest.files), strict=True)
@@ -139,10 +140,6 @@ def fingerprint_of(manifest: bytes) -> str:
     return digest.hexdigest()
 
 
-def read_manifest(folder: Path, with_inputs: bool = True) -> Manifest:
-    return parse_manifest(folder, manifest_text(folder), with_inputs)
-
-
 def manifest_text(folder: Path) -> bytes:
     if is_unfinished(folder):
         raise TokenmillError(
@@ -160,8 +157,9 @@ def manifest_text(folder: Path) -> bytes:
     return (folder / MANIFEST).read_bytes()
 
 
-def parse_manifest(folder: Path, text: bytes, with_inputs: bool = True) -> Manifest:
-    """Parse a store's manifest. The inputs, which come last and may be a million, can be left out."""
+def read_manifest(folder: Path, with_inputs: bool = True, text: bytes = b"") -> Manifest:
+    """Parse a store's manifest, or its `text`. The inputs, which come last and may be a million, can be left out."""
+    text = text or manifest_text(folder)
     end = -1 if with_inputs else text.find(b',\n "inputs": [\n')
     try:
         saved = json.loads(text if end < 0 else text[:end] + b"}")

@@ -15,7 +15,6 @@ TOKENIZER_FOLDER = "tokenizer"
 ROLES_FILE, TOKENIZER_CONFIG = "tokenmill_roles.json", "tokenizer_config.json"
 REJECTS = "rejects.jsonl"
 REMOVED, UNMATCHED_IDS = "removed.jsonl", "unmatched_ids.txt"
-ROW_IN_SHARD = "row_in_shard"  # a reject's key in place of "row", where its shard began within the file
 
 COLUMN_FILE = re.compile(r"column\..+\.(cells|strings|strings\.offsets)")
 
@@ -31,3 +30,7 @@ STORE_FILES = [
 
 def column_files(key: str) -> list[str]:
     return [f"column.{quote(key, safe='')}.{suffix}" for suffix in ("cells", "strings", "strings.offsets")]
+
+
+def holds_samples(name: str) -> bool:
+    return not name.startswith((TOKENIZER_FOLDER, REJECTS, REMOVED, UNMATCHED_IDS))

@@ -38,13 +38,12 @@ class NumberedSamples:
         for part, own, where in self._by_part(positions):
             places.append(where)
             data, lengths = columns[0].data, np.zeros(len(own), np.int64)
-            if name in part.head.layout.checksums and part.head.layout.checksums[name].bytes:
-                starts, stops = _runs(offsets_path(part.path / name), np.dtype(np.int64), own, 2).T
+            path, layout = part.path / name, part.head.layout
+            if name in layout.checksums and layout.checksums[name].bytes:
+                starts, stops = _runs(offsets_path(path), np.dtype(np.int64), own, 2).T
                 lengths = stops - starts
                 if with_data:
-                    data = _slices(
-                        part.path / name, named_type(part.head.layout.fields.get(name, "utf-8")), starts, lengths
-                    )
+                    data = _slices(path, named_type(layout.fields.get(name, "utf-8")), starts, lengths)
             columns.append(Column(data.astype(dtype, copy=False), lengths))
         if len(places) <= 1:
             return columns[-1]

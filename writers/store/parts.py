@@ -24,15 +24,7 @@ from tokenmill.writers.store.checkpoint import Checkpoint
 from tokenmill.writers.store.field import Field
 from tokenmill.writers.store.folder import has_manifest, is_being_appended_to, is_sharded, part_numbers, part_path
 from tokenmill.writers.store.identity import Aspect, differences
-from tokenmill.writers.store.manifest import (
-    Layout,
-    Manifest,
-    fingerprint_of,
-    is_sealed,
-    manifest_text,
-    parse_manifest,
-    read_manifest,
-)
+from tokenmill.writers.store.manifest import Layout, Manifest, fingerprint_of, is_sealed, manifest_text, read_manifest
 from tokenmill.writers.store.names import MANIFEST, PARTS, REJECTS, TOKENIZER_FOLDER
 
 _ORIGINS_PER_STEP = 1 << 18
@@ -46,7 +38,7 @@ class Part:
         self.path = path
         self._written_at = (path / MANIFEST).stat().st_ctime_ns if has_manifest(path) else None
         text = manifest_text(path)
-        self.head = parse_manifest(path, text, with_inputs=False)
+        self.head = read_manifest(path, with_inputs=False, text=text)
         self.fingerprint = fingerprint_of(text)
         self._text = text if len(text) < _MAX_KEPT_MANIFEST_BYTES else None
         may_be_longer = is_being_appended_to(path)
@@ -68,13 +60,11 @@ class Part:
 
     def read_manifest(self) -> Manifest:
         """Return the whole manifest, as it was when the part was opened."""
-        return parse_manifest(self.path, self._text or self._unchanged_text())
+        return read_manifest(self.path, text=self._text or self._unchanged_text())
 
     def open_fields(self) -> dict[str, Field]:
-        return {
-            name: Field(self.path / name, named_type(dtype), len(self))
-            for name, dtype in self.head.layout.fields.items()
-        }
+        types = self.head.layout.fields
+        return {name: Field(self.path / name, named_type(kind), len(self)) for name, kind in types.items()}
 
     @property
     def has_row_ids(self) -> bool:
@@ -286,11 +276,9 @@ def open_shards(store: Path) -> list[Part]:
     paths = [part_path(store, index, count) for index in range(count)]
     for path in filterfalse(has_manifest, paths):
         Publisher(path).settle()
-    faulty = [index for index, path in enumerate(paths) if not has_manifest(path)]
-    if faulty:
-        named = [
-            f"{paths[index].name} is {'unfinished' if paths[index].exists() else 'missing'}" for index in faulty[:5]
-        ]
+    if faulty := [index for index, path in enumerate(paths) if not has_manifest(path)]:
+        first = (paths[index] for index in faulty[:5])
+        named = [f"{path.name} is {'unfinished' if path.exists() else 'missing'}" for path in first]
         more = f", and so are {len(faulty) - 5:,} more" if len(faulty) > 5 else ""
         raise TokenmillError(
             f"{store} is not finished: its part {', '.join(named)}{more}. "
@@ -315,9 +303,8 @@ def _require_matching(neighbours: Iterable[tuple[Part, Part]], aspects: Aspect) 
         changes = differences(before.head.identity, after.head.identity, aspects)
         # One of them may have been finished before a flag was mended that meant nothing for its rows.
         ends = ((Checkpoint.at_end_of(one.read_manifest()), other) for one, other in permutations([before, after]))
-        if changes and (
-            Aspect.SHARD_RANGE in aspects or all(end.conflicts(of.head.identity, aspects) for end, of in ends)
-        ):
+        conflicts = (end.conflicts(other.head.identity, aspects) for end, other in ends)
+        if changes and (Aspect.SHARD_RANGE in aspects or all(conflicts)):
             raise TokenmillError(
                 f"The parts {before.path.name} and {after.path.name} of {before.path.parents[1]} do not match. "
                 f"From the first to the second:{bulleted(changes)}\nBuild the wrong one again with --overwrite."
@@ -330,8 +317,7 @@ def finished_folders(store: Path) -> list[Path]:
 
 def recorded_manifest(store: Path) -> Manifest:
     """Return what a finished store says of itself, though its files be damaged. A file may be listed for two shards."""
-    first, *others = [read_manifest(folder) for folder in finished_folders(store)] or [read_manifest(store)]
-    whole = next((each for each in [first, *others] if each.statistics.samples), first)
-    return replace(
-        whole, identity=replace(whole.identity, inputs=[f for each in [first, *others] for f in each.identity.inputs])
-    )
+    manifests = [read_manifest(folder) for folder in finished_folders(store) or [store]]
+    whole = next((each for each in manifests if each.statistics.samples), manifests[0])
+    whole.identity.inputs = [file for each in manifests for file in each.identity.inputs]
+    return whole

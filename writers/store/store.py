@@ -171,19 +171,15 @@ class _MappedFolder:
                 folder.check_unchanged()
         counts = {len(field) for field in self.fields.values()}
         if len(counts) > 1:
+            path = folder if isinstance(folder, Path) else folder.path
             listing = " and ".join(f"{len(field):,} in {name}" for name, field in self.fields.items())
-            raise TokenmillError(
-                f"{getattr(folder, 'path', folder)} is damaged: it has {listing}. Copy or build it again."
-            )
+            raise TokenmillError(f"{path} is damaged: it has {listing}. Copy or build it again.")
         self.count = max(counts, default=0)  # a shard's part may be empty
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
         lengths = (np.diff(field.offsets) for name, field in self.fields.items() if name != "mask")
         return sum(lengths, np.zeros(self.count, np.int64)).astype(np.int32)
-
-
-StoreLike = StrPath | Store
 
 
 def max_mapped_parts() -> int:
@@ -197,17 +193,17 @@ def load(path: StrPath) -> Store:
     return Store(path)
 
 
-def paths_of(stores: StoreLike | Iterable[StoreLike]) -> list[Path]:
+def paths_of(stores: StrPath | Store | Iterable[StrPath | Store]) -> list[Path]:
     named = [stores] if isinstance(stores, str | os.PathLike | Store) else list(stores)
     if not named:
         raise UsageError("Name at least one store.")
     return [each.path if isinstance(each, Store) else local_path(each) for each in named]
 
 
-def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
+def open_all(stores: StrPath | Store | Iterable[StrPath | Store]) -> list[StoreParts]:
     """Open one store or several as they are on the disk now, and require that they have the same tokenizer."""
-    first, *others = map(StoreParts, paths_of(stores))
-    for store in (first, *others):
+    first, *others = opened = list(map(StoreParts, paths_of(stores)))
+    for store in opened:
         require_intact_description(store)
     for other in others:
         if changes := differences(first.head.identity, other.head.identity, Aspect.TOKENIZER):
@@ -215,7 +211,7 @@ def open_all(stores: StoreLike | Iterable[StoreLike]) -> list[StoreParts]:
                 f"{first.path} and {other.path} have different tokenizers: {changes[0]}. "
                 "Build one of them again with the other's tokenizer."
             )
-    return [first, *others]
+    return opened
 
 
 def open_glm_fields(folder: Path) -> dict[str, Field]:

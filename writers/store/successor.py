@@ -16,8 +16,7 @@ from tokenmill.writers.store.folder import (
     is_glm_store,
     is_sharded,
     own_files,
-    part_numbers,
-    part_path,
+    part_folders,
     remove_unfinished_flag,
 )
 from tokenmill.writers.store.manifest import read_manifest
@@ -53,23 +52,20 @@ def publish_successor(store: Path) -> None:
 
 def tidy(store: Path) -> None:
     """Clear what a kill or an abandoned replacement has left in a current store. Other shards' finished parts stay."""
-    successor = successor_of(store)
     if not any((store / name).exists() for name in (UNFINISHED, WORK, LOCK)):
         return
     with suppress(TokenmillError, OSError), claimed(store):  # it may be in use, or read-only
-        if not any(has_manifest(part_path(successor, *numbers)) for numbers in part_numbers(successor)):
+        if not any(map(has_manifest, part_folders(successor_of(store)))):
             _discard_successor(store)
         checksums = read_manifest(store, with_inputs=False).layout.checksums
-        if all(
-            (store / name).stat().st_size == each.bytes for name, each in checksums.items()
-        ):  # or an append has begun
+        is_appending = any((store / name).stat().st_size != each.bytes for name, each in checksums.items())
+        if not is_appending:
             remove_unfinished_flag(store)
 
 
 def _discard_successor(store: Path) -> None:
-    successor = successor_of(store)
-    for numbers in part_numbers(successor):
-        with claimed(part_path(successor, *numbers)):  # which is refused if a shard is writing it
+    for part in part_folders(successor_of(store)):
+        with claimed(part):  # which is refused if a shard is writing it
             pass
     Publisher(store).clear()
 
@@ -77,7 +73,7 @@ def _discard_successor(store: Path) -> None:
 def _files_of(store: Path, with_checkpoints: bool = False) -> list[str]:
     """Return the files that a store's manifests list or, where there is none to go by, all that it may have."""
     files = []
-    for folder in [store, *(part_path(store, *numbers) for numbers in part_numbers(store))]:
+    for folder in [store, *part_folders(store)]:
         names = own_files(folder) if is_flat_store(folder) else []
         with suppress(TokenmillError):
             layout = read_manifest(folder, with_inputs=False).layout
