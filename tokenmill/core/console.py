@@ -5,9 +5,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -29,8 +28,7 @@ class Advance(NamedTuple):
     tokens: int
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(NamedTuple):
     """One call of a public function."""
 
     quiet: bool = False
@@ -43,8 +41,8 @@ _to_parent: list[Callable[[Message | Advance], None]] = []
 
 
 @contextmanager
-def _within(call: _Call) -> Iterator[None]:
-    token = _call.set(call)
+def _within(**changes: Any) -> Iterator[None]:
+    token = _call.set(_call.get()._replace(**changes))
     try:
         yield
     finally:
@@ -54,7 +52,7 @@ def _within(call: _Call) -> Iterator[None]:
 def reporting(quiet: bool) -> Any:
     """Return a context in which no warning or note is repeated, and in which `quiet` leaves only the warnings."""
     outer = _call.get()
-    return _within(replace(outer, quiet=quiet or outer.quiet, said=set() if outer.said is None else outer.said))
+    return _within(quiet=quiet or outer.quiet, said=set() if outer.said is None else outer.said)
 
 
 def forward_to(parent: Callable[[Message | Advance], None]) -> None:
@@ -123,12 +121,8 @@ def progress(total_bytes: int | None, done_bytes: int = 0) -> Iterator[None]:
     if _to_parent or _call.get().meter or not is_verbose():
         yield
         return
-    meter = _Meter(total_bytes, done_bytes)
-    try:
-        with _within(replace(_call.get(), meter=meter)):
-            yield
-    finally:
-        meter.close()
+    with closing(_Meter(total_bytes, done_bytes)) as meter, _within(meter=meter):
+        yield
 
 
 def scaled(number: float, unit: str = "") -> str:

@@ -149,8 +149,6 @@ class PlanOptions(_RowLayoutOptions):
 
 @dataclass(frozen=True)
 class ExportOptions(PlanOptions, ExportSettings):
-    """The options of `export`."""
-
     stores: Any = _stores_argument()
     output: StrPath | None = run_option(
         MISSING, "PATH", "A file, a prefix or a folder, by the format.", kind=str, short="-o", is_path=True
@@ -173,8 +171,6 @@ class ExportOptions(PlanOptions, ExportSettings):
 
 @dataclass(frozen=True)
 class MixOptions(PlanOptions):
-    """The options of `mix`."""
-
     stores: Any = _stores_argument()
     _: KW_ONLY
     format: str | None = option(None, None, "Give exactly this format's rows: parquet has no padding.")

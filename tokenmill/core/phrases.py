@@ -23,11 +23,8 @@ def counted(number: int, noun: str) -> str:
 
 
 def listed(lines: list[str]) -> list[str]:
-    rest = len(lines) - _MAX_LISTED_FILES
-    return [
-        *map(printable, lines[:_MAX_LISTED_FILES]),
-        *([f"... and {rest:,} more in the manifest."] if rest > 0 else []),
-    ]
+    shown, rest = list(map(printable, lines[:_MAX_LISTED_FILES])), len(lines) - _MAX_LISTED_FILES
+    return [*shown, f"... and {rest:,} more in the manifest."] if rest > 0 else shown
 
 
 def reasons(counts: Mapping[str, int]) -> str:

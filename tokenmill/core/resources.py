@@ -34,24 +34,19 @@ def default_worker_count(
     membership: Path = _MEMBERSHIP, root: Path = _CGROUPS, *, vocab_size: int = 0, classifiers: int = 0
 ) -> int:
     """Return the number of usable cores, or fewer where a container or a Slurm job limits CPU time or memory."""
-    cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _cgroups(membership, root):
-        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
-        if quota:
-            cores = min(cores, quota[0] / quota[1])
-
+    groups = list(_cgroups(membership, root))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in groups:
+        if quota := _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
     # Slurm enforces an allocation only where the site has set it up to.
     cores = min([cores, *_from_environment("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")])
-    megabytes = [
-        *_from_environment("SLURM_MEM_PER_NODE"),
-        *(n * math.ceil(cores) for n in _from_environment("SLURM_MEM_PER_CPU")),
-    ]
-    limits = [number for group in _cgroups(membership, root) for number in _numbers(group / "memory.high")]
-    memory_bytes = min([memory_limit(membership, root), *limits, *(n << 20 for n in megabytes)])
+
+    limits = [memory_limit(membership, root), *(n for group in groups for n in _numbers(group / "memory.high"))]
+    limits += [megabytes << 20 for megabytes in _from_environment("SLURM_MEM_PER_NODE")]
+    limits += [(megabytes << 20) * cores for megabytes in _from_environment("SLURM_MEM_PER_CPU")]
     shared_bytes = SHARED_BYTES + max(0, vocab_size - SMALL_VOCAB_SIZE) * BYTES_PER_TOKEN
-    return max(
-        1, min(math.ceil(cores), (memory_bytes - shared_bytes) // (WORKER_BYTES + classifiers * CLASSIFIER_BYTES))
-    )
+    return max(1, min(cores, (min(limits) - shared_bytes) // (WORKER_BYTES + classifiers * CLASSIFIER_BYTES)))
 
 
 def _from_environment(*names: str) -> list[int]:

@@ -59,9 +59,7 @@ class Samples:
 
     def __iter__(self) -> Iterator[SampleDict]:
         items = (np.split(column.data, column.lengths.cumsum())[:-1] for column in self.fields.values())
-        samples = (
-            sample_from_fields(dict(zip(self.fields, values, strict=True))) for values in zip(*items, strict=True)
-        )
+        samples = (sample_from_fields(dict(zip(self.fields, own, strict=True))) for own in zip(*items, strict=True))
         if ROW_IDS not in self.extras:
             return samples
         pairs = zip(samples, self.extras[ROW_IDS].items(), strict=True)

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -13,18 +13,7 @@ from typing import Any, Literal, get_args
 
 from tokenmill.core.conditions import Condition, spelled_alike
 from tokenmill.core.errors import UsageError
-from tokenmill.core.options import (
-    JsonObject,
-    Options,
-    StrPath,
-    argument,
-    as_tuple,
-    declared,
-    flag_of,
-    option,
-    parse_weights,
-    run_option,
-)
+from tokenmill.core.options import Options, StrPath, argument, as_tuple, flag_of, option, parse_weights, run_option
 from tokenmill.core.urls import local_path
 
 EngineName = Literal["auto", "reference"]
@@ -221,7 +210,7 @@ class RowOptions(Options):
         return math.inf if self.max_bad_percent else 0
 
 
-def _by_name(given: Any, setting: str, what: str) -> JsonObject:
+def _by_name(given: Any, setting: str, what: str) -> dict[str, Any]:
     """Return a mapping, or the flag's `NAME=VALUE` strings, as a store will record it. A template's value is JSON."""
     if not isinstance(given, Mapping):
         pairs = [str(each).partition("=") for each in ([given] if isinstance(given, str) else given or ())]
@@ -300,8 +289,6 @@ class Settings(_StoreOptions):
 
 @dataclass(frozen=True)
 class BuildOptions(_StoreOptions):
-    """The options of `build`."""
-
     inputs: StrPath | Iterable[object] | None = argument("INPUT...", kind=Sequence[str], is_path=True)
     output: StrPath | None = _output_option()
     tokenizer: object = _tokenizer_option()
@@ -328,8 +315,6 @@ class BuildOptions(_StoreOptions):
 
 @dataclass(frozen=True)
 class StreamOptions(_TokenOptions):
-    """The options of `stream`."""
-
     rows: StrPath | Iterable[object] = argument("INPUT")
     tokenizer: object = _tokenizer_option()
     corpus: str | type[Any] = _corpus_option()
@@ -337,8 +322,6 @@ class StreamOptions(_TokenOptions):
 
 @dataclass(frozen=True)
 class MergeOptions(Options):
-    """The options of `merge`."""
-
     stores: Any = argument("STORE...", kind=Sequence[str])
     output: StrPath = _output_option(MISSING)
     _: KW_ONLY
@@ -410,7 +393,7 @@ class SelectOptions(Removals, _OverlapOptions):
                 raise UsageError(f"There is no file {path}. --drop-ids takes a file with an id on each line.")
         self._set_whole("ngram")
         if not (removals := self.given(Removals)):
-            flags = ", ".join(each.flag for each in declared(Removals))
+            flags = ", ".join(flag_of(each.name) for each in fields(Removals))
             raise UsageError(f"Say what to remove, with some of {flags}. To copy, use merge.")
         if "drop_overlap" not in removals and (spare := self.given(_OverlapOptions).keys() - {"workers", "where"}):
             raise UsageError(f"{flag_of(min(spare))} is about the texts of --drop-overlap, and none is named.")
@@ -428,8 +411,6 @@ class SelectOptions(Removals, _OverlapOptions):
 
 @dataclass(frozen=True)
 class SearchOptions(Options):
-    """The options of `search`."""
-
     text: str = argument("TEXT")
     stores: Any = argument("STORE...|RECEIPT", kind=Sequence[str])
     _: KW_ONLY
