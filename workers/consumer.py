@@ -8,9 +8,10 @@ from tokenmill.core.counts import UNKNOWN_SOURCE, FileCounts, Ledger, Position, 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import printable, printable_lines
 from tokenmill.core.settings import Settings
-from tokenmill.workers.inputs.input_file import InputFile
+from tokenmill.workers.inputs.input_file import InputOptions, Inputs
 from tokenmill.workers.inputs.layouts import require_one_split
 from tokenmill.workers.inputs.pieces import Place
+from tokenmill.workers.inputs.shard_ranges import name_of_row
 from tokenmill.workers.results import PieceReport, Reject, Result
 
 MAX_SOURCES = 65_536
@@ -25,40 +26,34 @@ _MIN_FILE_ROWS = 10  # fewer may lack a key by chance
 class Consumer:
     """Books each result in the ledger and hands it to a sink. It stops at bad input that the settings do not allow."""
 
-    def __init__(self, files: Sequence[InputFile], settings: Settings, ledger: Ledger) -> None:
-        self.paths = [file.path for file in files]
-        self.ledger = ledger
-        self.name_row_of_first_file: Callable[[int], str] = "row {}".format  # a shard may begin within that file
-        self.begins_within_a_file = False
+    def __init__(self, inputs: Inputs, options: InputOptions, settings: Settings, ledger: Ledger) -> None:
+        self._inputs, self._options, self._settings, self._ledger = inputs, options, settings, ledger
         self.has_seen_samples = bool(ledger.statistics.samples)
         self.is_between_results = True  # so the ledger and the sink agree, and a checkpoint may be taken
-        self._settings = settings
-        ledger.files += [FileCounts.zero() for _ in files[len(ledger.files) :]]
+        # A shard may begin within its first file.
+        self._start = Position(0, inputs.shard_range.start.piece if inputs.shard_range and inputs.files else 0)
+        ledger.position = max(ledger.position, self._start)
+        ledger.files += [FileCounts.zero() for _ in inputs.files[len(ledger.files) :]]
 
     def take(self, result: Result, sink: Sink) -> None:
-        """Take the next result in input order."""
         self.has_seen_samples |= bool(len(result.samples))
+        lines = self._ledger.lines_of_member
+        for piece in result.pieces:  # a bad row is numbered within its file or, in an archive, within its member
+            lines = 0 if piece.place.is_first else lines
+            if piece.rejects:
+                piece.rejects = [reject._replace(row=lines + reject.row) for reject in piece.rejects]
+            lines += piece.lines
         self._check(result)
         self.is_between_results = False
-        self._book(result)
+        self._book(result, lines)
         sink(result)
         self.is_between_results = True
 
-    def check_totals(self) -> None:
-        """Check the whole run at its end. A resumed run is held to its own flags, not to those of the run before."""
-        rows, settings = self.ledger.statistics.rows, self._settings
-        require_few_bad_rows(rows.bad_count, rows.read, settings)
-        for path, counts in zip(self.paths, self.ledger.files, strict=True):
-            if counts.damage and not settings.skip_bad_files:
-                raise TokenmillError(
-                    f"{printable(path)} is damaged, and was skipped. Add --skip-bad-files to accept that."
-                )
-
     def _check(self, result: Result) -> None:
         """Raise at the first thing in the next result that the run does not allow."""
-        ledger = self.ledger
+        ledger = self._ledger
         bad_rows = ledger.statistics.rows.bad_count
-        for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
+        for piece in result.pieces:
             if piece.place.damage and not self._settings.skip_bad_files:
                 is_replaceable = piece.place.is_unverified or ledger.position <= Position(piece.place.file)
                 cure = "Replace the file and run again, or add" if is_replaceable else "Add"
@@ -69,25 +64,26 @@ class Consumer:
             for reject in piece.rejects:
                 bad_rows += 1
                 if bad_rows > self._settings.max_bad_count:
-                    raise self._refusal(piece.place, reject._replace(row=lines_before + reject.row), bad_rows)
+                    raise self._refusal(piece.place, reject, bad_rows)
         self._check_files(result.pieces)
         known = ledger.statistics.rows_by_source
         require_few_sources(len(known) + sum(source not in known for source in result.statistics.rows_by_source))
 
     def _check_files(self, pieces: list[PieceReport]) -> None:
-        if any(piece.place.notices for piece in pieces) or (pieces and self.ledger.files[pieces[0].place.file].notices):
+        booked = self._ledger.files
+        if any(piece.place.notices for piece in pieces) or (pieces and booked[pieces[0].place.file].notices):
             for file, own in groupby(pieces, lambda piece: piece.place.file):
                 counts = FileCounts.zero()
-                counts.add(self.ledger.files[file])
+                counts.add(booked[file])
                 for piece in own:
                     counts.add(piece.counts)
-                is_whole = piece.place.is_last and not (file == 0 and self.begins_within_a_file)
-                require_sound_file(self.paths[file], counts, is_whole)
+                is_whole = piece.place.is_last and Position(file) >= self._start
+                require_sound_file(self._inputs.files[file].path, counts, is_whole)
 
-    def _book(self, result: Result) -> None:
-        """Count a result that has been checked, and turn its row numbers from the piece's into the file's."""
-        ledger, rows, start = self.ledger, result.samples.origins["row"], 0
-        for piece, lines_before in zip(result.pieces, self._lines_before(result), strict=True):
+    def _book(self, result: Result, lines_of_member: int) -> None:
+        """Count a result that has been checked, and turn its samples' row numbers from the piece's into the file's."""
+        ledger, rows, start = self._ledger, result.samples.origins["row"], 0
+        for piece in result.pieces:
             place = piece.place
             if (earlier := ledger.files[place.file]).pieces:
                 rows[start : start + piece.samples] += earlier.lines
@@ -95,33 +91,23 @@ class Consumer:
             else:
                 ledger.files[place.file] = piece.counts
             start += piece.samples
-            if piece.rejects:
-                piece.rejects = [reject._replace(row=lines_before + reject.row) for reject in piece.rejects]
-            ledger.lines_of_member = lines_before + piece.lines
             ledger.input_bytes += place.input_bytes
         if result.pieces:
             ledger.position = Position(place.file + 1) if place.is_last else Position(place.file, place.number + 1)
+        ledger.lines_of_member = lines_of_member
         ledger.statistics.add(result.statistics)
 
-    def _lines_before(self, result: Result) -> list[int]:
-        """Return, for each piece, how many lines of its file precede it; in an archive, of its member."""
-        counts, lines = [], self.ledger.lines_of_member
-        for piece in result.pieces:
-            counts.append(0 if piece.place.is_first else lines)
-            lines = counts[-1] + piece.lines
-        return counts
-
     def _name(self, place: Place) -> str:
-        return printable(self.paths[place.file] + (f", member {place.member}" if place.member else ""))
+        return printable(self._inputs.files[place.file].path + (f", member {place.member}" if place.member else ""))
 
     def _refusal(self, place: Place, reject: Reject, count: int) -> TokenmillError:
-        problem = printable_lines(reject.problem)
-        cure = (
-            "To set bad rows aside and go on, add" if count == 1 else f"That makes {count:,} bad rows. To go on, raise"
-        )
-        row = f"row {reject.row}" if place.file else self.name_row_of_first_file(reject.row)
+        row, cure = f"row {reject.row}", "To set bad rows aside and go on, add"
+        if Position(place.file) < self._start:
+            row = name_of_row(self._inputs.files[0], self._options, self._start.piece, reject.row)
+        if count > 1:
+            cure = f"That makes {count:,} bad rows. To go on, raise"
         return TokenmillError(
-            f"{self._name(place)}, {row} is bad ({reject.reason}): {problem}\n"
+            f"{self._name(place)}, {row} is bad ({reject.reason}): {printable_lines(reject.problem)}\n"
             f"The row: {printable(reject.content, 200)}\n{cure} --max-bad-rows N|P%|all."
         )
 

@@ -5,21 +5,21 @@ producer ──bounded queue──▶ N workers ──bounded queues──▶ on
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 from tokenmill.core.console import advance, is_verbose, progress, say, scaled, warn
-from tokenmill.core.counts import Ledger, Position, Statistics
+from tokenmill.core.counts import Ledger, Statistics
+from tokenmill.core.errors import TokenmillError
 from tokenmill.core.phrases import counted, listed, printable
 from tokenmill.core.resources import default_worker_count
 from tokenmill.workers import kernel
-from tokenmill.workers.consumer import Consumer, Files, Sink, require_used_flags
+from tokenmill.workers.consumer import Consumer, Files, Sink, require_few_bad_rows, require_used_flags
 from tokenmill.workers.inputs.input_file import Inputs
+from tokenmill.workers.inputs.own_rows import tasks_of_own_rows
 from tokenmill.workers.inputs.pieces import Piece, batched
-from tokenmill.workers.inputs.shard_ranges import name_of_row
 from tokenmill.workers.pool.pool import new_pool
 from tokenmill.workers.pool.supervisor import Load
-from tokenmill.workers.producer import tasks_of_files, tasks_of_own_rows
+from tokenmill.workers.producer import tasks_of_files
 from tokenmill.workers.results import Result
 from tokenmill.workers.rule import Rule
 from tokenmill.workers.summary import describe_losses, describe_spare_patterns, summarize
@@ -33,19 +33,13 @@ class Run:
     """Joins the producer, the workers and the consumer. It goes on from any `ledger` and `layout` of an earlier run."""
 
     def __init__(self, rule: Rule, inputs: Inputs, ledger: Ledger | None = None, layout: Layout | None = None) -> None:
-        self.rule = rule
+        self.rule, self.inputs, self.ledger = rule, inputs, ledger or Ledger()
         self._column_kinds = layout.columns if layout else {}
-        self.inputs = inputs
         self.paths = [file.path for file in inputs.files]
-        self.ledger = ledger or Ledger()
-        self.consumer = Consumer(inputs.files, rule.settings, self.ledger)
+        self.consumer = Consumer(inputs, rule.input_options, rule.settings, self.ledger)
         self.workers = worker_count(rule)
         self.load: Load | None = None  # known once files have been read to the end
         self.has_ended = False
-        if inputs.shard_range and inputs.files and (piece := inputs.shard_range.start.piece):
-            self.ledger.position = max(self.ledger.position, Position(0, piece))
-            self.consumer.begins_within_a_file = True
-            self.consumer.name_row_of_first_file = partial(name_of_row, inputs.files[0], rule.input_options, piece)
 
     def results(self, chosen: Iterable[Piece] | None = None) -> Generator[Result, None, None]:
         """Yield each batch's result, in input order and not yet booked. Closing the generator ends the processes.
@@ -83,9 +77,14 @@ class Run:
         self.check_totals()
 
     def check_totals(self) -> None:
-        self.consumer.check_totals()
+        """Check the whole run at its end. A resumed run is held to its own flags, not to those of the run before."""
+        statistics, settings, files = self.ledger.statistics, self.rule.settings, self.counts_by_file
+        require_few_bad_rows(statistics.rows.bad_count, statistics.rows.read, settings)
+        damaged = [printable(path) for path, counts in files if counts.damage]
+        if damaged and not settings.skip_bad_files:
+            raise TokenmillError(f"{damaged[0]} is damaged, and was skipped. Add --skip-bad-files to accept that.")
         if not self.inputs.shard_range:  # one shard may well lack a source
-            require_used_flags(self.rule.settings, self.ledger.statistics, self.counts_by_file)
+            require_used_flags(settings, statistics, files)
 
     def warn_of_losses(self, result: Result) -> None:
         """Print each bad row and damaged file of a booked result, for a run that has no store to record them in."""
@@ -140,8 +139,7 @@ def _describe_engine(tokenizer: object) -> str:
         return "not tokenizing"
     if not isinstance(tokenizer, Tokenizer):
         return f"tokenizing with a {type(tokenizer).__name__}"
+    name, engine = tokenizer.name, tokenizer.engine.name
     if tokenizer.why_not_fast is None:
-        return (
-            f"{tokenizer.name} runs on {'the kernel' if tokenizer.engine.name == 'kernel' else tokenizer.engine.name}"
-        )
-    return f"{tokenizer.name} runs on the reference, {tokenizer.engine.name} ({tokenizer.why_not_fast})"
+        return f"{name} runs on {'the kernel' if engine == 'kernel' else engine}"
+    return f"{name} runs on the reference, {engine} ({tokenizer.why_not_fast})"

@@ -32,9 +32,9 @@ from tokenmill.workers.inputs.formats.row_format import BLANK, Row, RowFormat
 from tokenmill.workers.inputs.formats.stored_rows import UNVERIFIED, Decoded
 from tokenmill.workers.inputs.input_file import Inputs
 from tokenmill.workers.inputs.pieces import Piece, Range, batch_bytes, batched
-from tokenmill.workers.inputs.portions import Task, pieces_of
 from tokenmill.workers.kernel import Scan
 from tokenmill.workers.outcomes import IN_COLUMN, Kept, Outcome, Verdict
+from tokenmill.workers.producer import Task, pieces_of
 from tokenmill.workers.results import JudgedPiece, Result, collect, of_samples
 from tokenmill.workers.row_step import RowValues, absent_keys, keys_of, source_named, with_row_step
 from tokenmill.workers.rule import Context, Rule

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import tokenmill
 from tokenmill.workers.inputs.chunks import zstd
 from tokenmill.workers.inputs.file_state import FileState
-from tokenmill.workers.inputs.formats.json_layouts import as_json_lines
+from tokenmill.workers.inputs.formats.lines import as_json_lines
 from tokenmill.workers.inputs.pieces import ByteRange, cut
 
 TEXTS = random_texts(600)

@@ -13,7 +13,8 @@ from input_formats import FORMATS
 
 import tokenmill
 from tokenmill.corpora import DocumentReader
-from tokenmill.workers.inputs import file_reading, portions
+from tokenmill.workers import producer
+from tokenmill.workers.inputs import file_reading
 from tokenmill.workers.inputs.chunks import zstd
 from tokenmill.workers.pool import shared_memory
 
@@ -48,7 +49,7 @@ def readers(monkeypatch, tmp_path):
 
 def by_the_producer(build, monkeypatch, source, **settings):
     with monkeypatch.context() as patch:
-        patch.setattr(portions, "MIN_PORTIONS_PER_WORKER", 10**12)
+        patch.setattr(producer, "MIN_PORTIONS_PER_WORKER", 10**12)
         return build(source, **settings)
 
 
@@ -124,8 +125,8 @@ def test_a_reader_may_change_its_folder(build, readers, monkeypatch, tmp_path):
 
 
 def test_large_things_and_the_last_few_stay_with_the_producer(build, readers, monkeypatch, tmp_path):
-    monkeypatch.setattr(portions, "SMALL_FILE_BYTES", 100)
-    monkeypatch.setattr(portions, "MAX_PORTION_BYTES", 30_000)
+    monkeypatch.setattr(producer, "SMALL_FILE_BYTES", 100)
+    monkeypatch.setattr(producer, "MAX_PORTION_BYTES", 30_000)
     write_parquet(tmp_path / "in/0.parquet", TEXTS[:400], 400)
     for name, texts in {"1": TEXTS[:300], **dict.fromkeys("23456789", TEXTS[:100])}.items():
         (tmp_path / f"in/{name}.gz").write_bytes(gzip.compress(jsonl(documents(texts))))

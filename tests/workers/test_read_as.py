@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from input_formats import delimited, parquet, warc
 
 import tokenmill
-from tokenmill.workers.inputs.formats.json_layouts import lines_under_key
-from tokenmill.workers.inputs.formats.lines import PARAGRAPHS, paragraph_lines
+from tokenmill.workers.inputs.formats.lines import PARAGRAPHS, lines_under_key, paragraph_lines
 from tokenmill.workers.inputs.formats.row_format import BLANK
 
 TEXTS = random_texts(300)

@@ -20,7 +20,7 @@ from input_formats import parquet
 
 import tokenmill
 from tokenmill.core.urls import without_secrets
-from tokenmill.workers.inputs import http_file, remote
+from tokenmill.workers.inputs import remote
 
 TEXTS = [random.Random(number).randbytes(500).hex() for number in range(1500)]
 ROWS = documents(TEXTS)
@@ -111,7 +111,7 @@ def test_a_busy_server_is_waited_for_as_long_as_it_asks(server, build):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(http_file, "MAX_IDLE_S", 1)
+    monkeypatch.setattr(remote, "MAX_IDLE_S", 1)
 
 
 @pytest.mark.heavy

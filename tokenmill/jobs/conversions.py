@@ -122,7 +122,7 @@ def _write_articles(source: Path, lines: Path, settings: dict[str, Any]) -> None
 
 def _is_extracted(path: Path) -> bool:
     with path.open("rb") as file:
-        head, _ = peek(decompressed(chunks_of(file))[0], 100)
+        head, _ = peek(decompressed(chunks_of(file)), 100)
     return head.lstrip().startswith((ARTICLE_START, b'{"'))
 
 

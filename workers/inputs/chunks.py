@@ -1,25 +1,25 @@
-"""A stream of bytes as an iterator of chunks, and its decompression and transcoding."""
+"""A stream of bytes as an iterator of chunks, and its unpacking: decompression, transcoding, an archive's members."""
 
 import bz2
 import codecs
 import io
 import lzma
 import re
+import stat
 import sys
 import tarfile
 import tempfile
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO, cast
 
 from isal import igzip_lib
 
-from tokenmill.core.counts import Span
 from tokenmill.workers.inputs.file_state import passing_cause
 
 if sys.version_info >= (3, 14):
@@ -30,6 +30,7 @@ else:
 CHUNK_BYTES = 1 << 18
 MIN_REQUEST_BYTES, REQUEST_BYTES = 1 << 13, 16 << 20  # of a remote file
 _MAX_HEADER_BYTES = 1 << 12
+_TAR_BYTES = 1 << 16  # small, because `tarfile` gives nothing of a read that runs into the end of a truncated archive
 
 
 class Malformed(Exception):
@@ -43,6 +44,8 @@ READ_ERRORS = (
 )
 
 Chunks = Iterator[bytes]
+Contents = Chunks | str  # of a member, which last until the next; or the reason to skip it
+WhySkipped = Callable[[str], str | None]
 
 
 class _ChunkReader(io.RawIOBase):
@@ -63,23 +66,6 @@ class _ChunkReader(io.RawIOBase):
 def file_of(chunks: Chunks) -> BinaryIO:
     """Return a file object over chunks, for the libraries that want one."""
     return io.BufferedReader(_ChunkReader(chunks))
-
-
-@dataclass
-class Tally:
-    """The span of what has been read of a file, and how many bytes of it the progress bar has yet to hear of."""
-
-    span: Span
-    new_bytes: int = 0
-
-    def count(self, chunk: bytes) -> bytes:
-        self.new_bytes += len(chunk)
-        self.span = self.span.extended(chunk)
-        return chunk
-
-    def take(self) -> int:
-        count, self.new_bytes = self.new_bytes, 0
-        return count
 
 
 def chunks_of(file: Any, size: int = CHUNK_BYTES) -> Chunks:
@@ -174,20 +160,17 @@ def is_compressed(head: bytes) -> bool:
     return bool(_ANY_COMPRESSION.match(head))
 
 
-def decompressed(chunks: Chunks) -> tuple[Chunks, bool]:
-    """Return the stream's contents, and whether they were compressed. A file's name is too often wrong to go by."""
+def decompressed(chunks: Chunks) -> Chunks:
+    """Return the stream's contents, compressed or not. A file's name is too often wrong to go by."""
     head, chunks = peek(chunks, 10)
-    for magic, decompress in _DECOMPRESSORS.items():
-        if magic.match(head):
-            return decompress(chunks), True
-    return chunks, False
+    return next((unpack(chunks) for magic, unpack in _DECOMPRESSORS.items() if magic.match(head)), chunks)
 
 
 def sound_length(chunks: Chunks) -> int:
     """Return how much of a compressed stream's contents lies before any corrupt member. A cut garbles nothing."""
     length = verified = 0
     try:
-        for chunk in decompressed(chunks)[0]:
+        for chunk in decompressed(chunks):
             length += len(chunk)
             verified = verified if chunk else length
     except READ_ERRORS as error:
@@ -207,3 +190,62 @@ def transcoded(chunks: Chunks, encoding: str) -> Chunks:
             yield text.encode(errors="surrogateescape")
     except UnicodeError as error:
         raise Malformed(f"it is not {encoding}: {error}. Check --encoding") from None
+
+
+def tar_members(chunks: Chunks, why_skipped: WhySkipped) -> Iterator[tuple[str, Contents]]:
+    stream = file_of(chunks)
+    with tarfile.open(fileobj=stream, mode="r|", bufsize=_TAR_BYTES, ignore_zeros=True, tarinfo=_StrictHeader) as tar:
+        while member := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # or they would all be kept
+            if member.isdir():
+                continue
+            if reason := why_skipped(member.name):
+                yield member.name, reason
+            elif not (member.isfile() and member.size):
+                yield member.name, "empty" if member.isfile() else "a link"
+            else:
+                yield member.name, chunks_of(tar.extractfile(member), _TAR_BYTES)
+
+
+def zip_members(file: BinaryIO, why_skipped: WhySkipped, verifies_first: bool) -> Iterator[tuple[str, Contents, int]]:
+    """Yield each member's name, its contents, and the compressed bytes that have been passed since the last."""
+    with zipfile.ZipFile(file) as archive:
+        if "[Content_Types].xml" in archive.namelist():
+            raise Malformed("it is an Office document, which is not read. Save it as CSV or as text")
+        size = 0
+        for member in archive.infolist():
+            size += member.compress_size
+            if not member.is_dir():
+                is_link = stat.S_ISLNK(member.external_attr >> 16)
+                reason = why_skipped(member.filename) or ("a link" if is_link else "" if member.file_size else "empty")
+                yield member.filename, reason or _unzipped(archive, member, verifies_first), size
+                size = 0
+
+
+def _unzipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo, verifies_first: bool) -> Chunks:
+    if member.flag_bits & 1:
+        raise Malformed("it is encrypted. Unpack the zip archive first")
+    try:
+        with archive.open(member) as contents:
+            if verifies_first:
+                deque(chunks_of(contents), maxlen=0)
+                contents.seek(0)
+            yield from chunks_of(contents)
+    except NotImplementedError as error:
+        raise Malformed(f"{error}. Unpack the zip archive first") from None
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """A header that raises when it is damaged or missing. `tarfile` would take that for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> Any:
+        after_end_block, archive.after_end_block = getattr(archive, "after_end_block", False), False
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            kind = type(error).__name__
+            archive.after_end_block = kind == "EOFHeaderError"
+            if archive.after_end_block or (after_end_block and kind == "EmptyHeaderError"):
+                raise
+            raise Malformed(f"the archive is cut short or damaged at byte {archive.offset:,}") from None

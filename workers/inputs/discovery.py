@@ -204,6 +204,5 @@ def _local_file(path: str, name: str, real_path: str, status: os.stat_result) ->
     size, version = (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else (None, None)
     # Not the inode alone, since some network file systems give the same to many files.
     identity = (status.st_dev, status.st_ino) if status.st_nlink > 1 else real_path
-    return _Found(
-        InputFile(path, name, size, version, None, status.st_ctime_ns), "empty" if size == 0 else None, identity
-    )
+    file = InputFile(path, name, size, version, changed_at=status.st_ctime_ns)
+    return _Found(file, "empty" if size == 0 else None, identity)

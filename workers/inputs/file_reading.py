@@ -16,20 +16,18 @@ from tokenmill.workers.inputs.chunks import (
     READ_ERRORS,
     Chunks,
     Malformed,
-    Tally,
     chunks_of,
     decompressed,
     is_compressed,
     peek,
     sound_length,
     spooled,
+    tar_members,
     transcoded,
+    zip_members,
 )
 from tokenmill.workers.inputs.file_state import require_damage
-from tokenmill.workers.inputs.formats.archives import tar_members, zip_members
-from tokenmill.workers.inputs.formats.foreign import refuse_foreign
-from tokenmill.workers.inputs.formats.json_layouts import HEAD_BYTES
-from tokenmill.workers.inputs.formats.lines import WHOLE_FILES, as_lines, kind_of_text, whole_file
+from tokenmill.workers.inputs.formats.lines import HEAD_BYTES, WHOLE_FILES, as_lines, kind_of_text, whole_file
 from tokenmill.workers.inputs.formats.records import WARC_START, Delimited, wet_rows
 from tokenmill.workers.inputs.formats.row_format import CELLS, RECORDS, Partition, Row, RowFormat
 from tokenmill.workers.inputs.input_file import InputFile, InputOptions
@@ -46,6 +44,29 @@ _LFS_POINTER = b"version https://git-lfs"
 _UTF16 = re.compile(rb"\xff\xfe|\xfe\xff|.\0.\0|\0.\0.", re.S)
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 END = sys.maxsize  # a number past every piece
+
+# Files that are not read, by their first bytes, so that an error can say what they are.
+_UNPACK, _CONVERT = "Unpack it first", "Convert it to JSONL or Parquet"
+_FOREIGN = [
+    (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
+    (rb"Rar!\x1a\x07", "a RAR archive", _UNPACK),
+    (rb"\x1f\x9d", "compressed with Unix compress", _UNPACK),
+    (rb"LZIP\x01", "compressed with lzip", _UNPACK),
+    (rb"\x89LZO", "compressed with lzop", _UNPACK),
+    (rb"\x02\x21\x4c\x18", "in the legacy format of lz4", _UNPACK),
+    (rb"\xff\x06\0\0sNaPpY|\x82SNAPPY", "compressed with Snappy", _UNPACK),
+    (rb"Obj\x01", "Avro", _CONVERT),
+    (rb"ORC[\0-\x08\x0b-\x1f]|ORC.{0,2}\0", "ORC", _CONVERT),
+    (rb"FEA1.*\0", "Feather of version 1", _CONVERT),
+    (rb"SQLite format 3\0", "an SQLite database", _CONVERT),
+    (rb"\x89HDF", "HDF5", _CONVERT),
+    (rb"\x93NUMPY", "a NumPy array", _CONVERT),
+    (rb"\x80[\x04\x05]\x95|\x80[\x02\x03][\]}(c]", "a pickle", _CONVERT),
+    (rb"\xd0\xcf\x11\xe0", "an Office document", "Save it as CSV or as text"),
+    (rb"%PDF-", "a PDF", "Extract its text first"),
+]
+_FOREIGN_MAGIC = re.compile(b"|".join(b"(%s)" % magic for magic, _, _ in _FOREIGN), re.S)
+_FOREIGN_SUFFIXES = {".br": "Brotli", ".snappy": "Snappy"}  # which have no magic bytes
 
 
 def read_pieces(files: Sequence[InputFile], options: InputOptions, start: Position) -> Iterator[Piece]:
@@ -85,10 +106,10 @@ class FileReader:
 
     def __init__(self, index: int, file: InputFile, options: InputOptions, numbers: range, ahead: ReadAhead) -> None:
         self._index, self._file, self._options, self._numbers, self._ahead = index, file, options, numbers, ahead
-        self._tally = Tally(Span())
+        self._span, self._new_bytes = Span(), 0  # what has been read, and how much of it no piece has counted yet
         self._member: str | None = None
         self._member_base = self._next_number = 0
-        self._is_stream = bool(options.hashes_files and file.size and not file.stored)  # the tally spans all of it
+        self._is_stream = bool(options.hashes_files and file.size and not file.stored)  # so one span covers it
         self._is_unverified = False
 
     def pieces(self) -> Iterator[Piece]:
@@ -106,13 +127,16 @@ class FileReader:
         yield replace(held, place=place)
 
     def _hash_the_rest(self) -> Span:
-        tally, size = self._tally, self._file.size or 0
-        if self._is_stream and tally.span.stop < size:
+        if self._is_stream and self._span.stop < (size := self._file.size or 0):
             try:
-                tally.span = tally.span.joined(self._file.span(tally.span.stop, size))
+                self._span = self._span.joined(self._file.span(self._span.stop, size))
             except OSError as error:
                 require_damage(error, self._file.path)
-        return tally.span
+        return self._span
+
+    def _count(self, chunk: bytes) -> bytes:
+        self._span, self._new_bytes = self._span.extended(chunk), self._new_bytes + len(chunk)
+        return chunk
 
     def _read_file(self) -> Iterator[Piece]:
         file = self._file
@@ -121,7 +145,7 @@ class FileReader:
             return
         try:
             with file.open() as stream:
-                found = self._read(file.name, map(self._tally.count, chunks_of(stream)), stream if file.size else None)
+                found = self._read(file.name, map(self._count, chunks_of(stream)), stream if file.size else None)
                 yield from self._while_unchanged(found, stream) if file.size and file.is_local else found
         except READ_ERRORS as error:
             yield self._damage(error)
@@ -144,7 +168,7 @@ class FileReader:
         head, chunks = peek(chunks, _MAGIC_BYTES)
         if was_compressed := is_compressed(head):
             self._is_unverified = not options.skip_bad_files
-            chunks = self._sound_part(chunks, bool(seekable)) if options.skip_bad_files else decompressed(chunks)[0]
+            chunks = self._sound_part(chunks, bool(seekable)) if options.skip_bad_files else decompressed(chunks)
         head, chunks = peek(chunks, HEAD_BYTES)
         seekable = seekable if getattr(seekable, "has_ranges", True) and not was_compressed else None
         local = seekable if self._file.is_local else None
@@ -158,8 +182,8 @@ class FileReader:
                 if local:
                     self._hash_the_rest()  # since its members may lie anywhere
                 self._is_unverified = not options.skip_bad_files
-                tally = self._tally if local else None
-                for member, contents in zip_members(file, why_skipped, tally, options.skip_bad_files):
+                for member, contents, size in zip_members(file, why_skipped, options.skip_bad_files):
+                    self._new_bytes += size if local else 0
                     yield from self._read_member(member, contents)
         elif head.startswith(_TABLE_MAGIC) and b"\0" in head and not is_document:
             is_fetched = not local and len(head) == self._file.size and seekable
@@ -171,7 +195,7 @@ class FileReader:
             format = self._with_folder_columns(WHOLE_FILES) if options.asked_keys else WHOLE_FILES
             yield self._piece(0, format, whole_file(text, options.max_row_bytes))
         else:
-            refuse_foreign(name, head)
+            _refuse_foreign(name, head)
             yield from self._read_text(name, text, in_place=local is not None and not options.encoding)
 
     def _sound_part(self, chunks: Chunks, can_reopen: bool) -> Chunks:
@@ -181,7 +205,7 @@ class FileReader:
             length = sound_length(chunks_of(file))
             file.seek(0)
             # What follows the sound part is read too, for the error that ends it.
-            for chunk in decompressed(chunks if can_reopen else chunks_of(file))[0]:
+            for chunk in decompressed(chunks if can_reopen else chunks_of(file)):
                 if length > 0:
                     yield chunk[:length]
                 length -= len(chunk)
@@ -201,11 +225,10 @@ class FileReader:
         self._member = None
 
     def _read_table(self, head: bytes, file: BinaryIO, is_in_place: bool) -> Iterator[Piece]:
-        from tokenmill.workers.inputs.formats.table_columns import Table
-        from tokenmill.workers.inputs.formats.tables import table_slices
+        from tokenmill.workers.inputs.formats.tables import Table, table_slices
 
         options = self._options._replace(folder_keys=self._folder_columns())
-        format = self._with_folder_columns(Table(options.is_built_in, options.records_key))
+        format = self._with_folder_columns(Table(options))
         wanted = self._numbers if self._member is None else range(END)
         path = self._file.absolute_path if is_in_place and self._file.is_local else None
         if path and not head.startswith(b"PAR1"):
@@ -226,8 +249,8 @@ class FileReader:
                 yield Piece(place, format, PickleBuffer(data), len(data))
 
     def _read_text(self, name: str, chunks: Chunks, in_place: bool) -> Iterator[Piece]:
-        head, chunks = peek(chunks, HEAD_BYTES)
         options = self._options
+        head, chunks = peek(chunks, HEAD_BYTES)
         if _UTF16.match(head):
             raise Malformed("it is not UTF-8. If it is UTF-16, add --encoding utf-16")
         if WARC_START.match(head) and not options.read_as:
@@ -298,9 +321,17 @@ class FileReader:
     def _place(self, number_in_member: int) -> Place:
         number = self._member_base + number_in_member
         self._next_number = number + 1
-        span, is_first = self._tally.span if self._is_stream else None, number_in_member == 0
-        place = self._index, number, self._tally.take(), self._member
-        return Place(*place, is_first=is_first, span=span, is_unverified=self._is_unverified)
+        place, self._new_bytes = (self._index, number, self._new_bytes, self._member), 0
+        span = self._span if self._is_stream else None
+        return Place(*place, is_first=number_in_member == 0, span=span, is_unverified=self._is_unverified)
+
+
+def _refuse_foreign(name: str, head: bytes) -> None:
+    if match := _FOREIGN_MAGIC.match(head[:32]):
+        _, kind, cure = _FOREIGN[(match.lastindex or 1) - 1]
+        raise Malformed(f"it is {kind}, which is not read. {cure}")
+    if (codec := _FOREIGN_SUFFIXES.get(name[name.rfind(".") :])) and re.search(rb"[\0-\x08]", head):
+        raise Malformed(f"it is compressed with {codec}, which is not read. {_UNPACK}")
 
 
 def stem_of(name: str) -> str:

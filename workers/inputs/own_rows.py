@@ -3,11 +3,12 @@
 import os
 import pickle
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice, repeat, takewhile
 from typing import Any
 
 from tokenmill.core.counts import Position
-from tokenmill.core.errors import UsageError
+from tokenmill.core.errors import UsageError, of_the_caller
 from tokenmill.core.options import StrPath
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, file_of
 from tokenmill.workers.inputs.file_reading import read_pieces
@@ -30,7 +31,13 @@ def paths_or_rows(source: Any) -> list[StrPath] | Inputs:
     return [*first, *items] if is_paths else Inputs.of_rows(chain(first, items))
 
 
-def pieces_of_own_rows(source: Any, options: InputOptions) -> Iterator[Piece]:
+def tasks_of_own_rows(inputs: Inputs, options: InputOptions) -> Iterator[list[Piece]]:
+    """Yield each piece as a task of its own, so that a slow source shows results early."""
+    for piece in of_the_caller(_pieces(inputs.rows, options)):
+        yield [replace(piece, place=piece.place._replace(file=len(inputs.files) - 1))]
+
+
+def _pieces(source: Any, options: InputOptions) -> Iterator[Piece]:
     if _is_file(source):
         parts = takewhile(bool, map(source.read, repeat(CHUNK_BYTES)))
         stream = file_of(part.encode(errors="surrogateescape") if isinstance(part, str) else part for part in parts)
@@ -42,7 +49,11 @@ def pieces_of_own_rows(source: Any, options: InputOptions) -> Iterator[Piece]:
     items = iter([source]) if _is_frame(source) else _iterator_of(source)
     first = list(islice(items, 1))
     if first and _is_frame(first[0]):  # also as pandas gives them with `chunksize`
-        yield from _pieces_of_frames(chain(first, items), options)
+        from tokenmill.workers.inputs.formats.tables import Table, frame_slices
+
+        slices = chain.from_iterable(frame_slices(frame, options) for frame in chain(first, items))
+        for number, each in enumerate(slices):
+            yield Piece(Place(0, number, unread=each.unread), Table(options), each.data.to_pybytes(), each.size)
     else:
         for number, (rows, size) in enumerate(_groups(chain(first, items), options.max_row_bytes)):
             yield Piece(Place(0, number), RECORDS, rows, size)
@@ -71,15 +82,6 @@ def _is_frame(source: object) -> bool:
     """Tell whether this is a table of pandas, Polars or Arrow, to iterate over which gives columns and not rows."""
     kind = type(source)
     return hasattr(kind, "iterrows") or (hasattr(kind, "__arrow_c_stream__") and hasattr(kind, "schema"))
-
-
-def _pieces_of_frames(frames: Iterable[object], options: InputOptions) -> Iterator[Piece]:
-    from tokenmill.workers.inputs.formats.table_columns import Table
-    from tokenmill.workers.inputs.formats.tables import frame_slices
-
-    for number, each in enumerate(chain.from_iterable(frame_slices(frame, options) for frame in frames)):
-        place = Place(0, number, unread=each.unread)
-        yield Piece(place, Table(options.is_built_in, options.records_key), each.data.to_pybytes(), each.size)
 
 
 def _groups(rows: Iterable[Row], max_row_bytes: int) -> Iterator[tuple[list[Row], int]]:

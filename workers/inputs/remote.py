@@ -4,18 +4,21 @@ It is imported only once there is a URL, since fsspec and aiohttp would slow eve
 """
 
 import io
+import json
 import posixpath
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from functools import partial
 from itertools import accumulate, count
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-from fsspec import AbstractFileSystem
-from fsspec.asyn import AsyncFileSystem
+import aiohttp
+import fsspec
+from fsspec.asyn import AsyncFileSystem, sync
 from fsspec.core import url_to_fs
 from fsspec.utils import glob_translate
 
@@ -25,10 +28,12 @@ from tokenmill.core.phrases import printable
 from tokenmill.core.urls import is_http, without_secrets
 from tokenmill.workers.inputs.chunks import CHUNK_BYTES, MIN_REQUEST_BYTES, REQUEST_BYTES, Chunks
 from tokenmill.workers.inputs.file_state import FileState, changed
-from tokenmill.workers.inputs.http_file import Busy, WebFile
 
 RETRY_DELAYS_S = (0.2, 0.5, 1, 2, 4)
 MAX_TOLD_WAIT_S = 3600.0  # in all, for one request to a server that says when to come back
+MAX_IDLE_S = 120.0
+UNTOLD_WAIT_S = 2.0  # after a 429 that names no time
+_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _FIRST_REQUEST_BYTES = 1 << 16  # which show the format: of Parquet, no more of the start may be needed
 _OVERLAP_BYTES = 1 << 10
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime")
@@ -45,11 +50,129 @@ Listing = dict[str, FileState]
 Listed = tuple[str, str | None, FileState]
 
 
+class _Busy(ConnectionError):
+    """A server's answer that it may do better later, and after how long, if it says."""
+
+    def __init__(self, problem: str, wait_s: float | None) -> None:
+        super().__init__(problem)
+        self.wait_s = wait_s
+
+
+class _WebFile:
+    """A file on a web server, fetched with fsspec's session and so with the user's settings for it.
+
+    fsspec's own file cannot go on from a byte, or tell that the file has changed.
+    """
+
+    def __init__(self, url: str, hub_headers: Mapping[str, str] | None = None) -> None:
+        self._hub_headers = hub_headers
+        self._redirected: str | None = None  # to the Hub's storage, where requests are not limited
+        self._url = quote(url, safe="%/:=&?~#+!$,;'@()*[]|")  # what is escaped already is sent as it was typed
+        self.has_ranges = True  # until the server ignores one
+
+    def state(self) -> FileState:
+        """Ask for the first byte. HEAD is refused for a signed URL, and some servers answer it with a length of 0."""
+        with self._get(0, 1) as response:
+            state = _state_in_headers(response)
+        if state.size is None and response.status == 206:
+            with self._get(0, None) as response:
+                return _state_in_headers(response)
+        return state
+
+    @contextmanager
+    def fetch(self, start: int, stop: int | None) -> Iterator[tuple[FileState, Chunks]]:
+        """Give the bytes from `start` on. A server without ranges sends all, and then they go on past `stop`."""
+        with self._get(start, stop) as response:
+            self.has_ranges = stop is not None and response.status != 200
+            state = _state_in_headers(response)  # of which the Hub's ETag is not the version that it lists
+            body = _body(response, skip=0 if self.has_ranges else start)
+            yield state._replace(version=None) if self._hub_headers else state, body
+
+    def page(self) -> tuple[Any, str | None]:
+        """Return a page of JSON, and the URL of the next."""
+        with self._get(0, None) as response:
+            following = response.links.get("next")
+            return json.loads(b"".join(_body(response, skip=0))), following and str(following["url"])
+
+    def close(self) -> None:
+        """Do nothing: the connections belong to the session."""
+
+    @contextmanager
+    def _get(self, start: int, stop: int | None) -> Iterator[Any]:
+        system = _web_system()
+        options = dict(system.kwargs)
+        redirected, self._redirected = self._redirected, None  # until it has worked again, since it expires
+        login = {} if redirected else self._hub_headers or {}
+        headers = {**options.pop("headers", {}), **login, "Accept-Encoding": "identity"}
+        if stop is not None:
+            headers["Range"] = f"bytes={start}-{stop - 1}"
+
+        async def request() -> Any:
+            session = await system.set_session()
+            return await session.get(system.encode_url(redirected or self._url), headers=headers, **options)
+
+        response = sync(system.loop, request)
+        try:
+            problem = f"the server answers {response.status} {response.reason}"
+            if response.status in _PASSING_STATUSES or (redirected and not response.ok):
+                raise _Busy(problem, _seconds_to_wait(response))
+            asked_url = (response.history[0] if response.history else response).url
+            if self._hub_headers and (redirected or response.url.origin() != asked_url.origin()):
+                self._redirected = str(response.url)
+            if response.status not in (200, 206, 416):
+                raise PermissionError(problem)
+            sent_range = response.headers.get("Content-Range")
+            if response.status == 206 and sent_range is not None and not sent_range.startswith(f"bytes {start}-"):
+                raise PermissionError("the server sends other bytes than were asked for")
+            yield response
+        finally:
+            system.loop.call_soon_threadsafe(response.release)
+
+
+def _web_system() -> Any:
+    client = {
+        "trust_env": True,  # for http_proxy and .netrc
+        "requote_redirect_url": False,
+        "auto_decompress": False,  # offsets count the bytes that are sent, and those are decompressed as any file's are
+        "timeout": aiohttp.ClientTimeout(total=None, sock_connect=MAX_IDLE_S, sock_read=MAX_IDLE_S),
+        **fsspec.config.conf.get("http", {}).get("client_kwargs", {}),
+        **fsspec.config.conf.get("https", {}).get("client_kwargs", {}),
+    }
+    return fsspec.filesystem("http", encoded=True, client_kwargs=client)
+
+
+def _state_in_headers(response: Any) -> FileState:
+    headers = response.headers
+    size = headers.get("Content-Length" if response.status == 200 else "Content-Range", "").rpartition("/")[2]
+    return FileState(int(size) if size.isdigit() else None, headers.get("ETag") or headers.get("Last-Modified"))
+
+
+def _body(response: Any, skip: int) -> Chunks:
+    loop = _web_system().loop
+    while response.status != 416 and (chunk := sync(loop, response.content.read, CHUNK_BYTES)):
+        chunk, skip = chunk[skip:], max(skip - len(chunk), 0)
+        if chunk:
+            yield chunk
+    if skip:
+        raise ConnectionError("it ended too soon")
+
+
+def _seconds_to_wait(response: Any) -> float | None:
+    if limit := re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", response.headers.get("RateLimit", "")):
+        return max(int(limit[1]), 1)
+    retry_after = response.headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return max(float(retry_after), 0)
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+    return UNTOLD_WAIT_S if response.status == 429 else None
+
+
 def list_remote(url: str, hub_folders: dict[str, Listing]) -> list[Listed]:
     """Return the files that a URL names. An HTTP URL is one: its `?` starts a query, and its folders are only pages."""
     with _explained(url):
         if is_http(url):
-            return [(url, None, _with_retries(WebFile(url).state, url))]
+            return [(url, None, _with_retries(_WebFile(url).state, url))]
         if _ON_HUB.fullmatch(url):
             return _Repository(url).listed(hub_folders)
         system, path = url_to_fs(url)
@@ -76,7 +199,7 @@ def _in_order(files: Listing, root: str, url_of: Callable[[str], str]) -> list[L
 def _strict_lister(system: Any) -> Any:
     """Return what lists a file system's trees. fsspec's generic `find` leaves out a folder that it cannot list."""
 
-    class Lister(AbstractFileSystem):  # type: ignore[misc]
+    class Lister(fsspec.AbstractFileSystem):  # type: ignore[misc]
         cachable = False
         _strip_protocol, info = staticmethod(system._strip_protocol), staticmethod(system.info)  # noqa: SLF001
 
@@ -90,7 +213,7 @@ def _strict_lister(system: Any) -> Any:
 
     inner = type(getattr(system, "fs", None) or system)  # a cache or a folder of another leaves the listing to that
     find = getattr(inner, "_find", inner.find)
-    return Lister() if find in (AbstractFileSystem.find, AsyncFileSystem._find) else system  # noqa: SLF001
+    return Lister() if find in (fsspec.AbstractFileSystem.find, AsyncFileSystem._find) else system  # noqa: SLF001
 
 
 def _may_be_folder(info: dict[str, Any]) -> bool:
@@ -129,8 +252,8 @@ class _Repository:
         self._files = f"{constants.ENDPOINT}/{f'{kind}/' if kind else ''}{name}/resolve/{revision}"
         self._headers = build_hf_headers(library_name="tokenmill")
 
-    def open(self) -> WebFile:
-        return WebFile(f"{self._files}/{quote(self._path)}", self._headers)
+    def open(self) -> _WebFile:
+        return _WebFile(f"{self._files}/{quote(self._path)}", self._headers)
 
     def listed(self, folders: dict[str, Listing]) -> list[Listed]:
         """Return the files that the URL names. `folders` keeps the listings, for other files that are named in them."""
@@ -156,7 +279,7 @@ class _Repository:
         files = Listing()
         url: str | None = f"{self._tree}/{quote(folder, safe='')}".rstrip("/") + f"?recursive={recursive}&expand=False"
         while url:
-            entries, url = _with_retries(WebFile(url, self._headers).page, self._home)
+            entries, url = _with_retries(_WebFile(url, self._headers).page, self._home)
             files |= {each["path"]: FileState(each["size"], each["oid"]) for each in entries if each["type"] == "file"}
         return files
 
@@ -175,7 +298,7 @@ class RemoteFile(io.BufferedIOBase):
     def __init__(self, url: str, state: FileState) -> None:
         self.state, self._url, self._position = state, url, 0
         is_on_hub = _ON_HUB.fullmatch(url)
-        self._source = WebFile(url) if is_http(url) else _Repository(url).open() if is_on_hub else _StoredFile(url)
+        self._source = _WebFile(url) if is_http(url) else _Repository(url).open() if is_on_hub else _StoredFile(url)
         self._chunks: Chunks = iter(())
         self._held = memoryview(b"")
         self._last_bytes = b""  # those just before the position
@@ -297,7 +420,7 @@ def _with_retries(request: Callable[[], Answer], url: str) -> Answer:
         except (TokenmillError, ImportError, PermissionError, FileNotFoundError):
             raise
         except Exception as error:  # each protocol's client has its own types
-            wait_s = error.wait_s if isinstance(error, Busy) else None
+            wait_s = error.wait_s if isinstance(error, _Busy) else None
             told_s += wait_s or 0
             if told_s > MAX_TOLD_WAIT_S or not (wait_s or delays_s):
                 raise

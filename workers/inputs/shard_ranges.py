@@ -41,16 +41,13 @@ class Division:
     def why_idle(self, index: int) -> str | None:
         """Explain why a shard has nothing to do, if the cause is a file that cannot be divided."""
         file = self._inputs.files[self._file_at(self._offsets[-1] * index // self._count)]
-        if (
-            self._cut(index)[0] == self._cut(index + 1)[0]
-            and (file.size or 0) > self._cut_rule.piece_bytes
-            and not self._format(file)
-        ):
-            return (
-                f"{printable(file.path)} is read as a stream, and stays whole. Only plain lines on a disk and Parquet "
-                "can be divided: decompress it, cut it into several files, or use fewer shards."
-            )
-        return None
+        is_idle = self._cut(index)[0] == self._cut(index + 1)[0]
+        if not is_idle or (file.size or 0) <= self._cut_rule.piece_bytes or self._format(file):
+            return None
+        return (
+            f"{printable(file.path)} is read as a stream, and stays whole. Only plain lines on a disk and Parquet "
+            "can be divided: decompress it, cut it into several files, or use fewer shards."
+        )
 
     def _cut(self, index: int) -> tuple[Cut, int]:
         """Return where that shard begins, and after how many bytes."""
@@ -95,10 +92,8 @@ def piece_at(file: InputFile, format: RowFormat, offset: int, cut_rule: CutRule)
 
 def name_of_row(file: InputFile, options: InputOptions, first_piece: int, row: int) -> str:
     """Name a row for a message, by its number in the file. A shard that begins within a file counts from there."""
-    counted_bytes = 0
-    earlier = takewhile(lambda piece: piece.place.number < first_piece, read_pieces([file], options, Position()))
-    true_row = row
-    for piece in earlier:
+    counted_bytes, true_row = 0, row
+    for piece in takewhile(lambda piece: piece.place.number < first_piece, read_pieces([file], options, Position())):
         counted_bytes += piece.size
         if counted_bytes > _MAX_COUNTED_BYTES:
             return f"row {row} of this shard's range"

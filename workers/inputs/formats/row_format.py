@@ -54,11 +54,12 @@ class RowFormat:
     """A format whose rows reach the workers parsed already, as a caller's own do."""
 
     is_table = False  # its records have every column, with nulls for what a row lacks
+    has_types = True
     folder_columns: Mapping[str, str | None] = {}
 
     def is_untyped(self, key: str) -> bool:
         """Tell whether the format gives this key's value as a string, whatever it stands for."""
-        return False
+        return not self.has_types or key in self.folder_columns
 
     def narrow_float(self, content: object, key: str) -> str | None:
         """Return NumPy's name for this key's type in a piece, if that is a float of fewer than 64 bits."""
@@ -90,8 +91,7 @@ class RowFormat:
 class Cells(RowFormat):
     """The records of CSV or TSV, in which every value is a string."""
 
-    def is_untyped(self, key: str) -> bool:
-        return True
+    has_types = False
 
 
 RECORDS, CELLS = RowFormat(), Cells()
@@ -101,12 +101,8 @@ class Partition(RowFormat):
     """Another format's rows, with the columns that their file's folders give. A row's own key comes first."""
 
     def __init__(self, format: RowFormat, columns: Mapping[str, str | None]) -> None:
-        self._format = format
-        self.folder_columns = columns
-        self.is_table = format.is_table
-
-    def is_untyped(self, key: str) -> bool:
-        return key in self.folder_columns or self._format.is_untyped(key)
+        self._format, self.folder_columns = format, columns
+        self.is_table, self.has_types = format.is_table, format.has_types
 
     def narrow_float(self, content: object, key: str) -> str | None:
         return self._format.narrow_float(content, key)

@@ -1,40 +1,48 @@
-"""Parquet and Arrow, which are decoded in slices of rows."""
+"""Parquet and Arrow, which are cut into slices of the wanted columns. A worker turns a slice into rows."""
 
 import io
 import os
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from jiter import from_json
 
+from tokenmill.core.columns import UTF8, Column
 from tokenmill.core.counts import Span
 from tokenmill.core.errors import UsageError
 from tokenmill.core.phrases import printable
 from tokenmill.workers.inputs.chunks import MIN_REQUEST_BYTES, REQUEST_BYTES, Malformed
 from tokenmill.workers.inputs.file_state import passing_cause
-from tokenmill.workers.inputs.formats.table_columns import (
-    columns_to_read,
-    columns_with,
-    has_shared_buffers,
-    unshared_slices,
-)
+from tokenmill.workers.inputs.formats.row_format import Row, RowFormat, Unreadable
 from tokenmill.workers.inputs.input_file import InputFile, InputOptions
 from tokenmill.workers.inputs.read_ahead import ReadAhead
+from tokenmill.workers.kernel import Scan
 
 # A row group's size is that of its encoded pages, which repeated values can make far smaller than its rows.
 _MAX_ROWS_PER_DECODE = 1024
-_READ_BYTES, _REMOTE_READ_BYTES = 1 << 20, 8 << 20
+_READ_BYTES, _REMOTE_READ_BYTES = 1 << 20, 8 << 20  # at a time, or one huge row group would be read whole
 _HELD_REQUESTS = 4
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # In nanoseconds, Spark's timestamps past the year 2262 would wrap around.
 _PARQUET_TYPES = {"arrow_extensions_enabled": True, "coerce_int96_timestamp_unit": "us"}
+_PARQUET_PAGES = {"pre_buffer": False, "page_checksum_verification": True, **_PARQUET_TYPES}
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
+_NARROW_FLOATS = {pa.float16(): "float16", pa.float32(): "float32"}
+_OFFSET_TYPES = {pa.string(): np.int32, pa.large_string(): np.int64}
+_WITHOUT_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+_IS_BINARY = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_view, pa.types.is_fixed_size_binary)
+
+Converter = Callable[[Any], Any]
+Retyping = Callable[[pa.DataType], pa.DataType]
 
 
 class Slice(NamedTuple):
@@ -152,15 +160,19 @@ def table_slices(
     """
     file.seek(0)
     try:
-        if head[:4] != b"PAR1":
-            yield from _slices_of_batches(_arrow_file(file) if head[:6] == b"ARROW1" else _arrow_streams(file), options)
+        if head.startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file, options=_ONE_THREAD)
+            count = reader.num_record_batches
+            yield from _slices_of_batches(((reader.get_batch(index), 1 / count) for index in range(count)), options)
+        elif not head.startswith(b"PAR1"):
+            yield from _slices_of_batches(_arrow_streams(file), options)
         elif local_path:
             opened = pa.OSFile(os.fsencode(local_path))
             hashed = InputFile(local_path, "", None) if options.hashes_files else None
             yield from ahead.chain(_row_groups(opened, local_footer(local_path), options, rows, hashed))
         else:  # a Python file has one position, and threads would move it under each other
             footer = Footer.read(pa.PythonFile(file, mode="r"))
-            wanted, _ = columns_to_read(footer.schema, options)
+            wanted, _ = _columns_to_read(footer.schema, options)
             opened = pa.PythonFile(_JoinedReads(file, footer.ranges_of(wanted)), mode="r")
             for slices, _ in _row_groups(opened, footer, options, rows):
                 yield from slices
@@ -174,21 +186,13 @@ def _row_groups(
     file: pa.NativeFile, footer: Footer, options: InputOptions, rows: range, hashed: InputFile | None = None
 ) -> Iterator[tuple[Iterator[Slice], int]]:
     """Yield each row group's slices. Damage costs the rest of its group alone, since a shard may begin at any other."""
-    starts, (wanted, unread) = footer.starts, columns_to_read(footer.schema, options)
+    starts, (wanted, unread) = footer.starts, _columns_to_read(footer.schema, options)
     read_bytes = _REMOTE_READ_BYTES if isinstance(file, pa.PythonFile) else _READ_BYTES
 
     def slices(index: int) -> Iterator[Slice]:
-        parquet = pq.ParquetFile(
-            file,
-            metadata=footer.metadata,
-            buffer_size=read_bytes,  # or one huge row group would be read whole
-            pre_buffer=False,
-            page_checksum_verification=True,
-            **_PARQUET_TYPES,
-        )
+        parquet = pq.ParquetFile(file, metadata=footer.metadata, buffer_size=read_bytes, **_PARQUET_PAGES)
         row, stop, size = starts[index], starts[index + 1], footer.sizes[index]
         count, row_fraction = stop - row, size / max(footer.total_bytes, 1) / max(stop - row, 1)
-
         span = hashed.span(*footer.bytes_of(index)) if hashed and count and row >= rows.start else None
         step = min(count * options.cut_rule.piece_bytes // max(size, 1) + 1, _MAX_ROWS_PER_DECODE)
         try:
@@ -218,10 +222,8 @@ def frame_slices(frame: object, options: InputOptions) -> Iterator[Slice]:
         table = frame if hasattr(frame, "schema") else _from_pandas(frame, options)
         yield from _slices_of_batches(zip(pa.RecordBatchReader.from_stream(table), repeat(0)), options)
     except (pa.ArrowException, ValueError, OverflowError, Malformed) as error:
-        problem = printable("; ".join(map(str, error.args)), 300)
-        raise UsageError(
-            f"Cannot read the table: {problem}. Leave that column out, or pass its rows as dicts."
-        ) from None
+        why = printable("; ".join(map(str, error.args)), 300)
+        raise UsageError(f"Cannot read the table: {why}. Leave that column out, or pass its rows as dicts.") from None
 
 
 def _from_pandas(frame: Any, options: InputOptions) -> pa.Table:
@@ -229,38 +231,32 @@ def _from_pandas(frame: Any, options: InputOptions) -> pa.Table:
     try:
         return pa.table(frame)
     except (pa.ArrowException, OverflowError):
-        read, _ = columns_to_read(pa.schema((str(name), pa.null()) for name in frame.columns), options)
+        read, _ = _columns_to_read(pa.schema((str(name), pa.null()) for name in frame.columns), options)
         unread = [name for name, kind in frame.dtypes.items() if kind.kind == "O" and str(name) not in read]
         return pa.table(frame.astype(dict.fromkeys(unread, str)))  # kept, to be listed as unread
 
 
 def _slices_of_batches(batches: Iterable[tuple[pa.RecordBatch, float]], options: InputOptions) -> Iterator[Slice]:
+    """Slice batches, each of which comes with its fraction of the file."""
     row = 0
     for batch, fraction in batches:
         batch.validate()
-        wanted, unread = columns_to_read(batch.schema, options)
+        wanted, unread = _columns_to_read(batch.schema, options)
         yield from (each._replace(unread=unread) for each in _slices_of(batch.select(wanted), row, fraction, options))
         row += len(batch)
 
 
 def _slices_of(batch: pa.RecordBatch, row: int, fraction: float, options: InputOptions) -> Iterator[Slice]:
-    # The size of shared buffers says nothing of that of the rows.
-    is_shared = has_shared_buffers(batch.schema)
-    measured, row_fraction = columns_with(batch.schema, options.columns), fraction / max(len(batch), 1)
-    for whole in unshared_slices(batch, _MAX_ROWS_PER_DECODE) if is_shared else [batch]:
+    measured, row_fraction = _columns_with(batch.schema, options.columns), fraction / max(len(batch), 1)
+    for whole in _unshared_parts(batch):
         size = sum(whole.column(name).nbytes for name in measured)
-        for part in unshared_slices(whole, max(1, len(whole) // max(1, round(size / options.cut_rule.piece_bytes)))):
+        step = max(1, len(whole) // max(1, round(size / options.cut_rule.piece_bytes)))
+        for part in (whole.slice(start, step) for start in range(0, len(whole), step)):
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, part.schema) as writer:
                 writer.write_batch(part)
             yield Slice(range(row, row + len(part)), row_fraction * len(part), sink.getvalue())
             row += len(part)
-
-
-def _arrow_file(file: BinaryIO) -> Iterator[tuple[pa.RecordBatch, float]]:
-    """Yield each batch with its fraction of the file."""
-    reader = pa.ipc.open_file(file, options=_ONE_THREAD)
-    return ((reader.get_batch(index), 1 / reader.num_record_batches) for index in range(reader.num_record_batches))
 
 
 def _arrow_streams(file: BinaryIO) -> Iterator[tuple[pa.RecordBatch, float]]:
@@ -273,3 +269,220 @@ def _arrow_streams(file: BinaryIO) -> Iterator[tuple[pa.RecordBatch, float]]:
         file.seek(-len(_END_OF_STREAM), io.SEEK_CUR)
         if file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
             raise Malformed("its Arrow stream has no end-of-stream marker, so it is cut short")
+
+
+def _columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str], tuple[str, ...]]:
+    """Return the columns to read, and the others."""
+    if key := options.records_key:
+        if not hasattr(_type_at(schema, key), "value_field"):
+            names = printable(", ".join(schema.names), 200)
+            raise Malformed(f"it has no list under the --records-key {key!r}. It has: {names}")
+        wanted = _holders(schema, key)
+    else:
+        # For a key that nothing gives, all columns are read, so that a message can list them.
+        given = {*options.folder_keys, *options.columns}
+        asked = (_holders(schema, key) or ([] if key in given else schema.names) for key in options.asked_keys)
+        wanted = list(dict.fromkeys(chain(_columns_with(schema, options.columns), *asked)))
+    return wanted, tuple(name for name in schema.names if name not in wanted)
+
+
+def _columns_with(schema: pa.Schema, keys: Sequence[str]) -> list[str]:
+    """Return the columns that hold these keys; or all, if the first is missing, so that the error can list them."""
+    if not (keys and _holders(schema, keys[0])):
+        return schema.names
+    return list(dict.fromkeys(name for key in keys for name in _holders(schema, key)))
+
+
+def _holders(schema: pa.Schema, key: str) -> list[str]:
+    return [name for name in schema.names if name in (key, key.partition(".")[0])]
+
+
+def _type_at(schema: pa.Schema, key: str) -> pa.DataType | None:
+    """Return the type of a key's values. Dots in the key may lead into structs, maps and lists."""
+    kind = pa.struct(schema)
+    for step in [key] if key in schema.names else key.split("."):
+        if pa.types.is_map(kind):
+            kind = kind.item_type
+        elif hasattr(kind, "value_field") and step.isdecimal():
+            kind = kind.value_type
+        elif pa.types.is_struct(kind) and (index := kind.get_field_index(step)) >= 0:
+            kind = kind.field(index).type
+        else:
+            return None
+    return kind
+
+
+def _unshared_parts(batch: pa.RecordBatch) -> Iterable[pa.RecordBatch]:
+    """Return the batch without views or dictionaries, a slice of which would keep all of its table's data."""
+    unshared, step = _retyped_schema(batch.schema, _unshared), _MAX_ROWS_PER_DECODE
+    if unshared.equals(batch.schema):
+        return [batch]
+    batch = batch.cast(_retyped_schema(batch.schema, _with_plain_values))  # Arrow cannot look up a view
+    return (batch.slice(start, step).cast(unshared) for start in range(0, len(batch), step))
+
+
+def _unshared(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        values = _retyped(kind.value_type, _unshared)
+        return pa.large_string() if values == pa.string() else values
+    return _WITHOUT_VIEWS.get(kind.id, kind)
+
+
+def _batch_in(data: bytes) -> pa.RecordBatch:
+    """Read a slice, with its times cut to what Python's types hold. Nanoseconds can be read only with pandas."""
+    batch = pa.ipc.open_stream(data).read_next_batch()
+    schema = _retyped_schema(batch.schema, _without_nanoseconds)
+    return batch if schema.equals(batch.schema) else batch.cast(schema, safe=False)
+
+
+def _without_nanoseconds(kind: pa.DataType) -> pa.DataType:
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
+
+
+def _with_plain_values(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _unshared(kind.value_type), kind.ordered)
+    return kind
+
+
+@lru_cache(maxsize=16)
+def _retyped_schema(schema: pa.Schema, change: Retyping) -> pa.Schema:
+    return pa.schema(_retyped(pa.struct(schema), change))
+
+
+def _retyped(kind: pa.DataType, change: Retyping) -> pa.DataType:
+    """Return the type with `change` made to each of the types in it that are no struct, map or list."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(_retyped(field.type, change))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(inner, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(inner(kind.key_field), inner(kind.item_field), kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(inner(kind.value_field))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(inner(kind.value_field), getattr(kind, "list_size", -1))
+    return change(kind)
+
+
+@lru_cache(maxsize=16)
+def _row_converter(schema: pa.Schema, decodes_bytes: bool) -> Converter | None:
+    """Return what parses the JSON cells of a row from `to_pylist`, and decodes its bytes; or None if it has neither."""
+    return _converter(pa.struct(schema), decodes_bytes)
+
+
+def _converter(kind: pa.DataType, decodes_bytes: bool) -> Converter | None:
+    if isinstance(kind, pa.JsonType):
+        return lambda text: text and from_json(text.encode())
+    if any(test(kind) for test in _IS_BINARY):
+        return _decoded if decodes_bytes else None
+    if pa.types.is_struct(kind):
+        inner = {field.name: convert for field in kind if (convert := _converter(field.type, decodes_bytes))}
+        return (lambda row: row and row | {name: inner[name](row[name]) for name in inner}) if inner else None
+    if pa.types.is_map(kind):
+        value = _converter(kind.item_type, decodes_bytes)
+        return value and (lambda pairs: pairs and {key: value(each) for key, each in pairs.items()})
+    element = _converter(kind.value_field.type, decodes_bytes) if hasattr(kind, "value_field") else None
+    return element and (lambda elements: elements and list(map(element, elements)))
+
+
+def _decoded(data: bytes | None) -> str | bytes | None:
+    """Return the text that the bytes are. Others stay bytes, since the corpus may have no use for them."""
+    with suppress(UnicodeDecodeError):
+        return None if data is None else data.decode()
+    return data
+
+
+class Table(RowFormat):
+    """A slice of a Parquet or Arrow file, in Arrow's stream format. A built-in corpus takes its bytes for text."""
+
+    is_table = True
+
+    def __init__(self, options: InputOptions) -> None:
+        self.decodes_bytes, self.records_key = options.is_built_in, options.records_key
+
+    def narrow_float(self, content: object, key: str) -> str | None:
+        schema = pa.ipc.open_stream(content).schema
+        if self.records_key:
+            record = _type_at(schema, self.records_key).value_type  # type: ignore[union-attr]
+            schema = pa.schema(record if pa.types.is_struct(record) else [])
+        return _NARROW_FLOATS.get(_type_at(schema, key))
+
+    def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
+        rows, key = self._rows_of(data, max_row_bytes), self.records_key
+        return [each for row in rows for each in _list_at(row, key)] if key else rows
+
+    def scan(self, data: bytes, text_key: str, other_keys: Sequence[str]) -> Scan | None:
+        batch = _batch_in(data)
+        names = batch.schema.names
+        is_plain = len(set(names)) == len(names) and not _row_converter(batch.schema, self.decodes_bytes)
+        if self.records_key or text_key not in names or not is_plain:
+            return None
+        with suppress(ValueError, OverflowError):  # some row is bad, and `split` will find which
+            texts = _as_column(batch[text_key])
+            others = (name for name in names if name != text_key or name in other_keys)
+            cells = {name: batch[name].to_pylist(maps_as_pydicts="lossy") for name in others}
+            return Scan(texts, {key: _values_at(cells, key, len(batch)) for key in other_keys}, names)
+        return None
+
+    def _rows_of(self, data: bytes, max_row_bytes: int) -> list[Row]:
+        batch = _batch_in(data)
+        convert = _row_converter(batch.schema, self.decodes_bytes)
+        if len(data) <= max_row_bytes:
+            with suppress(ValueError, OverflowError):  # one row's fault, which must not cost the others
+                rows = batch.to_pylist(maps_as_pydicts="lossy")
+                return list(map(convert, rows)) if convert else rows
+        return [_table_row(batch.slice(index, 1), convert, max_row_bytes) for index in range(len(batch))]
+
+
+def _as_column(strings: pa.Array) -> Column:
+    """Return Arrow's own buffers, in which a null is empty. Raise ValueError if they do not hold such UTF-8."""
+    if strings.type not in _OFFSET_TYPES or not len(strings):
+        raise ValueError("not strings")
+    strings.validate(full=True)
+    validity, offsets, data = strings.buffers()
+    rows = slice(strings.offset, strings.offset + len(strings))
+    bounds = np.frombuffer(offsets, _OFFSET_TYPES[strings.type], rows.stop + 1)[rows.start :].astype(np.int64)
+    lengths = np.diff(bounds)
+    if strings.null_count:
+        is_valid = np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")[rows]
+        if lengths[is_valid == 0].any():
+            raise ValueError("a null that has bytes")
+    return Column(np.frombuffer(data, UTF8)[bounds[0] : bounds[-1]], lengths)
+
+
+def _values_at(cells: dict[str, list[Any]], key: str, count: int) -> list[Any]:
+    first, *steps = [key] if key in cells else key.split(".")
+    values = cells.get(first, [None] * count)
+    for step in steps:
+        values = [value.get(step) if type(value) is dict else None for value in values]
+    return values
+
+
+def _list_at(row: Row, key: str) -> list[Row]:
+    if isinstance(row, Unreadable):
+        return [row]
+    for step in [key] if key in row else key.split("."):
+        row = row and row.get(step)
+    return row or []
+
+
+def _table_row(batch: pa.RecordBatch, convert: Converter | None, max_row_bytes: int) -> Row:
+    if batch.nbytes > max_row_bytes:
+        return Unreadable.too_large(batch.to_string().encode(errors="replace"), max_row_bytes)
+    try:
+        (row,) = batch.to_pylist(maps_as_pydicts="lossy")
+    except UnicodeDecodeError as error:
+        return Unreadable("invalid_utf8", "one of its strings is not UTF-8.", error.object)
+    except (ValueError, OverflowError) as error:
+        return Unreadable("wrong_type", f"it has a value that Python cannot hold: {error}", batch.to_string().encode())
+    try:
+        return convert(row) if convert else row
+    except ValueError as error:
+        return Unreadable("invalid_json", f"a cell of the type JSON does not parse: {error}.", repr(row).encode())
