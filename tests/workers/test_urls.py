@@ -21,6 +21,7 @@ from input_formats import parquet
 import tokenmill
 from tokenmill.core.urls import without_secrets
 from tokenmill.workers.inputs import remote
+from tokenmill.workers.inputs.file_state import FileState
 
 TEXTS = [random.Random(number).randbytes(500).hex() for number in range(1500)]
 ROWS = documents(TEXTS)
@@ -49,6 +50,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         else:
             status, headers = 200, {}
         self.send_response(status)
+        if server.streams:  # with no length, and each time only so many bytes
+            self.send_header("Transfer-Encoding", "chunked")
+            self.end_headers()
+            size, is_ended = server.streams.pop(0) if len(server.streams) > 1 else server.streams[0]
+            self.wfile.write(b"%x\r\n%s\r\n%s" % (len(body[:size]), body[:size], b"0\r\n\r\n" * is_ended))
+            return
         for name, value in {**headers, **server.headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
@@ -68,7 +75,7 @@ def server(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {"/a.jsonl": jsonl(ROWS), "/a.gz": gzip.compress(jsonl(ROWS), 1), "/a.parquet": parquet(ROWS)}
         server.has_ranges, server.drops, server.drop_after, server.pause_s, server.sent_bytes = True, 0, 300_000, 0, 0
-        server.requests, server.refusals, server.headers = [], [], {}
+        server.requests, server.refusals, server.headers, server.streams = [], [], {}, []
         server.on_request = server.handle_error = lambda *details: None
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -95,6 +102,12 @@ def test_a_lasting_failure_is_not_a_bad_file(server, build, tmp_path):
         build(f"{server.url}/a.jsonl", tokenize=False, skip_bad_files=True, output=tmp_path / "out")
     server.drops = 0
     assert tokens(build(f"{server.url}/a.jsonl", tokenize=False, output=tmp_path / "out")) == TEXTS
+
+
+def test_a_second_try_that_ends_sooner_than_the_first_is_not_the_end(server):
+    server.has_ranges, server.streams = False, [(5000, False), (4500, True), (None, True)]
+    with remote.RemoteFile(f"{server.url}/a.jsonl", FileState(None)) as file:
+        assert file.read() == jsonl(ROWS)
 
 
 def test_a_missing_file(server, build):

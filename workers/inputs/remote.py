@@ -373,7 +373,7 @@ class RemoteFile(io.BufferedIOBase):
                 chunk, known = chunk[len(known) :], known[len(chunk) :]
                 if chunk:
                     yield chunk
-        if size is None:
+        if size is None and not known:  # or it has ended before the bytes that an earlier try gave
             self.state = self.state._replace(size=self._position)
 
     def _hang_up(self) -> None:

@@ -119,3 +119,6 @@ class Partition(RowFormat):
     def parse(self, row: Row) -> Row:
         parsed = self._format.parse(row)
         return {**parsed, **self.folder_columns, **parsed} if type(parsed) is dict else parsed
+
+    def show(self, row: Row) -> str:
+        return self._format.show(row)

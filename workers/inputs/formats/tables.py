@@ -274,7 +274,7 @@ def _arrow_streams(file: BinaryIO) -> Iterator[tuple[pa.RecordBatch, float]]:
 def _columns_to_read(schema: pa.Schema, options: InputOptions) -> tuple[list[str], tuple[str, ...]]:
     """Return the columns to read, and the others."""
     if key := options.records_key:
-        if not hasattr(_type_at(schema, key), "value_field"):
+        if not hasattr(_type_at(schema, key, into_lists=False), "value_field"):
             names = printable(", ".join(schema.names), 200)
             raise Malformed(f"it has no list under the --records-key {key!r}. It has: {names}")
         wanted = _holders(schema, key)
@@ -297,13 +297,13 @@ def _holders(schema: pa.Schema, key: str) -> list[str]:
     return [name for name in schema.names if name in (key, key.partition(".")[0])]
 
 
-def _type_at(schema: pa.Schema, key: str) -> pa.DataType | None:
+def _type_at(schema: pa.Schema, key: str, into_lists: bool = True) -> pa.DataType | None:
     """Return the type of a key's values. Dots in the key may lead into structs, maps and lists."""
     kind = pa.struct(schema)
     for step in [key] if key in schema.names else key.split("."):
         if pa.types.is_map(kind):
             kind = kind.item_type
-        elif hasattr(kind, "value_field") and step.isdecimal():
+        elif into_lists and hasattr(kind, "value_field") and step.isdecimal():
             kind = kind.value_type
         elif pa.types.is_struct(kind) and (index := kind.get_field_index(step)) >= 0:
             kind = kind.field(index).type
