@@ -261,7 +261,7 @@ def _require_remakeable(step: FolderBuild | ShardedBuild, stored: Manifest | Non
         problem = "is not the recipe's, and another command made the store"
         if stored.run.command[1:2] == ["run"] and not is_selection:
             others, problem = [each for each in others if not _is_still_there(each)], "is gone"
-        reasons = list(name_inputs([each.path for each in others], problem)) or reasons
+        reasons = list(name_inputs({each.place for each in others}, problem)) or reasons
     if reasons:
         raise TokenmillError(
             f"{step.output} would lose rows:{bulleted(reasons)}\nTo replace it all the same, add --overwrite."
@@ -269,7 +269,7 @@ def _require_remakeable(step: FolderBuild | ShardedBuild, stored: Manifest | Non
 
 
 def _is_still_there(record: InputRecord) -> bool:
-    return is_url(record.path) or os.path.exists(record.store or record.path)
+    return is_url(record.place) or os.path.exists(record.place)
 
 
 def _check_select(options: SelectOptions, builds: list[_Build], overwrite: bool) -> None:

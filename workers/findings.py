@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from tokenmill.core.cells import typed_cell
 from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.inputs.formats.row_format import Row
-from tokenmill.workers.outcomes import Dropped, Kept, as_scalar, lookup, typed_cell
+from tokenmill.workers.outcomes import Dropped, Kept, as_scalar, lookup
 from tokenmill.workers.results import Findings, JudgedPiece
 from tokenmill.workers.row_step import keys_of
 from tokenmill.workers.rule import Rule

@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 from numbers import Integral, Real
@@ -127,16 +126,6 @@ def as_scalar(value: Any, key: str) -> Any:
     return (
         float(value) if isinstance(value, Decimal | Real) and not isinstance(value, np.float16 | np.float32) else value
     )
-
-
-def typed_cell(cell: str) -> Any:
-    """Return the null, the number or the boolean that a cell of CSV spells, or else the cell."""
-    if not cell.strip():
-        return None
-    for parse in (int, float, lambda text: {"true": True, "false": False, "null": None}[text.strip().lower()]):
-        with suppress(ValueError, KeyError):
-            return as_scalar(parse(cell), "")
-    return str(cell)
 
 
 def optional_text(data: Row, key: str) -> str:

@@ -8,11 +8,12 @@ from numbers import Integral
 from typing import Any, NamedTuple
 from uuid import UUID
 
+import numpy as np
+
 from tokenmill.core.cells import KINDS
 from tokenmill.core.errors import BadRow
 from tokenmill.core.phrases import printable
 from tokenmill.core.settings import Settings
-from tokenmill.workers.column_kinds import Untyped, within_64_bits
 from tokenmill.workers.filters.where import Comparison
 from tokenmill.workers.inputs.file_reading import stem_of
 from tokenmill.workers.inputs.formats.lines import JSON
@@ -63,24 +64,24 @@ def with_row_step(
         if id_key:
             values.ids[current_row()] = _id_in(record, id_key)
         for key, column in values.columns.items():
-            column[current_row()] = storable(record, key, format)
+            column[current_row()] = _storable(record, key)
         return rule.apply(row)
 
     return step if comparisons or id_key or values.columns else rule.apply
 
 
-def storable(record: dict[str, Row], key: str, format: RowFormat) -> Any:
-    """Return a row's value as `Cells` takes it, or as an untyped one."""
+def _storable(record: dict[str, Row], key: str) -> Any:
+    """Return a row's value as `Cells` takes it."""
     value = as_scalar(lookup(record, key), key)
     if type(value) is str:
         value.encode()  # which refuses half of a surrogate pair
-        if format.is_untyped(key) and key in record:  # and so does not lie within a cell's JSON
-            return Untyped(value) if value else None
     if type(value) not in KINDS:
         cure = f" Name one of its items, as in {key}.0 or {key}.NAME." * isinstance(value, list | dict)
         problem = f"its {key!r} is {describe(value)}, and --store-column takes a number, a boolean or a string.{cure}"
         raise BadRow("wrong_type", problem)
-    return within_64_bits(value, key)
+    if type(value) is int and not -(2**63) <= value < 2**64:
+        raise BadRow("wrong_type", f"its {key!r} is an integer of over 64 bits. Write it as a string.")
+    return np.uint64(value) if type(value) is int and value >= 2**63 else value
 
 
 def keys_of(rule: Rule, format: RowFormat, parsed: Row) -> dict[str, Row]:

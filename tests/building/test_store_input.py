@@ -145,12 +145,38 @@ def test_a_stream_a_fixed_list_and_an_append(build, raw, smol, tmp_path):
     assert seen(build([one.path, two.path], tokenizer=smol, output=tmp_path / "out", append=True)) == seen(expected)
 
 
+@pytest.mark.parametrize("shards", [None, 3])
+def test_a_takedown_still_finds_the_copy_that_was_kept(shards, build, raw, tmp_path):
+    copy = write_jsonl(tmp_path / "copy.jsonl", [{**ROWS[150], "id": "copy"}])
+    distinct = tokenmill.select(build([*raw, copy], id_key="id").path, tmp_path / "distinct", dedup=True, quiet=True)
+    new = build(distinct.path, tokenize=False, shards=shards, exclude="0.jsonl")
+    (tmp_path / "ids.txt").write_text("copy\n")
+    rest = tokenmill.select(new.path, tmp_path / "rest", drop_ids=tmp_path / "ids.txt", quiet=True)
+    assert tokens(rest) == TEXTS[100:150] + TEXTS[151:]
+
+
+@pytest.mark.parametrize("shards", [None, 4])
+def test_a_takedown_is_refused_if_one_of_the_stores_had_no_ids(shards, build, raw, tmp_path):
+    new = build([build(raw[0], id_key="id").path, build(raw[3]).path], shards=shards)
+    assert tokenmill.verify(new.path, deep=True)
+    (tmp_path / "ids.txt").write_text("é-5\n", encoding="utf-8")
+    with pytest.raises(tokenmill.UsageError, match=f"cannot match {len(ROWS) - 102} samples"):
+        tokenmill.select(new.path, tmp_path / "rest", drop_ids=tmp_path / "ids.txt", quiet=True)
+
+
+def test_the_hashes_decide_a_second_time_too(build):
+    llama = build(build(documents(["a\u2581b"])).path, tokenizer=sample_file("tokenizer/tokenizer.model"))
+    with pytest.raises(tokenmill.TokenmillError, match="text_lost"):
+        build(llama.path)
+
+
 def test_it_is_current_until_the_old_store_changes(build, raw, tmp_path):
     old, flags = build(raw), ["-o", tmp_path / "new", "--no-tokenize"]
     run("build", old.path, *flags)
     shutil.rmtree(tmp_path / "raw")
     assert "is up to date" in run("build", old.path.rename(tmp_path / "moved"), *flags).stderr
-    assert "has changed" in run("build", build(write_jsonl(raw[0], ROWS[:5])).path, *flags, status=1).stderr
+    build(write_jsonl(raw[0], ROWS[:5]), output=old.path)
+    assert f"{old.path} has changed" in run("build", old.path, *flags, status=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -196,6 +222,7 @@ def test_other_refusals(build, raw):
     for inputs, flags, message in [
         (old.path, {"output": old.path, "overwrite": True}, "Choose another -o"),
         ([old.path, raw[0]], {}, "stores or files, not both"),
+        (build(raw, shards=2).path / "parts/1-of-2", {}, "Name the whole store"),
         (raw, {"corpus": "store"}, "reads only stores"),
         (old.path, {"where": "scor > 1"}, "has the key 'scor'"),
     ]:

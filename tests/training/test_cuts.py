@@ -11,7 +11,13 @@ import tokenmill
 
 DRAW = random.Random(0)
 ROWS = [
-    {"text": text, "score": DRAW.choice([None, *range(10)]), "lang": DRAW.choice("aab"), "set": f"s{n % 2}"}
+    {
+        "text": text,
+        "score": DRAW.choice([None, *range(10)]),
+        "lang": DRAW.choice("aab"),
+        "set": f"s{n % 2}",
+        "odd": n % 2 > 0,
+    }
     for n, text in enumerate(random_texts(600))
 ]
 CUTS = {
@@ -25,7 +31,7 @@ CUTS = {
 def store(tmp_path_factory, gpt2):
     folder = tmp_path_factory.mktemp("scored")
     files = [write_jsonl(folder / f"{n}.jsonl", ROWS[n : n + 300]) for n in (0, 300)]
-    flags = {"store_column": ["score", "lang"], "source_key": "set", "shards": 2}
+    flags = {"store_column": ["score", "lang", "odd"], "source_key": "set", "shards": 2}
     return tokenmill.build(files, folder / "scored.lazy", gpt2, quiet=True, **flags).path
 
 
@@ -62,6 +68,11 @@ def test_a_mix_by_a_string_leaves_out_the_other_values(store, rows_in):
     assert sorted(found) == [n for n, row in enumerate(ROWS) if row["lang"] == "b" and row["score"] in range(5)]
 
 
+def test_a_mix_by_a_boolean(store, rows_in):
+    for name in (True, "true"):
+        assert sorted(rows_in(store, source_key="odd", source={name: 1})) == list(range(1, 600, 2))
+
+
 def test_a_later_phase_with_another_cut_repeats_nothing(store, rows_in, tmp_path):
     first = rows_in(store, where="score >= 7", shuffle=True, receipt=tmp_path / "one.json")
     assert json.loads((tmp_path / "one.json").read_text())["settings"]["where"] == ["score >= 7"]
@@ -71,22 +82,26 @@ def test_a_later_phase_with_another_cut_repeats_nothing(store, rows_in, tmp_path
         rows_in(store, where="score >= 8", shuffle=True, receipt=tmp_path / "one.json")
 
 
-def test_a_cut_moves_no_sample_between_splits(store, tmp_path):
-    def held_out(**flags):
-        val = tokenmill.mix(store, split={"train": 8, "val": 2}, plan_folder=tmp_path, quiet=True, **flags)["val"]
-        return {origin["index"] for row in range(len(val)) for origin in val.origins(row)}
+@pytest.mark.parametrize("cut", [{"where": "lang == a"}, {"source_key": "lang", "source": {"a": 1}}])
+def test_a_cut_changes_nothing_in_what_is_held_out(cut, store, tmp_path):
+    def rows_of(split, **flags):
+        mix = tokenmill.mix(store, split={"train": 8, "val": 2}, plan_folder=tmp_path, quiet=True, **flags)[split]
+        return {origin["index"] for row in range(len(mix)) for origin in mix.origins(row)}
 
-    assert held_out(where="lang == a") == {n for n in held_out() if ROWS[n]["lang"] == "a"}
+    held_out, first = rows_of("val"), tmp_path / "one.json"
+    assert rows_of("val", receipt=first, **cut) == {n for n in held_out if ROWS[n]["lang"] == "a"}
+    assert rows_of("train", after=first) == {n for n, row in enumerate(ROWS) if row["lang"] == "b"} - held_out
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"where": "scor > 1"}, "no column 'scor'. It has: lang, score, source, length"),
-        ({"where": "lang > 1"}, "the column holds strings"),
+        ({"where": "scor > 1"}, "no column 'scor'. It has: lang, odd, score, source, length"),
+        ({"where": "lang > 1"}, "holds '[ab]', which is no number"),
         ({"where": "score > 99"}, "No sample meets --where score > 99"),
         ({"source_key": "lang"}, "needs --source .* The sources are: a, b"),
-        ({"source_key": "lang:1", "source": {"a": 1}}, "Leave out the edges"),
+        ({"source_key": "odd:1", "source": {"a": 1}}, "Leave out the edges"),
+        ({"where": "score == a"}, "the column holds numbers"),
         ({"source": {"s0": 1, "s1": 1}, "where": "source == s0"}, "s1 has no tokens that meet --where"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import fasttext
 import numpy as np
@@ -102,6 +103,14 @@ def test_any_corpus_can_take_its_source_from_a_classifier(build, language_model,
 def test_refusals(flags, message, build, quality_model):
     with pytest.raises(tokenmill.TokenmillError, match=message):
         build(ROWS, **{"classify": {"q": quality_model}, **flags})
+
+
+@pytest.mark.parametrize("size", [0, 40, 500, -3000, -1])
+@pytest.mark.parametrize("name", ["lid", "quality"])
+def test_a_model_that_is_cut_short_is_refused(name, size, build, models, tmp_path):
+    (tmp_path / "cut").write_bytes(Path(models[name]).read_bytes()[:size])
+    with pytest.raises(tokenmill.TokenmillError, match=r"Cannot load the model .*(cut short|empty)"):
+        build(ROWS, classify={"m": tmp_path / "cut"}, store_column="m.label")
 
 
 def test_a_model_may_move_but_not_change(build, models, tmp_path):

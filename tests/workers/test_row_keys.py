@@ -126,7 +126,12 @@ class TestWhere:
         }
         columns["scores"] = pa.array([[0.7], [0.65], [0.9]], pa.list_(pa.float32()))
         pq.write_table(pa.table(columns), tmp_path / "a.parquet")
-        for where, expected in {"licenses == MIT": "02", "meta.n > 1": "2", "scores.0 >= 0.7": "02"}.items():
+        for where, expected in {
+            "licenses == MIT": "02",
+            "meta.n > 1": "2",
+            "scores.0 >= 0.7": "02",
+            "scores == 0.7": "0",
+        }.items():
             assert tokens(build(tmp_path / "a.parquet", tokenize=False, where=where, workers=0)) == list(expected)
 
     def test_a_string_that_only_begins_as_json_is_a_bad_row(self):

@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 
 import tokenmill
 from tokenmill.corpora import PromptReader
+from tokenmill.inspection.breakdown import overview
 from tokenmill.writers import LazyLoader
 from tokenmill.writers.store import stored_columns
+from tokenmill.writers.store.parts import StoreParts
 
 DRAW = random.Random(0)
 ROWS = [
@@ -118,9 +120,33 @@ def test_tables_and_csv(build, tmp_path):
     store = build(tmp_path / "a.parquet", store_column="s")
     assert store.column("s").dtype == np.float32 and listed(store, "s") == np.float32([0.7, 0.65]).tolist()
     assert len(tokenmill.select(store.path, tmp_path / "some", where="s >= 0.7", quiet=True)) == 1
-    (tmp_path / "a.csv").write_text("text,s,code\na,0.5,A1\nb,,007\nc,2,\n")
-    store = build(tmp_path / "a.csv", store_column=["s", "code"])
-    assert listed(store, "s") == [0.5, None, 2] and listed(store, "code") == ["A1", "007", None]
+
+
+def test_cells_of_csv_stay_strings_and_are_compared_as_they_spell(build, tmp_path):
+    (tmp_path / "a.csv").write_text("text,s,code\na,0.5,02134\nb,,nan\nc,2,A1\n")
+    store = build(tmp_path / "a.csv", store_column=["s", "code"], tokenize=False)
+    assert listed(store, "s") == ["0.5", "", "2"] and listed(store, "code") == ["02134", "nan", "A1"]
+    with pytest.raises(tokenmill.UsageError, match="holds 'A1', which is no number"):
+        tokenmill.select(store.path, tmp_path / "some", where="code > 1", quiet=True)
+    assert tokens(tokenmill.select(store.path, tmp_path / "some", where="s < 1", quiet=True)) == ["a"]
+    assert tokens(build(store.path, where="s < 1", tokenize=False)) == ["a"]
+    groups = json.loads(run("stats", store.path, "--by", "s:1.00", "--json").stdout)["groups"]
+    assert [group["values"]["s"] for group in groups] == ["..1.00", "1.00..", None]
+
+
+@pytest.mark.parametrize(("where", "expected"), [("v == a", "015"), ("v != a", "346"), ('v == "[]"', "2")])
+def test_a_list_in_a_string_is_judged_alike_before_and_after(where, expected, build, tmp_path):
+    rows = [{"text": str(n), "v": v} for n, v in enumerate(['["a"]', '[ "b", "a" ]', "[]", "[1]", "[x]", "a", "b"])]
+    store = build(rows, store_column="v", tokenize=False, workers=0)
+    assert tokens(tokenmill.select(store.path, tmp_path / "some", where=where, quiet=True)) == list(expected)
+    assert tokens(build(rows, where=where, tokenize=False, workers=0)) == list(expected)
+
+
+@pytest.mark.parametrize("scale", [1e-320, 1e307, math.inf])
+def test_an_overview_of_extreme_numbers(scale, build):
+    store = build([{"text": "a", "v": (n - 15.5) * scale} for n in range(30)], store_column="v", workers=0)
+    groups = overview(StoreParts(store.path), "v")
+    assert sum(group["samples"] for group in groups) == 30 and json.dumps(groups, allow_nan=False)
 
 
 def test_a_string_with_few_values_costs_four_bytes(build):
@@ -161,5 +187,6 @@ def test_stats_and_the_report_by_two_keys(build, encode, tmp_path, small_pieces)
     found = {tuple(group["values"].values()): (group["samples"], group["tokens"]) for group in groups}
     assert found == {group: (samples[group], sizes[group]) for group in samples}
     assert f"{sizes['中文', '0.5..']:,}" in run("stats", store.path, *by).stdout
+    assert "each key once" in run("stats", store.path, "--by", "n:1", "--by", "n:2", status=2).stderr
     run("report", store.path, "-o", tmp_path / "report.html", *by)
     assert all(word in (tmp_path / "report.html").read_text() for word in ["中文", "0.25..0.5"])

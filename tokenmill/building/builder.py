@@ -17,7 +17,7 @@ from tokenmill.step import Found, StoreStep
 from tokenmill.workers.consumer import require_used_flags
 from tokenmill.workers.inputs.input_file import InputFile, Inputs
 from tokenmill.workers.inputs.pieces import Place
-from tokenmill.workers.inputs.stores import require_intact_parts
+from tokenmill.workers.inputs.stores import parts_led_by, require_intact_parts
 from tokenmill.workers.results import Reject, Result
 from tokenmill.workers.run import Run
 from tokenmill.workers.summary import describe_losses
@@ -26,11 +26,12 @@ from tokenmill.workers.tokenizers.tokenizer import Tokenizer
 from tokenmill.writers.disk.growing import MIN_THREADS
 from tokenmill.writers.disk.publishing import require_locks
 from tokenmill.writers.store.checkpoint import MENDABLE, Checkpoint, CheckpointWriter, beat, snapshot
+from tokenmill.writers.store.copying import copy_files
 from tokenmill.writers.store.folder import is_flat_store, is_sharded
 from tokenmill.writers.store.identity import BuildIdentity
 from tokenmill.writers.store.integrity import require_intact_store
 from tokenmill.writers.store.manifest import REVISION, Manifest, RunRecord
-from tokenmill.writers.store.names import REJECTS
+from tokenmill.writers.store.names import REJECTS, REMOVED
 from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.store import Store, parts_of
 from tokenmill.writers.store.successor import make_way, publish_successor, successor_of
@@ -95,6 +96,8 @@ class StoreSink:
         for piece in result.pieces:
             for reject in piece.rejects:
                 self._writer.add_reject(self._record_of(piece.place, reject))
+            for part in parts_led_by(self.run.inputs.files[piece.place.file]) if piece.place.is_first else ():
+                copy_files(part, self._writer, REMOVED.__eq__)  # by which a takedown finds the copies that were kept
         if time.monotonic() - self._saved_at >= CHECKPOINT_INTERVAL_S:
             self._checkpoint()
 

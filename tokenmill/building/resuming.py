@@ -213,17 +213,17 @@ def _with_new_inputs(
         unclaimed[record.size, record.hash] += [index] if record.hash else []
     with_rows = [index for index, record in enumerate(old) if record.hash and manifest.files[index].rows.read]
     # Two URLs may differ only in a query, which is not recorded.
-    held_paths = {os.path.abspath(old[index].path) for index in with_rows if not is_http(old[index].path)}
+    held_paths = {os.path.abspath(old[index].place) for index in with_rows if not is_http(old[index].place)}
     named, fresh, known = zip(inputs.files, wanted.inputs, strict=True), [], []
     # Those at a known path claim their match first, or a copy elsewhere would take it.
-    for file, record in sorted(named, key=lambda pair: os.path.abspath(pair[1].path) not in held_paths):
+    for file, record in sorted(named, key=lambda pair: os.path.abspath(pair[1].place) not in held_paths):
         twins = unclaimed[record.size, record.hash]
         same = next((index for index in twins if _is_moved(old[index], record)), None)
         if same is not None:
             twins.remove(same)
             known.append((file, old[same], manifest.files[same]))
-        elif record.hash and os.path.abspath(record.path) in held_paths:
-            raise _changed(record.path)
+        elif record.hash and os.path.abspath(record.place) in held_paths:
+            raise _changed(record.place)
         else:
             fresh.append((file, record))
     for edited in _edited_files(folder, known):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import compress
 from types import NoneType
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.columns import Integers
 from tokenmill.core.conditions import Condition, Scalar
+from tokenmill.core.errors import UsageError
 
 # A number keeps its type, so that 64-bit ids stay exact and a float32 is compared in its own precision.
 NUMBER_TYPES: tuple[Any, ...] = (NoneType, int, np.uint64, float, np.float32, np.float16)
@@ -24,6 +26,7 @@ CELL_TYPES: dict[str, np.dtype] = {
 }
 KINDS = {**dict.fromkeys(NUMBER_TYPES, "number"), NoneType: "null", bool: "boolean", str: "string"}
 BOOLEANS = (None, False, True)
+_WORDS = {"true": True, "false": False, "null": None, "": None}
 _TYPE_NUMBERS = {each: number for number, each in enumerate(NUMBER_TYPES)}
 _BITS: tuple[Any, ...] = (None, "<i8", "<u8", "<f8", "<f8", "<f8")
 
@@ -64,10 +67,22 @@ class Cells(NamedTuple):
     def take(self, which: Integers | NDArray[np.bool_] | slice) -> "Cells":
         return self._replace(codes=self.codes[which])
 
+    def read_as(self, kind: str | None, key: str) -> "Cells":
+        """Read strings, such as the cells of CSV, as the numbers or booleans that they spell."""
+        if self.kind != "string" or kind == "string":
+            return self
+        values = [None, *map(typed_cell, self.values[1:])]
+        for index, (text, value) in enumerate(zip(self.values, values, strict=True)):
+            if KINDS[type(value)] not in (kind, "null"):
+                raise UsageError(f"The column {key!r} holds {text!r:.80}, which is no {kind}. Take it as strings.")
+            values[index] = float(text) if type(value) is int and abs(value) >= 2**63 else value
+        return Cells.of(values).take(self.codes)
+
     def meet(self, condition: Condition) -> NDArray[np.bool_]:
         """Tell which cells meet a condition of their kind. A null meets none."""
         if self.kind == "string" or self.kind == "boolean":
-            return np.array([False, *map(condition.test, self.values[1:])])[self.codes]
+            test = condition.holds_for_string if self.kind == "string" else condition.test
+            return np.array([False, *map(test, self.values[1:])])[self.codes]
         meets = np.zeros(len(self.codes), bool)
         for is_own, number_type, numbers in self._numbers():
             for value in in_precision(condition.values, number_type):
@@ -123,6 +138,15 @@ class Cells(NamedTuple):
         """Yield, for each type of number that occurs, which cells have it, the type, and their numbers."""
         for number, is_own in _types_in(self.codes) if self.kind == "number" else ():
             yield is_own, NUMBER_TYPES[number], self.codes["bits"][is_own].view(_BITS[number])
+
+
+def typed_cell(cell: str) -> Any:
+    """Return the null, the number or the boolean that a cell of CSV spells, or else the cell."""
+    for parse in (int, float, lambda text: _WORDS[text.strip().lower()]):
+        with suppress(ValueError, KeyError):
+            value = parse(cell)
+            return None if value != value else value  # NaN
+    return str(cell)
 
 
 def _types_in(codes: NDArray[np.void]) -> Iterator[tuple[int, NDArray[np.bool_]]]:

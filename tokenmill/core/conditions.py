@@ -1,13 +1,16 @@
 """The conditions of `--where` and the keys of `--by`, as they are written. Nothing in them is ever run."""
 
 import json
+import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
+from tokenmill.core.counts import source_name
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import as_tuple
 
@@ -19,6 +22,7 @@ _NUMBER = re.compile(r"[+-]?(0|[1-9]\d*(_\d{3})*|(?=\.\d))(\.\d*)?([eE][+-]?\d+)
 _LIKE_A_NUMBER = re.compile(r"(?!\d{4}-\d\d)[-+\u2212.$]*\d.*")  # and no date
 _LIKE_A_NULL = re.compile(r"[+-]?(null|none|nan|inf|infinity)", re.I)
 _MAX_EDGES = 250
+LIST_OPERATORS = ("==", "!=", "in")
 # Each takes the condition's value first, so that `partial` makes a test that runs no Python.
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
@@ -76,6 +80,19 @@ class Condition(NamedTuple):
         """What tells whether a value of the condition's kind meets it."""
         return partial(_OPERATORS[self.operator], frozenset(self.values) if self.operator == "in" else self.values[0])
 
+    def holds_for_items(self, verdicts: list[bool]) -> bool:
+        """Judge a list, given whether each item meets the condition."""
+        return bool(verdicts) and (all if self.operator == "!=" else any)(verdicts)
+
+    def holds_for_string(self, text: str) -> bool:
+        """Judge a string, or the items of the list of strings that it holds as JSON."""
+        if text.startswith("[") and self.operator in LIST_OPERATORS and text not in self.values:
+            with suppress(ValueError, RecursionError):
+                items = json.loads(text)
+                if all(isinstance(item, str | None) for item in items):
+                    return self.holds_for_items([self.test(item) for item in items if item is not None])
+        return self.test(text)
+
     def against(self, value: Scalar) -> "Condition":
         """Return the comparison with one of the values, whose test also takes an array."""
         return Condition(self.key, "==" if self.operator == "in" else self.operator, (value,))
@@ -92,6 +109,7 @@ class Grouping(NamedTuple):
 
     key: str
     edges: tuple[Scalar, ...] = ()
+    words: Sequence[str] = ()  # the edges as they were written
 
     @classmethod
     def parse(cls, text: str) -> "Grouping":
@@ -102,13 +120,18 @@ class Grouping(NamedTuple):
         edges = tuple(map(_number, words))
         if len(edges) > _MAX_EDGES or any(low >= high for low, high in pairwise(edges)):
             raise UsageError(f"{text} must have up to {_MAX_EDGES} edges that rise, as in score:0.5,0.9.")
-        return cls(key, edges)
+        return cls(key, edges, words)
 
     def name_of(self, value: Any) -> Any:
         """Return a group's value or, given the number of a range, a name such as `0.5..0.9`."""
         if value is None or not self.edges:
-            return value
-        return "..".join(map(str, ["", *self.edges, ""][value : value + 2]))
+            return str(value) if value in (math.inf, -math.inf) else value  # which JSON cannot hold
+        return "..".join(map(str, ["", *(self.words or self.edges), ""][value : value + 2]))
+
+
+def value_name(value: object) -> str:
+    """Return the name by which `--source` knows a column's value."""
+    return str(value).lower() if isinstance(value, bool) else source_name(value)
 
 
 def _number(word: str) -> int | float:

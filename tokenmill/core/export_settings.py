@@ -10,7 +10,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Literal
 
-from tokenmill.core.conditions import spelled_alike
+from tokenmill.core.conditions import spelled_alike, value_name
 from tokenmill.core.errors import UsageError
 from tokenmill.core.options import Options, StrPath, argument, option, parse_weights, run_option
 from tokenmill.core.settings import parse_shard, quiet_option, switch, where_option, workers_option
@@ -78,6 +78,8 @@ class _RowLayoutOptions(Options):
         self._set("where", spelled_alike(self.where))
         for name in ("split", "source"):
             self._set(name, checked_weights(getattr(self, name) or {}, f"--{name}"))
+        if self.source_key:
+            self._set("source", {value_name(value): weight for value, weight in self.source.items()})
         if self.seq_len is None and (self.pack or self.overflow not in (None, "split")):
             raise UsageError(f"--{'pack' if self.pack else 'overflow'} needs --seq-len, the length of a row.")
         if self.seq_len is not None and not 1 <= self.seq_len <= MAX_SEQ_LEN:

@@ -295,8 +295,8 @@ def _require_ids(stock: Stock) -> None:
         )
     if count := stock.count_without_id():
         raise UsageError(
-            f"--drop-ids cannot match {counted(count, 'sample')}, merged from a store without ids, so a listed "
-            "document could stay. Build that store again with --id-key, or select from the others before merging."
+            f"--drop-ids cannot match {counted(count, 'sample')}, taken from a store without ids, so a listed "
+            "document could stay. Build that store again with --id-key, or select from the others alone."
         )
 
 

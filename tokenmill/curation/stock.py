@@ -133,11 +133,13 @@ class Stock:
         return self._samples.column(ROW_IDS, self._places(positions), UTF8)
 
     def count_without_id(self) -> int:
-        """Count the samples that a merge took from a store without ids."""
-        mixed = [part for part in self.parts if part.head.identity.settings.corpus == SEVERAL_CORPORA]
+        """Count the samples that a merge or a build took from a store without ids."""
+        settings = ((part, part.head.identity.settings) for part in self.parts)
+        mixed = [part for part, own in settings if own.corpus == SEVERAL_CORPORA or not own.id_key]
         offsets, size = [field.offsets for part in mixed if (field := part.open_row_ids())], TOKENS_PER_STEP
         chunks = (each[at : at + size + 1] for each in offsets for at in range(0, len(each), size))
-        return sum(int((np.diff(chunk) == 0).sum()) for chunk in chunks)
+        in_parts_with_none = sum(len(part) for part in mixed if not part.has_row_ids)
+        return in_parts_with_none + sum(int((np.diff(chunk) == 0).sum()) for chunk in chunks)
 
     def origins(self, positions: Integers) -> NDArray[np.void]:
         """Return the samples' origins, with the rows, files and sources numbered as in `manifest`."""

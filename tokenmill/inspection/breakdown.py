@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.conditions import Grouping
+from tokenmill.core.errors import UsageError
 from tokenmill.core.options import JsonObject
 from tokenmill.core.phrases import printable, table
 from tokenmill.workers.summary import MAX_TABLE_SOURCES
@@ -16,11 +17,14 @@ from tokenmill.writers.store.parts import StoreParts
 from tokenmill.writers.store.query import MAX_GROUPS, Groups, TooManyGroups, cells_in, kind_in, steps_of
 
 _RANGES = 10  # about as many as an overview has
+_LARGEST = 1e100  # of the numbers that place its edges
 
 
 def breakdown(store: StoreParts, by: Sequence[str | Grouping]) -> list[JsonObject]:
     """Return each combination of values that occurs. Numbers come in their order, and other values by their size."""
     keys = [Groups([store], Grouping.parse(each) if isinstance(each, str) else each) for each in by]
+    if len({each.key for each in keys}) < len(keys):
+        raise UsageError("--by takes each key once. Give all its edges together, as in score:0.2,0.5.")
     samples, sizes = Counter[tuple[int, ...]](), Counter[tuple[int, ...]]()
     for _, part, own in steps_of([store], [each.key for each in keys]):
         numbers = [each.of(store, part, own) for each in keys]
@@ -64,9 +68,9 @@ def overview(store: StoreParts, key: str) -> list[JsonObject]:
     if kind_in(store, key) != "number":
         return []
     steps = (cells_in(store, part, key, own).array().astype(float) for _, part, own in steps_of([store], [key]))
-    ends = [np.percentile(each, [1, 99]) for each in (own[np.isfinite(own)] for own in steps) if len(each)]
-    low, high = float(np.min(ends)), float(np.max(ends))
-    digits = -math.floor(math.log10((high - low) / _RANGES or 1))
+    ends = [np.percentile(each, [1, 99]) for each in (own[abs(own) < _LARGEST] for own in steps) if len(each)]
+    low, high = float(np.min(ends or 0)), float(np.max(ends or 0))
+    digits = -math.floor(math.log10(max(high - low or _RANGES, 1 / _LARGEST) / _RANGES))
     step = next(each for each in (1, 2, 5, 10) if each * _RANGES * 1.2 >= (high - low) * 10**digits) * 10**-digits
     last = math.ceil(high / step - 0.01)  # fastText's probabilities reach a hair past 1
     edges = [round(number * step, digits) for number in range(math.floor(low / step) + 1, last)]

@@ -208,7 +208,7 @@ def _describe_findings(scores: JsonObject, examples: dict[str, str]) -> Iterator
         if "percentiles" in own
     ]
     if scores:
-        yield "\nValues before --where. A classifier sees only the samples that cheaper conditions leave."
+        yield "\nValues of some rows, before --where. A classifier sees only what cheaper conditions leave."
     if numbers:
         yield "\n" + table(numbers, ["key", "seen", "null", *(f"{percent}%" for percent in _PERCENTS)]) + "\n"
     for key, own in scores.items():

@@ -43,11 +43,8 @@ def compare_with_input(path: Path, corpus: str | type[DataReader] | None, tokeni
     """Run some pieces of the input again, require that the store has just their samples, and count those."""
     store, whole = Store(path), StoreParts(path)
     rule, records = _rule_of(whole, corpus, tokenizer), whole.manifest.identity.inputs
-    older = {
-        file.hash_of_ends(): file
-        for each in {*(own.store for own in records)} - {""}
-        for file in files_of_store(each, True)
-    }
+    stores = {record.store for record in records if record.store}
+    older = {file.hash_of_ends(): file for each in stores for file in files_of_store(each, True, lambda *_: False)}
     # Each keeps its position, which seeds a reader's own draws.
     files = [older.get(record.hash) or InputFile.recorded_as(record) for record in records]
     chosen: list[tuple[Piece, range]] = []
@@ -110,7 +107,7 @@ def _pieces_with_rows(
 
 
 def _digest(sample: SampleDict, row_id: str | None) -> int:
-    return hash((tuple(sample["tokens"]), tuple(sample["loss_masks"]), row_id))
+    return hash((tuple(sample["tokens"]), tuple(sample["loss_masks"]), row_id or None))
 
 
 def _rule_of(store: StoreParts, corpus: str | type[DataReader] | None, tokenizer: object) -> ReaderRule:
@@ -174,7 +171,7 @@ def _require_unchanged(file: InputFile, recorded: InputRecord) -> None:
     is_on_disk = file.is_local and not recorded.store
     if file.hash_of_ends() != recorded.hash or (is_on_disk and Path(file.path).stat().st_size != file.size):
         raise TokenmillError(
-            f"The input {printable(recorded.store or file.path)} is missing or has changed. "
+            f"The input {printable(recorded.place)} is missing or has changed. "
             "--deep needs the inputs as they were, and the working folder of the build."
         )
 

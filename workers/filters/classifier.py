@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.core.columns import UTF8, Column
-from tokenmill.workers.kernel import Embedder
+from tokenmill.workers import kernel
 
 Floats = NDArray[np.float32]
 
@@ -43,17 +43,18 @@ class _Arguments(NamedTuple):
     sampling_threshold: float
 
 
+class Unsupported(ValueError):
+    """A model that only the library runs."""
+
+
 class Classifier:
-    """A model that the library has loaded without complaint. Making one raises ValueError if it cannot run here."""
+    """Making one reads the whole layout, and so notices a file that is cut short, which the library does not."""
 
     def __init__(self, path: Path) -> None:
         file = _ModelFile(path)
         arguments = _Arguments(*file.numbers("14id"))
         if (arguments.magic, arguments.version, arguments.model) != (_MAGIC, _VERSION, _SUPERVISED):
-            raise ValueError("it is not a classifier in today's format")
-        if arguments.loss not in (_HIERARCHICAL_SOFTMAX, _SOFTMAX):
-            raise ValueError("its sigmoid is a table of steps, so that a rounding could move a probability by 0.008")
-
+            raise Unsupported("it is not a classifier in today's format")
         entry_count, word_count, _, _, kept_count = file.numbers("3i2q")
         words, labels = [each[1] for each in file.entries(word_count)], list(file.entries(entry_count - word_count))
         counts = tuple(int.from_bytes(each[2], "little") for each in labels)
@@ -63,6 +64,10 @@ class Classifier:
         (is_quantized,) = file.numbers("?")
         rows = file.matrix(is_quantized)
         weights = file.matrix(file.numbers("?")[0] and is_quantized)
+        if arguments.loss not in (_HIERARCHICAL_SOFTMAX, _SOFTMAX):
+            raise Unsupported("its sigmoid is a table of steps, so that a rounding could move a probability by 0.008")
+        if not kernel.IS_BUILT:
+            raise Unsupported("there is no kernel")
         if len(weights) < arguments.dimension:  # both layers are linear, and their product is small enough for a cache
             rows, weights = np.einsum("rd,ld->rl", rows, weights), np.eye(len(weights), dtype=np.float32)
 
@@ -71,7 +76,9 @@ class Classifier:
         self._tree = _huffman_tree(counts) if arguments.loss == _HIERARCHICAL_SOFTMAX else None
         ngrams = arguments.buckets, arguments.min_characters, arguments.max_characters, arguments.max_words
         entries = Column.of([*words, *(each[1] for each in labels)], UTF8)
-        self._embedder = Embedder(entries, word_count, rows.view(np.uint8), self.dimension, kept_buckets, *ngrams)
+        self._embedder = kernel.Embedder(
+            entries, word_count, rows.view(np.uint8), self.dimension, kept_buckets, *ngrams
+        )
 
     def probabilities(self, texts: Column, max_characters: int | None) -> Iterator[Floats]:
         """Yield each label's probability, for some texts at a time. It is NaN if the model knows nothing in a text."""
@@ -102,18 +109,19 @@ class _ModelFile:
             self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def numbers(self, layout: str) -> tuple[int, ...]:
-        return struct.unpack(f"<{layout}", self._memory.read(struct.calcsize(f"<{layout}")))
+        return struct.unpack(f"<{layout}", self.array(np.uint8, struct.calcsize(f"<{layout}")).data)
 
     def array(self, dtype: DTypeLike, count: int) -> np.ndarray:
+        if self._memory.tell() + count * np.dtype(dtype).itemsize > len(self._memory):
+            raise EOFError("it is cut short, or is no fastText model. Download or copy it again.")
         array = np.frombuffer(self._memory, dtype, count, self._memory.tell())
         self._memory.seek(array.nbytes, 1)
         return array
 
     def entries(self, count: int) -> Iterator[re.Match[bytes]]:
-        entry = None
         for entry in islice(_ENTRY.finditer(self._memory, self._memory.tell()), count):
+            self._memory.seek(entry.end())
             yield entry
-        self._memory.seek(entry.end() if entry else self._memory.tell())
 
     def matrix(self, is_quantized: int) -> Floats:
         if not is_quantized:
@@ -121,7 +129,7 @@ class _ModelFile:
             return self.array(np.float32, height * width).reshape(height, width)
         has_norms, height, width, code_count = self.numbers("?2qi")
         if height * width * 4 > _MAX_UNPACKED_BYTES:
-            raise ValueError("it is too large to unpack")
+            raise Unsupported("it is too large to unpack")
         matrix = self._decoded(self.array(np.uint8, code_count).reshape(height, -1))
         return matrix * self._decoded(self.array(np.uint8, height)[:, None]) if has_norms else matrix
 

@@ -17,9 +17,8 @@ from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.options import StrPath
 from tokenmill.core.phrases import printable
 from tokenmill.core.settings import LANGUAGE, Settings
-from tokenmill.workers import kernel
 from tokenmill.workers.candidates import Candidates
-from tokenmill.workers.filters.classifier import Classifier
+from tokenmill.workers.filters.classifier import Classifier, Unsupported
 from tokenmill.workers.filters.filter import Filter
 
 MIN_SCORE = 0.5
@@ -38,7 +37,7 @@ class Model(Protocol):
     def predict(self, text: str, k: int = 1) -> Sequence[Sequence[Any]]: ...
 
 
-_FILES = WeakKeyDictionary[Model, Path]()  # a reader sees the library's own object, which does not say
+_ON_KERNEL = WeakKeyDictionary[Model, Classifier | None]()  # a reader sees the library's own object
 
 
 class Classify(Filter):
@@ -48,8 +47,8 @@ class Classify(Filter):
         self.name, self._model, self._settings = name, model, settings
         self._decode = getattr(tokenizer, "DecodeIds", None)
         self._kernel: Classifier | None = None
-        with suppress(KeyError, TypeError, ValueError):  # a reader's own model, or one that only the library runs
-            self._kernel = Classifier(_FILES[model]) if kernel.IS_BUILT else None
+        with suppress(TypeError):  # a reader's own model may be of any kind
+            self._kernel = _ON_KERNEL.get(model)
         is_language = name not in settings.classify
         self._max_characters = settings.lang_chars if is_language else None
         # With no least score, the rule is that of GLM's corpus: any top label counts, and line ends are deleted.
@@ -197,13 +196,15 @@ def load_model(name: StrPath) -> Model:
     import fasttext
 
     try:
-        file = model_file(name)
+        file, classifier = model_file(name), None
+        with suppress(Unsupported):
+            classifier = Classifier(file)
         model = fasttext.load_model(str(file))
         model.predict("")  # which a model of word vectors refuses
     except Exception as error:  # the Hub's client raises many types
         reason = str(error).strip().partition("\n")[0]
         raise TokenmillError(f"Cannot load the model {name}: {reason}\n{_WHERE_TO_GET}") from None
-    _FILES[model] = file.absolute()
+    _ON_KERNEL[model] = classifier
     return model
 
 

@@ -1,6 +1,5 @@
 """`--where` on a value of the row itself, which is compared before the corpus sees the row."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, timezone
 from functools import lru_cache
@@ -9,12 +8,10 @@ from typing import Any
 import numpy as np
 from jiter import from_json
 
-from tokenmill.core.cells import in_precision
-from tokenmill.core.conditions import Condition, kind_of
+from tokenmill.core.cells import in_precision, typed_cell
+from tokenmill.core.conditions import LIST_OPERATORS, Condition, kind_of
 from tokenmill.core.errors import BadRow
-from tokenmill.workers.outcomes import as_scalar, describe, typed_cell
-
-LIST_OF_STRINGS = '["'  # as a string that holds one begins
+from tokenmill.workers.outcomes import as_scalar, describe
 
 
 class Comparison:
@@ -26,7 +23,7 @@ class Comparison:
         self.plain_types = numbers if self._kind == "number" else {type(condition.values[0])}
 
     def is_plain(self, value: object) -> bool:
-        return type(value) in self.plain_types and not (type(value) is str and value.startswith(LIST_OF_STRINGS))
+        return type(value) in self.plain_types and not (type(value) is str and value.startswith("["))
 
     def in_precision(self, narrow_float: str | None) -> "Comparison":
         return _rounded(self._condition, narrow_float) if narrow_float and self._kind == "number" else self
@@ -34,15 +31,15 @@ class Comparison:
     def holds_for(self, value: Any, is_untyped: bool) -> bool:
         """Tell whether a value meets the condition. An untyped one, such as a cell of CSV, is read as its kind."""
         value = as_scalar(value, self.key)
-        if is_untyped and isinstance(value, str) and self._kind != "string":
+        if isinstance(value, str) and self._kind == "string":
+            return self._condition.holds_for_string(value)
+        if is_untyped and isinstance(value, str):
             value = typed_cell(value)
-        if isinstance(value, str) and value.startswith("[" if self._kind != "string" else LIST_OF_STRINGS):
+        if isinstance(value, str) and value.startswith("["):
             with suppress(ValueError):
                 value = from_json(value.encode())
-        if isinstance(value, list | tuple | np.ndarray) and self._condition.operator in ("==", "!=", "in"):
-            verdicts = [self.holds_for(each, False) for each in value if each is not None]
-            quantifier: Callable[[list[bool]], bool] = all if self._condition.operator == "!=" else any
-            return bool(verdicts) and quantifier(verdicts)
+        if isinstance(value, list | tuple | np.ndarray) and self._condition.operator in LIST_OPERATORS:
+            return self._condition.holds_for_items([self.holds_for(each, False) for each in value if each is not None])
         if isinstance(value, date) and self._kind == "string":
             return self._holds_for_time(value)
         if isinstance(value, np.floating):

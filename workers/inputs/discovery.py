@@ -82,7 +82,9 @@ def find_inputs(arguments: Iterable[StrPath], settings: Settings) -> Inputs:
 
 def _stored(store: str, settings: Settings) -> Iterator[_Found]:
     real_path = os.path.realpath(store)
-    for number, file in enumerate(files_of_store(store, bool(settings.max_bad_count))):
+    for number, file in enumerate(
+        files_of_store(store, bool(settings.max_bad_count), skip_rule(settings).matching_patterns)
+    ):
         yield _Found(file, identity=(real_path, number))
 
 

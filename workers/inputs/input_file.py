@@ -34,6 +34,9 @@ class Stored(NamedTuple):
     start: int
     stop: int
     rows_before: int
+    # The range of parts of which this is the first input that is read.
+    led_start: int = 0
+    led_stop: int = 0
 
 
 class InputFile(NamedTuple):

@@ -68,37 +68,49 @@ class SampleRange(Range):
             part.check_unchanged()
 
 
-def files_of_store(path: str, allows_bad_rows: bool) -> Iterator[InputFile]:
+def files_of_store(path: str, allows_bad_rows: bool, is_excluded: Callable[[str, str], object]) -> list[InputFile]:
+    """Return the files, of which `is_excluded` tells by path and name whether they will be left out."""
     store = StoreParts(Path(path))
     require_intact_description(store)
     _require_text(store, path, allows_bad_rows)
-    for number, (part, placement) in enumerate(zip(store.parts, store.placements, strict=True)):
-        if not len(part):
-            continue
-        manifest = part.read_manifest()
-        bounds = bounds_of(np.array([counts.samples for counts in manifest.files]))
-        sizes = np.diff(_measure(part)(bounds)).tolist()
-        for index, (start, stop) in enumerate(pairwise(bounds.tolist())):
-            if start < stop:
-                record, stored = (
-                    manifest.identity.inputs[index],
-                    Stored(path, number, start, stop, placement.row(index, 0)),
-                )
-                yield InputFile(record.path, record.name, sizes[index], store.fingerprint, stored=stored)
+    files = list(_files_of(store, path))
+    read = [number for number, file in enumerate(files) if not is_excluded(file[0].path, file[0].name)]
+    stops = [*(files[number][1].part + 1 for number in read[:-1]), len(store.parts)]
+    for number, (start, stop) in zip(read, pairwise([0, *stops]), strict=False):
+        files[number] = files[number][0], files[number][1]._replace(led_start=start, led_stop=stop)
     # Whatever decoding needs is loaded by this, before the fork.
-    number, part = next((number, part) for number, part in enumerate(store.parts) if len(part))
-    SampleRange(os.path.abspath(path), store.fingerprint, number, range(min(len(part), _FIRST_SAMPLES))).read()
+    first = files[0][1]
+    SampleRange(os.path.abspath(path), store.fingerprint, first.part, range(min(first.stop, _FIRST_SAMPLES))).read()
+    return [file._replace(stored=own) for file, own in files]
+
+
+def _files_of(store: StoreParts, path: str) -> Iterator[tuple[InputFile, Stored]]:
+    for number, (part, placement) in enumerate(zip(store.parts, store.placements, strict=True)):
+        if len(part):
+            manifest = part.read_manifest()
+            bounds = bounds_of(np.array([counts.samples for counts in manifest.files]))
+            sizes, ranges = np.diff(_measure(part)(bounds)).tolist(), pairwise(bounds.tolist())
+            for index, (record, (start, stop)) in enumerate(zip(manifest.identity.inputs, ranges, strict=True)):
+                if start < stop:
+                    file = InputFile(record.path, record.name, sizes[index], store.fingerprint)
+                    yield file, Stored(path, number, start, stop, placement.row(index, 0))
 
 
 def column_keys_of(files: list[InputFile]) -> set[str]:
     return {key for each in set(map(_store_of, files)) for key in _opened(*each).store.column_keys}
 
 
+def parts_led_by(file: InputFile) -> list[Part]:
+    """Return the parts of a store that are checked, and whose removals are copied, where this file begins."""
+    own = file.stored
+    return _opened(*_store_of(file)).store.parts[own.led_start : own.led_stop] if own else []
+
+
 def require_intact_parts(files: list[InputFile], start: Position) -> None:
-    """Check each part that begins in what a run has yet to read. So one shard checks it for all."""
-    for index, file in enumerate(files):
-        if file.stored and not file.stored.start and Position(index) >= start:
-            _require_intact(_opened(*_store_of(file)).store.parts[file.stored.part])
+    """Check the parts that begin in what a run has yet to read. So one shard checks each for all."""
+    for file in files[start.file + (start.piece > 0) :]:
+        for part in parts_led_by(file):
+            _require_intact(part)
 
 
 def pieces_of_stored(index: int, file: InputFile, options: InputOptions, first_number: int) -> Iterator[Piece]:
@@ -157,7 +169,9 @@ def _require_intact(part: Part) -> None:
 def _require_text(store: StoreParts, name: str, allows_bad_rows: bool) -> None:
     """Refuse a store whose manifest shows that its ids cannot give the text back."""
     identity, statistics, cure = store.head.identity, store.head.statistics, "Build from the raw files"
-    if "mask" in store.head.layout.fields:
+    if identity.shard_range:
+        problem, cure = "it is one part, whose rows have no numbers of their own", "Name the whole store"
+    elif "mask" in store.head.layout.fields:
         problem = "its loss masks, and any chat template, belong to its own tokenizer"
     elif identity.settings.corpus == ADOPTED:
         problem = "it was adopted, and has no hashes of its texts"
@@ -167,7 +181,7 @@ def _require_text(store: StoreParts, name: str, allows_bad_rows: bool) -> None:
         problem, cure = "only the kernel decodes ids", kernel.HOW_TO_GET_IT.rstrip(".")
     elif statistics.unknown_tokens and not allows_bad_rows:
         problem = f"it has {counted(statistics.unknown_tokens, 'unknown token')}"
-    elif statistics.cut_samples and not allows_bad_rows:
+    elif statistics.cut_samples and not (allows_bad_rows or identity.selections):  # which may have removed them
         problem = f"--max-tokens has cut {counted(statistics.cut_samples, 'sample')}"
         cure += ", or set those samples aside with --max-bad-rows"
     else:

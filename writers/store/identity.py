@@ -73,6 +73,11 @@ class InputRecord(Struct, gc=False, omit_defaults=True):
     stamp: str = ""  # it differs between copies, so a manifest has it under `run`
     store: str = ""  # that was read in the file's place. The size and the hash are then of its samples there
 
+    @property
+    def place(self) -> str:
+        """The path that was read."""
+        return self.store or self.path
+
     def __post_init__(self) -> None:
         if "://" in self.path:  # the first release recorded a URL whole
             self.path = without_secrets(self.path)
@@ -177,7 +182,8 @@ def _input_differences(before: list[InputRecord], now: list[InputRecord]) -> Ite
         yield "stdin, a pipe, rows from Python and a URL of unknown size cannot resume, since they cannot be compared"
         return
     old, new = ([(file.name, file.size, file.hash) for file in files] for files in (before, now))
-    gone, come = ({name for name, _, _ in Counter(one) - Counter(other)} for one, other in [(old, new), (new, old)])
+    shown = {(file.name, file.size, file.hash): file.store or file.name for file in [*before, *now]}
+    gone, come = ({shown[key] for key in Counter(one) - Counter(other)} for one, other in [(old, new), (new, old)])
     for change, names in [("has changed", gone & come), ("is missing", gone - come), ("is new", come - gone)]:
         yield from name_inputs(names, change)
     if old != new and not (gone or come):

@@ -78,10 +78,12 @@ class Where:
         self._stores, self._conditions = stores, list(map(Condition.parse, where))
         for store in stores:
             for condition in self._conditions:
-                condition.require_kind(kind_in(store, condition.key))
+                if (kind := kind_in(store, condition.key)) != "string":
+                    condition.require_kind(kind)
 
     def holds_in(self, store: StoreParts, part: Part, samples: range) -> NDArray[np.bool_]:
-        return np.all([cells_in(store, part, each.key, samples).meet(each) for each in self._conditions], axis=0)
+        columns = (cells_in(store, part, each.key, samples).read_as(each.kind, each.key) for each in self._conditions)
+        return np.all(list(map(Cells.meet, columns, self._conditions)), axis=0)
 
     def holds(self) -> NDArray[np.bool_]:
         """Tell which of all the samples meet all the conditions."""
@@ -96,10 +98,10 @@ class Groups:
         self.key, self._grouping = grouping.key, grouping
         self._numbers = defaultdict[Any, int](count().__next__)
         kinds = {kind_in(store, self.key) for store in stores} - {"null"}
-        if len(kinds) > 1 or (grouping.edges and kinds - {"number"}):
+        if len(kinds) > 1 or (grouping.edges and "boolean" in kinds):
             cure = "Build one of the stores again" if len(kinds) > 1 else "Leave out the edges"
             raise UsageError(f"The column {self.key!r} holds {'s and '.join(sorted(kinds))}s. {cure}.")
-        self.has_order = kinds == {"number"}
+        self.has_order = kinds == {"number"} or bool(grouping.edges)
 
     @property
     def values(self) -> list[Any]:
@@ -112,7 +114,8 @@ class Groups:
 
     def of(self, store: StoreParts, part: Part, samples: range) -> Integers:
         """Return the number of each sample's group."""
-        codes, values = cells_in(store, part, self.key, samples).grouped(self._grouping.edges)
+        cells, edges = cells_in(store, part, self.key, samples), self._grouping.edges
+        codes, values = (cells.read_as("number", self.key) if edges else cells).grouped(edges)
         is_used, numbers = np.zeros(len(values), bool), np.zeros(len(values), np.int32)
         is_used[codes] = True
         numbers[is_used] = list(map(self._numbers.__getitem__, compress(values, is_used.tolist())))

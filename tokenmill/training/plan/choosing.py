@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.core.columns import UTF8, Column, Integers, gathered, index_type, positions_in
-from tokenmill.core.conditions import Grouping
-from tokenmill.core.counts import source_name
+from tokenmill.core.conditions import Grouping, value_name
 from tokenmill.core.errors import TokenmillError, UsageError
 from tokenmill.core.export_settings import ExportSettings, shares_of
 from tokenmill.core.phrases import printable
@@ -146,8 +145,9 @@ def choose(
     """
     kept = supply.sizes if supply.samples is None else kept_lengths(catalog.lengths, settings)
     names, pool_of = _pools(catalog.stores, settings)
+    uncut = pool_of
     if settings.where:
-        pool_of[~Where(catalog.stores, settings.where).holds()] = len(names)
+        pool_of = np.where(Where(catalog.stores, settings.where).holds(), uncut, uncut.dtype.type(len(names)))
         if pool_of.min() == len(names):
             raise TokenmillError(f"No sample meets --where {' and '.join(settings.where)}. See `tokenmill stats --by`.")
     weights = list(settings.source.values()) or store_weights
@@ -160,7 +160,9 @@ def choose(
     for split, is_member, keys in _splits(catalog, settings, supply.held_out):
         members, own = np.where(is_member, pool_of, len(names)).astype(pool_of.dtype), supply
         if split != settings.largest_split:
-            own, keys = Supply(kept), keys[(np.append(weights or [1] * len(names), 0) > 0)[members]]
+            # What a cut leaves out is held out too, so that all ablations on these stores can share a validation set.
+            is_mixed = (np.append(weights or [1] * len(names), 0) > 0) | bool(settings.source_key)
+            own, keys = Supply(kept), keys[is_member & is_mixed[uncut]]
         if supply.held_out and split != settings.largest_split:
             samples = supply.held_out.samples[split]
             taken = np.bincount(pool_of[samples], kept[samples], len(names)).astype(int).tolist()
@@ -212,7 +214,7 @@ def _pools(stores: Sequence[StoreParts], settings: ExportSettings) -> tuple[list
         return [store.path.name for store in stores], np.repeat(numbers, counts)
     groups = Groups(stores, Grouping.parse(settings.source_key or SOURCE))
     found = [groups.of(*step) for step in steps_of(stores, [groups.key])]
-    names = list(map(source_name, groups.names))
+    names = list(map(value_name, groups.names))
     if not sources or sources.keys() - names:
         problem = f"--source names {min(sources.keys() - names)!r}, which no sample has" if sources else ""
         problem = problem or "--source-key needs --source NAME=WEIGHT for each value to mix"

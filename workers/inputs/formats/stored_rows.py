@@ -53,6 +53,9 @@ class Decoded(NamedTuple):
 
 
 class StoredRows(RowFormat):
+    def is_untyped(self, key: str) -> bool:
+        return True  # a string may have been a cell of CSV
+
     def split(self, data: Any, max_row_bytes: int) -> list[Row]:
         values = {key: data.values(key) for key in ["source", "length", "id", *data.samples.columns]}
         rows: list[Row] = []
@@ -85,7 +88,9 @@ class Detokenizer:
         self._name, self._tokenizer = record.name, load_tokenizer(store.tokenizer_path, engine="reference")
         self._decoder = Decoder(spellings_of(self._tokenizer, record.vocab_size))
         # Other corpora may map punctuation after the hash is taken, or hash the ids.
-        self._needs_hashes = self._has_cut_samples or store.head.identity.settings.corpus == "text"
+        corpus, remarks = store.head.identity.settings.corpus, store.head.statistics.remarks
+        is_unchanged = corpus == "text" or (corpus == STORE_CORPUS and UNVERIFIED not in remarks)
+        self._needs_hashes = self._has_cut_samples or is_unchanged
 
     def decode(self, samples: Samples) -> Decoded:
         """Replace the samples' ids by text."""

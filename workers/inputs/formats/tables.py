@@ -412,7 +412,10 @@ class Table(RowFormat):
         if self.records_key:
             record = _type_at(schema, self.records_key).value_type  # type: ignore[union-attr]
             schema = pa.schema(record if pa.types.is_struct(record) else [])
-        return _NARROW_FLOATS.get(_type_at(schema, key))
+        kind: Any = _type_at(schema, key)
+        while hasattr(kind, "value_field"):  # a list's items are compared
+            kind = kind.value_type
+        return _NARROW_FLOATS.get(kind)
 
     def split(self, data: bytes, max_row_bytes: int) -> list[Row]:
         rows, key = self._rows_of(data, max_row_bytes), self.records_key
