@@ -5,6 +5,7 @@ import re
 import struct
 from collections.abc import Iterator
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,8 @@ _HIERARCHICAL_SOFTMAX, _SOFTMAX = 1, 3
 _CENTROIDS = 256
 _MAX_UNPACKED_BYTES = 1 << 30  # of a quantized matrix, which somebody has made small on purpose
 _NUMBERS_AT_ONCE = 1 << 16
-_ENTRY = re.compile(rb"([^\0]*)\0(.{8}).", re.S)  # a word or a label, how often it occurred, and which it is
+_AFTER_SPELLING_BYTES = 10  # in an entry: a NUL, how often it occurred, and whether it is a label
+_ENTRY = re.compile(rb"([^\0]*)\0.{%d}" % (_AFTER_SPELLING_BYTES - 1), re.S)
 _SMOOTHING = 1e-5  # which fastText adds before each logarithm, and so to each probability
 
 
@@ -56,8 +58,8 @@ class Classifier:
         if (arguments.magic, arguments.version, arguments.model) != (_MAGIC, _VERSION, _SUPERVISED):
             raise Unsupported("it is not a classifier in today's format")
         entry_count, word_count, _, _, kept_count = file.numbers("3i2q")
-        words, labels = [each[1] for each in file.entries(word_count)], list(file.entries(entry_count - word_count))
-        counts = tuple(int.from_bytes(each[2], "little") for each in labels)
+        words = file.words(word_count)
+        labels, counts = zip(*(file.label() for _ in range(entry_count - word_count)), strict=True)
         kept_buckets = np.full(arguments.buckets * (kept_count >= 0), -1, np.int32)
         buckets, places = file.array(np.int32, 2 * max(kept_count, 0)).reshape(-1, 2).T
         kept_buckets[buckets] = places
@@ -71,11 +73,11 @@ class Classifier:
         if len(weights) < arguments.dimension:  # both layers are linear, and their product is small enough for a cache
             rows, weights = np.einsum("rd,ld->rl", rows, weights), np.eye(len(weights), dtype=np.float32)
 
-        self.labels = [each[1].decode() for each in labels]
+        self.labels = [label.decode() for label in labels]
         self._weights, self.dimension = weights.astype(float), weights.shape[1]
         self._tree = _huffman_tree(counts) if arguments.loss == _HIERARCHICAL_SOFTMAX else None
         ngrams = arguments.buckets, arguments.min_characters, arguments.max_characters, arguments.max_words
-        entries = Column.of([*words, *(each[1] for each in labels)], UTF8)
+        entries = Column.of([*words, *labels], UTF8)
         self._embedder = kernel.Embedder(
             entries, word_count, rows.view(np.uint8), self.dimension, kept_buckets, *ngrams
         )
@@ -118,10 +120,15 @@ class _ModelFile:
         self._memory.seek(array.nbytes, 1)
         return array
 
-    def entries(self, count: int) -> Iterator[re.Match[bytes]]:
-        for entry in islice(_ENTRY.finditer(self._memory, self._memory.tell()), count):
-            self._memory.seek(entry.end())
-            yield entry
+    def words(self, count: int) -> list[bytes]:
+        """Return that many entries' spellings. There may be millions, so no Python runs for each."""
+        words = list(map(itemgetter(1), islice(_ENTRY.finditer(self._memory, self._memory.tell()), count)))
+        self._memory.seek(sum(map(len, words)) + _AFTER_SPELLING_BYTES * len(words), 1)
+        return words
+
+    def label(self) -> tuple[bytes, int]:
+        """Return a label, and how often it occurred."""
+        return self._memory.read(max(self._memory.find(b"\0") - self._memory.tell(), 0)), self.numbers("xqx")[0]
 
     def matrix(self, is_quantized: int) -> Floats:
         if not is_quantized:
