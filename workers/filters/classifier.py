@@ -4,6 +4,8 @@ import mmap
 import re
 import struct
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
@@ -21,7 +23,7 @@ _MAGIC, _VERSION, _SUPERVISED = 793712314, 12, 3
 _HIERARCHICAL_SOFTMAX, _SOFTMAX = 1, 3
 _CENTROIDS = 256
 _MAX_UNPACKED_BYTES = 1 << 30  # of a quantized matrix, which somebody has made small on purpose
-_NUMBERS_AT_ONCE = 1 << 16
+_NUMBERS_AT_ONCE, _SHARES = 1 << 16, 64
 _AFTER_SPELLING_BYTES = 10  # in an entry: a NUL, how often it occurred, and whether it is a label
 _ENTRY = re.compile(rb"([^\0]*)\0.{%d}" % (_AFTER_SPELLING_BYTES - 1), re.S)
 _SMOOTHING = 1e-5  # which fastText adds before each logarithm, and so to each probability
@@ -71,7 +73,9 @@ class Classifier:
         if not kernel.IS_BUILT:
             raise Unsupported("there is no kernel")
         if len(weights) < arguments.dimension:  # both layers are linear, and their product is small enough for a cache
-            rows, weights = np.einsum("rd,ld->rl", rows, weights), np.eye(len(weights), dtype=np.float32)
+            with ThreadPoolExecutor() as threads:  # since the rows may take gigabytes
+                products = list(threads.map(partial(np.einsum, "ld,rd->rl", weights), np.array_split(rows, _SHARES)))
+            rows, weights = np.ascontiguousarray(np.concatenate(products)), np.eye(len(weights), dtype=np.float32)
 
         self.labels = [label.decode() for label in labels]
         self._weights, self.dimension = weights.astype(float), weights.shape[1]
