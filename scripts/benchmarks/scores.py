@@ -86,41 +86,32 @@ def race_store_input(scratch: Path, folder: Path, rounds: int) -> str:
 
 
 def race_classifiers(scratch: Path, folder: Path, peers_python: Path, rounds: int) -> str:
-    source, ours, theirs = scratch / "halves", scratch / "ours.lazy", scratch / "peer"
-    rows = (folder / "mixed.jsonl").read_bytes().splitlines(keepends=True)
-    source.mkdir()
-    for half, own in enumerate([rows[: len(rows) // 2], rows[len(rows) // 2 :]]):
-        (source / f"{half}.jsonl").write_bytes(b"".join(own))
-    flags = (
-        f"--classify=lid={shutil.copy(LANGUAGE[-1], scratch)}",
-        f"--classify=quality={_train_quality(rows, scratch)}",
-    )
+    source, ours, theirs, table = scratch / "halves", scratch / "ours.lazy", scratch / "peer", []
+    models = {"lid": shutil.copy(LANGUAGE[-1], scratch), "quality": _train_quality(folder / "mixed.jsonl", scratch)}
+    flags = [f"--classify={name}={path}" for name, path in models.items()]
     flags += "--where=lid.en >= 0.65", "--where=quality.hq >= 0.5", "--store-column=quality.hq"
-    job = (
-        Path(__file__).with_name("peers.py"),
-        "datatrove_classifiers",
-        source,
-        hf_hub_download("gpt2", "tokenizer.json"),
-    )
+    script, tokenizer = Path(__file__).with_name("peers.py"), hf_hub_download("gpt2", "tokenizer.json")
 
     def peer() -> Command:
         shutil.rmtree(theirs, ignore_errors=True)
-        return [peers_python, *job, theirs]
+        return [peers_python, script, "datatrove_classifiers", source, tokenizer, theirs]
 
-    cells = _race(lambda: build(source, ours, *flags), peer, rounds, 15)
-    store, peer_ids = (
-        tokenmill.load(ours),
-        np.concatenate([np.fromfile(ds, np.uint16) for ds in sorted(theirs.glob("*.ds"))]),
-    )
-    if not np.array_equal(np.fromfile(ours / "text", np.int32), peer_ids):
-        raise SystemExit(f"{ours} has other tokens than datatrove's {theirs}.")
-    work = f"Two classifiers, which keep {len(store):,} of {len(rows):,} rows"
-    return tabulate([[work, *cells]], ["Work", "Time", "datatrove", *_HEADERS[3:]], tablefmt="github")
+    source.mkdir()
+    for name in ("mixed", "new"):
+        rows = (folder / f"{name}.jsonl").read_bytes().splitlines(keepends=True)
+        for half, own in enumerate([rows[: len(rows) // 2], rows[len(rows) // 2 :]]):
+            (source / f"{half}.jsonl").write_bytes(b"".join(own))
+        cells = _race(lambda: build(source, ours, *flags), peer, rounds, 15)
+        peer_ids = np.concatenate([np.fromfile(file, np.uint16) for file in sorted(theirs.glob("*.ds"))])
+        if not np.array_equal(np.fromfile(ours / "text", np.int32), peer_ids):
+            raise SystemExit(f"{ours} has other tokens than datatrove's {theirs}.")
+        table.append([f"Two classifiers, which keep {len(tokenmill.load(ours)) / len(rows):.0%} of {name}", *cells])
+    return tabulate(table, ["Work", "Time", "datatrove", *_HEADERS[3:]], tablefmt="github")
 
 
-def _train_quality(rows: list[bytes], scratch: Path) -> Path:
+def _train_quality(corpus: Path, scratch: Path) -> Path:
     """Train a model of DCLM's shape, which is fastText's own with bigrams, to tell the commonest source from others."""
-    documents = list(map(json.loads, rows[:TRAINING_ROWS]))
+    documents = list(map(json.loads, corpus.read_bytes().splitlines()[:TRAINING_ROWS]))
     sources = [each["meta"]["pile_set_name"] for each in documents]
     commonest = statistics.mode(sources)
     with (scratch / "train.txt").open("w", encoding="utf-8") as file:
