@@ -55,6 +55,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.end_headers()
             size, is_ended = server.streams.pop(0) if len(server.streams) > 1 else server.streams[0]
             self.wfile.write(b"%x\r\n%s\r\n%s" % (len(body[:size]), body[:size], b"0\r\n\r\n" * is_ended))
+            server.may_hang_up.wait(60)  # or the client may drop those bytes unread
             return
         for name, value in {**headers, **server.headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
@@ -106,8 +107,11 @@ def test_a_lasting_failure_is_not_a_bad_file(server, build, tmp_path):
 
 def test_a_second_try_that_ends_sooner_than_the_first_is_not_the_end(server):
     server.has_ranges, server.streams = False, [(5000, False), (4500, True), (None, True)]
+    server.may_hang_up = threading.Event()
     with remote.RemoteFile(f"{server.url}/a.jsonl", FileState(None)) as file:
-        assert file.read() == jsonl(ROWS)
+        first = file.read(5000)
+        server.may_hang_up.set()
+        assert first + file.read() == jsonl(ROWS)
 
 
 def test_a_missing_file(server, build):
