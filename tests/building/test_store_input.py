@@ -192,6 +192,7 @@ def test_it_is_current_until_the_old_store_changes(build, raw, tmp_path):
         (documents([ENGLISH]), {"max_tokens": 5}, "--max-tokens has cut 1 sample"),
         ([{"text": [1, 2], "mask": [1, 1]}], {"corpus": Runs}, "loss masks, and any chat template"),
         ([{"prompt": [], "text": [9, 50256]}], {"corpus": Prompts}, "a special one stands among them"),
+        ([{"prompt": [], "text": [9, 60000]}], {"corpus": Prompts}, "a special one stands among them"),
         ([{"prompt": [], "text": [163]}], {"corpus": Prompts}, "text_lost"),  # a part of a character
     ],
 )

@@ -56,6 +56,12 @@ def test_a_finished_store_is_left_alone_and_can_be_appended_to(kind, capsys):
     assert tokens(finish(kind, f"{kind}-finished", more, append=True))[-2:] == [IDS[-1], [2]]
 
 
+def test_a_finished_store_is_an_input():
+    texts, old = tokenmill.build("lines-finished", "texts", tokenize=False), tokenmill.load("lines-finished")
+    assert tokens(texts) == [" ".join(WORDS[n - 1] for n in ids) for ids in IDS[: BAD_ROW - 1] + IDS[BAD_ROW:]]
+    assert [texts.origin(n) for n in range(len(old))] == [old.origin(n) for n in range(len(old))]
+
+
 @pytest.mark.parametrize(("state", "shards"), [("half-built", None), ("in-parts", 2)])
 def test_a_begun_store_is_refused_with_a_cure_that_works(state, shards):
     before = files_in(Path(f"lines-{state}"))

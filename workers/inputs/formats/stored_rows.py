@@ -107,7 +107,9 @@ class Detokenizer:
         exceptions: dict[int, list[str] | Unreadable] = {}
         for index in np.flatnonzero(differs).tolist():
             if not (is_spelled[index] and all(_is_utf8(items[index]) for items in spelled)):
-                texts = [self._tokenizer.DecodeIds(items[index]) for items in own_ids]
+                texts = []
+                with suppress(LookupError):  # a reader may give ids past the vocabulary
+                    texts = [self._tokenizer.DecodeIds(items[index]) for items in own_ids]
                 is_right = xxh3_64_intdigest((whole := "".join(texts)).encode()) == hashes[index]
                 exceptions[index] = texts if is_right else self._refusal(whole, bool(np.take(has_special, index)))
         return Decoded(samples, exceptions, int(differs.sum()) - len(exceptions))
@@ -115,12 +117,14 @@ class Detokenizer:
     @cached_property
     def _added_spaces(self) -> int | None:
         """How many spaces the tokenizer puts before a text, as Llama's does one; or None if it changes more."""
-        spelled = self._decoder.decode(self._tokenizer.encode_batch([_PROBE])).data.tobytes()
+        spelled = b""
+        with suppress(Exception):  # which is what a vocabulary of words raises if it has no unknown token
+            spelled = self._decoder.decode(self._tokenizer.encode_batch([_PROBE])).data.tobytes()
         return {_PROBE.encode(): 0, b" " + _PROBE.encode(): 1}.get(spelled)
 
     def _is_special(self, ids: np.ndarray) -> NDArray[np.bool_]:
-        special = list(self._tokenizer.reference.special_tokens.values())
-        return np.isin(ids, special, kind="table") | (ids >= len(self._tokenizer)) | (ids == self._tokenizer.unknown_id)
+        special = np.fromiter(self._tokenizer.reference.special_tokens.values(), np.int32)
+        return np.isin(ids, special) | (ids >= len(self._tokenizer)) | (ids == self._tokenizer.unknown_id)
 
     def _refusal(self, text: str, has_special: bool) -> Unreadable:
         why = f"{printable(self._name)} changes text, such as its case, its accents or its spaces"
