@@ -24,6 +24,8 @@ from helpers import (
     tokens,
     write_jsonl,
 )
+from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 import tokenmill
 from tokenmill.core.settings import Settings
@@ -162,6 +164,15 @@ def test_a_takedown_is_refused_if_one_of_the_stores_had_no_ids(shards, build, ra
     (tmp_path / "ids.txt").write_text("é-5\n", encoding="utf-8")
     with pytest.raises(tokenmill.UsageError, match=f"cannot match {len(ROWS) - 102} samples"):
         tokenmill.select(new.path, tmp_path / "rest", drop_ids=tmp_path / "ids.txt", quiet=True)
+
+
+def test_a_space_that_the_tokenizer_swallows_is_not_lost_unnoticed(build, auto_tokenizer, tmp_path):
+    backend = Tokenizer.from_str(auto_tokenizer("gpt2").backend_tokenizer.to_str())
+    backend.pre_tokenizer = ByteLevel(add_prefix_space=True)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    old = build([{"prompt": "Say:", "text": " yes"}], corpus="test", tokenizer=tmp_path / "tokenizer.json")
+    with pytest.raises(tokenmill.TokenmillError, match="text_lost"):
+        build(old.path)
 
 
 def test_the_hashes_decide_a_second_time_too(build):

@@ -96,13 +96,14 @@ class Detokenizer:
         """Replace the samples' ids by text."""
         ids, hashes = samples.fields, samples.origins["hash"]
         samples.fields = {name: self._decoder.decode(column) for name, column in ids.items()}
-        if (differs := _hashes(samples) != hashes).any() and self._added_spaces:
-            samples.fields = {name: each.tails(differs & (each.lengths > 0)) for name, each in samples.fields.items()}
+        if (differs := _hashes(samples) != hashes).any() and self._adds_space:
+            for name, each in samples.fields.items():
+                samples.fields[name] = each.tails(differs & (each.heads(1).sums() == ord(" ")))
             differs = _hashes(samples) != hashes
         if not differs.any():
             return Decoded(samples, {})
         has_special = sum(Column(self._is_special(each.data), each.lengths).sums() for each in ids.values())
-        is_spelled = differs & (has_special == 0) & (self._added_spaces is not None) & (not self._needs_hashes)
+        is_spelled = differs & (has_special == 0) & (self._is_lossless and not self._needs_hashes)
         own_ids, spelled = ([list(each.items()) for each in fields.values()] for fields in (ids, samples.fields))
         exceptions: dict[int, list[str] | Unreadable] = {}
         for index in np.flatnonzero(differs).tolist():
@@ -115,12 +116,18 @@ class Detokenizer:
         return Decoded(samples, exceptions, int(differs.sum()) - len(exceptions))
 
     @cached_property
-    def _added_spaces(self) -> int | None:
-        """How many spaces the tokenizer puts before a text, as Llama's does one; or None if it changes more."""
-        spelled = b""
+    def _adds_space(self) -> bool:
+        """Whether the tokenizer puts a space before a text, as Llama's does."""
+        return self._round_trip("a") == b" a"
+
+    @cached_property
+    def _is_lossless(self) -> bool:
+        return all(self._round_trip(text) == b" " * self._adds_space + text.encode() for text in (_PROBE, " a"))
+
+    def _round_trip(self, text: str) -> bytes:
         with suppress(Exception):  # which is what a vocabulary of words raises if it has no unknown token
-            spelled = self._decoder.decode(self._tokenizer.encode_batch([_PROBE])).data.tobytes()
-        return {_PROBE.encode(): 0, b" " + _PROBE.encode(): 1}.get(spelled)
+            return self._decoder.decode(self._tokenizer.encode_batch([text])).data.tobytes()
+        return b""
 
     def _is_special(self, ids: np.ndarray) -> NDArray[np.bool_]:
         special = np.fromiter(self._tokenizer.reference.special_tokens.values(), np.int32)
@@ -130,7 +137,7 @@ class Detokenizer:
         why = f"{printable(self._name)} changes text, such as its case, its accents or its spaces"
         if has_special:
             why = "an unknown token or a special one stands among them"
-        elif self._has_cut_samples and self._added_spaces is not None:
+        elif self._has_cut_samples and self._is_lossless:
             why = "--max-tokens may have cut it"
         problem = f"the store's ids do not give back the text that it hashed, and {why}. Build from the raw files."
         return Unreadable("text_lost", problem, text.encode())
