@@ -91,6 +91,8 @@ def test_a_built_in_corpus(corpus, build, tmp_path, language_model):
         settings["source_key"] = "set"
     if corpus == "openwebtext":
         settings["lang_model"] = language_model
+    if corpus == "store":
+        folder = build(ROWS["test"], corpus="test", max_bad_rows="all").path
     expected = outcome(build(folder, corpus=base, **settings))
 
     for road, members in ROADS.items():
