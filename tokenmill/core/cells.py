@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import compress
 from types import NoneType
 from typing import Any, NamedTuple
@@ -81,7 +82,7 @@ class Cells(NamedTuple):
     def meet(self, condition: Condition) -> NDArray[np.bool_]:
         """Tell which cells meet a condition of their kind. A null meets none."""
         if self.kind == "string" or self.kind == "boolean":
-            test = condition.holds_for_string if self.kind == "string" else condition.test
+            test = partial(condition.holds_for_string, condition.test) if self.kind == "string" else condition.test
             return np.array([False, *map(test, self.values[1:])])[self.codes]
         meets = np.zeros(len(self.codes), bool)
         for is_own, number_type, numbers in self._numbers():

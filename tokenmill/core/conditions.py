@@ -84,14 +84,14 @@ class Condition(NamedTuple):
         """Judge a list, given whether each item meets the condition."""
         return bool(verdicts) and (all if self.operator == "!=" else any)(verdicts)
 
-    def holds_for_string(self, text: str) -> bool:
-        """Judge a string, or the items of the list of strings that it holds as JSON."""
+    def holds_for_string(self, test: Callable[[Any], Any], text: str) -> bool:
+        """Judge a string, or the list of strings that it holds as JSON. `test` is this condition's, made once."""
         if text.startswith("[") and self.operator in LIST_OPERATORS and text not in self.values:
             with suppress(ValueError, RecursionError):
                 items = json.loads(text)
                 if all(isinstance(item, str | None) for item in items):
-                    return self.holds_for_items([self.test(item) for item in items if item is not None])
-        return self.test(text)
+                    return self.holds_for_items([test(item) for item in items if item is not None])
+        return test(text)
 
     def against(self, value: Scalar) -> "Condition":
         """Return the comparison with one of the values, whose test also takes an array."""

@@ -97,7 +97,7 @@ class Stock:
             for offset in range(start, stop, _SAMPLES_PER_READ):
                 count, skipped = min(_SAMPLES_PER_READ, stop - offset), offset - first
                 origins = np.fromfile(part.path / "origins", ORIGIN, count, offset=ORIGIN.itemsize * skipped)
-                lengths = np.fromfile(part.path / "lengths", np.int32, count, offset=4 * skipped)
+                lengths = part.read_lengths(range(skipped, skipped + count))
                 row_starts = np.flatnonzero(starts_row(origins))[1:]
                 works = bounds_of(lengths + _TOKENS_AS_DEAR_AS_A_SAMPLE)
                 wanted = row_starts.searchsorted(steps(works, TOKENS_PER_STEP)[1:])

@@ -35,7 +35,7 @@ def breakdown(store: StoreParts, by: Sequence[str | Grouping]) -> list[JsonObjec
         found, member = np.flatnonzero(counts), np.empty(len(counts), np.intp)
         member[joint] = np.arange(len(joint))
         groups = list(zip(*(each[member[found]].tolist() for each in numbers), strict=True))
-        totals = np.bincount(joint, np.fromfile(part.path / "lengths", np.int32, len(own), offset=4 * own.start))
+        totals = np.bincount(joint, part.read_lengths(own))
         samples.update(dict(zip(groups, counts[found].tolist(), strict=True)))
         sizes.update(dict(zip(groups, totals[found].astype(int).tolist(), strict=True)))
         if len(samples) > MAX_GROUPS["string"]:

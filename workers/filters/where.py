@@ -32,7 +32,7 @@ class Comparison:
         """Tell whether a value meets the condition. An untyped one, such as a cell of CSV, is read as its kind."""
         value = as_scalar(value, self.key)
         if isinstance(value, str) and self._kind == "string":
-            return self._condition.holds_for_string(value)
+            return self._condition.holds_for_string(self.test, value)
         if is_untyped and isinstance(value, str):
             value = typed_cell(value)
         if isinstance(value, str) and value.startswith("["):

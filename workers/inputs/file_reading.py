@@ -225,7 +225,8 @@ class FileReader:
         self._member = None
 
     def _read_table(self, head: bytes, file: BinaryIO, is_in_place: bool) -> Iterator[Piece]:
-        from tokenmill.workers.inputs.formats.tables import Table, table_slices
+        from tokenmill.workers.inputs.formats.table_rows import Table
+        from tokenmill.workers.inputs.formats.tables import table_slices
 
         options = self._options._replace(folder_keys=self._folder_columns())
         format = self._with_folder_columns(Table(options))

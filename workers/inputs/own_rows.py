@@ -49,7 +49,8 @@ def _pieces(source: Any, options: InputOptions) -> Iterator[Piece]:
     items = iter([source]) if _is_frame(source) else _iterator_of(source)
     first = list(islice(items, 1))
     if first and _is_frame(first[0]):  # also as pandas gives them with `chunksize`
-        from tokenmill.workers.inputs.formats.tables import Table, frame_slices
+        from tokenmill.workers.inputs.formats.table_rows import Table
+        from tokenmill.workers.inputs.formats.tables import frame_slices
 
         slices = chain.from_iterable(frame_slices(frame, options) for frame in chain(first, items))
         for number, each in enumerate(slices):

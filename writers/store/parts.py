@@ -73,8 +73,9 @@ class Part:
     def open_row_ids(self) -> Field | None:
         return Field(self.path / ROW_IDS, UTF8, len(self)) if self.has_row_ids else None
 
-    def read_lengths(self) -> NDArray[np.int32]:
-        return np.fromfile(self.path / "lengths", np.int32, len(self))
+    def read_lengths(self, samples: range | None = None) -> NDArray[np.int32]:
+        samples = range(len(self)) if samples is None else samples
+        return np.fromfile(self.path / "lengths", np.int32, len(samples), offset=4 * samples.start)
 
     def read_origins(self) -> Iterator[NDArray[np.void]]:
         """Yield the origins in steps. Files and sources are numbered as in this part's own manifest."""

@@ -47,7 +47,7 @@ def cells_in(store: StoreParts, part: Part, key: str, samples: range) -> Cells:
     if key in store.column_keys or key not in OWN_KEYS:
         return read_cells(part, key, samples)
     if key == "length":
-        return Cells.of_numbers(np.fromfile(part.path / "lengths", np.int32, len(samples), offset=4 * samples.start))
+        return Cells.of_numbers(part.read_lengths(samples))
     origins = np.fromfile(part.path / "origins", ORIGIN, len(samples), offset=ORIGIN.itemsize * samples.start)
     return Cells("string", origins["source"] + 1, [None, *part.head.layout.source_names])
 
