@@ -26,12 +26,22 @@ static inline uint32_t extend_hash(uint32_t hash, Text text) {
     return hash;
 }
 
+static Slot *first_slot(const Embedder *embedder, uint32_t hash) {
+    return embedder->slots + ((uint64_t)(hash * 0x9E3779B9) * embedder->slot_count >> 32);
+}
+
 // Returns the slot that has this entry, or the empty one where it would go.
-static uint32_t *slot_of(const Embedder *embedder, Text word, uint32_t hash) {
-    size_t at = hash % embedder->slot_count;
-    while (embedder->slots[at] && !are_equal(embedder->spellings[embedder->slots[at] - 1], word))
-        at = (at + 1) % embedder->slot_count;
-    return embedder->slots + at;
+static Slot *slot_of(const Embedder *embedder, Text word, uint32_t hash) {
+    Slot *slot = first_slot(embedder, hash);
+    while (slot->number && !(slot->hash == hash && are_equal(embedder->spellings[slot->number - 1], word)))
+        slot = slot + 1 < embedder->slots + embedder->slot_count ? slot + 1 : embedder->slots;
+    return slot;
+}
+
+static inline void prefetch_row(const Embedder *embedder, size_t row) {
+    uintptr_t start = (uintptr_t)embedder->rows + row * embedder->dimension * sizeof(float);
+    for (size_t line = 0; line <= embedder->dimension; line += FLOATS_PER_LINE)
+        __builtin_prefetch((const void *)(start + line * sizeof(float)));
 }
 
 // Returns how many rows it has added: 0 or 1.
@@ -65,10 +75,8 @@ static uint32_t add_listed_rows(const Embedder *embedder, size_t start, size_t s
     const uint32_t *listed = (const uint32_t *)embedder->ngrams.bytes;
     uint32_t row_count = 0;
     for (size_t n = start; n < stop; n++) {
-        size_t later = embedder->word_count + listed[n + ROWS_AHEAD < count_listed(embedder) ? n + ROWS_AHEAD : n];
-        for (size_t line = 0; line <= embedder->dimension; line += FLOATS_PER_LINE)
-            __builtin_prefetch(
-                (const void *)((uintptr_t)embedder->rows + (later * embedder->dimension + line) * sizeof(float)));
+        size_t later = n + ROWS_AHEAD < count_listed(embedder) ? n + ROWS_AHEAD : n;
+        prefetch_row(embedder, embedder->word_count + listed[later]);
         row_count += add_row(embedder, embedder->word_count + listed[n], sum);
     }
     return row_count;
@@ -92,9 +100,27 @@ static bool list_character_ngrams(Embedder *embedder, Text word) {
     return true;
 }
 
-static bool make_record(Embedder *embedder, Text spaced_word, Buffer *records) {
-    Text word = slice(spaced_word, is_blank(spaced_word.bytes[0]), spaced_word.size);
-    uint32_t hash = extend_hash(EMPTY_HASH, word), number = *slot_of(embedder, word, hash);
+static Text without_blank(Text word) { return slice(word, is_blank(word.bytes[0]), word.size); }
+
+// Hashes the words. Looking one up takes three reads that wait for each other, so each is asked for in a pass over all.
+static void hash_and_prefetch(const Embedder *embedder, const Text *words, size_t count, uint32_t *hashes) {
+    for (size_t n = 0; n < count; n++) {
+        hashes[n] = extend_hash(EMPTY_HASH, without_blank(words[n]));
+        __builtin_prefetch(first_slot(embedder, hashes[n]));
+    }
+    for (size_t n = 0; n < count; n++) {
+        size_t number = first_slot(embedder, hashes[n])->number, entry = number - (number > 0);
+        __builtin_prefetch(embedder->spellings + entry);
+        prefetch_row(embedder, entry);
+    }
+    for (size_t n = 0; n < count; n++) {
+        size_t number = first_slot(embedder, hashes[n])->number;
+        __builtin_prefetch(embedder->spellings[number - (number > 0)].bytes);
+    }
+}
+
+static bool make_record(Embedder *embedder, Text word, uint32_t hash, Buffer *records) {
+    uint32_t number = slot_of(embedder, word, hash)->number;
     bool has_prefix = word.size >= LABEL_PREFIX.size && are_equal(slice(word, 0, LABEL_PREFIX.size), LABEL_PREFIX);
     if (!word.size || (number ? number > embedder->word_count : has_prefix)) return true;
 
@@ -116,9 +142,11 @@ static bool make_record(Embedder *embedder, Text spaced_word, Buffer *records) {
 static bool make_records(void *context, const Text *words, size_t count, Buffer *records, size_t *ends) {
     Embedder *embedder = context;
     size_t start = records->size, added = 0;
+    uint32_t hashes[STEP];
+    hash_and_prefetch(embedder, words, count, hashes);
     recycle(&embedder->ngrams);
     for (size_t n = 0; n < count; n++) {
-        if (!make_record(embedder, words[n], records)) return false;
+        if (!make_record(embedder, without_blank(words[n]), hashes[n], records)) return false;
         ends[n] = records->size;
     }
     find_rows(embedder);
@@ -190,7 +218,8 @@ bool start_embedder(Embedder *embedder) {
             (uint8_t)((!embedder->kept_buckets || embedder->kept_buckets[bucket] >= 0) << bucket % 8);
     for (size_t index = 0; index < entries.count; index++) {
         Text word = embedder->spellings[index] = take_text(&entries, index);
-        *slot_of(embedder, word, extend_hash(EMPTY_HASH, word)) = (uint32_t)index + 1;
+        uint32_t hash = extend_hash(EMPTY_HASH, word);
+        *slot_of(embedder, word, hash) = (Slot){hash, (uint32_t)index + 1};
     }
     for (size_t pair = 0; pair < sizeof embedder->cuts; pair++) embedder->cuts[pair] = is_blank(pair >> 8);
     return true;

@@ -5,6 +5,10 @@
 #include "word_table.h"
 
 typedef struct {
+    uint32_t hash, number;  // of an entry, counted from 1
+} Slot;
+
+typedef struct {
     Column entries;  // of the dictionary: the words, and then the labels
     size_t word_count;
     const uint8_t *rows;  // floats, not aligned: a row for each word, and then those of the n-grams
@@ -13,7 +17,7 @@ typedef struct {
     uint32_t buckets, min_characters, max_characters, max_words;
 
     Text *spellings;  // of the entries
-    uint32_t *slots;  // a hash table of one more than each entry's number
+    Slot *slots;      // a hash table of them
     size_t slot_count;
     uint8_t *has_row;  // a bit for each bucket. Unlike `kept_buckets`, these stay in the cache
     uint8_t cuts[BYTE_PAIRS];
