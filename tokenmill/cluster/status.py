@@ -263,4 +263,5 @@ def _line(status: ShardStatus) -> list[object]:
     done = 1 if status.state == "finished" else status.total_bytes and min(status.done_bytes / status.total_bytes, 1)
     share, rate = "" if done is None else f"{done:.0%}", scaled(status.bytes_per_s, "B/s") if status.bytes_per_s else ""
     state = status.state + (f" ({status.current_pass})" if status.current_pass and status.state != "finished" else "")
-    return ["all" if status.shard is None else status.shard, state, share, scaled(status.done_bytes, "B"), rate]
+    read = scaled(status.done_bytes, "B") if status.done_bytes else ""  # not every step records it
+    return ["all" if status.shard is None else status.shard, state, share, read, rate]
