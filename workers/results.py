@@ -178,7 +178,7 @@ def _stored_behind(pieces: Sequence[JudgedPiece]) -> _Stored | None:
     runs = [(piece.stored, len(piece.outcomes)) for piece in pieces if piece.stored]
     if not runs:
         return None
-    extras = {name: Column.joined([own.extras[name].cut_at(count)[0] for own, count in runs]) for name in EXTRA_NAMES}
+    extras = {name: Column.joined([own.extras[name].between(0, count) for own, count in runs]) for name in EXTRA_NAMES}
     return _Stored(np.concatenate([own.origins[:count] for own, count in runs]), extras)
 
 

@@ -149,7 +149,7 @@ class Worker:
         judged = JudgedPiece(place, piece.format, kept, outcomes, context, values, scan.texts if scan else None)
         if isinstance(contents, Decoded):
             judged.stored = contents.samples
-            context.remarks += Counter({UNVERIFIED: contents.unverified})
+            context.remarks += Counter({UNVERIFIED: int(contents.is_unverified.sum())})
         return judged
 
     def _scan(self, format: RowFormat, contents: Any) -> Scan | None:
@@ -271,7 +271,7 @@ def _has_values(scan: Scan | None, sought_keys: list[tuple[str, str]]) -> bool:
 
 def _texts_by_row(piece: JudgedPiece) -> Column:
     count = len(piece.outcomes)
-    return piece.texts.cut_at(count)[0] if piece.texts else Column(np.empty(0, UTF8), np.zeros(count, np.int64))
+    return piece.texts.between(0, count) if piece.texts else Column(np.empty(0, UTF8), np.zeros(count, np.int64))
 
 
 def _with_texts_as_strings(piece: JudgedPiece) -> JudgedPiece:

@@ -110,6 +110,13 @@ def test_prompts_several_samples_a_row_and_mapped_punctuation(build, raw, smol):
     assert new.statistics["rows"]["kept"] == direct.statistics["rows"]["kept"] and new.statistics["remarks"]
 
 
+def test_small_files_that_are_read_together_keep_what_is_their_own(build, smol, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.workers.inputs.stores._READ_AHEAD_BYTES", 2000)
+    files = [write_jsonl(tmp_path / f"raw/{n:03}.jsonl", ROWS[n : n + 3]) for n in range(0, len(ROWS), 3)]
+    old = build(files, special_tokens="parse", **FLAGS)
+    assert seen(build(old.path, tokenizer=smol)) == seen(build(files, tokenizer=smol, **FLAGS))
+
+
 def test_shards_and_a_resume_give_the_same_store(build, raw, smol, tmp_path):
     old = build(raw, corpus=Answers)
     whole, sharded = build(old.path, tokenizer=smol, workers=0), build(old.path, tokenizer=smol, shards=5)

@@ -27,8 +27,11 @@ class Column(NamedTuple):
 
     def cut_at(self, count: int) -> tuple["Column", "Column"]:
         """Return the first `count` items, and the rest."""
-        size = self.lengths[:count].sum()
-        return Column(self.data[:size], self.lengths[:count]), Column(self.data[size:], self.lengths[count:])
+        return self.between(0, count), self.between(count, len(self.lengths))
+
+    def between(self, start: int, stop: int) -> "Column":
+        skipped, lengths = self.lengths[:start].sum(), self.lengths[start:stop]
+        return Column(self.data[skipped : skipped + lengths.sum()], lengths)
 
     def heads(self, counts: Integers | int) -> "Column":
         """Return each item's first `counts` values, or as many as it has."""

@@ -46,6 +46,14 @@ class Samples:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def between(self, start: int, stop: int) -> "Samples":
+        own = slice(start, stop)
+        fields = {name: column.between(start, stop) for name, column in self.fields.items()}
+        samples = Samples(fields, self.lengths[own], self.origins[own], self.source_names, self.largest_id)
+        samples.extras = {name: column.between(start, stop) for name, column in self.extras.items()}
+        samples.columns = {key: cells.take(own) for key, cells in self.columns.items()}
+        return samples
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Travel as bare buffers. Unpickling NumPy's own arrays and types would take a tenth of the consumer's time."""
         if int(protocol) < 5:

@@ -29,7 +29,7 @@ from tokenmill.workers.inputs.chunks import (
 from tokenmill.workers.inputs.file_state import require_damage
 from tokenmill.workers.inputs.formats.lines import HEAD_BYTES, WHOLE_FILES, as_lines, kind_of_text, whole_file
 from tokenmill.workers.inputs.formats.records import WARC_START, Delimited, wet_rows
-from tokenmill.workers.inputs.formats.row_format import CELLS, RECORDS, Partition, Row, RowFormat
+from tokenmill.workers.inputs.formats.row_format import CSV_RECORDS, RECORDS, Partition, Row, RowFormat
 from tokenmill.workers.inputs.input_file import InputFile, InputOptions
 from tokenmill.workers.inputs.layouts import partition_columns, split_of
 from tokenmill.workers.inputs.pieces import ByteRange, Piece, Place, cut
@@ -261,7 +261,7 @@ class FileReader:
         suffix = next(_SUFFIX.finditer(name.lower()))[1] or (".txt" if self._file.is_pipe and not self._member else "")
         kind = options.read_as or kind_of_text(head, suffix, options)
         if kind in _DELIMITERS:
-            yield from self._pieces_of_records(CELLS, Delimited(chunks, _DELIMITERS[kind], options))
+            yield from self._pieces_of_records(CSV_RECORDS, Delimited(chunks, _DELIMITERS[kind], options))
             return
         format, chunks, was_rewritten = as_lines(kind, chunks, options)
         format = self._with_folder_columns(format) if kind not in TEXT_FORMATS or options.asked_keys else format

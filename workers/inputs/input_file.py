@@ -26,7 +26,7 @@ _HASHED_BYTES = 1 << 19  # at a time
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|zip)\b")
 
 
-class Stored(NamedTuple):
+class PlaceInStore(NamedTuple):
     """Where a store has the samples of one of its inputs, and how many rows of that lie in the parts before."""
 
     store: str
@@ -34,6 +34,7 @@ class Stored(NamedTuple):
     start: int
     stop: int
     rows_before: int
+    last_row: int  # as the part numbers it
     # The range of parts of which this is the first input that is read.
     led_start: int = 0
     led_stop: int = 0
@@ -50,7 +51,7 @@ class InputFile(NamedTuple):
     changed_at: int = 0  # its ctime, which unlike the version cannot be set back
     folder: str = ""  # that a relative path starts from, if that may not be the working folder
     stream: BinaryIO | None = None  # a caller's open file, whose format is detected as any other file's is
-    stored: Stored | None = None  # what is read in the file's place. The version is then the store's fingerprint
+    stored: PlaceInStore | None = None  # what is read in the file's place. The version is then the store's fingerprint
 
     @classmethod
     def at(cls, place: str, name: str, state: FileState) -> "InputFile":
@@ -161,7 +162,7 @@ class Inputs:
     @classmethod
     def from_json(cls, saved: JsonObject) -> "Inputs":
         files = [InputFile.at(place, name, FileState(*state)) for place, name, *state in saved["files"]]
-        files += [InputFile(*file)._replace(stored=Stored(*stored)) for *file, stored in saved.get("stored", ())]
+        files += [InputFile(*file)._replace(stored=PlaceInStore(*stored)) for *file, stored in saved.get("stored", ())]
         for index, file in enumerate(files):
             if file.version is None and file.is_local and file.size and os.path.exists(file.path):
                 status = os.stat(file.path)

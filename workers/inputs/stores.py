@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from tokenmill.core.phrases import counted
 from tokenmill.core.samples import EXTRA_NAMES, ORIGIN, Samples
 from tokenmill.workers import kernel
 from tokenmill.workers.inputs.formats.stored_rows import STORED_ROWS, Decoded, Detokenizer
-from tokenmill.workers.inputs.input_file import InputFile, InputOptions, Stored
+from tokenmill.workers.inputs.input_file import InputFile, InputOptions, PlaceInStore
 from tokenmill.workers.inputs.pieces import Piece, Place, Range
 from tokenmill.writers.disk.files import map_array
 from tokenmill.writers.store.field import offsets_path
@@ -32,12 +32,40 @@ from tokenmill.writers.store.stored_columns import read_cells
 
 _FIELDS = ("prompt", "text")
 _BYTES_PER_TOKEN, _BYTES_PER_SAMPLE = 4, 64
-_FIRST_SAMPLES = 100
+_READ_AHEAD_BYTES = 1 << 18
 
 
-class _Opened(NamedTuple):
-    store: StoreParts
-    detokenizer: Detokenizer | None
+class _OpenStore:
+    """Reads samples as text. It reads ahead, since one read for each small file would cost more than its tokens."""
+
+    def __init__(self, store: StoreParts) -> None:
+        self.store, self._detokenizer = store, Detokenizer(store) if store.head.identity.tokenizer else None
+        self._part: Part | None = None
+        self._held = range(0)
+
+    def read(self, part: Part, samples: range) -> Decoded:
+        start, stop = samples.start, samples.stop
+        if part is not self._part or start not in self._held or stop > self._held.stop:
+            ahead = range(start, max(stop, _position_after(part, start, _READ_AHEAD_BYTES)))
+            self._part, self._held, self._decoded = part, ahead, self._decode(part, ahead)
+        return self._decoded.between(start - self._held.start, stop - self._held.start)
+
+    def _decode(self, part: Part, own: range) -> Decoded:
+        numbered, positions = NumberedSamples([part]), np.arange(own.start, own.stop)
+        try:
+            fields = {
+                name: numbered.column(name, positions, np.int32 if self._detokenizer else UTF8) for name in _FIELDS
+            }
+            lengths = (fields["prompt"].lengths + fields["text"].lengths).astype(np.int32)
+            samples = Samples(fields, lengths, numbered.origins(positions), part.head.layout.source_names, -1)
+            samples.extras = {name: numbered.column(name, positions, UTF8) for name in EXTRA_NAMES}
+            samples.columns = {key: read_cells(part, key, own) for key in self.store.column_keys}
+            return self._detokenizer.decode(samples) if self._detokenizer else Decoded.exact(samples)
+        except (ValueError, IndexError):
+            _require_intact(part)
+            raise
+        finally:
+            part.check_unchanged()
 
 
 class SampleRange(Range):
@@ -50,22 +78,11 @@ class SampleRange(Range):
     row_before: int = 0
 
     def read(self, max_row_bytes: int = 0) -> tuple[Decoded, None]:
-        store, detokenizer = _opened(self.path, self.fingerprint)
-        part, positions = store.parts[self.part], np.arange(self.samples.start, self.samples.stop)
-        try:
-            numbered = NumberedSamples([part])
-            fields = {name: numbered.column(name, positions, np.int32 if detokenizer else UTF8) for name in _FIELDS}
-            lengths = (fields["prompt"].lengths + fields["text"].lengths).astype(np.int32)
-            samples = Samples(fields, lengths, numbered.origins(positions), part.head.layout.source_names, -1)
-            samples.origins["row"] = samples.origins["row"].astype(np.int64) - self.row_before
-            samples.extras = {name: numbered.column(name, positions, UTF8) for name in EXTRA_NAMES}
-            samples.columns = {key: read_cells(part, key, self.samples) for key in store.column_keys}
-            return detokenizer.decode(samples) if detokenizer else Decoded(samples, {}), None
-        except (ValueError, IndexError):
-            _require_intact(part)
-            raise
-        finally:
-            part.check_unchanged()
+        opened = _opened(self.path, self.fingerprint)
+        decoded = opened.read(opened.store.parts[self.part], self.samples)
+        origins = decoded.samples.origins = decoded.samples.origins.copy()
+        origins["row"] = origins["row"].astype(np.int64) - self.row_before
+        return decoded, None
 
 
 def files_of_store(path: str, allows_bad_rows: bool, is_excluded: Callable[[str, str], object]) -> list[InputFile]:
@@ -80,20 +97,21 @@ def files_of_store(path: str, allows_bad_rows: bool, is_excluded: Callable[[str,
         files[number] = files[number][0], files[number][1]._replace(led_start=start, led_stop=stop)
     # Whatever decoding needs is loaded by this, before the fork.
     first = files[0][1]
-    SampleRange(os.path.abspath(path), store.fingerprint, first.part, range(min(first.stop, _FIRST_SAMPLES))).read()
+    SampleRange(os.path.abspath(path), store.fingerprint, first.part, range(1)).read()
     return [file._replace(stored=own) for file, own in files]
 
 
-def _files_of(store: StoreParts, path: str) -> Iterator[tuple[InputFile, Stored]]:
+def _files_of(store: StoreParts, path: str) -> Iterator[tuple[InputFile, PlaceInStore]]:
     for number, (part, placement) in enumerate(zip(store.parts, store.placements, strict=True)):
         if len(part):
             manifest = part.read_manifest()
             bounds = bounds_of(np.array([counts.samples for counts in manifest.files]))
             sizes, ranges = np.diff(_measure(part)(bounds)).tolist(), pairwise(bounds.tolist())
+            last_rows = NumberedSamples([part]).origins((bounds[1:] - 1).clip(0))["row"].tolist()
             for index, (record, (start, stop)) in enumerate(zip(manifest.identity.inputs, ranges, strict=True)):
                 if start < stop:
                     file = InputFile(record.path, record.name, sizes[index], store.fingerprint)
-                    yield file, Stored(path, number, start, stop, placement.row(index, 0))
+                    yield file, PlaceInStore(path, number, start, stop, placement.row(index, 0), last_rows[index])
 
 
 def column_keys_of(files: list[InputFile]) -> set[str]:
@@ -115,27 +133,23 @@ def require_intact_parts(files: list[InputFile], start: Position) -> None:
 
 def pieces_of_stored(index: int, file: InputFile, options: InputOptions, first_number: int) -> Iterator[Piece]:
     assert file.stored and file.size
-    own, step = file.stored, options.cut_rule.piece_bytes
-    place = _store_of(file)
-    part = _opened(*place).store.parts[own.part]
+    own, size, step, place = file.stored, file.size, options.cut_rule.piece_bytes, _store_of(file)
 
     def cut_at(offset: int) -> tuple[int, int]:
         """Return the first sample of the first row from that offset on, and the number of the row before."""
-        if not offset:
-            return own.start, -own.rows_before
-        position, rows = own.stop, map_array(part.path / "origins", ORIGIN)["row"]
-        if offset < (file.size or 0):
-            measure = _measure(part)
-            position = bisect_left(range(own.stop), measure(own.start) + offset, own.start, key=measure)
+        if not 0 < offset < size:
+            return (own.stop, own.last_row) if offset else (own.start, -own.rows_before)
+        part = _opened(*place).store.parts[own.part]
+        position, rows = _position_after(part, own.start, offset), map_array(part.path / "origins", ORIGIN)["row"]
         while position < own.stop and rows[position] == rows[position - 1]:
             position += 1
         return position, int(rows[position - 1])
 
-    offsets = range(first_number * step, file.size + step, step)
+    offsets = range(first_number * step, size + step, step)
     for offset, ((start, row_before), (stop, last_row)) in zip(offsets, pairwise(map(cut_at, offsets)), strict=False):
-        size, other_lines = min(step, file.size - offset), last_row - row_before - (stop - start)
-        where = Place(index, offset // step, size, is_first=not offset, other_lines=other_lines)
-        yield Piece(where, STORED_ROWS, SampleRange(*place, own.part, range(start, stop), row_before), size)
+        piece_size, other_lines = min(step, size - offset), last_row - row_before - (stop - start)
+        where = Place(index, offset // step, piece_size, is_first=not offset, other_lines=other_lines)
+        yield Piece(where, STORED_ROWS, SampleRange(*place, own.part, range(start, stop), row_before), piece_size)
 
 
 def _measure(part: Part) -> Callable[[Any], Any]:
@@ -145,6 +159,12 @@ def _measure(part: Part) -> Callable[[Any], Any]:
     return lambda position: (prompts[position] + texts[position]) * width + position * _BYTES_PER_SAMPLE
 
 
+def _position_after(part: Part, start: int, size: int) -> int:
+    """Return where the samples from `start` on reach that size."""
+    measure = _measure(part)
+    return bisect_left(range(len(part)), measure(start) + size, start, key=measure)
+
+
 def _store_of(file: InputFile) -> tuple[str, str]:
     """Return the path and the fingerprint."""
     assert file.stored
@@ -152,11 +172,11 @@ def _store_of(file: InputFile) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=8)
-def _opened(path: str, fingerprint: str) -> _Opened:
+def _opened(path: str, fingerprint: str) -> _OpenStore:
     store = StoreParts(Path(path))
     if store.fingerprint != fingerprint:
         raise changed_store(store.path)
-    return _Opened(store, Detokenizer(store) if store.head.identity.tokenizer else None)
+    return _OpenStore(store)
 
 
 def _require_intact(part: Part) -> None:

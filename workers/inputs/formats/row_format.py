@@ -88,13 +88,13 @@ class RowFormat:
         return row if isinstance(row, str) else json.dumps(row, ensure_ascii=False, default=str)
 
 
-class Cells(RowFormat):
+class CsvRecords(RowFormat):
     """The records of CSV or TSV, in which every value is a string."""
 
     has_types = False
 
 
-RECORDS, CELLS = RowFormat(), Cells()
+RECORDS, CSV_RECORDS = RowFormat(), CsvRecords()
 
 
 class Partition(RowFormat):

@@ -38,7 +38,15 @@ class Decoded(NamedTuple):
 
     samples: Samples
     exceptions: dict[int, list[str] | Unreadable]
-    unverified: int = 0  # whose hash is of another text
+    is_unverified: NDArray[np.bool_]  # its hash is of another text
+
+    @classmethod
+    def exact(cls, samples: Samples) -> "Decoded":
+        return cls(samples, {}, np.zeros(len(samples), bool))
+
+    def between(self, start: int, stop: int) -> "Decoded":
+        exceptions = {index - start: each for index, each in self.exceptions.items() if start <= index < stop}
+        return Decoded(self.samples.between(start, stop), exceptions, self.is_unverified[start:stop])
 
     def values(self, key: str) -> list[Any]:
         samples = self.samples
@@ -101,7 +109,7 @@ class Detokenizer:
                 samples.fields[name] = each.tails(differs & (each.heads(1).sums() == ord(" ")))
             differs = _hashes(samples) != hashes
         if not differs.any():
-            return Decoded(samples, {})
+            return Decoded.exact(samples)
         has_special = sum(Column(self._is_special(each.data), each.lengths).sums() for each in ids.values())
         is_spelled = differs & (has_special == 0) & (self._is_lossless and not self._needs_hashes)
         own_ids, spelled = ([list(each.items()) for each in fields.values()] for fields in (ids, samples.fields))
@@ -113,7 +121,8 @@ class Detokenizer:
                     texts = [self._tokenizer.DecodeIds(items[index]) for items in own_ids]
                 is_right = xxh3_64_intdigest((whole := "".join(texts)).encode()) == hashes[index]
                 exceptions[index] = texts if is_right else self._refusal(whole, bool(np.take(has_special, index)))
-        return Decoded(samples, exceptions, int(differs.sum()) - len(exceptions))
+        differs[list(exceptions)] = False
+        return Decoded(samples, exceptions, differs)
 
     @cached_property
     def _adds_space(self) -> bool:
