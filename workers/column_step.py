@@ -82,9 +82,10 @@ def _are_of(values: list[Any], types: Set[type]) -> NDArray[np.bool_]:
 
 
 def _are_storable(values: list[Any], key: str) -> NDArray[np.bool_]:
-    are_storable, are_numbers = _are_of(values, {str, bool, *_nulls_of(key)}), _are_of(values, {int, float})
-    are_storable[are_numbers] = [-(2**63) <= each < 2**63 for each in compress(values, are_numbers.tolist())]
-    return are_storable
+    found, others = set(map(type, values)), {str, bool, *_nulls_of(key)}
+    if found <= others or (found <= {int, float} and sum(map(abs, values)) < 2**63):  # which no NaN is
+        return np.ones(len(values), bool)
+    return np.array([abs(each) < 2**63 if type(each) in (int, float) else type(each) in others for each in values])
 
 
 def _outcome(source: str | int | None, is_kept: bool) -> Verdict:

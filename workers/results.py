@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,8 +119,11 @@ class JudgedPiece(Struct, gc=False):
 
 def of_samples(by_row: Sequence[list[Any]], pieces: Sequence[JudgedPiece], candidates: Candidates) -> list[Any]:
     """Return each sample's value, given a list for each piece with that of each row."""
-    values = list(chain.from_iterable(own[: len(piece.outcomes)] for own, piece in zip(by_row, pieces, strict=True)))
-    return list(map(values.__getitem__, candidates.rows.tolist()))
+    values: list[Any] = []
+    for own, piece in zip(by_row, pieces, strict=True):
+        values += own[: len(piece.outcomes)]
+    is_one_each = np.array_equal(candidates.rows, np.arange(len(values)))
+    return values if is_one_each else list(map(values.__getitem__, candidates.rows.tolist()))
 
 
 def collect(pieces: Sequence[JudgedPiece], candidates: Candidates, rule: Rule) -> Result:

@@ -1,10 +1,11 @@
 """Cells: the values of one column for some samples. Each is a number, a boolean, a string or null."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import compress
+from itertools import compress, count
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ KINDS = {**dict.fromkeys(NUMBER_TYPES, "number"), NoneType: "null", bool: "boole
 BOOLEANS = (None, False, True)
 _WORDS = {"true": True, "false": False, "null": None, "": None}
 _TYPE_NUMBERS = {each: number for number, each in enumerate(NUMBER_TYPES)}
+_BOOLEAN_CODES = {each: code for code, each in enumerate(BOOLEANS)}
 _BITS: tuple[Any, ...] = (None, "<i8", "<u8", "<f8", "<f8", "<f8")
 
 
@@ -44,13 +46,14 @@ class Cells(NamedTuple):
         """Take values of one kind, and None for nulls."""
         kind = KINDS[type(next((value for value in values if value is not None), None))]
         if kind != "number":
-            distinct = list(dict.fromkeys([None, *values])) if kind == "string" else BOOLEANS
-            code_of = dict(zip(distinct, range(len(distinct)), strict=True))
-            return cls(kind, np.fromiter(map(code_of.__getitem__, values), CELL_TYPES[kind], len(values)), distinct)
+            code_of = defaultdict(count(1).__next__, {None: 0}) if kind == "string" else _BOOLEAN_CODES
+            codes = np.fromiter(map(code_of.__getitem__, values), CELL_TYPES[kind], len(values))
+            return cls(kind, codes, list(code_of))
         codes = np.zeros(len(values), NUMBER)
-        codes["type"] = np.fromiter(map(_TYPE_NUMBERS.__getitem__, map(type, values)), np.uint8, len(values))
+        codes["type"] = np.frombuffer(bytes(map(_TYPE_NUMBERS.__getitem__, map(type, values))), np.uint8)
         for number, is_own in _types_in(codes):
-            codes["bits"][is_own] = np.fromiter(compress(values, is_own.tolist()), _BITS[number]).view("<u8")
+            own = values if is_own.all() else compress(values, is_own.tolist())
+            codes["bits"][is_own] = np.fromiter(own, _BITS[number]).view("<u8")
         return cls(kind, codes)
 
     @classmethod
