@@ -18,7 +18,7 @@ from tokenmill.writers.store.writer import StoreWriter
 
 BATCH_SAMPLES, SAMPLE_TOKENS = 10**5, 8
 _SIXTEEN_WORDS = " the mill wheel turns all day and stones grind wheat into fine flour for our bread"  # a token each
-_LANGUAGES = [None, *(f"language-{number}" for number in range(176))]
+_LANGUAGES = [f"language-{number}" for number in range(176)]
 _ODD = 0x9E3779B1  # so that neighbours differ in all their words
 
 
@@ -39,9 +39,7 @@ def write_store(path: Path, count: int, with_columns: bool = False) -> None:
         fields = {"prompt": Column(ids[:0], np.zeros_like(lengths)), "text": Column(ids, lengths)}
         samples = Samples(fields, lengths.astype(np.int32), origins, ["text"], int(words.max()))
         if with_columns:
-            languages = Cells(
-                "string", draw.integers(1, len(_LANGUAGES), size=BATCH_SAMPLES, dtype=np.uint32), _LANGUAGES
-            )
+            languages = Cells.of_names(draw.integers(len(_LANGUAGES), size=BATCH_SAMPLES) + 1, _LANGUAGES)
             samples.columns = {"lang": languages, "score": Cells.of_numbers(draw.random(BATCH_SAMPLES))}
         writer.append(samples)
     totals.count_rows("text", RowCounts(count, count))

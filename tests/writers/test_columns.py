@@ -18,6 +18,7 @@ from tokenmill.corpora import PromptReader
 from tokenmill.inspection.breakdown import overview
 from tokenmill.writers import LazyLoader
 from tokenmill.writers.store import stored_columns
+from tokenmill.writers.store.names import column_files
 from tokenmill.writers.store.parts import StoreParts
 
 DRAW = random.Random(0)
@@ -82,6 +83,19 @@ def test_a_column_follows_its_sample(build, tmp_path, small_pieces, few_shared_s
     keep = np.arange(len(ROWS)) % 3 > 0
     assert_holds(tokenmill.select(sharded.path, tmp_path / "some", keep=keep, quiet=True), np.array(ROWS)[keep])
     assert [LazyLoader(whole.path, "text", is_array=True)[n].tolist() for n in range(len(ROWS))] == tokens(whole)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_strings_that_one_store_repeats_and_the_next_shares(seed, build, tmp_path, small_pieces, few_shared_strings):
+    draw = random.Random(seed)
+    strings = [None, "", *("".join(draw.choices("aé", k=draw.randrange(1, 30))) for _ in range(100))]
+    rows = [{"text": text, "v": draw.choice(strings)} for text in random_texts(300)]
+    keep = np.array([n > 100 and draw.random() < 0.7 for n in range(len(rows))])
+    kept = np.array(rows)[keep].tolist()
+    some = tokenmill.select(build(rows, store_column="v").path, tmp_path / "some", keep=keep, quiet=True)
+    assert listed(some, "v") == [row["v"] for row in kept]
+    selected, direct = contents(some.path)[0], contents(build(kept, store_column="v").path)[0]
+    assert all(selected[name] == direct[name] for name in column_files("v"))
 
 
 def test_a_resumed_build_has_the_same_bytes(build, tmp_path, small_pieces, few_shared_strings):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.columns import Integers
+from tokenmill.core.columns import UTF8, Column, Integers, bounds_of, column_of_texts, gathered
 from tokenmill.core.conditions import Condition, Scalar
 from tokenmill.core.errors import UsageError
 
@@ -35,20 +35,20 @@ _BITS: tuple[Any, ...] = (None, "<i8", "<u8", "<f8", "<f8", "<f8")
 
 
 class Cells(NamedTuple):
-    """`codes` are the numbers themselves, or else indices into `values`, of which the first is None."""
+    """`codes` are the numbers themselves, or else indices into `values`. The `strings` need not be distinct."""
 
     kind: str
     codes: np.ndarray
-    values: Sequence[Any] = BOOLEANS
+    strings: Column = Column.of([], UTF8)
 
     @classmethod
     def of(cls, values: Sequence[Any]) -> "Cells":
         """Take values of one kind, and None for nulls."""
         kind = KINDS[type(next((value for value in values if value is not None), None))]
         if kind != "number":
-            code_of = defaultdict(count(1).__next__, {None: 0}) if kind == "string" else _BOOLEAN_CODES
+            code_of: dict[Any, int] = defaultdict(count(1).__next__, {None: 0}) if kind == "string" else _BOOLEAN_CODES
             codes = np.fromiter(map(code_of.__getitem__, values), CELL_TYPES[kind], len(values))
-            return cls(kind, codes, list(code_of))
+            return cls(kind, codes, column_of_texts(list(code_of)[1:])) if kind == "string" else cls(kind, codes)
         codes = np.zeros(len(values), NUMBER)
         codes["type"] = np.frombuffer(bytes(map(_TYPE_NUMBERS.__getitem__, map(type, values))), np.uint8)
         for number, is_own in _types_in(codes):
@@ -64,22 +64,43 @@ class Cells(NamedTuple):
         codes[np.isnan(numbers)] = 0
         return cls("number", codes)
 
+    @classmethod
+    def of_names(cls, codes: Integers, names: Sequence[str]) -> "Cells":
+        """Take codes that count the names from 1. A name that comes from a file's may hold a lone surrogate."""
+        return cls("string", codes, Column.of([name.encode(errors="surrogatepass") for name in names], UTF8))
+
+    @classmethod
+    def of_strings(cls, codes: Integers, data: np.ndarray, bounds: Integers) -> "Cells":
+        """Take codes that count the strings of `data` from 1, and keep only the strings that occur."""
+        used = np.unique(np.append(codes, np.uint32(0)))
+        starts, stops = bounds[used[1:] - 1], bounds[used[1:]]
+        return cls("string", used.searchsorted(codes).astype(np.uint32), gathered(data, starts, stops - starts))
+
+    @property
+    def values(self) -> Sequence[Any]:
+        if self.kind != "string":
+            return BOOLEANS
+        return [None, *(str(each, "utf-8", "surrogatepass") for each in self.strings.items())]
+
     @property
     def has_values(self) -> bool:
         return bool((self.codes["type"] if self.kind == "number" else self.codes).any())
 
     def take(self, which: Integers | NDArray[np.bool_] | slice) -> "Cells":
-        return self._replace(codes=self.codes[which])
+        codes = self.codes[which]
+        if len(codes) < len(self.strings.lengths):
+            return Cells.of_strings(codes, self.strings.data, bounds_of(self.strings.lengths))
+        return self._replace(codes=codes)
 
     def read_as(self, kind: str | None, key: str) -> "Cells":
         """Read strings, such as the cells of CSV, as the numbers or booleans that they spell."""
         if self.kind != "string" or kind == "string":
             return self
-        values = [None, *map(typed_cell, self.values[1:])]
-        for index, (text, value) in enumerate(zip(self.values, values, strict=True)):
-            if KINDS[type(value)] not in (kind, "null"):
+        values: list[Any] = [None]
+        for text in self.values[1:]:
+            if KINDS[type(value := typed_cell(text))] not in (kind, "null"):
                 raise UsageError(f"The column {key!r} holds {text!r:.80}, which is no {kind}. Take it as strings.")
-            values[index] = float(text) if type(value) is int and abs(value) >= 2**63 else value
+            values.append(float(text) if type(value) is int and abs(value) >= 2**63 else value)
         return Cells.of(values).take(self.codes)
 
     def meet(self, condition: Condition) -> NDArray[np.bool_]:

@@ -229,9 +229,7 @@ class SampledCounts:
     def add(self, result: Result) -> None:
         statistics, rows = result.statistics, result.statistics.rows
         stored = sum(column.data.nbytes for column in result.samples.fields.values())
-        stored += sum(
-            cells.codes.nbytes + len("".join(map(str, cells.values))) for cells in result.samples.columns.values()
-        )
+        stored += sum(cells.codes.nbytes + cells.strings.data.nbytes for cells in result.samples.columns.values())
         stored += len(result.samples) * _BOOKKEEPING_BYTES
         totals = statistics.samples, statistics.tokens, statistics.trained_tokens, stored
         counts: Counter[_Key] = Counter(dict(zip(_TOTALS, totals, strict=True)))

@@ -56,7 +56,7 @@ class Classify(Filter):
         self.conditions = [Meets(each, "language") for each in _language_conditions(settings) if is_language]
         self.conditions += [Meets(each, "where") for each in settings.conditions_on(name)]
         self._labels = list(getattr(model, "get_labels", list)())
-        self._names = [None, *(label.removeprefix(PREFIX) for label in self._labels)]
+        self._names = [label.removeprefix(PREFIX) for label in self._labels]
         self._label_of = {key: self._label_number(key) for key in self._keys()}
         for each in self.conditions:
             self._require_fitting(each.condition)
@@ -70,7 +70,7 @@ class Classify(Filter):
         texts = candidates.contents if candidates.has_text.all() else column_of_texts([*self._decoded(candidates)])
         labels, scores = self._predicted(texts)
         columns = dict(zip([f"{self.name}.score", *self._label_of], map(Cells.of_numbers, scores.T), strict=True))
-        candidates.add_columns({f"{self.name}.label": Cells("string", labels, self._names), **columns})
+        candidates.add_columns({f"{self.name}.label": Cells.of_names(labels, self._names), **columns})
         if self._settings.classifier_of(self._settings.source_key) == self.name:
             candidates.take_sources_from(f"{self.name}.label")
         return np.ones(len(candidates), bool)
@@ -102,7 +102,7 @@ class Classify(Filter):
             self._names.append(name)
         found = dict(zip(*self._model.predict(line, k=-1), strict=True)) if self._label_of else {}
         others = [found.get(self._labels[number], 0) for number in self._label_of.values()]
-        return self._names.index(name), [scores[0][0] if scores else np.nan, *others]
+        return self._names.index(name) + 1, [scores[0][0] if scores else np.nan, *others]
 
     def _as_one_line(self, text: str) -> str:
         return text[: self._max_characters].replace("\n", self._line_end)
@@ -126,7 +126,7 @@ class Classify(Filter):
                 f"--where '{name}.score >= 0.5'. --dry-run shows its scores."
             )
         if settings.dry_run and len(self._labels) <= _MAX_SHOWN_LABELS:
-            keys += [f"{name}.{label}" for label in self._names[1:]]
+            keys += [f"{name}.{label}" for label in self._names]
         return [key for key in dict.fromkeys(keys) if key not in (f"{name}.label", f"{name}.score")]
 
     def _label_number(self, key: str) -> int:
@@ -134,10 +134,10 @@ class Classify(Filter):
 
     def _require_label(self, label: str) -> int:
         if label not in self._names:
-            listing = printable(" ".join(sorted(map(str, self._names[1:]))), 2000)
+            listing = printable(" ".join(sorted(self._names)), 2000)
             cure = f"\n{_WHERE_TO_GET}" * (self.name not in self._settings.classify)
             raise UsageError(f"The model of {self.name} has no label {label!r}. It has: {listing}.{cure}")
-        return self._names.index(label) - 1
+        return self._names.index(label)
 
     def _require_fitting(self, condition: Condition) -> None:
         is_of_label = condition.key == f"{self.name}.label"

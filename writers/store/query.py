@@ -49,7 +49,7 @@ def cells_in(store: StoreParts, part: Part, key: str, samples: range) -> Cells:
     if key == "length":
         return Cells.of_numbers(part.read_lengths(samples))
     origins = np.fromfile(part.path / "origins", ORIGIN, len(samples), offset=ORIGIN.itemsize * samples.start)
-    return Cells("string", origins["source"] + 1, [None, *part.head.layout.source_names])
+    return Cells.of_names(origins["source"] + 1, part.head.layout.source_names)
 
 
 def steps_of(stores: Sequence[StoreParts], keys: Sequence[str]) -> Iterator[tuple[StoreParts, Part, range]]:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.core.cells import Cells
 from tokenmill.core.columns import Column, prefixed, texts_in
 from tokenmill.core.phrases import printable
 from tokenmill.core.samples import ROW_IDS, Samples
@@ -51,7 +50,7 @@ class Decoded(NamedTuple):
     def values(self, key: str) -> list[Any]:
         samples = self.samples
         own = {
-            "source": lambda: Cells("string", samples.origins["source"], samples.source_names).objects().tolist(),
+            "source": lambda: [samples.source_names[number] for number in samples.origins["source"].tolist()],
             "length": samples.lengths.tolist,
             "id": lambda: [each or None for each in texts_in(samples.extras[ROW_IDS])],
         }
