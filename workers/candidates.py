@@ -54,6 +54,7 @@ class Candidates:
         self.columns: dict[str, Cells] = {}  # that the classifiers give
         self.scores: dict[str, Cells] = {}  # the same, of all the samples that each classifier saw
         self.first_drops: dict[str, tuple[int, dict[str, Cells]]] = {}  # of each filter: the row, and its columns
+        self._source_key = ""
         self.is_cut = np.zeros(len(self.samples), bool)
         self._all_rows = self.rows
         self._all_reasons = np.zeros_like(self.rows)  # why a filter dropped each sample that the rule gave
@@ -92,7 +93,8 @@ class Candidates:
         self.columns, self.scores = self.columns | columns, self.scores | columns
 
     def take_sources_from(self, key: str) -> None:
-        """Give each row its first sample's value in a column as its source."""
+        """Give each row as its source the value in a column of its first sample that is kept."""
+        self._source_key = key
         cells, (rows, firsts) = self.columns[key], np.unique(self.rows, return_index=True)
         numbers = np.array([self.source_numbers[source_name(value)] for value in cells.values])
         self.row_sources[rows] = numbers[cells.codes[firsts]]
@@ -110,6 +112,8 @@ class Candidates:
             self.rows, self.is_cut, self._positions = self.rows[kept], self.is_cut[kept], self._positions[kept]
             self.fields = {name: reordered(column, kept) for name, column in self.fields.items()}
             self.columns = {key: cells.take(kept) for key, cells in self.columns.items()}
+            if self._source_key:
+                self.take_sources_from(self._source_key)
 
     def encode(self, encode_batch: Callable[[Column], Column], prepare: Callable[[str], str] | None) -> None:
         """Make the fields, with one call for all the text that the rule has left unencoded."""

@@ -93,6 +93,14 @@ def test_a_cut_changes_nothing_in_what_is_held_out(cut, store, tmp_path):
     assert rows_of("train", after=first) == {n for n, row in enumerate(ROWS) if row["lang"] == "b"} - held_out
 
 
+def test_a_later_cut_accounts_for_all_that_is_evaluated(store, tmp_path):
+    first, flags = tmp_path / "one.json", {"format": "megatron", "quiet": True}
+    tokenmill.mix(store, split={"train": 8, "val": 2}, where="lang == a", receipt=first, quiet=True)
+    accounts = tokenmill.export(store, tmp_path / "two", after=first, where="score < 5", tokens=500, **flags)
+    val = next(each for each in accounts["splits"] if each["split"] == "val")
+    assert sum(each["taken"] for each in val["mix"]) == val["tokens"]["out"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -10,6 +10,7 @@ import pytest
 from helpers import ENGLISH, GERMAN, Prompts, contents, documents, pages, predicted, run, tokens, write_jsonl
 
 import tokenmill
+from tokenmill.corpora import PromptReader
 from tokenmill.workers import kernel
 from tokenmill.workers.filters.classify import Classify
 
@@ -86,6 +87,17 @@ def test_any_corpus_can_take_its_source_from_a_classifier(build, language_model,
     rows = [{"prompt": [], "text": encode(text)} for text in (ENGLISH, GERMAN, GERMAN)]
     store = build(rows, corpus=Prompts, classify={"lid": language_model}, source_key="lid.label", sample={"en": 0})
     assert tokens(store) == [encode(GERMAN)] * 2 and list(store.statistics["sources"]) == ["de"]
+
+
+class Translations(PromptReader):
+    def process_line(self, data, tokenizer, tokenize):
+        return [[], []], [self.process_sample(data[key], tokenizer, tokenize) for key in ("en", "de")]
+
+
+def test_a_dropped_sample_does_not_name_its_rows_source(build, language_model):
+    flags = {"classify": {"lid": language_model}, "source_key": "lid.label", "where": "lid.label == de"}
+    store = build([{"en": ENGLISH, "de": GERMAN}], corpus=Translations, **flags)
+    assert len(store) == 1 and store.origin(0).source == "de" and list(store.statistics["sources"]) == ["de"]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import math
 import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 import tokenmill
 from tokenmill.corpora import PromptReader
-from tokenmill.inspection.breakdown import overview
+from tokenmill.inspection.breakdown import breakdown, overview
 from tokenmill.writers import LazyLoader
 from tokenmill.writers.store import stored_columns
 from tokenmill.writers.store.names import column_files
@@ -174,6 +175,37 @@ def test_stores_with_other_columns_are_joined_with_nulls_but_not_with_other_kind
     assert listed(merged, "n") == [None, None, 0, 1, None, None]
     with pytest.raises(tokenmill.TokenmillError, match=r"holds numbers in .* and strings in"):
         tokenmill.merge([with_n.path, build([{"text": "a", "n": "b"}], store_column="n").path], tmp_path / "x")
+
+
+def test_a_join_does_not_hide_one_stores_sources_behind_the_column_of_another(build, tmp_path):
+    with_column = build([{"text": "a", "source": "web"}], store_column="source")
+    without = build(ROWS[:1], source_name="b")
+    for join in (tokenmill.merge, partial(tokenmill.select, dedup=True)):
+        with pytest.raises(tokenmill.TokenmillError, match=r"column 'source' of .* would hide the source"):
+            join([with_column.path, without.path], tmp_path / "x")
+    assert len(tokenmill.select(with_column.path, tmp_path / "new", dedup=True, against=without.path, quiet=True)) == 1
+    cured = build(without.path, store_column="source")
+    assert listed(tokenmill.merge([with_column.path, cured.path], tmp_path / "m", quiet=True), "source") == ["web", "b"]
+
+
+def test_large_integers_are_not_rounded_to_meet_a_float(build, tmp_path):
+    store = build([{"text": "a", "ns": 17 * 10**17 + n} for n in range(-2, 3)], store_column="ns")
+    assert len(tokenmill.select(store.path, tmp_path / "late", where="ns > 1.7e18", quiet=True)) == 2
+    assert [group["samples"] for group in breakdown(StoreParts(store.path), ["ns:1.7e18"])] == [2, 3]
+
+
+def test_long_strings_are_read_a_few_at_a_time(build, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.writers.store.parts._COLUMN_BYTES_PER_STEP", 10_000)
+    rows = [{"text": "a", "v": f"{n:1000}"} for n in range(50)]
+    store = build(rows, store_column="v")
+    assert max(map(len, StoreParts(store.path).parts[0].column_steps())) <= 10
+    assert listed(tokenmill.merge(store.path, tmp_path / "m", quiet=True), "v") == [row["v"] for row in rows]
+
+
+def test_the_report_tells_apart_values_that_begin_alike(build, tmp_path):
+    store = build([{"text": "a", "v": "x" * 80 + end} for end in "aaab"], store_column="v")
+    run("report", store.path, "-o", tmp_path / "report.html")
+    assert all(bar in (tmp_path / "report.html").read_text() for bar in ["3 · 75.0%", "1 · 25.0%"])
 
 
 def test_a_key_that_no_row_or_no_store_has_and_a_damaged_column(build):

@@ -34,6 +34,7 @@ from tokenmill.writers.store.identity import ADOPTED, SEVERAL_CORPORA, Aspect, B
 from tokenmill.writers.store.integrity import checksum_of
 from tokenmill.writers.store.manifest import REVISION, Layout, Manifest, RunRecord, read_manifest
 from tokenmill.writers.store.parts import StoreParts, finished_folders, parts_in
+from tokenmill.writers.store.query import OWN_KEYS
 from tokenmill.writers.store.store import Store, open_all, open_glm_fields, parts_of, paths_of
 from tokenmill.writers.store.successor import is_whole, make_way, publish_successor, successor_of
 from tokenmill.writers.store.writer import StoreWriter
@@ -154,9 +155,16 @@ def require_apart(folder: Path, store: Path) -> None:
         raise UsageError(f"{folder} would overwrite {store}, which is to be read. Choose another -o.")
 
 
-def open_joinable(paths: Sequence[Path]) -> list[StoreParts]:
-    """Open stores, and require that their samples can lie in one."""
-    stores = open_all(paths)
+def open_joinable(paths: Sequence[Path], compared: Sequence[Path] = ()) -> list[StoreParts]:
+    """Open stores, and require that their samples can lie in one. The `compared` ones come last, and are not copied."""
+    stores = open_all([*paths, *compared])
+    for key in OWN_KEYS:
+        by_having = {key in store.column_keys: store.path for store in stores[: len(paths)]}
+        if len(by_having) > 1:
+            raise TokenmillError(
+                f"The column {key!r} of {by_having[True]} would hide the {key} of each sample of {by_having[False]}. "
+                f"Build both with --store-column {key}, or neither. A store can be the input."
+            )
     for store in stores:
         if stores[0].head.layout.fields.keys() != store.head.layout.fields.keys():
             raise TokenmillError(

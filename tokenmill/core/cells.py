@@ -185,5 +185,7 @@ def _is_narrow(number_type: Any) -> bool:
 
 def in_precision(values: Sequence[Scalar], number_type: Any) -> tuple[Scalar, ...]:
     """Round a condition's values for numbers of that type. The float32 0.7 is under 0.7 until that is rounded alike."""
+    if number_type in (int, np.uint64):  # which NumPy would round, to compare them with a float
+        return tuple(int(each) if type(each) is float and each.is_integer() else each for each in values)
     largest = float(np.finfo(number_type).max) if _is_narrow(number_type) else -1
     return tuple(number_type(each).item() if type(each) is float and abs(each) <= largest else each for each in values)

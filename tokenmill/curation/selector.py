@@ -45,7 +45,7 @@ class Selection(CopyStep):
         old = paths_of(options.against) if options.against else []
         output = output_of(options) if is_named else Path(tempfile.gettempdir(), "-")
         super().__init__(output, options.overwrite, [*paths, *old] * is_named)
-        stores = open_joinable([*paths, *old])
+        stores = open_joinable(paths, old)
         self._options, self._stock = options, Stock(stores[: len(paths)], stores[len(paths) :])
         self._passes, self._scratch = Passes(options, self._stock), Scratch.of(output)
         shard = parse_shard(options.shard)

@@ -99,7 +99,7 @@ class Stock:
                 origins = np.fromfile(part.path / "origins", ORIGIN, count, offset=ORIGIN.itemsize * skipped)
                 lengths = part.read_lengths(range(skipped, skipped + count))
                 row_starts = np.flatnonzero(starts_row(origins))[1:]
-                works = bounds_of(lengths + _TOKENS_AS_DEAR_AS_A_SAMPLE)
+                works = bounds_of(lengths + (_TOKENS_AS_DEAR_AS_A_SAMPLE + part.string_bytes // 4))
                 wanted = row_starts.searchsorted(steps(works, TOKENS_PER_STEP)[1:])
                 for cut in np.unique(row_starts[wanted[wanted < len(row_starts)]]).tolist():
                     yield range(start, start := offset + cut)

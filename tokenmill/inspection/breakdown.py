@@ -78,7 +78,7 @@ def overview(store: StoreParts, key: str) -> list[JsonObject]:
 
 
 def label_of(value: object) -> str:
-    return "(null)" if value is None else printable(str(value), 60)
+    return "(null)" if value is None else str(value)
 
 
 def breakdown_table(groups: list[JsonObject]) -> str:
@@ -87,7 +87,7 @@ def breakdown_table(groups: list[JsonObject]) -> str:
 
     def line(labels: list[str], own: list[JsonObject]) -> list[str]:
         count, total = (sum(group[name] for group in own) for name in ("samples", unit))
-        labels += [""] * (len(keys) - len(labels))
+        labels = [printable(label, 60) for label in labels] + [""] * (len(keys) - len(labels))
         return [*labels, f"{count:,}", f"{count / samples:.1%}", f"{total:,}", f"{total / (size or 1):.1%}"]
 
     limit = MAX_TABLE_SOURCES * len(keys)

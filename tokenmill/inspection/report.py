@@ -143,9 +143,11 @@ def _breakdowns(store: StoreParts, by: Sequence[str]) -> Iterator[tuple[str, Mar
         groups = breakdown(store, by) if keys is by else overview(store, keys[0])
         if groups:
             unit = "tokens" if "tokens" in groups[0] else "bytes"
-            sizes = {", ".join(map(label_of, each["values"].values())): each[unit] for each in groups}
-            sizes = _largest(sizes, "groups") if len(sizes) > _MAX_BARS else sizes
-            yield " and ".join(groups[0]["values"]), bars(list(sizes), list(sizes.values()), sum(sizes.values()))
+            sizes = Counter[str]()
+            for each in groups:
+                sizes[", ".join(map(label_of, each["values"].values()))] += each[unit]
+            drawn = _largest(sizes, "groups") if len(sizes) > _MAX_BARS else sizes
+            yield " and ".join(groups[0]["values"]), bars(list(drawn), list(drawn.values()), sizes.total())
 
 
 def _largest(counts: dict[str, int], noun: str) -> dict[str, int]:

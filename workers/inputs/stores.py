@@ -156,7 +156,8 @@ def _measure(part: Part) -> Callable[[Any], Any]:
     """Return what gives the size of all the samples before a position. Map anew, so that pages do not add up."""
     prompts, texts = (map_array(offsets_path(part.path / name), np.int64) for name in _FIELDS)
     width = _BYTES_PER_TOKEN if part.head.identity.tokenizer else 1
-    return lambda position: (prompts[position] + texts[position]) * width + position * _BYTES_PER_SAMPLE
+    beside = _BYTES_PER_SAMPLE + part.string_bytes
+    return lambda position: (prompts[position] + texts[position]) * width + position * beside
 
 
 def _position_after(part: Part, start: int, size: int) -> int:

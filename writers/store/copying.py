@@ -88,11 +88,10 @@ def _append(part: Part, placement: Placement, layout: Layout, writer: StoreWrite
             writer.field(name).copy(data, read(f"{name}.offsets", np.int64))
         elif name in writer.fields:
             writer.fields[name].skip(len(part))
-    require_intact(checksums_of([part], COLUMN_FILE.fullmatch))
-    end = 0
-    for chunk in read("lengths", np.int32):
-        samples = range(end, end := end + len(chunk))
-        writer.append_lengths(chunk, {key: read_cells(part, key, samples) for key in part.head.layout.columns})
+    require_intact(checksums_of([part], lambda name: name == "lengths" or COLUMN_FILE.fullmatch(name)))
+    for samples in part.column_steps():
+        columns = {key: read_cells(part, key, samples) for key in part.head.layout.columns}
+        writer.append_lengths(part.read_lengths(samples), columns)
 
     for origins in map(placement.renumbering(part, layout), read("origins", ORIGIN)):
         writer.file("origins").append(origins.view(np.uint8))

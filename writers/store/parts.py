@@ -27,6 +27,7 @@ from tokenmill.writers.store.identity import Aspect, differences
 from tokenmill.writers.store.manifest import Layout, Manifest, fingerprint_of, is_sealed, manifest_text, read_manifest
 from tokenmill.writers.store.names import MANIFEST, PARTS, REJECTS, TOKENIZER_FOLDER
 
+_COLUMN_BYTES_PER_STEP, _BYTES_AS_DEAR_AS_A_CELL = 1 << 24, 64
 _ORIGINS_PER_STEP = 1 << 18
 _MAX_KEPT_MANIFEST_BYTES = 1 << 20
 
@@ -72,6 +73,17 @@ class Part:
 
     def open_row_ids(self) -> Field | None:
         return Field(self.path / ROW_IDS, UTF8, len(self)) if self.has_row_ids else None
+
+    @property
+    def string_bytes(self) -> int:
+        """How many bytes of its columns' strings a sample has, on average."""
+        checksums = self.head.layout.checksums
+        return sum(checksums[name].bytes for name in checksums if name.endswith(".strings")) // max(len(self), 1)
+
+    def column_steps(self) -> Iterator[range]:
+        """Yield the samples in stretches whose columns can be held at once."""
+        size = max(_COLUMN_BYTES_PER_STEP // (self.string_bytes + _BYTES_AS_DEAR_AS_A_CELL), 1)
+        return (range(start, min(start + size, len(self))) for start in range(0, len(self), size))
 
     def read_lengths(self, samples: range | None = None) -> NDArray[np.int32]:
         samples = range(len(self)) if samples is None else samples

@@ -23,7 +23,6 @@ from tokenmill.writers.store.stored_columns import read_cells
 SOURCE = ""
 OWN_KEYS = {SOURCE: "string", "source": "string", "length": "number"}
 MAX_GROUPS = {"string": 1 << 20, "number": 1 << 10}
-_SAMPLES_PER_STEP = 1 << 18
 
 
 class TooManyGroups(UsageError):
@@ -57,8 +56,7 @@ def steps_of(stores: Sequence[StoreParts], keys: Sequence[str]) -> Iterator[tupl
     for store in stores:
         require_intact(checksums_of(store.parts, {name for key in keys for name in column_files(key)}.__contains__))
         for part in store.parts:
-            for start in range(0, len(part), _SAMPLES_PER_STEP):
-                yield store, part, range(start, min(start + _SAMPLES_PER_STEP, len(part)))
+            yield from ((store, part, samples) for samples in part.column_steps())
             part.check_unchanged()
 
 

@@ -165,7 +165,7 @@ def choose(
             own, keys = Supply(kept), keys[is_member & is_mixed[uncut]]
         if supply.held_out and split != settings.largest_split:
             samples = supply.held_out.samples[split]
-            taken = np.bincount(pool_of[samples], kept[samples], len(names)).astype(int).tolist()
+            taken = np.bincount(uncut[samples], kept[samples], len(names)).astype(int).tolist()
             ingredients = [Ingredient(name, n, n, n, 0, False) for name, n in zip(names, taken, strict=False)]
             yield Choice(split, own.joined(samples), ingredients, keys)
         else:
