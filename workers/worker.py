@@ -109,7 +109,7 @@ class Worker:
     def _kinds_in(self, result: Result) -> dict[str, str]:
         columns = result.samples.columns
         return {
-            key: columns[key].kind for key in self._rule.settings.row_columns if columns and columns[key].has_values
+            key: columns[key].kind for key in self._rule.settings.row_columns if columns and columns[key].value_count
         }
 
     def _judge(self, piece: Piece) -> JudgedPiece:
@@ -285,10 +285,17 @@ def _with_texts_as_strings(piece: JudgedPiece) -> JudgedPiece:
 def _records_again(
     rows: Callable[[], list[Row]], outcomes: list[Verdict], parse: Callable[[Row], Row]
 ) -> Iterator[Row]:
+    """Yield the good rows' records and then, if there was any, those of the bad rows that have some key."""
+    has_good_row = False
     for row, outcome in zip(rows(), outcomes, strict=False):
         if outcome is not BLANK and not isinstance(outcome, BadRow):
             with suppress(BadRow):  # which GLM's hooks find out later
                 yield parse(row)
+                has_good_row = True
+    for row, outcome in zip(rows(), outcomes, strict=False):
+        if has_good_row and isinstance(outcome, BadRow):
+            with suppress(Exception):
+                yield from filter(None, [parse(row)])
 
 
 def _unless_bad(outcome: Row) -> Row:

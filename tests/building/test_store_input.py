@@ -144,6 +144,12 @@ def test_filters_and_classifiers(build, language_model, encode):
     assert (new.origin(0).source, new.origin(0).row) == ("de", 5)
 
 
+def test_another_model_cannot_take_over_a_column_that_it_lacks(build, quality_model, language_model):
+    old = build([{"text": ENGLISH}], classify={"m": quality_model}, store_column="m.hq")
+    with pytest.raises(tokenmill.UsageError, match="give this classifier another name"):
+        build(old.path, classify={"m": language_model}, store_column="m.en")
+
+
 def test_a_stream_a_fixed_list_and_an_append(build, raw, smol, tmp_path):
     one, two = build(raw[0], **FLAGS), build(raw[1:], **FLAGS)
     expected = build(raw, tokenizer=smol, **FLAGS)

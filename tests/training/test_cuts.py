@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -91,6 +92,13 @@ def test_a_cut_changes_nothing_in_what_is_held_out(cut, store, tmp_path):
     held_out, first = rows_of("val"), tmp_path / "one.json"
     assert rows_of("val", receipt=first, **cut) == {n for n in held_out if ROWS[n]["lang"] == "a"}
     assert rows_of("train", after=first) == {n for n, row in enumerate(ROWS) if row["lang"] == "b"} - held_out
+
+
+def test_the_summary_counts_the_samples_that_have_no_value(store, tmp_path):
+    where = ["--where", "score > 2", "--where", "score < 7", "--where", "lang == a"]
+    said = run("export", store, "-o", tmp_path / "out", "--format", "megatron", *where)
+    counts = re.findall(r"no value for (\w+): (\d+) samples", said.stdout + said.stderr)
+    assert counts == [("score", str(sum(row["score"] is None for row in ROWS)))]
 
 
 def test_a_later_cut_accounts_for_all_that_is_evaluated(store, tmp_path):

@@ -208,6 +208,11 @@ def test_the_report_tells_apart_values_that_begin_alike(build, tmp_path):
     assert all(bar in (tmp_path / "report.html").read_text() for bar in ["3 · 75.0%", "1 · 25.0%"])
 
 
+def test_a_key_that_only_bad_rows_have_is_not_taken_for_a_misspelling(build):
+    store = build([{"text": "a"}, {"text": 1, "v": 2}, [3]], store_column="v", max_bad_rows=2)
+    assert listed(store, "v") == [None]
+
+
 def test_a_key_that_no_row_or_no_store_has_and_a_damaged_column(build):
     with pytest.raises(tokenmill.TokenmillError, match="No row has the key 'scor' of --store-column"):
         build(ROWS, store_column="scor")

@@ -170,11 +170,10 @@ class StoreSink:
 class FolderBuild(StoreStep):
     """Builds, resumes or appends to the folder `output`. `check_totals` may refuse to finish it."""
 
-    other_cure = "Add new files to it with --append"
-
     def __init__(self, output: Path, rule: ReaderRule, inputs: Inputs, common: BuildIdentity | None = None) -> None:
         """`common` is the build's identity without its inputs, if that is known."""
         self.output, self.overwrite = output, rule.settings.overwrite
+        self.other_cure = "Give the flags that made it" if rule.settings.append else "Add new files to it with --append"
         self.rule, self.inputs, self._started = rule, inputs, time.monotonic()
         self.identity = with_inputs(common or identify(rule), inputs)
         self.start = new_start(self.identity, rule.input_options, inputs)

@@ -83,8 +83,9 @@ class Cells(NamedTuple):
         return [None, *(str(each, "utf-8", "surrogatepass") for each in self.strings.items())]
 
     @property
-    def has_values(self) -> bool:
-        return bool((self.codes["type"] if self.kind == "number" else self.codes).any())
+    def value_count(self) -> int:
+        """How many cells are not null."""
+        return int(np.count_nonzero(self.codes["type"] if self.kind == "number" else self.codes))
 
     def take(self, which: Integers | NDArray[np.bool_] | slice) -> "Cells":
         codes = self.codes[which]

@@ -223,6 +223,7 @@ class PlanRequest:
             dtype=format.id_type(catalog.tokenizer.vocab_size).name if format else "int64",
             tokenizer=catalog.tokenizer,
             splits=planner.accounts,
+            nulls=dict(planner.where.nulls),
             after=self._replay.phases if self._replay else [],
         )
 
@@ -242,6 +243,8 @@ def summarize(receipt: Receipt, vocabulary: Vocabulary, with_table: bool = False
     settings = receipt.settings
     if settings.where:
         yield f"Only the samples that meet: {printable(' and '.join(settings.where))}"
+    for key, count in receipt.nulls.items():
+        yield f"Left out, with no value for {printable(key)}: {counted(count, 'sample')}"
     for account in receipt.splits:
         line = f"{counted(account.samples, 'sample')} in {counted(account.rows, 'row')}"
         tokens = account.tokens

@@ -20,6 +20,7 @@ from tokenmill.core.settings import LANGUAGE, Settings
 from tokenmill.workers.candidates import Candidates
 from tokenmill.workers.filters.classifier import Classifier, Unsupported
 from tokenmill.workers.filters.filter import Filter
+from tokenmill.workers.inputs.formats.stored_rows import STORE_CORPUS
 
 MIN_SCORE = 0.5
 PREFIX = "__label__"
@@ -136,6 +137,8 @@ class Classify(Filter):
         if label not in self._names:
             listing = printable(" ".join(sorted(self._names)), 2000)
             cure = f"\n{_WHERE_TO_GET}" * (self.name not in self._settings.classify)
+            if self._settings.corpus == STORE_CORPUS:
+                cure += f"\nIf {self.name}.{label} is a column of the input, give this classifier another name."
             raise UsageError(f"The model of {self.name} has no label {label!r}. It has: {listing}.{cure}")
         return self._names.index(label)
 

@@ -1,6 +1,6 @@
 """Asks finished stores about their samples: by a stored column, by `source` or by `length`. It reads no tokens."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import compress, count
 from typing import Any
@@ -74,14 +74,17 @@ class Where:
 
     def __init__(self, stores: Sequence[StoreParts], where: Sequence[str]) -> None:
         self._stores, self._conditions = stores, list(map(Condition.parse, where))
+        self.nulls = Counter[str]()  # by key, among the samples that have been judged
         for store in stores:
             for condition in self._conditions:
                 if (kind := kind_in(store, condition.key)) != "string":
                     condition.require_kind(kind)
 
     def holds_in(self, store: StoreParts, part: Part, samples: range) -> NDArray[np.bool_]:
-        columns = (cells_in(store, part, each.key, samples).read_as(each.kind, each.key) for each in self._conditions)
-        return np.all(list(map(Cells.meet, columns, self._conditions)), axis=0)
+        columns = [cells_in(store, part, each.key, samples).read_as(each.kind, each.key) for each in self._conditions]
+        pairs = list(zip(self._conditions, columns, strict=True))
+        self.nulls += Counter({condition.key: len(samples) - cells.value_count for condition, cells in pairs})
+        return np.all([cells.meet(condition) for condition, cells in pairs], axis=0)
 
     def holds(self) -> NDArray[np.bool_]:
         """Tell which of all the samples meet all the conditions."""

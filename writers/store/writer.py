@@ -75,7 +75,7 @@ class StoreWriter:
 
     def append_lengths(self, lengths: NDArray[np.int32], columns: Mapping[str, Cells]) -> None:
         """Append some samples' lengths, and their cells. A column's files begin with its first value."""
-        columns = {key: cells for key, cells in columns.items() if cells.has_values}
+        columns = {key: cells for key, cells in columns.items() if cells.value_count}
         for key in columns.keys() - self._columns.keys():
             self._columns[key] = ColumnWriter(self.folder, key, columns[key].kind, self._file_at)
             self._columns[key].skip(self._count)

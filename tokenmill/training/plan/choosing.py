@@ -137,7 +137,7 @@ def generator(seed: int, *stream: int) -> np.random.RandomState:
 
 
 def choose(
-    catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings, supply: Supply
+    catalog: Catalog, store_weights: Sequence[float] | None, settings: ExportSettings, where: Where, supply: Supply
 ) -> Iterator[Choice]:
     """Yield each split's samples. Splitting comes before mixing, so that a sample's repeats stay in its split.
 
@@ -147,7 +147,7 @@ def choose(
     names, pool_of = _pools(catalog.stores, settings)
     uncut = pool_of
     if settings.where:
-        pool_of = np.where(Where(catalog.stores, settings.where).holds(), uncut, uncut.dtype.type(len(names)))
+        pool_of = np.where(where.holds(), uncut, uncut.dtype.type(len(names)))
         if pool_of.min() == len(names):
             raise TokenmillError(f"No sample meets --where {' and '.join(settings.where)}. See `tokenmill stats --by`.")
     weights = list(settings.source.values()) or store_weights
@@ -156,7 +156,8 @@ def choose(
     for number, weight in enumerate(weights or ()):
         if weight and not has_tokens[number]:
             lacking = "tokens that meet --where" if settings.where else "tokens"
-            raise TokenmillError(f"{printable(names[number])} has no {lacking}, so it cannot be mixed. Leave it out.")
+            name = "The source " * bool(settings.source) + printable(names[number])
+            raise TokenmillError(f"{name} has no {lacking}, so it cannot be mixed. Leave it out.")
     for split, is_member, keys in _splits(catalog, settings, supply.held_out):
         members, own = np.where(is_member, pool_of, len(names)).astype(pool_of.dtype), supply
         if split != settings.largest_split:

@@ -15,6 +15,7 @@ from tokenmill.core.phrases import counted
 from tokenmill.training.plan.catalog import GETS_BOS, HAS_PROMPT, BoundaryTokens, Catalog, have_masks
 from tokenmill.training.plan.choosing import Choice, HeldOut, Supply, choose, generator
 from tokenmill.training.plan.packing import Plan, kept_lengths, pack
+from tokenmill.writers.store.query import Where
 
 _HASHED_PER_STEP = 1 << 16
 
@@ -54,7 +55,8 @@ class Planner:
         self.plans, self.accounts = list[Plan](), list[Account]()
         self.held_out = HeldOut(np.empty(0, np.uint64), {})
         supply = supply or Supply(kept_lengths(catalog.lengths, self.settings))
-        for choice in choose(catalog, weights, self.settings, supply):
+        self.where = Where(catalog.stores, self.settings.where)
+        for choice in choose(catalog, weights, self.settings, self.where, supply):
             self._add(choice, supply.held_out is not None)
         self.training = self.plans[[each.split for each in self.accounts].index(self.settings.largest_split)]
 

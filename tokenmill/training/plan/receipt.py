@@ -68,6 +68,7 @@ class Receipt(Phase, kw_only=True):
     dtype: str | None
     tokenizer: TokenizerRecord
     splits: list[Account]
+    nulls: dict[str, int] = {}  # how many samples have no value for each key of `--where`
     after: list[Phase] = []
     separate_documents: bool | None = None  # of a mix
     usage: UsageRecord | None = None
