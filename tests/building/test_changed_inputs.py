@@ -69,7 +69,8 @@ def test_an_input_that_is_rewritten_at_the_same_size_during_the_build(name, buil
         build(path, corpus=Rewriting, workers=1, tokenize=False, skip_bad_files=True, max_bad_rows="all")
 
 
-@pytest.mark.parametrize("name", mostly_heavy(["a.jsonl", "a.csv", "a.parquet"]))
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.heavy
 def test_a_resume_sees_an_edit_in_the_middle_of_what_is_stored(name, stop_at, tmp_path):
     (path := tmp_path / name).write_bytes(WRITERS[name](documents(TEXTS)))
     again = stop_at(path, TEXTS[2500])
@@ -177,8 +178,9 @@ def zipped(data):
     return sink.getvalue()
 
 
-@pytest.mark.parametrize("pack", mostly_heavy([lambda data: gzip.compress(data, 0), zipped]), ids=["gzip", "zip"])
-@pytest.mark.parametrize("cure", mostly_heavy(["copy", "skip", "skip at once"]))
+@pytest.mark.parametrize("pack", [lambda data: gzip.compress(data, 0), zipped], ids=["gzip", "zip"])
+@pytest.mark.parametrize("cure", ["copy", "skip", "skip at once"])
+@pytest.mark.heavy
 def test_no_row_of_a_corrupt_stream_is_kept(pack, cure, build, out, tmp_path, small_pieces, monkeypatch):
     monkeypatch.setattr(builder, "CHECKPOINT_INTERVAL_S", 0)
     paths = [write_jsonl(tmp_path / "first", documents(EDITED[:100])), tmp_path / "second"]

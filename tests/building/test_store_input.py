@@ -117,6 +117,7 @@ def test_small_files_that_are_read_together_keep_what_is_their_own(build, smol, 
     assert seen(build(old.path, tokenizer=smol)) == seen(build(files, tokenizer=smol, **FLAGS))
 
 
+@pytest.mark.heavy
 def test_shards_and_a_resume_give_the_same_store(build, raw, smol, tmp_path):
     old = build(raw, corpus=Answers)
     whole, sharded = build(old.path, tokenizer=smol, workers=0), build(old.path, tokenizer=smol, shards=5)
@@ -150,6 +151,7 @@ def test_another_model_cannot_take_over_a_column_that_it_lacks(build, quality_mo
         build(old.path, classify={"m": language_model}, store_column="m.en")
 
 
+@pytest.mark.heavy
 def test_a_stream_a_fixed_list_and_an_append(build, raw, smol, tmp_path):
     one, two = build(raw[0], **FLAGS), build(raw[1:], **FLAGS)
     expected = build(raw, tokenizer=smol, **FLAGS)
@@ -179,6 +181,7 @@ def test_a_takedown_is_refused_if_one_of_the_stores_had_no_ids(shards, build, ra
         tokenmill.select(new.path, tmp_path / "rest", drop_ids=tmp_path / "ids.txt", quiet=True)
 
 
+@pytest.mark.heavy
 def test_a_space_that_the_tokenizer_swallows_is_not_lost_unnoticed(build, auto_tokenizer, tmp_path):
     backend = Tokenizer.from_str(auto_tokenizer("gpt2").backend_tokenizer.to_str())
     backend.pre_tokenizer = ByteLevel(add_prefix_space=True)
@@ -194,6 +197,7 @@ def test_the_hashes_decide_a_second_time_too(build):
         build(llama.path)
 
 
+@pytest.mark.heavy
 def test_it_is_current_until_the_old_store_changes(build, raw, tmp_path):
     old, flags = build(raw), ["-o", tmp_path / "new", "--no-tokenize"]
     run("build", old.path, *flags)
@@ -220,6 +224,7 @@ def test_it_is_current_until_the_old_store_changes(build, raw, tmp_path):
         ([{"prompt": [], "text": [163]}], {"corpus": Prompts}, "text_lost"),  # a part of a character
     ],
 )
+@pytest.mark.heavy
 def test_ids_that_do_not_give_the_text_back(rows, flags, message, build, tmp_path):
     old = build(rows, **flags)
     with pytest.raises(tokenmill.TokenmillError, match=f"{message}.*Build from the raw files"):

@@ -128,6 +128,7 @@ class TestDropIds:
         store = select(select(source, "earlier", **earlier) if earlier else source, drop_ids=tmp_path / "ids")
         assert [store.id(0), len(store)] == ["other", 1] and not (store.path / "unmatched_ids.txt").exists()
 
+    @pytest.mark.heavy
     def test_a_stand_in_is_followed_through_several_selections(self, build, select, tmp_path, monkeypatch):
         monkeypatch.setattr(criteria, "_BYTES_PER_STEP", 100)
         pages = ["About Ann.", "about ann", "ABOUT ANN", "Another page"]
@@ -139,6 +140,7 @@ class TestDropIds:
         store = select(both, drop_ids=tmp_path / "ids")
         assert [store.origin(at)[1:3] for at in range(len(store))] == [(str(tmp_path / "new.jsonl"), 1)]
 
+    @pytest.mark.heavy
     def test_a_stand_in_that_an_old_store_has_is_not_left_there(self, build, select, tmp_path):
         def month(name, ids):
             rows = [{"id": each, "text": "About Ann" if "Ann" in each else each} for each in ids]

@@ -161,7 +161,8 @@ class TestOverwrite:
         build(NEW, overwrite=True)
         assert Path("out/rejects.jsonl").read_text() == "mine"
 
-    @pytest.mark.parametrize("step", mostly_heavy(["build", "shards", "select", "merge"]))
+    @pytest.mark.parametrize("step", ["build", "shards", "select", "merge"])
+    @pytest.mark.heavy
     def test_after_a_kill_at_any_rename_one_store_opens_whole(self, build, step):
         new = build(NEW, output="new")
         replace = {

@@ -199,6 +199,7 @@ def test_a_loaded_store_stays_whole_or_raises(shards, build, encode):
         assert store.origin(59)[1:3] == ("a.jsonl", 60)
 
 
+@pytest.mark.heavy
 def test_a_scripts_arguments_are_not_recorded_or_shown():
     Path("job.py").write_text("import tokenmill; tokenmill.build([{'text': 'a'}], 'out', tokenize=False, workers=0)")
     subprocess.run([sys.executable, "job.py", "--hf-token", "s3cret"], check=True)

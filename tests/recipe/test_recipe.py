@@ -87,6 +87,7 @@ def test_the_seed_at_the_top_is_the_exports_too(project):
     assert read_recipe(project / "recipe.toml").export["seed"] == 8
 
 
+@pytest.mark.heavy
 def test_a_second_run_redoes_only_what_changed(project, capsys):
     assert rewritten_by_a_run(project) == ["web", "code", "selected", "mix"]
     assert rewritten_by_a_run(project) == []

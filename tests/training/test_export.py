@@ -56,6 +56,7 @@ def chunks(items, size):
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+@pytest.mark.heavy
 @settings(max_examples=60)
 @given(**LAYOUTS, shards=st.integers(1, 4))
 def test_every_token_and_label_arrives(

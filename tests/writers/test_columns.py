@@ -226,6 +226,7 @@ def test_a_key_that_no_row_or_no_store_has_and_a_damaged_column(build):
             reading()
 
 
+@pytest.mark.heavy
 def test_stats_and_the_report_by_two_keys(build, encode, tmp_path, small_pieces):
     store, samples, sizes = build(ROWS, store_column=KEYS, shards=2), Counter(), Counter()
     for row in ROWS:
