@@ -37,10 +37,16 @@ STORE = 'it\'s a "store" 100% $HOME'
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def configuration():
     with one_cluster() as configuration, pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLURM_CONF", configuration)
-        yield
+        yield configuration
+
+
+@pytest.fixture
+def cluster(configuration):
+    yield
+    slurm("scancel", "--me", env={**os.environ, "SLURM_CONF": configuration})  # or a failed test may hold the node
 
 
 @pytest.fixture
@@ -204,6 +210,22 @@ def test_a_warned_task_requeues_itself_although_squeue_fails_once(job, tmp_path,
     for log in Path(STORE, "slurm").glob("*.log"):
         assert "attempt 2" in log.read_text() and "Resuming" in log.read_text()
     assert_same_as_a_single_run()
+
+
+def test_a_task_that_is_being_signalled_is_running(job, configuration):
+    Path("hold").touch()
+    run("submit", "--tasks", 1, *job)
+    ((task, _),) = held_tasks(1)
+    slurmd = int(Path(configuration).with_name("slurmd.pid").read_text())
+    os.kill(slurmd, signal.SIGSTOP)  # the state lasts until it answers
+    try:
+        slurm("scancel", "--full", "--signal=CONT", task)
+        wait_until(lambda: slurm("squeue", "--noheader", f"--jobs={task}", "--format=%T") == "SIGNALING", 5)
+        assert states() == ["running"]
+    finally:
+        os.kill(slurmd, signal.SIGCONT)
+    Path("hold").unlink()
+    wait_until(lambda: states() == ["finished"])
 
 
 def preempt(job, partition, state):

@@ -84,6 +84,10 @@ class Task(NamedTuple):
     state: str
     comment: str
 
+    @property
+    def is_running(self) -> bool:
+        return self.state in ("RUNNING", "SIGNALING")  # which it is while the signals of a grace time are sent
+
 
 def submit(options: Sequence[str], arguments: Sequence[str], after: Sequence[Job]) -> Job:
     """Submit a job that starts once those `after` have succeeded, or else leaves the queue.

@@ -211,7 +211,7 @@ def _of_folder(shard: int | None, folder: Path, task: Task | None, log: str | No
     if heartbeat:
         status.done_bytes, status.total_bytes = heartbeat.done_bytes, heartbeat.total_bytes
         # A task that has left the queue is dead, however fresh its last beat. But the shard may now be run by hand.
-        if heartbeat.is_alive and (task.state == "RUNNING" if task else not (log and heartbeat.in_slurm)):
+        if heartbeat.is_alive and (task.is_running if task else not (log and heartbeat.in_slurm)):
             return replace(status, state="running", bytes_per_s=heartbeat.bytes_per_s, error=None, preempted=False)
         if heartbeat.error and not (task or log):
             status.state, status.error = "failed", without_secrets(heartbeat.error)
@@ -220,7 +220,7 @@ def _of_folder(shard: int | None, folder: Path, task: Task | None, log: str | No
 
 def _of_task(shard: int | None, task: Task | None, log: str | None) -> ShardStatus:
     """Return what Slurm's queue and log say of an unfinished shard."""
-    is_running = task and task.state in ("RUNNING", "COMPLETING")
+    is_running = task and (task.is_running or task.state == "COMPLETING")
     failure = _failure_in(Path(log)) if log and not is_running else None
     status = ShardStatus(shard, "not started", log=log, preempted=failure == _FAILURES["PREEMPTION"])
     if task:
