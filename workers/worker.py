@@ -292,8 +292,10 @@ def _records_again(
             with suppress(BadRow):  # which GLM's hooks find out later
                 yield parse(row)
                 has_good_row = True
+    if not has_good_row:
+        return
     for row, outcome in zip(rows(), outcomes, strict=False):
-        if has_good_row and isinstance(outcome, BadRow):
+        if isinstance(outcome, BadRow):
             with suppress(Exception):
                 yield from filter(None, [parse(row)])
 

@@ -30,7 +30,6 @@ KINDS = {**dict.fromkeys(NUMBER_TYPES, "number"), NoneType: "null", bool: "boole
 BOOLEANS = (None, False, True)
 _WORDS = {"true": True, "false": False, "null": None, "": None}
 _TYPE_NUMBERS = {each: number for number, each in enumerate(NUMBER_TYPES)}
-_BOOLEAN_CODES = {each: code for code, each in enumerate(BOOLEANS)}
 _BITS: tuple[Any, ...] = (None, "<i8", "<u8", "<f8", "<f8", "<f8")
 
 
@@ -45,10 +44,12 @@ class Cells(NamedTuple):
     def of(cls, values: Sequence[Any]) -> "Cells":
         """Take values of one kind, and None for nulls."""
         kind = KINDS[type(next((value for value in values if value is not None), None))]
-        if kind != "number":
-            code_of: dict[Any, int] = defaultdict(count(1).__next__, {None: 0}) if kind == "string" else _BOOLEAN_CODES
+        if kind == "string":
+            code_of = defaultdict[Any, int](count(1).__next__, {None: 0})
             codes = np.fromiter(map(code_of.__getitem__, values), CELL_TYPES[kind], len(values))
-            return cls(kind, codes, column_of_texts(list(code_of)[1:])) if kind == "string" else cls(kind, codes)
+            return cls(kind, codes, column_of_texts(list(code_of)[1:]))
+        if kind != "number":
+            return cls(kind, np.fromiter(map(BOOLEANS.index, values), CELL_TYPES[kind], len(values)))
         codes = np.zeros(len(values), NUMBER)
         codes["type"] = np.frombuffer(bytes(map(_TYPE_NUMBERS.__getitem__, map(type, values))), np.uint8)
         for number, is_own in _types_in(codes):

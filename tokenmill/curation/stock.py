@@ -29,6 +29,7 @@ from tokenmill.writers.store.stored_columns import read_cells
 
 TOKENS_PER_STEP = 1 << 20
 _TOKENS_AS_DEAR_AS_A_SAMPLE = 64
+_BYTES_PER_ID = 4
 _SAMPLES_PER_READ = 1 << 18
 
 Task = TypeVar("Task")
@@ -99,7 +100,7 @@ class Stock:
                 origins = np.fromfile(part.path / "origins", ORIGIN, count, offset=ORIGIN.itemsize * skipped)
                 lengths = part.read_lengths(range(skipped, skipped + count))
                 row_starts = np.flatnonzero(starts_row(origins))[1:]
-                works = bounds_of(lengths + (_TOKENS_AS_DEAR_AS_A_SAMPLE + part.string_bytes // 4))
+                works = bounds_of(lengths + (_TOKENS_AS_DEAR_AS_A_SAMPLE + part.string_bytes // _BYTES_PER_ID))
                 wanted = row_starts.searchsorted(steps(works, TOKENS_PER_STEP)[1:])
                 for cut in np.unique(row_starts[wanted[wanted < len(row_starts)]]).tolist():
                     yield range(start, start := offset + cut)

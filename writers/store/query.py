@@ -81,10 +81,13 @@ class Where:
                     condition.require_kind(kind)
 
     def holds_in(self, store: StoreParts, part: Part, samples: range) -> NDArray[np.bool_]:
-        columns = [cells_in(store, part, each.key, samples).read_as(each.kind, each.key) for each in self._conditions]
-        pairs = list(zip(self._conditions, columns, strict=True))
-        self.nulls += Counter({condition.key: len(samples) - cells.value_count for condition, cells in pairs})
-        return np.all([cells.meet(condition) for condition, cells in pairs], axis=0)
+        holds, nulls = np.ones(len(samples), bool), Counter[str]()
+        for condition in self._conditions:
+            cells = cells_in(store, part, condition.key, samples).read_as(condition.kind, condition.key)
+            holds &= cells.meet(condition)
+            nulls[condition.key] = len(samples) - cells.value_count  # once, though a key may have two conditions
+        self.nulls += nulls
+        return holds
 
     def holds(self) -> NDArray[np.bool_]:
         """Tell which of all the samples meet all the conditions."""
